@@ -1,0 +1,117 @@
+"""The one background thread that runs Trio for callers that are not inside Trio themselves."""
+
+# Imported first so that its exit hook runs after ours: zarr-python reads through an executor.
+import concurrent.futures.thread  # noqa: F401
+import os
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import trio
+
+from ._threads import mark_engine_thread
+
+T = TypeVar("T")
+
+
+class Job(Generic[T]):
+    """A coroutine running on the background loop. Any thread may use it."""
+
+    def __init__(self, token: trio.lowlevel.TrioToken) -> None:
+        self.future: Future[T] = Future()
+        self._token = token
+        self._scope = trio.CancelScope()
+
+    def call_soon(self, function: Callable[[], object]) -> None:
+        """Call `function` on the loop, unless the loop has ended. Safe in finalizers and signal handlers."""
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(function)
+
+    def cancel(self) -> None:
+        """Cancel the coroutine without waiting. Its future then raises `CancelledError`."""
+        self.call_soon(self._scope.cancel)
+
+    async def _run(self, function: Callable[..., Awaitable[T]], args: tuple[Any, ...]) -> None:
+        try:
+            with self._scope:
+                self.future.set_result(await function(*args))
+        except trio.Cancelled:
+            raise
+        except BaseException as error:
+            self.future.set_exception(error)
+        finally:
+            if not self.future.done():
+                self.future.set_exception(CancelledError())
+
+
+class _Loop:
+    def __init__(self) -> None:
+        self._started = threading.Event()
+        self.thread = threading.Thread(target=trio.run, args=(self._main,), name="headrace-loop", daemon=True)
+        self.thread.start()
+        self._started.wait()
+
+    async def _main(self) -> None:
+        mark_engine_thread()
+        self.token = trio.lowlevel.current_trio_token()
+        async with trio.open_nursery() as self.nursery:
+            self._started.set()
+            await trio.sleep_forever()
+
+
+_lock = threading.RLock()
+_loop: _Loop | None = None
+_exit_hooks: list[Callable[[], None]] = []
+
+
+def submit(function: Callable[..., Awaitable[T]], *args: Any) -> Job[T]:
+    """Start `function(*args)` on the background loop, and the loop itself if need be."""
+    global _loop
+    with _lock:
+        if _loop is None:
+            _loop = _Loop()
+        loop = _loop
+    job = Job[T](loop.token)
+    loop.token.run_sync_soon(loop.nursery.start_soon, job._run, function, args)
+    return job
+
+
+def run(function: Callable[..., Awaitable[T]], *args: Any) -> T:
+    """Run `function(*args)` on the background loop and wait for it. Ctrl-C cancels it."""
+    job = submit(function, *args)
+    try:
+        return job.future.result()
+    finally:
+        job.cancel()
+
+
+def before_exit(hook: Callable[[], None]) -> None:
+    """Call `hook` when the program ends, while the loop still runs. Later hooks run first."""
+    _exit_hooks.append(hook)
+
+
+def _shut_down() -> None:
+    global _loop
+    try:
+        while _exit_hooks:
+            _exit_hooks.pop()()
+    finally:
+        loop, _loop = _loop, None
+        if loop is not None:
+            loop.token.run_sync_soon(loop.nursery.cancel_scope.cancel)
+            # Actors bound their own stop, so this limit is met only if a coroutine blocks the loop.
+            loop.thread.join(timeout=4)
+
+
+def _forget_parent() -> None:
+    global _lock, _loop
+    _lock, _loop = threading.RLock(), None
+    _exit_hooks.clear()
+
+
+# `atexit` is too late: by then executors refuse work and no thread can start.
+threading._register_atexit(_shut_down)  # type: ignore[attr-defined]
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,49 @@
+"""Counting and naming the items that pass through a pipeline."""
+
+import reprlib
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+
+class Cargo(ABC):
+    """An item that knows its own size and name. Any other item counts as one sample."""
+
+    @abstractmethod
+    def measure(self) -> tuple[int, int]:
+        """How many samples and how many bytes it holds."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """What an error calls it."""
+
+
+def size_of(item: object, depth: int = 4) -> int:
+    """The bytes in arrays, tensors and text, looked for in containers and attributes a few levels deep."""
+    if isinstance(item, bytes | bytearray | str):
+        return len(item)
+    if isinstance(item, int | float):
+        return 8
+    try:
+        if isinstance(size := getattr(item, "nbytes", None), int):
+            return size
+    except RuntimeError:  # a sparse tensor has no simple size
+        return sys.getsizeof(item)
+    if depth:
+        if isinstance(item, Mapping):
+            return sum(size_of(value, depth - 1) for value in item.values())
+        if isinstance(item, list | tuple):
+            # A long list is estimated from an even sample, since this runs on the loop.
+            probes = item[:: len(item) // 64 + 1]
+            return sum(size_of(value, depth - 1) for value in probes) * len(item) // max(1, len(probes))
+        if hasattr(item, "__dict__"):
+            return size_of(vars(item), depth - 1)
+    return sys.getsizeof(item)
+
+
+def measure(item: object) -> tuple[int, int]:
+    return item.measure() if isinstance(item, Cargo) else (1, size_of(item))
+
+
+def describe(item: object, number: int) -> str:
+    return item.describe() if isinstance(item, Cargo) else f"item {number} ({reprlib.repr(item)})"

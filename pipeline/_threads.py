@@ -1,0 +1,169 @@
+"""Long-lived worker threads for an actor's plain functions.
+
+Trio's own thread cache gives a call any thread and keeps idle ones alive. An actor needs the opposite:
+its context manager is entered, used and left on one thread, and its threads end when it does.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from contextvars import ContextVar
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Self, TypeVar
+
+import trio
+
+T = TypeVar("T")
+Executor = Callable[[Callable[[], None]], None]
+
+#: Seconds that a stopping actor waits for calls under way, and then for its context manager to exit.
+PATIENCE = 1.5
+
+#: Where set, plain functions go to this executor in place of worker threads.
+inline_executor: ContextVar[Executor | None] = ContextVar("inline_executor", default=None)
+
+_local = threading.local()
+
+
+def mark_engine_thread() -> None:
+    _local.engine = True
+
+
+def on_engine_thread() -> bool:
+    """Whether waiting for a pipeline from this thread could be waiting for oneself."""
+    return getattr(_local, "engine", False)
+
+
+class _Call:
+    """One call, made on some thread and awaited on the loop."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self._function: Callable[[], Any] | None = function
+        self._token = trio.lowlevel.current_trio_token()
+        self._event = trio.Event()
+        self._value: Any = None
+        self._error: BaseException | None = None
+        self.finished = threading.Event()
+
+    def __call__(self) -> None:
+        try:
+            assert self._function is not None
+            self._value = self._function()
+        except BaseException as error:
+            self._error = error
+        self._function = None
+        self.finished.set()
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(self._event.set)
+
+    async def result(self) -> Any:
+        await self._event.wait()
+        return self.unwrap()
+
+    def unwrap(self) -> Any:
+        value, error = self._value, self._error
+        self._value = self._error = None
+        if error is not None:
+            raise error
+        return value
+
+
+class _Worker:
+    def __init__(self, name: str) -> None:
+        self.calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self.latest: _Call | None = None
+        # A daemon, so that a call that never returns cannot keep the process alive.
+        self.thread = threading.Thread(target=self._serve, name=f"headrace-{name}", daemon=True)
+        self.thread.start()
+
+    @property
+    def idle(self) -> bool:
+        return self.latest is None or self.latest.finished.is_set()
+
+    def _serve(self) -> None:
+        mark_engine_thread()
+        while (call := self.calls.get()) is not None:
+            call()
+            del call
+
+
+class Threads:
+    """Up to `limit` threads, started when first needed and ended by leaving `async with`.
+
+    A cancelled `run` returns at once. Its call goes on, and no longer counts against the limit.
+    """
+
+    def __init__(self, name: str, limit: int) -> None:
+        self.limiter = trio.CapacityLimiter(limit)
+        self._name = name
+        self._workers: list[_Worker] = []
+        self._contexts = ExitStack()
+        self._entered = False
+        self._inline = inline_executor.get()
+
+    async def run(self, function: Callable[..., T], *args: Any) -> T:
+        try:
+            self.limiter.acquire_nowait()
+        except trio.WouldBlock:
+            await self.limiter.acquire()
+        try:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            call = _Call(partial(function, *args))
+            self._start(call)
+            result: T = await call.result()
+            return result
+        finally:
+            self.limiter.release()
+
+    async def enter(self, context: AbstractContextManager[Any]) -> None:
+        """Enter `context` on the first thread. It is left there once the last call has returned."""
+        self._entered = True
+        await self.run(self._contexts.enter_context, context)
+
+    def _start(self, call: _Call) -> None:
+        if self._inline is not None:
+            self._inline(call)
+            return
+        worker = next((worker for worker in self._workers if worker.idle), None)
+        if worker is None:
+            worker = _Worker(self._name)
+            self._workers.append(worker)
+        worker.latest = call
+        worker.calls.put(call)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not (self._workers or self._entered):
+            return
+        leave = _Call(self._contexts.close)
+        with trio.CancelScope(shield=True):
+            if self._inline is not None:
+                self._inline(leave)
+                with trio.move_on_after(PATIENCE):
+                    await leave.result()
+                return
+            # The waits are in real time, on a thread, so that a virtual clock cannot skip them.
+            stop = _Call(partial(self._stop, leave))
+            stopper = threading.Thread(target=stop, name=f"headrace-{self._name}-stop", daemon=True)
+            stopper.start()
+            await stop.result()
+            stopper.join()
+        leave.unwrap()
+
+    def _stop(self, leave: _Call) -> None:
+        deadline = time.monotonic() + PATIENCE
+        for worker in self._workers:
+            if worker.latest is not None:
+                worker.latest.finished.wait(max(0, deadline - time.monotonic()))
+        if self._entered:
+            self._start(leave)
+            leave.finished.wait(PATIENCE)
+        for worker in self._workers:
+            worker.calls.put(None)
+        for worker in self._workers:
+            if worker.idle:
+                worker.thread.join()

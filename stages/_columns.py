@@ -1,0 +1,78 @@
+"""Samples held by field: one array, or one list, with a row per sample."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Indices: TypeAlias = NDArray[np.int64]
+#: A list holds text, ragged arrays and any other objects.
+Column: TypeAlias = Array | list[Any]
+Columns: TypeAlias = dict[str, Column]
+
+_NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+
+
+def native(array: Array) -> Array:
+    """`array` in this machine's byte order, which torch needs."""
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def take(column: Column, rows: Indices) -> Column:
+    """A copy of the given rows."""
+    if isinstance(column, np.ndarray):
+        return column.take(rows, axis=0)
+    return [column[row] for row in rows.tolist()]
+
+
+def join(parts: Sequence[Column]) -> Column:
+    """The parts one after another: an array if all are arrays of one row shape and type, else a list."""
+    if len(parts) == 1:
+        return parts[0]
+    arrays = [part for part in parts if isinstance(part, np.ndarray)]
+    if len(arrays) == len(parts) and len({(array.shape[1:], array.dtype) for array in arrays}) == 1:
+        return np.concatenate(arrays)
+    return [row for part in parts for row in part]
+
+
+def stack(column: Column) -> Column:
+    """One array, if the rows are numbers or numeric arrays of one shape.
+
+    Ragged numeric rows become a list of arrays. Anything else, such as text, is left as it is.
+    The result shares no array with the rows, so it may be changed in place.
+    """
+    if isinstance(column, np.ndarray) or not column:
+        return column
+    if all(isinstance(row, _NUMBERS) for row in column):
+        numbers = np.array(column)
+        return column if numbers.dtype.hasobject else numbers
+    arrays = []
+    for row in column:
+        array = _numeric(row)
+        if array is None:
+            return column
+        arrays.append(array)
+    # An empty Python list has no type of its own, so it takes that of the other rows.
+    typed = next((array.dtype for array in arrays if array.size), arrays[0].dtype)
+    arrays = [array if array.size else array.astype(typed) for array in arrays]
+    if all(array.shape == arrays[0].shape for array in arrays):
+        return native(np.array(arrays))
+    return [native(array.copy()) for array in arrays]
+
+
+def _numeric(row: Any) -> Array | None:
+    if isinstance(row, torch.Tensor):
+        try:
+            return row.numpy()
+        except (TypeError, RuntimeError):  # bfloat16, sparse, on a device, or part of a graph
+            return None
+    if not isinstance(row, (list, *_NUMBERS)) and not hasattr(row, "__array__"):
+        return None
+    try:
+        array = np.asarray(row)
+    except (TypeError, ValueError, RuntimeError):  # nested lists of unequal lengths, or of other objects
+        return None
+    return array if array.dtype.kind in "biufc" else None

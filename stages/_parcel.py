@@ -1,0 +1,72 @@
+"""What travels between a loader's stages."""
+
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from itertools import pairwise
+
+from ..pipeline._cargo import Cargo, size_of
+from ._columns import Columns, Indices
+
+
+class Form(Enum):
+    """What one of a reader's samples is. A batch has the same form."""
+
+    MAPPING = "mapping"
+    TUPLE = "tuple"
+    #: One array or other object, held in the field `samples`.
+    LONE = "lone"
+
+
+def tuple_fields(length: int) -> list[str]:
+    """The field names of a tuple's places."""
+    return ["samples", "labels", *map(str, range(2, length))][:length]
+
+
+@dataclass
+class Parcel(Cargo):
+    """This rank's rows of one or more consecutive batches of an epoch.
+
+    A hop between stages costs as much as the work on a small batch, so small batches travel together and
+    built-in transforms treat them as one. How many share a parcel depends on timing, and must change no value.
+    """
+
+    epoch: int
+    #: The step of the first batch.
+    step: int
+    #: Batch k has the rows from `bounds[k]` up to `bounds[k + 1]`.
+    bounds: list[int]
+    #: Each batch's size over all ranks.
+    global_sizes: list[int]
+    #: Each row's place in the epoch's order, which keys its randomness.
+    positions: Indices
+    #: Each row's index in the loader's reader.
+    indices: Indices
+    #: The arrays belong to the parcel, and may be changed in place. Arrays inside a list may not.
+    columns: Columns = field(default_factory=dict)
+    form: Form = Form.MAPPING
+
+    def split(self) -> list["Parcel"]:
+        """One parcel per batch, whose arrays are views of this one's."""
+        if len(self.global_sizes) == 1:
+            return [self]
+        return [
+            replace(
+                self,
+                step=self.step + batch,
+                bounds=[0, stop - start],
+                global_sizes=[self.global_sizes[batch]],
+                positions=self.positions[start:stop],
+                indices=self.indices[start:stop],
+                columns={name: column[start:stop] for name, column in self.columns.items()},
+            )
+            for batch, (start, stop) in enumerate(pairwise(self.bounds))
+        ]
+
+    def measure(self) -> tuple[int, int]:
+        return len(self.indices), size_of(self.columns)
+
+    def describe(self) -> str:
+        shown = ", ".join(map(str, self.indices[:8].tolist())) + (", …" if len(self.indices) > 8 else "")
+        last = self.step + len(self.global_sizes) - 1
+        steps = f"step {last}" if last == self.step else f"steps {self.step} to {last}"
+        return f"epoch {self.epoch}, {steps} (samples {shown})"

@@ -1,0 +1,78 @@
+"""Random numbers as pure functions of keys.
+
+Saved runs depend on these values, so they use only integer arithmetic and none of NumPy's generators,
+whose streams may change between versions. The mixing function is SplitMix64's (Steele, Lea and Flood, 2014).
+"""
+
+from enum import IntEnum
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._columns import Indices
+
+Words: TypeAlias = NDArray[np.uint64]
+
+_MASK = 2**64 - 1
+_GAMMA = 0x9E3779B97F4A7C15
+_FIRST = 0xBF58476D1CE4E5B9
+_SECOND = 0x94D049BB133111EB
+
+
+class Purpose(IntEnum):
+    """The first part of every key, which keeps the uses of one seed apart. The values are fixed."""
+
+    SHUFFLE = 1
+    TRANSFORM = 2
+    SUBSET = 3
+    SYNTHETIC = 4
+    SPLIT = 5
+
+
+def derive_key(*parts: int) -> int:
+    """A 64-bit key that depends on every part, and on their order."""
+    key = 0
+    for part in parts:
+        key = ((key ^ int(part)) + _GAMMA) & _MASK
+        key = ((key ^ key >> 30) * _FIRST) & _MASK
+        key = ((key ^ key >> 27) * _SECOND) & _MASK
+        key ^= key >> 31
+    return key
+
+
+def random_words(key: int | Words, counters: Indices | Words) -> Words:
+    """64 random bits for each counter. An array of keys broadcasts against the counters."""
+    words: Words = counters.astype(np.uint64) * np.uint64(_GAMMA) + np.asarray(key, np.uint64)
+    words ^= words >> np.uint64(30)
+    words *= np.uint64(_FIRST)
+    words ^= words >> np.uint64(27)
+    words *= np.uint64(_SECOND)
+    words ^= words >> np.uint64(31)
+    return words
+
+
+def unit_floats(words: Words) -> NDArray[np.float64]:
+    """Uniform values in [0, 1)."""
+    return (words >> np.uint64(11)) * 2.0**-53
+
+
+class Draws:
+    """The random numbers of one transform for some samples, keyed by their positions in an epoch's order.
+
+    Asking twice gives the same numbers: a transform takes all that it needs in one call.
+    """
+
+    def __init__(self, seed: int, epoch: int, transform: int, positions: Indices) -> None:
+        self._key = derive_key(Purpose.TRANSFORM, seed, epoch, transform)
+        self._positions = positions
+
+    def uniform(self, count: int) -> NDArray[np.float64]:
+        """`count` values in [0, 1) for each sample, with shape (count, samples)."""
+        keys = random_words(self._key, self._positions)
+        return unit_floats(random_words(keys, np.arange(1, count + 1)[:, None]))
+
+    def generators(self) -> list[np.random.Generator]:
+        """A NumPy generator for each sample."""
+        keys = random_words(self._key, self._positions)
+        return [np.random.Generator(np.random.PCG64(key)) for key in keys.tolist()]
