@@ -1,0 +1,65 @@
+"""Neighbouring transforms that run faster as one. To add a rule, write a function and list it in `_RULES`.
+
+A rule looks only at the list of transforms, never at the data, so that every batch gets the same arithmetic.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._columns import Array
+from ._normalize import Normalize
+from ._to_float import ToFloat, full_scale
+from ._transform import Transform
+
+
+@dataclass(frozen=True)
+class Step:
+    """What runs for one or more of a loader's transforms."""
+
+    transform: Any
+    #: Their places in the loader's list. A place keys a transform's randomness, so fusing changes no draw.
+    places: range
+
+
+class ToNormalized(Transform):
+    """`ToFloat` then `Normalize`, with one multiplication in place of two divisions."""
+
+    def __init__(self, to_float: ToFloat, normalize: Normalize) -> None:
+        super().__init__(to_float.fields)
+        self.to_float = to_float
+        self.normalize = normalize
+
+    def _compute(self, field: str, rows: Array, uniform: Array) -> Array:
+        white = full_scale(rows)
+        if white is None:
+            return self.normalize._compute(field, self.to_float._compute(field, rows, uniform), uniform)
+        mean, std = self.normalize._shaped_for(field, rows)
+        floats: Array = np.subtract(rows, (mean * white).astype(np.float32))
+        floats *= (1 / (std * white)).astype(np.float32)
+        return floats
+
+
+def _to_normalized(transforms: Sequence[Any]) -> tuple[Transform, int] | None:
+    match transforms:
+        case [ToFloat() as first, Normalize() as second, *_] if set(first.fields) == set(second.fields):
+            return ToNormalized(first, second), 2
+    return None
+
+
+#: Each is given the transforms that remain, and returns what replaces the first few, and how many those are.
+_RULES: list[Callable[[Sequence[Any]], tuple[Transform, int] | None]] = [_to_normalized]
+
+
+def plan(transforms: Sequence[Any]) -> list[Step]:
+    """The steps that compute `transforms`."""
+    steps = []
+    place = 0
+    while place < len(transforms):
+        matches = (found for rule in _RULES if (found := rule(transforms[place:])))
+        transform, count = next(matches, (transforms[place], 1))
+        steps.append(Step(transform, range(place, place + count)))
+        place += count
+    return steps

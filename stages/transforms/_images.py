@@ -1,0 +1,50 @@
+"""What image transforms share. An image's last two axes are its height and width."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from .._columns import Array, Column, stack
+
+
+def pictures_to_arrays(column: Column) -> Column:
+    """`column` with any PIL images as arrays, channels first, and stacked where they agree in shape."""
+    # Pillow is no dependency: whoever made such an image has imported it.
+    pillow = sys.modules.get("PIL.Image")
+    if not isinstance(column, list) or not (picture := getattr(pillow, "Image", None)):
+        return column
+    if not any(isinstance(row, picture) for row in column):
+        return column
+    return stack([_channels_first(row) if isinstance(row, picture) else row for row in column])
+
+
+def _channels_first(picture: Any) -> Array:
+    return np.atleast_3d(np.asarray(picture)).transpose(2, 0, 1)
+
+
+def refuse_channels_last(field: str, shape: tuple[int, ...]) -> None:
+    """Raise if a sample of this shape is evidently (height, width, channels)."""
+    if len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) > 4:
+        raise ValueError(
+            f"field {field!r} has samples of shape {shape}, which looks like (height, width, channels), so "
+            "the wrong axes would be transformed. Put channels first with an earlier transform: "
+            f"lambda batch: {{**batch, {field!r}: batch[{field!r}].transpose(0, 3, 1, 2)}}"
+        )
+
+
+def as_planes(field: str, images: Array) -> Array:
+    """A view of contiguous images as (samples, planes, height, width), whatever axes precede the height."""
+    shape = images.shape[1:]
+    if len(shape) < 2 or 0 in shape:
+        raise ValueError(
+            f"field {field!r} has samples of shape {shape}, which are not images: those end in a height and "
+            "a width, and are not empty. Reshape them first, or choose another field with fields=."
+        )
+    refuse_channels_last(field, shape)
+    return images.reshape(len(images), -1, *shape[-2:])
+
+
+def as_lines(images: Array) -> Array:
+    """A view in which each line of pixels is one item. NumPy copies these several times faster."""
+    return images.view(f"V{images.shape[-1] * images.itemsize}")[..., 0]
