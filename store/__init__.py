@@ -1,0 +1,6 @@
+"""Where bytes live.
+
+_checkpoints/   Zarr checkpoints, which the trainer saves and loads
+"""
+
+__all__: list[str] = []

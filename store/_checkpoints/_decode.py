@@ -1,0 +1,106 @@
+"""A state tree back from its JSON and its arrays' bytes. Only the types named here can be made."""
+
+from collections import defaultdict, deque
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from numpy.lib.format import descr_to_dtype
+
+from ._encode import COLLECTIONS, FACTORIES, MAPPINGS
+
+_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+
+#: The offset and length of an array's bytes.
+Span = tuple[int, int]
+
+
+class Decoder:
+    """Decodes the nodes of one tree. `data` holds a uint8 tensor for each span in `index`."""
+
+    def __init__(self, index: dict[str, Any], data: dict[Span, torch.Tensor]) -> None:
+        self._index = index
+        self._data = data
+        self._tied: dict[Hashable, Any] = {}
+
+    def decode(self, node: Any) -> Any:
+        if isinstance(node, list):
+            return [self.decode(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        tag, content = next(iter(node.items()), ("", None))
+        if tag in COLLECTIONS:
+            return COLLECTIONS[tag](self.decode(content))
+        if tag in MAPPINGS:
+            return self._mapping(tag, node)
+        match tag:
+            case "int":
+                return int(content, 16)
+            case "float":
+                return float(content)
+            case "complex":
+                return complex(*self.decode(content))
+            case "deque":
+                return deque(self.decode(content), node["maxlen"])
+            case "dtype":
+                return _DTYPES[content]
+            case "device":
+                return torch.device(content)
+            case "bytes":
+                return self._take(content).numpy().tobytes()
+            case "scalar":
+                return self._take(content).numpy().view(self._numpy_dtype(node))[0]
+            case "array" | "tensor":
+                return self._array(tag, node)
+            case "sparse":
+                return self._sparse(node)
+        raise ValueError(f"it holds a value of the unknown kind {tag!r}")
+
+    def _mapping(self, tag: str, node: dict[str, Any]) -> Any:
+        mapping = defaultdict(FACTORIES[node["factory"]]) if tag == "default" else MAPPINGS[tag]()
+        for key, item in node[tag]:
+            mapping[self.decode(key)] = self.decode(item)
+        if "metadata" in node:
+            mapping._metadata = self.decode(node["metadata"])
+        return mapping
+
+    def _span(self, name: str) -> Span:
+        return self._index[name]["offset"], self._index[name]["nbytes"]
+
+    def _take(self, name: str) -> torch.Tensor:
+        """Bytes that will be copied are given out once, so that a small file cannot fill the memory."""
+        span = self._span(name)
+        return self._data.pop(span) if span[1] else self._data[span]
+
+    def _numpy_dtype(self, node: dict[str, Any]) -> Any:
+        dtype = descr_to_dtype(self.decode(node["descr"]))
+        if dtype.hasobject:
+            raise ValueError("it holds an array of Python objects")
+        return dtype
+
+    def _array(self, tag: str, node: dict[str, Any]) -> Any:
+        entry, span = self._index[node[tag]], self._span(node[tag])
+        value: Any
+        if tag == "array":
+            value = self._data[span].numpy().view(self._numpy_dtype(node)).reshape(entry["shape"])
+        else:
+            # detach() makes it a tensor in its own right, not a view of bytes.
+            dense = self._data[span].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"]).detach()
+            value = _with_autograd(dense, node)
+        if not entry["nbytes"]:
+            return value
+        return self._tied.setdefault((tag, span, "parameter" in node, "requires_grad" in node), value)
+
+    def _sparse(self, node: dict[str, Any]) -> torch.Tensor:
+        indices, values = self.decode(node["sparse"])
+        with torch.sparse.check_sparse_tensor_invariants():  # type: ignore[no-untyped-call]
+            tensor = torch.sparse_coo_tensor(
+                indices, values, node["shape"], device="cpu", is_coalesced=node["coalesced"]
+            )
+        return _with_autograd(tensor, node)
+
+
+def _with_autograd(tensor: torch.Tensor, node: dict[str, Any]) -> torch.Tensor:
+    if "parameter" in node:
+        return torch.nn.Parameter(tensor, requires_grad="requires_grad" in node)
+    return tensor.requires_grad_("requires_grad" in node)

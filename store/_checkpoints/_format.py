@@ -1,0 +1,164 @@
+"""Zarr v3 metadata and chunk files, with their checksums.
+
+A chunk is its bytes and their CRC-32C, so plain file calls write it straight from the snapshot. They
+also keep `errno`, which tells damage from a full disk or a missing permission.
+"""
+
+import json
+import os
+import stat
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from numpy.typing import NDArray
+
+VERSION = 1
+METADATA = "zarr.json"
+MAX_METADATA_BYTES = 64 << 20
+MAX_CHUNK_BYTES = 256 << 20
+CHECKSUM_BYTES = 4
+
+Bytes = NDArray[np.uint8]
+Document = dict[str, Any]
+
+
+class Damage(Exception):
+    """A checkpoint's files are not as they were written."""
+
+
+def local_part(rank: int) -> str:
+    return f"local-{rank}"
+
+
+def chunk_path(array: Path, index: int) -> Path:
+    return array / f"c.{index}"
+
+
+def group_document(step: int, ranks: int) -> Document:
+    attributes = {"headrace_format": VERSION, "step": step, "ranks": ranks}
+    return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+
+
+def array_document(size: int, chunk_size: int, attributes: Document) -> Document:
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": [size],
+        "data_type": "uint8",
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [chunk_size]}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "fill_value": 0,
+        "codecs": [{"name": "bytes"}, {"name": "crc32c"}],
+        "attributes": attributes,
+    }
+
+
+def write_metadata(node: Path, document: Document) -> None:
+    text = _compact(_with_attributes(document, crc32c=_metadata_checksum(document)))
+    if len(text) > MAX_METADATA_BYTES:
+        raise ValueError(
+            f"the state's plain Python values take {len(text):,} bytes as JSON, over the limit of "
+            f"{MAX_METADATA_BYTES:,}, so the checkpoint was not saved. Keep long lists in tensors or arrays."
+        )
+    _write_durably(node / METADATA, text)
+
+
+def read_metadata(node: Path) -> Document:
+    """The node's metadata, still to be passed to `verify_metadata`."""
+    path = node / METADATA
+    if (size := _file_size(path)) > MAX_METADATA_BYTES:
+        raise Damage(f"{_label(path)} has {size:,} bytes, over the limit of {MAX_METADATA_BYTES:,}")
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        raise Damage(f"{_label(path)} is cut off or is not JSON") from None
+    if not isinstance(document, dict) or not isinstance(document.get("attributes"), dict):
+        raise Damage(f"{_label(path)} has no attributes")
+    return document
+
+
+def verify_metadata(node: Path, document: Document) -> None:
+    if not _is_intact(document):
+        raise Damage(f"{_label(node / METADATA)} does not match its checksum")
+
+
+def newer_version(group: Document) -> int | None:
+    """The group's format version, if a later release wrote it. That may have other checksums, too."""
+    version = group["attributes"].get("headrace_format")
+    if type(version) is not int or version <= VERSION:
+        return None
+    one_bit_off = (version ^ VERSION).bit_count() == 1
+    if one_bit_off and _is_intact(_with_attributes(group, headrace_format=VERSION)):
+        return None
+    return version
+
+
+def write_chunk(path: Path, data: Bytes) -> None:
+    _write_durably(path, data.data, _chunk_checksum(data))
+
+
+def verify_chunk_size(path: Path, chunk_size: int) -> None:
+    if (size := _file_size(path)) != chunk_size + CHECKSUM_BYTES:
+        raise Damage(f"chunk {_label(path)} has {size:,} bytes, not {chunk_size + CHECKSUM_BYTES:,}")
+
+
+def read_chunk(path: Path) -> Bytes:
+    stored = np.frombuffer(path.read_bytes(), np.uint8)
+    data = stored[:-CHECKSUM_BYTES]
+    if _chunk_checksum(data) != stored[-CHECKSUM_BYTES:].tobytes():
+        raise Damage(f"chunk {_label(path)} does not match its checksum")
+    return data
+
+
+def sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _write_durably(path: Path, *pieces: bytes | memoryview) -> None:
+    with path.open("xb") as file:
+        file.writelines(pieces)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _file_size(path: Path) -> int:
+    for place in (path.parent, path):
+        if place.is_symlink():
+            raise ValueError(f"{_label(place)} is a link, which loading never follows; copy its target there")
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        raise Damage(f"{_label(path)} is missing") from None
+    if not stat.S_ISREG(status.st_mode):
+        raise Damage(f"{_label(path)} is not a regular file")
+    return status.st_size
+
+
+def _label(path: Path) -> str:
+    return f"{path.parent.name}/{path.name}"
+
+
+def _chunk_checksum(data: Bytes) -> bytes:
+    return int(google_crc32c.value(data)).to_bytes(CHECKSUM_BYTES, "little")
+
+
+def _compact(document: Document) -> bytes:
+    return json.dumps(document, separators=(",", ":")).encode()
+
+
+def _with_attributes(document: Document, **attributes: object) -> Document:
+    return document | {"attributes": document["attributes"] | attributes}
+
+
+def _metadata_checksum(document: Document) -> int:
+    return int(google_crc32c.value(_compact(_with_attributes(document, crc32c=0))))
+
+
+def _is_intact(document: Document) -> bool:
+    return bool(document["attributes"].get("crc32c") == _metadata_checksum(document))

@@ -1,0 +1,94 @@
+"""Which checkpoints a folder holds, and the renames that change that.
+
+Every change is one rename, so at any moment each `*.zarr` is a complete checkpoint.
+"""
+
+import itertools
+import re
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from ._format import sync_folder
+
+MAX_STEP = 10**12 - 1
+
+_COMPLETE = re.compile(r"step-([0-9]{12})(?:_([0-9]+))?\.zarr")
+_LEFTOVER = re.compile(r"step-[0-9_]+\.(partial|removed)")
+_DAMAGED = re.compile(r"step-[0-9_]+\.damaged(-[0-9]+)?")
+
+
+class Entry(NamedTuple):
+    step: int
+    #: Above 0 while a second save of a step stands beside the first.
+    revision: int
+    path: Path
+
+
+def complete(folder: Path) -> list[Entry]:
+    """The checkpoints, oldest first."""
+    found = _matching(folder, _COMPLETE)
+    return sorted(Entry(int(name[1]), int(name[2] or 0), folder / name[0]) for name in found)
+
+
+def damaged(folder: Path) -> list[str]:
+    return sorted(name[0] for name in _matching(folder, _DAMAGED))
+
+
+def partial_path(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:012}.partial"
+
+
+def prepare(folder: Path) -> None:
+    """Create the folder durably, or clear what killed saves left in it."""
+    for missing in reversed([path for path in (folder, *folder.parents) if not path.exists()]):
+        missing.mkdir(exist_ok=True)
+        sync_folder(missing.parent)
+    for name in _matching(folder, _LEFTOVER):
+        _delete(folder / name[0])
+
+
+def publish(folder: Path, step: int, keep: int | None) -> None:
+    """Make the step's durable partial group a checkpoint, and only then remove what it supersedes."""
+    before = complete(folder)
+    replaced = [entry for entry in before if entry.step == step]
+    final = partial_path(folder, step).with_suffix(".zarr")
+    # A rename cannot replace a folder, so the new one first stands beside the old, sorting after it.
+    first = final.with_stem(f"{final.stem}_{replaced[-1].revision + 1}") if replaced else final
+    partial_path(folder, step).rename(first)
+    sync_folder(folder)
+    if replaced:
+        _remove(folder, replaced)
+        first.rename(final)
+        sync_folder(folder)
+    if keep is not None:
+        earlier = [entry for entry in before if entry.step < step]
+        kept = sorted({entry.step for entry in earlier}, reverse=True)[: keep - 1]
+        _remove(folder, [entry for entry in earlier if entry.step not in kept])
+
+
+def set_aside(path: Path) -> Path:
+    suffixes = (f".damaged-{number}" if number > 1 else ".damaged" for number in itertools.count(1))
+    return path.rename(next(aside for aside in map(path.with_suffix, suffixes) if not aside.exists()))
+
+
+def _remove(folder: Path, entries: list[Entry]) -> None:
+    for entry in entries:
+        removed = entry.path.rename(entry.path.with_suffix(".removed"))
+        sync_folder(folder)
+        _delete(removed)
+
+
+def _delete(path: Path) -> None:
+    if path.is_symlink() or not path.is_dir():
+        path.unlink()
+    else:
+        shutil.rmtree(path)
+
+
+def _matching(folder: Path, pattern: re.Pattern[str]) -> list[re.Match[str]]:
+    # Not glob, which takes a folder that it may not read for an empty one.
+    try:
+        return [match for path in folder.iterdir() if (match := pattern.fullmatch(path.name))]
+    except FileNotFoundError:
+        return []
