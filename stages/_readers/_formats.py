@@ -1,0 +1,75 @@
+"""The table of formats. To add one, write its file and add its line."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .._reader import Reader
+from ._binary import quoted
+from ._idx import is_idx, open_idx
+from ._named import Fields, listed
+from ._npy import is_npy, open_npy
+from ._npz import is_npz, open_npz
+from ._zarr import is_zarr, open_zarr
+
+_HEAD_BYTES = 1024
+
+
+class Format(NamedTuple):
+    name: str
+    #: Given a path and the file's first bytes (none for a folder). It imports no heavy library.
+    matches: Callable[[Path, bytes], bool]
+    #: Given the path and `fields`. Its keyword-only parameters are the format's options.
+    open: Callable[..., Reader]
+
+
+#: The first match wins, so formats told by their content come before those told by their name.
+FORMATS = [
+    Format("Zarr", is_zarr, open_zarr),
+    Format(".npy", is_npy, open_npy),
+    Format(".npz", is_npz, open_npz),
+    Format("IDX", is_idx, open_idx),
+]
+
+
+def open_path(path: Path, fields: Fields | None, options: Mapping[str, Any]) -> Reader:
+    """The reader for one file or folder."""
+    chosen = _format_of(path)
+    parameters = inspect.signature(chosen.open).parameters.values()
+    known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+    if unknown := [name for name in options if name not in known]:
+        raise TypeError(
+            f"open_data has no option {listed(unknown)} for {chosen.name} data such as {quoted(path)}. "
+            f"It takes {listed(['fields', *known])}."
+        )
+    return chosen.open(path, fields, **options)
+
+
+def _format_of(path: Path) -> Format:
+    head = b"" if path.is_dir() else _head(path)
+    for candidate in FORMATS:
+        if candidate.matches(path, head):
+            return candidate
+    names = ", ".join(candidate.name for candidate in FORMATS)
+    if path.is_dir():
+        raise ValueError(
+            f"the folder {quoted(path)} is not a data set in a known format ({names}). "
+            f"Name a file in it, or join several with a glob such as {quoted(path / '*.npy')}."
+        )
+    raise ValueError(
+        f"{quoted(path)} is in no known format ({names}): it starts with {head[:24]!r}. "
+        "Save it in one of those, or give the loader a reader of your own."
+    )
+
+
+def _head(path: Path) -> bytes:
+    if not path.is_file():
+        raise ValueError(
+            f"{quoted(path)} is a pipe or a device, which cannot be read at random. Save the data to a file."
+        )
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    if not head:
+        raise ValueError(f"{quoted(path)} is empty (0 bytes), so it has no samples. Copy or write it again.")
+    return head

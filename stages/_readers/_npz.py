@@ -1,0 +1,74 @@
+"""NumPy's `.npz` archives. Large uncompressed arrays are memory-mapped, and the rest are loaded."""
+
+import struct
+import zlib
+from functools import partial
+from io import BufferedIOBase
+from pathlib import Path
+from typing import cast
+from zipfile import ZIP_STORED, BadZipFile, ZipFile, ZipInfo, is_zipfile
+
+from .._reader import Reader
+from ._binary import MappedVariable, load, quoted
+from ._named import Fields, NamedReader
+from ._npy import read_header
+from ._variable import ArrayVariable, Variable, Variables, lone
+
+#: Loading verifies the checksum, so it is preferred while it is cheap.
+_MOST_BYTES_LOADED = 2**24
+#: A zip member's local header, of which only the lengths of the name and the extra data matter here.
+_LOCAL_HEADER = struct.Struct("<26xHH")
+
+
+def is_npz(path: Path, head: bytes) -> bool:
+    if not head.startswith(b"PK"):
+        return False
+    if path.suffix.lower() == ".npz":
+        return True
+    if not is_zipfile(path):
+        return False
+    with ZipFile(path) as archive:
+        return bool(_members(archive))
+
+
+def open_npz(path: Path, fields: Fields | None) -> Reader:
+    try:
+        with ZipFile(path) as archive:
+            variables: Variables = {
+                name: partial(_open_member, path, archive, member)
+                for name, member in _members(archive).items()
+            }
+            if fields is None and list(variables) == ["arr_0"]:  # what np.savez calls a nameless array
+                variables = lone(variables["arr_0"]())
+            return NamedReader(quoted(path), variables, fields)
+    except (BadZipFile, EOFError, zlib.error) as error:
+        raise ValueError(
+            f"{quoted(path)} is cut off or damaged ({error}). Copy or write it again."
+        ) from error
+
+
+def _members(archive: ZipFile) -> dict[str, ZipInfo]:
+    return {
+        member.filename.removesuffix(".npy"): member
+        for member in archive.infolist()
+        if member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/")
+    }
+
+
+def _open_member(path: Path, archive: ZipFile, member: ZipInfo) -> Variable:
+    source = f"{member.filename.removesuffix('.npy')!r} in {quoted(path)}"
+    with archive.open(member) as stream:
+        layout = read_header(source, stream, member.file_size)
+        if member.compress_type != ZIP_STORED or layout.nbytes <= _MOST_BYTES_LOADED:
+            return ArrayVariable(load(source, cast(BufferedIOBase, stream), layout))
+        offset = _data_offset(path, member) + stream.tell()
+    if offset + layout.nbytes > path.stat().st_size:
+        raise layout.mismatch(source, "the archive ends before that")
+    return MappedVariable(path, offset, layout)
+
+
+def _data_offset(path: Path, member: ZipInfo) -> int:
+    with path.open("rb") as file:
+        file.seek(member.header_offset)
+        name_length, extra_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+        return file.tell() + int(name_length + extra_length)

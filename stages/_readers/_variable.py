@@ -1,0 +1,81 @@
+"""A variable is one stored array, whose first axis counts samples."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .._columns import Array, Column, Indices
+
+
+class Variable(ABC):
+    """A format subclasses this, sets `shape` and `dtype`, and writes `take`."""
+
+    #: With the samples' axis. `None` marks a length that differs between samples.
+    shape: tuple[int | None, ...]
+    #: In any byte order. Text has one of NumPy's string types.
+    dtype: np.dtype[Any]
+    #: How many consecutive rows are cheap to read together, if that matters.
+    chunk_rows: int | None = None
+    on_storage = True
+
+    @abstractmethod
+    def take(self, indices: Indices) -> Column:
+        """A copy of the rows, which are in range, in any order, and may repeat. Called on several threads."""
+
+    @property
+    def row_size(self) -> int:
+        """The values in one row. A length that differs between samples counts as 1."""
+        return math.prod(length for length in self.shape[1:] if length is not None)
+
+
+#: How to open each variable, by name. Those that no field uses stay unopened, so they cost nothing.
+Variables: TypeAlias = Mapping[str, Callable[[], Variable]]
+
+
+class ArrayVariable(Variable):
+    """A NumPy array in memory."""
+
+    on_storage = False
+
+    def __init__(self, array: Array) -> None:
+        self.shape, self.dtype = array.shape, array.dtype
+        self._array = array
+
+    def take(self, indices: Indices) -> Array:
+        return gather(self._array, indices)
+
+
+class _Member(Variable):
+    """One column of a structured variable."""
+
+    def __init__(self, records: Variable, name: str) -> None:
+        self.shape = records.shape + records.dtype[name].shape
+        self.dtype = records.dtype[name].base
+        self.chunk_rows, self.on_storage = records.chunk_rows, records.on_storage
+        self._records, self._name = records, name
+
+    def take(self, indices: Indices) -> Array:
+        column: Array = np.asarray(self._records.take(indices))[self._name].copy()
+        return column
+
+
+def lone(variable: Variable) -> Variables:
+    """An array without a name: `samples`, or its columns if it is structured."""
+    if variable.dtype.names:
+        return {name: partial(_Member, variable, name) for name in variable.dtype.names}
+    return {"samples": lambda: variable}
+
+
+def gather(array: Array, indices: Indices) -> Array:
+    """A C-ordered copy of the given rows."""
+    # `take` is the fastest, but first copies the whole of an array that is strided or unaligned.
+    if not array.flags.c_contiguous:
+        return np.ascontiguousarray(array[indices])
+    if not array.flags.aligned:
+        rows = array.reshape(len(array), -1).view(np.uint8).take(indices, axis=0)
+        return rows.view(array.dtype).reshape(len(indices), *array.shape[1:])
+    return array.take(indices, axis=0)
