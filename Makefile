@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+BENCH_VENV ?= .venv-bench
 FOLDERS := pipeline store stages trainer scripts
 
-.PHONY: demo test lint types
+.PHONY: bench demo test lint types
 
 demo: $(VENV)/.installed
 	$(BIN)/headrace train
@@ -20,6 +21,15 @@ types: $(VENV)/.developing
 	mkdir -p build/typed/headrace
 	for folder in $(FOLDERS); do ln -sfn ../../../$$folder build/typed/headrace/$$folder; done
 	MYPYPATH=build/typed $(BIN)/mypy -p headrace
+
+# For example: make bench ARGS="loading --rounds 9"
+bench: $(BENCH_VENV)/.installed
+	$(BENCH_VENV)/bin/python -m headrace.scripts.benchmarks $(ARGS)
+
+$(BENCH_VENV)/.installed: pyproject.toml
+	test -x $(BENCH_VENV)/bin/pip || $(PYTHON) -m venv $(BENCH_VENV)
+	$(BENCH_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 spdl --editable .
+	touch $@
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

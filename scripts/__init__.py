@@ -1,0 +1,12 @@
+"""What people run: the `headrace` command, example scripts and benchmarks.
+
+- `_main`: the command line, and how mistakes are reported
+- `_train`: the options of `headrace train`. Each subcommand has such a file, which loads no torch.
+- `_training`: the work of `headrace train`
+- `examples`: short scripts to copy
+- `benchmarks`: Headrace beside its peers
+"""
+
+from ._main import main
+
+__all__ = ["main"]

@@ -1,0 +1,13 @@
+"""The work of `headrace train`.
+
+- `_data`: opens the data, and decides which arrays are the inputs and which the target
+- `_inputs`: scales the inputs
+- `_targets`: classification and regression
+- `_models`: the built-in networks with their recipes, and users' own
+- `_run_dir`: chooses the run folder, and keeps one experiment out of another's
+- `_run`: joins these to a trainer
+"""
+
+from ._run import train
+
+__all__ = ["train"]

@@ -1,0 +1,88 @@
+"""`headrace train`, from its options to its last line."""
+
+import argparse
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from headrace.stages import Loader
+from headrace.trainer import Model, Trainer
+
+from .._terminal import say
+from ._data import Data, Reader, choose_data, fingerprint, split_off, training_rows
+from ._inputs import Inputs
+from ._models import find_recipe
+from ._run_dir import claim, new_run_dir
+from ._targets import Classification, Regression
+
+
+def train(options: argparse.Namespace) -> None:
+    # A user's model file may draw weights as it is imported.
+    torch.manual_seed(options.seed)
+    recipe = find_recipe(options.model)
+    data = choose_data(options.data, options.samples, options.labels, options.responses)
+    reader = _open(data)
+    training = training_rows(len(reader), options.validation)
+    inputs = Inputs(data, training, wants_images=recipe.wants_images)
+    task = Classification(data) if data.target == "labels" else Regression(data, training)
+    loaders = _loaders(options, data, reader, inputs, task)
+
+    network = recipe.build(inputs.shape, task.outputs)
+    optimizer = recipe.optimizer(network.parameters(), lr=options.lr or recipe.lr)
+    model = Model(network, task.step, optimizer=optimizer)
+
+    run_dir = options.run_dir or new_run_dir(data.title, recipe.name)
+    settings = {
+        "data": fingerprint(reader),
+        "fields": data.names,
+        "--validation": options.validation,
+        "--model": recipe.name,
+        "--batch-size": options.batch_size,
+        "--seed": options.seed,
+    }
+    claim(run_dir, settings, {"samples": inputs.describe(), data.target: task.describe()})
+    say(f"Data: {data.name('samples')}, {len(reader):,} samples of shape {inputs.shape}, {task}")
+    say(f"Run folder: {run_dir} (to resume, repeat the command with --run-dir {shlex.quote(str(run_dir))})")
+
+    trainer = Trainer(loaders, run_dir=run_dir, seed=options.seed)
+    trainer.train(model, epochs=options.epochs or recipe.epochs)
+    results = {mode: trainer.evaluate(model, mode) for mode in loaders if mode != "train"}
+    _report(results, loaders["train"])
+
+
+def _open(data: Data) -> Reader:
+    reader = data.open()
+    if not len(reader):
+        raise ValueError(f"{data.title} holds no samples. Check how it was written.")
+    return reader
+
+
+def _loaders(
+    options: argparse.Namespace, data: Data, reader: Reader, inputs: Inputs, task: Classification | Regression
+) -> dict[str, Loader]:
+    prepare = [*inputs.transforms(), task.transform(data)]
+    parts = {mode: (part, prepare) for mode, part in split_off(reader, options.validation).items()}
+    if options.test is not None:
+        test = replace(data, title=options.test, source=options.test)
+        test_reader = _open(test)
+        inputs.check(test)
+        parts["test"] = test_reader, [*inputs.transforms(), task.transform(test)]
+    return {
+        mode: Loader(
+            part, options.batch_size, shuffle=mode == "train", seed=options.seed, transforms=transforms
+        )
+        for mode, (part, transforms) in parts.items()
+    }
+
+
+def _report(results: Mapping[str, Mapping[str, float]], loader: Loader) -> None:
+    print()
+    for mode, metrics in results.items():
+        values = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items() if name != "samples")
+        say(f"Final {mode}: {values} ({metrics['samples']:,.0f} samples)")
+    statistics = loader.statistics()
+    # A finished run trains no further when run again, and then there is nothing to judge.
+    if statistics.stages["compute"].samples:
+        print(f"\n{statistics}")

@@ -1,0 +1,41 @@
+import argparse
+import platform
+import sys
+from importlib import metadata
+
+from ._contest import contest
+from ._workload import CORES, NAMES, Source
+
+parser = argparse.ArgumentParser(
+    prog="python -m headrace.scripts.benchmarks", description="Time Headrace and its peers in turns."
+)
+add = parser.add_argument
+add("names", nargs="*", metavar="NAME", help=f"{', '.join(NAMES)} (default: all)")
+add("--data", default="/usr/share/datasets/fashion-mnist", metavar="DIR", help="default: %(default)s")
+add("--rounds", type=int, default=5, metavar="N", help="turns for each contender (default: 5)")
+add(
+    "--seconds",
+    type=float,
+    default=2,
+    metavar="S",
+    help="a turn runs whole epochs for this long (default: 2)",
+)
+add("--samples", type=int, metavar="N", help="use only the first N, for a quick trial")
+options = parser.parse_args()
+if unknown := [name for name in options.names if name not in NAMES]:
+    parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(NAMES)}")
+if options.rounds < 1:
+    parser.error("--rounds must be 1 or more")
+
+try:
+    versions = [f"{name} {metadata.version(name)}" for name in ("numpy", "torch", "torchvision", "spdl")]
+except metadata.PackageNotFoundError as missing:
+    sys.exit(f"{missing.name} is not installed. `make bench` builds an environment with the peers.")
+print(f"{CORES} cores, {platform.machine()}, Python {platform.python_version()}, {', '.join(versions)}")
+print(f"Medians of {options.rounds} rounds.", flush=True)
+try:
+    for name in options.names or NAMES:
+        result = contest(name, Source(options.data, options.samples), options.rounds, options.seconds)
+        print(f"\n{result}", flush=True)
+except (ChildProcessError, ValueError) as error:
+    sys.exit(str(error))

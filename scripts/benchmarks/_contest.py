@@ -1,0 +1,85 @@
+"""Runs a workload's contenders in turns, and compares them."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from statistics import median
+
+from ._process import Process
+from ._workload import Contender, Facts, Setting, Source, load
+
+_TUNING_ROUNDS = 2
+
+
+def contest(name: str, source: Source, rounds: int, seconds: float) -> str:
+    """Run one workload, and return its table."""
+    workload = load(name)
+    with ExitStack() as stack:
+        chosen: list[Process] = []
+        for contender in workload.contenders:
+            _note(f"{name}: warming up {contender.name}")
+            candidates = [
+                stack.enter_context(Process(name, contender.name, setting, source, seconds))
+                for setting in contender.settings
+            ]
+            chosen.append(_fastest(candidates))
+            check_same_work(contender.name, chosen[-1].facts, chosen[0].facts, workload.tolerances)
+        _note(f"{name}: timing {rounds} rounds")
+        speeds = _take_turns(chosen, rounds)
+    return f"{workload.title}\n\n{table(workload.contenders, [each.setting for each in chosen], speeds)}"
+
+
+def check_same_work(name: str, facts: Facts, expected: Facts, tolerances: Mapping[str, float]) -> None:
+    for fact, value in expected.items():
+        if not abs(facts[fact] - value) <= tolerances.get(fact, 0):
+            raise ValueError(
+                f"{name} does other work than Headrace, so their speeds cannot be compared: "
+                f"its {fact} is {facts[fact]:g}, not {value:g}"
+            )
+
+
+def table(contenders: Sequence[Contender], settings: Sequence[Setting], speeds: Sequence[list[float]]) -> str:
+    """Markdown. Ratios are taken within each round, so that slow drifts in the machine's speed cancel."""
+    rows = [["Contender", "Setting", "Samples/s", "Headrace's ratio", "Range", "Target"]]
+    for contender, setting, own in zip(contenders, settings, speeds, strict=True):
+        ratios = [ours / theirs for ours, theirs in zip(speeds[0], own, strict=True)]
+        comparison = [f"{median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}", ""]
+        if contender.target is not None:
+            comparison[2] = (
+                f"{contender.target:g}, {'met' if median(ratios) >= contender.target else 'missed'}"
+            )
+        if contender is contenders[0]:
+            comparison = ["", "", ""]
+        rows.append([contender.name, _describe(setting), f"{median(own):,.0f}", *comparison])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+
+
+def _fastest(candidates: Sequence[Process]) -> Process:
+    """Close all but the fastest."""
+    if len(candidates) == 1:
+        return candidates[0]
+    speeds = dict(zip(candidates, map(median, _take_turns(candidates, _TUNING_ROUNDS)), strict=True))
+    best = max(candidates, key=speeds.__getitem__)
+    for candidate, speed in speeds.items():
+        _note(f"  {_describe(candidate.setting)}: {speed:,.0f} samples/s")
+        if candidate is not best:
+            candidate.close()
+    return best
+
+
+def _take_turns(processes: Sequence[Process], rounds: int) -> list[list[float]]:
+    speeds: dict[Process, list[float]] = {process: [] for process in processes}
+    for number in range(rounds):
+        for process in reversed(processes) if number % 2 else processes:
+            speeds[process].append(process.turn())
+    return list(speeds.values())
+
+
+def _describe(setting: Setting) -> str:
+    return ", ".join(f"{key}={value}" for key, value in setting.items())
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,88 @@
+"""One contender in a process group of its own, which is stopped between its turns.
+
+A stopped group uses no CPU, so its workers can neither disturb another contender nor prefetch off the clock.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any, Self
+
+from ._workload import Facts, Setting, Source, load
+
+
+class Process:
+    """Entering it starts the contender and runs the warm-up epoch."""
+
+    facts: Facts
+
+    def __init__(
+        self, workload: str, contender: str, setting: Setting, source: Source, seconds: float
+    ) -> None:
+        self.contender, self.setting = contender, setting
+        self._job = json.dumps([workload, contender, setting, asdict(source), seconds])
+
+    def __enter__(self) -> Self:
+        command = [sys.executable, "-m", __name__, self._job]
+        self._child = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, process_group=0
+        )
+        try:
+            self.facts = self._answer()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def turn(self) -> float:
+        """Samples per second over whole epochs."""
+        os.killpg(self._child.pid, signal.SIGCONT)
+        return float(self._answer())
+
+    def close(self) -> None:
+        if self._child.returncode is None:
+            with self._child, suppress(ProcessLookupError):
+                os.killpg(self._child.pid, signal.SIGKILL)
+
+    def _answer(self) -> Any:
+        assert self._child.stdout is not None
+        _, status = os.waitpid(self._child.pid, os.WUNTRACED)
+        if not os.WIFSTOPPED(status):
+            raise ChildProcessError(f"{self.contender} failed with the error above")
+        return json.loads(self._child.stdout.readline())
+
+
+def _serve(workload: str, name: str, setting: Setting, source: dict[str, Any], seconds: float) -> None:
+    # Standard output carries the answers, so what the contender prints goes to standard error.
+    answers = os.dup(1)
+    os.dup2(2, 1)
+
+    def answer(value: object) -> None:
+        os.write(answers, f"{json.dumps(value)}\n".encode())
+        os.killpg(os.getpid(), signal.SIGSTOP)
+
+    contender = next(contender for contender in load(workload).contenders if contender.name == name)
+    epoch = contender.prepare(Source(**source), **setting)
+    facts = epoch(inspect=True)
+    answer(facts)
+    while True:
+        samples, start = 0.0, time.perf_counter()
+        while not samples or time.perf_counter() - start < seconds:
+            if (count := epoch(inspect=False)["samples"]) != facts["samples"]:
+                raise RuntimeError(
+                    f"{name} gave {count} samples in an epoch, and {facts['samples']} in its first"
+                )
+            samples += count
+        answer(samples / (time.perf_counter() - start))
+
+
+if __name__ == "__main__":
+    _serve(*json.loads(sys.argv[1]))

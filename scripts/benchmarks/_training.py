@@ -1,0 +1,88 @@
+"""Training LeNet. Every contender reports each epoch's mean loss, and none saves checkpoints."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from headrace.trainer import Callback, Model, Trainer
+
+from .._training._models import find_recipe
+from . import _fashion
+from ._fashion import SIDE, Pair, Vectorised
+from ._workload import CORES, Contender, Epoch, Facts, Source, Workload
+
+
+def _lenet(threads: int) -> tuple[nn.Module, torch.optim.Optimizer]:
+    torch.set_num_threads(threads)
+    torch.manual_seed(0)
+    recipe = find_recipe("lenet")
+    network = recipe.build((1, SIDE, SIDE), 10)
+    return network, recipe.optimizer(network.parameters(), lr=recipe.lr)
+
+
+class _LastEpoch(Callback):
+    facts: Facts
+
+    def on_epoch_end(self, context: Any) -> None:
+        self.facts = {name: context.metrics[name] for name in ("samples", "loss")}
+
+
+def _step(module: nn.Module, batch: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {"loss": functional.cross_entropy(module(batch["samples"]), batch["labels"])}
+
+
+def _headrace(source: Source, torch_threads: int) -> Epoch:
+    network, optimizer = _lenet(torch_threads)
+    model, last = Model(network, _step, optimizer=optimizer), _LastEpoch()
+    trainer = Trainer({"train": _fashion.headrace_loader(source)}, device="cpu", callbacks=[last])
+    totals = itertools.count(1)
+
+    def epoch(*, inspect: bool) -> Facts:
+        trainer.train(model, epochs=next(totals))
+        return last.facts
+
+    return epoch
+
+
+def _plain_loop(batches: Iterable[Pair], torch_threads: int) -> Epoch:
+    network, optimizer = _lenet(torch_threads)
+
+    def epoch(*, inspect: bool) -> Facts:
+        count, total = 0, 0.0
+        for samples, labels in batches:
+            optimizer.zero_grad()
+            loss = functional.cross_entropy(network(samples), labels)
+            torch.autograd.backward(loss)
+            optimizer.step()
+            count, total = count + len(labels), total + loss.item() * len(labels)
+        return {"samples": count, "loss": total / count}
+
+    return epoch
+
+
+def _in_memory(source: Source, torch_threads: int) -> Epoch:
+    return _plain_loop(list(Vectorised(source)), torch_threads)
+
+
+def _dataloader(source: Source, torch_threads: int, workers: int = 0) -> Epoch:
+    return _plain_loop(_fashion.vectorised_dataloader(source, workers), torch_threads)
+
+
+# A model this small can be faster on fewer threads, so every contender gets the same choice.
+_THREADS = [{"torch_threads": count} for count in sorted({1, min(CORES, 4), CORES})]
+_WORKERS = [{**threads, "workers": count} for threads in _THREADS for count in (1, 2)]
+
+WORKLOAD = Workload(
+    "Training LeNet: Fashion-MNIST in batches of 64, with random crop, flip and normalisation",
+    [
+        Contender("Headrace", _headrace, _THREADS),
+        Contender("Plain loop, batches in memory", _in_memory, _THREADS, 0.95),
+        Contender("DataLoader, vectorised, with workers", _dataloader, _WORKERS, 1.15),
+        Contender("DataLoader, vectorised, no workers", _dataloader, _THREADS),
+    ],
+    tolerances={"loss": 0.15},
+)

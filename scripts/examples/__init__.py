@@ -1,0 +1,1 @@
+"""Short scripts to copy. Run one with `python -m headrace.scripts.examples.NAME`."""
