@@ -1,0 +1,19 @@
+"""Training and exact evaluation over loaders, with checkpoints that resume bit for bit.
+
+What users write:   `_model`, `_values` (`Mean`), `_callback`, `_context`, `_checkpoint` (when to save)
+What runs it:       `_trainer` (the entry points), `_training` (the loop), `_evaluation`, `_setup`,
+                    `_limits`, `_signals`, `_checks`
+The numbers:        `_objective` (the gradient's weighting), `_metrics` (exact means)
+What is kept:       `_run` (saving and resuming), `_course` (one model's place), `_model_state`,
+                    `_callback_state`, `_random_state`, `_lock`
+What is shown:      `_reporter`, `_logs` (the run folder's JSON lines), `_progress` (the terminal)
+"""
+
+from ._callback import Callback
+from ._checkpoint import Checkpoint
+from ._context import Context
+from ._model import Model
+from ._trainer import Trainer
+from ._values import Mean
+
+__all__ = ["Callback", "Checkpoint", "Context", "Mean", "Model", "Trainer"]

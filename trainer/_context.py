@@ -1,0 +1,44 @@
+"""What callbacks are told."""
+
+from typing import Any
+
+from ._metrics import Metrics
+from ._model import Model
+
+
+class Context:
+    """Where one model stands in one mode. The trainer makes it, and hands it to callbacks.
+
+    Attributes:
+        model: The `Model`.
+        mode: The loader's key: `"train"`, `"validation"`, `"test"` and so on.
+        epoch: Training epochs finished, also while evaluating.
+        step: Optimizer steps finished, also while evaluating.
+        seconds: Time spent on this mode's batches, waiting for them included.
+        batch: The current batch, from `on_batch_begin` to `on_batch_end`; otherwise None.
+    """
+
+    def __init__(self, model: Model, mode: str) -> None:
+        self.model = model
+        self.mode = mode
+        self.epoch = 0
+        self.step = 0
+        self.seconds = 0.0
+        self.batch: Any = None
+        self._metrics = Metrics()
+        self._stopping = False
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The means over this epoch or evaluation so far, and `samples`. Reading waits for the device."""
+        return self._metrics.means()
+
+    def stop(self) -> None:
+        """End this call of `train` after the current optimizer step, or of `evaluate` after this batch.
+
+        Called during validation, it lets the validation finish and then ends training.
+        """
+        self._stopping = True
+
+    def __repr__(self) -> str:
+        return f"<Context of {self.model.name!r}: {self.mode}, epoch {self.epoch}, step {self.step}>"

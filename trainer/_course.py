@@ -1,0 +1,69 @@
+"""One model's place in its training."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Any
+
+from ._context import Context
+from ._model import Model
+
+
+class Phase(StrEnum):
+    """What comes next in an epoch. A checkpoint may fall before any of them."""
+
+    BEGIN = "begin"  # on_epoch_begin
+    BATCHES = "batches"
+    COUNT = "count"  # counting the epoch and logging its metrics
+    END = "end"  # validation, the scheduler and on_epoch_end
+
+
+class Course:
+    """A model's contexts, and how far it has come through the training data."""
+
+    def __init__(self, model: Model) -> None:
+        self.context = Context(model, "train")
+        self.phase = Phase.BEGIN
+        #: The training loader's state after the last optimizer step. Models may share the loader.
+        self.position: dict[str, Any] | None = None
+        #: Whether `train` has seen this model, which then holds all its state and not just its weights.
+        self.in_training = False
+        self._evaluation_contexts: dict[str, Context] = {}
+
+    @property
+    def model(self) -> Model:
+        return self.context.model
+
+    @property
+    def epoch_is_closing(self) -> bool:
+        return self.phase in (Phase.COUNT, Phase.END)
+
+    def evaluation_context(self, mode: str, model: Model) -> Context:
+        context = self._evaluation_contexts.setdefault(mode, Context(model, mode))
+        context.model, context.epoch, context.step = model, self.context.epoch, self.context.step
+        return context
+
+    def is_behind(self, line: Mapping[str, Any]) -> bool:
+        """Whether a line of metrics.jsonl tells of work that, from here, is still to be done."""
+        if line["step"] != self.context.step:
+            return bool(line["step"] > self.context.step)
+        if line["mode"] == "train":
+            return self.phase == Phase.COUNT
+        return line["mode"] == "validation" and self.epoch_is_closing
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "epoch": self.context.epoch,
+            "step": self.context.step,
+            "seconds": self.context.seconds,
+            "phase": self.phase.value,
+            "position": self.position,
+            "metrics": self.context._metrics.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.context.epoch = state["epoch"]
+        self.context.step = state["step"]
+        self.context.seconds = state["seconds"]
+        self.phase = Phase(state["phase"])
+        self.position = state["position"]
+        self.context._metrics.load_state_dict(state["metrics"])

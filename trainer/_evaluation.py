@@ -1,0 +1,113 @@
+"""One pass over a loader that leaves training as it found it."""
+
+import copy
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import torch
+
+from ._callback_state import overrides, stateful_callbacks
+from ._context import Context
+from ._metrics import Metrics
+from ._random_state import preserved_random_state, seed_torch
+from ._setup import Setup
+from ._signals import Signals
+
+
+def evaluate(setup: Setup, context: Context, batches: int | None) -> dict[str, float]:
+    with _evaluating(setup, context):
+        with closing(_batches(setup, context, batches)) as steps:
+            for done in steps:
+                if done == batches or context._stopping:
+                    break
+        return _finish(setup, context)
+
+
+def validate(setup: Setup, context: Context, signals: Signals) -> dict[str, float] | None:
+    """Evaluate in full; or, on a signal, return None with everything as if it had not begun."""
+    undo = _undo_callbacks(setup, context.model.module)
+    with _evaluating(setup, context):
+        with closing(_batches(setup, context, None)) as steps:
+            for _ in steps:
+                if signals.received:
+                    undo()
+                    return None
+        return _finish(setup, context)
+
+
+@contextmanager
+def _evaluating(setup: Setup, context: Context) -> Iterator[None]:
+    module = context.model.module
+    flags = [(part, part.training) for part in module.modules()]
+    context._metrics, context._stopping = Metrics(), False
+    try:
+        module.eval()
+        with torch.no_grad(), preserved_random_state(setup.device):
+            # A step that draws random numbers gets the same ones each time, whatever ran before.
+            seed_torch(setup.seed, setup.device)
+            setup.call("on_evaluate_begin", context)
+            yield
+    finally:
+        # Parents come before their children, and `train` may be overridden to do more than set the flag.
+        for part, training in flags:
+            if part.training != training:
+                part.train(training)
+
+
+def _batches(setup: Setup, context: Context, limit: int | None) -> Generator[int, None, None]:
+    """Evaluate the loader's first epoch, and yield the number of batches done after each."""
+    loader, reporter = setup.loaders[context.mode], setup.reporter
+    loader.set_epoch(0)
+    total = len(loader) if limit is None else min(limit, len(loader))
+    with (
+        closing(loader),
+        closing(reporter.watch(loader, context)) as watch,
+        reporter.following(context, watch, total, epoch=context.epoch) as report,
+        setup.deliveries(loader) as deliveries,
+    ):
+        for done, delivery in enumerate(deliveries, 1):
+            setup.forward(context, delivery)
+            setup.call("on_batch_end", context)
+            report(done)
+            yield done
+
+
+def _finish(setup: Setup, context: Context) -> dict[str, float]:
+    setup.reporter.finished(context)
+    setup.call("on_evaluate_end", context)
+    return context.metrics
+
+
+def _undo_callbacks(setup: Setup, module: torch.nn.Module) -> Callable[[], None]:
+    """A function that takes back what callbacks did in an unfinished validation, which a resume repeats."""
+    hooks = ("on_evaluate_begin", "on_batch_begin", "on_batch_end")
+    states = [
+        (callback, _copy_to_host(callback.state_dict()))
+        for callback in stateful_callbacks(setup.callbacks).values()
+        if any(overrides(callback, hook) for hook in hooks)
+    ]
+    # Such a callback may swap in other weights, a moving average for one, until on_evaluate_end.
+    may_swap = any(overrides(callback, "on_evaluate_begin") for callback in setup.callbacks)
+    weights = _copy_to_host(module.state_dict()) if may_swap else None
+
+    def undo() -> None:
+        for callback, state in states:
+            callback.load_state_dict(state)
+        if weights is not None:
+            module.load_state_dict(weights)
+
+    return undo
+
+
+def _copy_to_host(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True)
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy_to_host, value))
+    if isinstance(value, dict):
+        copied = copy.copy(value)
+        for key, item in value.items():
+            copied[key] = _copy_to_host(item)
+        return copied
+    return copy.deepcopy(value)

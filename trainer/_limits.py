@@ -1,0 +1,26 @@
+"""When a call of `train` has done enough."""
+
+import math
+import time
+
+from ._checks import check_count, check_seconds
+from ._context import Context
+
+
+class Limits:
+    """Totals of epochs and optimizer steps, and seconds from now. The first one reached ends training."""
+
+    def __init__(self, epochs: int | None, batches: int | None, seconds: float | None) -> None:
+        for name, count in (("epochs", epochs), ("batches", batches)):
+            if count is not None:
+                check_count(name, count, least=0)
+        if seconds is not None:
+            check_seconds(seconds)
+        self._epochs = math.inf if epochs is None else epochs
+        self._steps = math.inf if batches is None else batches
+        self._deadline = math.inf if seconds is None else time.monotonic() + seconds
+
+    def reached(self, context: Context) -> bool:
+        return (
+            context.step >= self._steps or context.epoch >= self._epochs or time.monotonic() >= self._deadline
+        )

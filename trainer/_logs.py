@@ -1,0 +1,98 @@
+"""metrics.jsonl and stages.jsonl: strict JSON, one whole object per line."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ._context import Context
+from ._course import Course
+
+#: Lines of the model with this name, the default, do not name their model.
+_UNNAMED = "model"
+
+
+class JsonLines:
+    """A file of JSON lines that stays readable when its writer is killed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def read(self) -> list[bytes]:
+        """The whole lines."""
+        lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
+        return [line for line in lines if line.endswith(b"\n")]
+
+    def append(self, line: bytes, *, durable: bool = False) -> None:
+        with self.path.open("a+b") as file:
+            if file.tell():
+                file.seek(-1, os.SEEK_END)
+                if file.read(1) != b"\n":
+                    file.truncate(sum(map(len, self.read())))
+            file.write(line)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def replace(self, lines: list[bytes]) -> None:
+        draft = self.path.with_name(f".{self.path.name}.partial")
+        with draft.open("wb") as file:
+            file.writelines(lines)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.path)
+
+
+class MetricsLog:
+    """One line per finished epoch or evaluation, kept in step with the checkpoints.
+
+    A line is on disk before the checkpoint that counts its epoch, so none goes missing. Lines that are ahead
+    of the checkpoint go when training resumes, so none is doubled.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._file = JsonLines(path)
+        self._inherited: set[bytes] | None = None
+
+    def write(self, context: Context) -> None:
+        if self._inherited is None:
+            self._inherited = set(self._file.read())
+        model = {} if context.model.name == _UNNAMED else {"model": context.model.name}
+        line = encode(
+            {"mode": context.mode, **model, "epoch": context.epoch, "step": context.step, **context.metrics}
+        )
+        # A finished script that is run again repeats its evaluations, with the same results.
+        if line not in self._inherited:
+            self._file.append(line, durable=True)
+
+    def rewind(self, course: Course) -> None:
+        """Drop the lines that training from this place will write again."""
+        lines = self._file.read()
+        kept = [line for number, line in enumerate(lines, 1) if not self._is_ahead(line, number, course)]
+        if kept != lines:
+            self._file.replace(kept)
+            self._inherited = None
+
+    def _is_ahead(self, line: bytes, number: int, course: Course) -> bool:
+        if line.isspace():
+            return False
+        try:
+            record = json.loads(line)
+            return record.get("model", _UNNAMED) == course.model.name and course.is_behind(record)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise ValueError(
+                f"Line {number} of {self._file.path} is not a line of metrics, so the log cannot be matched "
+                "to the checkpoint. Remove that line, or choose another run folder."
+            ) from None
+
+
+def encode(record: Mapping[str, Any]) -> bytes:
+    return json.dumps(_finite(record), allow_nan=False).encode() + b"\n"
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

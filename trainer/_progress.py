@@ -1,0 +1,51 @@
+"""Progress on standard error: a bar on a terminal, plain lines elsewhere."""
+
+import sys
+import time
+
+from tqdm import tqdm
+
+from ._context import Context
+
+_SECONDS_PER_REDRAW = 0.2
+_SECONDS_PER_LINE = 30.0
+
+
+class Progress:
+    """Shows one pass over a loader."""
+
+    def __init__(self, context: Context, title: str, batches: int) -> None:
+        self._context = context
+        self._title = title
+        self._batches = batches
+        self._on_terminal = sys.stderr.isatty()
+        self._bar: tqdm[None] | None = None
+        self._next_update = 0.0 if self._on_terminal else time.monotonic() + _SECONDS_PER_LINE
+
+    def update(self, done: int, now: float) -> None:
+        if now < self._next_update:
+            return
+        self._next_update = now + (_SECONDS_PER_REDRAW if self._on_terminal else _SECONDS_PER_LINE)
+        if not self._on_terminal:
+            show(f"{self._title}, batch {done:,} of {self._batches:,}", self._context)
+            return
+        if self._bar is None:
+            self._bar = tqdm(
+                desc=self._title, total=self._batches, initial=done, unit="batch", leave=False, miniters=0
+            )
+        self._bar.set_postfix_str(_values(self._context.metrics), refresh=False)
+        self._bar.update(done - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def show(title: str, context: Context) -> None:
+    """Print a line of the context's metrics, above any bar."""
+    metrics = context.metrics
+    tqdm.write(f"{title}: {_values(metrics)} ({metrics['samples']:,} samples)", file=sys.stderr)
+
+
+def _values(metrics: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items() if name != "samples")

@@ -1,0 +1,62 @@
+"""Turning signals into a request to stop at the next step."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from typing import Any, Self
+
+logger = logging.getLogger("headrace.trainer")
+
+#: EX_TEMPFAIL of sysexits.h: the job is unfinished and may be queued again.
+_REQUEUE_STATUS = 75
+_INTERRUPT_STATUS = 128 + signal.SIGINT
+
+
+class Signals:
+    """While entered on the main thread, notes SIGTERM, SIGUSR1 and SIGINT instead of dying of them."""
+
+    def __init__(self) -> None:
+        self.received: signal.Signals | None = None
+        self._interrupted = False
+        self._previous: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+                self._previous[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            # None stands for a handler that was not installed from Python, and cannot be put back.
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def exit_if_received(self, outcome: str) -> None:
+        if self.received is None:
+            return
+        logger.warning("Stopped by %s %s", self.received.name, outcome)
+        if self.received != signal.SIGINT:
+            raise SystemExit(_REQUEUE_STATUS)
+        raise KeyboardInterrupt if _interactive() else SystemExit(_INTERRUPT_STATUS)
+
+    def _note(self, number: int, _frame: object) -> None:
+        if number == signal.SIGINT:
+            if self._interrupted:
+                _leave_at_once()
+            self._interrupted = True
+        self.received = self.received or signal.Signals(number)
+
+
+def _leave_at_once() -> None:
+    if _interactive():
+        raise KeyboardInterrupt
+    # Unwinding would wait for readers and for the checkpoint writer. A half-written checkpoint is harmless.
+    os.write(2, b"\nStopped at once by a second SIGINT, without waiting for a checkpoint.\n")
+    os._exit(_INTERRUPT_STATUS)
+
+
+def _interactive() -> bool:
+    # Python's prompt, IPython and Jupyter kernels all define sys.ps1.
+    return hasattr(sys, "ps1") or bool(sys.flags.interactive)

@@ -1,0 +1,170 @@
+"""The entry points, and the checks on what they are given."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from ..stages._loader import Loader
+from ._callback import Callback
+from ._callback_state import check_callbacks
+from ._checkpoint import Checkpoint
+from ._checks import check_count
+from ._evaluation import evaluate
+from ._limits import Limits
+from ._model import Model
+from ._reporter import Reporter
+from ._run import Run
+from ._setup import Setup
+from ._signals import Signals
+from ._training import Training
+
+_MODES = ("train", "validation", "test", "tournament", "predict")
+
+
+class Trainer:
+    """Trains and evaluates models on loaders.
+
+    Args:
+        loaders: A `Loader` for each mode in use: `train`, `validation`, `test`, `tournament` or `predict`.
+        run_dir: The folder for checkpoints and logs. If it holds a checkpoint, the run resumes from there.
+        seed: Seeds torch at the first `train`, unless the run resumes. A loader's seed is its own.
+        device: Where modules and batches go. `"auto"` is CUDA if there is one, and otherwise the CPU.
+        accumulate: How many batches make one optimizer step.
+        callbacks: `Callback` objects. A `Checkpoint` among them says when to save.
+        progress: Whether to show progress on standard error.
+    """
+
+    def __init__(
+        self,
+        loaders: Mapping[str, Loader],
+        *,
+        run_dir: str | os.PathLike[str] | None = None,
+        seed: int = 0,
+        device: str | torch.device = "auto",
+        accumulate: int = 1,
+        callbacks: Iterable[Callback] = (),
+        progress: bool = True,
+    ) -> None:
+        callbacks = tuple(callbacks)
+        _check_loaders(loaders)
+        check_callbacks(callbacks)
+        check_count("seed", seed, least=0)
+        check_count("accumulate", accumulate, least=1)
+        if run_dir is None and any(isinstance(callback, Checkpoint) for callback in callbacks):
+            raise ValueError(
+                "A Checkpoint was given but no run_dir, so nothing could be saved. Pass run_dir."
+            )
+        folder = None if run_dir is None else Path(run_dir).expanduser().resolve()
+        chosen = _choose_device(device)
+        seed, accumulate = int(seed), int(accumulate)
+        run = Run(folder, callbacks, chosen, seed=seed, accumulate=accumulate)
+        reporter = Reporter(folder, progress=progress)
+        self._setup = Setup(dict(loaders), callbacks, chosen, seed, accumulate, run, reporter)
+
+    def train(
+        self,
+        model: Model,
+        *,
+        epochs: int | None = None,
+        batches: int | None = None,
+        seconds: float | None = None,
+    ) -> None:
+        """Train until the first limit is reached or a callback stops it, and validate after each epoch.
+
+        `epochs` and `batches` (optimizer steps) are totals over all calls and launches: a finished run does
+        nothing, and a larger total goes on from where the last call ended. `seconds` count from this call.
+
+        On SIGTERM, SIGUSR1 or SIGINT it finishes the optimizer step, saves, and raises `SystemExit` with
+        status 75, or 130 for SIGINT. At a prompt or in a notebook, SIGINT raises `KeyboardInterrupt` instead.
+        """
+        setup, limits = self._setup, Limits(epochs, batches, seconds)
+        loader, optimizer = self._loader("train"), self._optimizer(model)
+        if epochs is None and batches is None and seconds is None and not self._may_be_stopped():
+            raise ValueError(
+                "train was given no limit, so it would never end. Pass epochs, batches or seconds."
+            )
+        with Signals() as signals, setup.run.held():
+            course = setup.run.course_to_train(model, loader)
+            Training(setup, course, optimizer, limits, signals).run()
+        if setup.run.folder is None:
+            outcome = "Nothing was saved, since the trainer has no run_dir."
+        else:
+            outcome = f"The run is saved in {setup.run.folder}; start it again to go on."
+        signals.exit_if_received(f"at step {course.context.step}. {outcome}")
+
+    def evaluate(self, model: Model, mode: str = "test", *, batches: int | None = None) -> dict[str, float]:
+        """The exact mean of each value over the mode's loader, or its first `batches`, and `samples`.
+
+        It runs in eval mode without gradients, and changes nothing that training depends on. A model that
+        this trainer has not seen first gets its weights from the newest checkpoint, if there is one.
+        """
+        setup, loader = self._setup, self._loader(mode)
+        _check_model(model)
+        if batches is not None:
+            check_count("batches", batches, least=1)
+        if loader in setup.in_use:
+            raise RuntimeError(
+                f"The {mode!r} loader is in the middle of a pass, and evaluating on it now would lose its "
+                "place. Evaluate from on_epoch_end, or give this mode a Loader of its own."
+            )
+        with setup.run.held():
+            course = setup.run.course_to_evaluate(model)
+            return evaluate(setup, course.evaluation_context(mode, model), batches)
+
+    def _loader(self, mode: str) -> Loader:
+        loaders = self._setup.loaders
+        if mode not in loaders:
+            raise ValueError(
+                f"The trainer has no {mode!r} loader, only {list(loaders)}. Add one to its loaders, or use "
+                "a mode that it has."
+            )
+        return loaders[mode]
+
+    def _optimizer(self, model: Model) -> torch.optim.Optimizer:
+        _check_model(model)
+        if model.optimizer is None:
+            raise ValueError(f"{model.name!r} has no optimizer, so it cannot train. Pass Model an optimizer.")
+        if isinstance(model.scheduler, ReduceLROnPlateau) and "validation" not in self._setup.loaders:
+            raise ValueError(
+                "ReduceLROnPlateau follows the validation loss, but the trainer has no 'validation' loader. "
+                "Add one, or choose another scheduler."
+            )
+        return model.optimizer
+
+    def _may_be_stopped(self) -> bool:
+        return any(not isinstance(callback, Checkpoint) for callback in self._setup.callbacks)
+
+
+def _check_model(model: Model) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(f"model is a {type(model).__name__}. Wrap a module as Model(module, step).")
+
+
+def _check_loaders(loaders: Mapping[str, Loader]) -> None:
+    if not isinstance(loaders, Mapping):
+        raise TypeError(f"loaders is a {type(loaders).__name__}. Pass a dict such as {{'train': loader}}.")
+    for mode, loader in loaders.items():
+        if mode not in _MODES:
+            raise ValueError(f"{mode!r} is not a mode, so its loader would go unused. Use one of {_MODES}.")
+        if not isinstance(loader, Loader):
+            raise TypeError(
+                f"The {mode!r} loader is a {type(loader).__name__}, which cannot resume or count its samples. "
+                "Pass headrace.stages.Loader(dataset, batch_size)."
+            )
+        if len(loader) == 0:
+            raise ValueError(
+                f"The {mode!r} loader has no batches. Give it more samples, a smaller batch size or "
+                "drop_last=False."
+            )
+
+
+def _choose_device(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    chosen = torch.device(device)
+    if chosen.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"device={device!r} was asked for, but torch finds no GPU. Pass 'auto' or 'cpu'.")
+    return chosen
