@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import resources
 from typing import Any, TypeAlias
 
@@ -32,9 +33,17 @@ class Data:
     def target(self) -> str:
         return "labels" if "labels" in self.names else "responses"
 
-    def open(self, *fields: str) -> Reader:
-        """A reader of the given fields, or of both."""
-        return open_data(self.source, fields={field: self.names[field] for field in fields or self.names})
+    @cached_property
+    def reader(self) -> Reader:
+        reader = _open(self.source, self.names)
+        if not len(reader):
+            raise ValueError(f"{self.title} holds no samples. Check how it was written.")
+        return reader
+
+    @cached_property
+    def target_reader(self) -> Reader:
+        """Reads the target without the cost of the samples."""
+        return _open(self.source, {self.target: self.names[self.target]})
 
     def name(self, field: str) -> str:
         """A field as the user knows it, for messages."""
@@ -50,7 +59,7 @@ def choose_data(path: str | None, samples: str | None, labels: str | None, respo
         # The file's other arrays may be of any length, so they are left unopened.
         inputs, outputs = samples.split(","), wanted.split(",")
     else:
-        fields = _all_fields(source)
+        fields = _open(source).fields
         if wanted is None:
             target = wanted = _obvious_target(title, fields)
         outputs = _known(title, fields, wanted)
@@ -90,7 +99,7 @@ def training_rows(count: int, validation: float) -> Array:
 
 def blocks(data: Data, field: str) -> Iterator[tuple[Array, Array]]:
     """The row numbers and values of a field, in stored order, in pieces of bounded size."""
-    reader = data.open(field)
+    reader = data.reader if field == "samples" else data.target_reader
     size = max(1, _BLOCK_VALUES // max(1, math.prod(length or 1 for length in reader.fields[field].shape)))
     for start in range(0, len(reader), size):
         rows = np.arange(start, min(start + size, len(reader)))
@@ -99,11 +108,11 @@ def blocks(data: Data, field: str) -> Iterator[tuple[Array, Array]]:
 
 def numeric_shape(data: Data, field: str) -> tuple[int, ...]:
     """The shape of one sample of a field that must hold real numbers."""
-    described = data.open(field).fields[field]
+    described = data.reader.fields[field]
     if described.dtype.kind not in "biuf" or None in described.shape or 0 in described.shape:
         raise ValueError(
-            f"{data.name(field)} holds {described.dtype} of shape {described.shape}, but the model needs real "
-            f"numbers of one shape. Name others with --{field}, or write a training script."
+            f"{data.name(field)} holds {described.dtype} of shape {described.shape}, but the model needs "
+            f"real numbers of one shape. Name others with --{field}, or write a training script."
         )
     return tuple(described.shape)
 
@@ -121,13 +130,12 @@ def _digits() -> dict[str, Array]:
         return {"samples": pixels, "labels": arrays["labels"]}
 
 
-def _all_fields(source: Any) -> Mapping[str, Any]:
+def _open(source: Any, names: Mapping[str, str | list[str]] | None = None) -> Reader:
     try:
-        return open_data(source).fields
-    except ValueError as error:
-        if "fields=" in str(error):
-            error.add_note("on the command line, name them with --samples and --labels or --responses")
-        raise
+        return open_data(source, fields=names)
+    except (TypeError, ValueError) as error:  # a TypeError is for text that was to be packed with numbers
+        hint = " On the command line, name them with --samples and --labels or --responses."
+        raise ValueError(f"{error}{hint if 'field' in str(error) else ''}") from error
 
 
 def _known(title: str, fields: Mapping[str, Any], text: str) -> list[str]:

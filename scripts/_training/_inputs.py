@@ -69,5 +69,5 @@ class Inputs:
 
 
 def _is_pixels(data: Data) -> bool:
-    field = data.open("samples").fields["samples"]
+    field = data.reader.fields["samples"]
     return bool(field.dtype == np.uint8) and len(field.shape) in (2, 3)

@@ -11,7 +11,7 @@ from headrace.stages import Loader
 from headrace.trainer import Model, Trainer
 
 from .._terminal import say
-from ._data import Data, Reader, choose_data, fingerprint, split_off, training_rows
+from ._data import Data, choose_data, fingerprint, split_off, training_rows
 from ._inputs import Inputs
 from ._models import find_recipe
 from ._run_dir import claim, new_run_dir
@@ -23,11 +23,10 @@ def train(options: argparse.Namespace) -> None:
     torch.manual_seed(options.seed)
     recipe = find_recipe(options.model)
     data = choose_data(options.data, options.samples, options.labels, options.responses)
-    reader = _open(data)
-    training = training_rows(len(reader), options.validation)
+    training = training_rows(len(data.reader), options.validation)
     inputs = Inputs(data, training, wants_images=recipe.wants_images)
     task = Classification(data) if data.target == "labels" else Regression(data, training)
-    loaders = _loaders(options, data, reader, inputs, task)
+    loaders = _loaders(options, data, inputs, task)
 
     network = recipe.build(inputs.shape, task.outputs)
     optimizer = recipe.optimizer(network.parameters(), lr=options.lr or recipe.lr)
@@ -35,7 +34,7 @@ def train(options: argparse.Namespace) -> None:
 
     run_dir = options.run_dir or new_run_dir(data.title, recipe.name)
     settings = {
-        "data": fingerprint(reader),
+        "data": fingerprint(data.reader),
         "fields": data.names,
         "--validation": options.validation,
         "--model": recipe.name,
@@ -43,7 +42,7 @@ def train(options: argparse.Namespace) -> None:
         "--seed": options.seed,
     }
     claim(run_dir, settings, {"samples": inputs.describe(), data.target: task.describe()})
-    say(f"Data: {data.name('samples')}, {len(reader):,} samples of shape {inputs.shape}, {task}")
+    say(f"Data: {data.name('samples')}, {len(data.reader):,} samples of shape {inputs.shape}, {task}")
     say(f"Run folder: {run_dir} (to resume, repeat the command with --run-dir {shlex.quote(str(run_dir))})")
 
     trainer = Trainer(loaders, run_dir=run_dir, seed=options.seed)
@@ -52,23 +51,15 @@ def train(options: argparse.Namespace) -> None:
     _report(results, loaders["train"])
 
 
-def _open(data: Data) -> Reader:
-    reader = data.open()
-    if not len(reader):
-        raise ValueError(f"{data.title} holds no samples. Check how it was written.")
-    return reader
-
-
 def _loaders(
-    options: argparse.Namespace, data: Data, reader: Reader, inputs: Inputs, task: Classification | Regression
+    options: argparse.Namespace, data: Data, inputs: Inputs, task: Classification | Regression
 ) -> dict[str, Loader]:
     prepare = [*inputs.transforms(), task.transform(data)]
-    parts = {mode: (part, prepare) for mode, part in split_off(reader, options.validation).items()}
+    parts = {mode: (part, prepare) for mode, part in split_off(data.reader, options.validation).items()}
     if options.test is not None:
         test = replace(data, title=options.test, source=options.test)
-        test_reader = _open(test)
         inputs.check(test)
-        parts["test"] = test_reader, [*inputs.transforms(), task.transform(test)]
+        parts["test"] = test.reader, [*inputs.transforms(), task.transform(test)]
     return {
         mode: Loader(
             part, options.batch_size, shuffle=mode == "train", seed=options.seed, transforms=transforms

@@ -105,11 +105,11 @@ class Regression:
 
 def _stored_labels(data: Data) -> tuple[Array, Array]:
     """The distinct stored labels, sorted, and what each stands for: its class name, or else itself."""
-    field = data.open("labels").fields["labels"]
+    field = data.reader.fields["labels"]
     if any(length != 1 for length in field.shape) or field.dtype.kind == "c":
         raise ValueError(
-            f"{data.name('labels')} holds {field.dtype} of shape {field.shape} for each sample, but a label is "
-            "one class. Store one-hot labels as their argmax, or predict numbers with --responses."
+            f"{data.name('labels')} holds {field.dtype} of shape {field.shape} for each sample, but a "
+            "label is one class. Store one-hot labels as their argmax, or predict numbers with --responses."
         )
     stored = np.unique(np.concatenate([np.unique(block) for _, block in blocks(data, "labels")]))
     if field.classes is not None:
@@ -121,7 +121,7 @@ def _stored_labels(data: Data) -> tuple[Array, Array]:
                 f"{data.name('labels')} holds {stored[~whole][0]}, which is not a class. "
                 "To predict numbers, use --responses; remove samples whose label is missing."
             )
-    return stored, stored.astype(str) if stored.dtype.kind == "S" else stored
+    return stored, stored
 
 
 def _check_output(output: object, samples: int, outputs: int) -> None:

@@ -1,0 +1,55 @@
+import gzip
+import struct
+
+import numpy as np
+import pytest
+
+from headrace.scripts.benchmarks._contest import check_same_work, table
+from headrace.scripts.benchmarks._process import Process
+from headrace.scripts.benchmarks._workload import NAMES, Contender, Source, load
+
+
+@pytest.fixture
+def source(tmp_path):
+    """Images that are bright on the right, so that a missing crop or flip shows."""
+    images = np.zeros((2000, 28, 28), np.uint8)
+    images[:, :, 14:] = 40
+    labels = np.arange(2000, dtype=np.uint8) % 10
+    for name, array in {"images-idx3": images, "labels-idx1": labels}.items():
+        header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
+        (tmp_path / f"train-{name}-ubyte.gz").write_bytes(gzip.compress(header + array.tobytes()))
+    return Source(str(tmp_path), None)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_contenders_that_need_no_peer_do_the_same_work(name, source):
+    workload = load(name)
+    ours, *others = [
+        each for each in workload.contenders if each.name.startswith(("Headrace", "Bare", "Plain"))
+    ]
+    expected = ours.prepare(source, **ours.settings[0])(inspect=True)
+    assert expected["samples"] == 2000
+    assert others
+    for other in others:
+        facts = other.prepare(source, **other.settings[0])(inspect=True)
+        check_same_work(other.name, facts, expected, workload.tolerances)
+
+
+def test_a_contender_takes_turns_in_its_own_process(source):
+    with Process("loading", "DataLoader, vectorised, with workers", {"workers": 1}, source, 0) as process:
+        assert (process.facts["samples"], process.facts["batches"]) == (2000, 32)
+        assert process.turn() > 0
+        assert process.turn() > 0
+
+
+@pytest.mark.parametrize("facts", [{"samples": 9, "loss": 1}, {"samples": 10, "loss": float("nan")}])
+def test_other_work_is_refused(facts):
+    with pytest.raises(ValueError, match="peer does other work"):
+        check_same_work("peer", facts, {"samples": 10, "loss": 1}, {"loss": 0.5})
+
+
+def test_ratios_are_taken_within_rounds():
+    contenders = [Contender("Headrace", print), Contender("peer", print, target=2.5)]
+    row = table(contenders, [{}, {"workers": 2}], [[100, 400, 90], [50, 100, 60]]).splitlines()[-1]
+    cells = [cell.strip() for cell in row.strip("|").split("|")]
+    assert cells == ["peer", "workers=2", "60", "2.00", "1.50 to 4.00", "2.5, missed"]

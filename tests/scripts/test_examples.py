@@ -1,0 +1,16 @@
+import runpy
+from pathlib import Path
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "scripts" / "examples"
+
+
+def test_the_training_script_learns(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(EXAMPLES / "train_classifier.py"))
+    assert float(capsys.readouterr().out.rpartition("accuracy: ")[2]) > 0.9
+    assert list(tmp_path.glob("runs/bars/checkpoints/*.zarr"))
+
+
+def test_the_async_reader_gives_every_sample(capsys):
+    runpy.run_path(str(EXAMPLES / "async_reader.py"))
+    assert "read 1024 samples" in capsys.readouterr().out
