@@ -7,8 +7,10 @@ also keep `errno`, which tells damage from a full disk or a missing permission.
 import json
 import os
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import google_crc32c
 import numpy as np
@@ -62,7 +64,8 @@ def write_metadata(node: Path, document: Document) -> None:
             f"the state's plain Python values take {len(text):,} bytes as JSON, over the limit of "
             f"{MAX_METADATA_BYTES:,}, so the checkpoint was not saved. Keep long lists in tensors or arrays."
         )
-    _write_durably(node / METADATA, text)
+    with _durable_file(node / METADATA) as file:
+        file.write(text)
 
 
 def read_metadata(node: Path) -> Document:
@@ -96,7 +99,12 @@ def newer_version(group: Document) -> int | None:
 
 
 def write_chunk(path: Path, data: Bytes) -> None:
-    _write_durably(path, data.data, _chunk_checksum(data))
+    with _durable_file(path) as file:
+        file.write(data.data)
+        # google_crc32c releases the GIL only for `bytes`, and a read from the page cache makes those
+        # without the GIL, which `tobytes` would hold.
+        file.seek(0)
+        file.write(_chunk_checksum(file.read(len(data))))
 
 
 def verify_chunk_size(path: Path, chunk_size: int) -> None:
@@ -104,8 +112,10 @@ def verify_chunk_size(path: Path, chunk_size: int) -> None:
         raise Damage(f"chunk {_label(path)} has {size:,} bytes, not {chunk_size + CHECKSUM_BYTES:,}")
 
 
-def read_chunk(path: Path) -> Bytes:
-    stored = np.frombuffer(path.read_bytes(), np.uint8)
+def read_chunk(path: Path, chunk_size: int) -> Bytes:
+    stored = np.empty(chunk_size + CHECKSUM_BYTES, np.uint8)
+    with path.open("rb") as file:
+        file.readinto(stored.data)
     data = stored[:-CHECKSUM_BYTES]
     if _chunk_checksum(data) != stored[-CHECKSUM_BYTES:].tobytes():
         raise Damage(f"chunk {_label(path)} does not match its checksum")
@@ -120,9 +130,10 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
-def _write_durably(path: Path, *pieces: bytes | memoryview) -> None:
-    with path.open("xb") as file:
-        file.writelines(pieces)
+@contextmanager
+def _durable_file(path: Path) -> Iterator[BinaryIO]:
+    with path.open("x+b") as file:
+        yield file
         file.flush()
         os.fsync(file.fileno())
 
@@ -144,7 +155,7 @@ def _label(path: Path) -> str:
     return f"{path.parent.name}/{path.name}"
 
 
-def _chunk_checksum(data: Bytes) -> bytes:
+def _chunk_checksum(data: Bytes | bytes) -> bytes:
     return int(google_crc32c.value(data)).to_bytes(CHECKSUM_BYTES, "little")
 
 

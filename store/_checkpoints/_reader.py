@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from . import _format
@@ -95,15 +94,15 @@ def _spans(index: dict[str, Any], size: int) -> list[Span]:
 def _read_spans(array: Path, spans: list[Span], chunk_size: int) -> dict[Span, torch.Tensor]:
     """Each span gets memory of its own, so that keeping one tensor does not keep the whole checkpoint."""
     data = {}
-    loaded, chunk = -1, np.empty(0, np.uint8)
+    loaded, chunk = -1, torch.empty(0)
     for offset, length in spans:
-        data[offset, length] = torch.empty(length, dtype=torch.uint8, device="cpu")
-        target = data[offset, length].numpy()
+        target = data[offset, length] = torch.empty(length, dtype=torch.uint8, device="cpu")
         done = 0
         while done < length:
             index, start = divmod(offset + done, chunk_size)
             if index != loaded:
-                loaded, chunk = index, _format.read_chunk(_format.chunk_path(array, index))
+                loaded = index
+                chunk = torch.from_numpy(_format.read_chunk(_format.chunk_path(array, index), chunk_size))
             count = min(length - done, chunk_size - start)
             target[done : done + count] = chunk[start : start + count]
             done += count

@@ -23,7 +23,7 @@ _REMEDIES = {
 
 
 async def write_checkpoint(folder: Path, step: int, parts: dict[str, Snapshot], keep: int | None) -> None:
-    """Write, publish and prune. If cancelled, it leaves what a kill would: a group for the next save to clear."""
+    """Write, publish and prune. If cancelled, it leaves what a kill would, for the next save to clear."""
     group = _names.partial_path(folder, step)
     async with Threads("checkpoint", THREADS) as threads:
         try:
