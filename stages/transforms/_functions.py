@@ -29,7 +29,7 @@ def refuse_coroutine(function: object, where: str) -> None:
 def returned_fields(result: object, unit: str) -> Mapping[str, Any]:
     """`result`, if it is a mapping as the function of a batch or of a sample must return."""
     if not isinstance(result, Mapping):
-        what = "None" if result is None else f"a {type(result).__name__}"
+        what = "None" if result is None else f"a value of type {type(result).__name__}"
         raise TypeError(
             f"the function returned {what}, so the {unit} is lost. Return the {unit}: a dict of its fields."
         )
@@ -47,7 +47,11 @@ def _adopt(value: Any, given: Any) -> Any:
     """`value` as a column of the parcel's own. What is not rows, such as a lone number, stays as it is."""
     if value is given and isinstance(value, np.ndarray):
         return value
-    # Anything else may be a view of another field, or a buffer that the function will use again.
+    return stack(value) if isinstance(value, list) else snapshot(value)
+
+
+def snapshot(value: Any) -> Any:
+    """A copy of an array or tensor, which may view another field, or a buffer that will be filled again."""
     if isinstance(value, torch.Tensor):
         try:
             value = value.detach().numpy()
@@ -55,4 +59,4 @@ def _adopt(value: Any, given: Any) -> Any:
             return value.detach().clone()
     if isinstance(value, np.ndarray):
         return np.array(value, value.dtype.newbyteorder("="), order="C")
-    return stack(value) if isinstance(value, list) else value
+    return value

@@ -14,6 +14,11 @@ from ._normalize import Normalize
 from ._to_float import ToFloat, full_scale
 from ._transform import Transform
 
+#: Values converted at a time: few enough that the second and third passes find them in the core's cache.
+_BLOCK = 2**17
+#: NumPy copies runs shorter than its buffer, such as one channel of a small image, before working on them.
+_BUFFER = 256
+
 
 @dataclass(frozen=True)
 class Step:
@@ -37,8 +42,16 @@ class ToNormalized(Transform):
         if white is None:
             return self.normalize._compute(field, self.to_float._compute(field, rows, uniform), uniform)
         mean, std = self.normalize._shaped_for(field, rows)
-        floats: Array = np.subtract(rows, (mean * white).astype(np.float32))
-        floats *= (1 / (std * white)).astype(np.float32)
+        centre, scale = (mean * white).astype(np.float32), (1 / (std * white)).astype(np.float32)
+        floats = np.empty(rows.shape, np.float32)
+        count = max(1, _BLOCK * len(rows) // max(rows.size, 1))
+        with np.errstate():  # restores this thread's buffer size
+            np.setbufsize(_BUFFER)
+            for start in range(0, len(rows), count):
+                block = floats[start : start + count]
+                block[...] = rows[start : start + count]
+                block -= centre
+                block *= scale
         return floats
 
 

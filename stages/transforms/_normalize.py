@@ -56,7 +56,7 @@ class Normalize(Transform):
                 f"{shape}, whose first axis is the channel. Give one value per channel, or one for all."
             )
         along_channels = (-1, *[1] * (len(shape) - 1))
-        return np.reshape(self.mean, along_channels), np.reshape(self.std, along_channels)
+        return np.array(self.mean).reshape(along_channels), np.array(self.std).reshape(along_channels)
 
 
 def _per_channel(name: str, given: float | Sequence[float]) -> tuple[float, ...]:

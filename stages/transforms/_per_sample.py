@@ -10,7 +10,7 @@ import torch
 from .._columns import stack
 from .._parcel import Parcel
 from .._random import Draws
-from ._functions import name_of, refuse_coroutine, returned_fields
+from ._functions import name_of, refuse_coroutine, returned_fields, snapshot
 from ._transform import check_row_count
 
 
@@ -18,7 +18,7 @@ class PerSample:
     """Call `fn(sample, rng)` for each sample, and batch the dicts that it returns.
 
     `sample` is a dict of the sample's fields, which `fn` may change in place. `rng` is a NumPy `Generator`
-    keyed by the seed, the epoch and the sample's position, so its draws are the same on any ranks and threads.
+    keyed by the seed, the epoch and the sample's position, so ranks and threads change no draw.
     """
 
     def __init__(self, fn: Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]) -> None:
@@ -39,7 +39,8 @@ class PerSample:
         for row, rng in enumerate(draws.generators()):
             try:
                 sample = {name: deepcopy(column[row]) for name, column in columns.items()}
-                results.append(returned_fields(self.fn(sample, rng), "sample"))
+                result = returned_fields(self.fn(sample, rng), "sample")
+                results.append({name: snapshot(value) for name, value in result.items()})
                 if results[-1].keys() != results[0].keys():
                     raise ValueError(
                         f"the function returned the fields {list(results[-1])}, but {list(results[0])} for "

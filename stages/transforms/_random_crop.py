@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from .._columns import Array
 from ._images import as_lines, as_planes
@@ -19,7 +18,7 @@ class RandomCrop(Transform):
 
     Args:
         size: One side of a square, or (height, width).
-        padding: Pixels to add on all sides, or (left and right, top and bottom), or (left, top, right, bottom).
+        padding: Pixels on all sides, or (left and right, top and bottom), or (left, top, right, bottom).
         pad_if_needed: Pad an image that is still too small, on both sides, by what it lacks.
         fill: The value of constant padding: a number, one per channel, or a dict of either by field.
         padding_mode: "constant", "edge", "reflect" or "symmetric", as in `numpy.pad`.
@@ -40,14 +39,14 @@ class RandomCrop(Transform):
         self.size = _pixels("size", size, count=2, least=1)
         self.padding = _pixels("padding", 0 if padding is None else padding, count=4, least=0)
         self.pad_if_needed = pad_if_needed
-        self.fill = fill
+        self.fill = fill if isinstance(fill, Mapping) else np.asarray(fill).tolist()
         self.padding_mode = padding_mode
         super().__init__(fields)
         if padding_mode not in get_args(PaddingMode):
             raise ValueError(f"padding_mode={padding_mode!r} is unknown. Use one of {get_args(PaddingMode)}.")
         if isinstance(fill, Mapping) and not set(fill) <= set(self.fields):
             raise ValueError(
-                f"fill names {list(fill)}, but only {list(self.fields)} are cropped. List them all in fields=."
+                f"fill names {list(fill)}, but only {list(self.fields)} are cropped. List all in fields=."
             )
         for field in self.fields:
             values = self._fill_of(field)
@@ -68,16 +67,15 @@ class RandomCrop(Transform):
     def _compute(self, field: str, rows: Array, uniform: Array) -> Array:
         planes = self._pad(field, as_planes(field, rows))
         height, width = self.size
-        places = np.subtract(planes.shape[2:], self.size) + 1
-        if places.min() < 1:
+        if height > planes.shape[2] or width > planes.shape[3]:
             raise ValueError(
                 f"a crop of {self.size} does not fit in field {field!r}, whose height and width are "
                 f"{planes.shape[2:]} after padding. Use a smaller size, more padding or pad_if_needed=True."
             )
-        top, left = (uniform * places[:, None]).astype(np.intp)
-        lines = as_lines(sliding_window_view(planes, width, axis=3))
-        windows = sliding_window_view(lines, height, axis=2)
-        crops = np.ascontiguousarray(windows[np.arange(len(rows)), :, top, left])
+        windows = _windows(planes, height, width)
+        top = (uniform[0] * windows.shape[1]).astype(np.intp)
+        left = (uniform[1] * windows.shape[2]).astype(np.intp)
+        crops = np.ascontiguousarray(windows[np.arange(len(rows)), top, left])
         return crops.view(rows.dtype).reshape(*rows.shape[:-2], height, width)
 
     def _pad(self, field: str, planes: Array) -> Array:
@@ -94,10 +92,22 @@ class RandomCrop(Transform):
         if self.padding_mode != "constant":
             return np.pad(planes, ((0, 0), (0, 0), (top, bottom), (left, right)), self.padding_mode)
         count, channels, height, width = planes.shape
-        fill = _fit_fill(self._fill_of(field), field, planes)
-        padded = np.full((count, channels, top + height + bottom, left + width + right), fill)
+        padded = np.zeros((count, channels, top + height + bottom, left + width + right), planes.dtype)
+        if self.fill != 0:
+            padded[...] = _fit_fill(self._fill_of(field), field, planes)
         as_lines(padded[:, :, top : top + height, left : left + width])[...] = as_lines(planes)
         return padded
+
+
+def _windows(planes: Array, height: int, width: int) -> Array:
+    """A view of every possible crop, as (samples, top, left, planes, lines), each line being one item."""
+    count, channels, full_height, full_width = planes.shape
+    sample, plane, line, pixel = planes.strides
+    shape = (count, full_height - height + 1, full_width - width + 1, channels, height)
+    # Unlike `sliding_window_view`, the constructor runs no Python. It checks the bounds too.
+    return np.ndarray(
+        shape, f"V{width * planes.itemsize}", planes.data, 0, (sample, line, pixel, plane, line)
+    )
 
 
 def _pixels(name: str, value: int | Sequence[int], *, count: int, least: int) -> tuple[int, ...]:

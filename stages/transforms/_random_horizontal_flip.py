@@ -23,7 +23,7 @@ class RandomHorizontalFlip(Transform):
 
     def _compute(self, field: str, rows: Array, uniform: Array) -> Array:
         planes = as_planes(field, rows)
-        chosen = np.flatnonzero(uniform[0] < self.p)
+        chosen = (uniform[0] < self.p).nonzero()[0]
         if len(chosen):
             # Reversing each short line is slow. Reverse everything in one run, then put whole lines back.
             backwards = _reverse(planes.take(chosen, axis=0))

@@ -55,9 +55,9 @@ class Transform(ABC):
 
     def _at_once(self, arrays: dict[str, Array], uniform: Array) -> dict[str, Array]:
         self._check_together(arrays)
-        # No copy, unless a reader gave an array that is strided or read-only.
+        # `carray` is false for an array that is strided or read-only.
         return {
-            name: self._compute(name, np.require(rows, requirements="CW"), uniform)
+            name: self._compute(name, rows if rows.flags.carray else rows.copy(), uniform)
             for name, rows in arrays.items()
         }
 
