@@ -1,8 +1,7 @@
 """What travels between a loader's stages."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum
-from itertools import pairwise
 
 from ..pipeline._cargo import Cargo, size_of
 from ._columns import Columns, Indices
@@ -15,6 +14,8 @@ class Form(Enum):
     TUPLE = "tuple"
     #: One array or other object, held in the field `samples`.
     LONE = "lone"
+    #: Whatever `__getitem__` returned, held in the field `samples` and not yet taken apart into fields.
+    WHOLE = "whole"
 
 
 def tuple_fields(length: int) -> list[str]:
@@ -45,22 +46,24 @@ class Parcel(Cargo):
     columns: Columns = field(default_factory=dict)
     form: Form = Form.MAPPING
 
+    def part(self, first: int, end: int) -> "Parcel":
+        """The batches from `first` up to `end`. Its arrays are views of this parcel's."""
+        rows = slice(self.bounds[first], self.bounds[end])
+        return Parcel(
+            self.epoch,
+            self.step + first,
+            [bound - rows.start for bound in self.bounds[first : end + 1]],
+            self.global_sizes[first:end],
+            self.positions[rows],
+            self.indices[rows],
+            {name: column[rows] for name, column in self.columns.items()},
+            self.form,
+        )
+
     def split(self) -> list["Parcel"]:
-        """One parcel per batch, whose arrays are views of this one's."""
-        if len(self.global_sizes) == 1:
-            return [self]
-        return [
-            replace(
-                self,
-                step=self.step + batch,
-                bounds=[0, stop - start],
-                global_sizes=[self.global_sizes[batch]],
-                positions=self.positions[start:stop],
-                indices=self.indices[start:stop],
-                columns={name: column[start:stop] for name, column in self.columns.items()},
-            )
-            for batch, (start, stop) in enumerate(pairwise(self.bounds))
-        ]
+        """One parcel per batch."""
+        count = len(self.global_sizes)
+        return [self] if count == 1 else [self.part(batch, batch + 1) for batch in range(count)]
 
     def measure(self) -> tuple[int, int]:
         return len(self.indices), size_of(self.columns)

@@ -70,7 +70,9 @@ class Reader(ABC):
             return list(self._packed[field])
         shape = self.fields[field].shape
         if None in shape:
-            raise ValueError(f"the field {field!r} differs in size between samples, so it has no slice points")
+            raise ValueError(
+                f"the field {field!r} differs in size between samples, so it has no slice points"
+            )
         return [0, int(np.prod(np.array(shape, np.int64)))]
 
 

@@ -1,0 +1,204 @@
+"""The Trio tasks behind a pipeline's source and stages."""
+
+import inspect
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from types import AsyncGeneratorType, GeneratorType
+from typing import Any
+
+import trio
+
+from ._cargo import describe, measure
+from ._mailbox import Mailbox, Slot
+from ._meters import Meter, Stopwatch
+from ._stage import OpenedStage, Stage
+from ._tasks import Life, is_async, plain_nursery, sole_error
+from ._threads import PATIENCE, Threads
+
+_log = logging.getLogger("headrace.pipeline")
+
+Source = Iterable[Any] | AsyncIterable[Any]
+
+_END = object()
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 10.0
+
+
+class Actor(ABC):
+    """A task with an outgoing mailbox. It never raises: a failure goes down the mailbox, in its turn."""
+
+    def __init__(self, life: Life, meter: Meter, outbox: Mailbox) -> None:
+        self.life = life
+        self.meter = meter
+        self.outbox = outbox
+        #: Told of each failure at once, ahead of its turn.
+        self.on_failure: Callable[[BaseException], None] = lambda error: None
+        #: What the actor raised while starting or stopping, as against on an item.
+        self.error: BaseException | None = None
+
+    async def act(self) -> None:
+        try:
+            await self.life.live(self._work)
+        except BaseException as error:
+            self.error = sole_error(error)
+            self.error.add_note(f"while starting or stopping the stage {self.meter.name!r}")
+            self.on_failure(self.error)
+        self.meter.set_starving(True)
+        self.outbox.close(self.error)
+
+    @abstractmethod
+    async def _work(self, threads: Threads) -> None: ...
+
+    async def _wait_for_room(self) -> None:
+        self.meter.set_starving(False)
+        await self.outbox.wait_for_room()
+
+    def _send(self, slot: Slot, item: object) -> None:
+        samples, nbytes = measure(item)
+        self.meter.count(samples, nbytes)
+        self.outbox.fill(slot, item, nbytes)
+
+    def _fail(self, slot: Slot, error: BaseException, what: str) -> None:
+        """Pass on a failure of the user's code. Being cancelled is not one."""
+        if isinstance(error, trio.Cancelled):
+            raise error
+        error.add_note(f"in the stage {self.meter.name!r}, on {what}")
+        self.outbox.fail(slot, error)
+        self.on_failure(error)
+
+
+class SourceActor(Actor):
+    """Draws items from an iterable. With `demand`, it draws one for each release of that semaphore."""
+
+    def __init__(
+        self, source: Source, name: str, max_bytes: int, stopwatch: Stopwatch, demand: trio.Semaphore | None
+    ) -> None:
+        meter = Meter(name, 1, stopwatch)
+        super().__init__(Life(None, name, 1), meter, Mailbox(2, max_bytes, meter))
+        self._source = source
+        self._demand = demand
+
+    async def _work(self, threads: Threads) -> None:
+        if not isinstance(self._source, AsyncIterable):
+            await self._send_all(await self._open_plain(self._source, threads))
+            return
+        iterator = aiter(self._source)
+        try:
+            await self._send_all(partial(anext, iterator, _END))
+        finally:
+            if isinstance(iterator, AsyncGeneratorType):
+                with trio.move_on_after(PATIENCE, shield=True):
+                    await iterator.aclose()
+
+    async def _open_plain(self, source: Iterable[Any], threads: Threads) -> Callable[[], Awaitable[Any]]:
+        if type(source) in (list, tuple, range):
+            items = iter(source)
+
+            async def draw() -> Any:
+                await trio.lowlevel.checkpoint()
+                return next(items, _END)
+
+            return draw
+        iterator = await threads.run(iter, source)
+        await threads.enter(_closing(iterator))
+        return partial(threads.run, next, iterator, _END)
+
+    async def _send_all(self, draw: Callable[[], Awaitable[Any]]) -> None:
+        for number in count():
+            await self._wait_for_room()
+            if self._demand is not None:
+                await self._demand.acquire()
+            self.meter.add_running(+1)
+            try:
+                item = await draw()
+            except BaseException as error:
+                self._fail(self.outbox.reserve(), error, f"item {number}")
+                return
+            finally:
+                self.meter.add_running(-1)
+            if item is _END:
+                return
+            self._send(self.outbox.reserve(), item)
+            del item
+
+
+@contextmanager
+def _closing(iterator: Iterator[Any]) -> Iterator[None]:
+    yield
+    if isinstance(iterator, GeneratorType) and not iterator.gi_running:
+        iterator.close()
+
+
+class StageActor(Actor):
+    """Calls a stage's work on the items of its inbox, on several at once if it has the workers."""
+
+    def __init__(self, stage: Stage, inbox: Mailbox, max_bytes: int, stopwatch: Stopwatch) -> None:
+        meter = Meter(stage.name, stage.workers, stopwatch)
+        outbox = Mailbox(stage.workers + stage.capacity, max_bytes, meter)
+        owner = stage.open() if isinstance(stage, OpenedStage) else stage.work
+        super().__init__(Life(owner, stage.name, stage.workers), meter, outbox)
+        self._stage = stage
+        self._inbox = inbox
+        self._dispatcher = trio.lowlevel.ParkingLot()
+        self._dispatching = trio.CancelScope()
+
+    async def _work(self, threads: Threads) -> None:
+        self._function = self.life.entered if isinstance(self._stage, OpenedStage) else self._stage.work
+        self._is_async = is_async(self._function)
+        async with plain_nursery() as nursery:
+            with self._dispatching:
+                await self._dispatch(nursery, threads)
+            self.meter.set_starving(True)
+
+    async def _dispatch(self, nursery: trio.Nursery, threads: Threads) -> None:
+        for number in count():
+            while self.meter.running >= self.meter.workers:
+                await self._dispatcher.park()
+            await self._wait_for_room()
+            self.meter.set_starving(True)
+            incoming = await self._inbox.receive()
+            if incoming is None:
+                return
+            slot = self.outbox.reserve(incoming.nbytes)
+            if incoming.error is not None:
+                self.outbox.fail(slot, incoming.error)
+                return
+            self.meter.add_running(+1)
+            nursery.start_soon(self._process, threads, incoming.item, number, slot)
+            del incoming, slot
+
+    async def _process(self, threads: Threads, item: Any, number: int, slot: Slot) -> None:
+        try:
+            self._send(slot, await self._call_with_retries(threads, item, number))
+        except BaseException as error:
+            self._fail(slot, error, describe(item, number))
+            self._dispatching.cancel()
+        finally:
+            self.meter.add_running(-1)
+            self._dispatcher.unpark()
+
+    async def _call_with_retries(self, threads: Threads, item: Any, number: int) -> Any:
+        pause = _FIRST_PAUSE
+        for _ in range(self._stage.retries):
+            try:
+                return await self._call(threads, item)
+            except Exception as error:
+                name, what = self._stage.name, describe(item, number)
+                _log.warning("the stage %r raised %r on %s; trying again in %g s", name, error, what, pause)
+            await trio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        return await self._call(threads, item)
+
+    async def _call(self, threads: Threads, item: Any) -> Any:
+        stage = self._stage
+        function, argument = self._function, stage._argument(item)
+        with trio.move_on_after(stage.timeout or math.inf):
+            result = function(argument) if self._is_async else await threads.run(function, argument)
+            # A lambda around a coroutine function looks plain until it returns.
+            return stage._result(item, await result if inspect.iscoroutine(result) else result)
+        raise TimeoutError(f"the stage {stage.name!r} did not finish within its timeout of {stage.timeout} s")

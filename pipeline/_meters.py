@@ -1,0 +1,75 @@
+"""Timing while a run goes on. Any thread may read a meter."""
+
+import threading
+from collections.abc import Callable
+
+from ._statistics import StageStatistics
+
+
+class Stopwatch:
+    """Time that passes only while a loop is consuming the run, and so not between two epochs."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        # The seconds before the latest start, and that start's time: one tuple, so that they change together.
+        self._state: tuple[float, float | None] = (0.0, clock())
+
+    def read(self) -> float:
+        before, started = self._state
+        return before if started is None else before + self._clock() - started
+
+    def pause(self) -> None:
+        self._state = (self.read(), None)
+
+    def resume(self) -> None:
+        self._state = (self.read(), self._clock())
+
+
+class Meter:
+    """Divides a stage's time among its states. Workers that are not running are starved, or else blocked."""
+
+    def __init__(self, name: str, workers: int, stopwatch: Stopwatch) -> None:
+        self.name = name
+        self.workers = workers
+        self.running = 0
+        self._stopwatch = stopwatch
+        self._lock = threading.RLock()
+        self._starving = True
+        self._fill = 0.0
+        self._settled = 0.0
+        self._busy = self._starved = self._blocked = self._filled = 0.0
+        self._samples = self._bytes = 0
+
+    def add_running(self, change: int) -> None:
+        self._settle()
+        self.running += change
+
+    def set_starving(self, starving: bool) -> None:
+        self._settle()
+        self._starving = starving
+
+    def set_fill(self, fill: float) -> None:
+        self._settle()
+        self._fill = fill
+
+    def count(self, samples: int, nbytes: int) -> None:
+        self._samples += samples
+        self._bytes += nbytes
+
+    def read(self) -> StageStatistics:
+        with self._lock:
+            self._settle()
+            times = (self._busy, self._starved, self._blocked, self._filled)
+            return StageStatistics(self.name, self.workers, self._samples, self._bytes, *times)
+
+    def _settle(self) -> None:
+        with self._lock:
+            elapsed = max(0.0, self._stopwatch.read() - self._settled)
+            self._settled += elapsed
+            busy = elapsed * (self.running / self.workers)
+            self._busy += busy
+            if self._starving:
+                self._starved += elapsed - busy
+            else:
+                self._blocked += elapsed - busy
+            self._filled += elapsed * self._fill

@@ -1,0 +1,91 @@
+"""What a loop over a loader gets."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..pipeline._cargo import Cargo
+from ._columns import Indices
+from ._parcel import Form, Parcel
+
+
+class Batch:
+    """One rank's share of a global batch: a dict if the samples are mappings or lone arrays, else a tuple.
+
+    Either kind can be indexed by a field's name.
+    """
+
+    #: The samples' indices in the reader that the loader was given.
+    indices: Indices
+    epoch: int
+    #: The batch's number within its epoch, from 0.
+    step: int
+    #: The samples in the batch over all ranks.
+    global_size: int
+    #: What to multiply a mean loss by so that gradients averaged over the ranks are the global batch's.
+    loss_scale: float
+
+
+class MappingBatch(Batch, dict[str, Any]):
+    pass
+
+
+class TupleBatch(Batch, tuple[Any, ...]):
+    _names: tuple[str, ...] = ("samples", "labels")
+
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, str):
+            return tuple.__getitem__(self, key)
+        if key not in self._names:
+            raise KeyError(key)
+        return tuple.__getitem__(self, self._names.index(key))
+
+
+@dataclass(slots=True)
+class Delivery:
+    """A batch with its place in the order, which what a `collate_fn` returns could not carry."""
+
+    batch: Any
+    indices: Indices
+    epoch: int
+    step: int
+    global_size: int
+    form: Form
+    nbytes: int = 0
+    #: Whether it ends its epoch.
+    last: bool = False
+
+    @classmethod
+    def of(cls, parcel: Parcel, batch: Any) -> "Delivery":
+        """The delivery of a parcel that holds one batch."""
+        return cls(batch, parcel.indices, parcel.epoch, parcel.step, parcel.global_sizes[0], parcel.form)
+
+    @property
+    def size(self) -> int:
+        """The samples on this rank."""
+        return len(self.indices)
+
+    def as_batch(self, values: dict[str, Any]) -> Batch:
+        batch: Batch
+        if self.form is Form.TUPLE:
+            batch = tupled = TupleBatch(values.values())
+            tupled._names = tuple(values)
+        else:
+            batch = MappingBatch(values)
+        batch.indices = self.indices.copy()
+        batch.epoch, batch.step, batch.global_size = self.epoch, self.step, self.global_size
+        batch.loss_scale = 1.0
+        return batch
+
+
+@dataclass
+class Shipment(Cargo):
+    """The batches of one parcel, after the transforms."""
+
+    deliveries: list[Delivery]
+    description: str
+
+    def measure(self) -> tuple[int, int]:
+        return sum(each.size for each in self.deliveries), sum(each.nbytes for each in self.deliveries)
+
+    def describe(self) -> str:
+        return self.description

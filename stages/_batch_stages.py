@@ -1,0 +1,96 @@
+"""The stages after the read: the transforms, the user's own, and the transfer to the device."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..pipeline import Stage
+from ..pipeline._cargo import size_of
+from ._batch import Delivery, Shipment
+from ._columns import stack
+from ._pace import Pace
+from ._parcel import Form, Parcel
+from ._rows import Rows
+from ._tensors import map_tensors, to_samples, to_tensors
+from .transforms._chain import Chain
+
+Collate = Callable[[list[Any]], Any]
+
+
+class Transforming:
+    """Cuts a parcel into batches, each a dict of arrays or what `collate_fn` made of its samples."""
+
+    def __init__(self, transforms: Sequence[Any], seed: int, collate_fn: Collate | None, pace: Pace) -> None:
+        self._chain = Chain(transforms, seed) if transforms else None
+        self._collate_fn = collate_fn
+        self._pace = pace
+
+    def __call__(self, parcel: Parcel) -> Shipment:
+        started = time.perf_counter()
+        deliveries = [self._delivery(batch) for batch in self._batches(parcel)]
+        shipment = Shipment(deliveries, parcel.describe())
+        self._pace.observe("transform", len(deliveries), time.perf_counter() - started, shipment.measure()[1])
+        return shipment
+
+    def _batches(self, parcel: Parcel) -> list[Parcel]:
+        whole = parcel.form is Form.WHOLE
+        if whole and (self._chain or not self._collate_fn):
+            parcel.columns, parcel.form = Rows(parcel.columns, parcel.form).by_field()
+        if self._chain:
+            return self._chain(parcel)
+        batches = parcel.split()
+        if whole and not self._collate_fn:
+            for batch in batches:
+                batch.columns = {name: stack(column) for name, column in batch.columns.items()}
+        return batches
+
+    def _delivery(self, parcel: Parcel) -> Delivery:
+        batch = (
+            self._collate_fn(to_samples(parcel.columns, parcel.form)) if self._collate_fn else parcel.columns
+        )
+        delivery = Delivery.of(parcel, batch)
+        delivery.nbytes = size_of(batch)
+        return delivery
+
+
+class BatchStage(Stage):
+    """A user's stage, whose work takes one batch, in a pipeline that carries shipments."""
+
+    def __init__(self, stage: Stage, *, collated: bool) -> None:
+        vars(self).update(vars(stage))
+        self._collated = collated
+
+    def _argument(self, item: Shipment) -> Any:
+        (delivery,) = item.deliveries
+        # A copy, so that a retry does not see the fields that a failed call replaced.
+        return delivery.batch if self._collated else dict(delivery.batch)
+
+    def _result(self, item: Shipment, returned: Any) -> Shipment:
+        if returned is None or not (self._collated or isinstance(returned, Mapping)):
+            raise TypeError(f"the stage {self.name!r} returned {type(returned).__name__}, not the batch")
+        delivery = replace(item.deliveries[0], batch=returned, nbytes=size_of(returned))
+        return Shipment([delivery], item.description)
+
+
+def transfer(device: torch.device | None, *, collated: bool) -> Callable[[Shipment], Any]:
+    """The work of the last stage, which makes tensors and puts them on `device`."""
+    on_host = device is None or device.type == "cpu"
+
+    def finish(shipment: Shipment) -> Shipment:
+        for delivery in shipment.deliveries:
+            batch = delivery.batch
+            if not collated:
+                batch = {name: to_tensors(column) for name, column in batch.items()}
+            if not on_host:
+                batch = map_tensors(lambda tensor: tensor.to(device), batch)
+            delivery.batch = batch if collated else delivery.as_batch(batch)
+        return shipment
+
+    async def finish_on_loop(shipment: Shipment) -> Shipment:
+        return finish(shipment)
+
+    # Wrapping arrays takes less time than a hop to a thread.
+    return finish_on_loop if on_host else finish

@@ -1,0 +1,66 @@
+"""Where a loader stands, and the state that says so."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..pipeline._checks import whole_number
+from ._schedule import Position, Schedule
+
+_VERSION = 1
+
+
+class Cursor:
+    """The position of the next batch, moved by the newest loop over the loader."""
+
+    def __init__(self, schedule: Schedule, identity: Mapping[str, Any]) -> None:
+        self._schedule = schedule
+        self._identity = identity
+        self._position = Position(0, 0)
+        #: The loop that has begun the position's epoch, if one has.
+        self._loop: object | None = None
+
+    @property
+    def next_start(self) -> Position:
+        """Where a new loop would begin."""
+        return self._position if self._loop is None else Position(self._position.epoch + 1, 0)
+
+    def begin(self, loop: object) -> Position:
+        self._position, self._loop = self.next_start, loop
+        return self._position
+
+    def advance(self, loop: object, position: Position) -> None:
+        if loop is self._loop:
+            self._position = position
+            if position.step == 0:
+                self._loop = None
+
+    def set_epoch(self, epoch: int) -> None:
+        # Scripts call this at the top of each epoch, also the one that a loaded state is in the middle of.
+        if self._loop is not None or epoch != self._position.epoch:
+            self._position, self._loop = Position(epoch, 0), None
+
+    def state(self) -> dict[str, Any]:
+        return {"version": _VERSION, **self._position._asdict(), **self._identity}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or not {"version", "epoch", "step"} <= state.keys():
+            raise ValueError("this is not a loader's state; pass what Loader.state_dict() returned")
+        if state["version"] != _VERSION:
+            raise ValueError(
+                f"this loader state has format {state['version']!r}, and this Headrace reads format "
+                f"{_VERSION}; upgrade Headrace to resume from it"
+            )
+        differences = [
+            f"{key} was {state.get(key)!r} and is now {value!r}"
+            for key, value in self._identity.items()
+            if state.get(key) != value
+        ]
+        if differences:
+            raise ValueError(
+                f"the state is from another loader: {'; '.join(differences)}. Resuming would repeat some "
+                "samples and miss others. Restore those settings, or start afresh."
+            )
+        position = Position(*(whole_number(f"the state's {key}", state[key], 0) for key in Position._fields))
+        if position.step >= self._schedule.steps:
+            raise ValueError(f"the state's step is {position.step}, but an epoch has {self._schedule.steps}")
+        self._position, self._loop = position, None

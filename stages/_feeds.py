@@ -1,0 +1,109 @@
+"""Running pipelines that hand out a loader's batches one at a time, and outlive an epoch to prefetch the next."""
+
+from collections import deque
+from collections.abc import Callable
+
+import trio
+
+from ..pipeline._handoff import Handoff
+from ..pipeline._run import Run
+from ._batch import Delivery
+from ._cursor import Cursor
+from ._pace import Pace
+from ._schedule import Position, Schedule
+
+
+class Feed:
+    def __init__(self, run: Run, start: Position, schedule: Schedule, pace: Pace) -> None:
+        self.run = run
+        #: The position of the batch that comes next.
+        self.position = start
+        self._schedule = schedule
+        self._pace = pace
+        self._arrived: deque[Delivery] = deque()
+
+    def _hand_out(self) -> Delivery:
+        delivery = self._arrived.popleft()
+        self.position = self._schedule.after(self.position)
+        delivery.last = self.position.step == 0
+        self.run.compute.count(delivery.size, delivery.nbytes)
+        self._pace.consumed += 1
+        return delivery
+
+
+class PlainFeed(Feed):
+    """For a `for` loop: the stages run on the background loop."""
+
+    def __init__(self, run: Run, start: Position, schedule: Schedule, pace: Pace) -> None:
+        super().__init__(run, start, schedule, pace)
+        self.handoff = Handoff(run)
+
+    def take(self) -> Delivery:
+        if not self._arrived:
+            self._arrived.extend(next(self.handoff).deliveries)
+        return self._hand_out()
+
+    def __del__(self) -> None:
+        self.handoff.cancel()
+
+
+class TrioFeed(Feed):
+    """For an `async for` loop: the stages run on the caller's own loop."""
+
+    async def take(self) -> Delivery:
+        if self._arrived:
+            await trio.lowlevel.checkpoint()
+        else:
+            self._arrived.extend((await self.run.receive()).deliveries)
+        return self._hand_out()
+
+
+class TrioEpochs:
+    """What `Loader.open` gives. Each `async for` over it is an epoch."""
+
+    def __init__(
+        self, cursor: Cursor, new_feed: Callable[[Position], TrioFeed], nursery: trio.Nursery
+    ) -> None:
+        self._cursor = cursor
+        self._new_feed = new_feed
+        self._nursery = nursery
+        self._feed: TrioFeed | None = None
+        self._loop: object | None = None
+        self._ended = False
+
+    def __aiter__(self) -> "TrioEpochs":
+        self._loop, self._ended = None, False
+        return self
+
+    async def __anext__(self) -> object:
+        if self._ended:
+            if self._feed is not None:
+                self._feed.run.stopwatch.pause()
+            raise StopAsyncIteration
+        if self._loop is None or self._feed is None:
+            loop = object()
+            self._feed = await self._feed_at(self._cursor.begin(loop))
+            self._loop = loop
+        try:
+            delivery = await self._feed.take()
+        except Exception:
+            self._ended = True
+            raise
+        self._cursor.advance(self._loop, self._feed.position)
+        self._ended = delivery.last
+        return delivery.batch
+
+    async def _feed_at(self, start: Position) -> TrioFeed:
+        if self._feed is not None and self._feed.position == start and not self._feed.run.finished:
+            self._feed.run.stopwatch.resume()
+            return self._feed
+        await self.stop()
+        feed = self._new_feed(start)
+        self._nursery.start_soon(feed.run.supervise)
+        return feed
+
+    async def stop(self) -> None:
+        feed, self._feed = self._feed, None
+        if feed is not None:
+            await feed.run.stop()
+            feed.run.raise_error_at_stop()

@@ -1,0 +1,140 @@
+"""Several readers as one: `concat` and `merge`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from ._columns import Columns, Indices, join, take
+from ._parcel import Form
+from ._reader import Field, Reader
+from ._rows import Rows
+from ._view import View, as_reader, fields_of
+
+
+class Concat(View):
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self._parts = parts
+        self._starts = np.cumsum([0, *map(len, parts)], dtype=np.int64)
+        described = [fields for part in parts if (fields := fields_of(part)) is not None]
+        common = reduce(_common_fields, described) if described else {}
+        self._dtypes = {name: field.dtype for name, field in common.items()}
+        if len(described) == len(parts):
+            self.fields, self._packed = common, parts[0]._packed
+        chunks = [getattr(part, "chunks", None) for part in parts]
+        if all(starts is not None for starts in chunks):
+            shifted = [
+                np.asarray(starts, np.int64) + self._starts[place] for place, starts in enumerate(chunks)
+            ]
+            self.chunks = np.concatenate(shifted)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def _places(self, indices: Indices) -> Indices:
+        return self._starts.searchsorted(indices, side="right") - 1
+
+    def _route(self, indices: Indices) -> list[tuple[Any, Indices]]:
+        places = self._places(indices)
+        return [
+            (self._parts[place], indices[places == place] - self._starts[place])
+            for place in np.unique(places).tolist()
+        ]
+
+    def _join(self, indices: Indices, answers: list[Rows]) -> Rows:
+        if any(answer.form is not Form.WHOLE for answer in answers):
+            answers = [answer.by_field() for answer in answers]
+        for answer in answers:
+            _check_names(answers[0].columns, answer.columns)
+        rows = np.argsort(np.argsort(self._places(indices), kind="stable"))
+        columns: Columns = {}
+        for name in answers[0].columns:
+            pieces = [answer.columns[name] for answer in answers]
+            if (dtype := self._dtypes.get(name)) is not None:
+                pieces = [x.astype(dtype, copy=False) if isinstance(x, np.ndarray) else x for x in pieces]
+            columns[name] = pieces[0] if len(pieces) == 1 else take(join(pieces), rows)
+        return Rows(columns, answers[0].form)
+
+
+def _check_names(first: Mapping[str, object], second: Mapping[str, object]) -> None:
+    if first.keys() != second.keys():
+        raise ValueError(
+            f"one reader has the fields {list(first)} and another {list(second)}, so they cannot be "
+            "concatenated. Give them the same names with open_data(..., fields=...)."
+        )
+
+
+def _common_fields(first: Mapping[str, Field], second: Mapping[str, Field]) -> Mapping[str, Field]:
+    _check_names(first, second)
+    common = {}
+    for name, one in first.items():
+        other = second[name]
+        if one.shape != other.shape:
+            raise ValueError(
+                f"the field {name!r} has samples of shape {one.shape} in one reader and {other.shape} in "
+                "another, so they cannot be concatenated"
+            )
+        if one.classes != other.classes:
+            raise ValueError(
+                f"the field {name!r} has the classes {one.classes} in one reader and {other.classes} in "
+                "another, so the same number would mean different things"
+            )
+        if (one.dtype.kind in "biufc") != (other.dtype.kind in "biufc"):
+            raise ValueError(f"the field {name!r} is {one.dtype} in one reader and {other.dtype} in another")
+        common[name] = replace(one, dtype=np.result_type(one.dtype, other.dtype))
+    return common
+
+
+class Merge(View):
+    def __init__(self, parts: Sequence[Any]) -> None:
+        if len(lengths := {len(part) for part in parts}) > 1:
+            raise ValueError(
+                f"merge joins fields of the same samples, but the readers have {sorted(lengths)} samples. "
+                "To join their samples, use concat."
+            )
+        self._parts = parts
+        described = [fields for part in parts if (fields := fields_of(part)) is not None]
+        fields = _side_by_side(described)
+        if len(described) == len(parts):
+            self.fields = fields
+            self._packed = {name: points for part in parts for name, points in part._packed.items()}
+        self.chunks = getattr(parts[0], "chunks", None)
+
+    def __len__(self) -> int:
+        return len(self._parts[0])
+
+    def _route(self, indices: Indices) -> list[tuple[Any, Indices]]:
+        return [(part, indices) for part in self._parts]
+
+    def _join(self, indices: Indices, answers: list[Rows]) -> Rows:
+        return Rows(_side_by_side([answer.by_field().columns for answer in answers]), Form.MAPPING)
+
+
+def _side_by_side(groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for group in groups:
+        if shared := merged.keys() & group.keys():
+            raise ValueError(
+                f"two of the merged readers have a field {min(shared)!r}. "
+                "Give one another name with open_data(..., fields=...)."
+            )
+        merged |= group
+    return merged
+
+
+def _readers(function: str, readers: Sequence[Any]) -> list[Any]:
+    if not readers:
+        raise ValueError(f"{function} needs at least one reader")
+    return [as_reader(reader) for reader in readers]
+
+
+def concat(*readers: Any) -> Reader:
+    """The samples of each reader in turn. Their fields must agree in name and shape."""
+    return Concat(_readers("concat", readers))
+
+
+def merge(*readers: Any) -> Reader:
+    """The fields of all the readers, side by side. Their lengths must agree and their field names differ."""
+    return Merge(_readers("merge", readers))

@@ -1,0 +1,106 @@
+"""Readers that are made of other readers.
+
+A view reads nothing itself. It says which rows of its parts make up its own, so that a loader can go straight
+to the readers at the bottom, its *leaves*, whatever kind each is.
+"""
+
+import operator
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ._columns import Columns, Indices, stack
+from ._fetcher import reads_async
+from ._parcel import Form
+from ._reader import Reader, checked_indices
+from ._rows import Rows, read_batch, reads_batches, whole_samples
+
+
+class View(Reader):
+    _parts: Sequence[Any]
+
+    @abstractmethod
+    def _route(self, indices: Indices) -> list[tuple[Any, Indices]]:
+        """The parts to ask for these samples, each with its own indices."""
+
+    @abstractmethod
+    def _join(self, indices: Indices, answers: list[Rows]) -> Rows:
+        """These samples, from what each routed part gave."""
+
+    def _rows(self, indices: Indices) -> Rows:
+        plan = plan_reads(self, indices)
+        return plan.assemble(iter([_read_now(leaf, wanted) for leaf, wanted in plan.reads]))
+
+    def _read(self, indices: Indices) -> Columns:
+        if not len(indices):
+            first = self._read(checked_indices([0], len(self)))
+            return {name: column[:0] for name, column in first.items()}
+        rows = self._rows(indices)
+        if rows.form is not Form.WHOLE:
+            return rows.columns
+        return {name: stack(column) for name, column in rows.by_field().columns.items()}
+
+    def __getitem__(self, index: int) -> Any:
+        index = operator.index(index)
+        columns, form = self._rows(checked_indices([index + len(self) if index < 0 else index], len(self)))
+        sample = {name: column[0] for name, column in columns.items()}
+        if form is Form.WHOLE:
+            return sample["samples"]
+        return tuple(sample.values()) if form is Form.TUPLE else sample
+
+
+class Plan(NamedTuple):
+    #: Leaves, and the indices to ask each for.
+    reads: list[tuple[Any, Indices]]
+    #: Takes the answers, in the order of `reads`.
+    assemble: Callable[[Iterator[Rows]], Rows]
+
+
+def plan_reads(reader: Any, indices: Indices) -> Plan:
+    if not isinstance(reader, View):
+        return Plan([(reader, indices)], next)
+    plans = [plan_reads(part, wanted) for part, wanted in reader._route(indices)]
+    return Plan(
+        [read for plan in plans for read in plan.reads],
+        lambda answers: reader._join(indices, [plan.assemble(answers) for plan in plans]),
+    )
+
+
+def leaves(reader: Any) -> list[Any]:
+    """The distinct readers at the bottom of `reader`."""
+    if not isinstance(reader, View):
+        return [reader]
+    return list({id(leaf): leaf for part in reader._parts for leaf in leaves(part)}.values())
+
+
+def _read_now(leaf: Any, indices: Indices) -> Rows:
+    if reads_async(leaf):
+        raise TypeError(
+            f"{type(leaf).__name__} is an async reader, so its samples come only through a Loader"
+        )
+    if reads_batches(leaf):
+        return read_batch(leaf, indices)
+    return whole_samples([leaf[index] for index in indices.tolist()])
+
+
+def as_reader(data: Any) -> Any:
+    """`data` itself if it is a reader, or a reader over it if it is arrays in memory."""
+    # The built-in readers join their files with views, so they cannot be imported at the top.
+    from ._readers import arrays_reader
+
+    if isinstance(data, str | bytes) or hasattr(data, "__fspath__"):
+        raise TypeError(f"{data!r} is a path, not a reader; pass open_data({data!r})")
+    if (reader := arrays_reader(data)) is not None:
+        return reader
+    readable = reads_batches(data) or hasattr(data, "__getitem__")
+    if isinstance(data, type) or not readable or not hasattr(data, "__len__"):
+        raise TypeError(
+            f"{data if isinstance(data, type) else type(data).__name__} is not a reader: a reader is an "
+            "object with __len__, and either read(indices) or __getitem__(index)"
+        )
+    return data
+
+
+def fields_of(reader: object) -> Mapping[str, Any] | None:
+    """The description that a built-in reader, or a view of such readers, gives of itself."""
+    return getattr(reader, "fields", None) if isinstance(reader, Reader) else None
