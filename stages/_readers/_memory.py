@@ -55,7 +55,7 @@ def _variable(name: str, column: object) -> Variable:
         column = column.tolist()
     if not isinstance(column, (list, tuple)):
         raise TypeError(
-            f"{name!r} is of type {type(column).__name__}, but a field needs a NumPy array, a tensor or a list, "
+            f"{name!r} is of type {type(column).__name__}, but a field needs an array, a tensor or a list, "
             "with one row per sample. Convert it, as with np.asarray."
         )
     rows = list(column)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -99,7 +99,7 @@ def _wanted_names(fields: Fields) -> list[str]:
         raise TypeError(f"fields must map each field to an array's name, {example}, not {fields!r}")
     wanted: list[str] = []
     for field, given in fields.items():
-        names = given if isinstance(given, (list, tuple)) else [given]
+        names: Sequence[Any] = given if isinstance(given, (list, tuple)) else [given]
         if not names or not all(isinstance(name, str) for name in (field, *names)):
             raise TypeError(
                 f"fields has {field!r}: {given!r}, but each field needs a name or a list of names, {example}"

@@ -33,7 +33,7 @@ def read_header(source: str, stream: IO[bytes], size: int) -> Layout:
         ) from error
     if layout.dtype.hasobject:
         raise ValueError(
-            f"{source} holds pickled Python objects, which are refused because loading them can run any code. "
+            f"{source} holds pickled Python objects, which are refused: loading them can run any code. "
             "Save numbers or text instead, as with array.astype('float32') or array.astype(str)."
         )
     found = size - stream.tell()

@@ -41,9 +41,10 @@ def open_npz(path: Path, fields: Fields | None) -> Reader:
             if fields is None and list(variables) == ["arr_0"]:  # what np.savez calls a nameless array
                 variables = lone(variables["arr_0"]())
             return NamedReader(quoted(path), variables, fields)
-    except (BadZipFile, EOFError, zlib.error) as error:
+    # zipfile raises RuntimeError for unknown versions and flags, and OSError for offsets outside the file.
+    except (BadZipFile, EOFError, OSError, RuntimeError, zlib.error) as error:
         raise ValueError(
-            f"{quoted(path)} is cut off or damaged ({error}). Copy or write it again."
+            f"{quoted(path)} cannot be read, and may be cut off or damaged ({error}). Copy or write it again."
         ) from error
 
 

@@ -34,7 +34,7 @@ def open_data(path: Any, *, fields: Fields | None = None, **options: Any) -> Rea
     readers = [open_path(match, fields, options) for match in paths]
     if len(readers) == 1:
         return readers[0]
-    from .._views import concat
+    from .._joins import concat
 
     return concat(*readers)
 

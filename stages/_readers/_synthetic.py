@@ -28,8 +28,9 @@ def synthetic(
 ) -> Reader:
     """`count` random samples, each a pure function of `seed` and its index, in constant memory.
 
-    Floats lie in 0..1, and integers in 0..255 (int8: 0..127). `classes=n` adds `labels`: each sample is then
-    half its class's pattern and half noise. `responses=n` adds n float32 `responses`, each linear in the sample.
+    Floats lie in 0..1, and integers in 0..255 (int8: 0..127). `classes=n` adds `labels`: each sample is
+    then half its class's pattern and half noise. `responses=n` adds n float32 `responses`, each a linear
+    function of the sample.
     """
     lengths = tuple(shape) if isinstance(shape, Sequence) else (shape,)
     if np.dtype(dtype).kind not in "iuf":
