@@ -28,7 +28,8 @@ class Decoder:
             return [self.decode(item) for item in node]
         if not isinstance(node, dict):
             return node
-        tag, content = next(iter(node.items()), ("", None))
+        tag = next(iter(node), "")
+        content = node[tag]
         if tag in COLLECTIONS:
             return COLLECTIONS[tag](self.decode(content))
         if tag in MAPPINGS:
@@ -57,7 +58,7 @@ class Decoder:
         raise ValueError(f"it holds a value of the unknown kind {tag!r}")
 
     def _mapping(self, tag: str, node: dict[str, Any]) -> Any:
-        mapping = defaultdict(FACTORIES[node["factory"]]) if tag == "default" else MAPPINGS[tag]()
+        mapping: Any = defaultdict(FACTORIES[node["factory"]]) if tag == "default" else MAPPINGS[tag]()
         for key, item in node[tag]:
             mapping[self.decode(key)] = self.decode(item)
         if "metadata" in node:
