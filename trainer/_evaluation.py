@@ -11,7 +11,7 @@ from ._callback_state import overrides, stateful_callbacks
 from ._context import Context
 from ._metrics import Metrics
 from ._random_state import preserved_random_state, seed_torch
-from ._setup import Setup
+from ._setup import Setup, restart
 from ._signals import Signals
 
 
@@ -53,12 +53,14 @@ def _evaluating(setup: Setup, context: Context) -> Iterator[None]:
         for part, training in flags:
             if part.training != training:
                 part.train(training)
+        for part, training in flags:  # a part that two parents share may have been switched twice
+            part.training = training
 
 
 def _batches(setup: Setup, context: Context, limit: int | None) -> Generator[int, None, None]:
     """Evaluate the loader's first epoch, and yield the number of batches done after each."""
     loader, reporter = setup.loaders[context.mode], setup.reporter
-    loader.set_epoch(0)
+    restart(loader)
     total = len(loader) if limit is None else min(limit, len(loader))
     with (
         closing(loader),

@@ -5,6 +5,7 @@ import time
 
 from ._checks import check_count, check_seconds
 from ._context import Context
+from ._course import Course, Phase
 
 
 class Limits:
@@ -24,3 +25,8 @@ class Limits:
         return (
             context.step >= self._steps or context.epoch >= self._epochs or time.monotonic() >= self._deadline
         )
+
+    def passed(self, course: Course) -> bool:
+        """Whether a later call, in an earlier launch, has already trained beyond these totals."""
+        epochs = course.context.epoch + (course.phase == Phase.COUNT)
+        return course.context.step > self._steps or epochs > self._epochs

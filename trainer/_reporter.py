@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import torch
+
 from ..stages._loader import Loader
 from ._context import Context
 from ._course import Course
@@ -54,12 +56,16 @@ class Reporter:
         self._stages = None if folder is None else JsonLines(folder / "stages.jsonl")
         self._progress = progress
 
-    def begin_training(self, course: Course, loader: Loader, device: object) -> None:
+    def announce(self, loader: Loader, device: torch.device) -> None:
         logger.info(
-            "Training %r on %s from step %d: global batch size %d, local batch size %d, %d batches per epoch.",
-            *(course.model.name, device, course.context.step),
-            *(loader.batch_size, loader.batch_size, len(loader)),
+            "Global batch size %d, local batch size %d, %d batches per epoch, on %s.",
+            loader.batch_size,
+            loader.batch_size,
+            len(loader),
+            device,
         )
+
+    def rewind(self, course: Course) -> None:
         if self._metrics is not None:
             self._metrics.rewind(course)
 

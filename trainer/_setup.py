@@ -49,3 +49,8 @@ class Setup:
         terms = as_terms(context.model.step(context.model.module, context.batch), delivery.size)
         context._metrics.add(terms, delivery.size)
         return terms
+
+
+def restart(loader: Loader) -> None:
+    """Go to the first batch of the first epoch. `set_epoch` would keep the step of a state just loaded."""
+    loader.load_state_dict({**loader.state_dict(), "epoch": 0, "step": 0})

@@ -86,6 +86,7 @@ class Trainer:
             raise ValueError(
                 "train was given no limit, so it would never end. Pass epochs, batches or seconds."
             )
+        setup.reporter.announce(loader, setup.device)
         with Signals() as signals, setup.run.held():
             course = setup.run.course_to_train(model, loader)
             Training(setup, course, optimizer, limits, signals).run()
@@ -151,13 +152,8 @@ def _check_loaders(loaders: Mapping[str, Loader]) -> None:
             raise ValueError(f"{mode!r} is not a mode, so its loader would go unused. Use one of {_MODES}.")
         if not isinstance(loader, Loader):
             raise TypeError(
-                f"The {mode!r} loader is a {type(loader).__name__}, which cannot resume or count its samples. "
+                f"The {mode!r} loader is a {type(loader).__name__}, whose place cannot be saved. "
                 "Pass headrace.stages.Loader(dataset, batch_size)."
-            )
-        if len(loader) == 0:
-            raise ValueError(
-                f"The {mode!r} loader has no batches. Give it more samples, a smaller batch size or "
-                "drop_last=False."
             )
 
 

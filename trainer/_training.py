@@ -1,5 +1,6 @@
 """The training loop: stochastic gradient descent on one model."""
 
+import logging
 from contextlib import closing, nullcontext
 
 import torch
@@ -13,8 +14,10 @@ from ._metrics import Metrics
 from ._objective import Window
 from ._random_state import preserved_random_state
 from ._reporter import StageWatch
-from ._setup import Setup
+from ._setup import Setup, restart
 from ._signals import Signals
+
+logger = logging.getLogger("headrace.trainer")
 
 
 class Training:
@@ -37,7 +40,8 @@ class Training:
         setup, course, context = self._setup, self._course, self._context
         context._stopping = False
         resumed = setup.run.prepare_random_state()
-        if self._finished():
+        if self._finished() or self._limits.passed(course):
+            logger.info("%r is at its limit already, at step %d.", self._model.name, context.step)
             return
         self._begin(resumed)
         with torch.enable_grad(), closing(self._loader):
@@ -125,7 +129,7 @@ class Training:
     def _begin(self, resumed: bool) -> None:
         setup = self._setup
         self._rewind_loader()
-        setup.reporter.begin_training(self._course, self._loader, setup.device)
+        setup.reporter.rewind(self._course)
         setup.run.begin_training(self._model)
         # A module in train mode may have parts that were put in eval mode on purpose.
         if not self._model.module.training:
@@ -136,7 +140,7 @@ class Training:
 
     def _rewind_loader(self) -> None:
         if self._course.position is None:
-            self._loader.set_epoch(0)
+            restart(self._loader)
             self._course.position = self._loader.state_dict()
         else:
             self._loader.load_state_dict(self._course.position)

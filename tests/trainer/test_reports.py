@@ -1,0 +1,77 @@
+import logging
+import math
+import os
+import pty
+import sys
+import termios
+
+import pytest
+
+from headrace.trainer import _progress, _reporter
+from support.training import classify, make_model, make_trainer, read_log
+
+
+def test_values_that_are_not_finite_are_logged_as_null(tmp_path):
+    model = make_model(lambda module, batch: {"nan": math.nan, "inf": math.inf, "one": 1})
+    make_trainer(tmp_path).evaluate(model)
+    assert read_log(tmp_path) == [
+        {"mode": "test", "epoch": 0, "step": 0, "samples": 7, "nan": None, "inf": None, "one": 1}
+    ]
+
+
+def test_a_torn_line_is_removed(tmp_path):
+    make_trainer(tmp_path).train(make_model(), epochs=1)
+    for name in ("metrics.jsonl", "stages.jsonl"):
+        with (tmp_path / name).open("a") as file:
+            file.write('{"mode": "tra')
+    make_trainer(tmp_path).train(make_model(), epochs=2)
+    assert [line["epoch"] for line in read_log(tmp_path)] == [1, 1, 2, 2]
+    assert len(read_log(tmp_path, "stages.jsonl")) == 4
+
+
+def test_a_foreign_metrics_file_is_refused_and_kept(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"mine": 1}\n')
+    with pytest.raises(ValueError, match="Line 1 of"):
+        make_trainer(tmp_path).train(make_model(), epochs=1)
+    assert read_log(tmp_path) == [{"mine": 1}]
+
+
+def test_the_shortest_run_reports_its_stages(tmp_path, caplog):
+    with caplog.at_level(logging.INFO, "headrace.trainer"):
+        make_trainer(tmp_path).train(make_model(), batches=1)
+    [line] = read_log(tmp_path, "stages.jsonl")
+    assert (line["rank"], line["mode"], line["model"], line["step"]) == (0, "train", "model", 1)
+    assert line["stages"]["compute"]["samples"] == 8
+    assert line["bottleneck"] in line["stages"]
+    assert "Global batch size 8, local batch size 8" in caplog.messages[0]
+    assert "samples/s" in caplog.text and line["advice"] in caplog.text
+
+
+def test_long_passes_report_at_intervals(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(_reporter, "_SECONDS_PER_STAGE_REPORT", 0)
+    monkeypatch.setattr(_progress, "_SECONDS_PER_LINE", 0)
+    make_trainer(tmp_path, progress=True).train(make_model(), batches=2)
+    assert [line["step"] for line in read_log(tmp_path, "stages.jsonl")] == [1, 2]
+    assert "epoch 1, train, batch 2 of 3: loss" in capsys.readouterr().err
+
+
+def test_progress_is_plain_lines_away_from_a_terminal(capsys):
+    make_trainer().train(make_model(classify), epochs=1)
+    assert capsys.readouterr() == ("", "")
+    make_trainer(progress=True).train(make_model(), epochs=1)
+    lines = capsys.readouterr().err.split("\n")
+    assert [line.split(":")[0] for line in lines] == ["epoch 1, train", "epoch 1, validation", ""]
+    assert all(line.isprintable() for line in lines)
+
+
+def test_progress_is_a_bar_on_a_terminal(monkeypatch):
+    screen, keyboard = pty.openpty()
+    termios.tcsetwinsize(keyboard, (24, 120))
+    with os.fdopen(keyboard, "w") as terminal, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", terminal)
+        make_trainer(progress=True).train(make_model(), epochs=1)
+    shown = b""
+    with os.fdopen(screen, "rb", buffering=0) as output:
+        while b"(11 samples)" not in shown:
+            shown += output.read(4096)
+    assert b"| 1/3 [" in shown
