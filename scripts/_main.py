@@ -9,8 +9,6 @@ from . import _train
 from ._terminal import printable
 
 _SUBCOMMANDS = (_train,)
-#: What Headrace raises for bad input. Any other error is a fault, and keeps its traceback.
-_MISTAKES = (OSError, ValueError, KeyError, ModuleNotFoundError)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,17 +23,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("headrace: interrupted", file=sys.stderr)
         return 130
-    except _MISTAKES as error:
-        if _passed_through_users_code(error):
+    except Exception as error:
+        if not _is_mistake(error):
             raise
         print(f"headrace: {printable(_message(error))}", file=sys.stderr)
         return 1
     return 0
 
 
-def _passed_through_users_code(error: Exception) -> bool:
-    frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_globals.get("__name__") == _train.USER_MODULE for frame, _ in frames)
+def _is_mistake(error: Exception) -> bool:
+    """Whether the error reports bad input. A fault in code, ours or the user's, keeps its traceback."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if _train.USER_MODULE in modules:
+        return False
+    if isinstance(error, RuntimeError):  # the trainer's refusal of a folder in use, but none of torch's
+        return bool(modules[-1].startswith("headrace.trainer."))
+    return isinstance(error, (OSError, ValueError, KeyError, ModuleNotFoundError))
 
 
 def _message(error: Exception) -> str:

@@ -45,7 +45,7 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--seed", type=seed, default=0, metavar="N", help="for the weights and the order (default: 0)")
     add(
         "--run-dir",
-        type=Path,
+        type=lambda text: Path(text).expanduser(),
         metavar="DIR",
         help="for logs and checkpoints; a run found there is resumed (default: a new folder in runs/)",
     )

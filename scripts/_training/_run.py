@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from headrace.stages import Loader
-from headrace.trainer import Model, Trainer
+from headrace.trainer import Callback, Context, Model, Trainer
 
 from .._terminal import say
 from ._data import Data, choose_data, fingerprint, split_off, training_rows
@@ -16,6 +16,18 @@ from ._inputs import Inputs
 from ._models import find_recipe
 from ._run_dir import claim, new_run_dir
 from ._targets import Classification, Regression
+
+
+class _Results(Callback):
+    """Keeps the latest metrics of each mode, so that the last validation is not repeated."""
+
+    def __init__(self) -> None:
+        self.by_mode: dict[str, dict[str, float]] = {}
+
+    def on_epoch_end(self, context: Context) -> None:
+        self.by_mode[context.mode] = context.metrics
+
+    on_evaluate_end = on_epoch_end
 
 
 def train(options: argparse.Namespace) -> None:
@@ -45,10 +57,13 @@ def train(options: argparse.Namespace) -> None:
     say(f"Data: {data.name('samples')}, {len(data.reader):,} samples of shape {inputs.shape}, {task}")
     say(f"Run folder: {run_dir} (to resume, repeat the command with --run-dir {shlex.quote(str(run_dir))})")
 
-    trainer = Trainer(loaders, run_dir=run_dir, seed=options.seed)
+    results = _Results()
+    trainer = Trainer(loaders, run_dir=run_dir, seed=options.seed, callbacks=[results])
     trainer.train(model, epochs=options.epochs or recipe.epochs)
-    results = {mode: trainer.evaluate(model, mode) for mode in loaders if mode != "train"}
-    _report(results, loaders["train"])
+    for mode in loaders:
+        if mode != "train" and mode not in results.by_mode:
+            trainer.evaluate(model, mode)
+    _report({mode: results.by_mode[mode] for mode in loaders if mode in results.by_mode}, loaders["train"])
 
 
 def _loaders(
@@ -73,7 +88,6 @@ def _report(results: Mapping[str, Mapping[str, float]], loader: Loader) -> None:
     for mode, metrics in results.items():
         values = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items() if name != "samples")
         say(f"Final {mode}: {values} ({metrics['samples']:,.0f} samples)")
-    statistics = loader.statistics()
     # A finished run trains no further when run again, and then there is nothing to judge.
-    if statistics.stages["compute"].samples:
-        print(f"\n{statistics}")
+    if "train" in results:
+        print(f"\n{loader.statistics()}")

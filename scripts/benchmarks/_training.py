@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from headrace.trainer import Callback, Model, Trainer
+from headrace.trainer import Callback, Context, Model, Trainer
 
 from .._training._models import find_recipe
 from . import _fashion
@@ -27,7 +26,7 @@ def _lenet(threads: int) -> tuple[nn.Module, torch.optim.Optimizer]:
 class _LastEpoch(Callback):
     facts: Facts
 
-    def on_epoch_end(self, context: Any) -> None:
+    def on_epoch_end(self, context: Context) -> None:
         self.facts = {name: context.metrics[name] for name in ("samples", "loss")}
 
 
@@ -38,7 +37,9 @@ def _step(module: nn.Module, batch: Mapping[str, torch.Tensor]) -> dict[str, tor
 def _headrace(source: Source, torch_threads: int) -> Epoch:
     network, optimizer = _lenet(torch_threads)
     model, last = Model(network, _step, optimizer=optimizer), _LastEpoch()
-    trainer = Trainer({"train": _fashion.headrace_loader(source)}, device="cpu", callbacks=[last])
+    trainer = Trainer(
+        {"train": _fashion.headrace_loader(source)}, device="cpu", callbacks=[last], progress=False
+    )
     totals = itertools.count(1)
 
     def epoch(*, inspect: bool) -> Facts:

@@ -20,6 +20,7 @@ def run(*command, cwd):
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(("GIT_", "PYTHONPATH"))
     }
+    environment["OMP_NUM_THREADS"] = "1"  # several tests run at once
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -1,3 +1,4 @@
+import fcntl
 import json
 import subprocess
 import sys
@@ -86,6 +87,13 @@ def test_without_a_run_dir_each_run_is_new(capsys):
         assert main(["train", "data.npz", "--epochs", "1"]) == 0
         assert f"--run-dir runs/data-mlp-{number}" in capsys.readouterr().out
         assert list(Path(f"runs/data-mlp-{number}").glob("checkpoints/*.zarr"))
+
+
+def test_a_folder_in_use_is_refused(refusal):
+    Path("run").mkdir()
+    with Path("run/.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "in use" in refusal("--run-dir run")
 
 
 def test_another_experiments_folder_is_refused_and_kept(refusal):
