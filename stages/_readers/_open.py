@@ -9,6 +9,7 @@ from typing import Any
 from .._reader import Reader
 from ._binary import quoted
 from ._formats import open_path
+from ._many import join_files
 from ._memory import arrays_reader
 from ._named import Fields, listed
 
@@ -34,7 +35,6 @@ def open_data(path: Any, *, fields: Fields | None = None, **options: Any) -> Rea
     readers = [open_path(match, fields, options) for match in paths]
     if len(readers) == 1:
         return readers[0]
-    from .._joins import concat
 
     return concat(*readers)
 

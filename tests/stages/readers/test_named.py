@@ -8,7 +8,7 @@ import pytest
 import zarr
 from numpy.testing import assert_array_equal
 
-from headrace.stages._readers import open_data
+from headrace.stages import open_data
 
 ROWS = [4, 0, 4, 2]
 ARRAYS = {

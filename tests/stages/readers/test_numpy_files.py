@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from headrace.stages._readers import open_data
+from headrace.stages import open_data
 
 
 def peak_bytes(work):

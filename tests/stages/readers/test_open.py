@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from headrace.stages._readers import open_data
+from headrace.stages import open_data
 
 
 def values(reader):
@@ -73,7 +73,7 @@ def test_bad_paths(tmp_path, monkeypatch, path, error, message):
 def test_zarr_libraries_load_only_for_zarr(tmp_path):
     np.save(tmp_path / "a.npy", [1])
     code = (
-        "import sys; from headrace.stages._readers import open_data; open_data('a.npy')[0];"
+        "import sys; from headrace.stages import open_data; open_data('a.npy')[0];"
         "print({'zarr', 'tensorstore'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "set()\n"

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from headrace.stages._readers import synthetic
+from headrace.stages import synthetic
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "uint8", "int8", "int64"])

@@ -6,7 +6,7 @@ import tensorstore
 import zarr
 from numpy.testing import assert_array_equal
 
-from headrace.stages._readers import open_data
+from headrace.stages import open_data
 
 VALUES = np.arange(120, dtype=np.int32).reshape(40, 3)
 ROWS = [39, 0, 12, 1, 39, 13, 2]
