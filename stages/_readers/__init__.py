@@ -3,6 +3,7 @@
 _open       `open_data`: from a path, glob or list to a reader
 _formats    the table that picks a file's format
 _idx, _npy, _npz, _zarr    one format each
+_many       several files as one reader
 _memory     arrays, tensors and lists that are already in memory
 _synthetic  seeded data that needs no storage
 _named      the reader over named variables: field mapping, packing, class numbers and `chunks`

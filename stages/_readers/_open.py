@@ -32,11 +32,7 @@ def open_data(path: Any, *, fields: Fields | None = None, **options: Any) -> Rea
     if not patterns:
         raise ValueError("open_data was given an empty list, so there is nothing to read. Give it a path.")
     paths = [match for pattern in patterns for match in _expand(pattern)]
-    readers = [open_path(match, fields, options) for match in paths]
-    if len(readers) == 1:
-        return readers[0]
-
-    return concat(*readers)
+    return join_files(paths, [open_path(match, fields, options) for match in paths])
 
 
 def _expand(pattern: object) -> list[Path]:

@@ -29,6 +29,13 @@ def test_files_share_one_class_numbering(tmp_path):
     assert reader.read(range(4))["labels"].tolist() == [2, 1, 2, 0]
 
 
+def test_the_odd_file_is_named(tmp_path):
+    for number, width in enumerate([2, 2, 3]):
+        np.save(tmp_path / f"{number}.npy", np.zeros((4, width)))
+    with pytest.raises(ValueError, match=r"0\.npy' and .*2\.npy' do not match.*\(2,\).*\(3,\)"):
+        open_data(tmp_path / "*.npy")
+
+
 def test_many_files_hold_few_descriptors(tmp_path):
     for number in range(400):
         np.save(tmp_path / f"{number}.npy", [number])
