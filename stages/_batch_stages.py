@@ -10,9 +10,8 @@ import torch
 from ..pipeline import Stage
 from ..pipeline._cargo import size_of
 from ._batch import Delivery, Shipment
-from ._columns import stack
 from ._pace import Pace
-from ._parcel import Form, Parcel
+from ._parcel import Parcel
 from ._rows import Rows
 from ._tensors import map_tensors, to_samples, to_tensors
 from .transforms._chain import Chain
@@ -36,15 +35,13 @@ class Transforming:
         return shipment
 
     def _batches(self, parcel: Parcel) -> list[Parcel]:
-        whole = parcel.form is Form.WHOLE
-        if whole and (self._chain or not self._collate_fn):
-            parcel.columns, parcel.form = Rows(parcel.columns, parcel.form).by_field()
         if self._chain:
+            parcel.columns, parcel.form = Rows(parcel.columns, parcel.form).by_field()
             return self._chain(parcel)
         batches = parcel.split()
-        if whole and not self._collate_fn:
+        if not self._collate_fn:
             for batch in batches:
-                batch.columns = {name: stack(column) for name, column in batch.columns.items()}
+                batch.columns, batch.form = Rows(batch.columns, batch.form).stacked()
         return batches
 
     def _delivery(self, parcel: Parcel) -> Delivery:

@@ -1,4 +1,4 @@
-"""Running pipelines that hand out a loader's batches one at a time, and outlive an epoch to prefetch the next."""
+"""Running pipelines that hand out batches one at a time, and outlive an epoch to prefetch the next."""
 
 from collections import deque
 from collections.abc import Callable

@@ -45,7 +45,7 @@ class Concat(View):
 
     def _join(self, indices: Indices, answers: list[Rows]) -> Rows:
         if any(answer.form is not Form.WHOLE for answer in answers):
-            answers = [answer.by_field() for answer in answers]
+            answers = [answer.stacked() for answer in answers]
         for answer in answers:
             _check_names(answers[0].columns, answer.columns)
         rows = np.argsort(np.argsort(self._places(indices), kind="stable"))
@@ -109,7 +109,7 @@ class Merge(View):
         return [(part, indices) for part in self._parts]
 
     def _join(self, indices: Indices, answers: list[Rows]) -> Rows:
-        return Rows(_side_by_side([answer.by_field().columns for answer in answers]), Form.MAPPING)
+        return Rows(_side_by_side([answer.stacked().columns for answer in answers]), Form.MAPPING)
 
 
 def _side_by_side(groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -160,7 +160,7 @@ class Loader:
         return self._wiring.statistics()
 
     def close(self) -> None:
-        """Drop what was prefetched for the next epoch and leave the reader. A later loop starts them again."""
+        """Drop what was prefetched for the next epoch and leave the reader. A later loop starts anew."""
         feed, self._parked = self._parked, None
         if feed is not None:
             feed.handoff.close()

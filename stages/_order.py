@@ -8,7 +8,7 @@ from ._random import Purpose, derive_key
 
 
 class Order(ABC):
-    """A pure function from an epoch and positions in it to indices. Step s has positions s·B up to (s+1)·B."""
+    """A pure function from an epoch and positions in it to indices. Step s starts at position s·B."""
 
     #: The positions in an epoch.
     size: int

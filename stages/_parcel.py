@@ -28,7 +28,7 @@ class Parcel(Cargo):
     """This rank's rows of one or more consecutive batches of an epoch.
 
     A hop between stages costs as much as the work on a small batch, so small batches travel together and
-    built-in transforms treat them as one. How many share a parcel depends on timing, and must change no value.
+    built-in transforms treat them as one. Their number depends on timing, and must change no value.
     """
 
     epoch: int

@@ -45,7 +45,7 @@ class Reader(ABC):
 
     @abstractmethod
     def _read(self, indices: Indices) -> Columns:
-        """New, writable columns in native byte order. The indices are in range, in any order, and may repeat."""
+        """New, writable columns in native byte order. Indices are in range, in any order, and may repeat."""
 
     def _locate(self, index: int) -> str | None:
         """Where a sample is stored, for error messages."""

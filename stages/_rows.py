@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ._columns import Column, Columns, Indices, native
+from ._columns import Column, Columns, Indices, native, stack
 from ._parcel import Form, tuple_fields
 from ._reader import Reader
+from .transforms._images import pictures_to_arrays
 
 
 class Rows(NamedTuple):
@@ -32,6 +33,13 @@ class Rows(NamedTuple):
         keys = names if form is Form.MAPPING else range(len(names))
         pairs = zip(names, keys, strict=True)
         return Rows({name: [sample[key] for sample in samples] for name, key in pairs}, form)
+
+    def stacked(self) -> "Rows":
+        """Whole samples as `read` would have given them: an array per field, where the rows allow that."""
+        if self.form is not Form.WHOLE:
+            return self
+        columns, form = self.by_field()
+        return Rows({name: stack(pictures_to_arrays(column)) for name, column in columns.items()}, form)
 
 
 def whole_samples(samples: list[Any]) -> Rows:

@@ -48,7 +48,7 @@ def _with_chunks(part: Subset, rank_of: Callable[[Indices], Indices]) -> Subset:
 
 
 def _consecutive(reader: Any, start: int, count: int) -> Subset:
-    part = Subset(reader, count, np.int64(start).__add__)
+    part = Subset(reader, count, lambda indices: indices + start)
     return _with_chunks(part, lambda indices: np.clip(indices - start, 0, count))
 
 

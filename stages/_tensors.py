@@ -12,7 +12,7 @@ from ._parcel import Form
 
 
 def to_tensors(value: Any) -> Any:
-    """A tensor for numbers, and a list for text and ragged rows. Nested samples are batched place by place."""
+    """A tensor for numbers, and a list for text and ragged rows. Nested samples are batched by place."""
     if isinstance(value, np.ndarray):
         return _from_array(value)
     if not isinstance(value, list) or not value:

@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ._columns import Columns, Indices, stack
+from ._columns import Columns, Indices
 from ._fetcher import reads_async
 from ._parcel import Form
 from ._reader import Reader, checked_indices
@@ -35,10 +35,7 @@ class View(Reader):
         if not len(indices):
             first = self._read(checked_indices([0], len(self)))
             return {name: column[:0] for name, column in first.items()}
-        rows = self._rows(indices)
-        if rows.form is not Form.WHOLE:
-            return rows.columns
-        return {name: stack(column) for name, column in rows.by_field().columns.items()}
+        return self._rows(indices).stacked().columns
 
     def __getitem__(self, index: int) -> Any:
         index = operator.index(index)
