@@ -25,6 +25,8 @@ def new_run_dir(data: str, model: str) -> Path:
 
 def claim(folder: Path, settings: Mapping[str, object], preparation: Mapping[str, object]) -> None:
     """Record the experiment in `folder`, unless checkpoints there come from one with other `settings`."""
+    if folder.is_file():
+        raise NotADirectoryError(f"{folder} is a file, so it cannot hold a run. Give --run-dir a folder.")
     record = folder / _RECORD
     if record.exists() and any(folder.glob("checkpoints/*.zarr")):
         _check_same(folder, json.loads(record.read_text(encoding="utf-8"))["settings"], settings)

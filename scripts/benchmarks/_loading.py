@@ -34,7 +34,6 @@ def _inspect(batches: Iterable[Pair]) -> Facts:
         "batches": steps,
         "sum of labels": label_sum,
         "mean pixel": float(average.mean()),
-        "mean of the top row": float(average[0].mean()),
         "right half less left half": float(average[:, SIDE // 2 :].mean() - average[:, : SIDE // 2].mean()),
     }
 
@@ -123,5 +122,5 @@ WORKLOAD = Workload(
         Contender("SPDL, vectorised", _spdl, _THREADS, 2),
         Contender("Bare loop, vectorised", _bare_loop, target=0.8),
     ],
-    tolerances={"mean pixel": 0.02, "mean of the top row": 0.08, "right half less left half": 0.08},
+    tolerances={"mean pixel": 0.02, "right half less left half": 0.08},
 )

@@ -89,6 +89,17 @@ def test_without_a_run_dir_each_run_is_new(capsys):
         assert list(Path(f"runs/data-mlp-{number}").glob("checkpoints/*.zarr"))
 
 
+def test_a_resumed_run_says_that_it_keeps_its_learning_rate(capsys):
+    train("--epochs 1")
+    assert "keeps" not in capsys.readouterr().out
+    train("--epochs 2 --lr 0.5")
+    assert "keeps its learning rate of 0.001, not 0.5" in capsys.readouterr().out
+
+
+def test_a_diverged_run_fails(refusal):
+    assert "lower --lr" in refusal("--lr 1e30")
+
+
 def test_a_folder_in_use_is_refused(refusal):
     Path("run").mkdir()
     with Path("run/.lock").open("w") as lock:
@@ -249,6 +260,7 @@ def test_a_users_model_of_the_wrong_form(code, message, refusal):
         ({"samples": X, "labels": SIDE}, "--model resnet", "mlp, lenet or FILE.py:FUNCTION"),
         ({"samples": X, "labels": SIDE}, "--model absent.py:make", "absent.py"),
         ({"samples": X, "labels": SIDE}, "--test absent.npz", "absent.npz"),
+        ({"samples": X, "labels": SIDE}, "--run-dir good.npz", "is a file"),
         ({"samples": X[:, :2], "labels": SIDE}, "--test good.npz", "shape (3,)"),
         ({"samples": X, "labels": SIDE + 1}, "--test good.npz", "the label 0"),
     ],
