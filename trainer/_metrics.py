@@ -1,15 +1,18 @@
 """Exact means of the values that steps return."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 from typing import Any, cast
 
+import numpy as np
 import torch
 
 from ._values import Number, Term
 
-#: Reading a tensor makes the host wait for the device, so this many batches are read at once.
-_BATCHES_PER_READ = 256
+#: Reading a tensor makes the host wait for the device, so values wait until either count is reached.
+_BATCHES_PER_READ = 128
+_SAMPLES_PER_READ = 1 << 20
 
 
 class Metrics:
@@ -18,17 +21,18 @@ class Metrics:
     def __init__(self) -> None:
         self._samples = 0
         self._sums: dict[str, tuple[float, float]] = {}
-        self._unread: dict[str, list[Term]] = {}
-        self._unread_batches = 0
+        self._unread: dict[str, list[tuple[torch.Tensor, int, Number]]] = {}
+        self._unread_batches = self._unread_samples = 0
 
     def add(self, terms: Mapping[str, Term], samples: int) -> None:
         self._samples += samples
         for name, (values, repeats, weight) in terms.items():
-            # The sum is also a copy: the values may be a parameter or a buffer, which is about to change.
-            total = values.detach().sum(dtype=torch.float64)
-            self._unread.setdefault(name, []).append(Term(total, repeats, weight))
+            # A copy, since the values may be a parameter or a buffer, which is about to change.
+            kept = (values.detach() if values.requires_grad else values).clone()
+            self._unread.setdefault(name, []).append((kept, repeats, weight))
         self._unread_batches += 1
-        if self._unread_batches >= _BATCHES_PER_READ:
+        self._unread_samples += samples
+        if self._unread_batches >= _BATCHES_PER_READ or self._unread_samples >= _SAMPLES_PER_READ:
             self._read()
 
     def means(self) -> dict[str, float]:
@@ -46,11 +50,12 @@ class Metrics:
         self._sums = {name: (total, weight) for name, total, weight in state["sums"]}
 
     def _read(self) -> None:
-        unread, self._unread, self._unread_batches = self._unread, {}, 0
+        unread, self._unread = self._unread, {}
+        self._unread_batches = self._unread_samples = 0
         for name, terms in unread.items():
             summed_total, summed_weight = self._sums.get(name, (0.0, 0.0))
-            totals, repeats, weights = zip(*terms, strict=True)
-            for total, times, weight in zip(_floats(totals), repeats, _floats(weights), strict=True):
+            values, repeats, weights = zip(*terms, strict=True)
+            for total, times, weight in zip(_sums(values), repeats, _sums(weights), strict=True):
                 if not weight >= 0:
                     raise ValueError(
                         f"step returned {name!r} as a Mean of weight {weight}, which has no meaning. "
@@ -62,8 +67,18 @@ class Metrics:
             self._sums[name] = (summed_total, summed_weight)
 
 
-def _floats(numbers: Sequence[Number]) -> list[float]:
-    devices = {getattr(number, "device", None) for number in numbers}
-    if len(devices) == 1 and None not in devices:
-        return torch.stack(cast(tuple[torch.Tensor, ...], numbers)).tolist()
-    return [float(number) for number in numbers]
+def _sums(numbers: Iterable[Number]) -> Iterator[float]:
+    """The sum of each, with one transfer for each run of tensors that are alike."""
+    for layout, alike in groupby(numbers, key=_layout):
+        if layout is None:
+            yield from map(float, alike)
+        else:
+            stacked = torch.stack(cast(list[torch.Tensor], list(alike))).to("cpu", torch.float64)
+            # Unlike torch's, NumPy's sum of a row does not depend on the other rows or on threads.
+            with np.errstate(invalid="ignore", over="ignore"):
+                sums = stacked.numpy().reshape(len(stacked), -1).sum(axis=1)
+            yield from sums.tolist()
+
+
+def _layout(number: Number) -> object:
+    return (number.shape, number.dtype, number.device) if isinstance(number, torch.Tensor) else None

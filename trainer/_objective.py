@@ -76,12 +76,17 @@ def _backward(loss: Term, divisor: Number) -> None:
             "step returned a 'loss' with no gradient, so training would change nothing. Compute it from the "
             "module's output without .item(), .detach() or no_grad, and leave some parameter unfrozen."
         )
-    total = loss.values.sum() if loss.values.ndim else loss.values
-    if loss.repeats != 1:
-        divisor = divisor / loss.repeats
-    if isinstance(divisor, torch.Tensor) or divisor != 1:
-        total = total / divisor
-    total.backward()  # type: ignore[no-untyped-call]
+    _share(loss, divisor).backward()  # type: ignore[no-untyped-call]
+
+
+def _share(loss: Term, divisor: Number) -> torch.Tensor:
+    """The batch's total over the divisor."""
+    values = loss.values
+    if not isinstance(divisor, torch.Tensor) and divisor == values.numel() * loss.repeats:
+        return values.mean() if values.ndim else values
+    if values.ndim:
+        return values.sum() / divisor
+    return values / (divisor if loss.repeats == 1 else divisor / loss.repeats)
 
 
 def _unless_zero(test: Number, value: Number, *, otherwise: Number) -> Number:

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from typing import NoReturn
 
 from tqdm import tqdm
 
@@ -19,7 +20,7 @@ class Progress:
         self._title = title
         self._batches = batches
         self._on_terminal = sys.stderr.isatty()
-        self._bar: tqdm[None] | None = None
+        self._bar: tqdm[NoReturn] | None = None
         self._next_update = 0.0 if self._on_terminal else time.monotonic() + _SECONDS_PER_LINE
 
     def update(self, done: int, now: float) -> None:

@@ -115,6 +115,8 @@ class Run:
         model._holds = None
 
     def due_after_step(self, context: Context) -> bool:
+        if self.folder is None:
+            return False
         waited = time.monotonic() - self._saved_at
         return any(schedule._due_after_step(context.step, waited) for schedule in self._schedules)
 
@@ -145,6 +147,8 @@ class Run:
         self._saved_at = time.monotonic()
 
     def save_last(self, course: Course) -> None:
+        if self._checkpoints is not None:
+            self._checkpoints.wait()  # this save keeps no interval, so following another closely is no fault
         self.save()
         self._note_held_weights(course)
 

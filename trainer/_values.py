@@ -39,14 +39,14 @@ class Term(NamedTuple):
 
 def as_terms(returned: Any, size: int) -> dict[str, Term]:
     """The named values that `step` returned for a local batch of `size` samples."""
+    if isinstance(returned, Mapping):
+        return {_checked_name(name): _as_term(name, value, size) for name, value in returned.items()}
     if isinstance(returned, torch.Tensor | Mean):
-        returned = {"loss": returned}
-    elif not isinstance(returned, Mapping):
-        raise TypeError(
-            f"step returned a {type(returned).__name__}, whose values have no names. "
-            "Return a mapping such as {'loss': loss}."
-        )
-    return {_checked_name(name): _as_term(name, value, size) for name, value in returned.items()}
+        return {"loss": _as_term("loss", returned, size)}
+    raise TypeError(
+        f"step returned a {type(returned).__name__}, whose values have no names. "
+        "Return a mapping such as {'loss': loss}."
+    )
 
 
 def _checked_name(name: object) -> str:

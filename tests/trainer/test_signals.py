@@ -21,15 +21,15 @@ def wait(context):
     print("waiting", flush=True)
     {waiting}
 
-trainer = make_trainer(sys.argv[1], Checkpoint(steps=1), Average(), at({hook!r}, wait, step={step}))
+trainer = make_trainer(sys.argv[1], Checkpoint(steps={every}), Average(), at({hook!r}, wait, step={step}))
 trainer.train(make_model(), epochs=3)
 """
 
 
-def start(run_dir, hook, step, waiting="sys.stdin.readline()"):
+def start(run_dir, hook, step, waiting="sys.stdin.readline()", every=1):
     """A job that has reached the hook at that step, and waits there for a line of input."""
     job = subprocess.Popen(
-        [sys.executable, "-c", SCRIPT.format(hook=hook, step=step, waiting=waiting), run_dir],
+        [sys.executable, "-c", SCRIPT.format(hook=hook, step=step, waiting=waiting, every=every), run_dir],
         env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1"},
         cwd=run_dir,
         stdin=subprocess.PIPE,
@@ -67,7 +67,7 @@ def test_a_killed_job_resumes_bit_for_bit_and_its_lock_blocks_nobody(tmp_path, u
 
 
 def test_ctrl_c_ends_a_script_with_one_message(tmp_path, unbroken):
-    with start(tmp_path, "on_backward_end", 3) as job:
+    with start(tmp_path, "on_backward_end", 3, every=3) as job:
         job.send_signal(signal.SIGINT)
         errors = job.communicate("\n")[1]
     assert job.returncode == 130

@@ -1,4 +1,5 @@
-import numpy as np
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -91,14 +92,11 @@ def test_hooks_come_in_order_with_finished_counts():
 
 
 def test_a_batch_with_no_samples_runs_callbacks_and_skips_the_step():
-    class Damaged:
-        def __len__(self):
-            return 6
-
-        def __getitem__(self, index):
-            if index in (2, 3):
-                raise OSError("unreadable")
-            return np.full(4, index, "float32"), 1
+    class WithAnEmptyShare(Loader):
+        def _deliveries(self, device):
+            for delivery in super()._deliveries(device):
+                empty = dataclasses.replace(delivery, indices=delivery.indices[:0])
+                yield empty if delivery.step == 1 else delivery
 
     stepped, samples = [], []
 
@@ -107,7 +105,7 @@ def test_a_batch_with_no_samples_runs_callbacks_and_skips_the_step():
         return classify(module, batch)
 
     count = at("on_batch_end", lambda context: samples.append(context.metrics["samples"]), mode="train")
-    loaders = {"train": Loader(Damaged(), 2, shuffle=False, skip_bad=2)}
+    loaders = {"train": WithAnEmptyShare(points(6), 2)}
     Trainer(loaders, callbacks=[count], device="cpu").train(make_model(step, plain=True), epochs=1)
     assert (stepped, samples) == ([0, 2], [2, 2, 4])
 
