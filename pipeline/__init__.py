@@ -9,6 +9,7 @@ _handoff      the compute actor, which hands results to a thread outside Trio
 _threads      worker threads for plain functions
 _tasks        entering a user's object, and running coroutines side by side
 _background   the thread that runs Trio for plain `for` loops
+_buffers      large arrays whose memory is used again
 _cargo        the size and name of an item
 _meters       timing while a run goes on
 _statistics   snapshots of those timings

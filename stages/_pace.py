@@ -1,8 +1,8 @@
 """How many batches travel in one parcel."""
 
 _MOST_BATCHES = 64
-#: Larger parcels fall out of the processor's cache between one transform and the next.
-_MOST_BYTES = 4 * 2**20
+#: About a dozen parcels are in flight, so this sets the memory that a loader of small batches takes.
+_MOST_BYTES = 8 * 2**20
 #: Work that takes this long makes a hop's cost negligible.
 _MOST_SECONDS = 0.03
 

@@ -12,14 +12,8 @@ parser = argparse.ArgumentParser(
 add = parser.add_argument
 add("names", nargs="*", metavar="NAME", help=f"{', '.join(NAMES)} (default: all)")
 add("--data", default="/usr/share/datasets/fashion-mnist", metavar="DIR", help="default: %(default)s")
-add("--rounds", type=int, default=5, metavar="N", help="turns for each contender (default: 5)")
-add(
-    "--seconds",
-    type=float,
-    default=2,
-    metavar="S",
-    help="a turn runs whole epochs for this long (default: 2)",
-)
+add("--rounds", type=int, default=40, metavar="N", help="turns for each contender (default: %(default)s)")
+add("--seconds", type=float, default=0.5, metavar="S", help="the length of a turn (default: %(default)s)")
 add("--samples", type=int, metavar="N", help="use only the first N, for a quick trial")
 options = parser.parse_args()
 if unknown := [name for name in options.names if name not in NAMES]:

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from statistics import median
 
+import numpy as np
+
 from ._process import Process
 from ._workload import Contender, Facts, Setting, Source, load
 
-_TUNING_ROUNDS = 2
+_TUNING_ROUNDS = 7
 
 
 def contest(name: str, source: Source, rounds: int, seconds: float) -> str:
@@ -40,14 +42,13 @@ def check_same_work(name: str, facts: Facts, expected: Facts, tolerances: Mappin
 
 def table(contenders: Sequence[Contender], settings: Sequence[Setting], speeds: Sequence[list[float]]) -> str:
     """Markdown. Ratios are taken within each round, so that slow drifts in the machine's speed cancel."""
-    rows = [["Contender", "Setting", "Samples/s", "Headrace's ratio", "Range", "Target"]]
+    rows = [["Contender", "Setting", "Samples/s", "Headrace's ratio", "Middle half", "Target"]]
     for contender, setting, own in zip(contenders, settings, speeds, strict=True):
         ratios = [ours / theirs for ours, theirs in zip(speeds[0], own, strict=True)]
-        comparison = [f"{median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}", ""]
+        low, middle, high = np.percentile(ratios, [25, 50, 75])
+        comparison = [f"{middle:.2f}", f"{low:.2f} to {high:.2f}", ""]
         if contender.target is not None:
-            comparison[2] = (
-                f"{contender.target:g}, {'met' if median(ratios) >= contender.target else 'missed'}"
-            )
+            comparison[2] = f"{contender.target:g}, {'met' if middle >= contender.target else 'missed'}"
         if contender is contenders[0]:
             comparison = ["", "", ""]
         rows.append([contender.name, _describe(setting), f"{median(own):,.0f}", *comparison])

@@ -9,12 +9,18 @@ from torch.utils.data import DataLoader, Dataset
 
 from . import _fashion
 from ._fashion import BATCH, DEVIATION, MEAN, PADDING, SIDE, Pair, Vectorised
-from ._workload import Contender, Epoch, Facts, Source, Workload
+from ._workload import Contender, Epoch, Facts, Source, Tick, Workload
 
 
 def _draining(batches: Callable[[], Iterable[Pair]]) -> Epoch:
-    def epoch(*, inspect: bool) -> Facts:
-        return _inspect(batches()) if inspect else {"samples": sum(len(labels) for _, labels in batches())}
+    def epoch(tick: Tick, *, inspect: bool) -> Facts:
+        if inspect:
+            return _inspect(batches())
+        count = 0
+        for _, labels in batches():
+            count += (size := len(labels))
+            tick(size)
+        return {"samples": count}
 
     return epoch
 

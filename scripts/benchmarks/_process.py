@@ -1,6 +1,7 @@
 """One contender in a process group of its own, which is stopped between its turns.
 
 A stopped group uses no CPU, so its workers can neither disturb another contender nor prefetch off the clock.
+Turns are shorter than an epoch, so that neighbouring turns meet the same noise from the machine's other users.
 """
 
 import json
@@ -43,7 +44,7 @@ class Process:
         self.close()
 
     def turn(self) -> float:
-        """Samples per second over whole epochs."""
+        """Samples per second, from where the last turn ended."""
         os.killpg(self._child.pid, signal.SIGCONT)
         return float(self._answer())
 
@@ -71,17 +72,20 @@ def _serve(workload: str, name: str, setting: Setting, source: dict[str, Any], s
 
     contender = next(contender for contender in load(workload).contenders if contender.name == name)
     epoch = contender.prepare(Source(**source), **setting)
-    facts = epoch(inspect=True)
+    facts = epoch(lambda size: None, inspect=True)
     answer(facts)
-    while True:
-        samples, start = 0.0, time.perf_counter()
-        while not samples or time.perf_counter() - start < seconds:
-            if (count := epoch(inspect=False)["samples"]) != facts["samples"]:
-                raise RuntimeError(
-                    f"{name} gave {count} samples in an epoch, and {facts['samples']} in its first"
-                )
-            samples += count
-        answer(samples / (time.perf_counter() - start))
+    samples, start = 0, time.perf_counter()
+
+    def tick(size: int) -> None:
+        nonlocal samples, start
+        samples += size
+        if (elapsed := time.perf_counter() - start) >= seconds:
+            answer(samples / elapsed)
+            samples, start = 0, time.perf_counter()
+
+    while (count := epoch(tick, inspect=False)["samples"]) == facts["samples"]:
+        pass
+    raise RuntimeError(f"{name} gave {count} samples in an epoch, and {facts['samples']} in its first")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from headrace.trainer import Callback, Context, Model, Trainer
 from .._training._models import find_recipe
 from . import _fashion
 from ._fashion import SIDE, Pair, Vectorised
-from ._workload import CORES, Contender, Epoch, Facts, Source, Workload
+from ._workload import CORES, Contender, Epoch, Facts, Source, Tick, Workload
 
 
 def _lenet(threads: int) -> tuple[nn.Module, torch.optim.Optimizer]:
@@ -25,6 +25,10 @@ def _lenet(threads: int) -> tuple[nn.Module, torch.optim.Optimizer]:
 
 class _LastEpoch(Callback):
     facts: Facts
+    tick: Tick
+
+    def on_batch_end(self, context: Context) -> None:
+        self.tick(context.batch.global_size)
 
     def on_epoch_end(self, context: Context) -> None:
         self.facts = {name: context.metrics[name] for name in ("samples", "loss")}
@@ -43,7 +47,8 @@ def _headrace(source: Source, torch_threads: int) -> Epoch:
     )
     totals = itertools.count(1)
 
-    def epoch(*, inspect: bool) -> Facts:
+    def epoch(tick: Tick, *, inspect: bool) -> Facts:
+        last.tick = tick
         trainer.train(model, epochs=next(totals))
         return last.facts
 
@@ -53,7 +58,7 @@ def _headrace(source: Source, torch_threads: int) -> Epoch:
 def _plain_loop(batches: Iterable[Pair], torch_threads: int) -> Epoch:
     network, optimizer = _lenet(torch_threads)
 
-    def epoch(*, inspect: bool) -> Facts:
+    def epoch(tick: Tick, *, inspect: bool) -> Facts:
         count, steps, total = 0, 0, 0.0
         for samples, labels in batches:
             optimizer.zero_grad()
@@ -61,6 +66,7 @@ def _plain_loop(batches: Iterable[Pair], torch_threads: int) -> Epoch:
             torch.autograd.backward(loss)
             optimizer.step()
             count, steps, total = count + len(labels), steps + 1, total + loss.item() * len(labels)
+            tick(len(labels))
         return {"samples": count, "loss": total / count, "steps": steps}
 
     return epoch

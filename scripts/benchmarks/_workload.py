@@ -12,6 +12,8 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 #: Numbers that describe an epoch's work. `samples` is always among them.
 Facts: TypeAlias = dict[str, float]
 Setting: TypeAlias = Mapping[str, Any]
+#: Called after each batch, with its size. A turn may end in it.
+Tick: TypeAlias = Callable[[int], None]
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Source:
 
 
 class Epoch(Protocol):
-    def __call__(self, *, inspect: bool) -> Facts:
+    def __call__(self, tick: Tick, *, inspect: bool) -> Facts:
         """Run one whole epoch. With `inspect` it is not timed, and gathers the facts that cost time."""
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ...pipeline._buffers import allocate
 from .._columns import Array
 from ._normalize import Normalize
 from ._to_float import ToFloat, full_scale
@@ -43,7 +44,7 @@ class ToNormalized(Transform):
             return self.normalize._compute(field, self.to_float._compute(field, rows, uniform), uniform)
         mean, std = self.normalize._shaped_for(field, rows)
         centre, scale = (mean * white).astype(np.float32), (1 / (std * white)).astype(np.float32)
-        floats = np.empty(rows.shape, np.float32)
+        floats = allocate(rows.shape, np.dtype(np.float32))
         count = max(1, _BLOCK * len(rows) // max(rows.size, 1))
         with np.errstate():  # restores this thread's buffer size
             np.setbufsize(_BUFFER)

@@ -27,11 +27,11 @@ def test_contenders_that_need_no_peer_do_the_same_work(name, source):
     ours, *others = [
         each for each in workload.contenders if each.name.startswith(("Headrace", "Bare", "Plain"))
     ]
-    expected = ours.prepare(source, **ours.settings[0])(inspect=True)
+    expected = ours.prepare(source, **ours.settings[0])(lambda size: None, inspect=True)
     assert expected["samples"] == 2000
     assert others
     for other in others:
-        facts = other.prepare(source, **other.settings[0])(inspect=True)
+        facts = other.prepare(source, **other.settings[0])(lambda size: None, inspect=True)
         check_same_work(other.name, facts, expected, workload.tolerances)
 
 
@@ -52,4 +52,4 @@ def test_ratios_are_taken_within_rounds():
     contenders = [Contender("Headrace", print), Contender("peer", print, target=2.5)]
     row = table(contenders, [{}, {"workers": 2}], [[100, 400, 90], [50, 100, 60]]).splitlines()[-1]
     cells = [cell.strip() for cell in row.strip("|").split("|")]
-    assert cells == ["peer", "workers=2", "60", "2.00", "1.50 to 4.00", "2.5, missed"]
+    assert cells == ["peer", "workers=2", "60", "2.00", "1.75 to 3.00", "2.5, missed"]
