@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/headrace train
 
 test: $(VENV)/.developing
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/.developing
 	$(BIN)/ruff check .
@@ -37,5 +37,5 @@ $(VENV)/.installed: pyproject.toml
 	touch $@
 
 $(VENV)/.developing: $(VENV)/.installed
-	$(BIN)/pip install --quiet --editable '.[all,test,lint]'
+	$(BIN)/pip install --quiet --editable '.[all,mpich,test,lint]'
 	touch $@

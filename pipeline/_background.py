@@ -4,9 +4,9 @@
 import concurrent.futures.thread  # noqa: F401
 import os
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import CancelledError, Future
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 import trio
@@ -32,6 +32,23 @@ class Job(Generic[T]):
     def cancel(self) -> None:
         """Cancel the coroutine without waiting. Its future then raises `CancelledError`."""
         self.call_soon(self._scope.cancel)
+
+    async def wait(self) -> None:
+        """Return once the coroutine has ended. For a task on any Trio loop."""
+        token, ended = trio.lowlevel.current_trio_token(), trio.Event()
+
+        def wake(_: object) -> None:
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(ended.set)
+
+        self.future.add_done_callback(wake)
+        await ended.wait()
+
+    def _start(self, nursery: trio.Nursery, function: Callable[..., Awaitable[T]], args: Any) -> None:
+        try:
+            nursery.start_soon(self._run, function, args)
+        except RuntimeError:  # the program is ending, and the nursery has closed
+            self.future.set_exception(CancelledError())
 
     async def _run(self, function: Callable[..., Awaitable[T]], args: tuple[Any, ...]) -> None:
         try:
@@ -74,7 +91,7 @@ def submit(function: Callable[..., Awaitable[T]], *args: Any) -> Job[T]:
             _loop = _Loop()
         loop = _loop
     job = Job[T](loop.token)
-    loop.token.run_sync_soon(loop.nursery.start_soon, job._run, function, args)
+    loop.token.run_sync_soon(job._start, loop.nursery, function, args)
     return job
 
 
@@ -85,6 +102,38 @@ def run(function: Callable[..., Awaitable[T]], *args: Any) -> T:
         return job.future.result()
     finally:
         job.cancel()
+
+
+async def call(function: Callable[..., Awaitable[T]], *args: Any) -> T:
+    """Await `function(*args)` on the background loop, from a task on any Trio loop."""
+    if _loop is not None and _loop.thread is threading.current_thread():
+        return await function(*args)
+    job = submit(function, *args)
+    try:
+        await job.wait()
+    finally:
+        job.cancel()
+    return job.future.result()
+
+
+async def hold(opener: Callable[[], AbstractAsyncContextManager[object]]) -> None:
+    """Stay inside a context manager until cancelled."""
+    async with opener():
+        await trio.sleep_forever()
+
+
+@asynccontextmanager
+async def holding(opener: Callable[[], AbstractAsyncContextManager[object]]) -> AsyncIterator[None]:
+    """Stay inside a context manager on the background loop, for a task on any Trio loop."""
+    job = submit(hold, opener)
+    try:
+        yield
+    finally:
+        job.cancel()
+        with trio.CancelScope(shield=True):
+            await job.wait()
+        with suppress(CancelledError):
+            job.future.result()
 
 
 def before_exit(hook: Callable[[], None]) -> None:
@@ -98,11 +147,11 @@ def _shut_down() -> None:
         while _exit_hooks:
             _exit_hooks.pop()()
     finally:
-        loop, _loop = _loop, None
-        if loop is not None:
+        if (loop := _loop) is not None:
             loop.token.run_sync_soon(loop.nursery.cancel_scope.cancel)
             # Actors bound their own stop, so this limit is met only if a coroutine blocks the loop.
             loop.thread.join(timeout=4)
+            _loop = None
 
 
 def _forget_parent() -> None:

@@ -57,14 +57,15 @@ class Delivery:
     @classmethod
     def of(cls, parcel: Parcel, batch: Any) -> "Delivery":
         """The delivery of a parcel that holds one batch."""
-        return cls(batch, parcel.indices, parcel.epoch, parcel.step, parcel.global_sizes[0], parcel.form)
+        indices = parcel.indices[:0] if parcel.stand_ins[0] else parcel.indices
+        return cls(batch, indices, parcel.epoch, parcel.step, parcel.global_sizes[0], parcel.form)
 
     @property
     def size(self) -> int:
         """The samples on this rank."""
         return len(self.indices)
 
-    def as_batch(self, values: dict[str, Any]) -> Batch:
+    def as_batch(self, values: dict[str, Any], ranks: int) -> Batch:
         batch: Batch
         if self.form is Form.TUPLE:
             batch = tupled = TupleBatch(values.values())
@@ -73,7 +74,7 @@ class Delivery:
             batch = MappingBatch(values)
         batch.indices = self.indices.copy()
         batch.epoch, batch.step, batch.global_size = self.epoch, self.step, self.global_size
-        batch.loss_scale = 1.0
+        batch.loss_scale = self.size * ranks / self.global_size
         return batch
 
 

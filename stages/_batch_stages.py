@@ -1,7 +1,7 @@
 """The stages after the read: the transforms, the user's own, and the transfer to the device."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from ._batch import Delivery, Shipment
 from ._pace import Pace
 from ._parcel import Parcel
 from ._rows import Rows
-from ._tensors import map_tensors, to_samples, to_tensors
+from ._tensors import map_tensors, to_samples, to_tensors, without_rows
 from .transforms._chain import Chain
 
 Collate = Callable[[list[Any]], Any]
@@ -22,8 +22,8 @@ Collate = Callable[[list[Any]], Any]
 class Transforming:
     """Cuts a parcel into batches, each a dict of arrays or what `collate_fn` made of its samples."""
 
-    def __init__(self, transforms: Sequence[Any], seed: int, collate_fn: Collate | None, pace: Pace) -> None:
-        self._chain = Chain(transforms, seed) if transforms else None
+    def __init__(self, transforms: Iterable[Any], seed: int, collate_fn: Collate | None, pace: Pace) -> None:
+        self._chain = Chain(transforms, seed)
         self._collate_fn = collate_fn
         self._pace = pace
 
@@ -48,8 +48,8 @@ class Transforming:
         batch = (
             self._collate_fn(to_samples(parcel.columns, parcel.form)) if self._collate_fn else parcel.columns
         )
-        delivery = Delivery.of(parcel, batch)
-        delivery.nbytes = size_of(batch)
+        delivery = Delivery.of(parcel, without_rows(batch) if parcel.stand_ins[0] else batch)
+        delivery.nbytes = size_of(delivery.batch)
         return delivery
 
 
@@ -72,7 +72,7 @@ class BatchStage(Stage):
         return Shipment([delivery], item.description)
 
 
-def transfer(device: torch.device | None, *, collated: bool) -> Callable[[Shipment], Any]:
+def transfer(device: torch.device | None, ranks: int, *, collated: bool) -> Callable[[Shipment], Any]:
     """The work of the last stage, which makes tensors and puts them on `device`."""
     on_host = device is None or device.type == "cpu"
 
@@ -83,7 +83,7 @@ def transfer(device: torch.device | None, *, collated: bool) -> Callable[[Shipme
                 batch = {name: to_tensors(column) for name, column in batch.items()}
             if not on_host:
                 batch = map_tensors(lambda tensor: tensor.to(device), batch)
-            delivery.batch = batch if collated else delivery.as_batch(batch)
+            delivery.batch = batch if collated else delivery.as_batch(batch, ranks)
         return shipment
 
     async def finish_on_loop(shipment: Shipment) -> Shipment:

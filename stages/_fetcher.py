@@ -9,14 +9,23 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
+import numpy as np
 import trio
 
 from ..pipeline._tasks import Life, is_async, sole_error
 from ..pipeline._threads import Threads, inline_executor
+from ..store._samples._amplification import Amplification
 from ._columns import Indices
 from ._lanes import Lanes, Request, read_on_threads
-from ._reader import Reader
+from ._reader import Reader, chunks_of, name_of
 from ._rows import Rows, checked_rows, read_batch, reads_batches, whole_samples
+
+#: Reading this many samples in vain is not yet worth a warning.
+_GRACE = 50_000
+_REMEDY = (
+    "Pass store=DataStore() with enough memory or a spill folder; or, for data larger than those, "
+    "order=ByChunk()."
+)
 
 _open = trio.lowlevel.RunVar[dict[object, "Fetcher"]]("fetchers")
 
@@ -64,6 +73,9 @@ class Fetcher:
         self._error: BaseException | None = None
         self._error_seen = False
         self._fetches: set[trio.CancelScope] = set()
+        chunks = chunks_of(reader) if getattr(reader, "_whole_chunks", True) else None
+        self._chunk_bounds = None if chunks is None else np.append(chunks, len(reader))
+        self._amplification = Amplification(name_of(reader), _GRACE, _REMEDY)
 
     def allow(self, workers: int) -> None:
         if getattr(self.reader, "thread_safe", True) or self._is_async:
@@ -98,6 +110,9 @@ class Fetcher:
         """The rows at `indices`. What the reader raises comes out with a note that names the sample."""
         if not self._ready.is_set():
             await self._ready.wait()
+        if (bounds := self._chunk_bounds) is not None:
+            ends = np.unique(bounds.searchsorted(indices, side="right"))
+            self._amplification.add(read=int((bounds[ends] - bounds[ends - 1]).sum()), used=len(indices))
         if self._error is None:
             with trio.CancelScope() as scope:
                 self._fetches.add(scope)

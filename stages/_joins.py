@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ._columns import Columns, Indices, join, take
+from ._columns import Indices
 from ._parcel import Form
-from ._reader import Field, Reader
-from ._rows import Rows
+from ._reader import Field, Reader, chunks_of
+from ._rows import Rows, interleave
 from ._view import View, as_reader, fields_of
 
 
@@ -23,12 +23,18 @@ class Concat(View):
         self._dtypes = {name: field.dtype for name, field in common.items()}
         if len(described) == len(parts):
             self.fields, self._packed = common, parts[0]._packed
-        chunks = [getattr(part, "chunks", None) for part in parts]
-        if all(starts is not None for starts in chunks):
-            shifted = [
-                np.asarray(starts, np.int64) + self._starts[place] for place, starts in enumerate(chunks)
-            ]
-            self.chunks = np.concatenate(shifted)
+            if other := next(
+                (part._packed for part in parts if part._packed and part._packed != self._packed), None
+            ):
+                raise ValueError(
+                    f"one reader's fields are packed at the points {self._packed} and another's at {other}, "
+                    "so the same column would mean different things"
+                )
+        chunks = [
+            (chunks_of(part), start) for part, start in zip(parts, self._starts, strict=False) if len(part)
+        ]
+        if shifted := [starts + start for starts, start in chunks if starts is not None]:
+            self.chunks = np.concatenate(shifted) if len(shifted) == len(chunks) else None
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -48,14 +54,15 @@ class Concat(View):
             answers = [answer.stacked() for answer in answers]
         for answer in answers:
             _check_names(answers[0].columns, answer.columns)
-        rows = np.argsort(np.argsort(self._places(indices), kind="stable"))
-        columns: Columns = {}
-        for name in answers[0].columns:
-            pieces = [answer.columns[name] for answer in answers]
-            if (dtype := self._dtypes.get(name)) is not None:
-                pieces = [x.astype(dtype, copy=False) if isinstance(x, np.ndarray) else x for x in pieces]
-            columns[name] = pieces[0] if len(pieces) == 1 else take(join(pieces), rows)
-        return Rows(columns, answers[0].form)
+        return interleave([self._cast(answer) for answer in answers], self._places(indices))
+
+    def _cast(self, answer: Rows) -> Rows:
+        """A field has one type, whichever parts a batch comes from."""
+        columns = {
+            name: x.astype(self._dtypes.get(name, x.dtype), copy=False) if isinstance(x, np.ndarray) else x
+            for name, x in answer.columns.items()
+        }
+        return Rows(columns, answer.form)
 
 
 def _check_names(first: Mapping[str, object], second: Mapping[str, object]) -> None:
@@ -100,7 +107,7 @@ class Merge(View):
         if len(described) == len(parts):
             self.fields = fields
             self._packed = {name: points for part in parts for name, points in part._packed.items()}
-        self.chunks = getattr(parts[0], "chunks", None)
+        self.chunks = chunks_of(parts[0])
 
     def __len__(self) -> int:
         return len(self._parts[0])

@@ -3,7 +3,6 @@
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, closing
-from functools import partial
 from typing import Any, Self
 
 import torch
@@ -13,23 +12,27 @@ from ..pipeline import Stage, Statistics
 from ..pipeline._checks import byte_count, whole_number
 from ..pipeline._handoff import Handoff
 from ..pipeline._run import DEFAULT_MEMORY, Run, Wiring
-from ..pipeline._stage import OpenedStage, altered, as_stages
+from ..pipeline._stage import altered, as_stages
 from ..pipeline._tasks import plain_nursery
+from ..store import Ranks, world
 from ._batch import Delivery
 from ._batch_stages import BatchStage, Collate, Transforming, transfer
+from ._by_chunk import ByChunk
 from ._cursor import Cursor
 from ._feeds import PlainFeed, TrioEpochs, TrioFeed
-from ._order import Sequential, Shuffled
+from ._order import Order, Sequential, Shuffled
 from ._pace import Pace
-from ._read_stage import reading
-from ._schedule import Position, Schedule
-from ._view import as_reader, leaves
+from ._read_stage import read_stages
+from ._schedule import Position, make_schedule
+from ._stores import StoreSetting, describe_store, lease_caches
+from ._view import as_reader
 from ._workers import Workers, WorkersSetting
 
 _OWN_STAGES = ("order", "read", "exchange", "transform", "transfer", "compute")
 _REMEDIES = {
     "order": "make the order cheaper to compute",
     "read": "raise workers={'read': N} if the reader waits for storage, or give it a read(indices) method",
+    "exchange": "use DataStore('node') if a host has room for all the data, or keep smaller samples",
     "transform": "use built-in transforms or functions of whole batches, or raise workers={'transform': N}",
     "transfer": "send smaller values to the device, and convert them there",
 }
@@ -47,15 +50,19 @@ class Loader:
         batch_size: The samples in a batch, over all ranks.
         shuffle: Whether each epoch has a random order of its own.
         seed: Fixes the order and the transforms' randomness.
+        order: Replaces the shuffle: `ByChunk()`.
         transforms: Built-in transforms, `PerSample` functions and functions of a batch, applied in turn.
         collate_fn: Makes a batch from the list of its samples, as in torch.
         stages: Further `Stage`s after the transforms. Each gets and returns one batch: a dict of arrays, or
             what `collate_fn` made.
+        store: A `DataStore` that keeps the samples, or None. `"auto"` keeps those of a built-in file reader if
+            they fit in memory.
         device: Where to put the tensors.
         drop_last: Whether to leave out a last batch that is short.
         workers: How many reads and transforms run at once: one number, or `{"read": n, "transform": m}`.
             With 0, everything runs on the loop's own thread when a batch is asked for, for debugging.
         memory: The bytes that prefetched batches may take. Each stage may hold one however large it is.
+        ranks: The ranks that share each batch; by default all. Each of them must make this loader.
     """
 
     def __init__(
@@ -65,39 +72,43 @@ class Loader:
         *,
         shuffle: bool = True,
         seed: int = 0,
+        order: ByChunk | None = None,
         transforms: Iterable[Any] = (),
         collate_fn: Collate | None = None,
         stages: Iterable[Stage | Callable[[Any], Any]] = (),
+        store: StoreSetting = "auto",
         device: torch.device | str | int | None = None,
         drop_last: bool = False,
         workers: WorkersSetting = "auto",
         memory: int = DEFAULT_MEMORY,
+        ranks: Ranks | None = None,
     ) -> None:
         self._parked: PlainFeed | None = None
-        self._reader = as_reader(reader)
-        self._schedule = _schedule(len(self._reader), batch_size, shuffle, seed, drop_last)
+        self._ranks = ranks = ranks or world()
+        reader, seed = as_reader(reader), whole_number("seed", seed, 0)
+        self._schedule = make_schedule(_order(reader, order, shuffle, seed), batch_size, drop_last, ranks)
         identity = {
-            "samples": len(self._reader),
+            "samples": len(reader),
             "batch_size": self.batch_size,
-            "seed": int(seed),
+            "seed": seed,
             "order": self._schedule.order.name,
             "drop_last": bool(drop_last),
         }
         self._cursor = Cursor(self._schedule, identity)
-        self._own_device = self._device = None if device is None else torch.device(device)
+        self._own_device = self._device = None if device is None else ranks._own_device(torch.device(device))
         self._collated = collate_fn is not None
         custom = [BatchStage(x, collated=self._collated) for x in as_stages(stages, taken=_OWN_STAGES)]
-        memory = byte_count("memory", memory)
-        counts = Workers(workers)
+        memory, counts = byte_count("memory", memory), Workers(workers, ranks._cores)
         # A user's stage has its workers, retries and timeout per batch, so then batches travel singly.
         self._pace = Pace(grouping=not custom and not counts.inline, memory=memory)
-        parcels = max(counts.parcels(leaf, self.batch_size) for leaf in leaves(self._reader))
-        transform = Transforming(list(transforms), int(seed), collate_fn, self._pace)
+        transform = Transforming(transforms, seed, collate_fn, self._pace)
+        ranks._meetings.agree("making a Loader", {**identity, "store": describe_store(store)})
+        leases = lease_caches(reader, store, ranks, counts, chunk_wise=isinstance(order, ByChunk))
         wired = [
-            OpenedStage(partial(reading, self._reader, counts, self._pace), "read", parcels),
+            *read_stages(reader, leases, counts, self._pace, self._schedule.share),
             Stage(transform, name="transform", workers=counts.transform),
             *custom,
-            Stage(transfer(self._device, collated=self._collated), name="transfer"),
+            Stage(transfer(self._device, ranks.size, collated=self._collated), name="transfer", capacity=1),
         ]
         self._wiring = Wiring("order", wired, memory=memory, remedies=_REMEDIES, lockstep=counts.inline)
 
@@ -171,9 +182,7 @@ class Loader:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _deliveries(
-        self, device: torch.device | None = None, whole_size: bool = False
-    ) -> Generator[Delivery, None, None]:
+    def _deliveries(self, device: torch.device | None = None) -> Generator[Delivery, None, None]:
         """One epoch, or the rest of one. `device` is for a loader that was given none."""
         self._use_device(device)
         loop = object()
@@ -211,16 +220,17 @@ class Loader:
             self.close()
             self._device = device
             *before, last = self._wiring.stages
-            self._wiring.stages = [*before, altered(last, work=transfer(device, collated=self._collated))]
+            self._wiring.stages = [
+                *before,
+                altered(last, work=transfer(device, self._ranks.size, collated=self._collated)),
+            ]
 
 
-def _schedule(samples: int, batch_size: int, shuffle: bool, seed: int, drop_last: bool) -> Schedule:
-    batch_size, seed = whole_number("batch_size", batch_size, 1), whole_number("seed", seed, 0)
-    if samples == 0:
+def _order(reader: Any, order: ByChunk | None, shuffle: bool, seed: int) -> Order:
+    if len(reader) == 0:
         raise ValueError("the reader has no samples, so there is nothing to load")
-    if drop_last and samples < batch_size:
-        raise ValueError(
-            f"drop_last=True would drop all {samples:,} samples, since they do not fill one batch of "
-            f"{batch_size:,}; use a smaller batch_size"
-        )
-    return Schedule(Shuffled(samples, seed) if shuffle else Sequential(samples), batch_size, bool(drop_last))
+    if order is None:
+        return Shuffled(len(reader), seed) if shuffle else Sequential(len(reader))
+    if not isinstance(order, ByChunk):
+        raise TypeError(f"order must be ByChunk() or None, not {order!r}")
+    return order._bind(reader, seed)

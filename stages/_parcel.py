@@ -38,6 +38,9 @@ class Parcel(Cargo):
     bounds: list[int]
     #: Each batch's size over all ranks.
     global_sizes: list[int]
+    #: For each batch, whether this rank has none of its samples. It then holds one row of another rank's,
+    #: which goes through the transforms so that the empty batch gets its fields' shapes and types.
+    stand_ins: list[bool]
     #: Each row's place in the epoch's order, which keys its randomness.
     positions: Indices
     #: Each row's index in the loader's reader.
@@ -54,6 +57,7 @@ class Parcel(Cargo):
             self.step + first,
             [bound - rows.start for bound in self.bounds[first : end + 1]],
             self.global_sizes[first:end],
+            self.stand_ins[first:end],
             self.positions[rows],
             self.indices[rows],
             {name: column[rows] for name, column in self.columns.items()},

@@ -28,6 +28,7 @@ class Purpose(IntEnum):
     SUBSET = 3
     SYNTHETIC = 4
     SPLIT = 5
+    CHUNKS = 6
 
 
 def derive_key(*parts: int) -> int:

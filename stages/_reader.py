@@ -1,6 +1,7 @@
 """What the built-in readers have in common. A user's reader needs none of it."""
 
 import operator
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -37,6 +38,8 @@ class Reader(ABC):
     _form = Form.MAPPING
     #: Whether reading goes to storage, so that keeping samples in a store can pay.
     _on_storage = True
+    #: Whether reading one sample costs as much as reading its whole chunk.
+    _whole_chunks = False
     #: For each field that was packed from several variables, their boundaries.
     _packed: Mapping[str, tuple[int, ...]] = {}
 
@@ -74,6 +77,29 @@ class Reader(ABC):
                 f"the field {field!r} differs in size between samples, so it has no slice points"
             )
         return [0, int(np.prod(np.array(shape, np.int64)))]
+
+
+def name_of(reader: object) -> str:
+    """What messages call a reader."""
+    return getattr(reader, "_source", "the data") if isinstance(reader, Reader) else type(reader).__name__
+
+
+def chunks_of(reader: Any) -> Indices | None:
+    """Any reader's `chunks`, checked."""
+    given = getattr(reader, "chunks", None)
+    # An h5py or Zarr array is a reader too, and its `chunks` is the shape of one.
+    if given is None or (isinstance(given, tuple) and hasattr(reader, "shape")):
+        return None
+    starts = np.asarray(given)
+    if starts.ndim != 1 or starts.dtype.kind not in "iu" or not len(starts) or starts[0] != 0:
+        raise ValueError(
+            f"{name_of(reader)}.chunks is {reprlib.repr(given)}; it must list the first index of each chunk, "
+            "from 0, such as range(0, len(reader), 1000)"
+        )
+    starts = np.ascontiguousarray(starts, np.int64)
+    if (np.diff(starts) <= 0).any() or starts[-1] >= len(reader):
+        raise ValueError(f"{name_of(reader)}.chunks must rise, and stay below its length of {len(reader):,}")
+    return starts
 
 
 def checked_indices(indices: ArrayLike, length: int) -> Indices:

@@ -1,12 +1,12 @@
 """What a reader returned, in one shape whichever method it has."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ._columns import Column, Columns, Indices, native, stack
+from ._columns import Column, Columns, Indices, join, native, stack, take
 from ._parcel import Form, tuple_fields
 from ._reader import Reader
 from .transforms._images import pictures_to_arrays
@@ -44,6 +44,17 @@ class Rows(NamedTuple):
 
 def whole_samples(samples: list[Any]) -> Rows:
     return Rows({"samples": samples}, Form.WHOLE)
+
+
+def interleave(answers: Sequence[Rows], keys: Indices) -> Rows:
+    """One row for each key, from answers that each hold the rows of one key, in the order of the keys' values."""
+    if len(answers) == 1:
+        return answers[0]
+    rows = np.argsort(np.argsort(keys, kind="stable"))
+    columns = {
+        name: take(join([each.columns[name] for each in answers]), rows) for name in answers[0].columns
+    }
+    return Rows(columns, answers[0].form)
 
 
 def _layout(sample: object) -> tuple[Form, list[str]]:

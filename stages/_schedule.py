@@ -2,15 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
+from ..pipeline._checks import whole_number
+from ..store import Ranks
+from ._columns import Indices
 from ._order import Order
 from ._parcel import Parcel
 
 #: The order is worked out for about this many samples at a time, since each call has a fixed cost.
 _SAMPLES_AT_ONCE = 16384
+_BATCHES_AT_ONCE = 1024
 
 
 class Position(NamedTuple):
@@ -25,6 +30,14 @@ class Schedule:
     order: Order
     batch_size: int
     drop_last: bool
+    #: Rank r of P has the positions r, r+P and so on of each batch.
+    rank: int
+    ranks: int
+
+    @property
+    def share(self) -> int:
+        """The most samples that a rank has of one batch."""
+        return -(-self.batch_size // self.ranks)
 
     @property
     def steps(self) -> int:
@@ -42,17 +55,33 @@ class Schedule:
         end = min(min(start.step + count, self.steps) * self.batch_size, self.order.size)
         starts = range(first, end, self.batch_size)
         sizes = [min(self.batch_size, end - batch) for batch in starts]
-        positions = np.arange(first, end, dtype=np.int64)
-        bounds = [*(batch - first for batch in starts), end - first]
-        return Parcel(*start, bounds, sizes, positions, self.order.at(start.epoch, positions))
+        shares = {size: self._places(size) for size in set(sizes)}
+        positions = np.concatenate([batch + shares[size] for batch, size in zip(starts, sizes, strict=True)])
+        bounds = [0, *accumulate(len(shares[size]) for size in sizes)]
+        stand_ins = [size <= self.rank for size in sizes]
+        return Parcel(*start, bounds, sizes, stand_ins, positions, self.order.at(start.epoch, positions))
+
+    def _places(self, size: int) -> Indices:
+        """This rank's places in a batch of `size`, or the place of a stand-in if it has none."""
+        return np.arange(self.rank, size, self.ranks) if self.rank < size else np.array([self.rank % size])
 
     def parcels(self, start: Position, batches_per_parcel: Callable[[], int]) -> Iterator[Parcel]:
         """Parcels from `start` on, epoch after epoch, without end."""
         while True:
-            block = self.parcel(start, max(1, _SAMPLES_AT_ONCE // self.batch_size))
+            block = self.parcel(start, max(1, min(_SAMPLES_AT_ONCE // self.share, _BATCHES_AT_ONCE)))
             done, total = 0, len(block.global_sizes)
             while done < total:
                 end = min(total, done + batches_per_parcel())
                 yield block.part(done, end)
                 done = end
             start = self.after(Position(start.epoch, start.step + total - 1))
+
+
+def make_schedule(order: Order, batch_size: int, drop_last: bool, ranks: Ranks) -> Schedule:
+    batch_size = whole_number("batch_size", batch_size, 1)
+    if drop_last and order.size < batch_size:
+        raise ValueError(
+            f"drop_last=True would drop all {order.size:,} samples, since they do not fill one batch of "
+            f"{batch_size:,}; use a smaller batch_size"
+        )
+    return Schedule(order, batch_size, bool(drop_last), ranks.rank, ranks.size)

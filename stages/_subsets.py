@@ -12,7 +12,7 @@ from ..pipeline._checks import whole_number
 from ._columns import Indices
 from ._permutation import Permutation
 from ._random import Purpose, derive_key
-from ._reader import Reader, checked_indices
+from ._reader import Reader, checked_indices, chunks_of
 from ._rows import Rows
 from ._view import View, as_reader, fields_of
 
@@ -41,8 +41,8 @@ class Subset(View):
 
 def _with_chunks(part: Subset, rank_of: Callable[[Indices], Indices]) -> Subset:
     """Give a subset in storage order its source's chunks. `rank_of` counts its samples below an index."""
-    if (chunks := getattr(part._parts[0], "chunks", None)) is not None:
-        starts = np.unique(rank_of(np.asarray(chunks, np.int64)))
+    if (chunks := chunks_of(part._parts[0])) is not None:
+        starts = np.unique(rank_of(chunks))
         part.chunks = starts[starts < len(part)]
     return part
 

@@ -56,6 +56,24 @@ def to_samples(columns: Columns, form: Form) -> list[Any]:
     return [dict(zip(columns, row, strict=True)) for row in rows]
 
 
+def without_rows(batch: Any) -> Any:
+    """A batch of one sample, less that sample. What has no row per sample stays."""
+    if isinstance(batch, np.ndarray | torch.Tensor):
+        return batch[:0] if batch.shape[:1] == (1,) else batch
+    if type(batch) is dict:
+        return {name: _column_without_rows(column) for name, column in batch.items()}
+    return map_tensors(without_rows, batch)
+
+
+def _column_without_rows(column: Any) -> Any:
+    if not (isinstance(column, list) and len(column) == 1):
+        return without_rows(column)
+    batched = to_tensors(column)
+    if isinstance(batched, dict):
+        return {name: _column_without_rows(inner) for name, inner in batched.items()}
+    return [] if isinstance(batched, list) else without_rows(batched)
+
+
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     """`value` with `function` applied to each tensor in it, through containers and objects' attributes."""
     if isinstance(value, torch.Tensor):

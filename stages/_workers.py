@@ -1,7 +1,6 @@
 """How much each of a loader's stages does at once."""
 
 import math
-import os
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
@@ -13,14 +12,11 @@ from ._rows import reads_batches
 WorkersSetting: TypeAlias = int | Literal["auto"] | Mapping[str, int]
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class Workers:
     """The meaning of a loader's `workers` argument."""
 
-    def __init__(self, setting: WorkersSetting) -> None:
+    def __init__(self, setting: WorkersSetting, cores: int) -> None:
+        self._cores = cores
         self.inline = False
         self._given: dict[str, int] = {}
         if isinstance(setting, Mapping):
@@ -31,18 +27,18 @@ class Workers:
             count = whole_number('workers, unless it is "auto" or a dict,', setting, 0)
             self.inline = count == 0
             # Hundreds of reads may wait at once, but transforms need cores.
-            self._given = {"read": max(1, count), "transform": max(1, min(count, 4 * _cores()))}
+            self._given = {"read": max(1, count), "transform": max(1, min(count, 4 * cores))}
 
     @property
     def transform(self) -> int:
-        return self._given.get("transform", min(_cores(), 16))
+        return self._given.get("transform", min(self._cores, 16))
 
     def calls(self, leaf: Any) -> int:
         """The calls to one reader that may be under way at once."""
         if "read" in self._given:
             return self._given["read"]
         if isinstance(leaf, Reader):
-            return min(_cores(), 8)
+            return min(self._cores + 1, 8)
         if reads_async(leaf):
             return 16 if reads_batches(leaf) else 128
         return 8

@@ -1,6 +1,14 @@
 """Where bytes live.
 
+_ranks/         the processes of a job, and how they talk
+_samples/       samples kept in the ranks' memory
 _checkpoints/   Zarr checkpoints, which the trainer saves and loads
 """
 
-__all__: list[str] = []
+from ._ranks import Ranks, world
+from ._samples._data_store import DataStore
+
+__all__ = ["DataStore", "Ranks", "world"]
+
+# Under a launcher, MPI starts with the import, so that a failure anywhere in a script ends the whole job.
+world()

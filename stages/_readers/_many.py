@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from .._columns import Columns, Indices
-from .._joins import concat
+from .._joins import Concat, concat
 from .._reader import Reader
 from ._binary import quoted
 
@@ -30,7 +30,32 @@ def join_files(paths: Sequence[Path], readers: Sequence[Reader]) -> Reader:
             concat(readers[0], reader)
         except ValueError as error:
             raise ValueError(f"{quoted(paths[0])} and {quoted(path)} do not match: {error}") from None
-    return concat(*readers)
+    return _Files(f"{quoted(paths[0])} and {len(paths) - 1:,} more files", readers)
+
+
+class _Files(Reader):
+    """Unlike a plain `concat`, it is one reader to a loader: one set of threads and one cache for all files."""
+
+    def __init__(self, source: str, readers: Sequence[Reader]) -> None:
+        self._source, self._joined = source, Concat(readers)
+        self.fields, self.chunks, self._packed = (
+            self._joined.fields,
+            self._joined.chunks,
+            self._joined._packed,
+        )
+        self._on_storage = any(reader._on_storage for reader in readers)
+        self._whole_chunks = any(reader._whole_chunks for reader in readers)
+
+    def __len__(self) -> int:
+        return len(self._joined)
+
+    def _read(self, indices: Indices) -> Columns:
+        return self._joined._read(indices)
+
+    def _locate(self, index: int) -> str | None:
+        ((reader, (row,)),) = self._joined._route(np.array([index]))
+        place: str | None = reader._locate(int(row))
+        return place
 
 
 class _Renumbered(Reader):
@@ -39,6 +64,7 @@ class _Renumbered(Reader):
     def __init__(self, reader: Reader, classes: dict[str, tuple[str, ...]]) -> None:
         self._reader = reader
         self.chunks, self._packed, self._on_storage = reader.chunks, reader._packed, reader._on_storage
+        self._whole_chunks = reader._whole_chunks
         self.fields = fields = dict(reader.fields)
         self._numbers: dict[str, Indices] = {}
         for name, field in reader.fields.items():

@@ -48,6 +48,7 @@ class NamedReader(Reader):
             dtype = np.dtype(str) if variable.dtype.kind in _TEXT else variable.dtype.newbyteorder("=")
             self.fields[field] = Field(variable.shape[1:], dtype, classes)
         self._on_storage = any(variable.on_storage for variable in used.values())
+        self._whole_chunks = any(variable.whole_chunks for variable in used.values())
         self.chunks = _chunk_starts(used.values(), self._length)
 
     def __len__(self) -> int:

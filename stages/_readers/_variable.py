@@ -20,6 +20,8 @@ class Variable(ABC):
     dtype: np.dtype[Any]
     #: How many consecutive rows are cheap to read together, if that matters.
     chunk_rows: int | None = None
+    #: Whether reading one row costs as much as reading all `chunk_rows`.
+    whole_chunks = False
     on_storage = True
 
     @abstractmethod
@@ -56,6 +58,7 @@ class _Member(Variable):
         self.shape = records.shape + records.dtype[name].shape
         self.dtype = records.dtype[name].base
         self.chunk_rows, self.on_storage = records.chunk_rows, records.on_storage
+        self.whole_chunks = records.whole_chunks
         self._records, self._name = records, name
 
     def take(self, indices: Indices) -> Array:

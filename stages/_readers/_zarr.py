@@ -38,6 +38,8 @@ def open_zarr(path: Path, fields: Fields | None) -> Reader:
 
 
 class _ZarrVariable(Variable):
+    whole_chunks = True
+
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
         version: Literal[2, 3] = 3 if (path / "zarr.json").is_file() else 2

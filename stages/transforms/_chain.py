@@ -27,6 +27,9 @@ class Chain:
         self._steps = plan(self._transforms)
         self._seed = seed
 
+    def __len__(self) -> int:
+        return len(self._transforms)
+
     def __call__(self, parcel: Parcel) -> list[Parcel]:
         """One transformed parcel per batch, in order. `parcel`'s arrays may be changed."""
         parts = [replace(parcel, columns=dict(parcel.columns))]

@@ -15,7 +15,8 @@ def parcel_of(columns, *, batch_size=None, positions=None, epoch=0):
     count = len(next(iter(columns.values())))
     positions = np.arange(count) if positions is None else positions
     bounds = [*range(0, count, batch_size or count), count]
-    return Parcel(epoch, 0, bounds, np.diff(bounds).tolist(), positions, positions + FIRST_INDEX, columns)
+    sizes = np.diff(bounds).tolist()
+    return Parcel(epoch, 0, bounds, sizes, [False] * len(sizes), positions, positions + FIRST_INDEX, columns)
 
 
 def transformed(transforms, **columns):

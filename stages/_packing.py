@@ -1,0 +1,141 @@
+"""Rows as the store's records, and back.
+
+A record is the number of its layout, then the bytes of each array field, then a pickle of any other fields.
+Records pass only between the ranks of one job, and are never stored beyond it.
+"""
+
+import copyreg
+import hashlib
+import io
+import math
+import pickle
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..pipeline._buffers import allocate
+from ..store._samples._records import Bytes, Records
+from ._columns import Array, Columns
+from ._parcel import Form
+from ._rows import Rows, interleave
+
+HEADER = 8
+#: From this size, a row is copied on its own, straight to its place.
+_COPIED_SINGLY = 2**14
+
+
+class Layout(NamedTuple):
+    form: Form
+    #: Each field's name, with its type and row shape if it is an array.
+    fields: tuple[tuple[str, tuple[np.dtype[Any], tuple[int, ...]] | None], ...]
+
+    @property
+    def number(self) -> int:
+        """A hash, so that ranks agree on it without asking each other."""
+        return int.from_bytes(hashlib.blake2b(repr(self).encode(), digest_size=HEADER).digest(), signed=True)
+
+    @property
+    def has_objects(self) -> bool:
+        return any(kind is None for _, kind in self.fields)
+
+
+def layout_of(rows: Rows) -> Layout:
+    kinds = [(x.dtype, x.shape[1:]) if _is_plain(x) else None for x in rows.columns.values()]  # type: ignore[union-attr]
+    return Layout(rows.form, tuple(zip(rows.columns, kinds, strict=True)))
+
+
+def _is_plain(column: object) -> bool:
+    return isinstance(column, np.ndarray) and not column.dtype.hasobject
+
+
+def pack(rows: Rows, layout: Layout, count: int) -> Records:
+    number = np.full(count, layout.number, np.int64)
+    arrays = [_as_bytes(x) for x in (number, *rows.columns.values()) if _is_plain(x)]  # type: ignore[arg-type]
+    size = sum(array.shape[1] for array in arrays)
+    tails = [
+        _pickled(values)
+        for values in zip(*(x for x in rows.columns.values() if not _is_plain(x)), strict=True)
+    ]
+    lengths = size + (
+        np.array([len(tail) for tail in tails], np.int64) if tails else np.zeros(count, np.int64)
+    )
+    records = Records.blank(np.arange(count), lengths)
+    if not tails:
+        np.concatenate(arrays, axis=1, out=records.data.reshape(count, size))
+        return records
+    for record, head, tail in zip(records.each(), np.concatenate(arrays, axis=1), tails, strict=True):
+        record[:size], record[size:] = head, np.frombuffer(tail, np.uint8)
+    return records
+
+
+def unpack(parts: Sequence[Records], layouts: dict[int, Layout]) -> Rows:
+    """New columns from records that together answer one request."""
+    if len(known := list(layouts.values())) == 1:
+        return _unpack(parts, known[0])
+    numbers = np.empty(sum(len(part.rows) for part in parts), np.int64)
+    for part in parts:
+        numbers[part.rows] = part.block(0, HEADER).view(np.int64)[:, 0]
+    answers = []
+    for number in np.unique(numbers).tolist():
+        places = (numbers == number).cumsum() - 1
+        alike = [part.pick(numbers[part.rows] == number).at(places) for part in parts]
+        answers.append(_unpack([part for part in alike if len(part.rows)], layouts[number]))
+    return interleave(answers, numbers)
+
+
+def _unpack(parts: Sequence[Records], layout: Layout) -> Rows:
+    count = sum(len(part.rows) for part in parts)
+    columns: Columns = {}
+    offset = HEADER
+    lists = []
+    for name, kind in layout.fields:
+        if kind is None:
+            lists.append(objects := [None] * count)
+            columns[name] = objects
+        else:
+            columns[name] = array = allocate((count, *kind[1]), kind[0])
+            offset += _copy_field(parts, offset, _as_bytes(array))
+    if lists:
+        for part in parts:
+            for row, record in zip(part.rows.tolist(), part.each(), strict=True):
+                for objects, value in zip(lists, pickle.loads(record[offset:].data), strict=True):
+                    objects[row] = value
+    return Rows(columns, layout.form)
+
+
+def _copy_field(parts: Sequence[Records], offset: int, target: Bytes) -> int:
+    size: int = target.shape[1]
+    for part in parts:
+        if size >= _COPIED_SINGLY:
+            for row, start in zip(part.rows.tolist(), (part.starts + offset).tolist(), strict=True):
+                target[row] = part.data[start : start + size]
+        elif size:
+            target[part.rows] = part.block(offset, size)
+    return size
+
+
+def _as_bytes(array: Array) -> Bytes:
+    return np.ascontiguousarray(array).reshape(len(array), math.prod(array.shape[1:])).view(np.uint8)
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    """torch's own pickle is slow, and holds the whole of the tensor that a row is a view of."""
+    try:
+        return torch.from_numpy, (tensor.numpy(),)
+    except (TypeError, RuntimeError):
+        return tensor.detach().clone().__reduce_ex__(5)  # type: ignore[no-untyped-call]
+
+
+def _pickled(values: tuple[Any, ...]) -> memoryview:
+    pickler = pickle.Pickler(stream := io.BytesIO(), protocol=5)
+    pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
+    try:
+        pickler.dump(values)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise TypeError(
+            f"the store cannot keep this reader's samples ({error}). Return arrays, numbers, text and "
+            "containers of those, or pass store=None."
+        ) from error
+    return stream.getbuffer()

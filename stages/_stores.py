@@ -1,0 +1,117 @@
+"""Which of a loader's readers go through a store, and how the store reads them."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import trio
+
+from ..pipeline import _background as background
+from ..pipeline._cargo import size_of
+from ..store import DataStore, Ranks
+from ..store._samples._preload import preload
+from ..store._samples._records import Records, copy_soon
+from ..store._samples._registry import Lease, registry
+from ._columns import Indices
+from ._fetcher import Fetcher, attached
+from ._packing import HEADER, layout_of, pack
+from ._reader import Reader, chunks_of, name_of
+from ._view import leaves, plan_reads
+from ._workers import Workers
+
+StoreSetting: TypeAlias = DataStore | Literal["auto"] | None
+
+_INDICES_AT_ONCE = 2**16
+
+
+class ReaderSource:
+    """A reader, as the store sees it."""
+
+    def __init__(self, reader: Any, workers: Workers, ranks: Ranks) -> None:
+        self.name, self.length, self.chunks = name_of(reader), len(reader), chunks_of(reader)
+        self.calls = workers.calls(reader)
+        self.layouts: dict[int, Any] = {}
+        self._reader = reader
+        self._serves_others = ranks.size > 1
+        self._holder: background.Job[None] | None = None
+
+    def held_open(self) -> AbstractAsyncContextManager[Fetcher]:
+        return attached(self._reader, self.calls)
+
+    async def read(self, indices: Indices) -> Records:
+        # Other ranks ask at any time, whatever this rank's own loaders are doing.
+        if self._serves_others and self._holder is None:
+            self._holder = background.submit(background.hold, self.held_open)
+        async with self.held_open() as fetcher:
+            rows = await fetcher.fetch(indices)
+        layout = layout_of(rows)
+        self.layouts[layout.number] = layout
+        if layout.has_objects:
+            return await trio.to_thread.run_sync(pack, rows, layout, len(indices))
+        return await copy_soon(size_of(rows.columns), pack, rows, layout, len(indices))
+
+    def close(self) -> None:
+        self._serves_others = False
+        if self._holder is not None:
+            self._holder.cancel()
+
+
+def describe_store(store: StoreSetting) -> str:
+    """What all ranks must have alike. Their memory limits and spill folders may differ."""
+    if isinstance(store, DataStore):
+        mode, _, spill, decoded = store._settings
+        return f"{mode}{', spilling' if spill else ''}{', decoded' if decoded else ''}"
+    if store is not None and store != "auto":
+        raise TypeError(f'store must be "auto", None or a DataStore, not {store!r}')
+    return str(store)
+
+
+def lease_caches(
+    reader: Any, store: StoreSetting, ranks: Ranks, workers: Workers, *, chunk_wise: bool
+) -> dict[int, Lease]:
+    """The cache of each leaf that has one, by the leaf's `id`. All ranks call this together."""
+    leases: dict[int, Lease] = {}
+    if store is None:
+        return leases
+    registry(ranks).sweep()
+    for leaf in leaves(reader):
+        source = ReaderSource(leaf, workers, ranks)
+        if isinstance(store, DataStore):
+            lease = _given(leaf, source, store, ranks)
+            if store._settings.mode != "lazy":
+                preload(lease.cache, _wanted(reader, leaf))
+        elif not (isinstance(leaf, Reader) and leaf._on_storage) or workers.inline or (lease := _automatic(leaf, source, ranks, chunk_wise)) is None:
+            continue
+        lease.cache.chunk_wise |= chunk_wise and source.chunks is not None
+        leases[id(leaf)] = lease
+    return leases
+
+
+def _given(leaf: Any, source: ReaderSource, store: DataStore, ranks: Ranks) -> Lease:
+    caches = registry(ranks)
+    lease = caches.existing(leaf, store._settings) or caches.add(leaf, source, store, _record_bytes(leaf))
+    store._leases.add(lease)
+    return lease
+
+
+def _automatic(leaf: Reader, source: ReaderSource, ranks: Ranks, chunk_wise: bool) -> Lease | None:
+    caches, size = registry(ranks), _record_bytes(leaf)
+    if lease := caches.existing(leaf, None):
+        return lease
+    # A chunk-wise order needs the chunks in use kept, above all when the whole does not fit.
+    return caches.add(leaf, source, DataStore(), size) if chunk_wise or caches.fits(source, size) else None
+
+
+def _record_bytes(leaf: Any) -> int:
+    """What a sample takes at the least."""
+    fields = leaf.fields.values() if isinstance(leaf, Reader) else ()
+    return HEADER + sum(math.prod(n or 1 for n in field.shape) * field.dtype.itemsize for field in fields)
+
+
+def _wanted(reader: Any, leaf: Any) -> Iterator[Indices]:
+    """The indices of `leaf` that make up `reader`'s samples, a block at a time."""
+    for start in range(0, len(reader), _INDICES_AT_ONCE):
+        block = np.arange(start, min(start + _INDICES_AT_ONCE, len(reader)))
+        yield from (indices for part, indices in plan_reads(reader, block).reads if part is leaf)

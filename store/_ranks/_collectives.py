@@ -1,0 +1,164 @@
+"""Operations that all ranks of a group take part in, in the same order, from one thread at a time.
+
+None of them blocks inside MPI, where a rank would burn a core and never notice that another has gone.
+"""
+
+import logging
+import os
+import pickle
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm, Request
+
+T = TypeVar("T")
+
+_log = logging.getLogger("headrace.ranks")
+
+#: MPI counts are 32-bit, so larger arrays go in pieces of this many bytes.
+LARGEST_MESSAGE = 2**30
+
+_EAGER_SECONDS = 0.002
+#: A transfer advances only while it is polled, so polling stays eager for as long as a slow one would take.
+_SLOW_BYTES_PER_SECOND = 2e8
+_LONGEST_SLEEP = 0.005
+_WARN_AFTER_SECONDS = 60.0
+_ALONE = "For work on one rank only, give its loaders ranks=world().alone."
+
+
+def pieces(array: NDArray[Any]) -> list[NDArray[Any]]:
+    """Flat views that cover a contiguous array, each small enough for one message."""
+    if not array.flags.c_contiguous:
+        raise ValueError("only a contiguous array can be sent in place")
+    flat, step = array.reshape(-1), LARGEST_MESSAGE // array.itemsize
+    return [flat[start : start + step] for start in range(0, flat.size, step)]
+
+
+def poll_until(done: Callable[[], bool], eager_seconds: float, while_asleep: Callable[[float], None]) -> None:
+    """Poll eagerly at first and then between sleeps, each time telling `while_asleep` the seconds waited."""
+    started = time.monotonic()
+    while not done():
+        waited = time.monotonic() - started
+        if waited < eager_seconds:
+            os.sched_yield()
+        else:
+            while_asleep(waited)
+            time.sleep(min(waited / 20, _LONGEST_SLEEP))
+
+
+class Pending:
+    """An operation under way. It advances only while `test` or `wait` is being called."""
+
+    def __init__(self, owner: "Collectives", requests: list["Request"], doing: str, nbytes: int) -> None:
+        self._owner = owner
+        self._requests = requests
+        self._doing = doing
+        self._nbytes = nbytes
+        self._number = owner.started
+        self._warn_at = _WARN_AFTER_SECONDS
+
+    def test(self) -> bool:
+        """Whether it has finished."""
+        while self._requests and self._requests[-1].Test():
+            self._requests.pop()
+        return not self._requests
+
+    def wait(self) -> None:
+        """Return once it has finished. Raises `RuntimeError` if a rank has ended without taking part."""
+        poll_until(self.test, _EAGER_SECONDS + self._nbytes / _SLOW_BYTES_PER_SECOND, self._check)
+
+    def _check(self, waited: float) -> None:
+        owner = self._owner
+        if (joined := owner.neighbours_last()) is not None and joined < self._number:
+            raise RuntimeError(
+                f"rank {(owner.rank - 1) % owner.size} has ended, so rank {owner.rank} would wait for ever "
+                f"while {self._doing}. Every rank must make the same loaders and trainer calls. {_ALONE}"
+            )
+        if waited > self._warn_at:
+            self._warn_at *= 4
+            _log.warning(
+                "Rank %d has waited %.0f s for the others while %s.", owner.rank, waited, self._doing
+            )
+
+
+class Collectives:
+    """One communicator's operations. With no communicator, those of a rank that is alone.
+
+    Each takes `doing`, a phrase such as "summing gradients", for the message if it cannot finish.
+    """
+
+    def __init__(self, comm: "Intracomm | None") -> None:
+        self.comm = comm
+        self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
+        #: How many operations this rank has started.
+        self.started = 0
+        self._neighbours_last: int | None = None
+
+    def start_sum(self, array: NDArray[Any], doing: str) -> Pending:
+        """Replace `array` by its sum over the ranks. Leave it alone until the result has been waited for."""
+        if self.comm is None:
+            return Pending(self, [], doing, 0)
+        from mpi4py.MPI import IN_PLACE
+
+        return self._begun([self.comm.Iallreduce(IN_PLACE, piece) for piece in pieces(array)], doing, array)
+
+    def start_broadcast(self, array: NDArray[Any], doing: str, root: int = 0) -> Pending:
+        """Replace `array` by the root's."""
+        if self.comm is None:
+            return Pending(self, [], doing, 0)
+        return self._begun([self.comm.Ibcast(x.view(np.uint8), root) for x in pieces(array)], doing, array)
+
+    def meet(self, doing: str, value: T) -> list[T]:
+        """Every rank's small picklable `value`. Raises on all ranks unless all are `doing` the same."""
+        if self.comm is None:
+            return [value]
+        own = np.frombuffer(pickle.dumps((doing, value)), np.uint8)
+        sizes = np.zeros(self.size, np.int64)
+        sizes[self.rank] = len(own)
+        self.start_sum(sizes, doing).wait()
+        packed = np.empty(sizes.sum(), np.uint8)
+        self._begun([self.comm.Iallgatherv(own, [packed, sizes.tolist()])], doing, packed).wait()
+        answers = [pickle.loads(part.data) for part in np.split(packed, sizes.cumsum()[:-1])]
+        for rank, (other, _) in enumerate(answers):
+            if other != answers[0][0]:
+                raise RuntimeError(
+                    f"rank 0 is {answers[0][0]} while rank {rank} is {other}. Every rank must make the same "
+                    f"loaders and trainer calls, in the same order. {_ALONE}"
+                )
+        return [value for _, value in answers]
+
+    def agree(self, doing: str, facts: dict[str, Any]) -> None:
+        """Raise `ValueError` on all ranks, naming the difference, unless all have equal `facts`."""
+        everyones = self.meet(doing, facts)
+        first = everyones[0]
+        for rank, other in enumerate(everyones):
+            if other != first:
+                differences = "; ".join(
+                    f"{key} is {first.get(key)!r} on rank 0 but {other.get(key)!r} on rank {rank}"
+                    for key in first | other
+                    if first.get(key) != other.get(key)
+                )
+                raise ValueError(f"the ranks disagree while {doing}: {differences}. Give all ranks the same.")
+
+    def _begun(self, requests: list["Request"], doing: str, array: NDArray[Any]) -> Pending:
+        self.started += 1
+        return Pending(self, requests, doing, array.nbytes)
+
+    def leave(self) -> "Request":
+        """Tell the next rank how many operations this one joined. If it waits in a later one, it gives up."""
+        assert self.comm is not None
+        return self.comm.Isend(np.array([self.started], np.int64), (self.rank + 1) % self.size)
+
+    def neighbours_last(self) -> int | None:
+        """The last operation that the rank before this one joined, if that rank has ended."""
+        assert self.comm is not None
+        if self._neighbours_last is None and (message := self.comm.Improbe((self.rank - 1) % self.size)):
+            count = np.zeros(1, np.int64)
+            message.Recv(count)
+            self._neighbours_last = int(count[0])
+        return self._neighbours_last

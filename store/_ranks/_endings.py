@@ -1,0 +1,107 @@
+"""Ending a job: all ranks together, or at once when one fails. Left to MPI, either would hang the rest."""
+
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from types import TracebackType
+from typing import TYPE_CHECKING, NoReturn
+
+from ...pipeline._background import before_exit
+from ._collectives import Collectives, poll_until
+from ._post import Post
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_log = logging.getLogger("headrace.ranks")
+
+#: How long a rank that exits with a failure waits for the others to do so too, before it ends them.
+_SECONDS_TO_FOLLOW = 5.0
+_WARN_AFTER_SECONDS = 60.0
+
+
+class _Exit(SystemExit):
+    """What `sys.exit` raises on a rank. Python tells exit hooks nothing of the status, so this does."""
+
+    #: The status that the interpreter is exiting with.
+    status = 0
+
+    def __del__(self) -> None:
+        # With no frame beneath, it was the interpreter that caught this, and not an `except` clause.
+        if sys._getframe().f_back is None and self.code is not None:
+            _Exit.status = self.code if isinstance(self.code, int) else 1
+
+
+def _exit(status: object = None, /) -> NoReturn:
+    raise _Exit(status)
+
+
+class Ending:
+    def __init__(self, comm: "Intracomm", collectives: Sequence[Collectives], post: Post) -> None:
+        self._comm = comm
+        self._collectives = collectives
+        self._post = post
+        self._process = os.getpid()
+        self._print_exception = sys.excepthook
+        self._warned = False
+
+    def install(self) -> None:
+        sys.excepthook = self._fail
+        sys.exit = _exit
+        before_exit(self._finish)
+
+    def _fail(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if os.getpid() != self._process:
+            self._print_exception(kind, error, trace)
+            return
+        try:
+            error.add_note(f"on rank {self._comm.rank} of {self._comm.size}, which ends the job")
+            self._print_exception(kind, error, trace)
+        finally:
+            self._abort(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
+
+    def _abort(self, status: int) -> NoReturn:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        # The launcher drops output that it has not forwarded when the abort reaches it.
+        time.sleep(0.3)
+        from mpi4py import MPI
+
+        with suppress(Exception):
+            MPI.COMM_WORLD.Abort(status)
+        os._exit(status)  # Abort can return
+
+    def _finish(self) -> None:
+        """Serve this rank's samples until every rank has ended."""
+        from mpi4py import MPI
+
+        if MPI.Is_finalized():
+            return
+        self._post.stop_asking()
+        notices = [each.leave() for each in self._collectives]
+        poll_until(self._comm.Ibarrier().Test, 0, self._while_waiting)
+        self._post.stop()
+        poll_until(self._all_notices_read, 0, lambda waited: None)
+        MPI.Request.Waitall(notices)
+
+    def _all_notices_read(self) -> bool:
+        return all(each.neighbours_last() is not None for each in self._collectives)
+
+    def _while_waiting(self, waited: float) -> None:
+        rank = self._comm.rank
+        if _Exit.status and waited > _SECONDS_TO_FOLLOW:
+            _log.error("Rank %d exited with status %d, which ends the job.", rank, _Exit.status)
+            self._abort(_Exit.status)
+        # Only a rank whose neighbour is still at work speaks, so that a thousand do not.
+        if (
+            waited > _WARN_AFTER_SECONDS
+            and not self._warned
+            and self._collectives[0].neighbours_last() is None
+        ):
+            self._warned = True
+            _log.warning("Rank %d ended a minute ago; the job goes on until the others have ended.", rank)

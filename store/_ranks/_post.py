@@ -1,0 +1,149 @@
+"""Requests and replies between ranks, point to point, so that no rank depends on what another is doing.
+
+The actor lives on the background loop. It polls and sleeps, and never waits inside MPI.
+"""
+
+import itertools
+import logging
+import pickle
+import traceback
+from collections.abc import Awaitable, Callable
+from concurrent.futures import wait
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from ...pipeline import _background as background
+from ._collectives import poll_until
+from ._wire import Arrival, Inbox, send
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm, Request
+
+_log = logging.getLogger("headrace.ranks")
+
+Service = Callable[[Any], Awaitable[Any]]
+
+#: Each poll takes the GIL from the training thread, so the pause doubles while nothing happens.
+_SHORTEST_PAUSE = 0.001
+_LONGEST_PAUSE = 0.016
+#: How long an ending rank waits for the replies to what it had prefetched.
+_SECONDS_TO_DRAIN = 3.0
+
+
+@dataclass
+class _Question:
+    answered: trio.Event = field(default_factory=trio.Event)
+    answer: Any = None
+    failure: BaseException | None = None
+
+
+class Post:
+    def __init__(self, comm: "Intracomm") -> None:
+        self._comm = comm
+        self._services: dict[int, Service] = {}
+        self._questions: dict[int, _Question] = {}
+        self._tickets = itertools.count()
+        self._sending: list[Request] = []
+        self._asking = True
+        self._job: background.Job[None] | None = None
+        self._nap = trio.CancelScope()
+
+    def offer(self, number: int, service: Service) -> None:
+        """Answer requests for service `number`. All ranks must offer it before any asks."""
+        self._services[number] = service
+        if self._job is None:
+            self._job = background.submit(self._serve)
+
+    def withdraw(self, number: int) -> None:
+        del self._services[number]
+
+    async def ask(self, rank: int, number: int, request: object) -> Any:
+        """What the service on `rank` returns or raises. After a cancellation, its reply is dropped."""
+        if not self._asking:
+            await trio.sleep_forever()
+        ticket = next(self._tickets)
+        question = self._questions[ticket] = _Question()
+        self._send(rank, (ticket, number, request, None))
+        await question.answered.wait()
+        if question.failure is not None:
+            raise question.failure
+        return question.answer
+
+    def stop_asking(self) -> None:
+        self._asking = False
+
+        def give_up(waited: float) -> None:
+            if waited > _SECONDS_TO_DRAIN:
+                self._questions.clear()
+
+        poll_until(lambda: not self._questions, 0, give_up)
+
+    def stop(self) -> None:
+        if self._job is not None:
+            self._job.cancel()
+            wait([self._job.future], _SECONDS_TO_DRAIN)
+
+    def _send(self, rank: int, message: object) -> None:
+        self._sending += send(self._comm, rank, message)
+        self._nap.cancel()
+
+    async def _serve(self) -> None:
+        try:
+            async with trio.open_nursery() as nursery:
+                await self._poll(nursery)
+        except Exception:
+            # Other ranks would wait for this one's samples for ever.
+            _log.exception("Rank %d can no longer exchange samples, which ends the job.", self._comm.rank)
+            self._comm.Abort(1)
+
+    async def _poll(self, nursery: trio.Nursery) -> None:
+        from mpi4py import MPI
+
+        inbox = Inbox(self._comm)
+        pause = _SHORTEST_PAUSE
+        while not MPI.Is_finalized():
+            arrived = self._take_in(inbox, nursery)
+            sent = self._sending and MPI.Request.Testsome(self._sending)
+            if sent:
+                self._sending = [request for request in self._sending if request]
+            busy = arrived or sent or inbox.under_way or self._sending
+            pause = _SHORTEST_PAUSE if busy else min(2 * pause, _LONGEST_PAUSE)
+            with trio.CancelScope() as self._nap:
+                await trio.sleep(0 if arrived or sent else pause)
+            if self._nap.cancel_called:
+                pause = _SHORTEST_PAUSE / 2
+
+    def _take_in(self, inbox: Inbox, nursery: trio.Nursery) -> bool:
+        arrivals = inbox.poll()
+        for arrival in arrivals:
+            self._deliver(arrival, nursery)
+        return bool(arrivals)
+
+    def _deliver(self, arrival: Arrival, nursery: trio.Nursery) -> None:
+        ticket, number, content, failure = arrival.value()
+        if number is not None:
+            nursery.start_soon(self._answer, arrival.source, ticket, number, content)
+        elif (question := self._questions.pop(ticket, None)) is not None:
+            question.answer, question.failure = content, failure
+            question.answered.set()
+
+    async def _answer(self, rank: int, ticket: int, number: int, request: object) -> None:
+        try:
+            self._send(rank, (ticket, None, await self._services[number](request), None))
+        except Exception as error:
+            self._send(rank, (ticket, None, None, _portable(error, self._comm.rank)))
+
+
+def _portable(error: Exception, rank: int) -> BaseException:
+    """A copy of `error` that another rank can raise, with the traceback that pickling loses."""
+    try:
+        copy: BaseException = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+        vars(copy).update(__notes__=list(getattr(error, "__notes__", ())))
+    copy.add_note(
+        f"raised on rank {rank}, at:\n{''.join(traceback.format_tb(error.__traceback__)[-2:]).rstrip()}"
+    )
+    return copy

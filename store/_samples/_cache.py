@@ -1,0 +1,119 @@
+"""One reader's records, spread over the ranks. Its coroutines run on the background loop."""
+
+import logging
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...pipeline._tasks import gather
+from .._ranks import Ranks
+from ._filling import Filling
+from ._ownership import Ownership, grouped
+from ._recent import RecentChunks
+from ._records import LARGE_RECORD, Indices, Records, Source, copy_soon
+from ._shelves import Shelves
+
+_log = logging.getLogger("headrace.store")
+
+
+class Cache:
+    """With `per_host`, the shelves are the host's and hold every rank's samples once they are preloaded."""
+
+    def __init__(
+        self,
+        number: int,
+        source: Source,
+        ranks: Ranks,
+        ownership: Ownership,
+        shelves: Shelves,
+        per_host: bool,
+    ) -> None:
+        self.number = number
+        self.source = source
+        self.ranks = ranks
+        self.ownership = ownership
+        self.shelves = shelves
+        self.per_host = per_host
+        self.filling = Filling(source, ownership, shelves, by_index=per_host)
+        #: Set by a loader whose order goes through the chunks a few at a time.
+        self.chunk_wise = False
+        self._recent: RecentChunks | None = None
+        self._said_full = False
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether batches need other ranks' samples."""
+        return self.ranks.size > 1 and not self.per_host
+
+    async def fetch_own(self, indices: Indices) -> list[Records]:
+        """The records of those `indices` that need no other rank."""
+        if not self.exchanges:
+            return await self._get(indices, keeping=not self.per_host)
+        rows = np.flatnonzero(self.ownership.owner_of(indices) == self.ranks.rank)
+        return [records.at(rows) for records in await self._get(indices[rows], keeping=True)]
+
+    async def fetch_others(self, indices: Indices) -> list[Records]:
+        """The records of the rest, by one request to each rank that owns some."""
+        asks = [
+            partial(self._ask, owner, indices, rows)
+            for owner, rows in grouped(self.ownership.owner_of(indices))
+            if owner != self.ranks.rank
+        ]
+        return [records for answer in await gather(asks) for records in answer]
+
+    async def load(self, indices: Indices) -> None:
+        """Put own samples on the shelves, as far as they fit."""
+        await self.filling.fill(indices)
+        if not self.shelves.full:
+            await self._read_rest(indices[~self.shelves.hold(self.filling.slot_of(indices))], keeping=True)
+
+    async def serve(self, indices: Indices) -> tuple[list[Records], dict[int, Any]]:
+        found = await self._get(indices, keeping=True)
+        to_copy = sum(int(records.lengths[records.lengths < LARGE_RECORD].sum()) for records in found)
+        parts = await copy_soon(
+            to_copy, lambda: [part for records in found for part in records.for_sending()]
+        )
+        return parts, dict(self.source.layouts)
+
+    async def _ask(self, owner: int, indices: Indices, rows: Indices) -> list[Records]:
+        assert self.ranks._post is not None
+        parts, layouts = await self.ranks._post.ask(owner, self.number, indices[rows])
+        self.source.layouts.update(layouts)
+        return [records.at(rows) for records in parts]
+
+    async def _get(self, indices: Indices, *, keeping: bool) -> list[Records]:
+        if keeping:
+            await self.filling.fill(indices)
+        found = await self.shelves.get(self.filling.slot_of(indices))
+        absent = np.ones(len(indices), bool)
+        for records in found:
+            absent[records.rows] = False
+        rows = np.flatnonzero(absent)
+        return found + [records.at(rows) for records in await self._read_rest(indices[rows], keeping=keeping)]
+
+    async def _read_rest(self, indices: Indices, *, keeping: bool) -> list[Records]:
+        """Samples that did not fit, or whose chunk cannot be read whole."""
+        if not len(indices):
+            return []
+        if self.shelves.full:
+            self._note_full()
+            if self._recent is not None:
+                return await self._recent.get(indices)
+        records = await self.source.read(indices)
+        if keeping and not self.shelves.full:
+            await self.shelves.keep(self.filling.slot_of(indices), records)
+        return [records]
+
+    def _note_full(self) -> None:
+        if self.chunk_wise and not self.per_host and self._recent is None:
+            # A fixed part of the data would save little; the same bytes can hold the chunks in use.
+            self._recent = RecentChunks(self.source, self.ownership, self.shelves.give_up_memory())
+        elif not self._said_full and self._recent is None and self.ranks.rank == 0:
+            self._said_full = True
+            _log.warning(
+                "The store is full at %.0f MB on this rank, so the rest of %s is read again in each epoch. "
+                "Give the DataStore more memory or a spill folder, or use more ranks.",
+                sum(self.shelves.used) / 1e6,
+                self.source.name,
+            )

@@ -1,0 +1,111 @@
+"""Reading a rank's own samples into its shelves, each once however many ask for it."""
+
+import logging
+from dataclasses import dataclass, field
+from itertools import count
+
+import numpy as np
+import trio
+
+from ...pipeline import _background as background
+from ._ownership import Ownership
+from ._records import Indices, Source
+from ._shelves import Shelves
+
+_log = logging.getLogger("headrace.store")
+
+_IDLE, _UNREADABLE = 0, -1
+
+
+@dataclass(eq=False)
+class _Fill:
+    """One read. It belongs to the store, so it is kept even if the loader that caused it stops."""
+
+    units: Indices
+    done: trio.Event = field(default_factory=trio.Event)
+    waiters: int = 0
+    error: Exception | None = None
+
+
+class Filling:
+    def __init__(self, source: Source, ownership: Ownership, shelves: Shelves, *, by_index: bool) -> None:
+        self._source = source
+        self._ownership = ownership
+        self._shelves = shelves
+        #: Shelves that a host shares have a slot for every sample.
+        self.slot_of = np.asarray if by_index else ownership.slot_of
+        #: For each own unit: the number of the fill that is reading it, or one of the two states.
+        self._state = np.zeros(ownership.units, np.int64)
+        self._fills: dict[int, _Fill] = {}
+        self._numbers = count(1)
+        # Chunks can be far larger than the batch that asks for them, so only a few are in flight.
+        self._limiter = trio.CapacityLimiter(float("inf") if source.chunks is None else source.calls)
+        self._cannot_keep: OSError | None = None
+
+    async def fill(self, indices: Indices) -> None:
+        """Return once these own samples are on the shelves, as far as they fit and their chunks can be read."""
+        missing = indices[~self._shelves.hold(self.slot_of(indices))]
+        if not len(missing) or self._shelves.full:
+            return
+        units = np.unique(self._ownership.unit_of(missing))
+        states = self._state[units // self._ownership.size]
+        joined = [self._fills[number] for number in np.unique(states[states > 0]).tolist()]
+        started = [self._start(group) for group in self._in_groups(units[states == _IDLE], len(missing))]
+        for fill in joined + started:
+            fill.waiters += 1
+        try:
+            for fill in joined + started:
+                await fill.done.wait()
+        finally:
+            for fill in joined + started:
+                fill.waiters -= 1
+        if error := self._cannot_keep or next((fill.error for fill in started if fill.error), None):
+            raise error
+
+    async def settle(self) -> None:
+        """Wait for the reads under way."""
+        for fill in list(self._fills.values()):
+            await fill.done.wait()
+
+    def _in_groups(self, units: Indices, wanted: int) -> list[Indices]:
+        """Groups of about as many samples as are wanted, or of one chunk where that is more."""
+        sizes = self._ownership.sizes_of(units)
+        _, firsts = np.unique((sizes.cumsum() - sizes) // wanted, return_index=True)
+        return np.split(units, firsts[1:]) if len(units) else []
+
+    def _start(self, units: Indices) -> _Fill:
+        number = next(self._numbers)
+        self._fills[number] = _Fill(units)
+        self._state[units // self._ownership.size] = number
+        background.submit(self._run, number)
+        return self._fills[number]
+
+    async def _run(self, number: int) -> None:
+        fill, state = self._fills[number], _IDLE
+        try:
+            async with self._limiter:
+                if fill.waiters and not self._shelves.full:
+                    await self._read(fill.units)
+        except Exception as error:
+            if self._source.chunks is None or error is self._cannot_keep:
+                fill.error = error
+            else:
+                # The sample at fault may be one that no loader wants.
+                state = _UNREADABLE
+                _log.info("A chunk of %s failed (%r); reading it as it is needed.", self._source.name, error)
+        finally:
+            self._state[fill.units // self._ownership.size] = state
+            del self._fills[number]
+            fill.done.set()
+
+    async def _read(self, units: Indices) -> None:
+        indices = self._ownership.indices_of(units)
+        indices = indices[~self._shelves.hold(self.slot_of(indices))]
+        if not len(indices):
+            return
+        records = await self._source.read(indices)
+        try:
+            await self._shelves.keep(self.slot_of(indices), records)
+        except OSError as error:
+            self._cannot_keep = error
+            raise

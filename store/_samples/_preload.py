@@ -1,0 +1,79 @@
+"""Reading everything before the first batch. All ranks do this together."""
+
+import logging
+import sys
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+
+import numpy as np
+from tqdm import tqdm
+
+from ...pipeline import _background as background
+from ...pipeline._tasks import gather
+from ._cache import Cache
+from ._records import Indices
+
+_log = logging.getLogger("headrace.store")
+
+_BLOCK_BYTES = 4 * 2**20
+_BLOCK_SAMPLES = 4096
+
+
+def preload(cache: Cache, wanted: Iterable[Indices]) -> None:
+    """Shelve the samples that a loader can ask for. `wanted` gives their indices, a block at a time."""
+    ranks, started = cache.ranks, time.monotonic()
+    own, copied = _shares(cache, wanted)
+    shown = ranks.rank == 0 and sys.stderr is not None and sys.stderr.isatty()
+    with tqdm(desc="preloading", total=len(own) + len(copied), unit="sample", disable=not shown) as bar:
+        background.run(_in_blocks, cache, own, cache.load, bar.update)
+        ranks._meetings.meet("preloading", None)
+        if cache.per_host:
+            background.run(_in_blocks, cache, copied, partial(_copy, cache), bar.update)
+            # The meeting also orders the writes to shared memory before the reads of the host's other ranks.
+            for layouts in ranks._meetings.meet("copying samples to each host", dict(cache.source.layouts)):
+                cache.source.layouts.update(layouts)
+    if ranks.rank == 0:
+        _log.info("Preloaded %s in %.1f s.", cache.source.name, time.monotonic() - started)
+
+
+def _shares(cache: Cache, wanted: Iterable[Indices]) -> tuple[Indices, Indices]:
+    """The samples that this rank reads, and those that it copies to its host from their owners elsewhere."""
+    ranks, host = cache.ranks, cache.ranks._host
+    copiers = np.full(ranks.size, -1)
+    if cache.per_host:
+        elsewhere = np.setdiff1d(np.arange(ranks.size), host.meet("finding the host's ranks", ranks.rank))
+        copiers[elsewhere] = np.arange(len(elsewhere)) % host.size
+    own, copied = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    for indices in wanted:
+        owners = cache.ownership.owner_of(indices)
+        own.append(indices[owners == ranks.rank])
+        copied.append(indices[copiers[owners] == host.rank])
+    return np.unique(np.concatenate(own)), np.unique(np.concatenate(copied))
+
+
+async def _copy(cache: Cache, indices: Indices) -> None:
+    indices = indices[~cache.shelves.hold(indices)]
+    for records in await cache.fetch_others(indices):
+        await cache.shelves.keep(indices[records.rows], records)
+
+
+async def _in_blocks(
+    cache: Cache, indices: Indices, load: Callable[[Indices], Awaitable[None]], show: Callable[[int], object]
+) -> None:
+    """Blocks start at one sample, since a sample may be huge, and grow to a few megabytes."""
+    taken, size = 0, 1
+    before = sum(cache.shelves.used)
+
+    async def work() -> None:
+        nonlocal taken, size
+        while taken < len(indices) and not cache.shelves.full:
+            block = indices[taken : taken + size]
+            taken += len(block)
+            await load(block)
+            show(len(block))
+            fitting = _BLOCK_BYTES * taken // max(1, sum(cache.shelves.used) - before)
+            size = max(1, min(2 * size, fitting, _BLOCK_SAMPLES))
+
+    async with cache.source.held_open():
+        await gather([work] * (cache.source.calls + 1))

@@ -1,0 +1,52 @@
+"""Real MPI jobs for tests."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from contextlib import suppress
+from pathlib import Path
+
+MPIEXEC = Path(sys.executable).with_name("mpiexec")
+
+PRELUDE = """
+import json, sys
+from pathlib import Path
+import numpy as np
+from headrace.store import DataStore, world
+rank, size = world().rank, world().size
+def report(value):
+    Path(f"report-{size}-{rank}.json").write_text(json.dumps(value))
+"""
+
+
+def launch(ranks, *arguments, cwd, hosts=1, timeout=200):
+    """Run Python with `arguments` on that many ranks. One rank runs with no launcher."""
+    tests = str(Path(__file__).parents[1])
+    paths = os.pathsep.join(filter(None, [tests, os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": paths, "MPIR_CVAR_NUM_CLIQUES": str(hosts)}
+    command = [*([MPIEXEC, "-n", str(ranks)] if ranks > 1 else []), sys.executable, *map(str, arguments)]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=cwd, env=environment, text=True, process_group=0, **pipes) as job:
+        try:
+            output, errors = job.communicate(timeout=timeout)
+        except BaseException:
+            with suppress(ProcessLookupError):
+                os.killpg(job.pid, signal.SIGKILL)
+            raise
+    return subprocess.CompletedProcess(command, job.returncode, output, errors)
+
+
+def run(ranks, program, folder, *arguments, **options):
+    """Run `program` after `PRELUDE`, in `folder`."""
+    (folder / "job.py").write_text(PRELUDE + textwrap.dedent(program))
+    return launch(ranks, "job.py", *arguments, cwd=folder, **options)
+
+
+def reports(ranks, program, folder, *arguments, **options):
+    """What each rank of a job that must succeed passed to `report`."""
+    done = run(ranks, program, folder, *arguments, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return [json.loads((folder / f"report-{ranks}-{rank}.json").read_text()) for rank in range(ranks)]
