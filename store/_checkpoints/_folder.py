@@ -2,33 +2,57 @@
 
 import logging
 import os
+import secrets
 from collections import defaultdict
+from concurrent import futures
 from concurrent.futures import Future
 from functools import cache
 from pathlib import Path
 
 from ...pipeline._background import before_exit, submit
+from ...pipeline._threads import Threads
+from .._ranks import Ranks
+from .._ranks._collectives import Collectives
 from . import _names
+from ._distributed import DistributedCheckpoints
 from ._encode import Encoded
-from ._format import Damage, local_part
-from ._reader import Saved, read_checkpoint
-from ._snapshot import SnapshotBuffer
-from ._writer import write_checkpoint
+from ._format import local_part
+from ._layout import check_same_layout
+from ._reader import Saved
+from ._shared import SharedCheckpoints
+from ._snapshot import Snapshot, SnapshotBuffer
+from ._team import Team
+from ._writer import THREADS, Write
 
 logger = logging.getLogger("headrace.checkpoint")
+
+_NO_OTHER_WRITERS = Collectives(None)
 
 
 class CheckpointFolder:
     """The checkpoints in `path`, of which the newest `keep` stay (all, if None).
 
+    All `ranks` (None: this process alone) make the same calls, and a failure on one is raised on all. They
+    share `path`, unless `distributed`: then it is this rank's own, and the number of ranks is fixed.
     Nothing is created until the first save. One thread of one job uses a folder at a time.
     """
 
-    def __init__(self, path: str | os.PathLike[str], keep: int | None = 3) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        keep: int | None = 3,
+        ranks: Ranks | None = None,
+        distributed: bool = False,
+    ) -> None:
         if keep is not None and keep < 1:
             raise ValueError(f"keep={keep} would leave no checkpoint. Pass 1 or more, or None to keep all.")
         self.path = Path(path).absolute()
         self.keep = keep
+        self.distributed = distributed
+        self._meetings = Collectives(None) if ranks is None else ranks._meetings
+        self._writing = _NO_OTHER_WRITERS if ranks is None or ranks.size == 1 else ranks._writing
+        self._checkpoints = (DistributedCheckpoints if distributed else SharedCheckpoints)(self.path, keep)
+        self._kind = "distributed" if distributed else "shared"
         self._buffers: defaultdict[str, SnapshotBuffer] = defaultdict(SnapshotBuffer)
         self._write: Future[None] | None = None
         self._reported_slow = False
@@ -41,25 +65,26 @@ class CheckpointFolder:
         """
         self._report_if_slow(step)
         self.wait()
-        self._check_step(step)
-        states = {
-            "replicated": Encoded("replicated", replicated),
-            "leading": Encoded("leading", leading),
-            local_part(0): Encoded("local", local),
-        }
-        parts = {
-            name: self._buffers[name].take(state, {"step": step, "part": name})
-            for name, state in states.items()
-        }
-        self._write = submit(write_checkpoint, self.path, step, parts, self.keep).future
-        _unawaited_writes(os.getpid()).add(self._write)
+        if self._writing.size > 1:
+            # Another folder's write may still be using the writers' communicator.
+            futures.wait(self._unawaited())
+        # The ranks meet here, away from any disk, so that a write begins on all of them or on none.
+        team = Team(self._meetings, f"saving a {self._kind} checkpoint of step {step!r}")
+        layout, parts = team.own(self._snapshot, team, step, replicated, leading, local)
+        check_same_layout(layout, team)
+        save_id = team.gather(secrets.token_hex(8))[0]
+        self._write = submit(self._write_out, step, save_id, parts).future
+        self._unawaited().add(self._write)
 
     def wait(self) -> None:
-        """Return once the last save is durable, or raise its failure, once. Ctrl-C leaves the write going."""
+        """Return once the last save is durable, or raise its failure, once. Ctrl-C leaves the write going.
+
+        It needs nothing of the other ranks but their background writers, so one rank may call it alone.
+        """
         if self._write is None:
             return
         failure = self._write.exception()
-        _unawaited_writes(os.getpid()).discard(self._write)
+        self._unawaited().discard(self._write)
         self._write = None
         if failure is not None:
             raise failure
@@ -67,21 +92,33 @@ class CheckpointFolder:
     def load_newest(self) -> Saved | None:
         """The newest sound checkpoint, or None if there never was one. Damaged ones are set aside."""
         self.wait()
-        entries = _names.complete(self.path)
-        for entry in reversed(entries):
-            try:
-                return read_checkpoint(entry.path, rank=0, ranks=1)
-            except Damage as damage:
-                _set_aside(entry.path, damage)
-        if lost := _names.damaged(self.path) or [entry.path.name for entry in entries]:
-            raise ValueError(
-                f"every checkpoint in {self.path} is damaged ({', '.join(lost)}), so the run cannot resume. "
-                "Restore one from a backup, or start afresh by removing that folder or using another."
-            )
-        return None
+        return self._checkpoints.load_newest(Team(self._meetings, f"loading a {self._kind} checkpoint"))
+
+    def _snapshot(
+        self, team: Team, step: int, replicated: object, leading: object, local: object
+    ) -> tuple[Encoded, dict[str, Snapshot]]:
+        self._check_step(step)
+        states = {"replicated": Encoded("replicated", replicated)}
+        if self.distributed or team.rank == 0:
+            states["leading"] = Encoded("leading", leading)
+        states[local_part(team.rank)] = Encoded("local", local)
+        parts = {}
+        for name, state in states.items():
+            share = (team.rank, team.size) if name == "replicated" and not self.distributed else (0, 1)
+            parts[name] = self._buffers[name].take(state, {"step": step, "part": name}, *share)
+        return states["replicated"], parts
+
+    async def _write_out(self, step: int, save_id: str, parts: dict[str, Snapshot]) -> None:
+        team = Team(self._writing, f"writing the checkpoint of step {step}")
+        async with Threads("checkpoint", THREADS) as threads:
+            await self._checkpoints.write(Write(team, threads, self.path, step, save_id, parts))
+
+    def _unawaited(self) -> set[Future[None]]:
+        return _unawaited_writes(os.getpid(), self._writing)
 
     def _report_if_slow(self, step: int) -> None:
-        if self._write is not None and not self._write.done() and not self._reported_slow:
+        slow = self._write is not None and not self._write.done()
+        if slow and not self._reported_slow and self._meetings.rank == 0:
             self._reported_slow = True
             logger.warning(
                 "Saves are slower than their interval: training waits at step %d for the previous "
@@ -95,24 +132,18 @@ class CheckpointFolder:
             raise ValueError(
                 f"step {step!r} cannot name a checkpoint. Pass an int, 0 to {_names.MAX_STEP:,}."
             )
-        if (entries := _names.complete(self.path)) and entries[-1].step > step:
-            raise ValueError(
-                f"step {step} was not saved, since a restart would take the later {entries[-1].path} in its "
-                "place. Resume from that checkpoint, or use another run folder."
-            )
-
-
-def _set_aside(path: Path, damage: Damage) -> None:
-    try:
-        outcome = f"It was set aside as {_names.set_aside(path).name}"
-    except OSError as error:
-        outcome = f"It could not be set aside ({error.strerror})"
-    logger.warning("Checkpoint %s is damaged: %s. %s; looking for an earlier one.", path, damage, outcome)
+        # With other ranks this is left to the writer, so that they do not wait for rank 0's disk.
+        if self._meetings.size == 1:
+            _names.check_not_behind(self.path, step)
 
 
 @cache
-def _unawaited_writes(process: int) -> set[Future[None]]:
-    """The writes to finish at exit. Kept per process: a forked child must not wait for its parent's."""
+def _unawaited_writes(process: int, writers: Collectives) -> set[Future[None]]:
+    """The writes to finish at exit.
+
+    Kept per process, since a forked child must not wait for its parent's, and per group of writers, so
+    that the hook is younger than the one that ends their ranks and runs before it.
+    """
     writes: set[Future[None]] = set()
 
     def finish() -> None:

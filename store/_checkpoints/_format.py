@@ -38,8 +38,8 @@ def chunk_path(array: Path, index: int) -> Path:
     return array / f"c.{index}"
 
 
-def group_document(step: int, ranks: int) -> Document:
-    attributes = {"headrace_format": VERSION, "step": step, "ranks": ranks}
+def group_document(step: int, ranks: int, **more: object) -> Document:
+    attributes = {"headrace_format": VERSION, "step": step, "ranks": ranks} | more
     return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
 
 

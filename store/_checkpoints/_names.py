@@ -48,23 +48,36 @@ def prepare(folder: Path) -> None:
         _delete(folder / name[0])
 
 
-def publish(folder: Path, step: int, keep: int | None) -> None:
-    """Make the step's durable partial group a checkpoint, and only then remove what it supersedes."""
-    before = complete(folder)
-    replaced = [entry for entry in before if entry.step == step]
-    final = partial_path(folder, step).with_suffix(".zarr")
+def check_not_behind(folder: Path, step: int) -> None:
+    if (entries := complete(folder)) and entries[-1].step > step:
+        raise ValueError(
+            f"step {step} was not saved, since a restart would take the later {entries[-1].path} in its "
+            "place. Resume from that checkpoint, or use another run folder."
+        )
+
+
+def publish(folder: Path, step: int) -> None:
+    """Make the step's durable partial group a checkpoint. Nothing is removed."""
+    replaced = [entry for entry in complete(folder) if entry.step == step]
+    final = _final_path(folder, step)
     # A rename cannot replace a folder, so the new one first stands beside the old, sorting after it.
     first = final.with_stem(f"{final.stem}_{replaced[-1].revision + 1}") if replaced else final
     partial_path(folder, step).rename(first)
     sync_folder(folder)
+
+
+def prune(folder: Path, step: int, keep: int | None) -> None:
+    """Remove what the checkpoint just published supersedes."""
+    entries = complete(folder)
+    *replaced, new = [entry for entry in entries if entry.step == step]
     if replaced:
-        _remove(folder, replaced)
-        first.rename(final)
+        remove(folder, replaced)
+        new.path.rename(_final_path(folder, step))
         sync_folder(folder)
     if keep is not None:
-        earlier = [entry for entry in before if entry.step < step]
+        earlier = [entry for entry in entries if entry.step < step]
         kept = sorted({entry.step for entry in earlier}, reverse=True)[: keep - 1]
-        _remove(folder, [entry for entry in earlier if entry.step not in kept])
+        remove(folder, [entry for entry in earlier if entry.step not in kept])
 
 
 def set_aside(path: Path) -> Path:
@@ -72,11 +85,15 @@ def set_aside(path: Path) -> Path:
     return path.rename(next(aside for aside in map(path.with_suffix, suffixes) if not aside.exists()))
 
 
-def _remove(folder: Path, entries: list[Entry]) -> None:
+def remove(folder: Path, entries: list[Entry]) -> None:
     for entry in entries:
         removed = entry.path.rename(entry.path.with_suffix(".removed"))
         sync_folder(folder)
         _delete(removed)
+
+
+def _final_path(folder: Path, step: int) -> Path:
+    return partial_path(folder, step).with_suffix(".zarr")
 
 
 def _delete(path: Path) -> None:

@@ -1,15 +1,17 @@
 """Reading one checkpoint, with every size checked before memory is taken for it."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from . import _format
 from ._decode import Decoder, Span
-from ._format import Damage
+from ._format import Bytes, Damage
 
 
 @dataclass(frozen=True)
@@ -24,23 +26,70 @@ class Saved:
     local: Any
 
 
-def read_checkpoint(path: Path, *, rank: int, ranks: int) -> Saved:
-    """Raises `Damage` if files changed after the save, and ValueError if they are whole but unusable."""
-    try:
-        step, saved_ranks = _read_group(path)
+class Group(NamedTuple):
+    """A group's attributes. Only a distributed checkpoint has the last two."""
+
+    step: int
+    ranks: int
+    rank: int | None
+    save_id: str | None
+
+
+class StoredPart(NamedTuple):
+    """A part that has been read but not decoded, which can be sent to another rank."""
+
+    attributes: dict[str, Any]
+    data: dict[Span, Bytes]
+
+    def decode(self) -> Any:
         with torch.inference_mode(False):
-            replicated = _read_part(path / "replicated", step)
-            leading = _read_part(path / "leading", step)
-            local = _read_part(path / _format.local_part(rank), step) if saved_ranks == ranks else None
+            data = {span: _new_bytes(span[1]).copy_(torch.from_numpy(x)) for span, x in self.data.items()}
+            return _decode(self.attributes, data)
+
+
+def read_checkpoint(path: Path, *, rank: int, ranks: int, distributed: bool = False) -> Saved:
+    """Raises `Damage` if files changed after the save, and ValueError if they are whole but unusable."""
+    step, saved_ranks, *_ = read_group(path, distributed=distributed)
+    with _refusing(path), torch.inference_mode(False):
+        replicated = _decode(*_read_part(path / "replicated", step))
+        leading = _decode(*_read_part(path / "leading", step))
+        local = _decode(*_read_part(path / _format.local_part(rank), step)) if saved_ranks == ranks else None
+    return Saved(step, path, saved_ranks, replicated, leading, local)
+
+
+def read_group(path: Path, *, distributed: bool) -> Group:
+    with _refusing(path):
+        group = _read_group(path)
+    if group.rank is not None and not distributed:
+        raise ValueError(
+            f"checkpoint {path} is one rank's copy of a distributed checkpoint, whose rank count is fixed "
+            f"at {group.ranks}. Resume with distributed checkpoints on that many ranks."
+        )
+    if group.rank is None and distributed:
+        raise ValueError(
+            f"checkpoint {path} is shared, and this run's are distributed. Resume with shared checkpoints, "
+            "or use another folder."
+        )
+    return group
+
+
+def read_stored_part(array: Path, step: int) -> StoredPart:
+    attributes, data = _read_part(array, step)
+    return StoredPart(attributes, {span: tensor.numpy() for span, tensor in data.items()})
+
+
+@contextmanager
+def _refusing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError) as error:
         reason = str(error) if type(error) is ValueError else repr(error)
         raise ValueError(
             f"checkpoint {path} cannot be loaded: {reason}. To go on without it, move it out of its folder."
         ) from error
-    return Saved(step, path, saved_ranks, replicated, leading, local)
 
 
-def _read_group(path: Path) -> tuple[int, int]:
+def _read_group(path: Path) -> Group:
     group = _format.read_metadata(path)
     if version := _format.newer_version(group):
         raise ValueError(
@@ -48,10 +97,12 @@ def _read_group(path: Path) -> tuple[int, int]:
             "Upgrade Headrace"
         )
     _format.verify_metadata(path, group)
-    return _count(group["attributes"]["step"]), _count(group["attributes"]["ranks"])
+    attributes = group["attributes"]
+    own = (_count(attributes["rank"]), str(attributes["save"])) if "rank" in attributes else (None, None)
+    return Group(_count(attributes["step"]), _count(attributes["ranks"]), *own)
 
 
-def _read_part(array: Path, step: int) -> Any:
+def _read_part(array: Path, step: int) -> tuple[dict[str, Any], dict[Span, torch.Tensor]]:
     document = _format.read_metadata(array)
     _format.verify_metadata(array, document)
     attributes = document["attributes"]
@@ -60,8 +111,15 @@ def _read_part(array: Path, step: int) -> Any:
     size = _count(document["shape"][0])
     chunk_size = _count(document["chunk_grid"]["configuration"]["chunk_shape"][0])
     _check_sizes(array, size, chunk_size)
-    data = _read_spans(array, _spans(attributes["tensors"], size), chunk_size)
+    return attributes, _read_spans(array, _spans(attributes["tensors"], size), chunk_size)
+
+
+def _decode(attributes: dict[str, Any], data: dict[Span, torch.Tensor]) -> Any:
     return Decoder(attributes["tensors"], data).decode(attributes["tree"])
+
+
+def _new_bytes(length: int) -> torch.Tensor:
+    return torch.empty(length, dtype=torch.uint8, device="cpu")
 
 
 def _count(value: object) -> int:
@@ -96,7 +154,7 @@ def _read_spans(array: Path, spans: list[Span], chunk_size: int) -> dict[Span, t
     data = {}
     loaded, chunk = -1, torch.empty(0)
     for offset, length in spans:
-        target = data[offset, length] = torch.empty(length, dtype=torch.uint8, device="cpu")
+        target = data[offset, length] = _new_bytes(length)
         done = 0
         while done < length:
             index, start = divmod(offset + done, chunk_size)

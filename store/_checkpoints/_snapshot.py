@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ._encode import Encoded
+from ._encode import Array, Encoded
 from ._format import Bytes, Document, array_document
 
 #: Large enough that an fsync per chunk is cheap, small enough to share out among threads and ranks.
@@ -17,10 +17,10 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16}
 
 @dataclass(frozen=True)
 class Snapshot:
-    """One Zarr array, ready to write: its metadata, and a row of bytes per chunk."""
+    """One Zarr array, ready to write: its metadata, and this rank's chunks by their index."""
 
     document: Document
-    chunks: Bytes
+    chunks: dict[int, Bytes]
 
 
 class SnapshotBuffer:
@@ -29,31 +29,59 @@ class SnapshotBuffer:
     def __init__(self) -> None:
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
 
-    def take(self, state: Encoded, attributes: Document) -> Snapshot:
-        """Copy `state`. The snapshot holds until the next call."""
+    def take(self, state: Encoded, attributes: Document, rank: int = 0, ranks: int = 1) -> Snapshot:
+        """Copy chunks `rank`, `rank + ranks`, … of `state`. The snapshot holds until the next call."""
         # Zarr pads the last chunk to full size, so the chunks are cut evenly.
         count = -(-state.size // CHUNK_BYTES)
         chunk_size = -(-state.size // count) if count else 1
+        own = range(rank, count, ranks)
+        size = len(own) * chunk_size
         gpus = {array.device for _, array in state.arrays if torch.is_tensor(array) and array.is_cuda}
         with torch.inference_mode():
-            if len(self._memory) < count * chunk_size:
-                self._memory = torch.zeros(
-                    count * chunk_size, dtype=torch.uint8, device="cpu", pin_memory=bool(gpus)
-                )
+            if len(self._memory) < size:
+                self._memory = torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=bool(gpus))
+            rows = self._memory[:size].view(len(own), chunk_size)
             for offset, array in state.arrays:
-                target = self._memory[offset : offset + array.nbytes]
-                if isinstance(array, torch.Tensor):
-                    _copy_tensor(array, target)
+                if ranks == 1:
+                    _copy_whole(array, self._memory[offset : offset + array.nbytes])
                 else:
-                    np.copyto(target.numpy().view(array.dtype).reshape(array.shape), array)
+                    _copy_share(array, offset, rows, own)
         for gpu in gpus:
             torch.cuda.current_stream(gpu).synchronize()
         attributes = attributes | {"tensors": state.index, "tree": state.tree}
-        chunks = self._memory.numpy()[: count * chunk_size].reshape(count, chunk_size)
+        chunks = dict(zip(own, rows.numpy(), strict=True))
         return Snapshot(array_document(state.size, chunk_size, attributes), chunks)
 
 
-def _copy_tensor(source: torch.Tensor, target: torch.Tensor) -> None:
-    if source.itemsize in _INTEGERS:
-        source = source.resolve_neg().view(_INTEGERS[source.itemsize])
-    target.view(source.dtype).view(source.shape).copy_(source, non_blocking=source.is_cuda)
+def _copy_whole(array: Array, target: torch.Tensor) -> None:
+    if isinstance(array, torch.Tensor):
+        source = _copyable(array)
+        target.view(source.dtype).view(source.shape).copy_(source, non_blocking=source.is_cuda)
+    else:
+        np.copyto(target.numpy().view(array.dtype).reshape(array.shape), array)
+
+
+def _copy_share(array: Array, offset: int, rows: torch.Tensor, own: range) -> None:
+    """Copy the bytes of `array` that fall in the chunks `own`, each of which has one of `rows`."""
+    chunk_size = rows.shape[1]
+    touched = range(offset // chunk_size, (offset + array.nbytes - 1) // chunk_size + 1)
+    indices = touched[(own.start - touched.start) % own.step :: own.step]
+    if not indices:
+        return
+    source = _flat_bytes(array)
+    for index in indices:
+        start = index * chunk_size - offset
+        piece = source[max(start, 0) : start + chunk_size]
+        _copy_whole(piece, rows[own.index(index), max(-start, 0) :][: len(piece)])
+
+
+def _flat_bytes(array: Array) -> Array:
+    """The bytes in C order, since a chunk may end inside a value. A view, if they lie in that order."""
+    if not isinstance(array, torch.Tensor):
+        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    dense = _copyable(array.detach()).resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def _copyable(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.resolve_neg().view(_INTEGERS[tensor.itemsize]) if tensor.itemsize in _INTEGERS else tensor

@@ -1,15 +1,18 @@
-"""The actor that makes a snapshot durable, on the background loop."""
+"""Making this rank's share of a snapshot durable, on the background loop."""
 
 import errno
-import shutil
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import trio
 
 from ...pipeline._threads import Threads
 from . import _format, _names
 from ._snapshot import Snapshot
+from ._team import Team
 
 #: Enough for one chunk to be checksummed and written while others wait in fsync.
 THREADS = 4
@@ -22,64 +25,74 @@ _REMEDIES = {
 }
 
 
-async def write_checkpoint(folder: Path, step: int, parts: dict[str, Snapshot], keep: int | None) -> None:
-    """Write, publish and prune. If cancelled, it leaves what a kill would, for the next save to clear."""
-    group = _names.partial_path(folder, step)
-    async with Threads("checkpoint", THREADS) as threads:
+@dataclass(frozen=True)
+class Write:
+    """One save, as this rank carries it out. Each step ends on all ranks before the next begins on any."""
+
+    team: Team
+    threads: Threads
+    folder: Path
+    step: int
+    #: The same on all ranks, and different for every save.
+    save_id: str
+    parts: dict[str, Snapshot]
+
+    @property
+    def group(self) -> Path:
+        return _names.partial_path(self.folder, self.step)
+
+    async def on_each_rank(self, function: Callable[..., object], *args: Any) -> None:
+        await self.threads.run(self.team.own, self._explaining()(function), *args)
+
+    async def on_rank_0(self, function: Callable[..., object], *args: Any) -> None:
+        await self.on_each_rank(function if self.team.rank == 0 else lambda *_: None, *args)
+
+    async def fill_group(self, begin: Callable[["Write"], None], finish: Callable[["Write"], None]) -> None:
+        """Write every rank's chunks, between its `begin` and its `finish`."""
+        failure = None
         try:
-            await threads.run(_begin, group, parts)
-            await _write_chunks(threads, group, parts)
-            await threads.run(_finish, group, step, parts)
-            await threads.run(_names.publish, folder, step, keep)
+            with self._explaining():
+                await self.threads.run(begin, self)
+                await self._write_chunks()
+                await self.threads.run(finish, self)
         except Exception as error:
-            await threads.run(partial(shutil.rmtree, group, ignore_errors=True))
-            if isinstance(error, OSError):
-                raise _explained(error, folder, step) from error
-            raise
+            failure = error
+        await self.threads.run(self.team.gather, None, failure)
 
+    def finish_part(self, name: str) -> None:
+        _format.write_metadata(self.group / name, self.parts[name].document)
+        _format.sync_folder(self.group / name)
 
-def _begin(group: Path, parts: dict[str, Snapshot]) -> None:
-    _names.prepare(group.parent)
-    group.mkdir()
-    for name in parts:
-        (group / name).mkdir()
+    async def _write_chunks(self) -> None:
+        chunks = (
+            (_format.chunk_path(self.group / name, index), chunk)
+            for name, part in self.parts.items()
+            for index, chunk in part.chunks.items()
+        )
+        failures: list[Exception] = []
 
+        async def work() -> None:
+            # A failure cancels nothing: the other threads must be done before the group is cleared.
+            while not failures and (chunk := next(chunks, None)):
+                try:
+                    await self.threads.run(_format.write_chunk, *chunk)
+                except Exception as error:
+                    failures.append(error)
 
-async def _write_chunks(threads: Threads, group: Path, parts: dict[str, Snapshot]) -> None:
-    chunks = (
-        (_format.chunk_path(group / name, index), chunk)
-        for name, part in parts.items()
-        for index, chunk in enumerate(part.chunks)
-    )
-    failures: list[Exception] = []
+        async with trio.open_nursery() as nursery:
+            for _ in range(THREADS):
+                nursery.start_soon(work)
+        if failures:
+            raise failures[0]
 
-    async def work() -> None:
-        # A failure cancels nothing: the other threads must be done before the group is cleared.
-        while not failures and (chunk := next(chunks, None)):
-            try:
-                await threads.run(_format.write_chunk, *chunk)
-            except Exception as error:
-                failures.append(error)
-
-    async with trio.open_nursery() as nursery:
-        for _ in range(THREADS):
-            nursery.start_soon(work)
-    if failures:
-        raise failures[0]
-
-
-def _finish(group: Path, step: int, parts: dict[str, Snapshot]) -> None:
-    for name, part in parts.items():
-        _format.write_metadata(group / name, part.document)
-        _format.sync_folder(group / name)
-    _format.write_metadata(group, _format.group_document(step, ranks=1))
-    _format.sync_folder(group)
-
-
-def _explained(error: OSError, folder: Path, step: int) -> OSError:
-    remedy = _REMEDIES.get(error.errno or 0, "Check the folder and its disk")
-    return OSError(
-        error.errno,
-        f"saving the checkpoint of step {step} in {folder} failed: {error.strerror}. {remedy}. "
-        "Earlier checkpoints are intact.",
-    )
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            remedy = _REMEDIES.get(error.errno or 0, "Check the folder and its disk")
+            raise OSError(
+                error.errno,
+                f"saving the checkpoint of step {self.step} in {self.folder} failed: {error.strerror}. "
+                f"{remedy}. Earlier checkpoints are intact.",
+            ) from error
