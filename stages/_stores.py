@@ -82,7 +82,11 @@ def lease_caches(
             lease = _given(leaf, source, store, ranks)
             if store._settings.mode != "lazy":
                 preload(lease.cache, _wanted(reader, leaf))
-        elif not (isinstance(leaf, Reader) and leaf._on_storage) or workers.inline or (lease := _automatic(leaf, source, ranks, chunk_wise)) is None:
+        elif (
+            not (isinstance(leaf, Reader) and leaf._on_storage)
+            or workers.inline
+            or (lease := _automatic(leaf, source, ranks, chunk_wise)) is None
+        ):
             continue
         lease.cache.chunk_wise |= chunk_wise and source.chunks is not None
         leases[id(leaf)] = lease

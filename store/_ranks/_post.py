@@ -25,9 +25,10 @@ _log = logging.getLogger("headrace.ranks")
 
 Service = Callable[[Any], Awaitable[Any]]
 
-#: Each poll takes the GIL from the training thread, so the pause doubles while nothing happens.
+#: Each poll takes the GIL from the training thread, so the pause grows while nothing happens.
 _SHORTEST_PAUSE = 0.001
 _LONGEST_PAUSE = 0.016
+_GROWTH = 1.3
 #: How long an ending rank waits for the replies to what it had prefetched.
 _SECONDS_TO_DRAIN = 3.0
 
@@ -109,7 +110,8 @@ class Post:
             if sent:
                 self._sending = [request for request in self._sending if request]
             busy = arrived or sent or inbox.under_way or self._sending
-            pause = _SHORTEST_PAUSE if busy else min(2 * pause, _LONGEST_PAUSE)
+            longest = _LONGEST_PAUSE / 4 if self._questions else _LONGEST_PAUSE
+            pause = _SHORTEST_PAUSE if busy else min(_GROWTH * pause, longest)
             with trio.CancelScope() as self._nap:
                 await trio.sleep(0 if arrived or sent else pause)
             if self._nap.cancel_called:

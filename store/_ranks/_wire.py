@@ -66,7 +66,8 @@ class Inbox:
             self.under_way.append(Arrival(status.source, head, [message.Irecv(head)]))
         # A sender's bodies come in the order of its heads, so they must be asked for in that order.
         behind: set[int] = set()
-        whole, unfinished = [], []
+        whole: list[Arrival] = []
+        unfinished: list[Arrival] = []
         for arrival in self.under_way:
             if arrival.bodies is None:
                 if arrival.source not in behind and arrival.requests[0].Test():

@@ -108,7 +108,7 @@ def test_the_chunk_wise_order_is_one_order_and_reads_little_twice(jobs, ranks):
     order = [interleaved(shares) for shares in zip(*(x["order"] for x in found), strict=True)]
     assert order == jobs[1]["chunk_wise"][0]["order"]
     # Whole chunks, and not a sample at a time; ranks that drift apart may read a few again.
-    assert sum(x["asked"] for x in found) <= 2000 * min(ranks + 0.1, 3)
+    assert sum(x["asked"] for x in found) <= 600 * min(ranks + 0.1, 3)
 
 
 def test_an_empty_share_of_a_collated_batch_has_its_shapes(jobs):

@@ -12,7 +12,8 @@ from pathlib import Path
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
 
 PRELUDE = """
-import json, sys
+import faulthandler, json, sys
+faulthandler.dump_traceback_later(150)  # shows where a job that times out is stuck
 from pathlib import Path
 import numpy as np
 from headrace.store import DataStore, world
@@ -32,9 +33,12 @@ def launch(ranks, *arguments, cwd, hosts=1, timeout=200):
     with subprocess.Popen(command, cwd=cwd, env=environment, text=True, process_group=0, **pipes) as job:
         try:
             output, errors = job.communicate(timeout=timeout)
-        except BaseException:
+        except BaseException as error:
             with suppress(ProcessLookupError):
                 os.killpg(job.pid, signal.SIGKILL)
+            error.add_note(
+                f"the job's errors so far: {getattr(error, 'stderr', None)!r}".replace(r"\n", "\n")
+            )
             raise
     return subprocess.CompletedProcess(command, job.returncode, output, errors)
 

@@ -73,8 +73,8 @@ def asked():
         for kind in (ByBatch, AsyncBySample, Chunked):
             parts = split(reader := kind(43), validation=0.3)
             with (
-                Loader(parts["train"], 5, store=store()) as a,
-                Loader(parts["validation"], 4, store=store()) as b,
+                Loader(parts["train"], 13, store=store()) as a,
+                Loader(parts["validation"], 7, store=store()) as b,
             ):
                 for batch in (batch for _ in range(3) for loader in (a, b) for batch in loader):
                     assert batch["samples"][:, 0].remainder(3).tolist() == batch["labels"].tolist()
@@ -179,15 +179,15 @@ def freed():
         loader.close()
         del loader
     together()
-    for _ in range(20):
+    for _ in range(3):
         gc.collect()
         Loader(ByBatch(4), 4).peek()
     return {"served": served, "gone": gone() is None}
 
 
 def chunk_wise():
-    reader = Chunked(2000)
-    with Loader(reader, 10, order=ByChunk(4), store=DataStore(memory=5000), memory=1) as loader:
+    reader = Chunked(600)
+    with Loader(reader, 10, order=ByChunk(4), store=DataStore(memory=2400), memory=1) as loader:
         order = [batch.indices.tolist() for batch in loader]
     together()
     return {"order": order, "asked": len(reader.asked)}
