@@ -1,6 +1,7 @@
 """What people run: the `headrace` command, example scripts and benchmarks.
 
 - `_main`: the command line, and how mistakes are reported
+- `_ranks`: the command under `mpiexec`
 - `_train`: the options of `headrace train`. Each subcommand has such a file, which loads no torch.
 - `_training`: the work of `headrace train`
 - `examples`: short scripts to copy

@@ -1,11 +1,11 @@
 """The `headrace` command."""
 
 import argparse
-import sys
 import traceback
 from collections.abc import Sequence
 
 from . import _train
+from ._ranks import fail_together, heard_once
 from ._terminal import printable
 
 _SUBCOMMANDS = (_train,)
@@ -17,17 +17,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for subcommand in _SUBCOMMANDS:
         subcommand.add_to(subparsers.add_parser)
-    options = parser.parse_args(arguments)
+    with heard_once():
+        options = parser.parse_args(arguments)
     try:
         options.run(options)
     except KeyboardInterrupt:
-        print("headrace: interrupted", file=sys.stderr)
-        return 130
+        return fail_together("headrace: interrupted", 130)
     except Exception as error:
         if not _is_mistake(error):
             raise
-        print(f"headrace: {printable(_message(error))}", file=sys.stderr)
-        return 1
+        return fail_together(f"headrace: {printable(_message(error))}", 1)
     return 0
 
 

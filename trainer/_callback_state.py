@@ -10,6 +10,15 @@ def overrides(callback: Callback, method: str) -> bool:
     return getattr(type(callback), method) is not getattr(Callback, method)
 
 
+def hooks_in_use(callbacks: Sequence[Callback]) -> list[str]:
+    """The hooks that any callback defines, in its class or on itself."""
+    return [
+        hook
+        for hook in vars(Callback)
+        if hook.startswith("on_") and any(overrides(each, hook) or hook in vars(each) for each in callbacks)
+    ]
+
+
 def stateful_callbacks(callbacks: Sequence[Callback]) -> dict[str, Callback]:
     """Callbacks without state are left out, so that they may come and go between launches."""
     named = {}

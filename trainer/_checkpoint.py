@@ -1,5 +1,9 @@
 """When to save."""
 
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
 from ._callback import Callback
 from ._checks import check_count, check_seconds
 
@@ -14,6 +18,8 @@ class Checkpoint(Callback):
         epochs: Save at each multiple of this many epochs.
         seconds: Save at the first step that ends this long after the last save.
         keep: How many of the newest checkpoints stay on disk.
+        distributed: A folder on each host's own disk. Each rank saves to its own subfolder there instead of
+            the run folder, and only the same number of ranks on the same hosts can resume.
     """
 
     def __init__(
@@ -23,6 +29,7 @@ class Checkpoint(Callback):
         epochs: int | None = None,
         seconds: float | None = None,
         keep: int = 3,
+        distributed: str | os.PathLike[str] | None = None,
     ) -> None:
         for name, count in (("steps", steps), ("epochs", epochs)):
             if count is not None:
@@ -30,6 +37,11 @@ class Checkpoint(Callback):
         if seconds is not None:
             check_seconds(seconds)
         check_count("keep", keep, least=1)
+        if not isinstance(distributed, str | os.PathLike | None):
+            raise TypeError(
+                f"distributed={distributed!r} is not a folder. Pass a path on each host's own disk."
+            )
+        self._distributed = None if distributed is None else Path(distributed).expanduser().resolve()
         self._steps = steps
         self._epochs = 1 if steps is None and epochs is None and seconds is None else epochs
         self._seconds = seconds
@@ -41,3 +53,13 @@ class Checkpoint(Callback):
 
     def _due_after_epoch(self, epoch: int) -> bool:
         return self._epochs is not None and epoch % self._epochs == 0
+
+
+def distributed_folder(schedules: Sequence[Checkpoint]) -> Path | None:
+    first, *others = dict.fromkeys(schedule._distributed for schedule in schedules)
+    if others:
+        raise ValueError(
+            f"One Checkpoint has distributed={first} and another {others[0]}, but a run keeps its "
+            "checkpoints in one place. Give all the same."
+        )
+    return first

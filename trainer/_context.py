@@ -30,13 +30,17 @@ class Context:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The means over this epoch or evaluation so far, and `samples`. Reading waits for the device."""
+        """The means over this epoch or evaluation so far, over all ranks, and `samples`.
+
+        Reading waits for the device, and for the other ranks to finish the batch. One rank may read alone.
+        """
         return self._metrics.means()
 
     def stop(self) -> None:
         """End this call of `train` after the current optimizer step, or of `evaluate` after this batch.
 
-        Called during validation, it lets the validation finish and then ends training.
+        Called during validation, it lets the validation finish and then ends training. Called on one
+        rank, it stops all.
         """
         self._stopping = True
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ._context import Context
 from ._model import Model
+from ._replicas import Buffers
 
 
 class Phase(StrEnum):
@@ -23,6 +24,7 @@ class Course:
     def __init__(self, model: Model) -> None:
         self.context = Context(model, "train")
         self.phase = Phase.BEGIN
+        self.buffers = Buffers(model.module)
         #: The training loader's state after the last optimizer step. Models may share the loader.
         self.position: dict[str, Any] | None = None
         #: Whether `train` has seen this model, which then holds all its state and not just its weights.

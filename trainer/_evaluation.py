@@ -9,43 +9,64 @@ import torch
 
 from ._callback_state import overrides, stateful_callbacks
 from ._context import Context
-from ._metrics import Metrics
-from ._random_state import preserved_random_state, seed_torch
+from ._random_state import derived_seed, preserved_random_state, seed_torch
+from ._replicas import Buffers
 from ._setup import Setup, restart
 from ._signals import Signals
+from ._team import Poll
+
+#: The hooks that run before an evaluation's last batch is done.
+_EARLY_HOOKS = ("on_evaluate_begin", "on_batch_begin", "on_batch_end")
 
 
-def evaluate(setup: Setup, context: Context, batches: int | None) -> dict[str, float]:
-    with _evaluating(setup, context):
+def evaluate(setup: Setup, context: Context, buffers: Buffers, batches: int | None) -> dict[str, float]:
+    # Ranks wait for each other after each batch only if a callback may have called `stop`.
+    may_stop = not setup.team.several or setup.has_hook(*_EARLY_HOOKS)
+    with _on_leaders_buffers(setup, buffers), _evaluating(setup, context):
         with closing(_batches(setup, context, batches)) as steps:
             for done in steps:
-                if done == batches or context._stopping:
+                if done == batches or (may_stop and setup.team.vote([context._stopping], "evaluating")[0]):
                     break
         return _finish(setup, context)
 
 
-def validate(setup: Setup, context: Context, signals: Signals) -> dict[str, float] | None:
+def validate(setup: Setup, context: Context, buffers: Buffers, signals: Signals) -> dict[str, float] | None:
     """Evaluate in full; or, on a signal, return None with everything as if it had not begun."""
-    undo = _undo_callbacks(setup, context.model.module)
-    with _evaluating(setup, context):
-        with closing(_batches(setup, context, None)) as steps:
-            for _ in steps:
-                if signals.received:
-                    undo()
-                    return None
-        return _finish(setup, context)
+    with _on_leaders_buffers(setup, buffers):
+        undo = _undo_callbacks(setup, context.model.module)
+        signalled = Poll(setup.team, "validating")
+        with _evaluating(setup, context):
+            with closing(_batches(setup, context, None)) as steps:
+                for _ in steps:
+                    if signalled.cast(signals.received is not None):
+                        break
+            if signalled.result():
+                undo()
+                return None
+            return _finish(setup, context)
+
+
+@contextmanager
+def _on_leaders_buffers(setup: Setup, buffers: Buffers) -> Iterator[None]:
+    were_own = buffers.are_own
+    buffers.take_leaders(setup.team)
+    try:
+        yield
+    finally:
+        if were_own:
+            buffers.take_own()
 
 
 @contextmanager
 def _evaluating(setup: Setup, context: Context) -> Iterator[None]:
     module = context.model.module
     flags = [(part, part.training) for part in module.modules()]
-    context._metrics, context._stopping = Metrics(), False
+    context._metrics, context._stopping = setup.new_metrics(), False
     try:
         module.eval()
         with torch.no_grad(), preserved_random_state(setup.device):
             # A step that draws random numbers gets the same ones each time, whatever ran before.
-            seed_torch(setup.seed, setup.device)
+            seed_torch(derived_seed(setup.seed, setup.team.ranks.rank), setup.device)
             setup.call("on_evaluate_begin", context)
             yield
     finally:
@@ -70,24 +91,26 @@ def _batches(setup: Setup, context: Context, limit: int | None) -> Generator[int
     ):
         for done, delivery in enumerate(deliveries, 1):
             setup.forward(context, delivery)
+            context._metrics.end_batch()
             setup.call("on_batch_end", context)
             report(done)
             yield done
 
 
 def _finish(setup: Setup, context: Context) -> dict[str, float]:
+    context._metrics.complete()
     setup.reporter.finished(context)
+    setup.reporter.collect_stages()
     setup.call("on_evaluate_end", context)
     return context.metrics
 
 
 def _undo_callbacks(setup: Setup, module: torch.nn.Module) -> Callable[[], None]:
     """A function that takes back what callbacks did in an unfinished validation, which a resume repeats."""
-    hooks = ("on_evaluate_begin", "on_batch_begin", "on_batch_end")
     states = [
         (callback, _copy_to_host(callback.state_dict()))
         for callback in stateful_callbacks(setup.callbacks).values()
-        if any(overrides(callback, hook) for hook in hooks)
+        if any(overrides(callback, hook) for hook in _EARLY_HOOKS)
     ]
     # Such a callback may swap in other weights, a moving average for one, until on_evaluate_end.
     may_swap = any(overrides(callback, "on_evaluate_begin") for callback in setup.callbacks)

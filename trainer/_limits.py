@@ -17,6 +17,11 @@ class Limits:
                 check_count(name, count, least=0)
         if seconds is not None:
             check_seconds(seconds)
+        self.given = {
+            "epochs": epochs,
+            "batches": batches,
+            "whether seconds are limited": seconds is not None,
+        }
         self._epochs = math.inf if epochs is None else epochs
         self._steps = math.inf if batches is None else batches
         self._deadline = math.inf if seconds is None else time.monotonic() + seconds

@@ -21,19 +21,23 @@ class Metrics:
     def __init__(self) -> None:
         self._samples = 0
         self._sums: dict[str, tuple[float, float]] = {}
-        self._unread: dict[str, list[tuple[torch.Tensor, int, Number]]] = {}
+        self._unread: dict[str, list[Term]] = {}
         self._unread_batches = self._unread_samples = 0
 
     def add(self, terms: Mapping[str, Term], samples: int) -> None:
         self._samples += samples
-        for name, (values, repeats, weight) in terms.items():
-            # A copy, since the values may be a parameter or a buffer, which is about to change.
-            kept = (values.detach() if values.requires_grad else values).clone()
-            self._unread.setdefault(name, []).append((kept, repeats, weight))
+        for name, term in terms.items():
+            self._unread.setdefault(name, []).append(detached(term))
         self._unread_batches += 1
         self._unread_samples += samples
         if self._unread_batches >= _BATCHES_PER_READ or self._unread_samples >= _SAMPLES_PER_READ:
             self._read()
+
+    def end_batch(self) -> None:
+        """On several ranks, all call this after each batch."""
+
+    def complete(self) -> None:
+        """On several ranks, all call this to bring the sums up to the last batch."""
 
     def means(self) -> dict[str, float]:
         """`samples`, and each value's mean. A value whose weights sum to zero has the mean NaN."""
@@ -53,18 +57,32 @@ class Metrics:
         unread, self._unread = self._unread, {}
         self._unread_batches = self._unread_samples = 0
         for name, terms in unread.items():
-            summed_total, summed_weight = self._sums.get(name, (0.0, 0.0))
-            values, repeats, weights = zip(*terms, strict=True)
-            for total, times, weight in zip(_sums(values), repeats, _sums(weights), strict=True):
-                if not weight >= 0:
-                    raise ValueError(
-                        f"step returned {name!r} as a Mean of weight {weight}, which has no meaning. "
-                        "A weight counts something: make it zero or more."
-                    )
-                if weight:
-                    summed_total += total * times
-                    summed_weight += weight
-            self._sums[name] = (summed_total, summed_weight)
+            self._count(name, totals_and_weights(name, terms))
+
+    def _count(self, name: str, batches: Iterable[tuple[float, float]]) -> None:
+        summed_total, summed_weight = self._sums.get(name, (0.0, 0.0))
+        for total, weight in batches:
+            summed_total += total
+            summed_weight += weight
+        self._sums[name] = (summed_total, summed_weight)
+
+
+def detached(term: Term) -> Term:
+    """A copy, since the values may be a parameter or a buffer, which is about to change."""
+    values, repeats, weight = term
+    return Term((values.detach() if values.requires_grad else values).clone(), repeats, weight)
+
+
+def totals_and_weights(name: str, terms: Iterable[Term]) -> Iterator[tuple[float, float]]:
+    """Each batch's total and weight. A batch of zero weight has the total zero."""
+    values, repeats, weights = zip(*terms, strict=True)
+    for total, times, weight in zip(_sums(values), repeats, _sums(weights), strict=True):
+        if not weight >= 0:
+            raise ValueError(
+                f"step returned {name!r} as a Mean of weight {weight}, which has no meaning. "
+                "A weight counts something: make it zero or more."
+            )
+        yield total * times if weight else 0.0, weight
 
 
 def _sums(numbers: Iterable[Number]) -> Iterator[float]:

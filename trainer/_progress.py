@@ -45,7 +45,8 @@ class Progress:
 def show(title: str, context: Context) -> None:
     """Print a line of the context's metrics, above any bar."""
     metrics = context.metrics
-    tqdm.write(f"{title}: {_values(metrics)} ({metrics['samples']:,} samples)", file=sys.stderr)
+    values = f": {_values(metrics)} ({metrics['samples']:,} samples)" if metrics["samples"] else ""
+    tqdm.write(title + values, file=sys.stderr)
 
 
 def _values(metrics: dict[str, float]) -> str:

@@ -28,6 +28,13 @@ def restore_random_state(state: Mapping[str, Any], device: torch.device) -> None
     random.setstate((python["version"], tuple(python["words"].tolist()), python["spare_normal"]))
 
 
+def derived_seed(seed: int, *place: int) -> int:
+    """A seed for each place, such as a rank. The place of all zeros has `seed` itself."""
+    if not any(place):
+        return seed
+    return int(np.random.SeedSequence(seed, spawn_key=place).generate_state(1, np.uint64)[0])
+
+
 def seed_torch(seed: int, device: torch.device) -> None:
     """Seed the generators that `capture_random_state` covers, and not those of other devices."""
     torch.default_generator.manual_seed(seed)

@@ -13,6 +13,7 @@ from ._context import Context
 from ._course import Course
 from ._logs import JsonLines, MetricsLog, encode
 from ._progress import Progress, show
+from ._team import Team
 
 logger = logging.getLogger("headrace.trainer")
 
@@ -22,10 +23,11 @@ _SECONDS_PER_STAGE_REPORT = 10.0
 class StageWatch:
     """Reports a loader's statistics, one interval at a time, and the rest on closing."""
 
-    def __init__(self, loader: Loader, context: Context, file: JsonLines | None) -> None:
+    def __init__(self, loader: Loader, context: Context, team: Team, record: Callable[[bytes], None]) -> None:
         self._loader = loader
         self._context = context
-        self._file = file
+        self._team = team
+        self._record = record
         self._earlier = loader.statistics()
         self._next_report = time.monotonic() + _SECONDS_PER_STAGE_REPORT
         self._unreported = False
@@ -44,33 +46,66 @@ class StageWatch:
         latest, context = self._loader.statistics(), self._context
         interval = latest.since(self._earlier)
         self._earlier, self._unreported = latest, False
-        logger.info("Stages of %s, up to step %d:\n%s", context.mode, context.step, interval)
-        if self._file is not None:
-            place = {"mode": context.mode, "model": context.model.name, "step": context.step}
-            self._file.append(encode({"time": time.time(), "rank": 0, **place, **interval.as_dict()}))
+        if self._team.leads:
+            logger.info("Stages of %s, up to step %d:\n%s", context.mode, context.step, interval)
+        place = {"mode": context.mode, "model": context.model.name, "step": context.step}
+        self._record(
+            encode({"time": time.time(), "rank": self._team.ranks.rank, **place, **interval.as_dict()})
+        )
 
 
 class Reporter:
-    def __init__(self, folder: Path | None, *, progress: bool) -> None:
-        self._metrics = None if folder is None else MetricsLog(folder / "metrics.jsonl")
+    """Only rank 0 prints and writes: appends from several hosts garble a file on a network file system."""
+
+    def __init__(self, folder: Path | None, team: Team, *, progress: bool) -> None:
+        self._team = team
+        self._metrics = MetricsLog(folder / "metrics.jsonl") if folder and team.leads else None
         self._stages = None if folder is None else JsonLines(folder / "stages.jsonl")
-        self._progress = progress
+        self._stage_lines: list[bytes] = []
+        self._progress = progress and team.leads
 
     def announce(self, loader: Loader, device: torch.device) -> None:
+        if not self._team.leads:
+            return
+        ranks = self._team.ranks.size
+        least, more = divmod(loader.batch_size, ranks)
         logger.info(
-            "Global batch size %d, local batch size %d, %d batches per epoch, on %s.",
+            "Global batch size %d, local batch size %s, %d batches per epoch, on %s.",
             loader.batch_size,
-            loader.batch_size,
+            f"{least} or {least + 1}" if more else least,
             len(loader),
-            device,
+            f"{ranks} ranks ({device.type})" if ranks > 1 else device,
         )
 
     def rewind(self, course: Course) -> None:
-        if self._metrics is not None:
-            self._metrics.rewind(course)
+        def rewind_file() -> None:
+            if self._metrics is not None:
+                self._metrics.rewind(course)
+
+        self._team.by_leader("matching the log to the checkpoint", rewind_file)
 
     def watch(self, loader: Loader, context: Context) -> StageWatch:
-        return StageWatch(loader, context, self._stages)
+        return StageWatch(loader, context, self._team, self._record_stages)
+
+    @property
+    def wants_stages(self) -> bool:
+        """Whether it is time for `collect_stages`, by rank 0's clock."""
+        return self._team.leads and bool(self._stage_lines)
+
+    def collect_stages(self) -> None:
+        """Write every rank's lines about its stages. All ranks call this together."""
+        if self._stages is None:
+            return
+        own, self._stage_lines = b"".join(self._stage_lines), []
+        lines = b"".join(self._team.meet("reporting on the stages", own))
+        if lines and self._team.leads:
+            self._stages.append(lines)
+
+    def _record_stages(self, line: bytes) -> None:
+        if self._stages is not None:
+            self._stage_lines.append(line)
+            if not self._team.several:
+                self.collect_stages()
 
     @contextmanager
     def following(

@@ -13,7 +13,7 @@ from ..stages._loader import Loader
 from ..store._checkpoints import CheckpointFolder
 from ._callback import Callback
 from ._callback_state import stateful_callbacks
-from ._checkpoint import Checkpoint
+from ._checkpoint import Checkpoint, distributed_folder
 from ._context import Context
 from ._course import Course
 from ._lock import locked
@@ -27,7 +27,8 @@ from ._model_state import (
     setting_differences,
     weight_differences,
 )
-from ._random_state import capture_random_state, restore_random_state, seed_torch
+from ._random_state import capture_random_state, derived_seed, restore_random_state, seed_torch
+from ._team import Team
 
 logger = logging.getLogger("headrace.trainer")
 
@@ -42,19 +43,23 @@ class Run:
         folder: Path | None,
         callbacks: Sequence[Callback],
         device: torch.device,
+        team: Team,
         *,
         seed: int,
         accumulate: int,
     ) -> None:
         self.folder = folder
         self._device = device
+        self._team = team
         self._settings = {"seed": seed, "accumulate": accumulate}
         self._callbacks = stateful_callbacks(callbacks)
         self._schedules = [each for each in callbacks if isinstance(each, Checkpoint)] or [Checkpoint()]
+        self._distributed = distributed_folder(self._schedules)
         self._courses: dict[tuple[str, torch.nn.Module], Course] = {}
         self._checkpoints: CheckpointFolder | None = None
         self._held = False
-        self._newest_seen: Path | None = None
+        #: The newest checkpoint when the lock was last held; None if a save was left under way.
+        self._newest_seen: list[Path] | None = None
         self._saved_at = 0.0
         self._train_calls = 0
         # What the checkpoint that was found holds, for as long as nothing newer is in memory.
@@ -64,6 +69,19 @@ class Run:
         self._saved_callbacks: dict[str, Any] = {}
         self._saved_random_state: dict[str, Any] | None = None
         self._saved_train_calls = 0
+        self._saved_step = 0
+        #: This rank's own buffers of each model.
+        self._saved_buffers: dict[str, dict[str, torch.Tensor]] = {}
+
+    def describe(self) -> dict[str, Any]:
+        """What the ranks must have in common."""
+        return {
+            "run_dir": self.folder and str(self.folder),
+            **self._settings,
+            "the list of callbacks with state": list(self._callbacks),
+            "Checkpoint's (steps, epochs, keep)": [(x._steps, x._epochs, x._keep) for x in self._schedules],
+            "whether checkpoints are distributed": self._distributed is not None,
+        }
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -71,17 +89,24 @@ class Run:
         if self.folder is None or self._held:
             yield
             return
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with locked(self.folder), ExitStack() as stack:
-            checkpoints = self._open(self.folder)
-            self._held, self._saved_at = True, time.monotonic()
-            stack.callback(self._release, self.folder)
-            stack.callback(checkpoints.wait)
-            yield
+        folder = self.folder
+        with ExitStack() as stack:
+            self._team.by_leader("locking the run folder", lambda: self._lock(folder, stack))
+            checkpoints = self._open(folder)
+            self._held, self._saved_at, self._newest_seen = True, time.monotonic(), None
+            stack.callback(setattr, self, "_held", False)
+            if self._team.several:
+                # Not after an error: the other ranks may never finish the save, and the job must end.
+                yield
+                self._finish_saving(checkpoints)
+            else:
+                stack.callback(self._finish_saving, checkpoints)
+                yield
 
     def course_to_evaluate(self, model: Model) -> Course:
         """The model's course. The first time, its weights come from the checkpoint, if there is one."""
-        if self._source is not None and not self._knows(model) and model.name not in self._saved_models:
+        unsaved = not self._knows(model) and model.name not in self._saved_models
+        if self._source is not None and unsaved and self._team.leads:
             logger.warning("%s has no model named %r, so it keeps its weights.", self._source, model.name)
         return self._course(model)
 
@@ -102,16 +127,20 @@ class Run:
         state is put back in each call up to the one that saved it.
         """
         self._train_calls += 1
-        if self._saved_random_state is not None and self._train_calls <= self._saved_train_calls:
-            restore_random_state(self._saved_random_state, self._device)
+        seed, rank = self._settings["seed"], self._team.ranks.rank
+        if self._train_calls <= self._saved_train_calls:
+            if self._saved_random_state is not None:
+                restore_random_state(self._saved_random_state, self._device)
+            else:  # the checkpoint is of another number of ranks
+                seed_torch(derived_seed(seed, rank, self._saved_step), self._device)
             return True
         if self._train_calls == 1:
-            seed_torch(self._settings["seed"], self._device)
+            seed_torch(derived_seed(seed, rank), self._device)
         return False
 
     def begin_training(self, model: Model) -> None:
         """Note that memory is about to move on from the checkpoint."""
-        self._saved_random_state = None
+        self._saved_random_state, self._saved_train_calls = None, 0
         model._holds = None
 
     def due_after_step(self, context: Context) -> bool:
@@ -128,11 +157,13 @@ class Run:
         if self._checkpoints is None:
             return
         # Models that this launch has not trained yet are carried over as they were found.
-        models = self._saved_models | {
-            course.model.name: capture_model(course.model, course.state_dict())
-            for course in self._courses.values()
-            if course.in_training
-        }
+        models, buffers = dict(self._saved_models), dict(self._saved_buffers)
+        for course in self._courses.values():
+            if course.in_training:
+                course.context._metrics.complete()
+                models[course.model.name] = capture_model(course.model, course.state_dict())
+                if not self._team.leads:
+                    buffers[course.model.name] = course.buffers.state_dict()
         self._checkpoints.save(
             sum(model.leading["course"]["step"] for model in models.values()),
             replicated={"models": {name: model.replicated for name, model in models.items()}},
@@ -142,7 +173,7 @@ class Run:
                 "settings": self._settings,
                 "train_calls": self._train_calls,
             },
-            local={"random": capture_random_state(self._device)},
+            local={"random": capture_random_state(self._device), **({"buffers": buffers} if buffers else {})},
         )
         self._saved_at = time.monotonic()
 
@@ -152,23 +183,33 @@ class Run:
         self.save()
         self._note_held_weights(course)
 
+    def _lock(self, folder: Path, stack: ExitStack) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(locked(folder))
+        if self._checkpoints is None or self._newest_seen is None:
+            return
+        if (newest := _newest(self._checkpoints)) and newest != self._newest_seen:
+            raise RuntimeError(
+                f"Another trainer has saved {newest[0]} since this one last ran, and going on would "
+                "overwrite its work. Make a new Trainer, which resumes from there."
+            )
+
     def _open(self, folder: Path) -> CheckpointFolder:
         if self._checkpoints is None:
+            ranks, local = self._team.ranks, self._distributed
             checkpoints = CheckpointFolder(
-                folder / "checkpoints", keep=max(schedule._keep for schedule in self._schedules)
+                folder / "checkpoints" if local is None else local / f"rank-{ranks.rank}",
+                keep=max(schedule._keep for schedule in self._schedules),
+                ranks=ranks,
+                distributed=local is not None,
             )
             self._load(checkpoints)
             self._checkpoints = checkpoints
-        elif _newest_checkpoint(folder) not in (self._newest_seen, None):
-            raise RuntimeError(
-                f"Another trainer has saved {_newest_checkpoint(folder)} since this one last ran, and going "
-                "on would overwrite its work. Make a new Trainer, which resumes from there."
-            )
         return self._checkpoints
 
-    def _release(self, folder: Path) -> None:
-        self._held = False
-        self._newest_seen = _newest_checkpoint(folder)
+    def _finish_saving(self, checkpoints: CheckpointFolder) -> None:
+        checkpoints.wait()
+        self._newest_seen = _newest(checkpoints) if self._team.leads else None
 
     def _load(self, checkpoints: CheckpointFolder) -> None:
         found = checkpoints.load_newest()
@@ -182,6 +223,8 @@ class Run:
         self._saved_settings = found.leading["settings"]
         self._saved_train_calls = found.leading["train_calls"]
         self._saved_random_state = None if found.local is None else found.local["random"]
+        self._saved_buffers = {} if found.local is None else found.local.get("buffers", {})
+        self._saved_step = sum(each.leading["course"]["step"] for each in self._saved_models.values())
         self._saved_callbacks = dict.fromkeys(found.leading["callbacks"])
         for name in self._callbacks.keys() & self._saved_callbacks.keys():
             self._callbacks[name].load_state_dict(found.leading["callbacks"][name])
@@ -205,10 +248,12 @@ class Run:
         if saved := self._saved_models.get(model.name):
             self._refuse_if_different(list(weight_differences(model, saved)))
             course.load_state_dict(saved.leading["course"])
+            course.buffers.load_state_dict(self._saved_buffers.get(model.name, {}), saved.leading["buffers"])
             if model._holds != (self.folder, course.context.step):
                 restore_weights(model, saved)
                 self._note_held_weights(course)
-            logger.info("Restored %r at step %d from %s.", model.name, course.context.step, self._source)
+            if self._team.leads:
+                logger.info("Restored %r at step %d from %s.", model.name, course.context.step, self._source)
         return course
 
     def _note_held_weights(self, course: Course) -> None:
@@ -248,5 +293,6 @@ def _loader_differences(loader: Loader, position: dict[str, Any] | None) -> Iter
         yield f"the training loader differs ({str(error).rstrip('.')})"
 
 
-def _newest_checkpoint(folder: Path) -> Path | None:
-    return max(folder.glob("checkpoints/*.zarr"), default=None)
+def _newest(checkpoints: CheckpointFolder) -> list[Path]:
+    """The newest checkpoint, if there is one."""
+    return sorted(checkpoints.path.glob("*.zarr"))[-1:]

@@ -9,10 +9,17 @@ import torch
 from ..stages._batch import Delivery
 from ..stages._loader import Loader
 from ._callback import Callback
+from ._callback_state import hooks_in_use
 from ._context import Context
+from ._metrics import Metrics
 from ._reporter import Reporter
 from ._run import Run
+from ._shared_metrics import SharedMetrics
+from ._team import Team
 from ._values import Term, as_terms
+
+#: How many batches' metrics are summed over the ranks at once when no callback can read them in between.
+_BATCHES_PER_SUM = 16
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class Setup:
     accumulate: int
     run: Run
     reporter: Reporter
+    team: Team
     #: The loaders that are in the middle of a pass.
     in_use: set[Loader] = field(default_factory=set)
 
@@ -36,6 +44,15 @@ class Setup:
         finally:
             self.in_use.discard(loader)
 
+    def has_hook(self, *hooks: str) -> bool:
+        return not set(hooks).isdisjoint(hooks_in_use(self.callbacks))
+
+    def new_metrics(self) -> Metrics:
+        if not self.team.several:
+            return Metrics()
+        watched = self.has_hook("on_batch_begin", "on_backward_end", "on_batch_end")
+        return SharedMetrics(self.team, batches_per_sum=1 if watched else _BATCHES_PER_SUM)
+
     def call(self, hook: str, context: Context) -> None:
         for callback in self.callbacks:
             getattr(callback, hook)(context)
@@ -45,6 +62,7 @@ class Setup:
         context.batch = delivery.batch
         self.call("on_batch_begin", context)
         if delivery.size == 0:
+            context._metrics.add({}, 0)
             return None
         terms = as_terms(context.model.step(context.model.module, context.batch), delivery.size)
         context._metrics.add(terms, delivery.size)

@@ -7,6 +7,8 @@ import sys
 import threading
 from typing import Any, Self
 
+from ._team import Team
+
 logger = logging.getLogger("headrace.trainer")
 
 #: EX_TEMPFAIL of sysexits.h: the job is unfinished and may be queued again.
@@ -33,11 +35,14 @@ class Signals:
             # None stands for a handler that was not installed from Python, and cannot be put back.
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def exit_if_received(self, outcome: str) -> None:
-        if self.received is None:
+    def exit_if_received(self, team: Team, outcome: str) -> None:
+        """Exit on all ranks, with one message and one status, if any has had a signal."""
+        received = next(filter(None, team.meet("ending training", self.received)), None)
+        if received is None:
             return
-        logger.warning("Stopped by %s %s", self.received.name, outcome)
-        if self.received != signal.SIGINT:
+        if team.leads:
+            logger.warning("Stopped by %s %s", received.name, outcome)
+        if received != signal.SIGINT:
             raise SystemExit(_REQUEUE_STATUS)
         raise KeyboardInterrupt if _interactive() else SystemExit(_INTERRUPT_STATUS)
 

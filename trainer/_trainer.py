@@ -1,24 +1,29 @@
 """The entry points, and the checks on what they are given."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..stages._loader import Loader
+from ..store import Ranks, world
 from ._callback import Callback
-from ._callback_state import check_callbacks
+from ._callback_state import check_callbacks, hooks_in_use
 from ._checkpoint import Checkpoint
 from ._checks import check_count
 from ._evaluation import evaluate
 from ._limits import Limits
 from ._model import Model
+from ._replicas import copy_optimizer_state, copy_parameters, describe_model
 from ._reporter import Reporter
 from ._run import Run
 from ._setup import Setup
 from ._signals import Signals
+from ._team import Team
 from ._training import Training
 
 _MODES = ("train", "validation", "test", "tournament", "predict")
@@ -26,6 +31,8 @@ _MODES = ("train", "validation", "test", "tournament", "predict")
 
 class Trainer:
     """Trains and evaluates models on loaders.
+
+    Its ranks are those of its loaders. Each of them makes the same calls of `train` and `evaluate`.
 
     Args:
         loaders: A `Loader` for each mode in use: `train`, `validation`, `test`, `tournament` or `predict`.
@@ -58,11 +65,12 @@ class Trainer:
                 "A Checkpoint was given but no run_dir, so nothing could be saved. Pass run_dir."
             )
         folder = None if run_dir is None else Path(run_dir).expanduser().resolve()
-        chosen = _choose_device(device)
+        team = Team(_common_ranks(loaders))
+        chosen = team.ranks._own_device(_choose_device(device))
         seed, accumulate = int(seed), int(accumulate)
-        run = Run(folder, callbacks, chosen, seed=seed, accumulate=accumulate)
-        reporter = Reporter(folder, progress=progress)
-        self._setup = Setup(dict(loaders), callbacks, chosen, seed, accumulate, run, reporter)
+        run = Run(folder, callbacks, chosen, team, seed=seed, accumulate=accumulate)
+        reporter = Reporter(folder, team, progress=progress)
+        self._setup = Setup(dict(loaders), callbacks, chosen, seed, accumulate, run, reporter, team)
 
     def train(
         self,
@@ -87,14 +95,15 @@ class Trainer:
                 "train was given no limit, so it would never end. Pass epochs, batches or seconds."
             )
         setup.reporter.announce(loader, setup.device)
-        with Signals() as signals, setup.run.held():
+        with Signals() as signals, self._prepared("starting to train", "train", limits.given):
             course = setup.run.course_to_train(model, loader)
+            self._equalise(model, training=True)
             Training(setup, course, optimizer, limits, signals).run()
         if setup.run.folder is None:
             outcome = "Nothing was saved, since the trainer has no run_dir."
         else:
             outcome = f"The run is saved in {setup.run.folder}; start it again to go on."
-        signals.exit_if_received(f"at step {course.context.step}. {outcome}")
+        signals.exit_if_received(setup.team, f"at step {course.context.step}. {outcome}")
 
     def evaluate(self, model: Model, mode: str = "test", *, batches: int | None = None) -> dict[str, float]:
         """The exact mean of each value over the mode's loader, or its first `batches`, and `samples`.
@@ -111,9 +120,36 @@ class Trainer:
                 f"The {mode!r} loader is in the middle of a pass, and evaluating on it now would lose its "
                 "place. Evaluate from on_epoch_end, or give this mode a Loader of its own."
             )
-        with setup.run.held():
+        with self._prepared("starting to evaluate", mode, {"batches": batches}):
             course = setup.run.course_to_evaluate(model)
-            return evaluate(setup, course.evaluation_context(mode, model), batches)
+            self._equalise(model, training=False)
+            return evaluate(setup, course.evaluation_context(mode, model), course.buffers, batches)
+
+    @contextmanager
+    def _prepared(self, doing: str, mode: str, limits: dict[str, Any]) -> Iterator[None]:
+        """Check that the ranks have been given the same, and hold the run folder and this rank's GPU."""
+        setup = self._setup
+        if setup.team.several:
+            facts = {
+                "the mode": mode,
+                "the batches per mode": {key: len(loader) for key, loader in setup.loaders.items()},
+                "the kind of device": setup.device.type,
+                "the list of callbacks' hooks": hooks_in_use(setup.callbacks),
+            }
+            setup.team.agree(doing, facts | limits | setup.run.describe())
+        with (
+            torch.cuda.device(setup.device) if setup.device.type == "cuda" else nullcontext(),
+            setup.run.held(),
+        ):
+            yield
+
+    def _equalise(self, model: Model, *, training: bool) -> None:
+        team = self._setup.team
+        if team.several:
+            team.agree("comparing their models", describe_model(model, training=training))
+            copy_parameters(team, model, training=training)
+            if training and model.optimizer is not None:
+                copy_optimizer_state(team, model.optimizer)
 
     def _loader(self, mode: str) -> Loader:
         loaders = self._setup.loaders
@@ -155,6 +191,17 @@ def _check_loaders(loaders: Mapping[str, Loader]) -> None:
                 f"The {mode!r} loader is a {type(loader).__name__}, whose place cannot be saved. "
                 "Pass headrace.stages.Loader(dataset, batch_size)."
             )
+
+
+def _common_ranks(loaders: Mapping[str, Loader]) -> Ranks:
+    groups = {loader._ranks: mode for mode, loader in loaders.items()}
+    if len(groups) > 1:
+        one, other, *_ = groups.values()
+        raise ValueError(
+            f"The {one!r} and {other!r} loaders are shared by different ranks, but a trainer has one group "
+            "of ranks. Give all its loaders the same ranks=, and make another Trainer for the rest."
+        )
+    return next(iter(groups)) if groups else world()
 
 
 def _choose_device(device: str | torch.device) -> torch.device:

@@ -1,6 +1,7 @@
 """The training loop: stochastic gradient descent on one model."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import closing, nullcontext
 
 import torch
@@ -9,8 +10,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ..stages._batch import Delivery
 from ._course import Course, Phase
 from ._evaluation import validate
+from ._gradients import GradientSums
 from ._limits import Limits
-from ._metrics import Metrics
 from ._objective import Window
 from ._random_state import preserved_random_state
 from ._reporter import StageWatch
@@ -21,7 +22,10 @@ logger = logging.getLogger("headrace.trainer")
 
 
 class Training:
-    """One call of `Trainer.train`. It can be left between any two optimizer steps or phases of an epoch."""
+    """One call of `Trainer.train`. It can be left between any two optimizer steps or phases of an epoch.
+
+    What one rank alone may know (a stop, the time, a signal) acts only through a vote of all ranks.
+    """
 
     def __init__(
         self, setup: Setup, course: Course, optimizer: torch.optim.Optimizer, limits: Limits, signals: Signals
@@ -34,34 +38,49 @@ class Training:
         self._context = course.context
         self._model = course.model
         self._loader = setup.loaders["train"]
-        self._window = Window(optimizer)
+        self._team = team = setup.team
+        self._sums = GradientSums(team, course.model.module, optimizer) if team.several else None
+        self._window = Window(optimizer, self._sums)
+        # The outcome of the last vote.
+        self._enough = self._signalled = False
 
     def run(self) -> None:
         setup, course, context = self._setup, self._course, self._context
         context._stopping = False
         resumed = setup.run.prepare_random_state()
+        course.buffers.take_leaders(self._team)
+        self._confer()
         if self._finished() or self._limits.passed(course):
-            logger.info("%r is at its limit already, at step %d.", self._model.name, context.step)
+            if self._team.leads:
+                logger.info("%r is at its limit already, at step %d.", self._model.name, context.step)
             return
         self._begin(resumed)
         with torch.enable_grad(), closing(self._loader):
-            with closing(setup.reporter.watch(self._loader, context)) as watch:
-                while not (self._finished() or self._signals.received):
-                    if course.epoch_is_closing:
-                        self._end_epoch()
-                    else:
-                        self._train_epoch(watch)
+            with closing(self._sums) if self._sums else nullcontext():
+                self._train_epochs()
+            setup.reporter.collect_stages()
+            course.buffers.take_leaders(self._team)
             if self._finished():
                 setup.call("on_train_end", context)
         setup.run.save_last(course)
 
+    def _train_epochs(self) -> None:
+        with closing(self._setup.reporter.watch(self._loader, self._context)) as watch:
+            self._confer()
+            while not (self._finished() or self._signalled):
+                if self._course.epoch_is_closing:
+                    self._end_epoch()
+                else:
+                    self._train_epoch(watch)
+                self._confer()
+
     def _train_epoch(self, watch: StageWatch) -> None:
         setup, course, context = self._setup, self._course, self._context
         if course.phase == Phase.BEGIN:
-            context._metrics = Metrics()
+            context._metrics = setup.new_metrics()
             setup.call("on_epoch_begin", context)
             course.phase = Phase.BATCHES
-            if context._stopping:
+            if self._team.confer([context._stopping], "beginning an epoch")[0]:
                 return
         if self._loader.state_dict() != course.position:  # an evaluation has used the same loader
             self._rewind_loader()
@@ -70,22 +89,36 @@ class Training:
             setup.deliveries(self._loader) as deliveries,
         ):
             for delivery in deliveries:
-                self._window.add(setup.forward(context, delivery))
-                window_ends = delivery.last or self._window.batches == setup.accumulate
+                window_ends = delivery.last or self._window.batches + 1 == setup.accumulate
+                self._window.add(setup.forward(context, delivery), last=window_ends)
+                context._metrics.end_batch()
                 if window_ends:
                     self._update_weights(delivery)
                 setup.call("on_batch_end", context)
                 report(delivery.step + 1)
-                if not window_ends:
-                    continue
-                if self._should_leave():
-                    if not delivery.last:
+                if window_ends:
+                    self._after_step()
+                    if self._should_leave() and not delivery.last:
                         break
-                elif setup.run.due_after_step(context):
-                    setup.run.save()
+        context._metrics.complete()
+
+    def _after_step(self) -> None:
+        setup = self._setup
+        own = (
+            *self._reasons_to_leave(),
+            setup.run.due_after_step(self._context),
+            setup.reporter.wants_stages,
+        )
+        *reasons, save, collect = self._team.vote(own, "ending a step")
+        self._accept(reasons)
+        if collect:
+            setup.reporter.collect_stages()
+        if save and not self._should_leave():
+            setup.run.save()
 
     def _update_weights(self, delivery: Delivery) -> None:
         self._window.close()
+        self._team.settle()  # the ranks have just met, so this costs no waiting
         self._setup.call("on_backward_end", self._context)
         self._optimizer.step()
         if self._model.scheduler is not None and self._model.schedule_by == "step":
@@ -104,13 +137,14 @@ class Training:
         validated: dict[str, float] | None = {}
         if "validation" in setup.loaders:
             validation = course.evaluation_context("validation", self._model)
-            validated = validate(setup, validation, self._signals)
+            validated = validate(setup, validation, course.buffers, self._signals)
             context._stopping |= validation._stopping
         if validated is None:
             return
         self._schedule_epoch(validated)
         course.phase = Phase.BEGIN
         setup.call("on_epoch_end", context)
+        self._confer()
         if not self._should_leave() and setup.run.due_after_epoch(context):
             setup.run.save()
 
@@ -131,6 +165,9 @@ class Training:
         self._rewind_loader()
         setup.reporter.rewind(self._course)
         setup.run.begin_training(self._model)
+        self._course.buffers.take_own()
+        so_far, self._context._metrics = self._context._metrics.state_dict(), setup.new_metrics()
+        self._context._metrics.load_state_dict(so_far)
         # A module in train mode may have parts that were put in eval mode on purpose.
         if not self._model.module.training:
             self._model.module.train()
@@ -145,13 +182,26 @@ class Training:
         else:
             self._loader.load_state_dict(self._course.position)
 
-    def _enough(self) -> bool:
-        return self._context._stopping or self._limits.reached(self._context)
+    def _reasons_to_leave(self) -> tuple[bool, bool, bool]:
+        return (
+            self._context._stopping,
+            self._limits.reached(self._context),
+            self._signals.received is not None,
+        )
+
+    def _confer(self) -> None:
+        self._accept(self._team.confer(self._reasons_to_leave(), f"training at step {self._context.step}"))
+
+    def _accept(self, reasons: Sequence[bool]) -> None:
+        stopping, at_limit, self._signalled = reasons
+        self._enough = stopping or at_limit
+        if stopping:
+            self._context._stopping = True
 
     def _finished(self) -> bool:
         """An epoch whose batches are all done is validated and ended, whatever the limits."""
-        return self._enough() and not self._course.epoch_is_closing
+        return self._enough and not self._course.epoch_is_closing
 
     def _should_leave(self) -> bool:
         """Then no save is due but the last, so that a run never looks finished before `on_train_end`."""
-        return self._enough() or self._signals.received is not None
+        return self._enough or self._signalled

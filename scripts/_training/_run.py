@@ -11,6 +11,7 @@ import torch
 from headrace.stages import Loader
 from headrace.trainer import Callback, Context, Model, Trainer
 
+from .._ranks import by_first_rank, leads
 from .._terminal import say
 from ._data import Data, choose_data, fingerprint, split_off, training_rows
 from ._inputs import Inputs
@@ -64,7 +65,7 @@ def train(options: argparse.Namespace) -> None:
     optimizer = recipe.optimizer(network.parameters(), lr=options.lr or recipe.lr)
     model = Model(network, task.step, optimizer=optimizer)
 
-    run_dir = options.run_dir or new_run_dir(data.title, recipe.name)
+    run_dir = options.run_dir or by_first_rank(lambda: new_run_dir(data.title, recipe.name))
     settings = {
         "data": fingerprint(data.reader),
         "fields": data.names,
@@ -73,7 +74,8 @@ def train(options: argparse.Namespace) -> None:
         "--batch-size": options.batch_size,
         "--seed": options.seed,
     }
-    claim(run_dir, settings, {"samples": inputs.describe(), data.target: task.describe()})
+    preparation = {"samples": inputs.describe(), data.target: task.describe()}
+    by_first_rank(lambda: claim(run_dir, settings, preparation))
     say(f"Data: {data.name('samples')}, {len(data.reader):,} samples of shape {inputs.shape}, {task}")
     say(f"Run folder: {run_dir} (to resume, repeat the command with --run-dir {shlex.quote(str(run_dir))})")
 
@@ -104,10 +106,10 @@ def _loaders(
 
 
 def _report(results: Mapping[str, Mapping[str, float]], loader: Loader) -> None:
-    print()
+    say()
     for mode, metrics in results.items():
         values = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items() if name != "samples")
         say(f"Final {mode}: {values} ({metrics['samples']:,.0f} samples)")
     # A finished run trains no further when run again, and then there is nothing to judge.
-    if "train" in results:
+    if "train" in results and leads():
         print(f"\n{loader.statistics()}")

@@ -1,0 +1,41 @@
+import pytest
+
+from headrace.scripts import main
+from support.ranks import launch, run
+from support.training import read_log
+
+
+def test_the_command_on_two_ranks(tmp_path):
+    program = """
+    from headrace.scripts import main
+
+    assert main(["train", "--epochs", "1"]) == 0
+    assert main(["train", "missing.npz"]) == 1
+    sys.exit(main(["train", "--run-dir", "runs/digits-mlp-1", "--seed", "1"]))
+    """
+    done = run(2, program, tmp_path)
+    assert done.returncode == 1, done.stderr
+    assert [done.stdout.count(text) for text in ("Run folder", "Final validation")] == [1, 1]
+    first, second, missing, refused = done.stderr.splitlines()
+    assert first.startswith("epoch 1, train") and second.startswith("epoch 1, validation")
+    assert "missing.npz" in missing and "--seed 0, not 1" in refused
+    [run_dir] = (tmp_path / "runs").iterdir()
+    assert main(["train", "--epochs", "1", "--run-dir", str(tmp_path / "alone")]) == 0
+    assert read_log(run_dir) == [pytest.approx(line, abs=0.01) for line in read_log(tmp_path / "alone")]
+
+
+def test_a_mistake_on_one_rank_ends_the_job(tmp_path):
+    program = """
+    from headrace.scripts import main
+
+    raise SystemExit(main(["train", *["missing.npz"] * rank]))
+    """
+    done = run(2, program, tmp_path)
+    assert done.returncode == 1
+    assert done.stderr.count("headrace: ") == 1 and "(on rank 1)" in done.stderr
+
+
+def test_a_wrong_option_is_printed_once(tmp_path):
+    done = launch(2, "-m", "headrace.scripts", "train", "--epochs", "0", cwd=tmp_path)
+    assert done.returncode == 2
+    assert done.stderr.count("is not a whole number") == 1
