@@ -23,6 +23,8 @@ class GradientSums:
         #: The `id` of each parameter that has required a gradient in this window.
         self._wanted: set[int] = set()
         self._laid_out: set[int] = set()
+        #: Set on all ranks when any may have frozen or unfrozen a parameter, so that they compare them.
+        self.in_doubt = True
         self._buckets: list[Bucket] = []
         self._hooks: list[RemovableHandle] = []
         #: The buckets that have got more gradient after they were full, and so wait for the pass to end.
@@ -36,14 +38,17 @@ class GradientSums:
 
     def note_parameters(self) -> None:
         """Call before each backward pass. A parameter frozen within a window may have a gradient already."""
-        self._wanted.update([id(each) for each in self._parameters() if each.requires_grad])
+        self._wanted |= self._unfrozen()
+
+    def layout_is_stale(self) -> bool:
+        return self._unfrozen() != self._laid_out
 
     @contextmanager
     def overlapping(self, divisor: Number, weight: Number) -> Iterator[None]:
         """Surround a window's last backward pass. This rank's gradients are of its total over `divisor`."""
         self._team.settle()
         wanted, self._wanted = self._wanted, set()
-        if wanted != self._laid_out:
+        if self.in_doubt or wanted != self._laid_out:
             self._lay_out(wanted)
         self._scale, self._transfers, self._outdated = (divisor, weight), [], set()
         self._missing = [set(map(id, bucket.parameters)) for bucket in self._buckets[:-1]]
@@ -76,14 +81,20 @@ class GradientSums:
         optimized = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
         return [*self._module_parameters, *optimized]
 
+    def _unfrozen(self) -> set[int]:
+        return {id(each) for each in self._parameters() if each.requires_grad}
+
     def _lay_out(self, wanted: set[int]) -> None:
-        self.close()
         everything = {id(parameter): parameter for parameter in self._parameters()}
         frozen = [number for number, key in enumerate(everything) if key not in wanted]
         self._team.ranks._training.agree(
             "summing gradients",
             {"the number of parameters": len(everything), "the list of frozen ones": frozen},
         )
+        self.in_doubt = False
+        if wanted == self._laid_out:
+            return
+        self.close()
         groups = list(group_for_buckets([each for key, each in everything.items() if key in wanted]))
         devices = dict.fromkeys(group[0].device for group in groups)
         carriers = {device: choose_carrier(self._team, device) for device in devices}

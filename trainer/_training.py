@@ -108,9 +108,12 @@ class Training:
             *self._reasons_to_leave(),
             setup.run.due_after_step(self._context),
             setup.reporter.wants_stages,
+            self._sums is not None and self._sums.layout_is_stale(),
         )
-        *reasons, save, collect = self._team.vote(own, "ending a step")
+        *reasons, save, collect, stale = self._team.vote(own, "ending a step")
         self._accept(reasons)
+        if self._sums is not None:
+            self._sums.in_doubt = stale or self._course.epoch_is_closing  # the epoch's hooks come next
         if collect:
             setup.reporter.collect_stages()
         if save and not self._should_leave():

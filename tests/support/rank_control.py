@@ -1,9 +1,11 @@
 """Scenarios that both ranks of a job run: metrics, stops, signals and the run folder."""
 
+import io
 import json
 import signal
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stderr
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import torch
 
 from headrace.stages import Loader
 from headrace.store import world
-from headrace.trainer import Checkpoint, Model, Trainer
+from headrace.trainer import Checkpoint, Model, Trainer, _progress, _reporter
 from headrace.trainer._lock import locked
 from support.training import Rows, at, classify, hooks, make_model, make_trainer, points, read_log, weights
 
@@ -104,6 +106,30 @@ def signals_stop_all_and_lose_nothing():
     assert read_log(Path("signalled")) == read_log(Path("unbroken"))
 
 
+def long_passes_report_and_heed_signals():
+    validated = []
+
+    def step(module, batch):
+        if not module.training:
+            validated.append(batch.step)
+            if rank == 1 and batch.step == 20:
+                signal.raise_signal(signal.SIGTERM)
+        return classify(module, batch)
+
+    loaders = {mode: Loader(points(80), 2) for mode in ("train", "validation")}
+    with (
+        patch.object(_progress, "_SECONDS_PER_LINE", 0),
+        patch.object(_reporter, "_SECONDS_PER_STAGE_REPORT", 0),
+        redirect_stderr(io.StringIO()) as shown,
+        pytest.raises(SystemExit),
+    ):
+        Trainer(loaders, run_dir="long").train(make_model(step, plain=True), epochs=1)
+    assert everyones(validated[-1]) == [23, 23]
+    assert ("(64 samples)" in shown.getvalue()) if rank == 0 else not shown.getvalue()
+    lines = read_log(Path("long"), "stages.jsonl")
+    assert [(line["step"], line["rank"]) for line in lines[:4]] == [(1, 0), (1, 1), (2, 0), (2, 1)]
+
+
 def evaluating_and_pausing_change_nothing():
     unbroken, paused, validated = noisy_model(), noisy_model(), []
     Trainer({"train": Loader(points(21), 8)}, progress=False).train(unbroken, epochs=2)
@@ -148,6 +174,13 @@ def disagreements_are_refused():
             attempt()
 
 
+def freezing_on_one_rank_is_refused():
+    for hook in ("on_batch_end", "on_epoch_end"):
+        freeze = on_rank_1(hook, lambda context: context.model.module[0].requires_grad_(False))
+        with pytest.raises(ValueError, match=r"frozen ones is \[\] on rank 0 but \[0, 1\] on rank 1"):
+            make_trainer(None, freeze).train(make_model(), epochs=2)
+
+
 def a_folder_in_use_is_refused_on_all():
     Path("taken").mkdir(exist_ok=True)
     with locked(Path("taken")) if rank == 0 else nullcontext(), pytest.raises(RuntimeError, match="in use"):
@@ -174,7 +207,9 @@ ON_TWO = [
     one_ranks_clock_decides,
     signals_stop_all_and_lose_nothing,
     evaluating_and_pausing_change_nothing,
+    long_passes_report_and_heed_signals,
     distributed_checkpoints,
     disagreements_are_refused,
+    freezing_on_one_rank_is_refused,
     a_folder_in_use_is_refused_on_all,
 ]
