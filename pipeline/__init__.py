@@ -7,7 +7,8 @@ _actors       the Trio tasks behind the source and each stage
 _mailbox      the ordered, bounded channel between two actors
 _handoff      the compute actor, which hands results to a thread outside Trio
 _threads      worker threads for plain functions
-_tasks        entering a user's object, and running coroutines side by side
+_life         an actor's start and stop, around a user's object
+_tasks        running coroutines side by side, without exception groups
 _background   the thread that runs Trio for plain `for` loops
 _buffers      large arrays whose memory is used again
 _cargo        the size and name of an item

@@ -14,10 +14,11 @@ from typing import Any
 import trio
 
 from ._cargo import describe, measure
+from ._life import Life
 from ._mailbox import Mailbox, Slot
 from ._meters import Meter, Stopwatch
 from ._stage import OpenedStage, Stage
-from ._tasks import Life, is_async, plain_nursery, sole_error
+from ._tasks import is_async, plain_nursery, sole_error
 from ._threads import PATIENCE, Threads
 
 _log = logging.getLogger("headrace.pipeline")
@@ -45,14 +46,19 @@ class Actor(ABC):
         try:
             await self.life.live(self._work)
         except BaseException as error:
-            self.error = sole_error(error)
-            self.error.add_note(f"while starting or stopping the stage {self.meter.name!r}")
-            self.on_failure(self.error)
+            # An object that is told of a failure may raise it again.
+            if (own := sole_error(error)) is not self.life.failure:
+                self.error = own
+                own.add_note(f"while starting or stopping the stage {self.meter.name!r}")
+                self.on_failure(own)
         self.meter.set_starving(True)
         self.outbox.close(self.error)
 
     @abstractmethod
     async def _work(self, threads: Threads) -> None: ...
+
+    def learn_of(self, failure: BaseException) -> None:  # noqa: B027
+        """Note that the pipeline has failed, here or elsewhere."""
 
     async def _wait_for_room(self) -> None:
         self.meter.set_starving(False)
@@ -154,6 +160,10 @@ class StageActor(Actor):
             with self._dispatching:
                 await self._dispatch(nursery, threads)
             self.meter.set_starving(True)
+
+    def learn_of(self, failure: BaseException) -> None:
+        if not isinstance(self._stage, OpenedStage):
+            self.life.failure = failure
 
     async def _dispatch(self, nursery: trio.Nursery, threads: Threads) -> None:
         for number in count():

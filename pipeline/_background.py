@@ -4,6 +4,7 @@
 import concurrent.futures.thread  # noqa: F401
 import os
 import threading
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import CancelledError, Future
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
@@ -11,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import trio
 
-from ._threads import mark_engine_thread
+from ._threads import EXIT_PATIENCE, PATIENCE, mark_engine_thread
 
 T = TypeVar("T")
 
@@ -81,6 +82,8 @@ class _Loop:
 _lock = threading.RLock()
 _loop: _Loop | None = None
 _exit_hooks: list[Callable[[], None]] = []
+#: The threads that have used the loop. Those that the program waits for must still be able to.
+_users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 def submit(function: Callable[..., Awaitable[T]], *args: Any) -> Job[T]:
@@ -90,6 +93,7 @@ def submit(function: Callable[..., Awaitable[T]], *args: Any) -> Job[T]:
         if _loop is None:
             _loop = _Loop()
         loop = _loop
+        _users.add(threading.current_thread())
     job = Job[T](loop.token)
     loop.token.run_sync_soon(job._start, loop.nursery, function, args)
     return job
@@ -144,13 +148,22 @@ def before_exit(hook: Callable[[], None]) -> None:
 def _shut_down() -> None:
     global _loop
     try:
+        with _lock:
+            users = list(_users)
+        for thread in users:
+            # An executor's threads end only in its own exit hook, which comes after this one.
+            pooled = (
+                getattr(getattr(thread, "_target", None), "__module__", "") == "concurrent.futures.thread"
+            )
+            if not (thread.daemon or pooled or thread is threading.current_thread()):
+                thread.join()
         while _exit_hooks:
             _exit_hooks.pop()()
     finally:
         if (loop := _loop) is not None:
             loop.token.run_sync_soon(loop.nursery.cancel_scope.cancel)
             # Actors bound their own stop, so this limit is met only if a coroutine blocks the loop.
-            loop.thread.join(timeout=4)
+            loop.thread.join(timeout=PATIENCE + EXIT_PATIENCE)
             _loop = None
 
 

@@ -4,6 +4,7 @@ import reprlib
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import Any
 
 
 class Cargo(ABC):
@@ -18,17 +19,20 @@ class Cargo(ABC):
         """What an error calls it."""
 
 
-def size_of(item: object, depth: int = 4) -> int:
+def size_of(item: Any, depth: int = 4) -> int:
     """The bytes in arrays, tensors and text, looked for in containers and attributes a few levels deep."""
     if isinstance(item, bytes | bytearray | str):
         return len(item)
     if isinstance(item, int | float):
         return 8
     try:
-        if isinstance(size := getattr(item, "nbytes", None), int):
+        # Asked of the type, since a dict with attribute access raises KeyError for what it lacks.
+        if hasattr(type(item), "nbytes") and isinstance(size := item.nbytes, int):
             return size
     except RuntimeError:  # a sparse tensor has no simple size
         return sys.getsizeof(item)
+    if hasattr(type(item), "getbands"):  # a Pillow image
+        return int(item.width * item.height * len(item.getbands()))
     if depth:
         if isinstance(item, Mapping):
             return sum(size_of(value, depth - 1) for value in item.values())

@@ -75,6 +75,8 @@ class Run:
             actor.life.stop()
         if self._failure is None:
             self._failure = error
+            for actor in self._actors:
+                actor.learn_of(error)
             self._waiting.deadline = trio.current_time() + PATIENCE
 
     def ask(self) -> None:

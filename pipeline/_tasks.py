@@ -3,17 +3,12 @@
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import (
-    AbstractAsyncContextManager,
-    AbstractContextManager,
-    AsyncExitStack,
     asynccontextmanager,
 )
 from functools import partial
 from typing import Any, TypeVar
 
 import trio
-
-from ._threads import PATIENCE, Threads
 
 T = TypeVar("T")
 
@@ -58,37 +53,3 @@ async def gather(calls: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
         for place in range(len(calls)):
             nursery.start_soon(keep, place)
     return results
-
-
-class Life:
-    """An actor's start and stop, around a user's object that may be a context manager.
-
-    Only `stop` ends the body, not a cancellation from outside, so that the object can still await while it
-    is left. It has a few seconds for that.
-    """
-
-    def __init__(self, owner: object, name: str, threads: int) -> None:
-        self._owner = owner
-        self._name = name
-        self._threads = threads
-        #: What entering an async context manager gave.
-        self.entered: Any = None
-        self._whole = trio.CancelScope(shield=True)
-        self._body = trio.CancelScope()
-
-    async def live(self, body: Callable[[Threads], Awaitable[None]]) -> None:
-        owner = self._owner
-        with self._whole:
-            async with AsyncExitStack() as stack:
-                if isinstance(owner, AbstractAsyncContextManager):
-                    self.entered = await stack.enter_async_context(owner)
-                    owner = None
-                threads = await stack.enter_async_context(Threads(self._name, self._threads))
-                with self._body:
-                    if isinstance(owner, AbstractContextManager):
-                        await threads.enter(owner)
-                    await body(threads)
-
-    def stop(self) -> None:
-        self._body.cancel()
-        self._whole.deadline = min(self._whole.deadline, trio.current_time() + 2 * PATIENCE)

@@ -4,6 +4,8 @@ Trio's own thread cache gives a call any thread and keeps idle ones alive. An ac
 its context manager is entered, used and left on one thread, and its threads end when it does.
 """
 
+import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -18,8 +20,11 @@ import trio
 T = TypeVar("T")
 Executor = Callable[[Callable[[], None]], None]
 
-#: Seconds that a stopping actor waits for calls under way, and then for its context manager to exit.
+_log = logging.getLogger("headrace.pipeline")
+
+#: Seconds that an actor which is stopped early waits for calls under way, and for its context manager to exit.
 PATIENCE = 1.5
+EXIT_PATIENCE = 10.0
 
 #: Where set, plain functions go to this executor in place of worker threads.
 inline_executor: ContextVar[Executor | None] = ContextVar("inline_executor", default=None)
@@ -97,6 +102,11 @@ class Threads:
 
     def __init__(self, name: str, limit: int) -> None:
         self.limiter = trio.CapacityLimiter(limit)
+        #: Set these to give up on slow calls when leaving, and to tell the context manager of a failure.
+        self.hurried = False
+        self.failure: BaseException | None = None
+        #: Whether a call or the context manager's exit has outlasted the `async with`.
+        self.still_at_work = False
         self._name = name
         self._workers: list[_Worker] = []
         self._contexts = ExitStack()
@@ -139,31 +149,50 @@ class Threads:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not (self._workers or self._entered):
             return
-        leave = _Call(self._contexts.close)
+        leave = _Call(partial(self._contexts.__exit__, *exc_info(self.failure)))
         with trio.CancelScope(shield=True):
             if self._inline is not None:
                 self._inline(leave)
-                with trio.move_on_after(PATIENCE):
+                with trio.move_on_after(EXIT_PATIENCE):
                     await leave.result()
                 return
             # The waits are in real time, on a thread, so that a virtual clock cannot skip them.
-            stop = _Call(partial(self._stop, leave))
-            stopper = threading.Thread(target=stop, name=f"headrace-{self._name}-stop", daemon=True)
+            report, self.still_at_work = _Call(lambda: None), True
+            stopper = threading.Thread(
+                target=self._stop, args=(leave, report), name=f"headrace-{self._name}-stop", daemon=True
+            )
             stopper.start()
-            await stop.result()
+            await report.result()
+        if not self.still_at_work:
             stopper.join()
-        leave.unwrap()
+            leave.unwrap()
 
-    def _stop(self, leave: _Call) -> None:
-        deadline = time.monotonic() + PATIENCE
-        for worker in self._workers:
-            if worker.latest is not None:
-                worker.latest.finished.wait(max(0, deadline - time.monotonic()))
+    def _stop(self, leave: _Call, report: _Call) -> None:
+        """Leave the context manager after the last call, however late. `report` lets the actor go on."""
+        calls = [worker.latest for worker in self._workers if worker.latest is not None]
+        self._wait(calls, PATIENCE, report, "a call")
         if self._entered:
             self._start(leave)
-            leave.finished.wait(PATIENCE)
+            self._wait([leave], EXIT_PATIENCE, report, "its __exit__")
         for worker in self._workers:
             worker.calls.put(None)
         for worker in self._workers:
-            if worker.idle:
-                worker.thread.join()
+            worker.thread.join()
+        self.still_at_work = False
+        if not report.finished.is_set():
+            report()
+
+    def _wait(self, calls: list[_Call], patience: float, report: _Call, what: str) -> None:
+        deadline = math.inf
+        for call in calls:
+            while not call.finished.wait(None if report.finished.is_set() else 0.1):
+                if self.hurried:
+                    deadline = min(deadline, time.monotonic() + patience)
+                if time.monotonic() > deadline:
+                    _log.warning("The stage %r has stopped, but %s is still running.", self._name, what)
+                    report()
+
+
+def exc_info(error: BaseException | None) -> tuple[Any, Any, Any]:
+    """The arguments of `__exit__`."""
+    return (None, None, None) if error is None else (type(error), error, error.__traceback__)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..pipeline._cargo import Cargo
 from ._columns import Indices
-from ._parcel import Form, Parcel
+from ._parcel import Form, Parcel, tuple_fields
 
 
 class Batch:
@@ -68,8 +68,11 @@ class Delivery:
     def as_batch(self, values: dict[str, Any], ranks: int) -> Batch:
         batch: Batch
         if self.form is Form.TUPLE:
-            batch = tupled = TupleBatch(values.values())
-            tupled._names = tuple(values)
+            # The reader's places come first and in order, however a transform has rebuilt the dict.
+            places = [name for name in tuple_fields(len(values) + 2) if name in values]
+            names = tuple(dict.fromkeys([*places, *values]))
+            batch = tupled = TupleBatch(values[name] for name in names)
+            tupled._names = names
         else:
             batch = MappingBatch(values)
         batch.indices = self.indices.copy()

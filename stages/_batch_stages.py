@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +12,11 @@ from ..pipeline import Stage
 from ..pipeline._cargo import size_of
 from ._batch import Delivery, Shipment
 from ._pace import Pace
-from ._parcel import Parcel
+from ._parcel import Convoy, Parcel
 from ._rows import Rows
 from ._tensors import map_tensors, to_samples, to_tensors, without_rows
 from .transforms._chain import Chain
+from .transforms._functions import adopt
 
 Collate = Callable[[list[Any]], Any]
 
@@ -27,10 +29,11 @@ class Transforming:
         self._collate_fn = collate_fn
         self._pace = pace
 
-    def __call__(self, parcel: Parcel) -> Shipment:
+    def __call__(self, convoy: Convoy) -> Shipment:
         started = time.perf_counter()
-        deliveries = [self._delivery(batch) for batch in self._batches(parcel)]
-        shipment = Shipment(deliveries, parcel.describe())
+        parcels = convoy.joined() if self._chain else convoy.parts
+        deliveries = [self._delivery(batch) for parcel in parcels for batch in self._batches(parcel)]
+        shipment = Shipment(deliveries, convoy.describe())
         self._pace.observe("transform", len(deliveries), time.perf_counter() - started, shipment.measure()[1])
         return shipment
 
@@ -45,9 +48,13 @@ class Transforming:
         return batches
 
     def _delivery(self, parcel: Parcel) -> Delivery:
-        batch = (
-            self._collate_fn(to_samples(parcel.columns, parcel.form)) if self._collate_fn else parcel.columns
-        )
+        batch: Any = parcel.columns
+        if self._collate_fn:
+            try:
+                batch = self._collate_fn(to_samples(parcel.columns, parcel.form))
+            except Exception as error:
+                error.add_note(f"in collate_fn, on {parcel.describe()}")
+                raise
         delivery = Delivery.of(parcel, without_rows(batch) if parcel.stand_ins[0] else batch)
         delivery.nbytes = size_of(delivery.batch)
         return delivery
@@ -62,12 +69,18 @@ class BatchStage(Stage):
 
     def _argument(self, item: Shipment) -> Any:
         (delivery,) = item.deliveries
-        # A copy, so that a retry does not see the fields that a failed call replaced.
+        if self.retries:  # a retry must not see what a failed call changed
+            return deepcopy(delivery.batch)
         return delivery.batch if self._collated else dict(delivery.batch)
 
     def _result(self, item: Shipment, returned: Any) -> Shipment:
         if returned is None or not (self._collated or isinstance(returned, Mapping)):
             raise TypeError(f"the stage {self.name!r} returned {type(returned).__name__}, not the batch")
+        if not self._collated:
+            given = item.deliveries[0].batch
+            returned = {
+                name: x if isinstance(x, list) else adopt(x, given.get(name)) for name, x in returned.items()
+            }
         delivery = replace(item.deliveries[0], batch=returned, nbytes=size_of(returned))
         return Shipment([delivery], item.description)
 

@@ -28,7 +28,7 @@ class ByChunk:
         if (chunks := chunks_of(reader)) is None:
             raise ValueError(
                 f"ByChunk needs a reader with chunks, and {name_of(reader)} has none. Leave out order= for "
-                "the full shuffle, or give the reader a `chunks` attribute."
+                "the full shuffle, or set its `chunks` to the first index of each, such as range(0, n, 1000)."
             )
         return _ChunkOrder(np.append(chunks, len(reader)), self.window, seed)
 

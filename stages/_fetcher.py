@@ -7,18 +7,21 @@ entered once, is left when the last of them stops, and is never called twice at 
 import contextvars
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import trio
 
-from ..pipeline._tasks import Life, is_async, sole_error
+from ..pipeline._life import Life
+from ..pipeline._tasks import is_async, sole_error
 from ..pipeline._threads import Threads, inline_executor
 from ..store._samples._amplification import Amplification
 from ._columns import Indices
-from ._lanes import Lanes, Request, read_on_threads
+from ._lanes import Lanes, Request, serve_on_threads
 from ._reader import Reader, chunks_of, name_of
-from ._rows import Rows, checked_rows, read_batch, reads_batches, whole_samples
+from ._rows import Rows, checked_rows, read_batch, read_sample, reads_batches, whole_samples
 
 #: Reading this many samples in vain is not yet worth a warning.
 _GRACE = 50_000
@@ -95,7 +98,7 @@ class Fetcher:
         threads.limiter = self._limiter
         self._threads = threads
         async with trio.open_nursery() as nursery:
-            self._lanes = Lanes(self.reader, nursery)
+            self._lanes = Lanes(self._await_reader, nursery)
             self._ready.set()
             await trio.sleep_forever()
 
@@ -106,60 +109,64 @@ class Fetcher:
         if self._error is not None and not self._error_seen:
             raise self._error
 
-    async def fetch(self, indices: Indices) -> Rows:
-        """The rows at `indices`. What the reader raises comes out with a note that names the sample."""
+    async def fetch(self, calls: list[Indices]) -> list[Rows]:
+        """The rows for each array of indices. What the reader raises has a note that names the sample."""
         if not self._ready.is_set():
             await self._ready.wait()
         if (bounds := self._chunk_bounds) is not None:
-            ends = np.unique(bounds.searchsorted(indices, side="right"))
-            self._amplification.add(read=int((bounds[ends] - bounds[ends - 1]).sum()), used=len(indices))
+            for indices in calls:
+                ends = np.unique(bounds.searchsorted(indices, side="right"))
+                self._amplification.add(read=int((bounds[ends] - bounds[ends - 1]).sum()), used=len(indices))
         if self._error is None:
             with trio.CancelScope() as scope:
                 self._fetches.add(scope)
                 try:
-                    return await (self._by_batch if reads_batches(self.reader) else self._by_sample)(indices)
+                    return await (self._by_batch if reads_batches(self.reader) else self._by_sample)(calls)
                 finally:
                     self._fetches.remove(scope)
         self._error_seen = True
         raise self._error or RuntimeError(f"the reader {type(self.reader).__name__} has been closed")
 
-    async def _by_sample(self, indices: Indices) -> Rows:
-        request = Request(indices.tolist())
-        workers = int(self._limiter.total_tokens)
-        if self._is_async:
-            await self._lanes.read(request, workers)
-        else:
-            await read_on_threads(self.reader, request, self._threads, workers)
+    async def _by_sample(self, calls: list[Indices]) -> list[Rows]:
+        request = await self._call_with_each(np.concatenate(calls).tolist())
         if request.failure is not None:
             index, error = request.failure
             self._name_sample(error, index)
             raise error
-        return whole_samples(request.samples)
+        samples = iter(request.results)
+        return [whole_samples(list(islice(samples, len(indices)))) for indices in calls]
 
-    async def _by_batch(self, indices: Indices) -> Rows:
-        try:
-            return await self._read(indices)
-        except Exception as error:
+    async def _by_batch(self, calls: list[Indices]) -> list[Rows]:
+        request = await self._call_with_each(calls)
+        if request.failure is not None:
+            indices, error = request.failure
             if (index := await self._find_culprit(indices, type(error))) is not None:
                 self._name_sample(error, index)
-            raise
+            raise error
+        return request.results
 
-    async def _read(self, indices: Indices) -> Rows:
-        if not self._is_async:
-            return await self._threads.run(read_batch, self.reader, indices)
-        async with self._limiter:
-            return checked_rows(self.reader, await self.reader.read(indices.copy()), len(indices))
+    async def _call_with_each(self, arguments: list[Any]) -> Request:
+        request, workers = Request(arguments), int(self._limiter.total_tokens)
+        if self._is_async:
+            await self._lanes.serve(request, workers)
+        else:
+            call = partial(read_batch if reads_batches(self.reader) else read_sample, self.reader)
+            await serve_on_threads(call, request, self._threads, workers)
+        return request
+
+    async def _await_reader(self, argument: Any) -> Any:
+        if reads_batches(self.reader):
+            return checked_rows(self.reader, await self.reader.read(argument.copy()), len(argument))
+        return await self.reader[argument]
 
     async def _find_culprit(self, indices: Indices, kind: type[Exception]) -> int | None:
         """The first of `indices` that fails in the same way alone, found by halving."""
         while len(indices) > 1:
             for half in (indices[: len(indices) // 2], indices[len(indices) // 2 :]):
-                try:
-                    await self._read(half)
-                except Exception as error:
-                    if isinstance(error, kind):
-                        indices = half
-                        break
+                failure = (await self._call_with_each([half])).failure
+                if failure is not None and isinstance(failure[1], kind):
+                    indices = half
+                    break
             else:
                 return None
         return int(indices[0])

@@ -10,13 +10,17 @@ import numpy as np
 from ._columns import Indices
 from ._parcel import Form
 from ._reader import Field, Reader, chunks_of
-from ._rows import Rows, interleave
+from ._rows import Rows, interleave, reads_batches
 from ._view import View, as_reader, fields_of
+
+_PIXELS = {"uint8", "uint16"}
 
 
 class Concat(View):
     def __init__(self, parts: Sequence[Any]) -> None:
         self._parts = parts
+        self._by_sample = all(map(_gives_whole_samples, parts))
+        self._first_seen: tuple[bool, dict[str, str]] | None = None
         self._starts = np.cumsum([0, *map(len, parts)], dtype=np.int64)
         described = [fields for part in parts if (fields := fields_of(part)) is not None]
         common = reduce(_common_fields, described) if described else {}
@@ -50,11 +54,25 @@ class Concat(View):
         ]
 
     def _join(self, indices: Indices, answers: list[Rows]) -> Rows:
-        if any(answer.form is not Form.WHOLE for answer in answers):
-            answers = [answer.stacked() for answer in answers]
-        for answer in answers:
-            _check_names(answers[0].columns, answer.columns)
-        return interleave([self._cast(answer) for answer in answers], self._places(indices))
+        if not self._by_sample:
+            answers = [self._checked(self._cast(answer.stacked())) for answer in answers]
+        return interleave(answers, self._places(indices))
+
+    def _checked(self, answer: Rows) -> Rows:
+        """Users' readers say nothing of themselves, so each answer is held against the first."""
+        kinds = {name: str(getattr(x, "dtype", "")) for name, x in answer.columns.items()}
+        seen = (answer.form is Form.TUPLE, kinds)
+        first = self._first_seen = self._first_seen or seen
+        _check_names(first[1], kinds)
+        if first[0] != seen[0]:
+            raise ValueError("one concatenated reader gives tuples and another does not; give both one form")
+        for name, kind in kinds.items():
+            if kind and first[1][name] not in (kind, ""):
+                raise ValueError(
+                    f"the field {name!r} is {first[1][name]} in one concatenated reader and {kind} in another, "
+                    "so its type would change from batch to batch; give both one type"
+                )
+        return answer
 
     def _cast(self, answer: Rows) -> Rows:
         """A field has one type, whichever parts a batch comes from."""
@@ -63,6 +81,12 @@ class Concat(View):
             for name, x in answer.columns.items()
         }
         return Rows(columns, answer.form)
+
+
+def _gives_whole_samples(reader: Any) -> bool:
+    if isinstance(reader, View) and not isinstance(reader, Merge):
+        return all(map(_gives_whole_samples, reader._parts))
+    return not reads_batches(reader)
 
 
 def _check_names(first: Mapping[str, object], second: Mapping[str, object]) -> None:
@@ -88,8 +112,15 @@ def _common_fields(first: Mapping[str, Field], second: Mapping[str, Field]) -> M
                 f"the field {name!r} has the classes {one.classes} in one reader and {other.classes} in "
                 "another, so the same number would mean different things"
             )
-        if (one.dtype.kind in "biufc") != (other.dtype.kind in "biufc"):
-            raise ValueError(f"the field {name!r} is {one.dtype} in one reader and {other.dtype} in another")
+        # Pixels have their range by their type, so promoting them would change what ToFloat makes of them.
+        pixels = (
+            len(one.shape) >= 2 and one.dtype != other.dtype and {one.dtype.name, other.dtype.name} & _PIXELS
+        )
+        if pixels or (one.dtype.kind in "biufc") != (other.dtype.kind in "biufc"):
+            raise ValueError(
+                f"the field {name!r} is {one.dtype} in one reader and {other.dtype} in another, and no one "
+                "type would keep the meaning of both; convert one of them"
+            )
         common[name] = replace(one, dtype=np.result_type(one.dtype, other.dtype))
     return common
 

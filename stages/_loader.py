@@ -31,9 +31,9 @@ from ._workers import Workers, WorkersSetting
 _OWN_STAGES = ("order", "read", "exchange", "transform", "transfer", "compute")
 _REMEDIES = {
     "order": "make the order cheaper to compute",
-    "read": "raise workers={'read': N} if the reader waits for storage, or give it a read(indices) method",
+    "read": "keep its samples with store=DataStore(), or raise workers={'read': N} if it is thread-safe",
     "exchange": "use DataStore('node') if a host has room for all the data, or keep smaller samples",
-    "transform": "use built-in transforms or functions of whole batches, or raise workers={'transform': N}",
+    "transform": "make the transforms or collate_fn cheaper, or raise workers={'transform': N}",
     "transfer": "send smaller values to the device, and convert them there",
 }
 
@@ -55,8 +55,8 @@ class Loader:
         collate_fn: Makes a batch from the list of its samples, as in torch.
         stages: Further `Stage`s after the transforms. Each gets and returns one batch: a dict of arrays, or
             what `collate_fn` made.
-        store: A `DataStore` that keeps the samples, or None. `"auto"` keeps those of a built-in file reader if
-            they fit in memory.
+        store: A `DataStore` that keeps the samples, or None. `"auto"` keeps those of a built-in file
+            reader if they fit in memory.
         device: Where to put the tensors.
         drop_last: Whether to leave out a last batch that is short.
         workers: How many reads and transforms run at once: one number, or `{"read": n, "transform": m}`.

@@ -3,8 +3,8 @@
 _MOST_BATCHES = 64
 #: About a dozen parcels are in flight, so this sets the memory that a loader of small batches takes.
 _MOST_BYTES = 8 * 2**20
-#: Work that takes this long makes a hop's cost negligible.
-_MOST_SECONDS = 0.03
+#: Work that takes this long makes a hop's cost negligible, also when it spends most of it waiting for the GIL.
+_MOST_SECONDS = 0.1
 
 
 class Pace:

@@ -1,10 +1,12 @@
 """What travels between a loader's stages."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
+import numpy as np
+
 from ..pipeline._cargo import Cargo, size_of
-from ._columns import Columns, Indices
+from ._columns import Columns, Indices, join
 
 
 class Form(Enum):
@@ -73,7 +75,33 @@ class Parcel(Cargo):
         return len(self.indices), size_of(self.columns)
 
     def describe(self) -> str:
+        if (count := len(self.global_sizes)) > 1:
+            return f"epoch {self.epoch}, steps {self.step} to {self.step + count - 1}"
         shown = ", ".join(map(str, self.indices[:8].tolist())) + (", …" if len(self.indices) > 8 else "")
-        last = self.step + len(self.global_sizes) - 1
-        steps = f"step {last}" if last == self.step else f"steps {self.step} to {last}"
-        return f"epoch {self.epoch}, {steps} (samples {shown})"
+        return f"epoch {self.epoch}, step {self.step} (samples {shown})"
+
+
+@dataclass
+class Convoy(Cargo):
+    """A parcel that has been read: whole, or batch by batch where the batches may differ in shape."""
+
+    whole: Parcel
+    parts: list[Parcel]
+
+    def joined(self) -> list[Parcel]:
+        """The parts as one parcel, if their fields are arrays that agree."""
+        first = self.parts[0]
+        kinds = {
+            tuple((name, x.dtype, x.shape[1:]) if isinstance(x, np.ndarray) else None for name, x in columns)
+            for columns in (part.columns.items() for part in self.parts)
+        }
+        if len(self.parts) == 1 or len(kinds) > 1 or None in kinds.pop():
+            return self.parts
+        columns = {name: join([part.columns[name] for part in self.parts]) for name in first.columns}
+        return [replace(self.whole, columns=columns, form=first.form)]
+
+    def measure(self) -> tuple[int, int]:
+        return len(self.whole.indices), sum(size_of(part.columns) for part in self.parts)
+
+    def describe(self) -> str:
+        return self.whole.describe()

@@ -1,7 +1,8 @@
 """The stages that fill parcels: `read` gets what this rank has, and `exchange` what other ranks keep."""
 
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -22,8 +23,9 @@ from ._columns import Indices
 from ._fetcher import attached
 from ._pace import Pace
 from ._packing import unpack
-from ._parcel import Parcel
-from ._rows import Rows
+from ._parcel import Convoy, Parcel
+from ._reader import Reader
+from ._rows import Rows, reads_batches
 from ._view import Plan, leaves, plan_reads
 from ._workers import Workers
 
@@ -49,34 +51,40 @@ class _Partial:
         return await copy_soon(sum(part.nbytes for part in parts), unpack, parts, layouts)
 
 
+_Answer = Rows | _Partial
+_Fetch = Callable[[list[Indices]], Awaitable[Sequence[_Answer]]]
+
+
 @dataclass
 class Gathering(Cargo):
     """A parcel whose rows have been read, as far as this rank has them."""
 
-    parcel: Parcel
-    plan: Plan
-    answers: list[Rows | _Partial]
+    convoy: Convoy
+    #: One for each of the convoy's parts.
+    plans: list[Plan]
+    #: One for each read of each plan, in turn.
+    answers: list[_Answer]
     seconds: float
     pace: Pace
 
-    async def complete(self) -> Parcel:
-        parcel = self.parcel
+    async def complete(self) -> Convoy:
         partials = [answer.complete for answer in self.answers if isinstance(answer, _Partial)]
         completed = iter(await gather(partials) if partials else ())
-        rows = [answer if isinstance(answer, Rows) else next(completed) for answer in self.answers]
-        parcel.columns, parcel.form = self.plan.assemble(iter(rows))
-        self.pace.observe("read", len(parcel.global_sizes), self.seconds, parcel.measure()[1])
-        return parcel
+        rows = (answer if isinstance(answer, Rows) else next(completed) for answer in self.answers)
+        for part, plan in zip(self.convoy.parts, self.plans, strict=True):
+            part.columns, part.form = plan.assemble(rows)
+        self.pace.observe("read", len(self.convoy.whole.global_sizes), self.seconds, self.convoy.measure()[1])
+        return self.convoy
 
     def measure(self) -> tuple[int, int]:
         sizes = (
             size_of(answer.columns) if isinstance(answer, Rows) else sum(part.nbytes for part in answer.parts)
             for answer in self.answers
         )
-        return len(self.parcel.indices), sum(sizes)
+        return len(self.convoy.whole.indices), sum(sizes)
 
     def describe(self) -> str:
-        return self.parcel.describe()
+        return self.convoy.describe()
 
 
 def read_stages(
@@ -95,29 +103,48 @@ def _needs_exchange(leases: Mapping[int, Lease]) -> bool:
 @asynccontextmanager
 async def _reading(
     reader: Any, leases: Mapping[int, Lease], workers: Workers, pace: Pace
-) -> AsyncIterator[Callable[[Parcel], Awaitable[Parcel | Gathering]]]:
+) -> AsyncIterator[Callable[[Parcel], Awaitable[Convoy | Gathering]]]:
     """Hold the reader open for one run, and yield the read stage's work."""
-    fetch: dict[int, Callable[[Indices], Awaitable[Rows | _Partial]]] = {}
+    fetches: dict[int, _Fetch] = {}
+    # A user's `read` may pad to the longest row of its call, so its calls must not depend on the parcels.
+    by_batch = any(
+        reads_batches(leaf) and not isinstance(leaf, Reader) and id(leaf) not in leases
+        for leaf in leaves(reader)
+    )
 
-    async def read(parcel: Parcel) -> Parcel | Gathering:
+    async def read(parcel: Parcel) -> Convoy | Gathering:
         started = time.perf_counter()
-        plan = plan_reads(reader, parcel.indices)
-        answers = await gather([partial(fetch[id(leaf)], indices) for leaf, indices in plan.reads])
-        gathering = Gathering(parcel, plan, answers, time.perf_counter() - started, pace)
+        convoy = Convoy(parcel, parcel.split() if by_batch else [parcel])
+        plans = [plan_reads(reader, part.indices) for part in convoy.parts]
+        answers = await _answer([read for plan in plans for read in plan.reads], fetches)
+        gathering = Gathering(convoy, plans, answers, time.perf_counter() - started, pace)
         return gathering if _needs_exchange(leases) else await gathering.complete()
 
     async with AsyncExitStack() as stack:
         for leaf in leaves(reader):
             if (lease := leases.get(id(leaf))) is None:
-                fetch[id(leaf)] = (await stack.enter_async_context(attached(leaf, workers.calls(leaf)))).fetch
+                fetches[id(leaf)] = (
+                    await stack.enter_async_context(attached(leaf, workers.calls(leaf)))
+                ).fetch
             else:
                 await stack.enter_async_context(background.holding(partial(_in_use, lease.cache)))
-                fetch[id(leaf)] = partial(_from_cache, lease.cache)
+                fetches[id(leaf)] = partial(_from_cache, lease.cache)
         yield read
 
 
-async def _from_cache(cache: Cache, indices: Indices) -> _Partial:
-    return _Partial(cache, indices, await background.call(cache.fetch_own, indices))
+async def _answer(reads: list[tuple[Any, Indices]], fetches: Mapping[int, _Fetch]) -> list[_Answer]:
+    """The answers in the order of `reads`, by one fetch from each leaf."""
+    asked: defaultdict[int, list[Indices]] = defaultdict(list)
+    for leaf, indices in reads:
+        asked[id(leaf)].append(indices)
+    fetched = await gather([partial(fetches[leaf], calls) for leaf, calls in asked.items()])
+    answers = dict(zip(asked, map(iter, fetched), strict=True))
+    return [next(answers[id(leaf)]) for leaf, _ in reads]
+
+
+async def _from_cache(cache: Cache, calls: list[Indices]) -> list[_Partial]:
+    found = await gather([partial(background.call, cache.fetch_own, indices) for indices in calls])
+    return [_Partial(cache, indices, parts) for indices, parts in zip(calls, found, strict=True)]
 
 
 @asynccontextmanager

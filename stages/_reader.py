@@ -1,9 +1,8 @@
 """What the built-in readers have in common. A user's reader needs none of it."""
 
 import operator
-import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,18 +84,13 @@ def name_of(reader: object) -> str:
 
 
 def chunks_of(reader: Any) -> Indices | None:
-    """Any reader's `chunks`, checked."""
+    """Any reader's `chunks`, if that lists first indices. An existing dataset may mean other things by it."""
     given = getattr(reader, "chunks", None)
-    # An h5py or Zarr array is a reader too, and its `chunks` is the shape of one.
-    if given is None or (isinstance(given, tuple) and hasattr(reader, "shape")):
+    if not isinstance(given, Sequence | np.ndarray) or not len(given):
         return None
-    starts = np.asarray(given)
-    if starts.ndim != 1 or starts.dtype.kind not in "iu" or not len(starts) or starts[0] != 0:
-        raise ValueError(
-            f"{name_of(reader)}.chunks is {reprlib.repr(given)}; it must list the first index of each chunk, "
-            "from 0, such as range(0, len(reader), 1000)"
-        )
-    starts = np.ascontiguousarray(starts, np.int64)
+    if not isinstance(given[0], int | np.integer) or given[0] != 0:
+        return None
+    starts = np.ascontiguousarray(given, np.int64)
     if (np.diff(starts) <= 0).any() or starts[-1] >= len(reader):
         raise ValueError(f"{name_of(reader)}.chunks must rise, and stay below its length of {len(reader):,}")
     return starts

@@ -1,10 +1,13 @@
 """What a reader returned, in one shape whichever method it has."""
 
+import inspect
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 from ._columns import Column, Columns, Indices, join, native, stack, take
 from ._parcel import Form, tuple_fields
@@ -47,7 +50,7 @@ def whole_samples(samples: list[Any]) -> Rows:
 
 
 def interleave(answers: Sequence[Rows], keys: Indices) -> Rows:
-    """One row for each key, from answers that each hold the rows of one key, in the order of the keys' values."""
+    """One row per key, from answers that each hold the rows of one key, in rising order of keys."""
     if len(answers) == 1:
         return answers[0]
     rows = np.argsort(np.argsort(keys, kind="stable"))
@@ -67,7 +70,17 @@ def _layout(sample: object) -> tuple[Form, list[str]]:
 
 
 def reads_batches(reader: object) -> bool:
-    return callable(getattr(reader, "read", None))
+    return _has_batch_method(type(reader))
+
+
+@lru_cache(maxsize=256)
+def _has_batch_method(kind: type) -> bool:
+    if not callable(read := getattr(kind, "read", None)):
+        return False
+    # An existing torch dataset may well have a `read` of its own, which takes a path.
+    if issubclass(kind, Dataset) and kind.__getitem__ is not Dataset.__getitem__:
+        return "indices" in inspect.signature(read).parameters
+    return True
 
 
 def read_batch(reader: Any, indices: Indices) -> Rows:
@@ -75,6 +88,18 @@ def read_batch(reader: Any, indices: Indices) -> Rows:
     if isinstance(reader, Reader):
         return Rows(reader._read(indices), reader._form)
     return checked_rows(reader, reader.read(indices.copy()), len(indices))
+
+
+def read_sample(reader: Any, index: int) -> Any:
+    """One sample from a reader whose `__getitem__` is a plain method."""
+    sample = reader[index]
+    if inspect.iscoroutine(sample):
+        sample.close()
+        raise TypeError(
+            f"{type(reader).__name__}.__getitem__ returned a coroutine, which nothing would await. Make it an "
+            "async def, or wrap the async reader with headrace.stages.subset or concat."
+        )
+    return sample
 
 
 def checked_rows(reader: object, result: object, count: int) -> Rows:

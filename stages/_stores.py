@@ -45,7 +45,7 @@ class ReaderSource:
         if self._serves_others and self._holder is None:
             self._holder = background.submit(background.hold, self.held_open)
         async with self.held_open() as fetcher:
-            rows = await fetcher.fetch(indices)
+            (rows,) = await fetcher.fetch([indices])
         layout = layout_of(rows)
         self.layouts[layout.number] = layout
         if layout.has_objects:
@@ -77,19 +77,16 @@ def lease_caches(
         return leases
     registry(ranks).sweep()
     for leaf in leaves(reader):
-        source = ReaderSource(leaf, workers, ranks)
+        lease = None
         if isinstance(store, DataStore):
-            lease = _given(leaf, source, store, ranks)
+            lease = _given(leaf, ReaderSource(leaf, workers, ranks), store, ranks)
             if store._settings.mode != "lazy":
                 preload(lease.cache, _wanted(reader, leaf))
-        elif (
-            not (isinstance(leaf, Reader) and leaf._on_storage)
-            or workers.inline
-            or (lease := _automatic(leaf, source, ranks, chunk_wise)) is None
-        ):
-            continue
-        lease.cache.chunk_wise |= chunk_wise and source.chunks is not None
-        leases[id(leaf)] = lease
+        elif isinstance(leaf, Reader) and leaf._on_storage and not workers.inline:
+            lease = _automatic(leaf, ReaderSource(leaf, workers, ranks), ranks, chunk_wise)
+        if lease is not None:
+            lease.cache.chunk_wise |= chunk_wise and lease.cache.source.chunks is not None
+            leases[id(leaf)] = lease
     return leases
 
 

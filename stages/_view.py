@@ -13,7 +13,7 @@ from ._columns import Columns, Indices
 from ._fetcher import reads_async
 from ._parcel import Form
 from ._reader import Reader, checked_indices
-from ._rows import Rows, read_batch, reads_batches, whole_samples
+from ._rows import Rows, read_batch, read_sample, reads_batches, whole_samples
 
 
 class View(Reader):
@@ -77,7 +77,7 @@ def _read_now(leaf: Any, indices: Indices) -> Rows:
         )
     if reads_batches(leaf):
         return read_batch(leaf, indices)
-    return whole_samples([leaf[index] for index in indices.tolist()])
+    return whole_samples([read_sample(leaf, index) for index in indices.tolist()])
 
 
 def as_reader(data: Any) -> Any:

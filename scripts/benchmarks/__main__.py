@@ -3,21 +3,24 @@ import platform
 import sys
 from importlib import metadata
 
+from . import _two_ranks
 from ._contest import contest
 from ._workload import CORES, NAMES, Source
+
+ALL = (*NAMES, *_two_ranks.NAMES)
 
 parser = argparse.ArgumentParser(
     prog="python -m headrace.scripts.benchmarks", description="Time Headrace and its peers in turns."
 )
 add = parser.add_argument
-add("names", nargs="*", metavar="NAME", help=f"{', '.join(NAMES)} (default: all)")
+add("names", nargs="*", metavar="NAME", help=f"{', '.join(ALL)} (default: all)")
 add("--data", default="/usr/share/datasets/fashion-mnist", metavar="DIR", help="default: %(default)s")
 add("--rounds", type=int, default=40, metavar="N", help="turns for each contender (default: %(default)s)")
 add("--seconds", type=float, default=0.5, metavar="S", help="the length of a turn (default: %(default)s)")
 add("--samples", type=int, metavar="N", help="use only the first N, for a quick trial")
 options = parser.parse_args()
-if unknown := [name for name in options.names if name not in NAMES]:
-    parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(NAMES)}")
+if unknown := [name for name in options.names if name not in ALL]:
+    parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(ALL)}")
 if options.rounds < 1:
     parser.error("--rounds must be 1 or more")
 
@@ -28,8 +31,9 @@ except metadata.PackageNotFoundError as missing:
 print(f"{CORES} cores, {platform.machine()}, Python {platform.python_version()}, {', '.join(versions)}")
 print(f"Medians of {options.rounds} rounds.", flush=True)
 try:
-    for name in options.names or NAMES:
-        result = contest(name, Source(options.data, options.samples), options.rounds, options.seconds)
+    for name in options.names or ALL:
+        run = contest if name in NAMES else _two_ranks.contest
+        result = run(name, Source(options.data, options.samples), options.rounds, options.seconds)
         print(f"\n{result}", flush=True)
 except (ChildProcessError, ValueError) as error:
     sys.exit(str(error))

@@ -4,11 +4,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
 from ._process import Process
-from ._workload import Contender, Facts, Setting, Source, load
+from ._workload import Facts, Setting, Source, load
 
 _TUNING_ROUNDS = 7
 
@@ -28,7 +29,9 @@ def contest(name: str, source: Source, rounds: int, seconds: float) -> str:
             check_same_work(contender.name, chosen[-1].facts, chosen[0].facts, workload.tolerances)
         _note(f"{name}: timing {rounds} rounds")
         speeds = _take_turns(chosen, rounds)
-    return f"{workload.title}\n\n{table(workload.contenders, [each.setting for each in chosen], speeds)}"
+    rows = zip(workload.contenders, chosen, speeds, strict=True)
+    results = [Result(each.name, process.setting, each.target, own) for each, process, own in rows]
+    return f"{workload.title}\n\n{table(results)}"
 
 
 def check_same_work(name: str, facts: Facts, expected: Facts, tolerances: Mapping[str, float]) -> None:
@@ -40,18 +43,28 @@ def check_same_work(name: str, facts: Facts, expected: Facts, tolerances: Mappin
             )
 
 
-def table(contenders: Sequence[Contender], settings: Sequence[Setting], speeds: Sequence[list[float]]) -> str:
+class Result(NamedTuple):
+    name: str
+    setting: Setting
+    target: float | None
+    #: Samples per second in each round.
+    speeds: Sequence[float]
+
+
+def table(results: Sequence[Result]) -> str:
     """Markdown. Ratios are taken within each round, so that slow drifts in the machine's speed cancel."""
     rows = [["Contender", "Setting", "Samples/s", "Headrace's ratio", "Middle half", "Target"]]
-    for contender, setting, own in zip(contenders, settings, speeds, strict=True):
-        ratios = [ours / theirs for ours, theirs in zip(speeds[0], own, strict=True)]
+    for contender in results:
+        ratios = [ours / theirs for ours, theirs in zip(results[0].speeds, contender.speeds, strict=True)]
         low, middle, high = np.percentile(ratios, [25, 50, 75])
         comparison = [f"{middle:.2f}", f"{low:.2f} to {high:.2f}", ""]
         if contender.target is not None:
             comparison[2] = f"{contender.target:g}, {'met' if middle >= contender.target else 'missed'}"
-        if contender is contenders[0]:
+        if contender is results[0]:
             comparison = ["", "", ""]
-        rows.append([contender.name, _describe(setting), f"{median(own):,.0f}", *comparison])
+        rows.append(
+            [contender.name, _describe(contender.setting), f"{median(contender.speeds):,.0f}", *comparison]
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)

@@ -47,10 +47,10 @@ def arrays(source: Source) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
 class Vectorised(Dataset[Pair]):
     """The hand-vectorised batch function: `self[indices]` is a finished batch, with no loop over samples."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, rank: int = 0, ranks: int = 1) -> None:
         self._images, self._labels = arrays(source)
         self.reseed(0)
-        self.order = Order(len(self._labels))
+        self.order = Order(len(self._labels), rank, ranks)
 
     def reseed(self, worker: int) -> None:
         self._rng = np.random.default_rng([1, worker])
@@ -77,7 +77,8 @@ class Vectorised(Dataset[Pair]):
 class Order:
     """Each loop gives a newly shuffled epoch, as one array of indices per batch."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, rank: int, ranks: int) -> None:
+        self._rank, self._ranks = rank, ranks
         self._count = count
         self._rng = np.random.default_rng(0)
 
@@ -86,12 +87,14 @@ class Order:
 
     def __iter__(self) -> Iterator[NDArray[np.int64]]:
         order = self._rng.permutation(self._count)
-        return (order[start : start + BATCH] for start in range(0, self._count, BATCH))
+        return (
+            order[start + self._rank : start + BATCH : self._ranks] for start in range(0, self._count, BATCH)
+        )
 
 
-def vectorised_dataloader(source: Source, workers: int) -> Iterable[Pair]:
+def vectorised_dataloader(source: Source, workers: int, rank: int = 0, ranks: int = 1) -> Iterable[Pair]:
     """A DataLoader that fetches whole batches and collates nothing."""
-    dataset = Vectorised(source)
+    dataset = Vectorised(source, rank, ranks)
     return DataLoader(
         dataset,
         batch_size=None,

@@ -1,7 +1,7 @@
 """One contender in a process group of its own, which is stopped between its turns.
 
 A stopped group uses no CPU, so its workers can neither disturb another contender nor prefetch off the clock.
-Turns are shorter than an epoch, so that neighbouring turns meet the same noise from the machine's other users.
+Turns are shorter than an epoch, so that neighbouring turns meet the same noise.
 """
 
 import json

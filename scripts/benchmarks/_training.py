@@ -15,7 +15,7 @@ from ._fashion import SIDE, Pair, Vectorised
 from ._workload import CORES, Contender, Epoch, Facts, Source, Tick, Workload
 
 
-def _lenet(threads: int) -> tuple[nn.Module, torch.optim.Optimizer]:
+def lenet(threads: int) -> tuple[nn.Module, torch.optim.Optimizer]:
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     recipe = find_recipe("lenet")
@@ -35,13 +35,13 @@ class _LastEpoch(Callback):
         self.facts["steps"] = context.step / context.epoch
 
 
-def _step(module: nn.Module, batch: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def step(module: nn.Module, batch: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {"loss": functional.cross_entropy(module(batch["samples"]), batch["labels"])}
 
 
 def _headrace(source: Source, torch_threads: int) -> Epoch:
-    network, optimizer = _lenet(torch_threads)
-    model, last = Model(network, _step, optimizer=optimizer), _LastEpoch()
+    network, optimizer = lenet(torch_threads)
+    model, last = Model(network, step, optimizer=optimizer), _LastEpoch()
     trainer = Trainer(
         {"train": _fashion.headrace_loader(source)}, device="cpu", callbacks=[last], progress=False
     )
@@ -56,7 +56,7 @@ def _headrace(source: Source, torch_threads: int) -> Epoch:
 
 
 def _plain_loop(batches: Iterable[Pair], torch_threads: int) -> Epoch:
-    network, optimizer = _lenet(torch_threads)
+    network, optimizer = lenet(torch_threads)
 
     def epoch(tick: Tick, *, inspect: bool) -> Facts:
         count, steps, total = 0, 0, 0.0

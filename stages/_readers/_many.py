@@ -34,7 +34,7 @@ def join_files(paths: Sequence[Path], readers: Sequence[Reader]) -> Reader:
 
 
 class _Files(Reader):
-    """Unlike a plain `concat`, it is one reader to a loader: one set of threads and one cache for all files."""
+    """Unlike `concat`, this is one reader to a loader: one set of threads and one cache for all files."""
 
     def __init__(self, source: str, readers: Sequence[Reader]) -> None:
         self._source, self._joined = source, Concat(readers)

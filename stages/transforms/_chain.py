@@ -50,7 +50,7 @@ class Chain:
             else:
                 run_function(step.transform, part)
         except Exception as error:
-            error.add_note("in " + " and ".join(map(self._describe, step.places)))
+            error.add_note("in " + " and ".join(map(self._describe, step.places)) + f", on {part.describe()}")
             raise
 
     def _describe(self, place: int) -> str:

@@ -40,10 +40,10 @@ def run_function(function: Callable[[dict[str, Any]], Any], batch: Parcel) -> No
     """Replace the columns of a one-batch parcel with what `function` makes of them."""
     given = {name: pictures_to_arrays(column) for name, column in batch.columns.items()}
     result = returned_fields(function(dict(given)), "batch")
-    batch.columns = {name: _adopt(value, given.get(name)) for name, value in result.items()}
+    batch.columns = {name: adopt(value, given.get(name)) for name, value in result.items()}
 
 
-def _adopt(value: Any, given: Any) -> Any:
+def adopt(value: Any, given: Any) -> Any:
     """`value` as a column of the parcel's own. What is not rows, such as a lone number, stays as it is."""
     if value is given and isinstance(value, np.ndarray):
         return value

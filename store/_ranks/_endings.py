@@ -28,12 +28,13 @@ class _Exit(SystemExit):
     """What `sys.exit` raises on a rank. Python tells exit hooks nothing of the status, so this does."""
 
     #: The status that the interpreter is exiting with.
-    status = 0
+    status: int | None = None
 
     def __del__(self) -> None:
         # With no frame beneath, it was the interpreter that caught this, and not an `except` clause.
-        if sys._getframe().f_back is None and self.code is not None:
-            _Exit.status = self.code if isinstance(self.code, int) else 1
+        # The first to go is the last that was raised; any others are its context.
+        if sys._getframe().f_back is None and _Exit.status is None:
+            _Exit.status = self.code if isinstance(self.code, int) else int(self.code is not None)
 
 
 def _exit(status: object = None, /) -> NoReturn:

@@ -49,7 +49,7 @@ class Ranks:
         return self._alone
 
     def _own_device(self, device: torch.device) -> torch.device:
-        """`device`, with the GPU made explicit: by this rank's place on its host, or else torch's current one."""
+        """`device`, with its GPU named: by this rank's place on its host, or else torch's current one."""
         if device.type != "cuda" or device.index is not None or not torch.cuda.is_available():
             return device
         if self.local_size > 1:

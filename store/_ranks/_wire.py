@@ -1,4 +1,4 @@
-"""Python values as MPI messages: one pickle, followed by its large arrays, which are sent from where they lie."""
+"""Python values as MPI messages: one pickle, and then its large arrays from where they lie."""
 
 import pickle
 from dataclasses import dataclass

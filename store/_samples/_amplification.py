@@ -23,7 +23,7 @@ class Amplification:
         if not self._warned and self._read > max(self._grace, _HIGH * self._used) and self._used:
             self._warned = True
             _log.warning(
-                "Read amplification is %.0f: %s is read in whole chunks, of which little is used each time. %s",
+                "Read amplification is %.0f: %s is read in whole chunks, of which little is used. %s",
                 self._read / self._used,
                 self._name,
                 self._remedy,

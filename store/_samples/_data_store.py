@@ -18,15 +18,15 @@ class Settings(NamedTuple):
 
 
 class DataStore:
-    """Keeps samples in the ranks' memory, so that the job reads each from storage once. Give it to a `Loader`.
+    """Keeps samples in the ranks' memory, so that the job reads each from storage once.
 
     Loaders over the same reader, or over parts of it, share its samples if their stores' settings are equal.
 
     Args:
-        mode: `"lazy"`: each sample has one owner rank, which reads it when it is first asked for and serves it
-            from then on. `"preload"`: owners read everything while the loader is made. `"node"`: likewise, and
-            then each host has one copy in shared memory, so batches need no exchange.
-        memory: The bytes of samples that one rank may keep. The default is its share of half the host's memory.
+        mode: `"lazy"`: each sample has one owner rank, which reads it when it is first asked for and serves
+            it from then on. `"preload"`: owners read everything while the loader is made. `"node"`: likewise,
+            and then each host has one copy in shared memory, so batches need no exchange.
+        memory: The bytes of samples that one rank may keep; by default its share of half the host's memory.
         spill: A folder on the host's own disk for what exceeds `memory`. Without one, that is read again.
         decoded: Whether to keep images as pixels, and not as the bytes of their files.
     """

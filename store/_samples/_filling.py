@@ -43,7 +43,7 @@ class Filling:
         self._cannot_keep: OSError | None = None
 
     async def fill(self, indices: Indices) -> None:
-        """Return once these own samples are on the shelves, as far as they fit and their chunks can be read."""
+        """Return once these own samples are shelved, as far as they fit and their chunks can be read."""
         missing = indices[~self._shelves.hold(self.slot_of(indices))]
         if not len(missing) or self._shelves.full:
             return

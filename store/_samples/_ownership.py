@@ -6,7 +6,7 @@ from ._records import Indices
 
 
 class Ownership:
-    """A *unit* is a chunk, or a sample where there are no chunks. Rank r of P owns units r, r+P, and so on."""
+    """A *unit* is a chunk, or a sample if there are none. Rank r of P owns units r, r+P, and so on."""
 
     def __init__(self, length: int, chunks: Indices | None, rank: int, size: int) -> None:
         self.rank, self.size = rank, size

@@ -1,4 +1,4 @@
-"""The latest chunks of data that does not fit, for an order that finishes with some chunks before the next."""
+"""The latest chunks of data that does not fit, for an order that goes through a few at a time."""
 
 from collections import OrderedDict
 from dataclasses import dataclass, field

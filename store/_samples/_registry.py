@@ -42,7 +42,7 @@ class Registry:
         self._default_budget = Budget(usable_memory() // ranks.local_size // 2)
 
     def sweep(self) -> None:
-        """Free the caches that no rank uses any more. A rank that was alone in that still served the others."""
+        """Free the caches that no rank uses any more. Until then, each rank serves the others."""
         if self._ranks.size > 1 and self._entries:
             unused = {number for number, entry in self._entries.items() if entry.lease() is None}
             for number in set.intersection(*self._ranks._meetings.meet("freeing unused stores", unused)):

@@ -141,3 +141,71 @@ next(results)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout, done.stderr) == (0, "left\n", "")
+
+
+def test_a_slow_exit_is_waited_for_at_the_normal_end(monkeypatch):
+    monkeypatch.setattr("headrace.pipeline._threads.EXIT_PATIENCE", 0)
+
+    class Flushing(Plain):
+        def __exit__(self, *error):
+            threading.Event().wait(0.5)
+            super().__exit__()
+
+    list(Pipeline(range(3), work := Flushing()))
+    assert work.events[-1] == "exit"
+
+
+def test_an_object_is_neither_left_nor_entered_again_during_a_stuck_call(monkeypatch, caplog):
+    monkeypatch.setattr("headrace.pipeline._threads.PATIENCE", 0)
+    stuck, release = threading.Event(), threading.Event()
+
+    class Sticking(Plain):
+        def __call__(self, item):
+            if item:
+                stuck.set()
+                release.wait()
+                self.events.append("returned")
+
+    for _ in Pipeline(range(2), work := Sticking()):
+        assert stuck.wait(30)
+        break
+    assert "a call is still running" in caplog.text
+
+    def source():
+        release.set()
+        yield 0
+
+    list(Pipeline(source(), work))
+    assert work.events == ["enter", "returned", "exit", "enter", "exit"]
+
+
+@pytest.mark.parametrize("kind", [Plain, Async])
+def test_a_context_manager_is_told_of_a_failure(kind):
+    told = []
+
+    async def leave(self, *error):
+        told.append(error[1])
+
+    methods = {"__exit__": lambda self, *error: told.append(error[1]), "__aexit__": leave}
+    name = "__exit__" if kind is Plain else "__aexit__"
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(Pipeline([1, 0], lambda x: 1 / x, type("Told", (kind,), {name: methods[name]})()))
+    assert told == [caught.value]
+
+
+def test_a_thread_can_go_on_looping_after_the_main_one_has_ended():
+    program = """
+import threading, time
+from headrace.pipeline import Pipeline
+def loop():
+    total = 0
+    for item in Pipeline(range(50), lambda item: time.sleep(0.01) or item):
+        started.set()
+        total += item
+    print(total)
+started = threading.Event()
+threading.Thread(target=loop).start()
+started.wait()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("1225\n", "")

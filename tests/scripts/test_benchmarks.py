@@ -4,9 +4,9 @@ import struct
 import numpy as np
 import pytest
 
-from headrace.scripts.benchmarks._contest import check_same_work, table
+from headrace.scripts.benchmarks._contest import Result, check_same_work, table
 from headrace.scripts.benchmarks._process import Process
-from headrace.scripts.benchmarks._workload import NAMES, Contender, Source, load
+from headrace.scripts.benchmarks._workload import NAMES, Source, load
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_other_work_is_refused(facts):
 
 
 def test_ratios_are_taken_within_rounds():
-    contenders = [Contender("Headrace", print), Contender("peer", print, target=2.5)]
-    row = table(contenders, [{}, {"workers": 2}], [[100, 400, 90], [50, 100, 60]]).splitlines()[-1]
+    results = [Result("Headrace", {}, None, [100, 400, 90]), Result("peer", {"workers": 2}, 2.5, [50, 100, 60])]
+    row = table(results).splitlines()[-1]
     cells = [cell.strip() for cell in row.strip("|").split("|")]
     assert cells == ["peer", "workers=2", "60", "2.00", "1.75 to 3.00", "2.5, missed"]

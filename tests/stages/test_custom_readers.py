@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 from headrace.stages import Batch, Loader, split
+from headrace.stages.transforms import ToFloat
 from support.loading import READERS, AsyncBySample, ByBatch, BySample
 
 
@@ -228,3 +229,49 @@ def test_batches_go_to_the_device():
     assert first_batch(ByBatch(3), device="meta")["samples"].device.type == "meta"
     collated = first_batch(BySample(3), device="meta", collate_fn=lambda samples: {"x": [torch.ones(1)]})
     assert collated["x"][0].device.type == "meta"
+
+
+@pytest.mark.parametrize("transforms", [[], [ToFloat()]])
+def test_read_is_called_once_per_batch_however_batches_travel(transforms):
+    class Padding(ByBatch):
+        def read(self, indices):
+            return {"samples": np.ones((len(indices), indices.max() % 3 + 1))}
+
+    for batch in Loader(Padding(2000), 4, transforms=transforms):
+        assert batch["samples"].shape == (4, batch.indices.max() % 3 + 1)
+
+
+def test_a_tuple_keeps_its_order_when_a_transform_rebuilds_the_dict():
+    def rebuild(batch):
+        return {"extra": batch["labels"] * 0, "labels": batch["labels"], "samples": batch["samples"]}
+
+    batch = first_batch((np.arange(3) + 10, np.arange(3)), transforms=[rebuild])
+    assert [x.tolist() for x in batch] == [[10, 11, 12], [0, 1, 2], [0, 0, 0]]
+
+
+def test_a_dict_with_attribute_access_is_a_sample():
+    class Sample(dict):
+        __getattr__ = dict.__getitem__
+
+    assert first_batch([Sample(x=1)])["x"].tolist() == [1]
+
+
+def test_an_async_reader_behind_a_plain_wrapper_is_refused():
+    with pytest.raises(TypeError, match="returned a coroutine"):
+        first_batch(torch.utils.data.Subset(AsyncBySample(5), [1]))
+
+
+def test_a_torch_dataset_may_use_the_names_read_and_chunks_for_its_own_things():
+    class Texts(torch.utils.data.Dataset):
+        chunks = ("ab", "cd", "ef")
+
+        def __len__(self):
+            return 3
+
+        def read(self, text):
+            return text.upper()
+
+        def __getitem__(self, index):
+            return self.read(self.chunks[index])
+
+    assert first_batch(Texts())["samples"] == ["AB", "CD", "EF"]

@@ -236,3 +236,26 @@ def test_a_stage_that_forgets_to_return_is_named():
 def test_bad_arguments_are_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_a_stage_may_change_its_batch_before_a_retry_and_reuse_its_buffer():
+    buffer, calls = np.zeros(4), itertools.count()
+
+    def work(batch):
+        batch["labels"] += 100
+        if next(calls) == 0:
+            raise OSError
+        buffer[:] = batch["labels"]
+        return {"labels": buffer}
+
+    for batch in list(Loader(ByBatch(20), 4, stages=[Stage(work, retries=1)])):
+        assert batch["labels"].tolist() == (batch.indices % 3 + 100).tolist()
+
+
+def test_a_failing_transform_is_noted_with_its_own_batch():
+    def picky(batch):
+        assert 3001 not in batch["samples"]
+        return batch
+
+    with pytest.raises(AssertionError, match=r"picky, on epoch 0, step 750 \(samples 3000, 3001"):
+        list(Loader(np.arange(4000), 4, shuffle=False, transforms=[picky]))

@@ -217,8 +217,10 @@ def test_data_larger_than_memory_is_read_about_once_in_chunk_wise_order():
         (lambda: DataStore(memory="4GB"), "memory must be a whole number"),
         (lambda: Loader(ByBatch(9), 3, store=True), "store must be"),
         (lambda: Loader(ByBatch(9), 3, order=ByChunk()), "ByBatch has none"),
-        (lambda: Loader(type("R", (ByBatch,), {"chunks": 3})(9), 3), "first index of each chunk"),
-        (lambda: Loader(type("R", (ByBatch,), {"chunks": [0, 9]})(9), 3), "stay below its length of 9"),
+        (
+            lambda: Loader(type("R", (ByBatch,), {"chunks": [0, 9]})(9), 3, store=DataStore()),
+            "stay below its length of 9",
+        ),
     ],
 )
 def test_bad_arguments_are_refused(make, message):

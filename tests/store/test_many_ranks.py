@@ -10,6 +10,8 @@ import zarr
 from support.ranks import reports
 from support.store_job import STORES, Pictures, augmented, described
 
+pytestmark = pytest.mark.timeout(800)  # the first test waits for all four jobs
+
 #: Ranks and simulated hosts, in the order in which the jobs run and hand on a loader's state.
 JOBS = {2: 1, 3: 1, 1: 1, 4: 2}
 MANY = [2, 3, 4]

@@ -52,7 +52,9 @@ def test_integers_need_to_float_first():
 def test_other_channel_counts_are_refused(shape, message):
     with pytest.raises(ValueError, match=message) as caught:
         transformed([T.ToFloat(), T.Normalize([0.5] * 3, 1)], samples=pixels(2, *shape))
-    assert caught.value.__notes__ == ["in transforms[0], ToFloat and transforms[1], Normalize"]
+    assert caught.value.__notes__ == [
+        "in transforms[0], ToFloat and transforms[1], Normalize, on epoch 0, step 0 (samples 1000, 1001)"
+    ]
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,10 @@ def test_an_exception_arrives_as_itself_and_names_the_sample():
     with pytest.raises(KeyError) as caught:
         transformed([T.PerSample(fail)], samples=np.arange(4))
     assert caught.value is error
-    assert error.__notes__ == ["in sample 1002", "in transforms[0], PerSample(fail)"]
+    assert error.__notes__ == [
+        "in sample 1002",
+        "in transforms[0], PerSample(fail), on epoch 0, step 0 (samples 1000, 1001, 1002, 1003)",
+    ]
 
 
 def test_results_that_make_no_batch_are_refused():

@@ -1,0 +1,74 @@
+"""An actor's start and stop, around a user's object that may be a context manager."""
+
+import weakref
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
+from typing import Any
+
+import trio
+
+from ._threads import EXIT_PATIENCE, Threads, exc_info
+
+#: By an object's `id`, the threads that were still in one of its calls when its actor had stopped.
+_overdue: weakref.WeakValueDictionary[int, Threads] = weakref.WeakValueDictionary()
+
+
+class Life:
+    """Only `stop` ends the body, not a cancellation from outside, so the object can still await as it is left.
+
+    A body that ends by itself waits for the object to be left, however long that takes. After `stop`, the
+    waits are bounded.
+    """
+
+    def __init__(self, owner: object, name: str, threads: int) -> None:
+        self._owner = owner
+        self._name = name
+        self._limit = threads
+        #: What entering an async context manager gave.
+        self.entered: Any = None
+        #: What the object is told went wrong, when it is left.
+        self.failure: BaseException | None = None
+        self._threads: Threads | None = None
+        self._whole = trio.CancelScope(shield=True)
+        self._body = trio.CancelScope()
+
+    async def live(self, body: Callable[[Threads], Awaitable[None]]) -> None:
+        owner = self._owner
+        self._threads = threads = Threads(self._name, self._limit)
+        threads.hurried = self._body.cancel_called
+        try:
+            with self._whole:
+                async with AsyncExitStack() as stack:
+                    if isinstance(owner, AbstractAsyncContextManager):
+                        self.entered = await owner.__aenter__()
+                        stack.push_async_exit(self._leave_async)
+                    await stack.enter_async_context(threads)
+                    with self._body:
+                        await self._enter_plain(threads)
+                        await body(threads)
+                    threads.failure = self.failure
+        finally:
+            if threads.still_at_work:
+                _overdue[id(owner)] = threads
+
+    def stop(self) -> None:
+        self._body.cancel()
+        self._whole.deadline = min(self._whole.deadline, trio.current_time() + EXIT_PATIENCE)
+        if self._threads is not None:
+            self._threads.hurried = True
+
+    async def _enter_plain(self, threads: Threads) -> None:
+        owner = self._owner
+        plain = isinstance(owner, AbstractContextManager) and not isinstance(
+            owner, AbstractAsyncContextManager
+        )
+        if plain or not getattr(owner, "thread_safe", True):
+            while (earlier := _overdue.get(id(owner))) is not None and earlier.still_at_work:
+                await trio.sleep(0.05)
+        if plain:
+            assert isinstance(owner, AbstractContextManager)
+            await threads.enter(owner)
+
+    async def _leave_async(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        assert isinstance(self._owner, AbstractAsyncContextManager)
+        return bool(await self._owner.__aexit__(*exc_info(error or self.failure)))
