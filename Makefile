@@ -28,7 +28,7 @@ bench: $(BENCH_VENV)/.installed
 
 $(BENCH_VENV)/.installed: pyproject.toml
 	test -x $(BENCH_VENV)/bin/pip || $(PYTHON) -m venv $(BENCH_VENV)
-	$(BENCH_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 spdl --editable .
+	$(BENCH_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 spdl mpich --editable .
 	touch $@
 
 $(VENV)/.installed: pyproject.toml

@@ -14,7 +14,7 @@ _overdue: weakref.WeakValueDictionary[int, Threads] = weakref.WeakValueDictionar
 
 
 class Life:
-    """Only `stop` ends the body, not a cancellation from outside, so the object can still await as it is left.
+    """Only `stop` ends the body, not a cancellation from outside, so the object can await as it is left.
 
     A body that ends by itself waits for the object to be left, however long that takes. After `stop`, the
     waits are bounded.

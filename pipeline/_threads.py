@@ -22,7 +22,7 @@ Executor = Callable[[Callable[[], None]], None]
 
 _log = logging.getLogger("headrace.pipeline")
 
-#: Seconds that an actor which is stopped early waits for calls under way, and for its context manager to exit.
+#: Seconds that an actor stopped early waits for calls under way, and for its context manager to exit.
 PATIENCE = 1.5
 EXIT_PATIENCE = 10.0
 

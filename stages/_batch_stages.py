@@ -11,6 +11,7 @@ import torch
 from ..pipeline import Stage
 from ..pipeline._cargo import size_of
 from ._batch import Delivery, Shipment
+from ._encoded import is_encoded
 from ._pace import Pace
 from ._parcel import Convoy, Parcel
 from ._rows import Rows
@@ -37,8 +38,16 @@ class Transforming:
         self._pace.observe("transform", len(deliveries), time.perf_counter() - started, shipment.measure()[1])
         return shipment
 
+    def work(self, *, plain_rows: bool) -> Callable[[Convoy], Any]:
+        """The stage's work. Merely cutting arrays into batches takes less time than a hop to a thread."""
+
+        async def on_loop(convoy: Convoy) -> Shipment:
+            return self(convoy)
+
+        return on_loop if plain_rows and not (self._chain or self._collate_fn) else self
+
     def _batches(self, parcel: Parcel) -> list[Parcel]:
-        if self._chain:
+        if self._chain or any(map(is_encoded, parcel.columns.values())):
             parcel.columns, parcel.form = Rows(parcel.columns, parcel.form).by_field()
             return self._chain(parcel)
         batches = parcel.split()

@@ -69,7 +69,7 @@ class Concat(View):
         for name, kind in kinds.items():
             if kind and first[1][name] not in (kind, ""):
                 raise ValueError(
-                    f"the field {name!r} is {first[1][name]} in one concatenated reader and {kind} in another, "
+                    f"the field {name!r} is {first[1][name]} in one reader and {kind} in another, "
                     "so its type would change from batch to batch; give both one type"
                 )
         return answer

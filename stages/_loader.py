@@ -23,9 +23,10 @@ from ._feeds import PlainFeed, TrioEpochs, TrioFeed
 from ._order import Order, Sequential, Shuffled
 from ._pace import Pace
 from ._read_stage import read_stages
+from ._rows import gives_plain_rows
 from ._schedule import Position, make_schedule
 from ._stores import StoreSetting, describe_store, lease_caches
-from ._view import as_reader
+from ._view import as_reader, leaves
 from ._workers import Workers, WorkersSetting
 
 _OWN_STAGES = ("order", "read", "exchange", "transform", "transfer", "compute")
@@ -106,7 +107,11 @@ class Loader:
         leases = lease_caches(reader, store, ranks, counts, chunk_wise=isinstance(order, ByChunk))
         wired = [
             *read_stages(reader, leases, counts, self._pace, self._schedule.share),
-            Stage(transform, name="transform", workers=counts.transform),
+            Stage(
+                transform.work(plain_rows=all(map(gives_plain_rows, leaves(reader)))),
+                name="transform",
+                workers=counts.transform,
+            ),
             *custom,
             Stage(transfer(self._device, ranks.size, collated=self._collated), name="transfer", capacity=1),
         ]

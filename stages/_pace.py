@@ -3,7 +3,7 @@
 _MOST_BATCHES = 64
 #: About a dozen parcels are in flight, so this sets the memory that a loader of small batches takes.
 _MOST_BYTES = 8 * 2**20
-#: Work that takes this long makes a hop's cost negligible, also when it spends most of it waiting for the GIL.
+#: Work that takes this long makes a hop's cost negligible, also if most of it is waiting for the GIL.
 _MOST_SECONDS = 0.1
 
 

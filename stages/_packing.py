@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from ..pipeline._buffers import allocate
-from ..store._samples._records import Bytes, Records
+from ..store._samples._records import Bytes, Landing, Records, Span
 from ._columns import Array, Columns
 from ._parcel import Form
 from ._rows import Rows, interleave
@@ -24,6 +24,8 @@ from ._rows import Rows, interleave
 HEADER = 8
 #: From this size, a row is copied on its own, straight to its place.
 _COPIED_SINGLY = 2**14
+#: From this size, a row is worth a message of its own, which lands in its place.
+_SENT_SINGLY = 2**17
 
 
 class Layout(NamedTuple):
@@ -70,10 +72,23 @@ def pack(rows: Rows, layout: Layout, count: int) -> Records:
     return records
 
 
-def unpack(parts: Sequence[Records], layouts: dict[int, Layout]) -> Rows:
+def landing_for(layouts: dict[int, Layout], count: int) -> Landing | None:
+    """Room for the largest field of `count` rows, if it is large and all records so far have been alike."""
+    if len(known := list(layouts.items())) != 1 or known[0][1].has_objects:
+        return None
+    number, layout = known[0]
+    sizes = [kind[0].itemsize * math.prod(kind[1]) for _, kind in layout.fields if kind is not None]
+    if (size := max(sizes)) < _SENT_SINGLY:
+        return None
+    span = Span(number, HEADER + sum(sizes[: sizes.index(size)]), size)
+    return Landing(span, allocate((count, size), np.dtype(np.uint8)))
+
+
+def unpack(parts: Sequence[Records], layouts: dict[int, Layout], landing: Landing | None) -> Rows:
     """New columns from records that together answer one request."""
     if len(known := list(layouts.values())) == 1:
-        return _unpack(parts, known[0])
+        return _unpack(parts, known[0], landing)
+    parts = [landing.restored(part) if landing and part.cut else part for part in parts]
     numbers = np.empty(sum(len(part.rows) for part in parts), np.int64)
     for part in parts:
         numbers[part.rows] = part.block(0, HEADER).view(np.int64)[:, 0]
@@ -81,11 +96,11 @@ def unpack(parts: Sequence[Records], layouts: dict[int, Layout]) -> Rows:
     for number in np.unique(numbers).tolist():
         places = (numbers == number).cumsum() - 1
         alike = [part.pick(numbers[part.rows] == number).at(places) for part in parts]
-        answers.append(_unpack([part for part in alike if len(part.rows)], layouts[number]))
+        answers.append(_unpack([part for part in alike if len(part.rows)], layouts[number], None))
     return interleave(answers, numbers)
 
 
-def _unpack(parts: Sequence[Records], layout: Layout) -> Rows:
+def _unpack(parts: Sequence[Records], layout: Layout, landing: Landing | None) -> Rows:
     count = sum(len(part.rows) for part in parts)
     columns: Columns = {}
     offset = HEADER
@@ -94,6 +109,12 @@ def _unpack(parts: Sequence[Records], layout: Layout) -> Rows:
         if kind is None:
             lists.append(objects := [None] * count)
             columns[name] = objects
+        elif landing is not None and landing.span[1:] == (offset, kind[0].itemsize * math.prod(kind[1])):
+            columns[name] = landing.target.view(kind[0]).reshape(count, *kind[1])
+            size = _copy_field([part for part in parts if not part.cut], offset, landing.target)
+            # In a record that was cut, the later fields stand that much earlier.
+            parts = [part._replace(starts=part.starts - size) if part.cut else part for part in parts]
+            offset += size
         else:
             columns[name] = array = allocate((count, *kind[1]), kind[0])
             offset += _copy_field(parts, offset, _as_bytes(array))

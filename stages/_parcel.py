@@ -50,6 +50,8 @@ class Parcel(Cargo):
     #: The arrays belong to the parcel, and may be changed in place. Arrays inside a list may not.
     columns: Columns = field(default_factory=dict)
     form: Form = Form.MAPPING
+    #: The size of a full global batch. A row's place in its global batch is its position modulo this.
+    batch_size: int = 1
 
     def part(self, first: int, end: int) -> "Parcel":
         """The batches from `first` up to `end`. Its arrays are views of this parcel's."""
@@ -64,6 +66,7 @@ class Parcel(Cargo):
             self.indices[rows],
             {name: column[rows] for name, column in self.columns.items()},
             self.form,
+            self.batch_size,
         )
 
     def split(self) -> list["Parcel"]:

@@ -22,7 +22,7 @@ from ..store._samples._registry import Lease
 from ._columns import Indices
 from ._fetcher import attached
 from ._pace import Pace
-from ._packing import unpack
+from ._packing import landing_for, unpack
 from ._parcel import Convoy, Parcel
 from ._reader import Reader
 from ._rows import Rows, reads_batches
@@ -30,7 +30,7 @@ from ._view import Plan, leaves, plan_reads
 from ._workers import Workers
 
 #: A reply takes tens of milliseconds when its owner is busy computing.
-_PARCELS_ASKED_AHEAD = 6
+_PARCELS_ASKED_AHEAD = 4
 
 
 @dataclass
@@ -43,12 +43,13 @@ class _Partial:
 
     async def complete(self) -> Rows:
         cache, parts = self.cache, self.parts
+        landing = landing_for(cache.source.layouts, len(self.indices)) if cache.exchanges else None
         if cache.exchanges:
-            parts = parts + await background.call(cache.fetch_others, self.indices)
+            parts = parts + await background.call(cache.fetch_others, self.indices, landing)
         layouts = dict(cache.source.layouts)
         if any(layout.has_objects for layout in layouts.values()):
-            return await trio.to_thread.run_sync(unpack, parts, layouts)
-        return await copy_soon(sum(part.nbytes for part in parts), unpack, parts, layouts)
+            return await trio.to_thread.run_sync(unpack, parts, layouts, landing)
+        return await copy_soon(sum(part.nbytes for part in parts), unpack, parts, layouts, landing)
 
 
 _Answer = Rows | _Partial

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ._columns import Columns, Indices
+from ._encoded import all_decoded
 from ._parcel import Form
 
 
@@ -39,6 +40,10 @@ class Reader(ABC):
     _on_storage = True
     #: Whether reading one sample costs as much as reading its whole chunk.
     _whole_chunks = False
+    #: Whether `_read` may give `Encoded` values.
+    _encodes = False
+    #: The mean size of a sample as `_read` gives it, where the fields' shapes do not tell.
+    _sample_bytes: int | None = None
     #: For each field that was packed from several variables, their boundaries.
     _packed: Mapping[str, tuple[int, ...]] = {}
 
@@ -55,7 +60,7 @@ class Reader(ABC):
 
     def read(self, indices: ArrayLike) -> Columns:
         """The given samples, as `{field: array or list}` with one row per index."""
-        return self._read(checked_indices(indices, len(self)))
+        return all_decoded(self._read(checked_indices(indices, len(self))))
 
     def __getitem__(self, index: int) -> Any:
         """One sample, so that the reader is also a map-style torch dataset."""

@@ -70,7 +70,13 @@ def _layout(sample: object) -> tuple[Form, list[str]]:
 
 
 def reads_batches(reader: object) -> bool:
-    return _has_batch_method(type(reader))
+    kind: type = type(reader)
+    return _has_batch_method(kind)
+
+
+def gives_plain_rows(reader: object) -> bool:
+    """Whether its rows need neither stacking nor decoding."""
+    return reads_batches(reader) and not (isinstance(reader, Reader) and reader._encodes)
 
 
 @lru_cache(maxsize=256)
@@ -96,8 +102,8 @@ def read_sample(reader: Any, index: int) -> Any:
     if inspect.iscoroutine(sample):
         sample.close()
         raise TypeError(
-            f"{type(reader).__name__}.__getitem__ returned a coroutine, which nothing would await. Make it an "
-            "async def, or wrap the async reader with headrace.stages.subset or concat."
+            f"{type(reader).__name__}.__getitem__ returned a coroutine, which nothing would await. Make it "
+            "an async def, or wrap the async reader with headrace.stages.subset or concat."
         )
     return sample
 

@@ -1,6 +1,6 @@
 """Cutting an order into batches, and batches into parcels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..pipeline._checks import whole_number
+from ..pipeline._threads import Threads
 from ..store import Ranks
 from ._columns import Indices
 from ._order import Order
@@ -59,22 +60,25 @@ class Schedule:
         positions = np.concatenate([batch + shares[size] for batch, size in zip(starts, sizes, strict=True)])
         bounds = [0, *accumulate(len(shares[size]) for size in sizes)]
         stand_ins = [size <= self.rank for size in sizes]
-        return Parcel(*start, bounds, sizes, stand_ins, positions, self.order.at(start.epoch, positions))
+        indices = self.order.at(start.epoch, positions)
+        return Parcel(*start, bounds, sizes, stand_ins, positions, indices, batch_size=self.batch_size)
 
     def _places(self, size: int) -> Indices:
         """This rank's places in a batch of `size`, or the place of a stand-in if it has none."""
         return np.arange(self.rank, size, self.ranks) if self.rank < size else np.array([self.rank % size])
 
-    def parcels(self, start: Position, batches_per_parcel: Callable[[], int]) -> Iterator[Parcel]:
+    async def parcels(self, start: Position, batches_per_parcel: Callable[[], int]) -> AsyncIterator[Parcel]:
         """Parcels from `start` on, epoch after epoch, without end."""
-        while True:
-            block = self.parcel(start, max(1, min(_SAMPLES_AT_ONCE // self.share, _BATCHES_AT_ONCE)))
-            done, total = 0, len(block.global_sizes)
-            while done < total:
-                end = min(total, done + batches_per_parcel())
-                yield block.part(done, end)
-                done = end
-            start = self.after(Position(start.epoch, start.step + total - 1))
+        steps = max(1, min(_SAMPLES_AT_ONCE // self.share, _BATCHES_AT_ONCE))
+        async with Threads("order", 1) as thread:
+            while True:
+                block = await thread.run(self.parcel, start, steps)
+                done, total = 0, len(block.global_sizes)
+                while done < total:
+                    end = min(total, done + batches_per_parcel())
+                    yield block.part(done, end)
+                    done = end
+                start = self.after(Position(start.epoch, start.step + total - 1))
 
 
 def make_schedule(order: Order, batch_size: int, drop_last: bool, ranks: Ranks) -> Schedule:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ._columns import Columns, Indices
+from ._encoded import all_decoded
 from ._fetcher import reads_async
 from ._parcel import Form
 from ._reader import Reader, checked_indices
@@ -40,7 +41,7 @@ class View(Reader):
     def __getitem__(self, index: int) -> Any:
         index = operator.index(index)
         columns, form = self._rows(checked_indices([index + len(self) if index < 0 else index], len(self)))
-        sample = {name: column[0] for name, column in columns.items()}
+        sample = {name: column[0] for name, column in all_decoded(columns).items()}
         if form is Form.WHOLE:
             return sample["samples"]
         return tuple(sample.values()) if form is Form.TUPLE else sample

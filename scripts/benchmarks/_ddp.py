@@ -2,7 +2,7 @@
 
 import itertools
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -10,7 +10,7 @@ from mpi4py import MPI
 from torch import distributed, nn
 from torch.nn import functional
 
-from headrace.trainer import Callback, Context, Model, Trainer
+from headrace.trainer import Model, Trainer
 
 from . import _fashion
 from ._contest import Result, table
@@ -40,18 +40,20 @@ def _ddp(source: Source, workers: int, threads: int) -> Callable[[], None]:
     return turn
 
 
-class _Turns(Callback):
-    """Ends Headrace's turn every so many steps, and gives the peers theirs."""
+class _Turns:
+    """Headrace's step function. Every so many steps it ends that turn, and gives the peers theirs."""
 
     def __init__(self, peers: list[Callable[[], None]]) -> None:
         self._peers = peers
         self._start = 0.0
+        self._steps = itertools.count(1)
         self.times: list[list[float]] = []
 
-    def on_batch_end(self, context: Context) -> None:
-        if context.step % _STEPS_PER_TURN == 0:
+    def __call__(self, module: nn.Module, batch: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        if next(self._steps) % _STEPS_PER_TURN == 0:
             self.times.append([now() - self._start, *map(timed, self._peers)])
             self._start = now()
+        return step(module, batch)
 
 
 def measure(source: Source, rounds: int, seconds: float) -> str:
@@ -62,8 +64,8 @@ def measure(source: Source, rounds: int, seconds: float) -> str:
         turns = _Turns([_ddp(source, workers, threads) for workers in _WORKERS])
         network, optimizer = lenet(threads)
         loaders = {"train": _fashion.headrace_loader(source)}
-        trainer = Trainer(loaders, device="cpu", callbacks=[turns], progress=False)
-        trainer.train(Model(network, step, optimizer=optimizer), batches=(2 + rounds) * _STEPS_PER_TURN)
+        trainer = Trainer(loaders, device="cpu", progress=False)
+        trainer.train(Model(network, turns, optimizer=optimizer), batches=(2 + rounds) * _STEPS_PER_TURN)
         distributed.destroy_process_group()
         comm.Barrier()
     samples = _STEPS_PER_TURN * _fashion.BATCH

@@ -27,8 +27,9 @@ class _LastEpoch(Callback):
     facts: Facts
     tick: Tick
 
-    def on_batch_end(self, context: Context) -> None:
-        self.tick(context.batch.global_size)
+    def step(self, module: nn.Module, batch: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        self.tick(len(batch["labels"]))
+        return step(module, batch)
 
     def on_epoch_end(self, context: Context) -> None:
         self.facts = {name: context.metrics[name] for name in ("samples", "loss")}
@@ -41,7 +42,8 @@ def step(module: nn.Module, batch: Mapping[str, torch.Tensor]) -> dict[str, torc
 
 def _headrace(source: Source, torch_threads: int) -> Epoch:
     network, optimizer = lenet(torch_threads)
-    model, last = Model(network, step, optimizer=optimizer), _LastEpoch()
+    last = _LastEpoch()
+    model = Model(network, last.step, optimizer=optimizer)
     trainer = Trainer(
         {"train": _fashion.headrace_loader(source)}, device="cpu", callbacks=[last], progress=False
     )

@@ -44,6 +44,8 @@ class _Files(Reader):
             self._joined._packed,
         )
         self._on_storage = any(reader._on_storage for reader in readers)
+        self._encodes = any(reader._encodes for reader in readers)
+        self._sample_bytes = readers[0]._sample_bytes
         self._whole_chunks = any(reader._whole_chunks for reader in readers)
 
     def __len__(self) -> int:
@@ -64,7 +66,8 @@ class _Renumbered(Reader):
     def __init__(self, reader: Reader, classes: dict[str, tuple[str, ...]]) -> None:
         self._reader = reader
         self.chunks, self._packed, self._on_storage = reader.chunks, reader._packed, reader._on_storage
-        self._whole_chunks = reader._whole_chunks
+        self._whole_chunks, self._encodes = reader._whole_chunks, reader._encodes
+        self._sample_bytes = reader._sample_bytes
         self.fields = fields = dict(reader.fields)
         self._numbers: dict[str, Indices] = {}
         for name, field in reader.fields.items():

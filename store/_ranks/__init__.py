@@ -5,10 +5,11 @@ _launch       noticing a launcher, and starting MPI
 _collectives  operations that all ranks of a group take part in
 _post         requests and replies between two ranks
 _wire         those messages as MPI sends them
+_once         work that rank 0 does for all
 _endings      ending the job: together, or at once when a rank fails
 _host         this host's cores and memory
 """
 
-from ._group import Ranks, world
+from ._group import Ranks, once_per_job, world
 
-__all__ = ["Ranks", "world"]
+__all__ = ["Ranks", "once_per_job", "world"]

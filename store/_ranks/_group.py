@@ -1,8 +1,9 @@
 """A group of ranks that share each batch."""
 
 import os
+from collections.abc import Callable, Hashable
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -10,10 +11,13 @@ from ._collectives import Collectives
 from ._endings import Ending
 from ._host import usable_cores
 from ._launch import start_mpi
+from ._once import Once
 from ._post import Post
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
+
+T = TypeVar("T")
 
 
 class Ranks:
@@ -41,6 +45,7 @@ class Ranks:
         #: The group's ranks on this host.
         self._host = Collectives(comm and _on_this_host(comm))
         self._post = None if comm is None else Post(comm.Dup())
+        self._once: Once | None = None
         self._alone = self if comm is None else Ranks(None, local_rank, local_size, cores)
 
     @property
@@ -81,8 +86,19 @@ def world() -> Ranks:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(torch.get_num_threads(), ranks._cores))
     assert ranks._post is not None
+    ranks._once = Once(ranks._post, ranks.rank, ranks.size)
     Ending(comm.Dup(), [ranks._meetings, ranks._training, ranks._writing, ranks._host], ranks._post).install()
     return ranks
+
+
+def once_per_job(function: Callable[..., T], *arguments: Hashable) -> T:
+    """`function(*arguments)`, worked out on rank 0 for all the ranks that ask. Any rank may ask alone.
+
+    The function stands at the top of a module, and its arguments and result can be pickled.
+    """
+    once = world()._once
+    result: T = function(*arguments) if once is None else once(function, arguments)
+    return result
 
 
 # A forked child is not a rank.

@@ -6,8 +6,9 @@ The actor lives on the background loop. It polls and sleeps, and never waits ins
 import itertools
 import logging
 import pickle
+import threading
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -16,25 +17,30 @@ import trio
 
 from ...pipeline import _background as background
 from ._collectives import poll_until
-from ._wire import Arrival, Inbox, send
+from ._wire import Arrival, Bytes, Inbox, send
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request
 
 _log = logging.getLogger("headrace.ranks")
 
-Service = Callable[[Any], Awaitable[Any]]
+#: Takes a request. Returns the answer, and any bytes for the places that the asker has ready.
+Service = Callable[[Any], Awaitable[tuple[Any, Sequence[Bytes]]]]
 
 #: Each poll takes the GIL from the training thread, so the pause grows while nothing happens.
 _SHORTEST_PAUSE = 0.001
-_LONGEST_PAUSE = 0.016
-_GROWTH = 1.3
+#: Its limit while a message is awaited, while samples may be asked for, and otherwise.
+_PAUSE_AWAITING, _PAUSE_SERVING, _PAUSE_IDLE = 0.004, 0.016, 0.2
+_GROWTH = 2
+#: A call into MPI moves a transfer on by one step only, so a poll makes several.
+_STEPS_PER_POLL = 32
 #: How long an ending rank waits for the replies to what it had prefetched.
 _SECONDS_TO_DRAIN = 3.0
 
 
 @dataclass
 class _Question:
+    places: Sequence[Bytes]
     answered: trio.Event = field(default_factory=trio.Event)
     answer: Any = None
     failure: BaseException | None = None
@@ -48,25 +54,32 @@ class Post:
         self._tickets = itertools.count()
         self._sending: list[Request] = []
         self._asking = True
+        self._urgent = False
+        self._starting = threading.Lock()
         self._job: background.Job[None] | None = None
         self._nap = trio.CancelScope()
 
-    def offer(self, number: int, service: Service) -> None:
-        """Answer requests for service `number`. All ranks must offer it before any asks."""
+    def offer(self, number: int, service: Service, *, urgent: bool = True) -> None:
+        """Answer requests for service `number`, which must be offered before any rank asks."""
         self._services[number] = service
-        if self._job is None:
-            self._job = background.submit(self._serve)
+        self._urgent |= urgent
+        self._start()
+
+    def _start(self) -> None:
+        with self._starting:
+            self._job = self._job or background.submit(self._serve)
 
     def withdraw(self, number: int) -> None:
         del self._services[number]
 
-    async def ask(self, rank: int, number: int, request: object) -> Any:
+    async def ask(self, rank: int, number: int, request: object, places: Sequence[Bytes] = ()) -> Any:
         """What the service on `rank` returns or raises. After a cancellation, its reply is dropped."""
         if not self._asking:
             await trio.sleep_forever()
+        self._start()
         ticket = next(self._tickets)
-        question = self._questions[ticket] = _Question()
-        self._send(rank, (ticket, number, request, None))
+        question = self._questions[ticket] = _Question(places)
+        self._send(rank, ticket, (number, request, None))
         await question.answered.wait()
         if question.failure is not None:
             raise question.failure
@@ -86,9 +99,9 @@ class Post:
             self._job.cancel()
             wait([self._job.future], _SECONDS_TO_DRAIN)
 
-    def _send(self, rank: int, message: object) -> None:
-        self._sending += send(self._comm, rank, message)
-        self._nap.cancel()
+    def _send(self, rank: int, ticket: int, message: object, direct: Sequence[Bytes] = ()) -> None:
+        self._sending += send(self._comm, rank, ticket, message, direct)
+        self._nap.deadline = min(self._nap.deadline, trio.current_time() + _SHORTEST_PAUSE)
 
     async def _serve(self) -> None:
         try:
@@ -102,20 +115,21 @@ class Post:
     async def _poll(self, nursery: trio.Nursery) -> None:
         from mpi4py import MPI
 
-        inbox = Inbox(self._comm)
+        inbox = Inbox(self._comm, lambda ticket: getattr(self._questions.get(ticket), "places", None))
         pause = _SHORTEST_PAUSE
         while not MPI.Is_finalized():
             arrived = self._take_in(inbox, nursery)
-            sent = self._sending and MPI.Request.Testsome(self._sending)
-            if sent:
+            if self._sending or inbox.under_way:
+                for _ in range(_STEPS_PER_POLL):
+                    self._comm.Iprobe()
+                arrived |= self._take_in(inbox, nursery)
+            if self._sending and MPI.Request.Testsome(self._sending):
                 self._sending = [request for request in self._sending if request]
-            busy = arrived or sent or inbox.under_way or self._sending
-            longest = _LONGEST_PAUSE / 4 if self._questions else _LONGEST_PAUSE
-            pause = _SHORTEST_PAUSE if busy else min(_GROWTH * pause, longest)
-            with trio.CancelScope() as self._nap:
-                await trio.sleep(0 if arrived or sent else pause)
-            if self._nap.cancel_called:
-                pause = _SHORTEST_PAUSE / 2
+            awaiting = self._questions or self._sending or inbox.under_way
+            longest = _PAUSE_AWAITING if awaiting else _PAUSE_SERVING if self._urgent else _PAUSE_IDLE
+            pause = _SHORTEST_PAUSE if arrived else min(_GROWTH * pause, longest)
+            with trio.move_on_after(pause) as self._nap:
+                await trio.sleep_forever()
 
     def _take_in(self, inbox: Inbox, nursery: trio.Nursery) -> bool:
         arrivals = inbox.poll()
@@ -124,7 +138,8 @@ class Post:
         return bool(arrivals)
 
     def _deliver(self, arrival: Arrival, nursery: trio.Nursery) -> None:
-        ticket, number, content, failure = arrival.value()
+        ticket, (number, content, failure) = arrival.ticket, arrival.value()
+        assert ticket is not None
         if number is not None:
             nursery.start_soon(self._answer, arrival.source, ticket, number, content)
         elif (question := self._questions.pop(ticket, None)) is not None:
@@ -133,9 +148,10 @@ class Post:
 
     async def _answer(self, rank: int, ticket: int, number: int, request: object) -> None:
         try:
-            self._send(rank, (ticket, None, await self._services[number](request), None))
+            answer, direct = await self._services[number](request)
+            self._send(rank, ticket, (None, answer, None), direct)
         except Exception as error:
-            self._send(rank, (ticket, None, None, _portable(error, self._comm.rank)))
+            self._send(rank, ticket, (None, None, _portable(error, self._comm.rank)))
 
 
 def _portable(error: Exception, rank: int) -> BaseException:

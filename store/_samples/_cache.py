@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from .._ranks import Ranks
 from ._filling import Filling
 from ._ownership import Ownership, grouped
 from ._recent import RecentChunks
-from ._records import LARGE_RECORD, Indices, Records, Source, copy_soon
+from ._records import Bytes, Indices, Landing, Records, Source, Span, copy_soon
 from ._shelves import Shelves
 
 _log = logging.getLogger("headrace.store")
+
+_Answer = tuple[list[Records], dict[int, Any]]
 
 
 class Cache:
@@ -53,10 +56,10 @@ class Cache:
         rows = np.flatnonzero(self.ownership.owner_of(indices) == self.ranks.rank)
         return [records.at(rows) for records in await self._get(indices[rows], keeping=True)]
 
-    async def fetch_others(self, indices: Indices) -> list[Records]:
+    async def fetch_others(self, indices: Indices, landing: Landing | None = None) -> list[Records]:
         """The records of the rest, by one request to each rank that owns some."""
         asks = [
-            partial(self._ask, owner, indices, rows)
+            partial(self._ask, owner, indices, rows, landing)
             for owner, rows in grouped(self.ownership.owner_of(indices))
             if owner != self.ranks.rank
         ]
@@ -68,17 +71,24 @@ class Cache:
         if not self.shelves.full:
             await self._read_rest(indices[~self.shelves.hold(self.filling.slot_of(indices))], keeping=True)
 
-    async def serve(self, indices: Indices) -> tuple[list[Records], dict[int, Any]]:
+    async def serve(self, request: tuple[Indices, Span | None]) -> tuple[_Answer, list[Bytes]]:
+        indices, span = request
         found = await self._get(indices, keeping=True)
-        to_copy = sum(int(records.lengths[records.lengths < LARGE_RECORD].sum()) for records in found)
-        parts = await copy_soon(
-            to_copy, lambda: [part for records in found for part in records.for_sending()]
-        )
-        return parts, dict(self.source.layouts)
+        layouts = dict(self.source.layouts)
+        if span is None or list(layouts) != [span.layout]:
+            packed = await copy_soon(sum(x.nbytes for x in found), lambda: [x.packed() for x in found])
+            return (packed, layouts), []
+        rests, spans = zip(*map(span.cut_from, found), strict=True)
+        by_row = dict(zip(np.concatenate([x.rows for x in rests]).tolist(), chain(*spans), strict=True))
+        return (list(rests), layouts), [by_row[row] for row in range(len(indices))]
 
-    async def _ask(self, owner: int, indices: Indices, rows: Indices) -> list[Records]:
+    async def _ask(
+        self, owner: int, indices: Indices, rows: Indices, landing: Landing | None
+    ) -> list[Records]:
         assert self.ranks._post is not None
-        parts, layouts = await self.ranks._post.ask(owner, self.number, indices[rows])
+        places = [] if landing is None else [landing.target[row] for row in rows.tolist()]
+        request = (indices[rows], landing and landing.span)
+        parts, layouts = await self.ranks._post.ask(owner, self.number, request, places)
         self.source.layouts.update(layouts)
         return [records.at(rows) for records in parts]
 

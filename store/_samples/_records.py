@@ -14,8 +14,6 @@ T = TypeVar("T")
 Bytes: TypeAlias = NDArray[np.uint8]
 Indices: TypeAlias = NDArray[np.int64]
 
-#: A record this large is worth a copy or a message of its own; smaller ones are moved together.
-LARGE_RECORD = 2**17
 #: Copying less than this takes less time than a hop to a thread.
 _COPY_ON_LOOP = 2**19
 
@@ -28,6 +26,8 @@ class Records(NamedTuple):
     data: Bytes
     starts: Indices
     lengths: Indices
+    #: Whether they lack a `Landing`'s span, which is in its target already.
+    cut: bool = False
 
     @classmethod
     def blank(cls, rows: Indices, lengths: Indices) -> "Records":
@@ -41,7 +41,7 @@ class Records(NamedTuple):
         return int(self.lengths.sum())
 
     def pick(self, which: Any) -> "Records":
-        return Records(self.rows[which], self.data, self.starts[which], self.lengths[which])
+        return self._replace(rows=self.rows[which], starts=self.starts[which], lengths=self.lengths[which])
 
     def at(self, rows: Indices) -> "Records":
         """The same records, for a request in which those that they answered stand at `rows`."""
@@ -62,12 +62,38 @@ class Records(NamedTuple):
         data = self.block(0, int(self.lengths[0])).reshape(-1) if even else np.concatenate(self.each())
         return Records(self.rows, data, self.lengths.cumsum() - self.lengths, self.lengths)
 
-    def for_sending(self) -> list["Records"]:
-        """These records and no other bytes: small ones packed into one buffer, large ones where they lie."""
-        large = self.lengths >= LARGE_RECORD
-        alone = zip(self.rows[large], self.pick(large).each(), strict=True)
-        parts = [Records(np.array([row]), x, np.zeros(1, np.int64), np.array([len(x)])) for row, x in alone]
-        return parts if large.all() else [*parts, self.pick(~large).packed()]
+
+class Span(NamedTuple):
+    """The bytes of one large field, in records of one layout.
+
+    They are sent from the shelves straight into the batch, where other bytes are packed and then unpacked.
+    """
+
+    layout: int
+    offset: int
+    size: int
+
+    def cut_from(self, records: Records) -> tuple[Records, list[Bytes]]:
+        """The records without this span, and each one's span."""
+        start, end, whole = self.offset, self.offset + self.size, records.each()
+        data = np.concatenate([part for record in whole for part in (record[:start], record[end:])])
+        lengths = records.lengths - self.size
+        return Records(records.rows, data, lengths.cumsum() - lengths, lengths, True), [
+            x[start:end] for x in whole
+        ]
+
+
+class Landing(NamedTuple):
+    span: Span
+    #: A row for each index that was asked for.
+    target: Bytes
+
+    def restored(self, records: Records) -> Records:
+        """Records that were cut, made whole again."""
+        start, pairs = self.span.offset, zip(records.each(), self.target[records.rows], strict=True)
+        data = np.concatenate([part for rest, span in pairs for part in (rest[:start], span, rest[start:])])
+        lengths = records.lengths + self.span.size
+        return Records(records.rows, data, lengths.cumsum() - lengths, lengths)
 
 
 class Source(Protocol):

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import weakref
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -96,6 +97,8 @@ class PrivateMemory(Tier):
         super().__init__(0, size, budget)
         # Address space only: a page takes memory when it is first written.
         pages = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with suppress(AttributeError, OSError):  # where there are huge pages, they speed up random reads
+            pages.madvise(mmap.MADV_HUGEPAGE)
         self._data = np.frombuffer(pages, np.uint8)
 
     async def _write(self, offset: int, data: Bytes) -> None:

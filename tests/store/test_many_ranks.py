@@ -86,7 +86,7 @@ def test_a_rank_that_peeks_breaks_or_goes_on_alone_harms_no_other(jobs, ranks):
 
 @pytest.mark.parametrize("ranks", MANY)
 def test_large_samples_and_sums_are_sent_in_pieces(jobs, ranks):
-    assert [right for x in jobs[ranks]["large"] for right in x["right"]] == [True] * 24
+    assert [right for x in jobs[ranks]["large"] for right in x["right"]] == [True] * 72
     assert [x["sums"] for x in jobs[ranks]["large"]] == [[sum(range(ranks + 1))]] * ranks
 
 

@@ -47,6 +47,18 @@ class Chunked(ByBatch):
         return range(0, self.size, 5)
 
 
+class Wide(ByBatch):
+    """A field that is large enough to land straight in the batch. Reads with sample `odd` are wider still."""
+
+    def __init__(self, size, odd):
+        super().__init__(size)
+        self.odd = odd
+
+    def read(self, indices):
+        rows = np.repeat(indices[:, None].astype("f4"), 40_000 + (self.odd in indices.tolist()), axis=1)
+        return {"before": indices.astype("u1"), "samples": rows, "after": indices}
+
+
 def augmented(reader, batch_size, **options):
     steps = [T.RandomCrop(3, padding=1), T.RandomHorizontalFlip(), T.ToFloat()]
     return Loader(reader, batch_size, seed=5, transforms=steps, **options)
@@ -140,6 +152,13 @@ def large():
             for batch in loader
             for row, index in zip(batch["samples"], batch.indices.tolist(), strict=True)
         ]
+    for odd in (None, 23):
+        with Loader(Wide(24, odd), 8, shuffle=False, store=DataStore()) as loader:
+            right += [
+                row.unique().tolist() == [index] == [before.item()] == [after.item()]
+                for batch in loader
+                for before, row, after, index in zip(*batch.values(), batch.indices.tolist(), strict=True)
+            ]
     sums = np.full(30_000, RANK + 1.0)
     world()._training.start_sum(sums, "testing").wait()
     together()
