@@ -6,8 +6,9 @@ What runs it:       `_trainer` (the entry points), `_training` (the loop), `_eva
 The numbers:        `_objective` (the gradient's weighting), `_metrics` (exact means)
 On many ranks:      `_team` (votes and meetings), `_replicas` (equal copies), `_gradients` (their sum),
                     `_buckets`, `_carriers` (MPI or torch.distributed), `_shared_metrics`
-What is kept:       `_run` (saving and resuming), `_course` (one model's place), `_model_state`,
-                    `_callback_state`, `_random_state`, `_lock`
+What is kept:       `_run` (saving and resuming), `_run_folder`, `_lock`, `_found` (the checkpoint to resume),
+                    `_calls` (what a rerun repeats), `_course` (one model's place), `_model_state`,
+                    `_callback_state`, `_random_state`
 What is shown:      `_reporter`, `_logs` (the run folder's JSON lines), `_progress` (the terminal)
 """
 

@@ -99,7 +99,8 @@ def _batches(setup: Setup, context: Context, limit: int | None) -> Generator[int
 
 def _finish(setup: Setup, context: Context) -> dict[str, float]:
     context._metrics.complete()
-    setup.reporter.finished(context)
+    # The script may have changed the checkpoint's weights, so their result belongs to no step of the run.
+    setup.reporter.finished(context, logged=not setup.run.catching_up)
     setup.reporter.collect_stages()
     setup.call("on_evaluate_end", context)
     return context.metrics

@@ -22,16 +22,19 @@ class Limits:
             "batches": batches,
             "whether seconds are limited": seconds is not None,
         }
+        given = (("epochs", epochs), ("batches", batches), ("seconds", seconds))
+        self.arguments = [f"{name}={value}" for name, value in given if value is not None]
         self._epochs = math.inf if epochs is None else epochs
         self._steps = math.inf if batches is None else batches
         self._deadline = math.inf if seconds is None else time.monotonic() + seconds
 
     def reached(self, context: Context) -> bool:
-        return (
-            context.step >= self._steps or context.epoch >= self._epochs or time.monotonic() >= self._deadline
-        )
+        return self.counted_out(context) or time.monotonic() >= self._deadline
+
+    def counted_out(self, context: Context) -> bool:
+        return context.step >= self._steps or context.epoch >= self._epochs
 
     def passed(self, course: Course) -> bool:
-        """Whether a later call, in an earlier launch, has already trained beyond these totals."""
-        epochs = course.context.epoch + (course.phase == Phase.COUNT)
-        return course.context.step > self._steps or epochs > self._epochs
+        """Whether another call has already trained beyond these totals."""
+        epochs_begun = course.context.epoch + (course.phase in (Phase.BATCHES, Phase.COUNT))
+        return course.context.step > self._steps or epochs_begun > self._epochs

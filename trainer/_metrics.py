@@ -7,12 +7,16 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ._values import Number, Term
 
 #: Reading a tensor makes the host wait for the device, so values wait until either count is reached.
 _BATCHES_PER_READ = 128
 _SAMPLES_PER_READ = 1 << 20
+
+#: A row for each batch, of a total and a weight.
+Table = NDArray[np.float64]
 
 
 class Metrics:
@@ -21,23 +25,40 @@ class Metrics:
     def __init__(self) -> None:
         self._samples = 0
         self._sums: dict[str, tuple[float, float]] = {}
-        self._unread: dict[str, list[Term]] = {}
-        self._unread_batches = self._unread_samples = 0
+        #: The latest batches' samples and values, which are not in the sums yet.
+        self._waiting: list[tuple[int, dict[str, Term]]] = []
+        self._waiting_samples = 0
+        #: The batches since `commit`, and the sums without them once any is in the sums.
+        self._uncommitted = 0
+        self._committed: tuple[int, dict[str, tuple[float, float]]] | None = None
 
     def add(self, terms: Mapping[str, Term], samples: int) -> None:
-        self._samples += samples
-        for name, term in terms.items():
-            self._unread.setdefault(name, []).append(detached(term))
-        self._unread_batches += 1
-        self._unread_samples += samples
-        if self._unread_batches >= _BATCHES_PER_READ or self._unread_samples >= _SAMPLES_PER_READ:
-            self._read()
+        self._waiting.append((samples, {name: _detached(term) for name, term in terms.items()}))
+        self._waiting_samples += samples
+        self._uncommitted += 1
 
     def end_batch(self) -> None:
         """On several ranks, all call this after each batch."""
+        if len(self._waiting) >= _BATCHES_PER_READ or self._waiting_samples >= _SAMPLES_PER_READ:
+            self._read()
 
     def complete(self) -> None:
-        """On several ranks, all call this to bring the sums up to the last batch."""
+        """Bring the sums up to the last batch. On several ranks, all call this."""
+        self._read()
+
+    def commit(self) -> None:
+        """The batches so far are part of an optimizer step."""
+        self._uncommitted, self._committed = 0, None
+
+    def roll_back(self) -> None:
+        """Complete the sums, without the batches since `commit`: an error has cut their step short."""
+        while self._waiting and self._uncommitted:
+            self._waiting.pop()
+            self._uncommitted -= 1
+        self.complete()
+        if self._committed is not None:
+            self._samples, self._sums = self._committed
+        self.commit()
 
     def means(self) -> dict[str, float]:
         """`samples`, and each value's mean. A value whose weights sum to zero has the mean NaN."""
@@ -54,26 +75,48 @@ class Metrics:
         self._sums = {name: (total, weight) for name, total, weight in state["sums"]}
 
     def _read(self) -> None:
-        unread, self._unread = self._unread, {}
-        self._unread_batches = self._unread_samples = 0
-        for name, terms in unread.items():
-            self._count(name, totals_and_weights(name, terms))
+        if self._waiting:
+            self._count(*self._take_waiting())
 
-    def _count(self, name: str, batches: Iterable[tuple[float, float]]) -> None:
-        summed_total, summed_weight = self._sums.get(name, (0.0, 0.0))
-        for total, weight in batches:
-            summed_total += total
-            summed_weight += weight
-        self._sums[name] = (summed_total, summed_weight)
+    def _take_waiting(self) -> tuple[list[int], dict[str, Table]]:
+        batches, self._waiting, self._waiting_samples = self._waiting, [], 0
+        return [samples for samples, _ in batches], _tables([terms for _, terms in batches])
+
+    def _count(self, samples: list[int], tables: Mapping[str, Table]) -> None:
+        """Add the batches that came just before those that are waiting."""
+        committed = len(samples) + len(self._waiting) - self._uncommitted
+        if 0 <= committed < len(samples):
+            self._count_rows(samples, tables, slice(committed))
+            self._committed = self._samples, dict(self._sums)
+            self._count_rows(samples, tables, slice(committed, None))
+        else:
+            self._count_rows(samples, tables, slice(None))
+
+    def _count_rows(self, samples: list[int], tables: Mapping[str, Table], rows: slice) -> None:
+        self._samples += sum(samples[rows])
+        for name, table in tables.items():
+            for total, weight in table[rows].tolist():
+                summed_total, summed_weight = self._sums.get(name, (0.0, 0.0))
+                self._sums[name] = (summed_total + total, summed_weight + weight)
 
 
-def detached(term: Term) -> Term:
+def _tables(batches: list[dict[str, Term]]) -> dict[str, Table]:
+    """Each value's total and weight in each batch."""
+    tables = {}
+    for name in dict.fromkeys(name for terms in batches for name in terms):
+        rows = [row for row, terms in enumerate(batches) if name in terms]
+        tables[name] = np.zeros((len(batches), 2))
+        tables[name][rows] = list(_totals_and_weights(name, [batches[row][name] for row in rows]))
+    return tables
+
+
+def _detached(term: Term) -> Term:
     """A copy, since the values may be a parameter or a buffer, which is about to change."""
     values, repeats, weight = term
     return Term((values.detach() if values.requires_grad else values).clone(), repeats, weight)
 
 
-def totals_and_weights(name: str, terms: Iterable[Term]) -> Iterator[tuple[float, float]]:
+def _totals_and_weights(name: str, terms: Iterable[Term]) -> Iterator[tuple[float, float]]:
     """Each batch's total and weight. A batch of zero weight has the total zero."""
     values, repeats, weights = zip(*terms, strict=True)
     for total, times, weight in zip(_sums(values), repeats, _sums(weights), strict=True):

@@ -50,6 +50,11 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self.name!r}: {type(self.module).__name__}>"
 
+    def _enter_train_mode(self) -> None:
+        # A module in train mode may have parts that were put in eval mode on purpose.
+        if not self.module.training:
+            self.module.train()
+
     def _move_to(self, device: torch.device) -> None:
         before = [parameter.device for parameter in self.module.parameters()]
         self.module.to(device)

@@ -8,6 +8,9 @@ from torch.nn.parameter import is_lazy
 
 from ._model import Model
 
+#: Settings that torch's schedulers add to an optimizer's groups, and those that they then keep changing.
+_SCHEDULED = {"initial_lr": ("lr",), "base_momentum": ("momentum", "betas")}
+
 
 class ModelState(NamedTuple):
     #: Equal on all ranks: `parameters` and `optimizer`.
@@ -36,6 +39,15 @@ def capture_model(model: Model, course: dict[str, Any]) -> ModelState:
     return ModelState(replicated, leading)
 
 
+def state_so_far(model: Model) -> dict[str, Any]:
+    """What a checkpoint would hold of the model, without the lazy tensors, which have no values yet."""
+    return {
+        "module": {name: value for name, value in model.module.state_dict().items() if not is_lazy(value)},
+        "optimizer": None if model.optimizer is None else model.optimizer.state_dict(),
+        "scheduler": None if model.scheduler is None else model.scheduler.state_dict(),
+    }
+
+
 def restore_weights(model: Model, saved: ModelState) -> None:
     # Starting from the module's own dict keeps the version numbers that torch attaches to it.
     state = model.module.state_dict()
@@ -45,11 +57,40 @@ def restore_weights(model: Model, saved: ModelState) -> None:
 
 def restore_optimizer(model: Model, saved: ModelState) -> None:
     if model.optimizer is not None:
+        groups = model.optimizer.param_groups  # which loading replaces, though the script may hold them
         model.optimizer.load_state_dict(saved.replicated["optimizer"])
-        # Otherwise a scheduler whose first step comes right after a resume warns that it is out of order.
-        vars(model.optimizer)["_opt_called"] = True
+        for group, loaded in zip(groups, model.optimizer.param_groups, strict=True):
+            group.update(loaded)
+        model.optimizer.param_groups = groups
+    note_optimizer_has_stepped(model)
     if model.scheduler is not None:
         model.scheduler.load_state_dict(saved.leading["scheduler"])
+
+
+def note_optimizer_has_stepped(model: Model) -> None:
+    """Otherwise a scheduler whose first step comes right after a resume warns that it is out of order."""
+    if model.optimizer is not None:
+        vars(model.optimizer)["_opt_called"] = True
+
+
+def overridden_settings(model: Model, saved: ModelState) -> Iterator[str]:
+    """The optimizer's saved settings that differ from the script's, other than by a scheduler's doing."""
+    groups = [] if model.optimizer is None else model.optimizer.param_groups
+    for number, here in enumerate(groups):
+        there = saved.replicated["optimizer"]["param_groups"][number]
+        shared = [name for name in here if name in there and name != "params"]
+        scheduled = [name for origin, names in _SCHEDULED.items() if origin in shared for name in names]
+        place = f" in optimizer group {number}" if len(groups) > 1 else ""
+        for name in shared:
+            asked, kept = _plain(here[name]), _plain(there[name])
+            if name not in scheduled and asked != kept:
+                yield f"{name} of {kept!r}{place}, not {asked!r}"
+
+
+def _plain(setting: Any) -> Any:
+    if isinstance(setting, list | tuple):
+        return tuple(map(_plain, setting))
+    return setting.tolist() if hasattr(setting, "tolist") else setting
 
 
 def weight_differences(model: Model, saved: ModelState) -> Iterator[str]:

@@ -129,9 +129,9 @@ class Reporter:
             if progress is not None:
                 progress.close()
 
-    def finished(self, context: Context) -> None:
+    def finished(self, context: Context, *, logged: bool = True) -> None:
         """Record an epoch or an evaluation."""
-        if self._metrics is not None:
+        if self._metrics is not None and logged:
             self._metrics.write(context)
         if self._progress:
             show(_title(context, context.epoch), context)

@@ -1,38 +1,40 @@
-"""A trainer's state, and the run folder that it is saved to and resumed from."""
+"""A trainer's state: saving it, and taking it back at the right call of a script that is run again.
+
+A checkpoint already holds the effect of all that the script did before the call that saved it. So the earlier
+calls of `train` are skipped, and the first one that is not puts back whatever the script has changed since.
+"""
 
 import logging
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from ..stages._loader import Loader
-from ..store._checkpoints import CheckpointFolder
+from ..store._checkpoints import Saved
+from ..store._checkpoints._encode import Encoded
 from ._callback import Callback
 from ._callback_state import stateful_callbacks
-from ._checkpoint import Checkpoint, distributed_folder
-from ._context import Context
+from ._calls import Calls
 from ._course import Course
-from ._lock import locked
+from ._found import Found
+from ._limits import Limits
 from ._model import Model
 from ._model_state import (
-    ModelState,
     capture_model,
-    recipe_differences,
+    note_optimizer_has_stepped,
+    overridden_settings,
     restore_optimizer,
     restore_weights,
-    setting_differences,
+    state_so_far,
     weight_differences,
 )
-from ._random_state import capture_random_state, derived_seed, restore_random_state, seed_torch
+from ._random_state import capture_random_state, derived_seed, seed_torch
+from ._run_folder import RunFolder
 from ._team import Team
 
 logger = logging.getLogger("headrace.trainer")
-
-_DIFFERENCES_SHOWN = 5
 
 
 class Run:
@@ -40,7 +42,7 @@ class Run:
 
     def __init__(
         self,
-        folder: Path | None,
+        folder: RunFolder,
         callbacks: Sequence[Callback],
         device: torch.device,
         team: Team,
@@ -49,250 +51,205 @@ class Run:
         accumulate: int,
     ) -> None:
         self.folder = folder
+        self.calls = Calls()
         self._device = device
         self._team = team
         self._settings = {"seed": seed, "accumulate": accumulate}
         self._callbacks = stateful_callbacks(callbacks)
-        self._schedules = [each for each in callbacks if isinstance(each, Checkpoint)] or [Checkpoint()]
-        self._distributed = distributed_folder(self._schedules)
         self._courses: dict[tuple[str, torch.nn.Module], Course] = {}
-        self._checkpoints: CheckpointFolder | None = None
-        self._held = False
-        #: The newest checkpoint when the lock was last held; None if a save was left under way.
-        self._newest_seen: list[Path] | None = None
-        self._saved_at = 0.0
-        self._train_calls = 0
-        # What the checkpoint that was found holds, for as long as nothing newer is in memory.
-        self._source: Path | None = None
-        self._saved_models: dict[str, ModelState] = {}
-        self._saved_settings: dict[str, Any] = {}
-        self._saved_callbacks: dict[str, Any] = {}
-        self._saved_random_state: dict[str, Any] | None = None
-        self._saved_train_calls = 0
-        self._saved_step = 0
-        #: This rank's own buffers of each model.
-        self._saved_buffers: dict[str, dict[str, torch.Tensor]] = {}
+        self._found: Found | None = None
+        #: Whether any call of `train` has not been skipped.
+        self._started = False
+        #: The models whose latest call of `train` was skipped.
+        self._skipped: dict[str, Model] = {}
+        #: The models that were evaluated as in the earlier launch, before any call of `train`.
+        self._evaluated_again: set[str] = set()
 
     def describe(self) -> dict[str, Any]:
         """What the ranks must have in common."""
-        return {
-            "run_dir": self.folder and str(self.folder),
-            **self._settings,
-            "the list of callbacks with state": list(self._callbacks),
-            "Checkpoint's (steps, epochs, keep)": [(x._steps, x._epochs, x._keep) for x in self._schedules],
-            "whether checkpoints are distributed": self._distributed is not None,
-        }
+        stateful = {"the list of callbacks with state": list(self._callbacks)}
+        return self.folder.describe() | self._settings | stateful
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        """Lock the folder, and on leaving wait for the last save. A callback may enter this again."""
-        if self.folder is None or self._held:
-            yield
-            return
-        folder = self.folder
-        with ExitStack() as stack:
-            self._team.by_leader("locking the run folder", lambda: self._lock(folder, stack))
-            checkpoints = self._open(folder)
-            self._held, self._saved_at, self._newest_seen = True, time.monotonic(), None
-            stack.callback(setattr, self, "_held", False)
-            if self._team.several:
-                # Not after an error: the other ranks may never finish the save, and the job must end.
-                yield
-                self._finish_saving(checkpoints)
-            else:
-                stack.callback(self._finish_saving, checkpoints)
-                yield
+    def held(self) -> AbstractContextManager[None]:
+        return self.folder.held(self._take)
+
+    @property
+    def catching_up(self) -> bool:
+        """Whether the script is still behind the checkpoint."""
+        return bool(self._skipped) and not self._started
+
+    def skip_training(self, model: Model, limits: Limits, arguments: str) -> Course | None:
+        """If the checkpoint is beyond this call of `train`, give the model its weights and its course."""
+        found = self._found
+        if found is None or model.name not in found.models:
+            return None
+        course = found.course(model)
+        repeated = self.folder.held_by_script and self.calls.repeats_training(arguments)
+        if not (repeated or limits.passed(course)):
+            return None
+        if repeated and any(weight_differences(model, found.models[model.name])):
+            # The script may be about to change the module's shape, as it did before.
+            self._log(
+                logging.WARNING, "%r does not fit %s yet, so it keeps its weights.", model.name, found.path
+            )
+        else:
+            self._course(model, again=True)
+        level = logging.INFO if limits.counted_out(course.context) else logging.WARNING
+        self._log(
+            level,
+            "train(%s) is skipped, since an earlier launch went on from it to step %d. "
+            "To train from there, pass other limits.",
+            arguments,
+            course.context.step,
+        )
+        self._skipped[model.name], model._holds = model, None
+        model._enter_train_mode()
+        note_optimizer_has_stepped(model)
+        if not self._started:
+            found.restore_random_state(self._device, self._team.ranks.rank)
+        return course
+
+    def repeated_result(self, model: Model, arguments: str) -> dict[str, float] | None:
+        """The result of an evaluation that follows a skipped call, whose weights are gone."""
+        result = self.calls.earlier_result(arguments) if self.folder.held_by_script else None
+        if result is None or self.catching_up:
+            return result
+        # A script that only evaluates begins like this too, and it wants the checkpoint's result.
+        self._evaluated_again.add(model.name)
+        return None
 
     def course_to_evaluate(self, model: Model) -> Course:
         """The model's course. The first time, its weights come from the checkpoint, if there is one."""
-        unsaved = not self._knows(model) and model.name not in self._saved_models
-        if self._source is not None and unsaved and self._team.leads:
-            logger.warning("%s has no model named %r, so it keeps its weights.", self._source, model.name)
+        found = self._found
+        if found and model.name not in found.models and (model.name, model.module) not in self._courses:
+            self._log(
+                logging.WARNING, "%s has no model named %r, so it keeps its weights.", found.path, model.name
+            )
         return self._course(model)
 
     def course_to_train(self, model: Model, loader: Loader) -> Course:
         """The model's course. The first time, all its state comes from the checkpoint, if there is one."""
-        if self._source is not None:
-            self._refuse_if_different(list(self._training_differences(model, loader)))
+        if self._found is not None:
+            self._resume(self._found, self._skipped | {model.name: model}, loader)
         course = self._course(model)
-        if saved := self._saved_models.pop(model.name, None):
-            restore_optimizer(model, saved)
         course.context.model, course.in_training = model, True
         return course
 
     def prepare_random_state(self) -> bool:
-        """Seed or restore the generators for a call of `train`, and tell whether they were restored.
-
-        A script that is run again repeats its finished calls and whatever it draws between them. So the saved
-        state is put back in each call up to the one that saved it.
-        """
-        self._train_calls += 1
-        seed, rank = self._settings["seed"], self._team.ranks.rank
-        if self._train_calls <= self._saved_train_calls:
-            if self._saved_random_state is not None:
-                restore_random_state(self._saved_random_state, self._device)
-            else:  # the checkpoint is of another number of ranks
-                seed_torch(derived_seed(seed, rank, self._saved_step), self._device)
-            return True
-        if self._train_calls == 1:
-            seed_torch(derived_seed(seed, rank), self._device)
-        return False
-
-    def begin_training(self, model: Model) -> None:
-        """Note that memory is about to move on from the checkpoint."""
-        self._saved_random_state, self._saved_train_calls = None, 0
-        model._holds = None
-
-    def due_after_step(self, context: Context) -> bool:
-        if self.folder is None:
+        """Seed or restore the generators at the first call not skipped; True if they were restored."""
+        if self._started:
             return False
-        waited = time.monotonic() - self._saved_at
-        return any(schedule._due_after_step(context.step, waited) for schedule in self._schedules)
+        self._started, rank = True, self._team.ranks.rank
+        if self._found is None:
+            seed_torch(derived_seed(self._settings["seed"], rank), self._device)
+            return False
+        self._found.restore_random_state(self._device, rank)
+        self._found.release_callbacks()
+        return True
 
-    def due_after_epoch(self, context: Context) -> bool:
-        return any(schedule._due_after_epoch(context.epoch) for schedule in self._schedules)
+    def check_saveable(self, model: Model) -> None:
+        """Raise now what the first save would raise about a value that it cannot hold."""
+
+        def encode() -> None:
+            Encoded("model", state_so_far(model))
+            for name, callback in self._callbacks.items():
+                Encoded(f"{name}.state_dict()", callback.state_dict())
+
+        if self.folder.path is not None:
+            self._team.by_leader("checking that the state can be saved", encode)
 
     def save(self) -> None:
         """Snapshot every model now, and write in the background."""
-        if self._checkpoints is None:
+        if self.folder.path is None:
             return
         # Models that this launch has not trained yet are carried over as they were found.
-        models, buffers = dict(self._saved_models), dict(self._saved_buffers)
+        found = self._found
+        models, buffers = (dict(found.models), dict(found.buffers)) if found else ({}, {})
         for course in self._courses.values():
             if course.in_training:
-                course.context._metrics.complete()
+                course.context._metrics.roll_back()
                 models[course.model.name] = capture_model(course.model, course.state_dict())
                 if not self._team.leads:
                     buffers[course.model.name] = course.buffers.state_dict()
-        self._checkpoints.save(
+        self.folder.save(
             sum(model.leading["course"]["step"] for model in models.values()),
             replicated={"models": {name: model.replicated for name, model in models.items()}},
             leading={
                 "models": {name: model.leading for name, model in models.items()},
                 "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
                 "settings": self._settings,
-                "train_calls": self._train_calls,
+                "calls": self.calls.record,
             },
             local={"random": capture_random_state(self._device), **({"buffers": buffers} if buffers else {})},
         )
-        self._saved_at = time.monotonic()
 
     def save_last(self, course: Course) -> None:
-        if self._checkpoints is not None:
-            self._checkpoints.wait()  # this save keeps no interval, so following another closely is no fault
+        self.folder.wait()  # this save keeps no interval, so following another closely is no fault
         self.save()
         self._note_held_weights(course)
 
-    def _lock(self, folder: Path, stack: ExitStack) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(locked(folder))
-        if self._checkpoints is None or self._newest_seen is None:
-            return
-        if (newest := _newest(self._checkpoints)) and newest != self._newest_seen:
-            raise RuntimeError(
-                f"Another trainer has saved {newest[0]} since this one last ran, and going on would "
-                "overwrite its work. Make a new Trainer, which resumes from there."
-            )
+    def _take(self, saved: Saved) -> None:
+        found = Found(saved)
+        found.restore_callbacks(self._callbacks)
+        self.calls.follow(saved.leading["calls"])
+        self._found = found
 
-    def _open(self, folder: Path) -> CheckpointFolder:
-        if self._checkpoints is None:
-            ranks, local = self._team.ranks, self._distributed
-            checkpoints = CheckpointFolder(
-                folder / "checkpoints" if local is None else local / f"rank-{ranks.rank}",
-                keep=max(schedule._keep for schedule in self._schedules),
-                ranks=ranks,
-                distributed=local is not None,
-            )
-            self._load(checkpoints)
-            self._checkpoints = checkpoints
-        return self._checkpoints
+    def _resume(self, found: Found, models: dict[str, Model], loader: Loader) -> None:
+        found.refuse(self._differences(found, models, loader))
+        repeated = self._skipped.keys() | self._evaluated_again
+        if repeated and not self._started:
+            found.restore_callbacks(self._callbacks)
+        for name, model in models.items():
+            if saved := found.models.get(name):
+                course = self._course(model, again=name in repeated)
+                if settings := list(overridden_settings(model, saved)):
+                    self._log(logging.WARNING, "The resumed run keeps its %s.", "; ".join(settings))
+                restore_optimizer(model, saved)
+                course.context.model, course.in_training = model, True
+                del found.models[name]
+        self._skipped, self._evaluated_again = {}, set()
 
-    def _finish_saving(self, checkpoints: CheckpointFolder) -> None:
-        checkpoints.wait()
-        self._newest_seen = _newest(checkpoints) if self._team.leads else None
+    def _differences(self, found: Found, models: dict[str, Model], loader: Loader) -> Iterator[str]:
+        saved = [model for name, model in models.items() if name in found.models]
+        for model in saved:
+            yield from found.model_differences(model, loader)
+        if not saved and not any(course.in_training for course in self._courses.values()):
+            [name] = models
+            yield f"the model is named {name!r} here but the checkpoint has {list(found.models)}"
+        yield from found.trainer_differences(self._settings, self._callbacks)
 
-    def _load(self, checkpoints: CheckpointFolder) -> None:
-        found = checkpoints.load_newest()
-        if found is None:
-            return
-        self._source = found.path
-        self._saved_models = {
-            name: ModelState(found.replicated["models"][name], leading)
-            for name, leading in found.leading["models"].items()
-        }
-        self._saved_settings = found.leading["settings"]
-        self._saved_train_calls = found.leading["train_calls"]
-        self._saved_random_state = None if found.local is None else found.local["random"]
-        self._saved_buffers = {} if found.local is None else found.local.get("buffers", {})
-        self._saved_step = sum(each.leading["course"]["step"] for each in self._saved_models.values())
-        self._saved_callbacks = dict.fromkeys(found.leading["callbacks"])
-        for name in self._callbacks.keys() & self._saved_callbacks.keys():
-            self._callbacks[name].load_state_dict(found.leading["callbacks"][name])
-
-    def _knows(self, model: Model) -> bool:
-        return (model.name, model.module) in self._courses
-
-    def _course(self, model: Model) -> Course:
+    def _course(self, model: Model, *, again: bool = False) -> Course:
+        """With `again`, the saved weights are restored even if they have been before."""
         model._move_to(self._device)
-        if not self._knows(model):
-            self._courses[model.name, model.module] = self._new_course(model)
-        return self._courses[model.name, model.module]
-
-    def _new_course(self, model: Model) -> Course:
-        if self.folder is not None and any(name == model.name for name, _ in self._courses):
+        key = model.name, model.module
+        taken = key not in self._courses and any(name == model.name for name, _ in self._courses)
+        if taken and self.folder.path is not None:
             raise ValueError(
                 f"This trainer already has another module under the name {model.name!r}, and checkpoints "
                 "tell models apart by name. Pass each Model its own name=."
             )
-        course = Course(model)
-        if saved := self._saved_models.get(model.name):
-            self._refuse_if_different(list(weight_differences(model, saved)))
-            course.load_state_dict(saved.leading["course"])
-            course.buffers.load_state_dict(self._saved_buffers.get(model.name, {}), saved.leading["buffers"])
-            if model._holds != (self.folder, course.context.step):
-                restore_weights(model, saved)
-                self._note_held_weights(course)
-            if self._team.leads:
-                logger.info("Restored %r at step %d from %s.", model.name, course.context.step, self._source)
+        if again or key not in self._courses:
+            self._courses[key] = self._new_course(model, again=again)
+        return self._courses[key]
+
+    def _new_course(self, model: Model, *, again: bool) -> Course:
+        found = self._found
+        if found is None or model.name not in found.models:
+            return Course(model)
+        found.refuse(weight_differences(model, found.models[model.name]))
+        course = found.course(model)
+        if again or model._holds != (self.folder.path, course.context.step):
+            restore_weights(model, found.models[model.name])
+            self._note_held_weights(course)
+        self._log(
+            logging.INFO, "Restored %r at step %d from %s.", model.name, course.context.step, found.path
+        )
         return course
 
     def _note_held_weights(self, course: Course) -> None:
-        if self.folder is not None:
-            course.model._holds = (self.folder, course.context.step)
+        if self.folder.path is not None:
+            course.model._holds = (self.folder.path, course.context.step)
 
-    def _training_differences(self, model: Model, loader: Loader) -> Iterator[str]:
-        if saved := self._saved_models.get(model.name):
-            yield from weight_differences(model, saved)
-            yield from recipe_differences(model, saved)
-            yield from _loader_differences(loader, saved.leading["course"]["position"])
-        elif not any(course.in_training for course in self._courses.values()):
-            yield f"the model is named {model.name!r} here but the checkpoint has {list(self._saved_models)}"
-        yield from setting_differences(self._settings, self._saved_settings)
-        for name in sorted(self._callbacks.keys() - self._saved_callbacks.keys()):
-            yield f"the callback {name} has no state in the checkpoint"
-        for name in sorted(self._saved_callbacks.keys() - self._callbacks.keys()):
-            yield f"the callback {name!r} is only in the checkpoint"
-
-    def _refuse_if_different(self, differences: list[str]) -> None:
-        if not differences:
-            return
-        shown = "; ".join(differences[:_DIFFERENCES_SHOWN])
-        if len(differences) > _DIFFERENCES_SHOWN:
-            shown += f"; and {len(differences) - _DIFFERENCES_SHOWN} more"
-        raise ValueError(
-            f"Cannot resume from {self._source}, which is of a different run: {shown}. "
-            "Undo the change to go on with that run, or choose another run folder to start a new one."
-        )
-
-
-def _loader_differences(loader: Loader, position: dict[str, Any] | None) -> Iterator[str]:
-    try:
-        if position is not None:
-            loader.load_state_dict(position)
-    except ValueError as error:
-        yield f"the training loader differs ({str(error).rstrip('.')})"
-
-
-def _newest(checkpoints: CheckpointFolder) -> list[Path]:
-    """The newest checkpoint, if there is one."""
-    return sorted(checkpoints.path.glob("*.zarr"))[-1:]
+    def _log(self, level: int, message: str, *values: object) -> None:
+        if self._team.leads:
+            logger.log(level, message, *values)

@@ -1,20 +1,14 @@
 """Exact means over several ranks, summed while the next batch is computed."""
 
-from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..store._ranks._collectives import Pending
-from ._metrics import Metrics, detached, totals_and_weights
+from ._metrics import Metrics, Table
 from ._team import Team
-from ._values import Term
 
 _DOING = "summing metrics"
-
-#: A row for each batch, of two numbers.
-Table = NDArray[np.float64]
 
 
 class SharedMetrics(Metrics):
@@ -28,17 +22,13 @@ class SharedMetrics(Metrics):
         super().__init__()
         self._team = team
         self._batches_per_sum = batches_per_sum
-        self._unsent: list[tuple[int, dict[str, Term]]] = []
-
-    def add(self, terms: Mapping[str, Term], samples: int) -> None:
-        self._unsent.append((samples, {name: detached(term) for name, term in terms.items()}))
 
     def end_batch(self) -> None:
-        if len(self._unsent) >= self._batches_per_sum:
+        if len(self._waiting) >= self._batches_per_sum:
             self._send()
 
     def complete(self) -> None:
-        if self._unsent:
+        if self._waiting:
             self._send()
         self._team.settle()
 
@@ -47,11 +37,10 @@ class SharedMetrics(Metrics):
 
     def _send(self) -> None:
         self._team.settle()
-        batches, self._unsent = self._unsent, []
-        own, names = _tables([terms for _, terms in batches]), list(self._sums)
+        (samples, own), names = self._take_waiting(), list(self._sums)
         has_new_names = not own.keys() <= self._sums.keys()
-        counts = np.array([(samples, has_new_names) for samples, _ in batches], np.float64)
-        sums = np.stack([counts, *_in_order(own, names, len(batches))])
+        counts = np.array([(each, has_new_names) for each in samples], np.float64)
+        sums = np.stack([counts, *_in_order(own, names, len(samples))])
         pending = self._team.start_sum(sums, _DOING)
         self._team.unsettled = partial(self._receive, pending, sums, names, own)
         # Names are exchanged before a callback can make this rank wait for one that needs them.
@@ -60,28 +49,15 @@ class SharedMetrics(Metrics):
 
     def _receive(self, pending: Pending, sums: Table, names: list[str], own: dict[str, Table]) -> None:
         pending.wait()
-        samples, new_names = sums[0].sum(axis=0).tolist()
-        self._samples += int(samples)
-        self._count_tables(names, sums[1:])
-        if new_names:
+        samples, new_names = sums[0].T.astype(int).tolist()
+        tables = dict(zip(names, sums[1:], strict=True))
+        if any(new_names):
             everyones = self._team.ranks._training.meet(_DOING, [x for x in own if x not in self._sums])
             names = list(dict.fromkeys(name for each in everyones for name in each))
-            rest = np.stack(_in_order(own, names, len(sums[0])))
+            rest = np.stack(_in_order(own, names, len(samples)))
             self._team.start_sum(rest, _DOING).wait()
-            self._count_tables(names, rest)
-
-    def _count_tables(self, names: list[str], tables: Table) -> None:
-        for name, table in zip(names, tables.tolist(), strict=True):
-            self._count(name, table)
-
-
-def _tables(batches: list[dict[str, Term]]) -> dict[str, Table]:
-    """Each value's total and weight in each batch."""
-    tables = {name: np.zeros((len(batches), 2)) for terms in batches for name in terms}
-    for name, table in tables.items():
-        rows = [row for row, terms in enumerate(batches) if name in terms]
-        table[rows] = list(totals_and_weights(name, [batches[row][name] for row in rows]))
-    return tables
+            tables.update(zip(names, rest, strict=True))
+        self._count(samples, tables)
 
 
 def _in_order(tables: dict[str, Table], names: list[str], batches: int) -> list[Table]:

@@ -64,7 +64,7 @@ class Team:
         try:
             if self.leads:
                 action()
-        except (OSError, RuntimeError, ValueError) as error:
+        except (OSError, RuntimeError, TypeError, ValueError) as error:
             failure = error
         if leaders := self.meet(doing, failure)[0]:
             raise failure or leaders

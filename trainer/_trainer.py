@@ -21,6 +21,7 @@ from ._model import Model
 from ._replicas import copy_optimizer_state, copy_parameters, describe_model
 from ._reporter import Reporter
 from ._run import Run
+from ._run_folder import RunFolder
 from ._setup import Setup
 from ._signals import Signals
 from ._team import Team
@@ -68,7 +69,9 @@ class Trainer:
         team = Team(_common_ranks(loaders))
         chosen = team.ranks._own_device(_choose_device(device))
         seed, accumulate = int(seed), int(accumulate)
-        run = Run(folder, callbacks, chosen, team, seed=seed, accumulate=accumulate)
+        run = Run(
+            RunFolder(folder, callbacks, team), callbacks, chosen, team, seed=seed, accumulate=accumulate
+        )
         reporter = Reporter(folder, team, progress=progress)
         self._setup = Setup(dict(loaders), callbacks, chosen, seed, accumulate, run, reporter, team)
 
@@ -84,6 +87,7 @@ class Trainer:
 
         `epochs` and `batches` (optimizer steps) are totals over all calls and launches: a finished run does
         nothing, and a larger total goes on from where the last call ended. `seconds` count from this call.
+        A script that is run again skips the calls before the one that saved the checkpoint.
 
         On SIGTERM, SIGUSR1 or SIGINT it finishes the optimizer step, saves, and raises `SystemExit` with
         status 75, or 130 for SIGINT. At a prompt or in a notebook, SIGINT raises `KeyboardInterrupt` instead.
@@ -96,20 +100,30 @@ class Trainer:
             )
         setup.reporter.announce(loader, setup.device)
         with Signals() as signals, self._prepared("starting to train", "train", limits.given):
-            course = setup.run.course_to_train(model, loader)
-            self._equalise(model, training=True)
-            Training(setup, course, optimizer, limits, signals).run()
-        if setup.run.folder is None:
+            # Rank 0's, since each rank may have its own seconds.
+            arguments = setup.team.meet("naming the call", ", ".join([repr(model.name), *limits.arguments]))[
+                0
+            ]
+            course = setup.run.skip_training(model, limits, arguments)
+            if course is None:
+                course = setup.run.course_to_train(model, loader)
+                self._equalise(model, training=True)
+                Training(setup, course, optimizer, limits, signals).run()
+            recorded = setup.run.folder.held_by_script
+        if setup.run.folder.path is None:
             outcome = "Nothing was saved, since the trainer has no run_dir."
         else:
-            outcome = f"The run is saved in {setup.run.folder}; start it again to go on."
+            outcome = f"The run is saved in {setup.run.folder.path}; start it again to go on."
         signals.exit_if_received(setup.team, f"at step {course.context.step}. {outcome}")
+        if recorded:
+            setup.run.calls.trained(arguments)
 
     def evaluate(self, model: Model, mode: str = "test", *, batches: int | None = None) -> dict[str, float]:
         """The exact mean of each value over the mode's loader, or its first `batches`, and `samples`.
 
         It runs in eval mode without gradients, and changes nothing that training depends on. A model that
         this trainer has not seen first gets its weights from the newest checkpoint, if there is one.
+        After a skipped call of `train`, it returns what it returned in the earlier launch.
         """
         setup, loader = self._setup, self._loader(mode)
         _check_model(model)
@@ -121,9 +135,15 @@ class Trainer:
                 "place. Evaluate from on_epoch_end, or give this mode a Loader of its own."
             )
         with self._prepared("starting to evaluate", mode, {"batches": batches}):
-            course = setup.run.course_to_evaluate(model)
-            self._equalise(model, training=False)
-            return evaluate(setup, course.evaluation_context(mode, model), course.buffers, batches)
+            arguments = f"{model.name!r}, {mode!r}, batches={batches}"
+            result = setup.run.repeated_result(model, arguments)
+            if result is None:
+                course = setup.run.course_to_evaluate(model)
+                self._equalise(model, training=False)
+                result = evaluate(setup, course.evaluation_context(mode, model), course.buffers, batches)
+            if setup.run.folder.held_by_script:
+                setup.run.calls.evaluated(arguments, result)
+            return result
 
     @contextmanager
     def _prepared(self, doing: str, mode: str, limits: dict[str, Any]) -> Iterator[None]:
@@ -164,6 +184,12 @@ class Trainer:
         _check_model(model)
         if model.optimizer is None:
             raise ValueError(f"{model.name!r} has no optimizer, so it cannot train. Pass Model an optimizer.")
+        optimized = {id(each) for group in model.optimizer.param_groups for each in group["params"]}
+        if optimized.isdisjoint(map(id, model.module.parameters())):
+            raise ValueError(
+                f"The optimizer of {model.name!r} holds none of its module's parameters, so training would "
+                "not change the module. Make it from module.parameters(), after copying or replacing layers."
+            )
         if isinstance(model.scheduler, ReduceLROnPlateau) and "validation" not in self._setup.loaders:
             raise ValueError(
                 "ReduceLROnPlateau follows the validation loss, but the trainer has no 'validation' loader. "

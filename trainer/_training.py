@@ -106,7 +106,7 @@ class Training:
         setup = self._setup
         own = (
             *self._reasons_to_leave(),
-            setup.run.due_after_step(self._context),
+            setup.run.folder.due_after_step(self._context.step),
             setup.reporter.wants_stages,
             self._sums is not None and self._sums.layout_is_stale(),
         )
@@ -127,6 +127,7 @@ class Training:
         if self._model.scheduler is not None and self._model.schedule_by == "step":
             self._model.scheduler.step()
         self._context.step += 1
+        self._context._metrics.commit()
         self._course.position = self._loader.state_dict()
         if delivery.last:
             self._course.phase = Phase.COUNT
@@ -148,7 +149,7 @@ class Training:
         course.phase = Phase.BEGIN
         setup.call("on_epoch_end", context)
         self._confer()
-        if not self._should_leave() and setup.run.due_after_epoch(context):
+        if not self._should_leave() and setup.run.folder.due_after_epoch(context.epoch):
             setup.run.save()
 
     def _schedule_epoch(self, validated: dict[str, float]) -> None:
@@ -167,16 +168,16 @@ class Training:
         setup = self._setup
         self._rewind_loader()
         setup.reporter.rewind(self._course)
-        setup.run.begin_training(self._model)
+        self._model._holds = None
         self._course.buffers.take_own()
+        self._context._metrics.roll_back()
         so_far, self._context._metrics = self._context._metrics.state_dict(), setup.new_metrics()
         self._context._metrics.load_state_dict(so_far)
-        # A module in train mode may have parts that were put in eval mode on purpose.
-        if not self._model.module.training:
-            self._model.module.train()
+        self._model._enter_train_mode()
         # The saved random state already follows what this hook drew in the first launch.
         with preserved_random_state(setup.device) if resumed else nullcontext():
             setup.call("on_train_begin", self._context)
+        setup.run.check_saveable(self._model)
 
     def _rewind_loader(self) -> None:
         if self._course.position is None:

@@ -32,16 +32,8 @@ class _Results(Callback):
     on_evaluate_end = on_epoch_end
 
 
-class _Checks(Callback):
-    """Says when the learning rate is not the one asked for, and ends a run that has diverged."""
-
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer = optimizer
-        self._asked = optimizer.param_groups[0]["lr"]
-
-    def on_train_begin(self, context: Context) -> None:
-        if (saved := self._optimizer.param_groups[0]["lr"]) != self._asked:
-            say(f"The resumed run keeps its learning rate of {saved:g}, not {self._asked:g}.")
+class _Divergence(Callback):
+    """Ends a run that has diverged."""
 
     def on_epoch_end(self, context: Context) -> None:
         if not math.isfinite(loss := context.metrics["loss"]):
@@ -80,7 +72,7 @@ def train(options: argparse.Namespace) -> None:
     say(f"Run folder: {run_dir} (to resume, repeat the command with --run-dir {shlex.quote(str(run_dir))})")
 
     results = _Results()
-    trainer = Trainer(loaders, run_dir=run_dir, seed=options.seed, callbacks=[_Checks(optimizer), results])
+    trainer = Trainer(loaders, run_dir=run_dir, seed=options.seed, callbacks=[_Divergence(), results])
     trainer.train(model, epochs=options.epochs or recipe.epochs)
     for mode in loaders:
         if mode != "train" and mode not in results.by_mode:

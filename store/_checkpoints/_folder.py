@@ -27,6 +27,7 @@ from ._writer import THREADS, Write
 logger = logging.getLogger("headrace.checkpoint")
 
 _NO_OTHER_WRITERS = Collectives(None)
+_NOTICEABLE_SECONDS = 0.5
 
 
 class CheckpointFolder:
@@ -117,8 +118,9 @@ class CheckpointFolder:
         return _unawaited_writes(os.getpid(), self._writing)
 
     def _report_if_slow(self, step: int) -> None:
-        slow = self._write is not None and not self._write.done()
-        if slow and not self._reported_slow and self._meetings.rank == 0:
+        if self._write is None or self._reported_slow or self._meetings.rank != 0:
+            return
+        if futures.wait([self._write], timeout=_NOTICEABLE_SECONDS).not_done:
             self._reported_slow = True
             logger.warning(
                 "Saves are slower than their interval: training waits at step %d for the previous "

@@ -89,11 +89,11 @@ def test_without_a_run_dir_each_run_is_new(capsys):
         assert list(Path(f"runs/data-mlp-{number}").glob("checkpoints/*.zarr"))
 
 
-def test_a_resumed_run_says_that_it_keeps_its_learning_rate(capsys):
+def test_a_resumed_run_says_that_it_keeps_its_learning_rate(caplog):
     train("--epochs 1")
-    assert "keeps" not in capsys.readouterr().out
+    assert "keeps" not in caplog.text
     train("--epochs 2 --lr 0.5")
-    assert "keeps its learning rate of 0.001, not 0.5" in capsys.readouterr().out
+    assert "keeps its lr of 0.001, not 0.5" in caplog.text
 
 
 def test_a_diverged_run_fails(refusal):

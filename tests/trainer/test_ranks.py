@@ -5,24 +5,24 @@ import json
 import pytest
 import torch
 
-from support import rank_control, rank_gradients
+from support import rank_control, rank_gradients, rank_reruns
 from support.ranks import reports, run
 from support.training import read_log
 
 SCENARIOS = {
-    2: rank_gradients.ON_ANY_COUNT + rank_control.ON_TWO,
+    2: rank_gradients.ON_ANY_COUNT + rank_control.ON_TWO + rank_reruns.SCENARIOS,
     3: rank_gradients.ON_ANY_COUNT + rank_gradients.ON_THREE,
     4: rank_gradients.ON_ANY_COUNT,
 }
 
 SCENARIO_JOB = """
 import traceback
-from support import rank_control, rank_gradients
+from support import rank_control, rank_gradients, rank_reruns
 
 outcomes = {}
 for name in sys.argv[1:]:
     try:
-        (vars(rank_control) | vars(rank_gradients))[name]()
+        (vars(rank_control) | vars(rank_gradients) | vars(rank_reruns))[name]()
         outcomes[name] = "passed"
     except AssertionError:
         outcomes[name] = traceback.format_exc()

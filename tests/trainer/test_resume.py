@@ -6,15 +6,8 @@ import torch
 
 from headrace.stages import Loader
 from headrace.trainer import Checkpoint, Model
+from support.rank_reruns import Crash, crash
 from support.training import Average, at, classify, hooks, make_model, make_trainer, points, read_log, weights
-
-
-class Crash(Exception):
-    pass
-
-
-def crash(_context):
-    raise Crash
 
 
 def shaken(module, batch):

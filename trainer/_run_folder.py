@@ -1,0 +1,121 @@
+"""The run folder: its lock, its checkpoints, and when the next one is due."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..store._checkpoints import CheckpointFolder, Saved
+from ._callback import Callback
+from ._checkpoint import Checkpoint, distributed_folder
+from ._lock import locked
+from ._team import Team
+
+
+class RunFolder:
+    """Without a path, nothing is locked, found or due."""
+
+    def __init__(self, path: Path | None, callbacks: Sequence[Callback], team: Team) -> None:
+        self.path = path
+        self._team = team
+        self._schedules = [each for each in callbacks if isinstance(each, Checkpoint)] or [Checkpoint()]
+        self._distributed = distributed_folder(self._schedules)
+        self._checkpoints: CheckpointFolder | None = None
+        self._holders = 0
+        #: The newest checkpoint when the lock was last held; None if a save was left under way.
+        self._newest_seen: list[Path] | None = None
+        self._saved_at = 0.0
+
+    def describe(self) -> dict[str, Any]:
+        """What the ranks must have in common."""
+        return {
+            "run_dir": self.path and str(self.path),
+            "Checkpoint's (steps, epochs, keep)": [(x._steps, x._epochs, x._keep) for x in self._schedules],
+            "whether checkpoints are distributed": self._distributed is not None,
+        }
+
+    @property
+    def held_by_script(self) -> bool:
+        """Whether there is a folder, and the call under way is the script's own and not a callback's."""
+        return self._holders == 1
+
+    @contextmanager
+    def held(self, found: Callable[[Saved], None]) -> Iterator[None]:
+        """Lock the folder, and on leaving wait for the last save. A callback may enter this again.
+
+        The first time, `found` is given the newest checkpoint, if there is one.
+        """
+        with ExitStack() as stack:
+            if self.path is not None:
+                if not self._holders:
+                    stack.enter_context(self._taken(self.path, found))
+                stack.callback(setattr, self, "_holders", self._holders)
+                self._holders += 1
+            yield
+
+    def due_after_step(self, step: int) -> bool:
+        if self.path is None:
+            return False
+        waited = time.monotonic() - self._saved_at
+        return any(schedule._due_after_step(step, waited) for schedule in self._schedules)
+
+    def due_after_epoch(self, epoch: int) -> bool:
+        return any(schedule._due_after_epoch(epoch) for schedule in self._schedules)
+
+    def save(self, step: int, *, replicated: object, leading: object, local: object) -> None:
+        if self._checkpoints is not None:
+            self._checkpoints.save(step, replicated=replicated, leading=leading, local=local)
+            self._saved_at = time.monotonic()
+
+    def wait(self) -> None:
+        if self._checkpoints is not None:
+            self._checkpoints.wait()
+
+    @contextmanager
+    def _taken(self, path: Path, found: Callable[[Saved], None]) -> Iterator[None]:
+        with ExitStack() as stack:
+            self._team.by_leader("locking the run folder", lambda: self._lock(path, stack))
+            checkpoints = self._open(path, found)
+            self._saved_at, self._newest_seen = time.monotonic(), None
+            if self._team.several:
+                # Not after an error: the other ranks may never finish the save, and the job must end.
+                yield
+                self._finish_saving(checkpoints)
+            else:
+                stack.callback(self._finish_saving, checkpoints)
+                yield
+
+    def _lock(self, path: Path, stack: ExitStack) -> None:
+        path.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(locked(path))
+        if self._checkpoints is None or self._newest_seen is None:
+            return
+        if (newest := _newest(self._checkpoints)) and newest != self._newest_seen:
+            raise RuntimeError(
+                f"Another trainer has saved {newest[0]} since this one last ran, and going on would "
+                "overwrite its work. Make a new Trainer, which resumes from there."
+            )
+
+    def _open(self, path: Path, found: Callable[[Saved], None]) -> CheckpointFolder:
+        if self._checkpoints is None:
+            ranks, local = self._team.ranks, self._distributed
+            checkpoints = CheckpointFolder(
+                path / "checkpoints" if local is None else local / f"rank-{ranks.rank}",
+                keep=max(schedule._keep for schedule in self._schedules),
+                ranks=ranks,
+                distributed=local is not None,
+            )
+            if (newest := checkpoints.load_newest()) is not None:
+                found(newest)
+            self._checkpoints = checkpoints
+        return self._checkpoints
+
+    def _finish_saving(self, checkpoints: CheckpointFolder) -> None:
+        checkpoints.wait()
+        self._newest_seen = _newest(checkpoints) if self._team.leads else None
+
+
+def _newest(checkpoints: CheckpointFolder) -> list[Path]:
+    """The newest checkpoint, if there is one."""
+    return sorted(checkpoints.path.glob("*.zarr"))[-1:]
