@@ -59,13 +59,13 @@ class Setup:
 
     def forward(self, context: Context, delivery: Delivery) -> dict[str, Term] | None:
         """Begin a batch, run the step function and count its values. None if this rank has no samples."""
-        context.batch = delivery.batch
+        context.batch, size = delivery.batch, delivery.size
         self.call("on_batch_begin", context)
-        if delivery.size == 0:
+        if size == 0:
             context._metrics.add({}, 0)
             return None
-        terms = as_terms(context.model.step(context.model.module, context.batch), delivery.size)
-        context._metrics.add(terms, delivery.size)
+        terms = as_terms(context.model.step(context.model.module, context.batch), size)
+        context._metrics.add(terms, size)
         return terms
 
 

@@ -39,7 +39,7 @@ class Term(NamedTuple):
 
 def as_terms(returned: Any, size: int) -> dict[str, Term]:
     """The named values that `step` returned for a local batch of `size` samples."""
-    if isinstance(returned, Mapping):
+    if type(returned) is dict or isinstance(returned, Mapping):
         return {_checked_name(name): _as_term(name, value, size) for name, value in returned.items()}
     if isinstance(returned, torch.Tensor | Mean):
         return {"loss": _as_term("loss", returned, size)}
