@@ -1,0 +1,71 @@
+"""EXIF orientation. EXIF data is a TIFF file without pixels.
+
+Pillow's parser takes longer than resizing an image does, and warns about tags that do not matter here.
+"""
+
+import struct
+from collections.abc import Iterator
+
+from .._columns import Array
+
+_ORIENTATION = 0x0112
+#: The bytes in one value of each TIFF type, by its number.
+_TYPE_BYTES = dict(enumerate((1, 1, 2, 4, 8, 1, 1, 2, 4, 8, 4, 8, 4), 1))
+
+
+def orientation_of(exif: bytes) -> int:
+    """From 1 to 8. Where it is missing or broken, viewers show the pixels as they are stored, which is 1."""
+    exif = exif.removeprefix(b"Exif\0\0")
+    try:
+        for tag, kind, _, value in _entries(exif):
+            if tag == _ORIENTATION:
+                (number,) = struct.unpack_from(_order(exif) + ("I" if kind == 4 else "H"), value)
+                return int(number) if 1 <= number <= 8 else 1
+    except struct.error:
+        pass
+    return 1
+
+
+def swaps_axes(orientation: int) -> bool:
+    return orientation > 4
+
+
+def mirrors(orientation: int) -> tuple[bool, bool]:
+    """Whether the rows, and whether the columns, are reversed once any swap of the axes is made."""
+    return orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
+
+
+def upright(pixels: Array, orientation: int) -> Array:
+    """A view of (height, width, channels) pixels, turned as a viewer shows them."""
+    rows, columns = mirrors(orientation)
+    pixels = pixels.swapaxes(0, 1) if swaps_axes(orientation) else pixels
+    return pixels[:: -1 if rows else 1, :: -1 if columns else 1]
+
+
+def directory_is_whole(tiff: bytes) -> bool:
+    """Whether a TIFF's first directory, and the values that it points to, lie inside the file."""
+    if b"+" in tiff[2:4]:  # BigTIFF has another layout.
+        return True
+    try:
+        for _, kind, count, value in _entries(tiff):
+            size = count * _TYPE_BYTES.get(kind, 0)
+            if size > 4 and struct.unpack(_order(tiff) + "I", value)[0] + size > len(tiff):
+                return False
+    except struct.error:
+        return False
+    return True
+
+
+def _order(tiff: bytes) -> str:
+    return "<" if tiff.startswith(b"II") else ">"
+
+
+def _entries(tiff: bytes) -> Iterator[tuple[int, int, int, bytes]]:
+    """The first directory's tags, each with its type, its count, and its value or that value's offset."""
+    order = _order(tiff)
+    (start,) = struct.unpack_from(order + "I", tiff, 4)
+    (count,) = struct.unpack_from(order + "H", tiff, start)
+    end = start + 2 + 12 * count
+    for offset in range(start + 2, end, 12):
+        yield struct.unpack_from(order + "HHI4s", tiff, offset)
+    struct.unpack_from("I", tiff, end)  # A directory ends with the offset of the next.
