@@ -167,7 +167,9 @@ class StageActor(Actor):
 
     async def _dispatch(self, nursery: trio.Nursery, threads: Threads) -> None:
         for number in count():
-            while self.meter.running >= self.meter.workers:
+            while self.meter.running >= (
+                1 if number == 1 and self._stage._starts_singly else self.meter.workers
+            ):
                 await self._dispatcher.park()
             await self._wait_for_room()
             self.meter.set_starving(True)

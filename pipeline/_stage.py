@@ -23,6 +23,9 @@ class Stage:
             A plain function cannot be: it finishes on its own thread, and its result is dropped.
     """
 
+    #: Whether to wait for the first result, whose size bounds the rest, before using a second worker.
+    _starts_singly = False
+
     def __init__(
         self,
         work: Callable[[Any], Any],

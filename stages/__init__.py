@@ -1,6 +1,7 @@
 """From a reader to batches.
 
 _loader        `Loader`, which joins the stages
+_assembly      its stages from the read to the last transform
 _order         which sample stands where; _by_chunk is one order, _permutation and _random its arithmetic
 _schedule      an order cut into batches, and batches into parcels (_parcel), at the _pace that suits
 _cursor        a loader's position and state
@@ -9,6 +10,7 @@ _workers       how much each stage does at once
 
 _read_stage    fills parcels, through a _fetcher per reader (_lanes for `__getitem__`, _rows for results)
 _stores        which readers go through a store; _packing turns their rows into its records
+_skipping      leaving out _unreadable samples; _skips_agreed tells the other ranks
 transforms     operations on batches
 _batch_stages  the transform, user and transfer stages; _tensors converts, _batch is what comes out
 

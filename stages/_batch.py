@@ -6,6 +6,7 @@ from typing import Any
 from ..pipeline._cargo import Cargo
 from ._columns import Indices
 from ._parcel import Form, Parcel, tuple_fields
+from ._unreadable import Skipped
 
 
 class Batch:
@@ -19,7 +20,7 @@ class Batch:
     epoch: int
     #: The batch's number within its epoch, from 0.
     step: int
-    #: The samples in the batch over all ranks.
+    #: The samples in the batch over all ranks, without any that were skipped.
     global_size: int
     #: What to multiply a mean loss by so that gradients averaged over the ranks are the global batch's.
     loss_scale: float
@@ -50,6 +51,8 @@ class Delivery:
     step: int
     global_size: int
     form: Form
+    #: The samples that were left out of it, on any rank.
+    skipped: list[Skipped]
     nbytes: int = 0
     #: Whether it ends its epoch.
     last: bool = False
@@ -58,7 +61,8 @@ class Delivery:
     def of(cls, parcel: Parcel, batch: Any) -> "Delivery":
         """The delivery of a parcel that holds one batch."""
         indices = parcel.indices[:0] if parcel.stand_ins[0] else parcel.indices
-        return cls(batch, indices, parcel.epoch, parcel.step, parcel.global_sizes[0], parcel.form)
+        size = parcel.global_sizes[0] - len(parcel.skipped)
+        return cls(batch, indices, parcel.epoch, parcel.step, size, parcel.form, parcel.skipped)
 
     @property
     def size(self) -> int:
@@ -77,7 +81,7 @@ class Delivery:
             batch = MappingBatch(values)
         batch.indices = self.indices.copy()
         batch.epoch, batch.step, batch.global_size = self.epoch, self.step, self.global_size
-        batch.loss_scale = self.size * ranks / self.global_size
+        batch.loss_scale = self.size * ranks / max(1, self.global_size)
         return batch
 
 

@@ -11,11 +11,12 @@ import torch
 from ..pipeline import Stage
 from ..pipeline._cargo import size_of
 from ._batch import Delivery, Shipment
-from ._encoded import is_encoded
+from ._encoded import Undecodable
 from ._pace import Pace
 from ._parcel import Convoy, Parcel
 from ._rows import Rows
 from ._tensors import map_tensors, to_samples, to_tensors, without_rows
+from ._unreadable import with_its_sample
 from .transforms._chain import Chain
 from .transforms._functions import adopt
 
@@ -25,7 +26,11 @@ Collate = Callable[[list[Any]], Any]
 class Transforming:
     """Cuts a parcel into batches, each a dict of arrays or what `collate_fn` made of its samples."""
 
-    def __init__(self, transforms: Iterable[Any], seed: int, collate_fn: Collate | None, pace: Pace) -> None:
+    def __init__(
+        self, transforms: Iterable[Any], seed: int, collate_fn: Collate | None, pace: Pace, *, images: bool
+    ) -> None:
+        #: Whether rows may be encoded, or have been decoded by the store. The chain stacks those.
+        self._images = images
         self._chain = Chain(transforms, seed)
         self._collate_fn = collate_fn
         self._pace = pace
@@ -47,9 +52,12 @@ class Transforming:
         return on_loop if plain_rows and not (self._chain or self._collate_fn) else self
 
     def _batches(self, parcel: Parcel) -> list[Parcel]:
-        if self._chain or any(map(is_encoded, parcel.columns.values())):
+        if self._chain or self._images:
             parcel.columns, parcel.form = Rows(parcel.columns, parcel.form).by_field()
-            return self._chain(parcel)
+            try:
+                return self._chain(parcel)
+            except Undecodable as error:
+                raise with_its_sample(error, parcel.columns, parcel.indices) from None
         batches = parcel.split()
         if not self._collate_fn:
             for batch in batches:

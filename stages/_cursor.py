@@ -1,10 +1,15 @@
 """Where a loader stands, and the state that says so."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..pipeline._checks import whole_number
 from ._schedule import Position, Schedule
+from ._skipping import too_many
+from ._unreadable import Skipped
+
+_log = logging.getLogger("headrace.loader")
 
 _VERSION = 1
 
@@ -12,7 +17,10 @@ _VERSION = 1
 class Cursor:
     """The position of the next batch, moved by the newest loop over the loader."""
 
-    def __init__(self, schedule: Schedule, identity: Mapping[str, Any]) -> None:
+    def __init__(self, schedule: Schedule, identity: Mapping[str, Any], skip_bad: int) -> None:
+        self._skip_bad = skip_bad
+        #: The distinct samples that have been left out of the batches handed out so far.
+        self.skipped: set[int] = set()
         self._schedule = schedule
         self._identity = identity
         self._position = Position(0, 0)
@@ -28,7 +36,15 @@ class Cursor:
         self._position, self._loop = self.next_start, loop
         return self._position
 
-    def advance(self, loop: object, position: Position) -> None:
+    def advance(self, loop: object, position: Position, skipped: Sequence[Skipped]) -> None:
+        """Move past a batch, unless that would leave out too many samples."""
+        for each in skipped:
+            if each.sample not in self.skipped:
+                if len(self.skipped) >= self._skip_bad:
+                    raise too_many(self._skip_bad, each)
+                self.skipped.add(each.sample)
+                if self._schedule.rank == 0:
+                    _log.warning("Skipped: sample %d %s.", *each)
         if loop is self._loop:
             self._position = position
             if position.step == 0:
@@ -40,7 +56,8 @@ class Cursor:
             self._position, self._loop = Position(epoch, 0), None
 
     def state(self) -> dict[str, Any]:
-        return {"version": _VERSION, **self._position._asdict(), **self._identity}
+        skipped = {"skipped": sorted(self.skipped)} if self.skipped else {}
+        return {"version": _VERSION, **self._position._asdict(), **self._identity, **skipped}
 
     def load(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or not {"version", "epoch", "step"} <= state.keys():
@@ -63,4 +80,5 @@ class Cursor:
         position = Position(*(whole_number(f"the state's {key}", state[key], 0) for key in Position._fields))
         if position.step >= self._schedule.steps:
             raise ValueError(f"the state's step is {position.step}, but an epoch has {self._schedule.steps}")
+        self.skipped = {whole_number("a skipped sample", index, 0) for index in state.get("skipped", ())}
         self._position, self._loop = position, None

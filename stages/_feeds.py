@@ -86,10 +86,10 @@ class TrioEpochs:
             self._loop = loop
         try:
             delivery = await self._feed.take()
+            self._cursor.advance(self._loop, self._feed.position, delivery.skipped)
         except Exception:
             self._ended = True
             raise
-        self._cursor.advance(self._loop, self._feed.position)
         self._ended = delivery.last
         return delivery.batch
 

@@ -22,6 +22,7 @@ from ._columns import Indices
 from ._lanes import Lanes, Request, serve_on_threads
 from ._reader import Reader, chunks_of, name_of
 from ._rows import Rows, checked_rows, read_batch, read_sample, reads_batches, whole_samples
+from ._unreadable import blame
 
 #: Reading this many samples in vain is not yet worth a warning.
 _GRACE = 50_000
@@ -173,4 +174,4 @@ class Fetcher:
 
     def _name_sample(self, error: BaseException, index: int) -> None:
         place = self.reader._locate(index) if isinstance(self.reader, Reader) else None
-        error.add_note(f"while reading sample {index} ({place or type(self.reader).__name__})")
+        blame(error, index, place or type(self.reader).__name__)

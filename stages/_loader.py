@@ -15,6 +15,7 @@ from ..pipeline._run import DEFAULT_MEMORY, Run, Wiring
 from ..pipeline._stage import altered, as_stages
 from ..pipeline._tasks import plain_nursery
 from ..store import Ranks, world
+from ._assembly import Assembly
 from ._batch import Delivery
 from ._batch_stages import BatchStage, Collate, Transforming, transfer
 from ._by_chunk import ByChunk
@@ -22,8 +23,7 @@ from ._cursor import Cursor
 from ._feeds import PlainFeed, TrioEpochs, TrioFeed
 from ._order import Order, Sequential, Shuffled
 from ._pace import Pace
-from ._read_stage import read_stages
-from ._rows import gives_plain_rows
+from ._reader import Reader
 from ._schedule import Position, make_schedule
 from ._stores import StoreSetting, describe_store, lease_caches
 from ._view import as_reader, leaves
@@ -60,6 +60,7 @@ class Loader:
             reader if they fit in memory.
         device: Where to put the tensors.
         drop_last: Whether to leave out a last batch that is short.
+        skip_bad: How many distinct unreadable samples may be left out. Each is named in the log.
         workers: How many reads and transforms run at once: one number, or `{"read": n, "transform": m}`.
             With 0, everything runs on the loop's own thread when a batch is asked for, for debugging.
         memory: The bytes that prefetched batches may take. Each stage may hold one however large it is.
@@ -80,13 +81,15 @@ class Loader:
         store: StoreSetting = "auto",
         device: torch.device | str | int | None = None,
         drop_last: bool = False,
+        skip_bad: int = 0,
         workers: WorkersSetting = "auto",
         memory: int = DEFAULT_MEMORY,
         ranks: Ranks | None = None,
     ) -> None:
         self._parked: PlainFeed | None = None
         self._ranks = ranks = ranks or world()
-        reader, seed = as_reader(reader), whole_number("seed", seed, 0)
+        self._reader = reader = as_reader(reader)
+        seed, skip_bad = whole_number("seed", seed, 0), whole_number("skip_bad", skip_bad, 0)
         self._schedule = make_schedule(_order(reader, order, shuffle, seed), batch_size, drop_last, ranks)
         identity = {
             "samples": len(reader),
@@ -95,23 +98,25 @@ class Loader:
             "order": self._schedule.order.name,
             "drop_last": bool(drop_last),
         }
-        self._cursor = Cursor(self._schedule, identity)
+        self._cursor = Cursor(self._schedule, identity, skip_bad)
         self._own_device = self._device = None if device is None else ranks._own_device(torch.device(device))
         self._collated = collate_fn is not None
         custom = [BatchStage(x, collated=self._collated) for x in as_stages(stages, taken=_OWN_STAGES)]
         memory, counts = byte_count("memory", memory), Workers(workers, ranks._cores)
-        # A user's stage has its workers, retries and timeout per batch, so then batches travel singly.
-        self._pace = Pace(grouping=not custom and not counts.inline, memory=memory)
-        transform = Transforming(transforms, seed, collate_fn, self._pace)
-        ranks._meetings.agree("making a Loader", {**identity, "store": describe_store(store)})
-        leases = lease_caches(reader, store, ranks, counts, chunk_wise=isinstance(order, ByChunk))
+        # A user's stage has its workers, retries and timeout per batch, and skipping is per batch too.
+        self._pace = Pace(grouping=not (custom or counts.inline or skip_bad), memory=memory)
+        images = any(isinstance(leaf, Reader) and leaf._encodes for leaf in leaves(reader))
+        transform = Transforming(transforms, seed, collate_fn, self._pace, images=images)
+        ranks._meetings.agree(
+            "making a Loader", {**identity, "store": describe_store(store), "skip_bad": skip_bad}
+        )
+        chunk_wise = isinstance(order, ByChunk)
+        leases = lease_caches(reader, store, ranks, counts, chunk_wise=chunk_wise, tolerant=skip_bad > 0)
+        self._assembly = Assembly(
+            reader, leases, transform, counts, self._pace, self._schedule, ranks, skip_bad
+        )
         wired = [
-            *read_stages(reader, leases, counts, self._pace, self._schedule.share),
-            Stage(
-                transform.work(plain_rows=all(map(gives_plain_rows, leaves(reader)))),
-                name="transform",
-                workers=counts.transform,
-            ),
+            *self._assembly.stages,
             *custom,
             Stage(transfer(self._device, ranks.size, collated=self._collated), name="transfer", capacity=1),
         ]
@@ -169,6 +174,7 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop continue where `state` was taken, and drop what was prefetched."""
         self._cursor.load(state)
+        self._assembly.remember_skipped(self._cursor.skipped)
         self.close()
 
     def statistics(self) -> Statistics:
@@ -196,7 +202,7 @@ class Loader:
         try:
             while not last:
                 delivery = feed.take()
-                self._cursor.advance(loop, feed.position)
+                self._cursor.advance(loop, feed.position, delivery.skipped)
                 last = delivery.last
                 yield delivery
         finally:

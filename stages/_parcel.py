@@ -7,6 +7,7 @@ import numpy as np
 
 from ..pipeline._cargo import Cargo, size_of
 from ._columns import Columns, Indices, join
+from ._unreadable import Skipped
 
 
 class Form(Enum):
@@ -52,6 +53,8 @@ class Parcel(Cargo):
     form: Form = Form.MAPPING
     #: The size of a full global batch. A row's place in its global batch is its position modulo this.
     batch_size: int = 1
+    #: The rows that have been left out of a parcel of one batch.
+    skipped: list[Skipped] = field(default_factory=list)
 
     def part(self, first: int, end: int) -> "Parcel":
         """The batches from `first` up to `end`. Its arrays are views of this parcel's."""

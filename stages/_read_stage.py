@@ -10,10 +10,8 @@ from typing import Any
 
 import trio
 
-from ..pipeline import Stage
 from ..pipeline import _background as background
 from ..pipeline._cargo import Cargo, size_of
-from ..pipeline._stage import OpenedStage
 from ..pipeline._tasks import gather
 from ..pipeline._threads import PATIENCE
 from ..store._samples._cache import Cache
@@ -28,9 +26,6 @@ from ._reader import Reader
 from ._rows import Rows, reads_batches
 from ._view import Plan, leaves, plan_reads
 from ._workers import Workers
-
-#: A reply takes tens of milliseconds when its owner is busy computing.
-_PARCELS_ASKED_AHEAD = 4
 
 
 @dataclass
@@ -88,24 +83,14 @@ class Gathering(Cargo):
         return self.convoy.describe()
 
 
-def read_stages(
-    reader: Any, leases: Mapping[int, Lease], workers: Workers, pace: Pace, share: int
-) -> list[Stage]:
-    parcels = max(workers.parcels(leaf, share) for leaf in leaves(reader))
-    read = OpenedStage(partial(_reading, reader, leases, workers, pace), "read", parcels)
-    exchange = Stage(Gathering.complete, name="exchange", workers=_PARCELS_ASKED_AHEAD, capacity=0)
-    return [read, exchange] if _needs_exchange(leases) else [read]
-
-
-def _needs_exchange(leases: Mapping[int, Lease]) -> bool:
-    return any(lease.cache.exchanges for lease in leases.values())
-
-
 @asynccontextmanager
-async def _reading(
-    reader: Any, leases: Mapping[int, Lease], workers: Workers, pace: Pace
-) -> AsyncIterator[Callable[[Parcel], Awaitable[Convoy | Gathering]]]:
-    """Hold the reader open for one run, and yield the read stage's work."""
+async def reading(
+    reader: Any, leases: Mapping[int, Lease], workers: Workers, pace: Pace, unfinished: bool
+) -> AsyncIterator[Callable[[Parcel], Awaitable[Any]]]:
+    """Hold the reader open for one run, and yield the read stage's work.
+
+    That gives a `Convoy`, or with `unfinished` a `Gathering` for the exchange stage to complete.
+    """
     fetches: dict[int, _Fetch] = {}
     # A user's `read` may pad to the longest row of its call, so its calls must not depend on the parcels.
     by_batch = any(
@@ -119,7 +104,7 @@ async def _reading(
         plans = [plan_reads(reader, part.indices) for part in convoy.parts]
         answers = await _answer([read for plan in plans for read in plan.reads], fetches)
         gathering = Gathering(convoy, plans, answers, time.perf_counter() - started, pace)
-        return gathering if _needs_exchange(leases) else await gathering.complete()
+        return gathering if unfinished else await gathering.complete()
 
     async with AsyncExitStack() as stack:
         for leaf in leaves(reader):

@@ -15,9 +15,12 @@ from ..store._samples._preload import preload
 from ..store._samples._records import Records, copy_soon
 from ..store._samples._registry import Lease, registry
 from ._columns import Indices
+from ._encoded import Undecodable, decoded, is_encoded
 from ._fetcher import Fetcher, attached
 from ._packing import HEADER, layout_of, pack
 from ._reader import Reader, chunks_of, name_of
+from ._rows import Rows
+from ._unreadable import fault_of, with_its_sample
 from ._view import leaves, plan_reads
 from ._workers import Workers
 
@@ -29,11 +32,13 @@ _INDICES_AT_ONCE = 2**16
 class ReaderSource:
     """A reader, as the store sees it."""
 
-    def __init__(self, reader: Any, workers: Workers, ranks: Ranks) -> None:
+    def __init__(self, reader: Any, workers: Workers, ranks: Ranks, decoded: bool = False) -> None:
         self.name, self.length, self.chunks = name_of(reader), len(reader), chunks_of(reader)
         self.calls = workers.calls(reader)
         self.layouts: dict[int, Any] = {}
         self._reader = reader
+        self._decodes = decoded and getattr(reader, "_encodes", False)
+        self._decoders = trio.CapacityLimiter(workers.transform)
         self._serves_others = ranks.size > 1
         self._holder: background.Job[None] | None = None
 
@@ -46,6 +51,8 @@ class ReaderSource:
             self._holder = background.submit(background.hold, self.held_open)
         async with self.held_open() as fetcher:
             (rows,) = await fetcher.fetch([indices])
+        if self._decodes:
+            rows = await trio.to_thread.run_sync(_decoded, rows, indices, limiter=self._decoders)
         layout = layout_of(rows)
         self.layouts[layout.number] = layout
         if layout.has_objects:
@@ -56,6 +63,15 @@ class ReaderSource:
         self._serves_others = False
         if self._holder is not None:
             self._holder.cancel()
+
+
+def _decoded(rows: Rows, indices: Indices) -> Rows:
+    """Decoded rows stay in lists, so that the store needs no layout for each size of image."""
+    try:
+        columns = {name: list(decoded(x)) if is_encoded(x) else x for name, x in rows.columns.items()}
+    except Undecodable as error:
+        raise with_its_sample(error, rows.columns, indices) from None
+    return Rows(columns, rows.form)
 
 
 def describe_store(store: StoreSetting) -> str:
@@ -69,7 +85,7 @@ def describe_store(store: StoreSetting) -> str:
 
 
 def lease_caches(
-    reader: Any, store: StoreSetting, ranks: Ranks, workers: Workers, *, chunk_wise: bool
+    reader: Any, store: StoreSetting, ranks: Ranks, workers: Workers, *, chunk_wise: bool, tolerant: bool
 ) -> dict[int, Lease]:
     """The cache of each leaf that has one, by the leaf's `id`. All ranks call this together."""
     leases: dict[int, Lease] = {}
@@ -79,9 +95,11 @@ def lease_caches(
     for leaf in leaves(reader):
         lease = None
         if isinstance(store, DataStore):
-            lease = _given(leaf, ReaderSource(leaf, workers, ranks), store, ranks)
+            lease = _given(leaf, ReaderSource(leaf, workers, ranks, store._settings.decoded), store, ranks)
             if store._settings.mode != "lazy":
-                preload(lease.cache, _wanted(reader, leaf))
+                preload(
+                    lease.cache, _wanted(reader, leaf), lambda error: tolerant and fault_of(error) is not None
+                )
         elif isinstance(leaf, Reader) and leaf._on_storage and not workers.inline:
             lease = _automatic(leaf, ReaderSource(leaf, workers, ranks), ranks, chunk_wise)
         if lease is not None:
@@ -106,7 +124,9 @@ def _automatic(leaf: Reader, source: ReaderSource, ranks: Ranks, chunk_wise: boo
 
 
 def _record_bytes(leaf: Any) -> int:
-    """What a sample takes at the least."""
+    """What a sample takes, or at least takes."""
+    if isinstance(leaf, Reader) and leaf._sample_bytes is not None:
+        return HEADER + leaf._sample_bytes
     fields = leaf.fields.values() if isinstance(leaf, Reader) else ()
     return HEADER + sum(math.prod(n or 1 for n in field.shape) * field.dtype.itemsize for field in fields)
 

@@ -30,6 +30,10 @@ class Workers:
             self._given = {"read": max(1, count), "transform": max(1, min(count, 4 * cores))}
 
     @property
+    def automatic(self) -> bool:
+        return "read" not in self._given
+
+    @property
     def transform(self) -> int:
         return self._given.get("transform", min(self._cores, 16))
 

@@ -51,6 +51,7 @@ class Post:
         self._comm = comm
         self._services: dict[int, Service] = {}
         self._questions: dict[int, _Question] = {}
+        self._numbers = itertools.count()
         self._tickets = itertools.count()
         self._sending: list[Request] = []
         self._asking = True
@@ -58,6 +59,10 @@ class Post:
         self._starting = threading.Lock()
         self._job: background.Job[None] | None = None
         self._nap = trio.CancelScope()
+
+    def new_number(self) -> int:
+        """A service's number, which is the same on all ranks if they make the same services."""
+        return next(self._numbers)
 
     def offer(self, number: int, service: Service, *, urgent: bool = True) -> None:
         """Answer requests for service `number`, which must be offered before any rank asks."""

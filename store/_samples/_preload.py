@@ -20,16 +20,25 @@ _BLOCK_BYTES = 4 * 2**20
 _BLOCK_SAMPLES = 4096
 
 
-def preload(cache: Cache, wanted: Iterable[Indices]) -> None:
-    """Shelve the samples that a loader can ask for. `wanted` gives their indices, a block at a time."""
+def preload(cache: Cache, wanted: Iterable[Indices], tolerated: Callable[[Exception], bool]) -> None:
+    """Shelve the samples that a loader can ask for. `wanted` gives their indices, a block at a time.
+
+    A sample whose error is `tolerated` stays off the shelves.
+    """
     ranks, started = cache.ranks, time.monotonic()
     own, copied = _shares(cache, wanted)
     shown = ranks.rank == 0 and sys.stderr is not None and sys.stderr.isatty()
     with tqdm(desc="preloading", total=len(own) + len(copied), unit="sample", disable=not shown) as bar:
-        background.run(_in_blocks, cache, own, cache.load, bar.update)
+        background.run(_in_blocks, cache, own, partial(_around_faults, cache.load, tolerated), bar.update)
         ranks._meetings.meet("preloading", None)
         if cache.per_host:
-            background.run(_in_blocks, cache, copied, partial(_copy, cache), bar.update)
+            background.run(
+                _in_blocks,
+                cache,
+                copied,
+                partial(_around_faults, partial(_copy, cache), tolerated),
+                bar.update,
+            )
             # The meeting also orders the writes to shared memory before the reads of the host's other ranks.
             for layouts in ranks._meetings.meet("copying samples to each host", dict(cache.source.layouts)):
                 cache.source.layouts.update(layouts)
@@ -50,6 +59,18 @@ def _shares(cache: Cache, wanted: Iterable[Indices]) -> tuple[Indices, Indices]:
         own.append(indices[owners == ranks.rank])
         copied.append(indices[copiers[owners] == host.rank])
     return np.unique(np.concatenate(own)), np.unique(np.concatenate(copied))
+
+
+async def _around_faults(
+    load: Callable[[Indices], Awaitable[None]], tolerated: Callable[[Exception], bool], indices: Indices
+) -> None:
+    try:
+        await load(indices)
+    except Exception as error:
+        if not tolerated(error):
+            raise
+        for half in np.array_split(indices, 2) if len(indices) > 1 else ():
+            await _around_faults(load, tolerated, half)
 
 
 async def _copy(cache: Cache, indices: Indices) -> None:

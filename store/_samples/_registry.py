@@ -38,7 +38,7 @@ class Registry:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._entries: dict[int, _Entry] = {}
-        self._numbers = itertools.count()
+        self._new_number = itertools.count().__next__ if ranks._post is None else ranks._post.new_number
         self._default_budget = Budget(usable_memory() // ranks.local_size // 2)
 
     def sweep(self) -> None:
@@ -65,7 +65,7 @@ class Registry:
 
     def add(self, reader: object, source: Source, store: DataStore, record_bytes: int) -> Lease:
         """A new cache. `record_bytes` is the usual size of a record, or 0 if that is unknown."""
-        ranks, number, ownership = self._ranks, next(self._numbers), self._ownership(source)
+        ranks, number, ownership = self._ranks, self._new_number(), self._ownership(source)
         per_host = store._settings.mode == "node" and ranks.size > 1
         cache = Cache(
             number, source, ranks, ownership, self._shelves(source, ownership, store, per_host), per_host

@@ -186,7 +186,9 @@ def test_a_readers_error_names_the_stage_and_the_sample(kind):
     with pytest.raises(KeyError) as caught:
         list(loader)
     assert caught.value.args == ("gone",)
-    assert caught.value.__notes__[0] == f"while reading sample 37 ({kind.__name__})"
+    assert caught.value.__notes__[0].startswith(
+        f"while reading sample 37 ({kind.__name__}). Repair or remove"
+    )
     assert caught.value.__notes__[1].startswith("in the stage 'read', on epoch 0, step 4")
     assert loader.state_dict()["step"] == 4
 

@@ -137,7 +137,8 @@ def test_ranks_that_disagree_all_get_an_error(jobs, name, message):
 
 def test_an_owners_error_reaches_the_rank_that_asked(jobs):
     arguments, notes = jobs[2]["remote_error"][0]
-    assert (arguments, notes[0]) == (["gone"], "while reading sample 1 (Broken)")
+    assert arguments == ["gone"]
+    assert notes[0].startswith("while reading sample 1 (Broken).")
     assert notes[1].startswith("raised on rank 1")
 
 
@@ -148,3 +149,23 @@ def test_ranks_know_their_place_and_one_process_needs_no_mpi(jobs):
     assert (jobs[2]["place"][0]["alone"], jobs[2]["place"][0]["child"]) == (9, "None\n")
     if "OMP_NUM_THREADS" not in os.environ:
         assert jobs[3]["place"][0]["threads"] <= max(1, len(os.sched_getaffinity(0)) // 3)
+
+
+@pytest.mark.parametrize("ranks", JOBS)
+@pytest.mark.parametrize("store", ["none", "lazy", "preload", "node"])
+def test_all_ranks_know_what_any_has_skipped(jobs, ranks, store):
+    found = [x[store] for x in jobs[ranks]["skipping"]]
+    for whole, *shares in zip(unbroken(29, 1), *(x["batches"] for x in found), strict=True):
+        kept = sorted(row for row in whole["rows"] if row[0] not in (3, 4, 20))
+        assert sorted(tuple(row) for share in shares for row in share["rows"]) == kept
+        assert {share["at"][2] for share in shares} == {len(kept)}
+    assert [x["state"]["skipped"] for x in found] == [[3, 4, 20]] * ranks
+
+
+@pytest.mark.parametrize("ranks", MANY)
+def test_skipping_works_alone_and_trains_as_on_one_rank(jobs, ranks):
+    (one,), last = jobs[1]["skipping"], jobs[ranks]["skipping"][-1]
+    assert last["alone"] == one["alone"]
+    assert last["weights"] == pytest.approx(one["weights"], abs=1e-5)
+    assert last["metrics"] == pytest.approx(one["metrics"], rel=1e-4)
+    assert last["metrics"]["samples"] == 9

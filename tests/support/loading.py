@@ -47,6 +47,19 @@ class AsyncBySample(BySample):
         return super().__getitem__(index)
 
 
+class HoledBase:
+    """Goes before a reader by batch, and makes some of its samples fail."""
+
+    def __init__(self, size, holes):
+        super().__init__(size)
+        self.holes = holes
+
+    def read(self, indices):
+        if self.holes.intersection(indices.tolist()):
+            raise OSError("a hole")
+        return super().read(indices)
+
+
 READERS = [ByBatch, AsyncByBatch, BySample, AsyncBySample]
 
 

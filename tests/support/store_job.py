@@ -15,7 +15,8 @@ from headrace.stages import ByChunk, Loader, open_data, split
 from headrace.stages import transforms as T
 from headrace.store import DataStore, world
 from headrace.store._ranks import _collectives
-from support.loading import AsyncBySample, ByBatch, BySample
+from headrace.trainer import Model, Trainer
+from support.loading import AsyncBySample, ByBatch, BySample, HoledBase
 
 RANK, SIZE = world().rank, world().size
 STORES = {
@@ -39,6 +40,10 @@ class Pictures(ByBatch):
         labels = super().read(indices)["labels"]
         pixels = (indices[:, None] * 7 + np.arange(16)).astype("u1").reshape(-1, 1, 4, 4)
         return {"samples": pixels, "labels": labels, "text": [f"#{index}" * (index % 4) for index in indices]}
+
+
+class Holed(HoledBase, Pictures):
+    pass
 
 
 class Chunked(ByBatch):
@@ -262,6 +267,23 @@ def remote_error():
         return [error.args, error.__notes__]
 
 
+def skipping():
+    found = {}
+    for name in ("none", "lazy", "preload", "node"):
+        loader = augmented(Holed(29, {3, 4, 20}), 7, store=STORES[name](), skip_bad=3)
+        found[name] = {"batches": [described(batch) for batch in loader], "state": loader.state_dict()}
+    found["alone"] = [batch.global_size for batch in loader] if RANK == SIZE - 1 else None
+    together()
+    net = torch.nn.Linear(2, 1)
+    torch.nn.init.ones_(net.weight), torch.nn.init.ones_(net.bias)
+    optimizer = torch.optim.SGD(net.parameters(), lr=1e-3)
+    model = Model(net, lambda module, batch: module(batch["samples"]).square().mean(), optimizer=optimizer)
+    reader = type("Holed", (HoledBase, ByBatch), {})(14, {2, 3, 4, 5, 9})
+    trainer = Trainer({"train": Loader(reader, 3, shuffle=False, skip_bad=5)}, progress=False)
+    trainer.train(model, epochs=2)
+    return found | {"weights": net.weight[0].tolist(), "metrics": trainer.evaluate(model, "train")}
+
+
 def place():
     child = "from headrace.store._ranks._launch import start_mpi; print(start_mpi())"
     return {
@@ -277,4 +299,4 @@ def place():
 
 def main():
     scenarios = [batches, asked, resumed, unruly, in_trio, large, holdings, freed, chunk_wise, collated]
-    return {run.__name__: run() for run in [*scenarios, loss_scales, refusals, remote_error, place]}
+    return {run.__name__: run() for run in [*scenarios, loss_scales, refusals, remote_error, skipping, place]}

@@ -1,0 +1,49 @@
+"""Errors that are the fault of one sample, and that `skip_bad` may therefore pass over."""
+
+from typing import NamedTuple
+
+from ._columns import Columns, Indices
+from ._encoded import Undecodable
+
+REMEDY = "Repair or remove it, or pass skip_bad=N to leave out up to N such samples."
+_READING = "while reading sample "
+
+
+class Skipped(NamedTuple):
+    sample: int
+    reason: str
+
+
+class UndecodableSample(ValueError):
+    def __init__(self, index: int, place: str, reason: str) -> None:
+        super().__init__(index, place, reason)
+        self.index = index
+        self.fault = f"({place}) could not be decoded: {reason}"
+
+    def __str__(self) -> str:
+        return f"sample {self.index} {self.fault}. {REMEDY}"
+
+
+def with_its_sample(error: Undecodable, columns: Columns, indices: Indices) -> Exception:
+    """The same error, naming the row of `columns` that holds the value."""
+    for column in columns.values():
+        for index, row in zip(indices.tolist(), column if isinstance(column, list) else (), strict=False):
+            if row is error.value:
+                return UndecodableSample(index, error.value.place, error.reason)
+    return error
+
+
+def blame(error: BaseException, index: int, place: str) -> None:
+    """Say on a reader's own exception which sample it is about. A note survives the way to another rank."""
+    error.add_note(f"{_READING}{index} ({place}). {REMEDY}")
+
+
+def fault_of(error: BaseException) -> str | None:
+    """What is wrong with the sample, to follow "sample 7"; or None if the error is not about one."""
+    if isinstance(error, UndecodableSample):
+        return error.fault
+    for note in getattr(error, "__notes__", ()):
+        if note.startswith(_READING):
+            place = note.removesuffix(f". {REMEDY}").removeprefix(_READING).partition(" ")[2]
+            return f"{place} could not be read: {error!r}"
+    return None
