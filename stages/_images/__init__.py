@@ -7,7 +7,16 @@ _pillow  the other formats, and unusual JPEGs
 _exif    which way is up, and the TIFF directories that say so
 """
 
-from ._image import EncodedImage
-from ._kinds import HEAD_BYTES, SUFFIXES, image_kind, require_decoders
+from ._image import EncodedImage, OpenImage, Pixels
+from ._kinds import HEAD_BYTES, MOST_PIXELS, SUFFIXES, image_kind, require_decoders
 
-__all__ = ["HEAD_BYTES", "SUFFIXES", "EncodedImage", "image_kind", "require_decoders"]
+__all__ = [
+    "HEAD_BYTES",
+    "MOST_PIXELS",
+    "SUFFIXES",
+    "EncodedImage",
+    "OpenImage",
+    "Pixels",
+    "image_kind",
+    "require_decoders",
+]

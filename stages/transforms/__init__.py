@@ -1,18 +1,57 @@
 """Transforms for `Loader(transforms=[...])`, with torchvision's names and arguments.
 
-One operation a file: `_random_crop`, `_random_horizontal_flip`, `_to_float`, `_normalize`, `_per_sample`.
+Each operation, or close family, has a file named after it. The rest:
 
     _transform   the base class of the built-in operations
     _images      what the geometric ones share
+    _augment     what the augmentations share
+    _arguments   checks of probabilities, ranges and sizes
+    _fill        the value of added or blanked pixels
     _functions   a user's plain function of a batch
     _fusion      which neighbours run as one operation
+    _window      the base class of those that cut out a rectangle and scale it
+    _resample    scaling arrays of any type
+    _image_path  the leading transforms as one pass over each image file
+    _canvas      one image in that pass
+    _sizes       the check that a batch's images have one size
     _chain       a loader's list of transforms, checked and run on parcels
 """
 
+from ._center_crop import CenterCrop
+from ._colour import ColorJitter, Grayscale
+from ._erasing import Cutout, RandomErasing
+from ._gan_labels import GANLabels
+from ._mixup import MixUp
 from ._normalize import Normalize
+from ._pad import Pad
 from ._per_sample import PerSample
+from ._random_affine import RandomAffine
 from ._random_crop import RandomCrop
 from ._random_horizontal_flip import RandomHorizontalFlip
+from ._random_resized_crop import RandomResizedCrop
+from ._random_vertical_flip import RandomVerticalFlip
+from ._resize import Resize
+from ._scale import SampleNormalize, Scale
 from ._to_float import ToFloat
 
-__all__ = ["Normalize", "PerSample", "RandomCrop", "RandomHorizontalFlip", "ToFloat"]
+__all__ = [
+    "CenterCrop",
+    "ColorJitter",
+    "Cutout",
+    "GANLabels",
+    "Grayscale",
+    "MixUp",
+    "Normalize",
+    "Pad",
+    "PerSample",
+    "RandomAffine",
+    "RandomCrop",
+    "RandomErasing",
+    "RandomHorizontalFlip",
+    "RandomResizedCrop",
+    "RandomVerticalFlip",
+    "Resize",
+    "SampleNormalize",
+    "Scale",
+    "ToFloat",
+]

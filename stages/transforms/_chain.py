@@ -1,23 +1,41 @@
 """A loader's list of transforms, checked once and run on each parcel."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from .._columns import Column, stack
+from .._encoded import Undecodable, decoded, is_encoded
 from .._parcel import Parcel
 from .._random import Draws
 from ._functions import name_of, refuse_coroutine, run_function
 from ._fusion import Step, plan
+from ._image_path import ImagePath, holds_images
 from ._images import pictures_to_arrays
 from ._per_sample import PerSample
+from ._sizes import Locate, refuse_mixed_sizes
 from ._transform import Transform
 
 
 class Chain:
-    """Runs `transforms` in order. It keeps no state, so several threads may call it at once."""
+    """Runs `transforms` in order. It keeps no state, so several threads may call it at once.
 
-    def __init__(self, transforms: Iterable[Any], seed: int) -> None:
+    Unless `ragged`, a batch's images must come out at one size. Those are the fields that arrive encoded and,
+    for a store that keeps them decoded, the fields in `images`, whose files `locate` names.
+    """
+
+    def __init__(
+        self,
+        transforms: Iterable[Any],
+        seed: int,
+        ragged: bool = False,
+        *,
+        images: Collection[str] = (),
+        locate: Locate = lambda index: None,
+    ) -> None:
         if isinstance(transforms, str) or not isinstance(transforms, Iterable):
             _refuse_torchvision(transforms, "transforms")
             raise TypeError(f"transforms={transforms!r} is not a list. Write transforms=[...], even for one.")
@@ -25,32 +43,72 @@ class Chain:
         for place, transform in enumerate(self._transforms):
             _check(transform, f"transforms[{place}]")
         self._steps = plan(self._transforms)
-        self._seed = seed
+        self._image_path = ImagePath(self._steps)
+        self._seed, self._ragged, self._images, self._locate = seed, ragged, images, locate
 
     def __len__(self) -> int:
         return len(self._transforms)
 
     def __call__(self, parcel: Parcel) -> list[Parcel]:
-        """One transformed parcel per batch, in order. `parcel`'s arrays may be changed."""
+        """One transformed parcel per batch, in order.
+
+        `parcel`'s arrays may be changed, but not before all its rows are decoded: after `Undecodable`, it can
+        be given again without the row at fault.
+        """
         parts = [replace(parcel, columns=dict(parcel.columns))]
-        if any(isinstance(column, list) for column in parcel.columns.values()):
-            # Whether rows stack, and to what type, must depend on their batch alone.
-            parts = _convert(_batches(parts), stack)
-        for step in self._steps:
+        if not any(isinstance(column, list) for column in parcel.columns.values()):
+            return self._run_steps(self._steps, parts)
+        # Whether rows stack, and to what type, must depend on their batch alone.
+        parts = _batches(parts)
+        taken = [self._decode(part) for part in parts]
+        results: list[Parcel] = []
+        for count, alike in groupby(zip(taken, parts, strict=True), itemgetter(0)):
+            results += self._run_steps(self._steps[count:], [part for _, part in alike])
+        if not self._ragged:
+            for given, result in zip(parcel.split(), results, strict=True):
+                refuse_mixed_sizes(given, result, self._images, self._locate)
+        return results
+
+    def _decode(self, batch: Parcel) -> int:
+        """Leave no row encoded, and stack what can be. Returns how many steps were done on the way."""
+        path = self._image_path
+        for name, column in batch.columns.items():
+            if not (name in path.fields and holds_images(column)):
+                batch.columns[name] = _plain(column)
+        if not path.takes(batch):
+            batch.columns |= {
+                name: _plain(batch.columns[name]) for name in path.fields if name in batch.columns
+            }
+            return 0
+        with self._noted(range(path.steps[-1].places.stop), batch):
+            path.run(batch, self._seed)
+        return len(path.steps)
+
+    def _run_steps(self, steps: list[Step], parts: list[Parcel]) -> list[Parcel]:
+        for step in steps:
             if not isinstance(step.transform, Transform):
                 parts = _batches(parts)
             for part in parts:
                 self._run(step, part)
-        return _batches(_convert(parts, pictures_to_arrays))
+        for part in parts:
+            part.columns = {name: pictures_to_arrays(column) for name, column in part.columns.items()}
+        return _batches(parts)
 
     def _run(self, step: Step, part: Parcel) -> None:
-        try:
+        with self._noted(step.places, part):
             if isinstance(step.transform, Transform | PerSample):
                 step.transform._run(part, Draws(self._seed, part.epoch, step.places[0], part.positions))
             else:
                 run_function(step.transform, part)
+
+    @contextmanager
+    def _noted(self, places: range, part: Parcel) -> Iterator[None]:
+        try:
+            yield
+        except Undecodable:  # The file is at fault, not the transforms.
+            raise
         except Exception as error:
-            error.add_note("in " + " and ".join(map(self._describe, step.places)) + f", on {part.describe()}")
+            error.add_note("in " + " and ".join(map(self._describe, places)) + f", on {part.describe()}")
             raise
 
     def _describe(self, place: int) -> str:
@@ -63,10 +121,8 @@ def _batches(parts: list[Parcel]) -> list[Parcel]:
     return [batch for part in parts for batch in part.split()]
 
 
-def _convert(parts: list[Parcel], convert: Callable[[Column], Column]) -> list[Parcel]:
-    for part in parts:
-        part.columns = {name: convert(column) for name, column in part.columns.items()}
-    return parts
+def _plain(column: Column) -> Column:
+    return decoded(column) if is_encoded(column) else stack(column)
 
 
 def _check(transform: Any, where: str) -> None:

@@ -42,18 +42,26 @@ class ToNormalized(Transform):
         white = full_scale(rows)
         if white is None:
             return self.normalize._compute(field, self.to_float._compute(field, rows, uniform), uniform)
-        mean, std = self.normalize._shaped_for(field, rows)
-        centre, scale = (mean * white).astype(np.float32), (1 / (std * white)).astype(np.float32)
+        write = self.writer(field, rows, white)
         floats = allocate(rows.shape, np.dtype(np.float32))
         count = max(1, _BLOCK * len(rows) // max(rows.size, 1))
         with np.errstate():  # restores this thread's buffer size
             np.setbufsize(_BUFFER)
             for start in range(0, len(rows), count):
-                block = floats[start : start + count]
-                block[...] = rows[start : start + count]
-                block -= centre
-                block *= scale
+                write(floats[start : start + count], rows[start : start + count])
         return floats
+
+    def writer(self, field: str, rows: Array, white: int) -> Callable[[Array, Array], None]:
+        """A function that fills its first argument from its second: one or more samples like `rows`."""
+        mean, std = self.normalize._shaped_for(field, rows)
+        centre, scale = (mean * white).astype(np.float32), (1 / (std * white)).astype(np.float32)
+
+        def write(floats: Array, pixels: Array) -> None:
+            floats[...] = pixels
+            floats -= centre
+            floats *= scale
+
+        return write
 
 
 def _to_normalized(transforms: Sequence[Any]) -> tuple[Transform, int] | None:

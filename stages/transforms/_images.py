@@ -33,6 +33,15 @@ def refuse_channels_last(field: str, shape: tuple[int, ...]) -> None:
         )
 
 
+def check_same_size(sizes: dict[str, Any]) -> None:
+    """Raise unless the fields that are to be cropped alike agree in height and width."""
+    if len(set(sizes.values())) > 1:
+        raise ValueError(
+            f"the fields differ in height and width, {sizes}, so one crop cannot show the same part of "
+            "each. Bring them to one size first."
+        )
+
+
 def as_planes(field: str, images: Array) -> Array:
     """A view of contiguous images as (samples, planes, height, width), whatever axes precede the height."""
     shape = images.shape[1:]
