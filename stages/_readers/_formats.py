@@ -11,7 +11,9 @@ from ._idx import is_idx, open_idx
 from ._named import Fields, listed
 from ._npy import is_npy, open_npy
 from ._npz import is_npz, open_npz
-from ._zarr import is_zarr, open_zarr
+from ._tables import is_csv, is_parquet, open_csv, open_parquet
+from ._tar import is_tar, open_tar
+from ._zarr import is_zarr, open_zarr, open_zarr_url
 
 _HEAD_BYTES = 1024
 
@@ -29,21 +31,30 @@ FORMATS = [
     Format("Zarr", is_zarr, open_zarr),
     Format(".npy", is_npy, open_npy),
     Format(".npz", is_npz, open_npz),
+    Format("WebDataset tar", is_tar, open_tar),
+    Format("Parquet", is_parquet, open_parquet),
     Format("IDX", is_idx, open_idx),
+    Format("CSV", is_csv, open_csv),
 ]
 
 
-def open_path(path: Path, fields: Fields | None, options: Mapping[str, Any]) -> Reader:
-    """The reader for one file or folder."""
-    chosen = _format_of(path)
-    parameters = inspect.signature(chosen.open).parameters.values()
+#: Options for any format. One whose `open` takes such an option gets it; `open_data` applies it for the rest.
+_COMMON = ("classes", "max_files")
+_URL = Format("remote Zarr", lambda path, head: False, open_zarr_url)
+
+
+def open_path(path: Path | str, fields: Fields | None, options: Mapping[str, Any]) -> Reader:
+    """The reader for one file or folder, or, given a string, for a URL."""
+    name, _, open_ = _URL if isinstance(path, str) else _format_of(path)
+    parameters = inspect.signature(open_).parameters.values()
     known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
-    if unknown := [name for name in options if name not in known]:
+    if unknown := [option for option in options if option not in (*known, *_COMMON)]:
+        example = f" such as {quoted(path)}" if isinstance(path, Path) else ""  # A URL may hold a password.
         raise TypeError(
-            f"open_data has no option {listed(unknown)} for {chosen.name} data such as {quoted(path)}. "
-            f"It takes {listed(['fields', *known])}."
+            f"open_data has no option {listed(unknown)} for {name} data{example}. "
+            f"It takes {listed(dict.fromkeys(['fields', *known, *_COMMON]))}."
         )
-    return chosen.open(path, fields, **options)
+    return open_(path, fields, **{option: options[option] for option in options if option in known})
 
 
 def _format_of(path: Path) -> Format:

@@ -1,0 +1,104 @@
+"""CSV and TSV files, which are parsed whole on opening."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow.compute as pc
+
+from .._named import Fields, listed
+from ._cells import Converter
+from ._footer import without_footer
+from ._header import split_header
+from ._reader import TableReader, first_true, labels_column
+from ._rows import Options, Rows, read_rows
+from ._spelling import MISSING
+
+__all__ = ["Options", "read_csv"]
+
+_log = logging.getLogger("headrace.stages")
+
+_INDEX_NAMES = ("", "Unnamed: 0")
+_LABEL_REMEDY = " If its text is a class's name, list the real marks for missing values, as in missing=[]."
+
+
+def read_csv(
+    path: Path, fields: Fields | None, options: Options, classes: Sequence[str] | None
+) -> TableReader:
+    missing = {"", *(MISSING if options.missing is None else options.missing)}
+    rows = read_rows(path, options)
+    header, rows = split_header(rows, options, missing) if len(rows) else (None, rows)
+    if not len(rows):
+        raise ValueError(f"{rows.source} has no rows of data, so it has no samples. Export it again.")
+    width = len(header or rows.row(0))
+    if options.skip_lines is None:
+        rows = without_footer(rows, width, missing)
+    places = _places(rows, header or [""] * width, named=header is not None)
+    _check_widths(rows, width, max(places.values()) + 1, named=header is not None)
+    if unknown := [name for name in options.text if name not in places]:
+        raise ValueError(
+            f"text names {listed(unknown)}, but the columns of {rows.source} are {listed(places)}"
+        )
+    if fields is None:
+        fields = {name: name for name in places}
+        if header and header[0] in _INDEX_NAMES and len(places) > 1 and _is_index(rows):
+            first = next(iter(places))
+            _log.info("left out the column %r of %s, which numbers its rows", first, rows.source)
+            del fields[first]
+    if classes is not None and (labels := labels_column(fields)) is not None:
+        options = replace(options, text=[*options.text, labels])
+    converter = Converter(rows, places, options, missing)
+    columns = {name: partial(converter.column, name) for name in places}
+    return TableReader(rows.source, columns, fields, classes, lines=rows.lines, label_remedy=_LABEL_REMEDY)
+
+
+def _places(rows: Rows, header: list[str], *, named: bool) -> dict[str, int]:
+    """Each column's position, by a name of its own. Empty, unnamed columns at either side are left out."""
+    used = [place for place, name in enumerate(header) if name or _has_values(rows, place)] or [0]
+    places: dict[str, int] = {}
+    given = set(header)
+    for place in used if named else range(used[-1] + 1):
+        name = wanted = header[place] or ("index" if named and not place else str(place))
+        copy = 0
+        while name in places or (name != header[place] and name in given):
+            copy += 1
+            name = f"{wanted}.{copy}"
+        if copy and header[place]:
+            _log.warning("%s repeats the name %r, so column %d is %r", rows.source, wanted, place + 1, name)
+        places[name] = place
+    return places
+
+
+def _has_values(rows: Rows, place: int) -> bool:
+    return any(pc.any(pc.not_equal(part.column(place), "")).as_py() for part in (rows.part(0, 1), rows))
+
+
+def _is_index(rows: Rows) -> bool:
+    column = rows.column(0)
+    return bool(pc.all(pc.ascii_is_decimal(column)).as_py()) and len(column.unique()) == len(column)
+
+
+def _check_widths(rows: Rows, width: int, least: int, *, named: bool) -> None:
+    """A row may differ from the first only in empty cells at its end."""
+    widths = np.diff(rows.cells.offsets.to_numpy())
+    bad = widths < least
+    if widths.max() > width:
+        extra = pc.list_slice(rows.cells, width)
+        has_value = pc.not_equal(pc.utf8_trim_whitespace(extra.flatten()), "")
+        bad[pc.list_parent_indices(extra).filter(has_value).to_numpy()] = True
+    if (index := first_true(bad)) is None:
+        return
+    remedy = (
+        "Complete the row, if the file was cut off"
+        if widths[index] < least
+        else f"Put quotes around cells that hold {rows.delimiter!r}, name every column"
+    )
+    raise ValueError(
+        f"{rows.describe(index)} has {widths[index]} cell(s) where the {'header' if named else 'first row'} "
+        f"has {width}, so its values cannot be matched to columns. {remedy}, or pass "
+        f"{rows.skip_option(index)} to leave it out. If {rows.delimiter!r} is not what separates the cells, "
+        "pass delimiter=."
+    )

@@ -1,0 +1,145 @@
+"""Finds the header among the first rows, and the titles above it."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Collection
+from itertools import pairwise
+
+from ._rows import SAMPLE_ROWS, Options, Rows
+from ._spelling import is_number, readings
+
+_log = logging.getLogger("headrace.stages")
+
+Row = list[str]
+
+
+def split_header(rows: Rows, options: Options, missing: Collection[str]) -> tuple[Row | None, Rows]:
+    """The header's cells, if there is one, and the rows below it."""
+    if options.skip_lines is None:
+        rows = _without_top(rows, _comment_count(rows))
+        if options.header is not False:
+            rows = _without_top(rows, _title_count(rows, missing))
+    sample = _sample(rows)
+    has_header = _has_header(rows, sample, missing) if options.header is None else options.header
+    if not has_header:
+        return None, rows
+    return [sample[0][0].removeprefix("# "), *sample[0][1:]], rows.part(1)
+
+
+def numeric_places(sample: list[Row], missing: Collection[str]) -> list[int]:
+    """The columns in which at least half of the values are numbers."""
+    balance: Counter[int] = Counter()
+    seen = set()
+    for row in sample:
+        for place, cell in enumerate(row):
+            if cell not in missing:
+                number = is_number(cell)
+                balance[place] += 1 if number else -1
+                if number:
+                    seen.add(place)
+    return sorted(place for place in seen if balance[place] >= 0)
+
+
+def filled(row: Row) -> list[int]:
+    return [place for place, cell in enumerate(row) if cell]
+
+
+def _sample(rows: Rows) -> list[Row]:
+    return [rows.row(index) for index in range(min(len(rows), SAMPLE_ROWS))]
+
+
+def _without_top(rows: Rows, count: int) -> Rows:
+    if count:
+        _log.info("left out %d row(s) above the table, from %s", count, rows.describe(0))
+    return rows.skipping(rows.lines[:count]).part(count)
+
+
+def _comment_count(rows: Rows) -> int:
+    """A row such as `#,name`, `#ff0000,3` or NumPy's `# x,y` belongs to the table."""
+    sample = _sample(rows)
+    count = next((index for index, row in enumerate(sample) if not row[0].startswith("#")), 0)
+    width = len(filled(sample[count]))
+    return next((index for index in range(count) if len(filled(sample[index])) >= max(2, width)), count)
+
+
+def _title_count(rows: Rows, missing: Collection[str]) -> int:
+    """Titles are the rows above the first one that reaches the table's last column."""
+    sample = _sample(rows)
+    ends = sorted(filled(row)[-1] for row in sample)
+    last = ends[len(ends) // 2]
+    top = next(index for index, row in enumerate(sample) if filled(row)[-1] >= last)
+    if not top:
+        return 0
+    numeric = numeric_places(sample[top + 1 :] or sample[top:], missing)
+    if _names_numbers(sample[top], numeric, missing):
+        return top
+    lone = next((index for index in range(top) if len(filled(sample[index])) > 1), top)
+    if lone < top:  # A header whose last names are empty, or a row of data with gaps.
+        return lone
+    if not numeric and rows.lines[top] > rows.lines[top - 1] + 1:
+        return top
+    if all(is_number(row[filled(row)[0]]) and len(row) > last for row in sample[:top]):
+        return 0
+    single = " If the file is one column with decimal commas, pass decimal=','." * (len(sample[top]) == 2)
+    raise ValueError(
+        f"{rows.describe(top - 1)} has one cell, and no clear header follows, so it may be a title, a header "
+        f"or data. Pass {rows.skip_option(*range(top))} to leave it out, or {rows.skip_option()} to keep it."
+        f"{single if rows.delimiter == ',' else ''}"
+    )
+
+
+def _names_numbers(row: Row, numeric: list[int], missing: Collection[str]) -> bool:
+    """Whether the row has mostly words where the rows below have numbers."""
+    cells = [row[place] for place in numeric if place < len(row) and row[place] not in missing]
+    return 2 * sum(map(is_number, cells)) < len(cells)
+
+
+def _has_header(rows: Rows, sample: list[Row], missing: Collection[str]) -> bool:
+    first, rest = sample[0], sample[1:]
+    numeric = numeric_places(rest or sample, missing)
+    if _names_numbers(first, numeric, missing):
+        return True
+    if first == ["", *map(str, range(len(first) - 1))]:  # pandas, given an array
+        return True
+    doubt = _doubt_of_data(first, rest, numeric, missing) if numeric else _doubt_of_header(first, rest)
+    if doubt:
+        raise ValueError(
+            f"{rows.describe(0)} may be a header or data: {doubt}. "
+            "Pass header=True if it names the columns, or header=False if it is a sample."
+        )
+    return not numeric
+
+
+def _doubt_of_header(first: Row, rest: list[Row]) -> str | None:
+    """In a table of text, the first row is the header unless something speaks against it."""
+    if any(cell and cell == other for row in rest for cell, other in zip(first, row, strict=False)):
+        return "the table has no numbers, and a value of this row comes again below"
+    if any(re.match(r"[0-9]+[-/.:][0-9]|.*\.(jpe?g|png|npy|wav)$", cell) for cell in first):
+        return "the table has no numbers, and this row holds a date or a file name"
+    return None
+
+
+def _doubt_of_data(first: Row, rest: list[Row], numeric: list[int], missing: Collection[str]) -> str | None:
+    cells = [first[place] for place in numeric if place < len(first) and first[place] not in missing]
+    if not all(map(is_number, cells)):
+        return "it has both words and numbers above columns of numbers"
+    if not cells:
+        return "it has no value above the columns of numbers"
+    if _counts_up(first, numeric) and 2 * sum(_counts_up(row, numeric) for row in rest) < len(rest):
+        return "its numbers run in order, like years or column numbers, and those of other rows do not"
+    for place in set(filled(first)) - set(numeric):
+        below = [row[place] for row in rest if place < len(row)]
+        # The first of a few classes in a sorted file comes again at once; a column's name never does.
+        if first[place] not in below and below and 3 * len(set(below)) <= len(below):
+            return f"it has numbers, but {first[place]!r} is unlike the values that repeat below it"
+    return None
+
+
+def _counts_up(row: Row, numeric: list[int]) -> bool:
+    values = [readings(row[place])[0] for place in numeric if place < len(row) and is_number(row[place])]
+    steps = {after - before for before, after in pairwise(values)}
+    if not steps or not (min(steps) > 0 or max(steps) < 0):
+        return False
+    years = all(value.is_integer() and 1800 <= value <= 2200 for value in values)
+    return years or values == [0, 1] or (len(values) > 2 and len(steps) == 1) or len(values) > 7

@@ -1,0 +1,133 @@
+"""The row groups of one or more Parquet files, read a column at a time."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from .._binary import quoted
+
+#: Without a store, each shuffled batch needs most row groups again.
+_CACHE_BYTES = 2**28
+
+
+class Part:
+    """One file. It holds no open handle, so there may be thousands, and it can be pickled."""
+
+    def __init__(self, path: Path) -> None:
+        self.source, self._path = quoted(path), path.absolute()
+        self.version = self._version()
+        try:
+            with pq.ParquetFile(self._path) as file:
+                self.metadata, self.schema = file.metadata, file.schema_arrow
+        except (pa.ArrowException, OSError) as error:
+            raise ValueError(
+                f"{self.source} is cut off, damaged or not Parquet: {str(error)!r}. Copy or write it again."
+            ) from None
+        #: For each column or struct member, by its dotted name, the stored columns that make it up.
+        self.places: dict[str, list[int]] = {}
+        for place in range(self.metadata.num_columns):
+            names = self.metadata.schema.column(place).path.split(".")
+            for end in range(1, len(names) + 1):
+                self.places.setdefault(".".join(names[:end]), []).append(place)
+
+    def read(self, group: int, name: str) -> Any:
+        """A top-level column of a row group, as one Arrow array."""
+        if self._version() != self.version:
+            raise OSError(
+                f"{self.source} changed after it was opened, so its rows cannot be trusted. Open it again."
+            )
+        try:
+            with pq.ParquetFile(self._path, metadata=self.metadata, page_checksum_verification=True) as file:
+                column = file.read_row_group(group, [name], use_threads=False).column(name)
+        except (pa.ArrowException, OSError) as error:
+            raise ValueError(
+                f"column {name!r} in row group {group} of {self.source} is damaged: {str(error)!r}. "
+                "Copy or write the file again."
+            ) from None
+        # A row group of images can pass the 2 GiB that Arrow's plain binary type holds.
+        if column.num_chunks > 1:
+            column = column.cast(_large(column.type))
+        return column.combine_chunks()
+
+    def _version(self) -> tuple[Path, int, int, int]:
+        status = self._path.stat()
+        return self._path, status.st_ino, status.st_mtime_ns, status.st_size
+
+
+def _large(kind: Any) -> Any:
+    if pa.types.is_struct(kind):
+        return pa.struct([member.with_type(_large(member.type)) for member in kind])
+    return {pa.binary(): pa.large_binary(), pa.string(): pa.large_string()}.get(kind, kind)
+
+
+class RowGroups:
+    """The row groups that hold rows, numbered through all parts."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._groups = [
+            (part, group)
+            for part in parts
+            for group in range(part.metadata.num_row_groups)
+            if part.metadata.row_group(group).num_rows
+        ]
+        sizes = [part.metadata.row_group(group).num_rows for part, group in self._groups]
+        #: The first row of each group, and then the count of rows.
+        self.starts = np.cumsum([0, *sizes], dtype=np.int64)
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def source(self, number: int) -> str:
+        return self._groups[number][0].source
+
+    def read(self, number: int, path: tuple[str, ...]) -> Any:
+        """A column, or a member of a struct column."""
+        part, group = self._groups[number]
+        array = _cache.get((part.version, group, path[0]), lambda: part.read(group, path[0]))
+        for member in path[1:]:
+            array = array.flatten()[array.type.get_field_index(member)]
+        return array
+
+    def stored(self, number: int, path: tuple[str, ...]) -> list[Any]:
+        """The footer's record of each stored column under `path`."""
+        part, group = self._groups[number]
+        record = part.metadata.row_group(group)
+        return [record.column(place) for place in part.places.get(".".join(path), ())]
+
+
+class _Cache:
+    """The most recently used arrays of all readers in this process."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._lock = threading.Lock()
+        self._arrays: OrderedDict[Hashable, Any] = OrderedDict()
+        self._bytes = 0
+
+    def get(self, key: Hashable, read: Callable[[], Any]) -> Any:
+        with self._lock:
+            if key in self._arrays:
+                self._arrays.move_to_end(key)
+                return self._arrays[key]
+        array = read()
+        with self._lock:
+            if key not in self._arrays:
+                self._arrays[key] = array
+                self._bytes += array.nbytes
+            while self._bytes > _CACHE_BYTES and len(self._arrays) > 1:
+                self._bytes -= self._arrays.popitem(last=False)[1].nbytes
+        return array
+
+
+_cache = _Cache()
+# Another thread may hold the lock at the moment of a fork.
+os.register_at_fork(after_in_child=_cache.clear)
