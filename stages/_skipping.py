@@ -1,4 +1,4 @@
-"""The read and transform stages of a loader that leaves out unreadable samples. Its parcels hold one batch."""
+"""The read and transform stages of a loader that leaves out unreadable samples, a batch at a time."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager

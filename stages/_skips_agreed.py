@@ -1,7 +1,7 @@
 """Telling every rank what the others left out of a batch, so that all know its true size.
 
 It is request and reply, like the store's exchange. One rank gathers the answers for each step. A rank that
-is asked about a batch which its own loop is not coming to tries its share out, so a rank may still loop alone.
+is asked about a batch which its own loop is not coming to tries its share out, so any may loop alone.
 """
 
 import math
