@@ -7,7 +7,7 @@ _many       several files as one reader
 _memory     arrays, tensors and lists that are already in memory
 _synthetic  seeded data that needs no storage
 _named      the reader over named variables: field mapping, packing, class numbers and `chunks`
-_variable   what a format gives to that reader
+_variable   what a format gives to that reader; _conventions unpacks it as netCDF's attributes say
 _binary     raw arrays in files: mapped, or loaded whole
 """
 

@@ -8,29 +8,54 @@ import numpy as np
 
 from .._columns import Columns, Indices
 from .._joins import Concat, concat
-from .._reader import Reader
+from .._reader import Reader, name_of
 from ._binary import quoted
+from ._named import listed
 
 
-def join_files(paths: Sequence[Path], readers: Sequence[Reader]) -> Reader:
+def join_files(paths: Sequence[Path | str], readers: Sequence[Reader]) -> Reader:
     """The files' samples in turn, with one class numbering, even where a file lacks a class."""
     if len(readers) == 1:
         return readers[0]
-    found: dict[str, set[str]] = {}
+    # A reader's own name for a URL leaves out any password.
+    names = [
+        quoted(path) if isinstance(path, Path) else name_of(reader)
+        for path, reader in zip(paths, readers, strict=True)
+    ]
+    found: dict[str, set[tuple[str, ...]]] = {}
     for reader in readers:
         for name, field in reader.fields.items():
             if field.classes is not None:
-                found.setdefault(name, set()).update(field.classes)
-    if found:
-        classes = {name: tuple(sorted(names)) for name, names in found.items()}
+                found.setdefault(name, set()).add(field.classes)
+    # Files that agree keep their order of classes, which the user may have given.
+    if classes := {name: tuple(sorted(set().union(*each))) for name, each in found.items() if len(each) > 1}:
         readers = [_Renumbered(reader, classes) for reader in readers]
     # Pair by pair first, so that the message can name the odd file among thousands.
-    for path, reader in zip(paths[1:], readers[1:], strict=True):
+    for name, reader in zip(names[1:], readers[1:], strict=True):
         try:
             concat(readers[0], reader)
         except ValueError as error:
-            raise ValueError(f"{quoted(paths[0])} and {quoted(path)} do not match: {error}") from None
-    return _Files(f"{quoted(paths[0])} and {len(paths) - 1:,} more files", readers)
+            raise ValueError(f"{names[0]} and {name} do not match: {error}") from None
+    return _Files(f"{names[0]} and {len(paths) - 1:,} more files", readers)
+
+
+def with_classes(reader: Reader, classes: tuple[str, ...] | None) -> Reader:
+    """The reader with its `labels`, or its only field of named classes, numbered by `classes`."""
+    if classes is None:
+        return reader
+    named = {name: field.classes for name, field in reader.fields.items() if field.classes is not None}
+    if "labels" not in named and len(named) != 1:
+        raise ValueError(
+            f"classes= was given, but {name_of(reader)} has no field 'labels' of named classes. Leave it "
+            "out, or choose an array of names with fields={'labels': ...}."
+        )
+    name = "labels" if "labels" in named else next(iter(named))
+    if unknown := sorted(set(named[name]) - set(classes)):
+        raise ValueError(
+            f"{name_of(reader)} has the classes {listed(unknown)}, which are not among those given "
+            f"({listed(classes)}), so they have no number. Add them to classes=, or remove their samples."
+        )
+    return reader if named[name] == classes else _Renumbered(reader, {name: classes})
 
 
 class _Files(Reader):
@@ -64,14 +89,14 @@ class _Renumbered(Reader):
     """A reader whose class numbers count in longer lists of classes."""
 
     def __init__(self, reader: Reader, classes: dict[str, tuple[str, ...]]) -> None:
-        self._reader = reader
+        self._reader, self._source, self._form = reader, name_of(reader), reader._form
         self.chunks, self._packed, self._on_storage = reader.chunks, reader._packed, reader._on_storage
         self._whole_chunks, self._encodes = reader._whole_chunks, reader._encodes
         self._sample_bytes = reader._sample_bytes
         self.fields = fields = dict(reader.fields)
         self._numbers: dict[str, Indices] = {}
         for name, field in reader.fields.items():
-            if field.classes is not None:
+            if field.classes is not None and name in classes:
                 numbers = {label: number for number, label in enumerate(classes[name])}
                 self._numbers[name] = np.array([numbers[label] for label in field.classes], np.int64)
                 fields[name] = replace(field, classes=classes[name])

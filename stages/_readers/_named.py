@@ -43,7 +43,9 @@ class NamedReader(Reader):
             elif field == "labels" and used[names].dtype.kind in _TEXT:
                 variable, classes = _class_numbers(used[names], self._length)
             else:
-                variable = used[names]
+                variable, classes = used[names], used[names].classes
+                if variable.slice_points is not None:
+                    self._packed[field] = variable.slice_points
             self._variables[field] = variable
             dtype = np.dtype(str) if variable.dtype.kind in _TEXT else variable.dtype.newbyteorder("=")
             self.fields[field] = Field(variable.shape[1:], dtype, classes)
@@ -95,6 +97,7 @@ def listed(names: Iterable[str]) -> str:
 
 
 def _wanted_names(fields: Fields) -> list[str]:
+    """The variables that `fields` names, each once."""
     example = "such as {'samples': ['a', 'b'], 'labels': 'c'}"
     if not isinstance(fields, Mapping) or not fields:
         raise TypeError(f"fields must map each field to an array's name, {example}, not {fields!r}")

@@ -1,5 +1,6 @@
 """NumPy's `.npy` files, memory-mapped."""
 
+from io import BytesIO
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO
@@ -10,6 +11,11 @@ from .._reader import Reader
 from ._binary import Layout, MappedVariable, quoted
 from ._named import Fields, NamedReader
 from ._variable import lone
+
+#: NumPy's own limit of 10,000 would refuse a table of some 500 columns.
+_MOST_HEADER_BYTES = 2**20
+#: What `parse_header` raises for a damaged header.
+HEADER_FAULTS = (ValueError, SyntaxError, TypeError, TokenError)
 
 
 def is_npy(path: Path, head: bytes) -> bool:
@@ -26,8 +32,8 @@ def open_npy(path: Path, fields: Fields | None) -> Reader:
 def read_header(source: str, stream: IO[bytes], size: int) -> Layout:
     """The layout of the array in a stream of `size` bytes, which is left at the array's first byte."""
     try:
-        layout = _parse_header(stream)
-    except (ValueError, SyntaxError, TypeError, TokenError) as error:
+        layout = parse_header(stream)
+    except HEADER_FAULTS as error:
         raise ValueError(
             f"{source} has no readable .npy header ({str(error)[:200]!r}). Copy or write it again."
         ) from error
@@ -47,12 +53,19 @@ def read_header(source: str, stream: IO[bytes], size: int) -> Layout:
     return layout
 
 
-def _parse_header(stream: IO[bytes]) -> Layout:
+def parse_header(stream: IO[bytes]) -> Layout:
     version = npy_format.read_magic(stream)
-    readers = {(1, 0): npy_format.read_array_header_1_0, (2, 0): npy_format.read_array_header_2_0}
-    if version not in readers:
-        raise ValueError(f"version {version} is not supported; it is written for column names beyond Latin-1")
-    shape, fortran, dtype = readers[version](stream)
+    if version not in ((1, 0), (2, 0), (3, 0)):
+        raise ValueError(f"version {version} is not supported")
+    length = int.from_bytes(stream.read(2 if version == (1, 0) else 4), "little")
+    if length > _MOST_HEADER_BYTES:
+        raise ValueError(f"it claims {length:,} bytes, past the limit of {_MOST_HEADER_BYTES:,}")
+    if len(text := stream.read(length)) < length:
+        raise ValueError("the file ends inside it")
+    if version == (3, 0):  # Version 2 in UTF-8. NumPy has no public reader for it, but reads escapes.
+        text = text.decode().encode("ascii", "backslashreplace")
+    header = BytesIO(len(text).to_bytes(4, "little") + text)
+    shape, fortran, dtype = npy_format.read_array_header_2_0(header, max_header_size=len(text))
     if any(length < 0 for length in shape):
         raise ValueError(f"the shape {shape} has a negative length")
     return Layout(shape, dtype, "F" if fortran else "C")

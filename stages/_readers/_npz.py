@@ -2,17 +2,20 @@
 
 import struct
 import zlib
+from collections.abc import Callable
 from functools import partial
 from io import BufferedIOBase
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 from zipfile import ZIP_STORED, BadZipFile, ZipFile, ZipInfo, is_zipfile
+
+import numpy as np
 
 from .._reader import Reader
 from ._binary import MappedVariable, load, quoted
-from ._named import Fields, NamedReader
-from ._npy import read_header
-from ._variable import ArrayVariable, Variable, Variables, lone
+from ._named import Fields, NamedReader, _wanted_names
+from ._npy import HEADER_FAULTS, parse_header, read_header
+from ._variable import ArrayVariable, Variable, Variables, lone, members
 
 #: Loading verifies the checksum, so it is preferred while it is cheap.
 _MOST_BYTES_LOADED = 2**24
@@ -34,18 +37,37 @@ def is_npz(path: Path, head: bytes) -> bool:
 def open_npz(path: Path, fields: Fields | None) -> Reader:
     try:
         with ZipFile(path) as archive:
-            variables: Variables = {
-                name: partial(_open_member, path, archive, member)
-                for name, member in _members(archive).items()
-            }
-            if fields is None and list(variables) == ["arr_0"]:  # what np.savez calls a nameless array
-                variables = lone(variables["arr_0"]())
-            return NamedReader(quoted(path), variables, fields)
+            return NamedReader(quoted(path), _variables(path, archive, fields), fields)
     # zipfile raises RuntimeError for unknown versions and flags, and OSError for offsets outside the file.
     except (BadZipFile, EOFError, OSError, RuntimeError, zlib.error) as error:
         raise ValueError(
             f"{quoted(path)} cannot be read, and may be cut off or damaged ({error}). Copy or write it again."
         ) from error
+
+
+def _variables(path: Path, archive: ZipFile, fields: Fields | None) -> Variables:
+    stored = _members(archive)
+    wanted = [] if fields is None else _wanted_names(fields)
+    # `arr_0` is what np.savez calls a nameless array.
+    if list(stored) == ["arr_0"] and "arr_0" not in wanted:
+        return lone(_open_member(path, archive, stored["arr_0"]))
+    variables: dict[str, Callable[[], Variable]] = {}
+    for name, member in stored.items():
+        open_ = partial(_open_member, path, archive, member)
+        used = not wanted or any(each == name or each.startswith(f"{name}/") for each in wanted)
+        records = _record_type(archive, member) if used else None
+        variables |= {name: open_} if records is None else members(open_, records, f"{name}/")
+    return variables
+
+
+def _record_type(archive: ZipFile, member: ZipInfo) -> np.dtype[Any] | None:
+    """The type of a structured array. What is wrong with a header is said only if a field uses the array."""
+    try:
+        with archive.open(member) as stream:
+            dtype = parse_header(stream).dtype
+    except HEADER_FAULTS:
+        return None
+    return dtype if dtype.names else None
 
 
 def _members(archive: ZipFile) -> dict[str, ZipInfo]:

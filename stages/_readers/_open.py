@@ -3,39 +3,74 @@
 import glob
 import os
 import re
+from collections import Counter
+from collections.abc import Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from .._reader import Reader
 from ._binary import quoted
 from ._formats import open_path
-from ._many import join_files
+from ._many import join_files, with_classes
 from ._memory import arrays_reader
 from ._named import Fields, listed
 
+#: What operating systems, office programs and Spark leave beside data. Wildcards already skip hidden files.
+_STRAY = re.compile(
+    r"\._.*|\.DS_Store|__MACOSX|Thumbs\.db|desktop\.ini|~\$.*|_SUCCESS|.*\.partial-\w{8}", re.I
+)
+
 
 def open_data(path: Any, *, fields: Fields | None = None, **options: Any) -> Reader:
-    """The reader for a file, folder, glob or list of paths, or for arrays in memory.
+    """The reader for a file, folder, glob, Zarr URL or list of those, or for arrays in memory.
 
     `fields` maps each field to an array's name, or to a list of names that are flattened and packed side by
     side. Without it, each array keeps its name, and a lone array is `samples`.
 
     Several files are joined: a list in its own order, and a glob's matches in natural order (2 before 10).
+    `max_files=n` keeps the first n. `classes=[names]` sets the numbering of named classes, so that test data
+    can share that of the training data. Other options belong to the format.
     """
+    most, classes = _checked_most(options.get("max_files")), _checked_classes(options.get("classes"))
+    if classes is not None:
+        options["classes"] = classes
     if (reader := arrays_reader(path, fields)) is not None:
-        if options:
+        if unknown := [name for name in options if name != "classes"]:
             raise TypeError(
-                f"open_data has no option {listed(options)} for data in memory. It takes 'fields'."
+                f"open_data has no option {listed(unknown)} for data in memory. It takes 'fields', 'classes'."
             )
-        return reader
+        return with_classes(reader, classes)
     patterns = path if isinstance(path, (list, tuple)) else [path]
     if not patterns:
         raise ValueError("open_data was given an empty list, so there is nothing to read. Give it a path.")
-    paths = [match for pattern in patterns for match in _expand(pattern)]
-    return join_files(paths, [open_path(match, fields, options) for match in paths])
+    paths = [match for pattern in patterns for match in _expand(pattern)][:most]
+    readers = [with_classes(open_path(match, fields, options), classes) for match in paths]
+    return join_files(paths, readers)
 
 
-def _expand(pattern: object) -> list[Path]:
+def _checked_most(most: Any) -> int | None:
+    if most is not None and (isinstance(most, bool) or not isinstance(most, Integral) or int(most) < 1):
+        raise ValueError(f"max_files is {most!r}, but must be a whole number of 1 or more, or None for all")
+    return None if most is None else int(most)
+
+
+def _checked_classes(classes: Any) -> tuple[str, ...] | None:
+    if classes is None:
+        return None
+    # A set has no order, and so would number the classes differently in each process.
+    names = () if isinstance(classes, (str, set, frozenset)) or not np.iterable(classes) else tuple(classes)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"classes must be a list of names, such as ['cat', 'owl'], not {classes!r:.200}")
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"classes names {listed(twice)} more than once, so it has no one number")
+    return tuple(map(str, names))
+
+
+def _expand(pattern: object) -> Sequence[Path | str]:
+    """The paths that a pattern matches. A URL stays a string."""
     if not isinstance(pattern, (str, os.PathLike)):
         raise TypeError(
             f"open_data takes paths, arrays, or a dict or tuple of arrays, not {type(pattern).__name__}. "
@@ -45,11 +80,15 @@ def _expand(pattern: object) -> list[Path]:
     if not text:
         raise FileNotFoundError("the path is an empty string. Name a file, a folder or a glob.")
     if re.match(r"\w+://", text):
-        raise ValueError(f"{text!r} is a URL, and only local paths can be read. Copy the data to a disk.")
+        return [text]
     path = Path(text).expanduser()
     if path.exists():  # A name such as `scan[1].npy` is not a pattern.
         return [path]
     matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 (Path.glob also matches hidden files)
+    spelled_out = set(path.parts)
+    matches = [
+        match for match in matches if not any(map(_STRAY.fullmatch, set(Path(match).parts) - spelled_out))
+    ]
     if not any(map(os.path.exists, matches)):
         where = "" if path.is_absolute() else f" in {quoted(Path.cwd())}"
         raise FileNotFoundError(f"no file or folder matches {text!r}{where}. Check the path.")

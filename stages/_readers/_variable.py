@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,6 +23,10 @@ class Variable(ABC):
     #: Whether reading one row costs as much as reading all `chunk_rows`.
     whole_chunks = False
     on_storage = True
+    #: For stored class numbers, the names that they stand for.
+    classes: tuple[str, ...] | None = None
+    #: For variables that were packed before they were stored, their boundaries.
+    slice_points: tuple[int, ...] | None = None
 
     @abstractmethod
     def take(self, indices: Indices) -> Column:
@@ -69,8 +73,24 @@ class _Member(Variable):
 def lone(variable: Variable) -> Variables:
     """An array without a name: `samples`, or its columns if it is structured."""
     if variable.dtype.names:
-        return {name: partial(_Member, variable, name) for name in variable.dtype.names}
+        return members(lambda: variable, variable.dtype)
     return {"samples": lambda: variable}
+
+
+def members(records: Callable[[], Variable], dtype: np.dtype[Any], prefix: str = "") -> Variables:
+    """The columns of a structured variable, which is opened once. Nested ones are named `outer/inner`."""
+    records = cache(records)
+
+    def column(name: str) -> Variable:
+        return _Member(records(), name)
+
+    found: dict[str, Callable[[], Variable]] = {}
+    for name in dtype.names or ():
+        if dtype[name].base.names:
+            found |= members(partial(column, name), dtype[name].base, f"{prefix}{name}/")
+        else:
+            found[prefix + name] = partial(column, name)
+    return found
 
 
 def gather(array: Array, indices: Indices) -> Array:

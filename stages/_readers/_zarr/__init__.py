@@ -1,0 +1,12 @@
+"""Zarr v2 and v3 arrays and groups.
+
+_open     from a path or URL to a reader
+_storage  where the keys are: a folder or a zip file; _remote adds object stores and web servers
+_nodes    the metadata of arrays and groups
+_xarray   xarray's coordinates and encodings
+_array    reading chunks; _adapter lets zarr-python read from a storage
+"""
+
+from ._open import is_zarr, open_zarr, open_zarr_url
+
+__all__ = ["is_zarr", "open_zarr", "open_zarr_url"]

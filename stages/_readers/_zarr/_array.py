@@ -1,0 +1,102 @@
+"""The chunks of one array.
+
+zarr-python interprets the metadata. TensorStore reads the chunks, many times faster and without the GIL,
+except those in zip files and those of arrays that it does not know: text, and some codecs. Both decode a
+chunk once per call.
+"""
+
+import math
+import warnings
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..._columns import Array, Indices
+from .._variable import Variable
+from ._nodes import Node
+from ._remote import reason
+
+if TYPE_CHECKING:
+    import tensorstore
+    import zarr
+
+#: A chunk is decoded whole, and a failed allocation inside TensorStore would abort the process.
+_MOST_CHUNK_BYTES = 2**33
+
+
+class ZarrVariable(Variable):
+    whole_chunks = True
+
+    def __init__(self, node: Node, strict: bool) -> None:
+        self._name, self._strict = node.name, strict
+        self._array = _open_array(node, strict)
+        self.shape, self.dtype = self._array.shape, self._array.dtype
+        self.fill_value = self._array.fill_value
+        # In a sharded array these are the inner chunks, which can be read one by one.
+        self.chunk_rows = self._array.chunks[0] if self.shape else None
+        size = max(math.prod(self._array.chunks), self.row_size) * self.dtype.itemsize
+        if size > _MOST_CHUNK_BYTES:
+            raise ValueError(
+                f"{node.name} has chunks or rows of {size:,} bytes (shape {self.shape}, chunks "
+                f"{self._array.chunks}), past the limit of 8 GiB. Write it with smaller ones."
+            )
+        self._engine = _open_engine(node, strict) if self.dtype.kind in "biufc" else None
+
+    def take(self, indices: Indices) -> Array:
+        if not len(indices):
+            return np.empty((0, *self._array.shape[1:]), self.dtype)
+        consecutive = (np.diff(indices) == 1).all()
+        rows = slice(int(indices[0]), int(indices[-1]) + 1) if consecutive else indices
+        try:
+            if self._engine is not None:
+                return self._engine[rows].read(order="C").result()
+            return np.ascontiguousarray(self._array.oindex[rows])
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # Each codec has exceptions of its own.
+            raise self._explained(reason(error)) from None
+
+    def _explained(self, cause: str) -> Exception:
+        status = cause.partition(":")[0]
+        if status == "NOT_FOUND" and self._strict:
+            return ValueError(
+                f"a chunk of {self._name} is missing ({cause!r}). Copy or write the store again. If its "
+                "writer left out chunks that hold only the fill value, pass strict=False."
+            )
+        if status in ("ABORTED", "UNAVAILABLE", "DEADLINE_EXCEEDED", "PERMISSION_DENIED", "UNAUTHENTICATED"):
+            return OSError(
+                f"a chunk of {self._name} could not be fetched ({cause!r}). "
+                "Check the connection and the permissions."
+            )
+        return ValueError(f"a chunk of {self._name} could not be read ({cause!r}). Copy or write it again.")
+
+
+def _open_array(node: Node, strict: bool) -> "zarr.Array[Any]":
+    import zarr
+    from zarr.storage import StorePath
+
+    from ._adapter import Adapter
+
+    if node.fault is not None:
+        raise node.damaged(node.fault)
+    try:
+        with warnings.catch_warnings():
+            # Advice for whoever writes such an array.
+            warnings.filterwarnings("ignore", "Numcodecs codecs are not in the Zarr version 3")
+            place = StorePath(Adapter(node.storage, node.prefix, strict))
+            return zarr.Array.from_dict(place, deepcopy(node.metadata))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise node.damaged(error) from error
+
+
+def _open_engine(node: Node, strict: bool) -> "tensorstore.TensorStore | None":
+    import tensorstore
+
+    spec = {"driver": "zarr3" if node.version == 3 else "zarr", "fill_missing_data_reads": not strict}
+    try:
+        if (kvstore := node.storage.kvstore(node.prefix)) is None:
+            return None
+        return tensorstore.open(spec, kvstore=kvstore, read=True).result()
+    except ValueError:
+        return None

@@ -1,0 +1,110 @@
+"""Object stores and web servers, through TensorStore, which finds the credentials and retries."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from .._named import listed
+from ._storage import METADATA, Storage
+
+_DRIVERS = {"s3": "s3", "gs": "gcs", "http": "http", "https": "http"}
+#: TensorStore's own 32 retries would take a quarter of an hour to report a mistyped host.
+_RETRIES = {"max_retries": 6, "initial_delay": "0.5s", "max_delay": "16s"}
+#: What other S3 tools read from the environment, by precedence.
+_S3_VARIABLES = {
+    "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"),
+    "aws_region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
+}
+
+
+class Remote(Storage):
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        import tensorstore
+
+        parts = urlsplit(url)
+        # Messages leave out the password and the query, which may hold a token.
+        self._url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+        if parts.scheme not in _DRIVERS:
+            raise ValueError(
+                f"{self.name()} is a URL of a kind that cannot be read. Use s3://, gs://, https:// or "
+                "http://, or copy the data to a disk."
+            )
+        self._driver = _DRIVERS[parts.scheme]
+        try:
+            self._store = tensorstore.KvStore.open({**self._spec(url), **options}).result()
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"{self.name()} cannot be opened with the storage_options [{listed(options)}] "
+                f"({reason(error)!r}). They are those of TensorStore's {self._driver!r} driver."
+            ) from None
+        self._nodes: list[str] | None = None
+
+    def _spec(self, url: str) -> dict[str, Any]:
+        spec: dict[str, Any] = {"driver": self._driver, f"{self._driver}_request_retries": _RETRIES}
+        if self._driver == "http":
+            parts = urlsplit(url)
+            return spec | {"base_url": parts._replace(path=f"{parts.path.rstrip('/')}/").geturl()}
+        bucket, _, path = url.partition("://")[2].partition("/")
+        spec |= {"bucket": bucket, "path": f"{path.rstrip('/')}/".lstrip("/")}
+        if self._driver == "s3":
+            for option, variables in _S3_VARIABLES.items():
+                if value := next(filter(None, map(os.environ.get, variables)), None):
+                    spec[option] = value.rstrip("/")
+        return spec
+
+    def name(self, prefix: str = "") -> str:
+        return repr(f"{self._url}/{prefix}".rstrip("/"))
+
+    def get(self, key: str, part: slice = slice(None)) -> bytes | None:
+        with self._reaching(key):
+            found = self._store.read(key).result()
+        return bytes(found.value[part]) if found.state == "value" else None
+
+    def children(self, prefix: str) -> list[str]:
+        if self._nodes is None:
+            keys = self._consolidated() or self._listing()
+            self._nodes = [key.rpartition("/")[0] for key in keys if key.rpartition("/")[2] in METADATA]
+        return [
+            node.rpartition("/")[2] for node in self._nodes if node and node[: node.rfind("/") + 1] == prefix
+        ]
+
+    def kvstore(self, prefix: str) -> Any:
+        return self._store + prefix
+
+    def _consolidated(self) -> list[str]:
+        """The metadata keys that the root lists. This spares a listing, which would name every chunk."""
+        try:
+            if (root := self.get("zarr.json")) is not None:
+                return [f"{name}/zarr.json" for name in json.loads(root)["consolidated_metadata"]["metadata"]]
+            return list(json.loads(self.get(".zmetadata") or b"")["metadata"])
+        except (ValueError, KeyError, TypeError):
+            return []
+
+    def _listing(self) -> list[str]:
+        if self._driver == "http":
+            raise LookupError(
+                f"the arrays in {self.name()} cannot be listed: it is on a web server and has no "
+                "consolidated metadata. Name them with fields=, or run zarr.consolidate_metadata on it."
+            )
+        with self._reaching(""):
+            return [key.decode() for key in self._store.list().result()]
+
+    @contextmanager
+    def _reaching(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, OSError) as error:
+            raise OSError(
+                f"{self.name(key)} could not be fetched ({reason(error)!r}). Check the address, the "
+                "credentials and storage_options."
+            ) from None
+
+
+def reason(error: Exception) -> str:
+    """A library's message, without TensorStore's attachments and without the secrets of a URL."""
+    text = re.split(r" \[[a-z_ ]+=", str(error))[0]
+    return re.sub(r"(?<=://)[^/\s]*@|\?[^\s\"']+", "", text)[:400]

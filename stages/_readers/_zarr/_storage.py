@@ -1,0 +1,122 @@
+"""Where a store's keys are."""
+
+from abc import ABC, abstractmethod
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
+from typing import Any
+from zipfile import BadZipFile, ZipFile
+
+from .._binary import quoted
+
+METADATA = ("zarr.json", ".zarray", ".zgroup")
+_MOST_OPEN_ARCHIVES = 32
+
+
+class Storage(ABC):
+    """Keys are relative and use `/`. A `prefix` is empty or ends with `/`. Each kind can be pickled."""
+
+    @abstractmethod
+    def name(self, prefix: str = "") -> str:
+        """A node's place, quoted for a message."""
+
+    @abstractmethod
+    def get(self, key: str, part: slice = slice(None)) -> bytes | None:
+        """That part of a value, or `None` if there is no such key."""
+
+    @abstractmethod
+    def children(self, prefix: str) -> list[str]:
+        """Names under `prefix`, among which are all its arrays and groups."""
+
+    def kvstore(self, prefix: str) -> Any:
+        """What TensorStore needs to read the keys under `prefix`, or `None` if it must not."""
+        return None
+
+
+class Folder(Storage):
+    def __init__(self, path: Path) -> None:
+        self._given, self._path = path, path.resolve()
+
+    def name(self, prefix: str = "") -> str:
+        return quoted(self._given / prefix)
+
+    def get(self, key: str, part: slice = slice(None)) -> bytes | None:
+        try:
+            with (self._path / key).open("rb") as file:
+                return _read_part(file, file.seek(0, 2), part)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+
+    def children(self, prefix: str) -> list[str]:
+        return [child.name for child in (self._path / prefix).iterdir()]
+
+    def kvstore(self, prefix: str) -> Any:
+        import tensorstore
+
+        return tensorstore.KvStore.Spec({"driver": "file", "path": f"{(self._path / prefix).resolve()}/"})
+
+
+class Archive(Storage):
+    """A zip file. zarr-python appends a key again when it changes, and `zipfile` gives the last one."""
+
+    def __init__(self, path: Path) -> None:
+        self._given, self._path = path, path.absolute()
+        status = path.stat()
+        self._version = (status.st_ino, status.st_mtime_ns, status.st_size)
+        self._nodes = {
+            key.parent.parts
+            for key in map(PurePosixPath, _opened(self._path, self._version).namelist())
+            if key.name in METADATA and key.parts[0] != "__MACOSX"
+        }
+        # Zipping a store's folder puts that folder's name before each key.
+        depth = min(map(len, self._nodes), default=0)
+        tops = [node for node in self._nodes if len(node) == depth]
+        self._root = tops[0] if len(tops) == 1 else ()
+        self._tops = sorted("/".join(top) for top in tops)
+
+    @classmethod
+    def holds_zarr(cls, path: Path) -> bool:
+        try:
+            with ZipFile(path) as archive:
+                return any(name.rpartition("/")[2] in METADATA for name in archive.namelist())
+        except (BadZipFile, OSError, RuntimeError, ValueError):
+            return False
+
+    def name(self, prefix: str = "") -> str:
+        return quoted(self._given / prefix)
+
+    def get(self, key: str, part: slice = slice(None)) -> bytes | None:
+        if len(self._tops) > 1:
+            raise ValueError(
+                f"{self.name()} holds {len(self._tops)} Zarr stores side by side, such as {self._tops[0]!r} "
+                f"and {self._tops[1]!r}. Unzip it and name one, or join them with a glob."
+            )
+        archive = _opened(self._path, self._version)
+        try:
+            member = archive.getinfo("/".join((*self._root, key)))
+        except KeyError:
+            return None
+        try:
+            with archive.open(member) as file:
+                return _read_part(file, member.file_size, part)
+        except MemoryError:
+            raise
+        except Exception as error:  # Each of zipfile's decompressors has exceptions of its own.
+            raise OSError(
+                f"{self.name(key)} cannot be unzipped ({error!r}). Copy or write the zip file again."
+            ) from error
+
+    def children(self, prefix: str) -> list[str]:
+        parent = (*self._root, *PurePosixPath(prefix).parts)
+        return [node[-1] for node in self._nodes if node and node[:-1] == parent]
+
+
+@lru_cache(_MOST_OPEN_ARCHIVES)
+def _opened(path: Path, version: tuple[int, ...]) -> ZipFile:
+    """An archive that falls out of this cache closes itself once nothing reads from it."""
+    return ZipFile(path)
+
+
+def _read_part(file: Any, size: int, part: slice) -> bytes:
+    start, stop, _ = part.indices(size)
+    file.seek(start)
+    return bytes(file.read(stop - start))

@@ -1,0 +1,90 @@
+"""How xarray keeps a dataset in a Zarr group."""
+
+import base64
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._columns import Array, Indices
+from .._conventions import unpacked
+from .._named import listed
+from .._variable import Variable
+from ._array import ZarrVariable
+from ._nodes import Node
+
+#: Attributes that name arrays which describe the data and are not data.
+_REFERENCES = ("coordinates", "bounds", "grid_mapping")
+
+
+def data_arrays(nodes: Sequence[Node]) -> list[Node]:
+    """The arrays that are not coordinates, or all of them if there are only coordinates."""
+    described: set[str] = set()
+    for node in nodes:
+        group = node.path[: node.path.rfind("/") + 1] if node.is_array else node.prefix
+        references = [node.attributes.get(name) for name in _REFERENCES]
+        names = [name.rstrip(":") for text in references if isinstance(text, str) for name in text.split()]
+        described.update(f"{group}{name}" for name in names)
+        # An array that is named after its only dimension labels that dimension.
+        if _dimensions(node) == [node.path.rpartition("/")[2]]:
+            described.add(node.path)
+    arrays = [node for node in nodes if node.is_array]
+    return [node for node in arrays if node.path not in described] or arrays
+
+
+def check_first_dimensions(source: str, arrays: Sequence[Node]) -> None:
+    """A map of 12 latitudes is as long as a series of 12 months, and has nothing to do with it."""
+    along: dict[str, list[str]] = {}
+    for node in arrays:
+        if (dimensions := _dimensions(node)) and dimensions[0]:
+            along.setdefault(str(dimensions[0]), []).append(node.path)
+    if len(along) > 1:
+        found = "; ".join(f"{dimension!r} in {listed(names)}" for dimension, names in along.items())
+        raise ValueError(
+            f"the arrays in {source} differ in their first dimension ({found}), so their rows are not the "
+            "same samples. Choose among them, with open_data(..., fields=...)."
+        )
+
+
+def decoded(node: Node, stored: ZarrVariable) -> Variable:
+    """The array with the values that xarray gives, except that times stay the numbers they are stored as."""
+    if stored.dtype.kind not in "iuf":
+        return stored
+    if node.attributes.get("dtype") == "bool":
+        return _Booleans(stored)
+    attributes = dict(node.attributes)
+    if node.version == 2 and "_ARRAY_DIMENSIONS" in attributes and stored.fill_value is not None:
+        attributes["_FillValue"] = stored.fill_value
+    elif isinstance(text := attributes.get("_FillValue"), str) and text.endswith("="):
+        attributes["_FillValue"] = _from_base64(text)
+    try:
+        return unpacked(stored, attributes)
+    except ValueError as error:
+        raise ValueError(f"in {node.name}, {error}") from None
+
+
+def _dimensions(node: Node) -> list[Any]:
+    names = node.metadata.get("dimension_names") or node.attributes.get("_ARRAY_DIMENSIONS")
+    return names if isinstance(names, list) else []
+
+
+def _from_base64(text: str) -> float | str:
+    """JSON has no NaN, so in v3 a float is written as its eight bytes."""
+    try:
+        return float(struct.unpack("<d", base64.b64decode(text))[0])
+    except (ValueError, struct.error):
+        return text
+
+
+class _Booleans(Variable):
+    """Booleans that were stored as bytes, for netCDF's sake."""
+
+    whole_chunks = True
+
+    def __init__(self, stored: ZarrVariable) -> None:
+        self.shape, self.dtype, self.chunk_rows = stored.shape, np.dtype(bool), stored.chunk_rows
+        self._stored = stored
+
+    def take(self, indices: Indices) -> Array:
+        return self._stored.take(indices).astype(bool)

@@ -1,0 +1,167 @@
+"""Every server here is started by the test, on loopback."""
+
+import pickle
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import boto3
+import numpy as np
+import pytest
+import zarr
+from moto.server import ThreadedMotoServer
+from numpy.testing import assert_array_equal
+
+from headrace.stages import Loader, open_data
+
+VALUES = np.arange(1, 121, dtype=np.int32).reshape(40, 3)
+NAMES = [f"é{row}" for row in range(40)]
+ROWS = [39, 0, 12, 1, 39]
+QUICK = {"max_retries": 3, "initial_delay": "1ms", "max_delay": "2ms"}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def nothing_leaves_the_machine(tmp_path_factory):
+    absent = str(tmp_path_factory.mktemp("aws") / "absent")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_ACCESS_KEY_ID", "testing")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "testing")
+        patch.setenv("AWS_CONFIG_FILE", absent)
+        patch.setenv("AWS_SHARED_CREDENTIALS_FILE", absent)
+        patch.setenv("no_proxy", "127.0.0.1")
+        patch.delenv("AWS_PROFILE", raising=False)
+        yield
+
+
+@pytest.fixture
+def store(tmp_path):
+    return write(tmp_path / "sky.zarr")
+
+
+def write(path, version=3):
+    group = zarr.open_group(path, mode="w", zarr_format=version)
+    group.create_array("north/images", data=VALUES, chunks=(5, 3), shards=(20, 3) if version == 3 else None)
+    group.create_array("names", shape=(40,), dtype=str, chunks=(20,))[:] = NAMES
+    return path
+
+
+def check(reader):
+    columns = reader.read(ROWS)
+    assert list(columns) == ["names", "north/images"]
+    assert columns["names"] == [NAMES[row] for row in ROWS]
+    assert_array_equal(columns["north/images"], VALUES[ROWS], strict=True)
+
+
+class Files(BaseHTTPRequestHandler):
+    def do_GET(self):
+        file = self.server.root / self.path.partition("?")[0].lstrip("/")
+        if self.server.failures and "/c/" in self.path:
+            return self.answer(self.server.failures.pop())
+        if not file.is_file():
+            return self.answer(404)
+        data = file.read_bytes()
+        if "Range" not in self.headers:
+            return self.answer(200, data)
+        first, last = self.headers["Range"].removeprefix("bytes=").split("-")
+        part = slice(int(first), int(last) + 1 if last else None) if first else slice(-int(last), None)
+        start, stop, _ = part.indices(len(data))
+        return self.answer(206, data[part], f"bytes {start}-{stop - 1}/{len(data)}")
+
+    def answer(self, status, body=b"", part=None):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", '"1"')
+        if part:
+            self.send_header("Content-Range", part)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def web(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
+        server.root, server.failures = tmp_path, []
+        server.url = f"http://127.0.0.1:{server.server_port}/sky.zarr"
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        yield server
+        server.shutdown()
+        thread.join()
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_web_server_needs_names_or_consolidated_metadata(tmp_path, web, version):
+    path = write(tmp_path / "sky.zarr", version)
+    with pytest.raises(ValueError, match=r"cannot be listed.*fields="):
+        open_data(web.url)
+    with pytest.raises(ValueError, match="no array named 'south'"):
+        open_data(web.url, fields={"samples": "south"})
+    check(open_data(web.url, fields={"names": "names", "north/images": "north/images"}))
+    zarr.consolidate_metadata(path)
+    check(open_data(f"{web.url}/?token=1"))
+
+
+def test_a_busy_server_is_asked_again_and_a_failing_one_is_never_taken_for_fill_values(store, web):
+    reader = open_data(f"{web.url}/north/images", storage_options={"http_request_retries": QUICK})
+    web.failures += [503, 429]
+    assert reader[7]["samples"].tolist() == VALUES[7].tolist()
+    assert not web.failures
+    for failures in ([503] * 20, [403]):
+        web.failures[:] = failures
+        with pytest.raises(OSError, match=r"north/images' could not be fetched"):
+            reader[7]
+
+
+def test_mistakes_are_named_without_the_urls_secrets(store, web):
+    secret = web.url.replace("//", "//me:hunter2@")
+    with pytest.raises(FileNotFoundError, match=r"no Zarr store at .*sky\.zarr/absent'") as caught:
+        open_data(f"{secret}/absent?token=hunter2")
+    assert "hunter2" not in str(caught.value)
+    web.failures.append(403)
+    with pytest.raises(OSError, match="could not be fetched") as caught:
+        open_data(f"{secret}/north/images?token=hunter2")[0]
+    assert "hunter2" not in str(caught.value)
+    with pytest.raises(ValueError, match=r"storage_options \['anon'\]"):
+        open_data(web.url, storage_options={"anon": True})
+    with pytest.raises(ValueError, match="a kind that cannot be read"):
+        open_data(web.url.replace("http", "ftp"))
+
+
+@pytest.fixture(scope="module")
+def s3(nothing_leaves_the_machine):
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    client = boto3.client(
+        "s3", "us-east-1", endpoint_url=endpoint, aws_access_key_id="testing", aws_secret_access_key="testing"
+    )
+    client.create_bucket(Bucket="data")
+    yield (
+        client,
+        {"endpoint": endpoint, "aws_region": "us-east-1", "aws_credentials": {"type": "environment"}},
+    )
+    client.close()
+    server.stop()
+
+
+def test_s3(store, s3):
+    client, options = s3
+    for file in store.rglob("*"):
+        if file.is_file():
+            client.put_object(Bucket="data", Key=f"a b/{file.relative_to(store)}", Body=file.read_bytes())
+    reader = open_data("s3://data/a b", storage_options=options)
+    check(reader)
+    check(pickle.loads(pickle.dumps(reader)))
+    (batch,) = Loader(reader, 40)
+    assert_array_equal(batch["north/images"], VALUES[batch.indices])
+
+    client.delete_object(Bucket="data", Key="a b/north/images/c/1/0")
+    assert reader[39]["north/images"].tolist() == [0, 0, 0]
+    with pytest.raises(ValueError, match=r"s3://data/a b/north/images' is missing"):
+        open_data("s3://data/a b/", storage_options=options, strict=True)[39]
+    with pytest.raises(FileNotFoundError, match="no Zarr store at 's3://data/absent'"):
+        open_data("s3://data/absent", storage_options=options)
