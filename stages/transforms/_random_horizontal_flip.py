@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._columns import Array
+from ._arguments import probability
 from ._images import as_lines, as_planes
 from ._transform import Transform
 
@@ -16,9 +17,7 @@ class RandomHorizontalFlip(Transform):
     _draws = 1
 
     def __init__(self, p: float = 0.5, *, fields: str | Sequence[str] = "samples") -> None:
-        if not 0 <= p <= 1:
-            raise ValueError(f"p={p!r} is not a probability. Give a number from 0 to 1.")
-        self.p = p
+        self.p = probability(p)
         super().__init__(fields)
 
     def _compute(self, field: str, rows: Array, uniform: Array) -> Array:
