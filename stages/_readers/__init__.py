@@ -3,6 +3,8 @@
 _open       `open_data`: from a path, glob or list to a reader
 _formats    the table that picks a file's format
 _idx, _npy, _npz, _zarr    one format each
+_image_files    image folders, `path label` lists and lone images
+_tar        WebDataset shards; _braces expands their patterns
 _many       several files as one reader
 _memory     arrays, tensors and lists that are already in memory
 _synthetic  seeded data that needs no storage

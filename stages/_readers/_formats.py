@@ -8,6 +8,14 @@ from typing import Any, NamedTuple
 from .._reader import Reader
 from ._binary import quoted
 from ._idx import is_idx, open_idx
+from ._image_files import (
+    is_image,
+    is_image_folder,
+    is_image_list,
+    open_image,
+    open_image_folder,
+    open_image_list,
+)
 from ._named import Fields, listed
 from ._npy import is_npy, open_npy
 from ._npz import is_npz, open_npz
@@ -33,8 +41,11 @@ FORMATS = [
     Format(".npz", is_npz, open_npz),
     Format("WebDataset tar", is_tar, open_tar),
     Format("Parquet", is_parquet, open_parquet),
+    Format("image", is_image, open_image),
     Format("IDX", is_idx, open_idx),
+    Format("image list", is_image_list, open_image_list),
     Format("CSV", is_csv, open_csv),
+    Format("image folder", is_image_folder, open_image_folder),
 ]
 
 

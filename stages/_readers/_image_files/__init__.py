@@ -1,0 +1,20 @@
+"""Data sets of one image a file.
+
+_reader   the reader, and its compact index of paths
+_folder   a folder of images, or of one folder for each class
+_walk     which of a folder's files are images
+_list     a text file of `path label` lines
+"""
+
+from ._folder import is_image_folder, open_image_folder
+from ._list import is_image_list, open_image_list
+from ._reader import is_image, open_image
+
+__all__ = [
+    "is_image",
+    "is_image_folder",
+    "is_image_list",
+    "open_image",
+    "open_image_folder",
+    "open_image_list",
+]

@@ -1,0 +1,148 @@
+"""A folder of images, or of one folder for each class."""
+
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ....store._ranks import once_per_job
+from .._binary import quoted
+from .._named import Fields, listed
+from ._reader import ImageReader, Listing, Paths
+from ._walk import Entry, by_name, files_under, has_images, is_image_file
+
+_log = logging.getLogger("headrace.stages")
+
+#: Such as `val`, `train2017`, `seg_test` and `training_set`.
+_SPLIT = re.compile(
+    r"(?:.*[-_ ])?(?:(?P<train>train(?:ing)?)|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval)"
+    r"[-_ ]?(?:\d*|set|data|images)",
+    re.IGNORECASE,
+)
+_OTHER_IMAGES = {".heic", ".heif", ".avif", ".jxl", ".jp2", ".ppm", ".pgm", ".pbm", ".tga", ".exr", ".dcm"}
+_UNLABELLED = "For all its images without labels, pass fields={'samples': 'samples'}."
+
+
+def is_image_folder(path: Path, head: bytes) -> bool:
+    return not head and has_images(path)
+
+
+def open_image_folder(
+    path: Path, fields: Fields | None, *, classes: Sequence[str] | None = None
+) -> ImageReader:
+    """Each folder in `path` is a class, and owns the images at any depth below it."""
+    labelled = not isinstance(fields, Mapping) or any(name != "samples" for name in fields.values())
+    listing = once_per_job(_list_folder, path.absolute(), labelled, tuple(classes or ()))
+    return ImageReader(path, listing, fields)
+
+
+def _list_folder(root: Path, labelled: bool, given: tuple[str, ...]) -> Listing:
+    images = _Images(root)
+    inside = by_name(root)
+    folders = [entry for entry in inside if labelled and entry.is_dir()]
+    if not {entry.name for entry in folders} <= set(given):
+        _refuse_splits(root, [entry.name for entry in folders])
+    above = (os.path.realpath(root),)
+    counts = {each.name: images.add(files_under(each.path, ordered=True, above=above)) for each in folders}
+    names = [name for name, count in counts.items() if count]
+    if not names:
+        images.add(files_under(root, ordered=True))
+        return Listing(images.finished(), images.paths.mean_bytes())
+    if len(names) == 1 and not given:
+        _refuse_wrapper(root / names[0])
+    _check_loose(root, [e for e in inside if not e.is_dir() and is_image_file(e)], len(images.paths))
+    if empty := [name for name, count in counts.items() if not count]:
+        _log.warning(
+            "%s: the folders %s hold no images, so they are not classes", quoted(root), listed(empty)
+        )
+    classes = names if given else _classes_of_training(root, names)
+    numbers = {name: number for number, name in enumerate(classes)}
+    labels = np.repeat(np.array([numbers[name] for name in names], np.int64), [counts[n] for n in names])
+    return Listing(images.finished(), images.paths.mean_bytes(), labels, classes)
+
+
+class _Images:
+    """Gathers the images among some files, and counts the rest."""
+
+    def __init__(self, root: Path) -> None:
+        self.paths = Paths(root)
+        self._prefix = len(str(root / "x")) - 1
+        self._others: Counter[str] = Counter()
+
+    def add(self, files: Iterable[Entry]) -> int:
+        before = len(self.paths)
+        for entry in files:
+            if is_image_file(entry):
+                self.paths.append(entry.path[self._prefix :])
+            else:
+                self._others[Path(entry.name).suffix.lower()] += 1
+        return len(self.paths) - before
+
+    def finished(self) -> Paths:
+        root, others = quoted(self.paths.root), self._others.total()
+        if not self.paths:
+            raise ValueError(f"the folder {root} holds no images, so it has no samples. Check the path.")
+        if others:
+            # A README is no news. Photographs in another format are, and so is a folder of other data.
+            odd = others > len(self.paths) or not _OTHER_IMAGES.isdisjoint(self._others)
+            _log.log(
+                logging.WARNING if odd else logging.INFO,
+                f"%s: found {len(self.paths):,} images, and left out {others:,} files that are not JPEG, PNG, "
+                "WebP, BMP, TIFF or GIF (ending in %s)",
+                root,
+                listed(suffix for suffix, _ in self._others.most_common()),
+            )
+        return self.paths
+
+
+def _refuse_splits(root: Path, names: list[str]) -> None:
+    splits = [name for name in names if _SPLIT.fullmatch(name)]
+    # Among many classes, `train` is a vehicle.
+    if len(splits) > 1 and 3 * len(splits) >= len(names):
+        first = next(filter(_is_training, splits), splits[0])
+        raise ValueError(
+            f"{quoted(root)} holds {listed(splits)}, which look like parts of a data set and would be taken "
+            f"for its classes. Open one part, such as {quoted(root / first)}. If they are classes, list all "
+            f"the folders in classes=. {_UNLABELLED}"
+        )
+
+
+def _refuse_wrapper(only: Path) -> None:
+    inside = by_name(only)
+    if sum(entry.is_dir() for entry in inside) > 1 and not any(
+        e.is_file() and is_image_file(e) for e in inside
+    ):
+        raise ValueError(
+            f"all the images are in folders inside {quoted(only)}, which would be their one class. Open that "
+            f"folder instead, or confirm it with classes={[only.name]!r}. {_UNLABELLED}"
+        )
+
+
+def _check_loose(root: Path, loose: list[Entry], in_classes: int) -> None:
+    if not loose:
+        return
+    found = f"{quoted(root)} has {len(loose):,} image(s) in no class folder, such as {loose[0].name!r}"
+    if len(loose) >= in_classes:
+        raise ValueError(f"{found}, and {in_classes:,} in folders. Move each into its class. {_UNLABELLED}")
+    _log.warning("%s. They have no label, and are left out.", found)
+
+
+def _is_training(name: str) -> bool:
+    return bool((match := _SPLIT.fullmatch(name)) and match["train"])
+
+
+def _classes_of_training(root: Path, names: list[str]) -> list[str]:
+    """A `test` folder that lacks a class keeps the numbering of the `train` folder beside it."""
+    if not _SPLIT.fullmatch(root.name) or _is_training(root.name):
+        return names
+    try:
+        beside = [entry for entry in by_name(root.parent) if _is_training(entry.name) and entry.is_dir()]
+        folders = by_name(beside[0].path) if len(beside) == 1 else []
+        theirs = [entry.name for entry in folders if entry.is_dir() and has_images(entry.path)]
+    except PermissionError:
+        return names
+    return theirs if set(names) <= set(theirs) else names

@@ -1,0 +1,114 @@
+"""The reader of image files, which leaves them encoded."""
+
+import contextlib
+import os
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..._columns import Column, Indices
+from ..._images import EncodedImage, image_kind, require_decoders
+from ..._reader import Field
+from .._binary import quoted
+from .._named import Fields, NamedReader
+from .._variable import ArrayVariable, Variable
+
+#: More than the largest image allowed takes uncompressed, with four channels of 16 bits.
+_MOST_BYTES = 2**30
+_FILES_MEASURED = 64
+
+
+class Paths:
+    """Paths under `root` in two buffers, since a million strings would take several times the memory."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._text = bytearray()
+        self._bounds = array("q", [0])
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, index: int) -> Path:
+        return self.root / os.fsdecode(bytes(self._text[self._bounds[index] : self._bounds[index + 1]]))
+
+    def append(self, relative: str) -> None:
+        self._text += os.fsencode(relative)
+        self._bounds.append(len(self._text))
+
+    def mean_bytes(self) -> int:
+        """An estimate of a file's size, from a few that are evenly spread."""
+        sizes = []
+        for index in range(0, len(self), -(-len(self) // _FILES_MEASURED)):
+            with contextlib.suppress(OSError):  # Reading that sample will say what is wrong.
+                sizes.append(self[index].stat().st_size)
+        return max(1, sum(sizes) // max(1, len(sizes)))
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What one rank finds out for all."""
+
+    paths: Paths
+    mean_bytes: int
+    labels: Indices | None = None
+    classes: Sequence[str] | None = None
+
+
+class ImageReader(NamedReader):
+    _encodes = True
+
+    def __init__(self, path: Path, listing: Listing, fields: Fields | None) -> None:
+        require_decoders()
+        variables: dict[str, Variable] = {"samples": _Files(listing.paths)}
+        if listing.labels is not None:
+            variables["labels"] = ArrayVariable(listing.labels)
+        super().__init__(quoted(path), {name: _given(each) for name, each in variables.items()}, fields)
+        self._paths, self._sample_bytes = listing.paths, listing.mean_bytes
+        if listing.classes is not None:
+            labels = Field((), np.dtype(np.int64), tuple(listing.classes))
+            named = [field for field, name in (fields or {"labels": "labels"}).items() if name == "labels"]
+            self.fields = {**self.fields, **dict.fromkeys(named, labels)}
+
+    def _locate(self, index: int) -> str:
+        return _printable(self._paths[index])
+
+
+def _given(variable: Variable) -> Callable[[], Variable]:
+    return lambda: variable
+
+
+class _Files(Variable):
+    on_storage = True
+
+    def __init__(self, paths: Paths) -> None:
+        self.shape, self.dtype = (len(paths), 3, None, None), np.dtype(np.uint8)
+        self._paths = paths
+
+    def take(self, indices: Indices) -> Column:
+        return [_load(self._paths[index]) for index in indices.tolist()]
+
+
+def _load(path: Path) -> EncodedImage:
+    with path.open("rb", buffering=0) as file:
+        if (size := os.fstat(file.fileno()).st_size) > _MOST_BYTES:
+            raise ValueError(f"{quoted(path)} has {size:,} bytes, and an image may have {_MOST_BYTES:,}")
+        return EncodedImage(file.readall(), _printable(path))
+
+
+def _printable(path: Path) -> str:
+    return str(path) if str(path).isprintable() else quoted(path)
+
+
+def is_image(path: Path, head: bytes) -> bool:
+    return image_kind(head) is not None
+
+
+def open_image(path: Path, fields: Fields | None) -> ImageReader:
+    """One image as one sample, so that a glob or a list of them is a data set."""
+    paths = Paths(path.absolute().parent)
+    paths.append(path.name)
+    return ImageReader(path, Listing(paths, paths.mean_bytes()), fields)
