@@ -13,6 +13,7 @@ import numpy as np
 
 from .._reader import Reader
 from ._binary import quoted
+from ._braces import expand_braces
 from ._formats import open_path
 from ._many import join_files, with_classes
 from ._memory import arrays_reader
@@ -84,6 +85,8 @@ def _expand(pattern: object) -> Sequence[Path | str]:
     path = Path(text).expanduser()
     if path.exists():  # A name such as `scan[1].npy` is not a pattern.
         return [path]
+    if next(expand_braces(text)) != text:
+        return [match for each in expand_braces(text) for match in _expand(each)]
     matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 (Path.glob also matches hidden files)
     spelled_out = set(path.parts)
     matches = [

@@ -5,6 +5,7 @@ import os
 import pickle
 import tarfile
 import tempfile
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pytest
 from PIL import Image
 
 from headrace.stages import Loader, open_data
-from headrace.stages._readers._tar import _members
+from headrace.stages._readers._tar import _members, _shard
 
 
 @pytest.fixture(autouse=True)
@@ -90,7 +91,7 @@ def test_unpacked_copies_have_no_name_and_take_one_descriptor_until_their_reader
         links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
         return [link for link in links if link.readlink().parent == tmp_path / "scratch"]
 
-    gc.collect()
+    monkeypatch.setattr(_shard, "_scratches", weakref.WeakValueDictionary())
     Path("scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
     reader = open_data([write(f"{shard}.tgz", numbered([shard]), "gz") for shard in range(5)])
@@ -203,7 +204,7 @@ def test_a_cut_off_archive_is_refused_wherever_it_ends(compression):
     whole = Path(write("a.tar", numbered(range(3)), compression)).read_bytes()
     for end in range(10, len(whole), 13) if compression else range(256, 6 * 1024 + 512, 256):
         Path("a.tar").write_bytes(whole[:end])
-        with pytest.raises(ValueError, match=r"'a.tar' is cut off or damaged"):
+        with pytest.raises(ValueError, match=r"a\.tar' is cut off or damaged"):
             open_data("a.tar")
 
 
