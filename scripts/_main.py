@@ -1,14 +1,15 @@
 """The `headrace` command."""
 
 import argparse
+import re
 import traceback
 from collections.abc import Sequence
 
-from . import _train
+from . import _inspect, _train
 from ._ranks import fail_together, heard_once
 from ._terminal import printable
 
-_SUBCOMMANDS = (_train,)
+_SUBCOMMANDS = (_train, _inspect)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -43,4 +44,5 @@ def _is_mistake(error: Exception) -> bool:
 def _message(error: Exception) -> str:
     # str() of a KeyError would put the whole sentence in quotes.
     text = error.args[0] if isinstance(error, KeyError) and error.args else error
-    return "; ".join([str(text), *getattr(error, "__notes__", ())])
+    message = "; ".join([str(text), *getattr(error, "__notes__", ())])
+    return re.sub(r"\bskip_bad=", "--skip-bad ", message)

@@ -1,23 +1,20 @@
 """Opens the data as the fields `samples` and either `labels` or `responses`."""
 
-import math
 import zlib
-from collections.abc import Iterator, Mapping
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import resources
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from headrace.stages import open_data, split
 
-Array: TypeAlias = NDArray[Any]
-#: Whatever `open_data` returns.
-Reader: TypeAlias = Any
+from .._reading import Array, Names, Reader, in_blocks, open_named, readable
+from .._terminal import say
 
-_BLOCK_VALUES = 2**22
 _NAMES_SHOWN = 40
 
 
@@ -27,7 +24,10 @@ class Data:
 
     title: str
     source: Any
-    names: Mapping[str, str | list[str]]
+    names: Names
+    #: The format's options.
+    options: Mapping[str, Any]
+    skip_bad: int = 0
 
     @property
     def target(self) -> str:
@@ -35,7 +35,7 @@ class Data:
 
     @cached_property
     def reader(self) -> Reader:
-        reader = _open(self.source, self.names)
+        reader = open_named(self.source, self.names, self.options)
         if not len(reader):
             raise ValueError(f"{self.title} holds no samples. Check how it was written.")
         return reader
@@ -43,15 +43,31 @@ class Data:
     @cached_property
     def target_reader(self) -> Reader:
         """Reads the target without the cost of the samples."""
-        return _open(self.source, {self.target: self.names[self.target]})
+        return open_named(self.source, {self.target: self.names[self.target]}, self.options)
 
     def name(self, field: str) -> str:
         """A field as the user knows it, for messages."""
         names = self.names[field]
+        if not isinstance(names, str) and len(names) > 3:
+            return f"{len(names):,} columns from {names[0]!r} to {names[-1]!r} in {self.title}"
         return f"{names if isinstance(names, str) else ','.join(names)!r} in {self.title}"
 
+    def column(self, field: str, place: int) -> str:
+        """The array or column that gives the value at `place` in a flattened sample, for messages."""
+        name = self.names[field]
+        if not isinstance(name, str):
+            name = name[bisect_right(self.reader.slice_points(field), place) - 1]
+        return f"{name!r} in {self.title}"
 
-def choose_data(path: str | None, samples: str | None, labels: str | None, responses: str | None) -> Data:
+
+def choose_data(
+    path: str | None,
+    samples: str | None,
+    labels: str | None,
+    responses: str | None,
+    options: Mapping[str, Any],
+    skip_bad: int,
+) -> Data:
     """The data at `path`, with the names that were not given filled in where there is only one choice."""
     title, source = ("digits", _digits()) if path is None else (path, path)
     target, wanted = ("responses", responses) if responses is not None else ("labels", labels)
@@ -59,7 +75,9 @@ def choose_data(path: str | None, samples: str | None, labels: str | None, respo
         # The file's other arrays may be of any length, so they are left unopened.
         inputs, outputs = samples.split(","), wanted.split(",")
     else:
-        fields = _open(source).fields
+        # Kept until the data is open, so that the two share what is cached, such as a tar's index.
+        survey = open_named(source, None, options)
+        fields = survey.fields
         if wanted is None:
             target = wanted = _obvious_target(title, fields)
         outputs = _known(title, fields, wanted)
@@ -74,7 +92,10 @@ def choose_data(path: str | None, samples: str | None, labels: str | None, respo
             "Leave it out of --samples."
         )
     names = {"samples": inputs, target: outputs}
-    return Data(title, source, {field: each if len(each) > 1 else each[0] for field, each in names.items()})
+    chosen = {field: each if len(each) > 1 else each[0] for field, each in names.items()}
+    data = Data(title, source, chosen, options, skip_bad)
+    _ = data.reader
+    return data
 
 
 def split_off(reader: Reader, validation: float) -> dict[str, Reader]:
@@ -100,10 +121,40 @@ def training_rows(count: int, validation: float) -> Array:
 def blocks(data: Data, field: str) -> Iterator[tuple[Array, Array]]:
     """The row numbers and values of a field, in stored order, in pieces of bounded size."""
     reader = data.reader if field == "samples" else data.target_reader
-    size = max(1, _BLOCK_VALUES // max(1, math.prod(length or 1 for length in reader.fields[field].shape)))
-    for start in range(0, len(reader), size):
-        rows = np.arange(start, min(start + size, len(reader)))
-        yield rows, np.asarray(reader.read(rows)[field])
+    tolerate = _tolerance(data, len(reader))
+    for block in in_blocks(reader):
+        for rows, columns in readable(reader, block, tolerate):
+            yield rows, np.asarray(columns[field])
+
+
+def some_samples(data: Data, rows: Array, count: int) -> Iterator[dict[str, Any]]:
+    """Up to `count` samples, spread evenly over `rows`. One at a time, since images may be large."""
+    chosen = np.unique(rows[np.linspace(0, len(rows) - 1, count).astype(np.int64)])
+    tolerate = _tolerance(data, len(chosen))
+    for row in chosen[:, None]:
+        for _, columns in readable(data.reader, row, tolerate):
+            yield {name: column[0] for name, column in columns.items()}
+
+
+def _tolerance(data: Data, tried: int) -> Callable[[int, Exception], None]:
+    """Passes over as many bad samples as the loader will, which names them in the log, but not over all."""
+    bad = []
+
+    def tolerate(row: int, error: Exception) -> None:
+        bad.append(row)
+        if len(bad) > data.skip_bad:
+            remedy = (
+                "raise --skip-bad" if data.skip_bad else "pass --skip-bad N to leave out up to N such samples"
+            )
+            raise ValueError(
+                f"sample {row}: {str(error).rstrip('.')}. Repair or remove it, or {remedy}."
+            ) from error
+        if len(bad) == tried:
+            raise ValueError(
+                f"none of {tried:,} samples tried in {data.title} can be read: {error}"
+            ) from error
+
+    return tolerate
 
 
 def numeric_shape(data: Data, field: str) -> tuple[int, ...]:
@@ -117,25 +168,19 @@ def numeric_shape(data: Data, field: str) -> tuple[int, ...]:
     return tuple(described.shape)
 
 
-def fingerprint(reader: Reader) -> str:
+def fingerprint(data: Data) -> str:
     """The length and a checksum of a few samples, which tell data sets apart wherever they are stored."""
-    rows = np.linspace(0, len(reader) - 1, 16).astype(np.int64)
-    values = b"".join(np.asarray(column).tobytes() for column in reader.read(rows).values())
-    return f"{len(reader):,} samples with checksum {zlib.crc32(values):08x}"
+    count, checksum = len(data.reader), 0
+    for sample in some_samples(data, np.linspace(0, count - 1, 16).astype(np.int64), 16):
+        for value in sample.values():
+            checksum = zlib.crc32(np.asarray(value).tobytes(), checksum)
+    return f"{count:,} samples with checksum {checksum:08x}"
 
 
 def _digits() -> dict[str, Array]:
     with (resources.files(__package__) / "digits.npz").open("rb") as file, np.load(file) as arrays:
         pixels = np.rint(arrays["samples"] * (255 / 16)).astype(np.uint8)
         return {"samples": pixels, "labels": arrays["labels"]}
-
-
-def _open(source: Any, names: Mapping[str, str | list[str]] | None = None) -> Reader:
-    try:
-        return open_data(source, fields=names)
-    except (TypeError, ValueError) as error:  # a TypeError is for text that was to be packed with numbers
-        hint = " On the command line, name them with --samples and --labels or --responses."
-        raise ValueError(f"{error}{hint if 'field' in str(error) else ''}") from error
 
 
 def _known(title: str, fields: Mapping[str, Any], text: str) -> list[str]:
@@ -165,9 +210,14 @@ def _obvious_inputs(title: str, fields: Mapping[str, Any], outputs: list[str]) -
     others = [name for name in fields if name not in outputs]
     if "samples" in others:
         return ["samples"]
-    is_table = all(fields[name].shape == () for name in others)
-    if len(others) == 1 or (others and is_table):
+    if len(others) == 1:
         return others
+    numeric = [name for name in others if fields[name].dtype.kind in "biuf" and fields[name].classes is None]
+    if len(numeric) == 1 or (numeric and all(fields[name].shape == () for name in numeric)):
+        if text := [repr(name) for name in others if name not in numeric]:
+            more = f" and {len(text) - _NAMES_SHOWN:,} more" if len(text) > _NAMES_SHOWN else ""
+            say(f"Left out, because they do not hold numbers: {', '.join(text[:_NAMES_SHOWN])}{more}")
+        return numeric
     raise ValueError(
         f"{title} holds {_listing(fields)}, and it is not clear which are the inputs. "
         "Name them with --samples, with commas between several."

@@ -6,7 +6,8 @@ import numpy as np
 
 from headrace.stages import transforms
 
-from ._data import Array, Data, numeric_shape
+from .._reading import Array
+from ._data import Data, numeric_shape
 from ._scaling import check_finite, measure
 
 _CHANNEL_COUNTS = (1, 3, 4)
@@ -17,14 +18,9 @@ class Inputs:
 
     def __init__(self, data: Data, training: Array, *, wants_images: bool) -> None:
         self._stored = stored = numeric_shape(data, "samples")
-        self._is_pixels = _is_pixels(data)
+        self._is_pixels = is_pixels(data)
         is_image = self._is_pixels or (wants_images and len(stored) in (2, 3))
-        self._channels_last = (
-            is_image
-            and len(stored) == 3
-            and stored[2] in _CHANNEL_COUNTS
-            and stored[0] > max(_CHANNEL_COUNTS)
-        )
+        self._channels_last = is_image and channels_last(stored)
         #: The shape of one sample as the network gets it.
         self.shape = stored or (1,)
         if self._channels_last:
@@ -44,7 +40,7 @@ class Inputs:
                 f"{test.name('samples')} has samples of shape {shape}, but the model is trained on "
                 f"{self._stored}. Give --test data of that shape."
             )
-        if _is_pixels(test) != self._is_pixels:
+        if is_pixels(test) != self._is_pixels:
             raise ValueError(
                 f"only one of DATA and {test.title} holds uint8 pixels, so they would be scaled differently. "
                 "Save both with the same type."
@@ -52,7 +48,7 @@ class Inputs:
         if not self._is_pixels:
             check_finite(test, "samples")
 
-    def transforms(self) -> list[Any]:
+    def transforms(self, data: Data, *, training: bool) -> list[Any]:
         if not self._is_pixels:
             return [self._prepare]
         return [transforms.ToFloat()] if self.shape == self._stored else [self._prepare, transforms.ToFloat()]
@@ -68,6 +64,15 @@ class Inputs:
         return {**batch, "samples": samples.reshape(len(samples), *self.shape)}
 
 
-def _is_pixels(data: Data) -> bool:
+def channels_last(shape: tuple[int | None, ...]) -> bool:
+    """Whether an image of this shape is evidently (height, width, channels)."""
+    return (
+        len(shape) == 3
+        and shape[2] in _CHANNEL_COUNTS
+        and (shape[0] is None or shape[0] > max(_CHANNEL_COUNTS))
+    )
+
+
+def is_pixels(data: Data) -> bool:
     field = data.reader.fields["samples"]
     return bool(field.dtype == np.uint8) and len(field.shape) in (2, 3)

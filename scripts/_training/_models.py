@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from .._train import USER_MODULE
+from ._resnet import resnet18
 
 _LENET_SMALLEST_SIDE = 16
 
@@ -26,6 +27,10 @@ class Recipe:
     lr: float = 0.001
     epochs: int = 20
     wants_images: bool = False
+    #: The side to which larger images are cropped.
+    image_size: int = 224
+    #: Whether the network is large enough to gain from augmenting any image, small ones and arrays too.
+    always_augments: bool = False
 
 
 def mlp(shape: tuple[int, ...], outputs: int) -> nn.Module:
@@ -49,8 +54,11 @@ def lenet(shape: tuple[int, ...], outputs: int) -> nn.Module:
 
 
 _BUILT_IN = {
-    "mlp": Recipe("mlp", mlp),
-    "lenet": Recipe("lenet", lenet, partial(torch.optim.SGD, momentum=0.9), 0.01, 5, wants_images=True),
+    "mlp": Recipe("mlp", mlp, image_size=32),
+    "lenet": Recipe(
+        "lenet", lenet, partial(torch.optim.SGD, momentum=0.9), 0.01, 5, wants_images=True, image_size=32
+    ),
+    "resnet18": Recipe("resnet18", resnet18, wants_images=True, always_augments=True),
 }
 
 

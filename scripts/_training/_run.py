@@ -12,10 +12,12 @@ from headrace.stages import Loader
 from headrace.trainer import Callback, Context, Model, Trainer
 
 from .._ranks import by_first_rank, leads
+from .._reading import Array
 from .._terminal import say
 from ._data import Data, choose_data, fingerprint, split_off, training_rows
-from ._inputs import Inputs
-from ._models import find_recipe
+from ._inputs import Inputs, is_pixels
+from ._models import Recipe, find_recipe
+from ._pictures import Pictures
 from ._run_dir import claim, new_run_dir
 from ._targets import Classification, Regression
 
@@ -47,9 +49,10 @@ def train(options: argparse.Namespace) -> None:
     # A user's model file may draw weights as it is imported.
     torch.manual_seed(options.seed)
     recipe = find_recipe(options.model)
-    data = choose_data(options.data, options.samples, options.labels, options.responses)
+    names = (options.samples, options.labels, options.responses)
+    data = choose_data(options.data, *names, dict(options.option), options.skip_bad)
     training = training_rows(len(data.reader), options.validation)
-    inputs = Inputs(data, training, wants_images=recipe.wants_images)
+    inputs = _inputs(data, training, recipe, options.image_size)
     task = Classification(data) if data.target == "labels" else Regression(data, training)
     loaders = _loaders(options, data, inputs, task)
 
@@ -59,10 +62,11 @@ def train(options: argparse.Namespace) -> None:
 
     run_dir = options.run_dir or by_first_rank(lambda: new_run_dir(data.title, recipe.name))
     settings = {
-        "data": fingerprint(data.reader),
+        "data": fingerprint(data),
         "fields": data.names,
         "--validation": options.validation,
         "--model": recipe.name,
+        "--image-size": options.image_size,
         "--batch-size": options.batch_size,
         "--seed": options.seed,
     }
@@ -80,20 +84,49 @@ def train(options: argparse.Namespace) -> None:
     _report({mode: results.by_mode[mode] for mode in loaders if mode in results.by_mode}, loaders["train"])
 
 
+def _inputs(data: Data, training: Array, recipe: Recipe, size: int | None) -> Inputs | Pictures:
+    field = data.reader.fields["samples"]
+    if is_pixels(data) and (None in field.shape or size or recipe.always_augments):
+        # A response, such as a position or an area, might not survive a crop or a flip.
+        augment = data.target == "labels"
+        return Pictures(
+            data,
+            training,
+            size=size,
+            largest=recipe.image_size,
+            augment=augment,
+            augment_small=recipe.always_augments,
+        )
+    if size:
+        raise ValueError(
+            f"--image-size resizes image files and uint8 images, but {data.name('samples')} holds "
+            f"{field.dtype} of shape {field.shape}. Leave it out."
+        )
+    return Inputs(data, training, wants_images=recipe.wants_images)
+
+
 def _loaders(
-    options: argparse.Namespace, data: Data, inputs: Inputs, task: Classification | Regression
+    options: argparse.Namespace, data: Data, inputs: Inputs | Pictures, task: Classification | Regression
 ) -> dict[str, Loader]:
-    prepare = [*inputs.transforms(), task.transform(data)]
-    parts = {mode: (part, prepare) for mode, part in split_off(data.reader, options.validation).items()}
+    prepare_target = task.transform(data)
+    parts = {
+        mode: (data, part, prepare_target)
+        for mode, part in split_off(data.reader, options.validation).items()
+    }
     if options.test is not None:
         test = replace(data, title=options.test, source=options.test)
         inputs.check(test)
-        parts["test"] = test.reader, [*inputs.transforms(), task.transform(test)]
+        parts["test"] = test, test.reader, task.transform(test)
     return {
         mode: Loader(
-            part, options.batch_size, shuffle=mode == "train", seed=options.seed, transforms=transforms
+            part,
+            options.batch_size,
+            shuffle=mode == "train",
+            seed=options.seed,
+            transforms=[*inputs.transforms(whole, training=mode == "train"), target],
+            skip_bad=options.skip_bad,
         )
-        for mode, (part, transforms) in parts.items()
+        for mode, (whole, part, target) in parts.items()
     }
 
 

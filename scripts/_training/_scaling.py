@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ._data import Array, Data, blocks
+from .._reading import Array
+from ._data import Data, blocks
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def measure(data: Data, field: str, training: Array, *, pooled: tuple[int, ...] 
     """The scaling of the rows marked in `training`. Places along the `pooled` axes of a sample share one."""
     axes = (0, *(axis + 1 for axis in pooled))
     count, mean, squares = 0, np.zeros(()), np.zeros(())
-    for rows, block in _finite_blocks(data, field):
+    for rows, block in finite_blocks(data, field):
         values = block[training[rows]].astype(np.float64)
         if not len(values):
             continue
@@ -44,16 +45,19 @@ def measure(data: Data, field: str, training: Array, *, pooled: tuple[int, ...] 
 
 
 def check_finite(data: Data, field: str) -> None:
-    for _ in _finite_blocks(data, field):
+    for _ in finite_blocks(data, field):
         pass
 
 
-def _finite_blocks(data: Data, field: str) -> Iterator[tuple[Array, Array]]:
+def finite_blocks(data: Data, field: str) -> Iterator[tuple[Array, Array]]:
     for rows, block in blocks(data, field):
-        finite = np.isfinite(block).reshape(len(rows), -1).all(axis=1)
+        finite = np.isfinite(block).reshape(len(rows), -1)
         if not finite.all():
+            row, place = np.argwhere(~finite)[0].tolist()
+            value = block[row].reshape(-1)[place]
             raise ValueError(
-                f"sample {rows[~finite][0]} of {data.name(field)} holds NaN or infinity, which would make "
-                "the loss NaN. Fill in or remove such samples."
+                f"sample {rows[row]} of {data.column(field, place)} (row {rows[row] + 1:,} of the data) "
+                f"{'has a missing value (NaN)' if np.isnan(value) else 'is infinite'}, which would make the "
+                f"loss NaN. Fill it in, remove the row, or choose other columns with --{field}."
             )
         yield rows, block

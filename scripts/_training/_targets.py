@@ -9,8 +9,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ._data import Array, Data, blocks, numeric_shape
-from ._scaling import check_finite, measure
+from .._reading import Array
+from ._data import Data, blocks, numeric_shape
+from ._scaling import check_finite, finite_blocks, measure
 
 Transform: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
 
@@ -111,15 +112,16 @@ def _stored_labels(data: Data) -> tuple[Array, Array]:
             f"{data.name('labels')} holds {field.dtype} of shape {field.shape} for each sample, but a "
             "label is one class. Store one-hot labels as their argmax, or predict numbers with --responses."
         )
-    stored = np.unique(np.concatenate([np.unique(block) for _, block in blocks(data, "labels")]))
+    pieces = finite_blocks(data, "labels") if field.dtype.kind == "f" else blocks(data, "labels")
+    stored = np.unique(np.concatenate([np.unique(block) for _, block in pieces]))
     if field.classes is not None:
         return stored, np.array(field.classes)[stored]
     if stored.dtype.kind == "f":
-        whole = np.isfinite(stored) & (stored == np.floor(stored))
+        whole = stored == np.floor(stored)
         if not whole.all():
             raise ValueError(
                 f"{data.name('labels')} holds {stored[~whole][0]}, which is not a class. "
-                "To predict numbers, use --responses; remove samples whose label is missing."
+                "To predict numbers, use --responses."
             )
     return stored, stored
 

@@ -1,5 +1,4 @@
 import fcntl
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -8,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.scripts import main
+from headrace.scripts import _reading, main
 from headrace.scripts._training import _data
 from headrace.scripts._training._models import find_recipe
+from support.command import experiment, refused, train
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(300, 3))
@@ -23,27 +23,9 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
 
-def train(command, run_dir="run"):
-    """The last record of each mode."""
-    assert main(["train", *command.split(), "--run-dir", run_dir]) == 0
-    records = map(json.loads, Path(run_dir, "metrics.jsonl").read_text().splitlines())
-    return {record["mode"]: record for record in records}
-
-
-def experiment():
-    return json.loads(Path("run/experiment.json").read_text())
-
-
 @pytest.fixture
 def refusal(capsys):
-    def run(command):
-        capsys.readouterr()
-        assert main(["train", *command.split()]) == 1
-        line = capsys.readouterr().err.splitlines()[-1]
-        assert line.startswith("headrace: ")
-        return line
-
-    return run
+    return lambda command: refused(command, capsys)
 
 
 def test_help_loads_no_torch_beside_a_users_modules():
@@ -155,7 +137,7 @@ def test_regression_reports_errors_in_the_responses_units(options):
 
 
 def test_scaling_comes_from_the_training_samples_alone(monkeypatch):
-    monkeypatch.setattr(_data, "_BLOCK_VALUES", 100)
+    monkeypatch.setattr(_reading, "_BLOCK_VALUES", 100)
     training = _data.training_rows(300, 0.1)
     np.savez("data.npz", samples=np.where(training[:, None], X, 1e3), labels=SIDE)
     last = train("data.npz --epochs 1")
@@ -256,8 +238,11 @@ def test_a_users_model_of_the_wrong_form(code, message, refusal):
         ({"samples": np.where(np.arange(300)[:, None] == 17, np.nan, X), "labels": SIDE}, "", "sample 17 of"),
         ({"samples": X.astype(str), "labels": SIDE}, "", "real numbers"),
         ({"samples": X, "labels": SIDE}, "--validation 0.001", "less than one sample"),
+        ({"samples": X, "labels": SIDE}, "--model resnet18", "needs images"),
+        ({"samples": X, "labels": SIDE}, "--image-size 8", "uint8 images"),
+        ({"samples": X, "labels": SIDE}, "--option colour=red", "no option 'colour'"),
         ({"samples": X, "labels": SIDE}, "--model lenet", "at least 16 by 16"),
-        ({"samples": X, "labels": SIDE}, "--model resnet", "mlp, lenet or FILE.py:FUNCTION"),
+        ({"samples": X, "labels": SIDE}, "--model resnet", "mlp, lenet, resnet18 or FILE.py:FUNCTION"),
         ({"samples": X, "labels": SIDE}, "--model absent.py:make", "absent.py"),
         ({"samples": X, "labels": SIDE}, "--test absent.npz", "absent.npz"),
         ({"samples": X, "labels": SIDE}, "--run-dir good.npz", "is a file"),
@@ -273,7 +258,17 @@ def test_mistakes_end_in_one_line_and_leave_no_run(arrays, options, message, ref
 
 
 @pytest.mark.parametrize(
-    "options", ["--epochs 0", "--lr nan", "--validation 1", "--seed -1", "--labels a --responses b"]
+    "options",
+    [
+        "--epochs 0",
+        "--lr nan",
+        "--validation 1",
+        "--seed -1",
+        "--option decimal",
+        "--skip-bad -1",
+        "--image-size 0",
+        "--labels a --responses b",
+    ],
 )
 def test_bad_options_end_with_status_2(options):
     with pytest.raises(SystemExit) as stop:

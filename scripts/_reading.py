@@ -1,0 +1,61 @@
+"""Opening data for the command, and reading it past bad samples."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.stages import open_data
+
+Array: TypeAlias = NDArray[Any]
+#: Whatever `open_data` returns.
+Reader: TypeAlias = Any
+Names: TypeAlias = Mapping[str, str | list[str]]
+
+_BLOCK_VALUES = 2**22
+#: The guess for a length that differs between samples, which makes a block a few photographs.
+_UNKNOWN_LENGTH = 512
+
+
+def open_named(source: Any, names: Names | None, options: Mapping[str, Any]) -> Reader:
+    """`open_data`, with its advice put in the command's terms."""
+    try:
+        return open_data(source, fields=names, **options)
+    except (TypeError, ValueError) as error:  # a TypeError is for an unknown option, or text among numbers
+        message = str(error)
+        if "field" in message and "no option" not in message:
+            message += " On the command line, name them with --samples and --labels or --responses."
+        if re.search(r"\b(?!fields=|skip_bad=)[a-z_]+=", message):
+            message += " On the command line, write an option as --option NAME=VALUE."
+        raise ValueError(message) from error
+
+
+def in_blocks(reader: Reader) -> Iterator[Array]:
+    """All row numbers, in runs of a bounded size."""
+    shapes = [field.shape for field in reader.fields.values()]
+    values = sum(math.prod(_UNKNOWN_LENGTH if n is None else n for n in shape) for shape in shapes)
+    size = min(2**16, max(1, _BLOCK_VALUES // max(1, values)))
+    for start in range(0, len(reader), size):
+        yield np.arange(start, min(start + size, len(reader)))
+
+
+def readable(
+    reader: Reader, rows: Array, failed: Callable[[int, Exception], None]
+) -> Iterator[tuple[Array, dict[str, Any]]]:
+    """The rows that can be read, with their columns, in order. `failed` hears of each of the others."""
+    try:
+        columns = reader.read(rows)
+    except (ImportError, MemoryError):  # no fault of a sample
+        raise
+    except Exception as error:
+        if len(rows) == 1:
+            failed(int(rows[0]), error)
+            return
+    else:
+        yield rows, columns
+        return
+    for half in np.array_split(rows, 2):
+        yield from readable(reader, half, failed)

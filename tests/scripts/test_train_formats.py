@@ -1,0 +1,110 @@
+import shutil
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import torch
+
+from headrace.scripts._training import _data
+from headrace.scripts._training._models import find_recipe
+from support.command import experiment, records, refused, train
+from support.stripes import write_stripes
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("colour", ["red", "white"])
+def test_wine_quality_is_learned(colour, shared):
+    shutil.copy(shared / f"formats/csv/winequality-{colour}.csv", "wine.csv")
+    last = train("wine.csv --responses quality --epochs 5")
+    quality = np.loadtxt("wine.csv", delimiter=";", skiprows=1)[:, -1]
+    held_out = quality[~_data.training_rows(len(quality), 0.1)]
+    assert last["validation"]["mse"] < 0.8 * held_out.var()  # the error of the best constant
+    assert experiment()["samples"]["shape"] == [11]
+
+
+def test_a_compressed_shard_is_learned_at_its_own_size(shared):
+    shutil.copy(shared / "formats/tar/sample.tgz", ".")
+    last = train("sample.tgz --epochs 6")
+    assert last["train"]["loss"] < 0.2 * records()[0]["loss"]
+    assert experiment()["samples"]["shape"] == [3, 28, 28]
+
+
+def test_an_image_folder_is_learned_and_a_test_folder_may_lack_a_class():
+    write_stripes("photos", 40, (70, 90))
+    write_stripes("test", 10, (60, 100), classes=["down"], seed=1)
+    last = train("photos --test test --model lenet --batch-size 16 --validation 0")
+    assert (last["test"]["samples"], experiment()["samples"]["shape"]) == (10, [3, 32, 32])
+    assert min(last["train"]["accuracy"], last["test"]["accuracy"]) >= 0.9
+
+
+def test_an_hdf5_file_is_learned():
+    x = np.random.default_rng(0).normal(size=(400, 2, 3))
+    with h5py.File("runs.h5", "w") as file:
+        file.create_dataset("in/x", data=x.astype(">f4"), chunks=(50, 2, 3), compression="gzip")
+        file["kind"] = np.where(x[:, 0, 0] > x[:, 1, 2], b"up", b"down")
+    assert train("runs.h5 --labels kind --epochs 5")["validation"]["accuracy"] >= 0.85
+    assert experiment()["labels"]["classes"] == ["down", "up"]
+
+
+def test_a_table_trains_on_its_numbers_once_it_has_no_gaps(shared, capsys):
+    lines = (shared / "formats/csv/penguins.csv").read_text().splitlines(keepends=True)
+    Path("all.csv").write_text("".join(lines))
+    message = refused("all.csv --labels species", capsys)
+    assert all(part in message for part in ("'bill_length_mm'", "row 4 ", "missing"))
+    assert not Path("runs").exists()
+    Path("whole.csv").write_text("".join(line for line in lines if ",NA,NA," not in line))
+    assert train("whole.csv --labels species --epochs 4")["validation"]["accuracy"] >= 0.9
+    assert "do not hold numbers: 'island', 'sex'" in capsys.readouterr().out
+
+
+def test_a_missing_value_is_found_in_its_own_column_and_in_test_data(capsys):
+    rows = [f"{n},{n % 3},{n % 5},{n % 2}\n" for n in range(20)]
+    Path("good.csv").write_text("".join(["a,b,c,y\n", *rows]))
+    for last, column in [("1,1,,1", "'c'"), ("1,1,1,", "'y'")]:
+        Path("gap.csv").write_text("".join(["a,b,c,y\n", *rows, last]))
+        for command in ("gap.csv --responses y", "good.csv --responses y --test gap.csv"):
+            assert f"sample 20 of {column} in gap.csv (row 21 " in refused(command, capsys)
+
+
+def test_a_formats_options_reach_the_data_and_the_test_data():
+    Path("a.csv").write_text("x;y\n" + "".join(f"{n},250;{n % 2}\n" for n in range(1, 4)))
+    options = (
+        "a.csv --test a.csv --labels y --validation 0 --epochs 1 --option header=true --option decimal=,"
+    )
+    assert train(options)["test"]["samples"] == 3
+    assert experiment()["samples"]["mean"] == 2.25
+
+
+def test_bad_images_stop_the_run_unless_they_may_be_skipped(capsys):
+    paths = write_stripes("photos", 50, (12, 12))
+    for path in (paths[0], paths[1]):
+        path.write_bytes(path.read_bytes()[:-50])
+    options = "photos --validation 0 --epochs 1"
+    message = refused(options, capsys)
+    assert str(paths[0]) in message
+    assert "--skip-bad N" in message
+    assert "--skip-bad" in refused(f"{options} --skip-bad 1", capsys)
+    assert train(f"{options} --skip-bad 2")["train"]["samples"] == 98
+
+
+def test_resnet18_trains_on_small_images_with_a_last_batch_of_one():
+    images = np.random.default_rng(0).integers(0, 256, (5, 6, 8, 3), np.uint8)
+    np.savez("data.npz", samples=images, labels=np.arange(5) % 2)
+    last = train("data.npz --model resnet18 --epochs 1 --batch-size 4 --validation 0 --test data.npz")
+    assert (last["train"]["samples"], experiment()["samples"]["shape"]) == (5, [3, 6, 8])
+    np.testing.assert_allclose(experiment()["samples"]["mean"], images.mean((0, 1, 2)), atol=0.2)
+
+
+@pytest.mark.parametrize(
+    ("side", "classes", "parameters", "last_side"), [(224, 1000, 11_689_512, 7), (32, 10, 11_173_962, 4)]
+)
+def test_resnet18_has_the_usual_sizes(side, classes, parameters, last_side):
+    with torch.device("meta"):
+        network = find_recipe("resnet18").build((3, side, side), classes)
+        assert network[:-3](torch.empty(2, 3, side, side)).shape == (2, 512, last_side, last_side)
+    assert sum(parameter.numel() for parameter in network.parameters()) == parameters
