@@ -5,6 +5,7 @@
 - `_train`: the options of `headrace train`. Each subcommand has such a file, which loads no torch.
 - `_training`: the work of `headrace train`
 - `_inspect` and `_inspecting`: the options and the work of `headrace inspect`
+- `_convert` and `_converting`: likewise for `headrace convert`
 - `_options` and `_reading`: the options that subcommands share, and their way of opening and reading data
 - `examples`: short scripts to copy
 - `benchmarks`: Headrace beside its peers

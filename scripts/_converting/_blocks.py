@@ -1,0 +1,99 @@
+"""The data in its stored order, as one array a field, a bounded piece at a time."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from headrace.stages import Loader, transforms
+
+from .._reading import Array, Reader, in_blocks, readable
+from .._training._inputs import channels_last
+
+_IMAGES_PER_BLOCK = 32
+#: The most that is read at once so that a compressed chunk of the source is not unpacked several times.
+_MOST_CHUNK_BYTES = 2**28
+
+
+def blocks(reader: Reader, size: int | None) -> Iterator[dict[str, Array]]:
+    """Every sample, each of the first one's shape. With a `size`, images are scaled and cropped to it."""
+    for name, field in reader.fields.items():
+        if field.dtype.kind not in "biufcUmM" or field.dtype.char in "gG":
+            raise ValueError(
+                f"the field {name!r} holds {field.dtype}, which a Zarr store cannot. Choose other fields "
+                "with --samples and --labels or --responses."
+            )
+    shapes: dict[str, tuple[int, ...]] = {}
+    for rows, columns in _as_stored(reader) if size is None else _resized(reader, size):
+        block = {}
+        for name, column in columns.items():
+            dtype = reader.fields[name].dtype
+            if isinstance(column, list):
+                _check_shapes(name, rows, column, shapes.setdefault(name, np.shape(column[0])))
+            block[name] = array = np.asarray(column, np.dtypes.StringDType() if dtype.kind == "U" else dtype)
+            _check_shapes(name, rows, array[:1], shapes.setdefault(name, array.shape[1:]))
+        yield block
+
+
+def _check_shapes(name: str, rows: Array, column: Any, first: tuple[int, ...]) -> None:
+    for row, value in zip(rows, column, strict=False):
+        if (shape := () if isinstance(value, str) else np.shape(value)) != first:
+            remedy = (
+                "Give --size N to scale images to one size" if len(first) > 1 else "Pad it or leave it out"
+            )
+            raise ValueError(
+                f"the field {name!r} has the shape {first} in sample 0 and {shape} in sample {row}, but a "
+                f"Zarr array has one shape for all. {remedy}, or train on the data as it is."
+            )
+
+
+def _as_stored(reader: Reader) -> Iterator[tuple[Array, dict[str, Any]]]:
+    def refuse(row: int, error: Exception) -> None:
+        raise ValueError(f"sample {row} cannot be read, so nothing was written: {error}") from error
+
+    for rows in _runs(reader):
+        yield from readable(reader, rows, refuse)
+
+
+def _runs(reader: Reader) -> Iterator[Array]:
+    """Blocks of rows, each extended to the end of the source's chunk where memory allows."""
+    usual = len(next(in_blocks(reader)))
+    fields = reader.fields.values()
+    ends = np.append([] if reader.chunks is None else reader.chunks, len(reader)).astype(np.int64)
+    most = 0
+    if reader.chunks is not None and all(None not in x.shape and x.dtype.itemsize for x in fields):
+        most = _MOST_CHUNK_BYTES // max(1, sum(math.prod(x.shape) * x.dtype.itemsize for x in fields))
+    start = 0
+    while start < len(reader):
+        stop = min(start + usual, len(reader))
+        end = int(ends[ends.searchsorted(stop)])
+        stop = end if end - start <= most else stop
+        yield np.arange(start, stop)
+        start = stop
+
+
+def _resized(reader: Reader, size: int) -> Iterator[tuple[Array, dict[str, Any]]]:
+    """Through a loader, which decodes on several threads, and no more of each image than the crop needs."""
+    field = reader.fields.get("samples")
+    if field is None or len(field.shape) not in (2, 3) or field.dtype.kind not in "iuf":
+        raise ValueError(
+            "--size scales the images in the field 'samples', but the data has none there. "
+            "Name them with --samples, or leave --size out."
+        )
+    steps: list[Any] = [transforms.Resize(size), transforms.CenterCrop(size)]
+    if channels_last(field.shape):
+        steps.insert(0, _channels_first)
+    count = max(1, min(_IMAGES_PER_BLOCK, 2**22 // size**2))
+    for batch in Loader(reader, count, shuffle=False, transforms=steps, store=None, device="cpu"):
+        yield batch.indices, {name: _from_tensors(batch[name]) for name in reader.fields}
+
+
+def _channels_first(batch: dict[str, Any]) -> dict[str, Any]:
+    return {**batch, "samples": [np.moveaxis(image, -1, 0) for image in batch["samples"]]}
+
+
+def _from_tensors(column: Any) -> Any:
+    if isinstance(column, list):
+        return [_from_tensors(row) for row in column]
+    return column.numpy() if hasattr(column, "numpy") else column
