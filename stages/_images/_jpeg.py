@@ -14,10 +14,7 @@ _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _APP1, _SCAN = 0xE1, 0xDA
 _END = b"\xff\xd9"
 #: libjpeg's words for cameras' harmless habits, and TurboJPEG's for layouts that only libjpeg reads.
-_UNUSUAL = re.compile(
-    r"subsampling|JFIF revision|Invalid SOS param|Adobe color transform|bad ICC marker"
-    r"|extraneous bytes before marker 0x(?!d[0-79])"
-)
+_UNUSUAL = re.compile("subsampling|JFIF revision|Invalid SOS param|Adobe color transform|bad ICC marker")
 _PADDED = re.compile(r"(\d+) extraneous bytes before marker 0xd9")
 
 
@@ -30,12 +27,17 @@ class Header(NamedTuple):
     orientation: int
     #: Where the compressed pixels start.
     scan: int
+    #: Stray bytes between the header's segments, which do no harm but make libjpeg complain.
+    gaps: list[slice]
 
 
 def read_header(data: bytes) -> Header:
     frame, orientation, at = None, None, 2
+    gaps = []
     try:
         while match := _MARKER.search(data, at):
+            if match.start() > at:
+                gaps.append(slice(at, match.start()))
             marker, start = match[1][0], match.end() + 2
             at = match.end() + struct.unpack_from(">H", data, match.end())[0]
             if marker in _FRAMES:
@@ -54,7 +56,7 @@ def read_header(data: bytes) -> Header:
     check_size(height, width)
     if bits != 8:
         raise Fault(f"it is a JPEG of {bits} bits per value, and only those of 8 can be read")
-    return Header(height, width, components, orientation or 1, at)
+    return Header(height, width, components, orientation or 1, at, gaps)
 
 
 def decode(data: bytes, header: Header, reduction: int) -> Array | None:
@@ -66,7 +68,7 @@ def decode(data: bytes, header: Header, reduction: int) -> Array | None:
         raise cut_off(data)
     try:
         pixels: Array = require("simplejpeg", extra="images").decode_jpeg(
-            data,
+            _without(data, header.gaps),
             "CMYK" if header.components == 4 else "RGB",
             min_height=-(-header.height // reduction) if reduction > 1 else 0,
             min_width=-(-header.width // reduction) if reduction > 1 else 0,
@@ -78,6 +80,13 @@ def decode(data: bytes, header: Header, reduction: int) -> Array | None:
         raise Fault(f"its JPEG data is damaged ({error})") from None
     # Pillow knows which programs store their inks inverted.
     return None if header.components == 4 else pixels
+
+
+def _without(data: bytes, gaps: list[slice]) -> bytes:
+    if not gaps:
+        return data
+    starts, ends = [0, *(gap.stop for gap in gaps)], [*(gap.start for gap in gaps), len(data)]
+    return b"".join(data[start:end] for start, end in zip(starts, ends, strict=True))
 
 
 def _only_padded(data: bytes, header: Header, complaint: str) -> bool:

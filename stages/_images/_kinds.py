@@ -47,5 +47,5 @@ def cut_off(data: bytes) -> Fault:
 def check_size(height: int, width: int) -> None:
     if not 0 < height * width <= MOST_PIXELS:
         raise Fault(
-            f"its header claims {width:,} x {height:,} pixels, and an image may have from 1 to {MOST_PIXELS:,}"
+            f"its header claims {width:,} x {height:,} pixels, outside the limits of 1 to {MOST_PIXELS:,}"
         )

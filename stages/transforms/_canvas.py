@@ -12,8 +12,8 @@ from ._resample import Filter, Size, resample
 from ._window import Window
 
 #: A JPEG is decoded smaller only while this many pixels remain, along each axis, for each one wanted.
-#: Its own scaling is a coarser filter than ours, which has to do the last step.
-_OVERSAMPLING = 2
+#: Its own scaling is a coarser filter than ours, and with 2 a finely patterned photograph was 3 levels off.
+_OVERSAMPLING = 3
 
 
 class Canvas:
@@ -26,7 +26,7 @@ class Canvas:
             self._content = row.open()
             self.size, self._leading, self.dtype = self._content.size, (3,), np.dtype(np.uint8)
         else:
-            self._leading, self.dtype = row.shape[:-2], row.dtype  # type: ignore[assignment]
+            self._leading, self.dtype = row.shape[:-2], row.dtype
             self.replace(as_planes(field, row[None]))
         self._corner = (0, 0)
 

@@ -105,15 +105,16 @@ def _cubic(distance: Array, slope: float) -> Array:
     """Keys' cubic convolution kernel (1981)."""
     near = (slope + 2) * distance**3 - (slope + 3) * distance**2 + 1
     far = slope * (distance - 1) * (distance - 2) ** 2
-    return np.select([distance < 1, distance < 2], [near, far])
+    weights: Array = np.select([distance < 1, distance < 2], [near, far])
+    return weights
 
 
 def _as_type(values: Array, dtype: np.dtype[Any]) -> Array:
     if dtype.kind == "b":
-        return values >= 0.5
-    if dtype.kind in "iu":
+        values = np.rint(values).clip(0, 1)
+    elif dtype.kind in "iu":
         limits = np.iinfo(dtype)
         # The largest 64-bit integers round up to a float that would overflow.
         highest = limits.max if dtype.itemsize < 8 else np.nextafter(float(limits.max), 0)
         values = np.rint(values).clip(limits.min, highest)
-    return values.astype(dtype, copy=False)
+    return np.asarray(values, dtype)

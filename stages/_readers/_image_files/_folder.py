@@ -91,8 +91,8 @@ class _Images:
             odd = others > len(self.paths) or not _OTHER_IMAGES.isdisjoint(self._others)
             _log.log(
                 logging.WARNING if odd else logging.INFO,
-                f"%s: found {len(self.paths):,} images, and left out {others:,} files that are not JPEG, PNG, "
-                "WebP, BMP, TIFF or GIF (ending in %s)",
+                f"%s: found {len(self.paths):,} images, and left out {others:,} files that are not JPEG, "
+                "PNG, WebP, BMP, TIFF or GIF (ending in %s)",
                 root,
                 listed(suffix for suffix, _ in self._others.most_common()),
             )

@@ -94,8 +94,8 @@ def _read_list(path: Path, root: Path) -> Listing:
             continue
         if fault := _path_fault(root, line, name) or (label not in seen and _label_fault(label, seen)):
             raise ValueError(
-                f"line {number:,} of {quoted(path)}, {line[:200]!r}, {fault}. Each line needs an image's path, "
-                "a space or a tab, and one whole number or class name. Start a remark with #."
+                f"line {number:,} of {quoted(path)}, {line[:200]!r}, {fault}. Each line needs an image's "
+                "path, a space or a tab, and one whole number or class name. Start a remark with #."
             )
         paths.append(name)
         codes.append(seen.setdefault(label, len(seen)))
@@ -133,8 +133,8 @@ def _check_root(path: Path, paths: Paths) -> None:
     spread = range(0, len(paths), -(-len(paths) // _LINES_PROBED))
     if not any(_exists(paths.root, str(paths[index])) for index in spread):
         raise FileNotFoundError(
-            f"{quoted(path)} lists files that are not there, such as {quoted(paths[0])}. Relative paths start "
-            f"from {quoted(paths.root)}; give another folder with open_data(..., root=...)."
+            f"{quoted(path)} lists files that are not there, such as {quoted(paths[0])}. Relative paths "
+            f"start from {quoted(paths.root)}; give another folder with open_data(..., root=...)."
         )
 
 
@@ -145,7 +145,7 @@ def _numbered(path: Path, labels: list[str]) -> tuple[Indices, list[str] | None]
         return np.array([int(label.partition(".")[0]) for label in labels], np.int64), None
     if len(words) < len(labels):
         _log.warning(
-            "%s has both numbers and names, such as %r, for labels. All are taken as names and numbered anew.",
+            "%s has both numbers and names, such as %r, for labels. All are numbered anew, as names.",
             quoted(path),
             words[0],
         )

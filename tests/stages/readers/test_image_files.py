@@ -1,0 +1,120 @@
+import pickle
+
+import numpy as np
+import pytest
+
+from headrace.stages import Loader, open_data
+from headrace.stages import transforms as T
+from support.pictures import file_of
+
+
+def write(root, *names):
+    """Each image is filled with its place among `names`."""
+    for value, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(file_of(np.full((6, 8, 3), value, np.uint8)))
+
+
+def contents(reader):
+    columns = reader.read(np.arange(len(reader)))
+    labels = columns["labels"].tolist() if "labels" in columns else None
+    return columns["samples"][:, 0, 0, 0].tolist(), labels, labels and reader.fields["labels"].classes
+
+
+def test_class_folders(tmp_path):
+    root = tmp_path / "data"
+    write(root, "cat/a.JPG", "cat/deep/b.png", "cat/no extension", "owl/c.dat", "../far/d.png", "cover.png")
+    write(root, ".cache/x.png", "__MACOSX/cat/._a.JPG", "cat/._a.JPG", "cat/.DS_Store", "owl/Thumbs.db")
+    (root / "owl/notes.txt").write_text("BM is not a bitmap")
+    (root / "empty").mkdir()
+    (root / "yak").symlink_to(tmp_path / "far")
+    (root / "owl/loop").symlink_to(root)
+    reader = pickle.loads(pickle.dumps(open_data(root)))
+    assert contents(reader) == ([0, 1, 2, 3, 4], [0, 0, 0, 1, 2], ("cat", "owl", "yak"))
+    (batch,) = Loader(reader, 5, shuffle=False, transforms=[T.Resize((4, 4))])
+    assert batch["samples"][:, 2, 3, 3].tolist() == [0, 1, 2, 3, 4]
+
+
+def test_flat_folders_and_globs_have_no_labels(tmp_path):
+    write(tmp_path, "a.png", "b.png")
+    assert contents(open_data(tmp_path)) == contents(open_data(tmp_path / "*.png")) == ([0, 1], None, None)
+
+
+def test_one_numbering_where_a_class_is_missing(tmp_path):
+    write(tmp_path, "train/cat/a.png", "train/owl/b.png", "test/owl/c.png", "extra/owl/d.png")
+    assert contents(open_data(tmp_path / "test")) == ([2], [1], ("cat", "owl"))
+    assert contents(open_data(tmp_path / "extra", classes=["cat", "owl"])) == ([3], [1], ("cat", "owl"))
+    with pytest.raises(ValueError, match="'cat'"):
+        open_data(tmp_path / "train", classes=["owl"])
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["train/cat/a.png", "val/cat/b.png"], "'train', 'val', which look like parts"),
+        (["pets/cat/a.png", "pets/owl/b.png"], "their one class"),
+        (["a.png", "small/a.png"], "in no class folder"),
+    ],
+)
+def test_doubtful_layouts_are_refused(tmp_path, names, message):
+    write(tmp_path, *names)
+    with pytest.raises(ValueError, match=message):
+        open_data(tmp_path)
+    assert contents(open_data(tmp_path, fields={"samples": "samples"})) == ([0, 1], None, None)
+
+
+def test_train_can_be_a_class(tmp_path):
+    write(tmp_path, "bus/a.png", "train/b.png")
+    assert open_data(tmp_path).fields["labels"].classes == ("bus", "train")
+
+
+def test_a_broken_file_is_listed_and_then_named(tmp_path):
+    write(tmp_path, "a.png")
+    (tmp_path / "b.jpg").write_bytes(b"")
+    with pytest.raises(ValueError, match=r"sample 1 \(.*b\.jpg\) could not be decoded: the file is empty"):
+        list(Loader(open_data(tmp_path), 2))
+
+
+@pytest.mark.parametrize(
+    ("text", "labels", "classes"),
+    [
+        ("d/a 1.png 7\nd/b 2\n", [7, 2], None),
+        ("\ufeffd/a 1.png\t7 \r\n\r\nd\\b\t2", [7, 2], None),
+        (
+            '# made by hand\npath label\n"d/a 1.png"  snowy owl\n{root}/d/b cat\n',
+            [1, 0],
+            ("cat", "snowy owl"),
+        ),
+        ("d/a 1.png\nd/b\n", None, None),
+    ],
+)
+def test_lists(tmp_path, text, labels, classes):
+    write(tmp_path, "d/a 1.png", "d/b")
+    (tmp_path / "list.txt").write_bytes(text.format(root=tmp_path).encode())
+    assert contents(open_data(tmp_path / "list.txt")) == ([0, 1], labels, classes)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"a.png 0\nb.png\n", "line 2 .* has no label"),
+        (b"a.png 0.5\n", "fraction or several"),
+        (b"a.png 0 1 0\n", "fraction or several"),
+        (b"a.png b.png\n", "two images"),
+        (b"My pets\na.png 0\n", "line 1 .* names no file"),
+        ("a.png 0\n".encode("utf-16"), "Save it as UTF-8"),
+    ],
+)
+def test_doubtful_lists_are_refused(tmp_path, data, message):
+    write(tmp_path, "a.png", "b.png")
+    (tmp_path / "list.txt").write_bytes(data)
+    with pytest.raises(ValueError, match=message):
+        open_data(tmp_path / "list.txt")
+
+
+def test_a_list_elsewhere_needs_its_root(tmp_path):
+    write(tmp_path, "images/a.png")
+    (tmp_path / "list.txt").write_text("a.png 3\n")
+    with pytest.raises(FileNotFoundError, match="root="):
+        open_data(tmp_path / "list.txt")
+    assert contents(open_data(tmp_path / "list.txt", root=tmp_path / "images")) == ([0], [3], None)
