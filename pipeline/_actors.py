@@ -30,6 +30,10 @@ _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 10.0
 
 
+class EndOfItems(Exception):
+    """Raised by a stage's work: this item and all later ones are left out, and the pipeline ends."""
+
+
 class Actor(ABC):
     """A task with an outgoing mailbox. It never raises: a failure goes down the mailbox, in its turn."""
 
@@ -111,7 +115,7 @@ class SourceActor(Actor):
 
             return draw
         iterator = await threads.run(iter, source)
-        await threads.enter(_closing(iterator))
+        await threads.enter(closing_generator(iterator))
         return partial(threads.run, next, iterator, _END)
 
     async def _send_all(self, draw: Callable[[], Awaitable[Any]]) -> None:
@@ -134,7 +138,7 @@ class SourceActor(Actor):
 
 
 @contextmanager
-def _closing(iterator: Iterator[Any]) -> Iterator[None]:
+def closing_generator(iterator: Iterator[Any]) -> Iterator[None]:
     yield
     if isinstance(iterator, GeneratorType) and not iterator.gi_running:
         iterator.close()
@@ -187,6 +191,9 @@ class StageActor(Actor):
     async def _process(self, threads: Threads, item: Any, number: int, slot: Slot) -> None:
         try:
             self._send(slot, await self._call_with_retries(threads, item, number))
+        except EndOfItems:
+            self.outbox.end_at(slot)
+            self._dispatching.cancel()
         except BaseException as error:
             self._fail(slot, error, describe(item, number))
             self._dispatching.cancel()

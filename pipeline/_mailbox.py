@@ -17,6 +17,8 @@ class Slot:
     ready: bool = False
     item: Any = None
     error: BaseException | None = None
+    #: Whether the channel ends here, though later slots were taken.
+    end: bool = False
 
 
 class Mailbox:
@@ -61,6 +63,10 @@ class Mailbox:
         slot.error = error
         self._mark_ready(slot)
 
+    def end_at(self, slot: Slot) -> None:
+        slot.end = True
+        self._mark_ready(slot)
+
     def close(self, error: BaseException | None = None) -> None:
         """End the channel after the results that are ready in order: with `error`, if there is one."""
         self._closed = True
@@ -76,6 +82,8 @@ class Mailbox:
             if self._closed and not self._slots:
                 return None
             await self._receiver.park()
+        if self._slots[0].end:
+            return None
         slot = self._slots.popleft()
         self._bytes -= slot.nbytes
         self._count_ready(-1)

@@ -1,8 +1,8 @@
 """From a reader to batches.
 
 _loader        `Loader`, which joins the stages
-_assembly      its stages from the read to the last transform
-_order         which sample stands where; _by_chunk is one order, _permutation and _random its arithmetic
+_supply        its stages up to the last transform: _reader_supply for a reader, _streams for a stream
+_orders        which sample stands where; _permutation and _random are their arithmetic
 _schedule      an order cut into batches, and batches into parcels (_parcel), at the _pace that suits
 _cursor        a loader's position and state
 _feeds         running pipelines, handing out batches
@@ -16,26 +16,34 @@ _batch_stages  the transform, user and transfer stages; _tensors converts, _batc
 
 _reader        the base of built-in readers; _columns is the shape of their data
 _readers       `open_data` and the formats
-_view          readers made of readers: _subsets and _joins
+_view          readers made of readers: _subsets, _joins and _windows
+_moments       a field's mean and deviation
 """
 
 from . import transforms
 from ._batch import Batch
-from ._by_chunk import ByChunk
 from ._joins import concat, merge
 from ._loader import Loader
+from ._moments import Moments, moments
+from ._orders import ByChunk, ByLength, Weighted
 from ._readers import open_data, synthetic
 from ._subsets import split, subset
+from ._windows import windows
 
 __all__ = [
     "Batch",
     "ByChunk",
+    "ByLength",
     "Loader",
+    "Moments",
+    "Weighted",
     "concat",
     "merge",
+    "moments",
     "open_data",
     "split",
     "subset",
     "synthetic",
     "transforms",
+    "windows",
 ]

@@ -1,7 +1,10 @@
 """What a loop over a loader gets."""
 
+from collections import UserDict
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from ..pipeline._cargo import Cargo
 from ._columns import Indices
@@ -30,6 +33,10 @@ class MappingBatch(Batch, dict[str, Any]):
     pass
 
 
+class ListBatch(Batch, list[Any]):
+    """A list from a `collate_fn`."""
+
+
 class TupleBatch(Batch, tuple[Any, ...]):
     _names: tuple[str, ...] = ("samples", "labels")
 
@@ -43,7 +50,7 @@ class TupleBatch(Batch, tuple[Any, ...]):
 
 @dataclass(slots=True)
 class Delivery:
-    """A batch with its place in the order, which what a `collate_fn` returns could not carry."""
+    """A batch with its place in the order, which not everything that a `collate_fn` returns can carry."""
 
     batch: Any
     indices: Indices
@@ -53,6 +60,8 @@ class Delivery:
     form: Form
     #: The samples that were left out of it, on any rank.
     skipped: list[Skipped]
+    #: For a stream, every rank's place after it.
+    bookmarks: list[Any]
     nbytes: int = 0
     #: Whether it ends its epoch.
     last: bool = False
@@ -62,7 +71,9 @@ class Delivery:
         """The delivery of a parcel that holds one batch."""
         indices = parcel.indices[:0] if parcel.stand_ins[0] else parcel.indices
         size = parcel.global_sizes[0] - len(parcel.skipped)
-        return cls(batch, indices, parcel.epoch, parcel.step, size, parcel.form, parcel.skipped)
+        return cls(
+            batch, indices, parcel.epoch, parcel.step, size, parcel.form, parcel.skipped, parcel.bookmarks
+        )
 
     @property
     def size(self) -> int:
@@ -79,10 +90,28 @@ class Delivery:
             tupled._names = names
         else:
             batch = MappingBatch(values)
-        batch.indices = self.indices.copy()
-        batch.epoch, batch.step, batch.global_size = self.epoch, self.step, self.global_size
-        batch.loss_scale = self.size * ranks / max(1, self.global_size)
+        vars(batch).update(self._attributes(ranks))
         return batch
+
+    def labelled(self, collated: Any, ranks: int) -> Any:
+        """What a `collate_fn` made, with those of a batch's attributes that it can take and does not have."""
+        kind = {dict: MappingBatch, list: ListBatch, tuple: TupleBatch}.get(type(collated))
+        batch = collated if kind is None else kind(collated)
+        # An object that is all fields, such as a namespace passed on with **vars(batch), is left alone.
+        if kind is not None or isinstance(batch, torch.Tensor | UserDict):
+            vars(batch).update(
+                {k: v for k, v in self._attributes(ranks).items() if not hasattr(type(batch), k)}
+            )
+        return batch
+
+    def _attributes(self, ranks: int) -> dict[str, Any]:
+        return {
+            "indices": self.indices.copy(),
+            "epoch": self.epoch,
+            "step": self.step,
+            "global_size": self.global_size,
+            "loss_scale": self.size * ranks / max(1, self.global_size),
+        }
 
 
 @dataclass

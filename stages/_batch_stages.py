@@ -52,6 +52,8 @@ class Transforming:
         return on_loop if plain_rows and not (self._chain or self._collate_fn) else self
 
     def _batches(self, parcel: Parcel) -> list[Parcel]:
+        if not parcel.columns:  # a rank whose stream has never given a sample
+            return [parcel]
         if self._chain or self._images:
             parcel.columns, parcel.form = Rows(parcel.columns, parcel.form).by_field()
             try:
@@ -66,7 +68,7 @@ class Transforming:
 
     def _delivery(self, parcel: Parcel) -> Delivery:
         batch: Any = parcel.columns
-        if self._collate_fn:
+        if self._collate_fn and parcel.columns:
             try:
                 batch = self._collate_fn(to_samples(parcel.columns, parcel.form))
             except Exception as error:
@@ -113,7 +115,7 @@ def transfer(device: torch.device | None, ranks: int, *, collated: bool) -> Call
                 batch = {name: to_tensors(column) for name, column in batch.items()}
             if not on_host:
                 batch = map_tensors(lambda tensor: tensor.to(device), batch)
-            delivery.batch = batch if collated else delivery.as_batch(batch, ranks)
+            delivery.batch = (delivery.labelled if collated else delivery.as_batch)(batch, ranks)
         return shipment
 
     async def finish_on_loop(shipment: Shipment) -> Shipment:

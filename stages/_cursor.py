@@ -1,13 +1,13 @@
 """Where a loader stands, and the state that says so."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..pipeline._checks import whole_number
-from ._schedule import Position, Schedule
+from ._batch import Delivery
+from ._schedule import Position
 from ._skipping import too_many
-from ._unreadable import Skipped
 
 _log = logging.getLogger("headrace.loader")
 
@@ -17,11 +17,16 @@ _VERSION = 1
 class Cursor:
     """The position of the next batch, moved by the newest loop over the loader."""
 
-    def __init__(self, schedule: Schedule, identity: Mapping[str, Any], skip_bad: int) -> None:
+    def __init__(
+        self, steps: int | None, identity: Mapping[str, Any], skip_bad: int, *, speaks: bool
+    ) -> None:
+        self._speaks = speaks
+        #: Told which samples a loaded state had left out.
+        self.on_load: Callable[[set[int]], None] = lambda skipped: None
         self._skip_bad = skip_bad
         #: The distinct samples that have been left out of the batches handed out so far.
         self.skipped: set[int] = set()
-        self._schedule = schedule
+        self._steps = steps
         self._identity = identity
         self._position = Position(0, 0)
         #: The loop that has begun the position's epoch, if one has.
@@ -36,14 +41,14 @@ class Cursor:
         self._position, self._loop = self.next_start, loop
         return self._position
 
-    def advance(self, loop: object, position: Position, skipped: Sequence[Skipped]) -> None:
-        """Move past a batch, unless that would leave out too many samples."""
-        for each in skipped:
+    def advance(self, loop: object, position: Position, delivery: Delivery | None) -> None:
+        """Move past a batch, or a stream's end, unless that would leave out too many samples."""
+        for each in delivery.skipped if delivery else ():
             if each.sample not in self.skipped:
                 if len(self.skipped) >= self._skip_bad:
                     raise too_many(self._skip_bad, each)
                 self.skipped.add(each.sample)
-                if self._schedule.rank == 0:
+                if self._speaks:
                     _log.warning("Skipped: sample %d %s.", *each)
         if loop is self._loop:
             self._position = position
@@ -78,7 +83,8 @@ class Cursor:
                 "samples and miss others. Restore those settings, or start afresh."
             )
         position = Position(*(whole_number(f"the state's {key}", state[key], 0) for key in Position._fields))
-        if position.step >= self._schedule.steps:
-            raise ValueError(f"the state's step is {position.step}, but an epoch has {self._schedule.steps}")
+        if self._steps is not None and position.step >= self._steps:
+            raise ValueError(f"the state's step is {position.step}, but an epoch has {self._steps}")
         self.skipped = {whole_number("a skipped sample", index, 0) for index in state.get("skipped", ())}
         self._position, self._loop = position, None
+        self.on_load(self.skipped)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 import trio
 
@@ -10,21 +11,28 @@ from ..pipeline._run import Run
 from ._batch import Delivery
 from ._cursor import Cursor
 from ._pace import Pace
-from ._schedule import Position, Schedule
+from ._schedule import Position
 
 
 class Feed:
-    def __init__(self, run: Run, start: Position, schedule: Schedule, pace: Pace) -> None:
+    """`take` gives None at a stream's end. An epoch of a known length ends with a batch marked `last`."""
+
+    def __init__(self, run: Run, start: Position, steps: int | None, pace: Pace) -> None:
         self.run = run
         #: The position of the batch that comes next.
         self.position = start
-        self._schedule = schedule
+        self._steps = steps
         self._pace = pace
         self._arrived: deque[Delivery] = deque()
 
-    def _hand_out(self) -> Delivery:
+    def _hand_out(self, *, last: bool = False) -> Delivery | None:
+        if last or not self._arrived:
+            self.position = Position(self.position.epoch + 1, 0)
+        else:
+            self.position = self.position.next(self._steps)
+        if not self._arrived:
+            return None
         delivery = self._arrived.popleft()
-        self.position = self._schedule.after(self.position)
         delivery.last = self.position.step == 0
         self.run.compute.count(delivery.size, delivery.nbytes)
         self._pace.consumed += 1
@@ -34,14 +42,23 @@ class Feed:
 class PlainFeed(Feed):
     """For a `for` loop: the stages run on the background loop."""
 
-    def __init__(self, run: Run, start: Position, schedule: Schedule, pace: Pace) -> None:
-        super().__init__(run, start, schedule, pace)
+    def __init__(self, run: Run, start: Position, steps: int | None, pace: Pace) -> None:
+        super().__init__(run, start, steps, pace)
         self.handoff = Handoff(run)
 
-    def take(self) -> Delivery:
-        if not self._arrived:
-            self._arrived.extend(next(self.handoff).deliveries)
-        return self._hand_out()
+    def take(self, *, mark_last: bool) -> Delivery | None:
+        """To mark a stream's last batch, each batch must wait for the one after it."""
+        looking_ahead = mark_last and self._steps is None
+        self._wait_for(1 + looking_ahead)
+        return self._hand_out(last=looking_ahead and len(self._arrived) == 1)
+
+    def peek(self) -> Delivery | None:
+        self._wait_for(1)
+        return self._arrived[0] if self._arrived else None
+
+    def _wait_for(self, count: int) -> None:
+        while len(self._arrived) < count and (shipment := next(self.handoff, None)) is not None:
+            self._arrived.extend(shipment.deliveries)
 
     def __del__(self) -> None:
         self.handoff.cancel()
@@ -50,11 +67,12 @@ class PlainFeed(Feed):
 class TrioFeed(Feed):
     """For an `async for` loop: the stages run on the caller's own loop."""
 
-    async def take(self) -> Delivery:
+    async def take(self) -> Delivery | None:
         if self._arrived:
             await trio.lowlevel.checkpoint()
         else:
-            self._arrived.extend((await self.run.receive()).deliveries)
+            with suppress(StopAsyncIteration):
+                self._arrived.extend((await self.run.receive()).deliveries)
         return self._hand_out()
 
 
@@ -86,11 +104,13 @@ class TrioEpochs:
             self._loop = loop
         try:
             delivery = await self._feed.take()
-            self._cursor.advance(self._loop, self._feed.position, delivery.skipped)
+            self._cursor.advance(self._loop, self._feed.position, delivery)
         except Exception:
             self._ended = True
             raise
-        self._ended = delivery.last
+        self._ended = delivery is None or delivery.last
+        if delivery is None:
+            raise StopAsyncIteration
         return delivery.batch
 
     async def _feed_at(self, start: Position) -> TrioFeed:

@@ -17,6 +17,8 @@ _PIXELS = {"uint8", "uint16"}
 
 
 class Concat(View):
+    _keeps_samples_whole = True
+
     def __init__(self, parts: Sequence[Any]) -> None:
         self._parts = parts
         self._by_sample = all(map(_gives_whole_samples, parts))
@@ -84,7 +86,7 @@ class Concat(View):
 
 
 def _gives_whole_samples(reader: Any) -> bool:
-    if isinstance(reader, View) and not isinstance(reader, Merge):
+    if isinstance(reader, View) and reader._keeps_samples_whole:
         return all(map(_gives_whole_samples, reader._parts))
     return not reads_batches(reader)
 

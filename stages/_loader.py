@@ -3,10 +3,12 @@
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, closing
+from copy import deepcopy
 from typing import Any, Self
 
 import torch
 import trio
+from numpy.typing import ArrayLike
 
 from ..pipeline import Stage, Statistics
 from ..pipeline._checks import byte_count, whole_number
@@ -15,18 +17,17 @@ from ..pipeline._run import DEFAULT_MEMORY, Run, Wiring
 from ..pipeline._stage import altered, as_stages
 from ..pipeline._tasks import plain_nursery
 from ..store import Ranks, world
-from ._assembly import Assembly
 from ._batch import Delivery
-from ._batch_stages import BatchStage, Collate, Transforming, transfer
-from ._by_chunk import ByChunk
-from ._cursor import Cursor
+from ._batch_stages import BatchStage, Collate, transfer
 from ._feeds import PlainFeed, TrioEpochs, TrioFeed
-from ._order import Order, Sequential, Shuffled
+from ._orders import ByChunk, ByLength, Weighted
 from ._pace import Pace
-from ._reader import Reader
-from ._schedule import Position, make_schedule
-from ._stores import StoreSetting, describe_store, lease_caches
-from ._view import as_reader, leaves
+from ._reader_supply import ReaderSupply
+from ._schedule import Position
+from ._stores import StoreSetting
+from ._streams import StreamSupply, is_stream
+from ._supply import Options, Supply
+from ._view import as_reader
 from ._workers import Workers, WorkersSetting
 
 _OWN_STAGES = ("order", "read", "exchange", "transform", "transfer", "compute")
@@ -37,6 +38,7 @@ _REMEDIES = {
     "transform": "make the transforms or collate_fn cheaper, or raise workers={'transform': N}",
     "transfer": "send smaller values to the device, and convert them there",
 }
+_STREAM_REMEDIES = {"read": "make the stream yield faster", "exchange": "another rank's stream is slower"}
 
 
 class Loader:
@@ -47,11 +49,13 @@ class Loader:
 
     Args:
         reader: An object with `__len__` and either `read(indices)` or `__getitem__(index)`, plain or async;
-            or an array, or a dict or tuple of arrays.
+            an array, or a dict or tuple of arrays; or this rank's stream, an iterable with no length.
         batch_size: The samples in a batch, over all ranks.
         shuffle: Whether each epoch has a random order of its own.
         seed: Fixes the order and the transforms' randomness.
-        order: Replaces the shuffle: `ByChunk()`.
+        order: Replaces the shuffle: `Weighted`, `ByLength`, `ByChunk`, a list of indices, or a pure function
+            of (seed, epoch, step) that returns that global batch's indices.
+        shuffle_buffer: For a stream, how many of a rank's samples are shuffled together.
         transforms: Built-in transforms, `PerSample` functions and functions of a batch, applied in turn.
         collate_fn: Makes a batch from the list of its samples, as in torch.
         stages: Further `Stage`s after the transforms. Each gets and returns one batch: a dict of arrays, or
@@ -74,7 +78,8 @@ class Loader:
         *,
         shuffle: bool = True,
         seed: int = 0,
-        order: ByChunk | None = None,
+        order: ByChunk | ByLength | Weighted | ArrayLike | Callable[[int, int, int], ArrayLike] | None = None,
+        shuffle_buffer: int = 0,
         transforms: Iterable[Any] = (),
         collate_fn: Collate | None = None,
         stages: Iterable[Stage | Callable[[Any], Any]] = (),
@@ -88,51 +93,52 @@ class Loader:
     ) -> None:
         self._parked: PlainFeed | None = None
         self._ranks = ranks = ranks or world()
-        self._reader = reader = as_reader(reader)
-        seed, skip_bad = whole_number("seed", seed, 0), whole_number("skip_bad", skip_bad, 0)
-        self._schedule = make_schedule(_order(reader, order, shuffle, seed), batch_size, drop_last, ranks)
-        identity = {
-            "samples": len(reader),
-            "batch_size": self.batch_size,
-            "seed": seed,
-            "order": self._schedule.order.name,
-            "drop_last": bool(drop_last),
-        }
-        self._cursor = Cursor(self._schedule, identity, skip_bad)
         self._own_device = self._device = None if device is None else ranks._own_device(torch.device(device))
         self._collated = collate_fn is not None
         custom = [BatchStage(x, collated=self._collated) for x in as_stages(stages, taken=_OWN_STAGES)]
         memory, counts = byte_count("memory", memory), Workers(workers, ranks._cores)
-        # A user's stage has its workers, retries and timeout per batch, and skipping is per batch too.
-        self._pace = Pace(grouping=not (custom or counts.inline or skip_bad), memory=memory)
-        images = any(isinstance(leaf, Reader) and leaf._encodes for leaf in leaves(reader))
-        transform = Transforming(transforms, seed, collate_fn, self._pace, images=images)
-        ranks._meetings.agree(
-            "making a Loader", {**identity, "store": describe_store(store), "skip_bad": skip_bad}
+        self._options = options = Options(
+            batch_size=whole_number("batch_size", batch_size, 1),
+            shuffle=shuffle,
+            seed=whole_number("seed", seed, 0),
+            order=order,
+            shuffle_buffer=whole_number("shuffle_buffer", shuffle_buffer, 0),
+            transforms=transforms,
+            collate_fn=collate_fn,
+            store=store,
+            drop_last=bool(drop_last),
+            skip_bad=whole_number("skip_bad", skip_bad, 0),
+            workers=counts,
+            ranks=ranks,
+            # A user's stage has its workers, retries and timeout per batch, and skipping is per batch too.
+            pace=Pace(grouping=not (custom or counts.inline or skip_bad), memory=memory),
         )
-        chunk_wise = isinstance(order, ByChunk)
-        leases = lease_caches(reader, store, ranks, counts, chunk_wise=chunk_wise, tolerant=skip_bad > 0)
-        self._assembly = Assembly(
-            reader, leases, transform, counts, self._pace, self._schedule, ranks, skip_bad
+        self._reader = reader if is_stream(reader) else as_reader(reader)
+        supply: Supply = (StreamSupply if is_stream(reader) else ReaderSupply)(self._reader, options)
+        self._supply, self._cursor, self._steps = supply, supply.cursor, supply.steps
+        last = Stage(transfer(self._device, ranks.size, collated=self._collated), name="transfer", capacity=1)
+        remedies = _REMEDIES | (_STREAM_REMEDIES if is_stream(reader) else {})
+        wired = [*supply.stages, *custom, last]
+        self._wiring = Wiring(
+            supply.source_name, wired, memory=memory, remedies=remedies, lockstep=counts.inline
         )
-        wired = [
-            *self._assembly.stages,
-            *custom,
-            Stage(transfer(self._device, ranks.size, collated=self._collated), name="transfer", capacity=1),
-        ]
-        self._wiring = Wiring("order", wired, memory=memory, remedies=_REMEDIES, lockstep=counts.inline)
 
     @property
     def batch_size(self) -> int:
         """The samples in a full batch, over all ranks."""
-        return self._schedule.batch_size
+        return self._options.batch_size
 
     def __len__(self) -> int:
         """The batches in an epoch."""
-        return self._schedule.steps
+        if self._steps is None:
+            raise TypeError("a loader over a stream has no length")
+        return self._steps
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Any]:
-        with closing(self._deliveries()) as deliveries:
+        with closing(self._deliveries(mark_last=False)) as deliveries:
             for delivery in deliveries:
                 yield delivery.batch
 
@@ -145,7 +151,7 @@ class Loader:
         clock = trio.lowlevel.current_clock().current_time
 
         def new_feed(start: Position) -> TrioFeed:
-            return TrioFeed(self._new_run(start, clock), start, self._schedule, self._pace)
+            return TrioFeed(self._new_run(start, clock), start, self._steps, self._options.pace)
 
         self._use_device(None)
         async with plain_nursery() as nursery:
@@ -156,10 +162,17 @@ class Loader:
     def peek(self) -> Any:
         """The batch that the next loop would begin with. The loader does not move."""
         self._use_device(None)
+        start = self._cursor.next_start
+        if not isinstance(self._supply, ReaderSupply):
+            # A stream's samples cannot be drawn again, so its run waits for the next loop.
+            self._parked = self._feed_at(start)
+            if (first := self._parked.peek()) is None:
+                raise ValueError("the stream has no more samples, so there is no batch to show")
+            return deepcopy(first.batch)
         # A user's stage that is a context manager must not be entered twice over.
         if any(isinstance(stage, BatchStage) for stage in self._wiring.stages):
             self.close()
-        run = Run(self._wiring, [self._schedule.parcel(self._cursor.next_start, 1)], time.perf_counter)
+        run = Run(self._wiring, [self._supply.schedule.parcel(start, 1)], time.perf_counter)
         with closing(Handoff(run)) as shipments:
             return next(shipments).deliveries[0].batch
 
@@ -174,7 +187,6 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop continue where `state` was taken, and drop what was prefetched."""
         self._cursor.load(state)
-        self._assembly.remember_skipped(self._cursor.skipped)
         self.close()
 
     def statistics(self) -> Statistics:
@@ -193,7 +205,9 @@ class Loader:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _deliveries(self, device: torch.device | None = None) -> Generator[Delivery, None, None]:
+    def _deliveries(
+        self, device: torch.device | None = None, *, mark_last: bool = True
+    ) -> Generator[Delivery, None, None]:
         """One epoch, or the rest of one. `device` is for a loader that was given none."""
         self._use_device(device)
         loop = object()
@@ -201,12 +215,14 @@ class Loader:
         last = False
         try:
             while not last:
-                delivery = feed.take()
-                self._cursor.advance(loop, feed.position, delivery.skipped)
+                delivery = feed.take(mark_last=mark_last)
+                self._cursor.advance(loop, feed.position, delivery)
+                if delivery is None:
+                    return
                 last = delivery.last
                 yield delivery
         finally:
-            if last and not feed.run.lockstep:
+            if last and self._steps is not None and not feed.run.lockstep:
                 feed.run.stopwatch.pause()
                 self.close()
                 self._parked = feed
@@ -220,10 +236,10 @@ class Loader:
             feed.run.stopwatch.resume()
             return feed
         self.close()
-        return PlainFeed(self._new_run(start, time.perf_counter), start, self._schedule, self._pace)
+        return PlainFeed(self._new_run(start, time.perf_counter), start, self._steps, self._options.pace)
 
     def _new_run(self, start: Position, clock: Callable[[], float]) -> Run:
-        return self._wiring.new_run(self._schedule.parcels(start, self._pace.batches_per_parcel), clock)
+        return self._wiring.new_run(self._supply.parcels(start), clock)
 
     def _use_device(self, fallback: torch.device | None) -> None:
         device = self._own_device or (fallback if fallback is None or fallback.type != "cpu" else None)
@@ -235,13 +251,3 @@ class Loader:
                 *before,
                 altered(last, work=transfer(device, self._ranks.size, collated=self._collated)),
             ]
-
-
-def _order(reader: Any, order: ByChunk | None, shuffle: bool, seed: int) -> Order:
-    if len(reader) == 0:
-        raise ValueError("the reader has no samples, so there is nothing to load")
-    if order is None:
-        return Shuffled(len(reader), seed) if shuffle else Sequential(len(reader))
-    if not isinstance(order, ByChunk):
-        raise TypeError(f"order must be ByChunk() or None, not {order!r}")
-    return order._bind(reader, seed)

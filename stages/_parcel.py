@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from typing import Any
 
 import numpy as np
 
@@ -55,6 +56,8 @@ class Parcel(Cargo):
     batch_size: int = 1
     #: The rows that have been left out of a parcel of one batch.
     skipped: list[Skipped] = field(default_factory=list)
+    #: For a stream's batch, every rank's place after it.
+    bookmarks: list[Any] = field(default_factory=list)
 
     def part(self, first: int, end: int) -> "Parcel":
         """The batches from `first` up to `end`. Its arrays are views of this parcel's."""

@@ -29,6 +29,9 @@ class Purpose(IntEnum):
     SYNTHETIC = 4
     SPLIT = 5
     CHUNKS = 6
+    WEIGHTED = 7
+    LENGTHS = 8
+    STREAM = 9
 
 
 def derive_key(*parts: int) -> int:

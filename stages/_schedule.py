@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..pipeline._checks import whole_number
 from ..pipeline._threads import Threads
 from ..store import Ranks
 from ._columns import Indices
-from ._order import Order
+from ._orders import Order
 from ._parcel import Parcel
 
 #: The order is worked out for about this many samples at a time, since each call has a fixed cost.
@@ -24,6 +23,10 @@ class Position(NamedTuple):
 
     epoch: int
     step: int
+
+    def next(self, steps: int | None) -> "Position":
+        """The position after this one, in epochs of `steps` batches."""
+        return Position(self.epoch + 1, 0) if self.step + 1 == steps else Position(self.epoch, self.step + 1)
 
 
 @dataclass(frozen=True)
@@ -45,10 +48,6 @@ class Schedule:
         """The batches in an epoch."""
         full, rest = divmod(self.order.size, self.batch_size)
         return full + (rest > 0 and not self.drop_last)
-
-    def after(self, position: Position) -> Position:
-        epoch, step = position
-        return Position(epoch, step + 1) if step + 1 < self.steps else Position(epoch + 1, 0)
 
     def parcel(self, start: Position, count: int) -> Parcel:
         """An empty parcel for `count` batches from `start`, or as many as the epoch has left."""
@@ -78,14 +77,22 @@ class Schedule:
                     end = min(total, done + batches_per_parcel())
                     yield block.part(done, end)
                     done = end
-                start = self.after(Position(start.epoch, start.step + total - 1))
+                start = Position(start.epoch, start.step + total - 1).next(self.steps)
 
 
 def make_schedule(order: Order, batch_size: int, drop_last: bool, ranks: Ranks) -> Schedule:
-    batch_size = whole_number("batch_size", batch_size, 1)
     if drop_last and order.size < batch_size:
         raise ValueError(
             f"drop_last=True would drop all {order.size:,} samples, since they do not fill one batch of "
             f"{batch_size:,}; use a smaller batch_size"
+        )
+    last = batch_size if drop_last else (order.size - 1) % batch_size + 1
+    if ranks._from_torch and last < ranks.size:
+        remedy = (
+            "pass drop_last=True or change batch_size" if batch_size >= ranks.size else "raise batch_size"
+        )
+        raise ValueError(
+            f"{order.size:,} samples in batches of {batch_size:,} end in a batch of {last}, which leaves some "
+            f"of the {ranks.size} ranks with no sample, and DistributedDataParallel would hang; {remedy}"
         )
     return Schedule(order, batch_size, bool(drop_last), ranks.rank, ranks.size)

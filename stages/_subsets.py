@@ -22,6 +22,10 @@ _LISTED_UP_TO = 2**24
 
 
 class Subset(View):
+    _keeps_samples_whole = True
+    #: Whether it is a random choice.
+    _random = False
+
     def __init__(self, reader: Any, length: int, source_indices: Callable[[Indices], Indices]) -> None:
         self._parts = [reader]
         self._length = length
@@ -56,10 +60,13 @@ def _shuffled(reader: Any, key: int, start: int, count: int) -> Subset:
     """The samples at positions `start` up to `start + count` of a permutation."""
     permutation = Permutation(len(reader), key)
     if len(reader) > _LISTED_UP_TO:
-        return Subset(reader, count, lambda indices: permutation(indices + start))
-    blocks = np.array_split(np.arange(start, start + count), count // 65536 + 1)
-    chosen = np.sort(np.concatenate([permutation(block) for block in blocks]))
-    return _with_chunks(Subset(reader, count, chosen.take), chosen.searchsorted)
+        part = Subset(reader, count, lambda indices: permutation(indices + start))
+    else:
+        blocks = np.array_split(np.arange(start, start + count), count // 65536 + 1)
+        chosen = np.sort(np.concatenate([permutation(block) for block in blocks]))
+        part = _with_chunks(Subset(reader, count, chosen.take), chosen.searchsorted)
+    part._random = True
+    return part
 
 
 def _share(name: str, fraction: float, length: int) -> int:

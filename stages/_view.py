@@ -19,6 +19,8 @@ from ._rows import Rows, read_batch, read_sample, reads_batches, whole_samples
 
 class View(Reader):
     _parts: Sequence[Any]
+    #: Whether what a part's `__getitem__` returned passes untouched.
+    _keeps_samples_whole = False
 
     @abstractmethod
     def _route(self, indices: Indices) -> list[tuple[Any, Indices]]:

@@ -82,7 +82,7 @@ def _batches(setup: Setup, context: Context, limit: int | None) -> Generator[int
     """Evaluate the loader's first epoch, and yield the number of batches done after each."""
     loader, reporter = setup.loaders[context.mode], setup.reporter
     restart(loader)
-    total = len(loader) if limit is None else min(limit, len(loader))
+    total = min(filter(None, (limit, loader._steps)), default=None)
     with (
         closing(loader),
         closing(reporter.watch(loader, context)) as watch,

@@ -15,7 +15,7 @@ _SECONDS_PER_LINE = 30.0
 class Progress:
     """Shows one pass over a loader."""
 
-    def __init__(self, context: Context, title: str, batches: int) -> None:
+    def __init__(self, context: Context, title: str, batches: int | None) -> None:
         self._context = context
         self._title = title
         self._batches = batches
@@ -28,7 +28,8 @@ class Progress:
             return
         self._next_update = now + (_SECONDS_PER_REDRAW if self._on_terminal else _SECONDS_PER_LINE)
         if not self._on_terminal:
-            show(f"{self._title}, batch {done:,} of {self._batches:,}", self._context)
+            total = "" if self._batches is None else f" of {self._batches:,}"
+            show(f"{self._title}, batch {done:,}{total}", self._context)
             return
         if self._bar is None:
             self._bar = tqdm(

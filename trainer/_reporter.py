@@ -70,10 +70,10 @@ class Reporter:
         ranks = self._team.ranks.size
         least, more = divmod(loader.batch_size, ranks)
         logger.info(
-            "Global batch size %d, local batch size %s, %d batches per epoch, on %s.",
+            "Global batch size %d, local batch size %s, %s batches per epoch, on %s.",
             loader.batch_size,
             f"{least} or {least + 1}" if more else least,
-            len(loader),
+            loader._steps or "any number of",
             f"{ranks} ranks ({device.type})" if ranks > 1 else device,
         )
 
@@ -109,7 +109,7 @@ class Reporter:
 
     @contextmanager
     def following(
-        self, context: Context, watch: StageWatch, batches: int, *, epoch: int
+        self, context: Context, watch: StageWatch, batches: int | None, *, epoch: int
     ) -> Iterator[Callable[[int], None]]:
         """Time and show one pass over a loader. Call what this yields with the number of batches done."""
         progress = Progress(context, _title(context, epoch), batches) if self._progress else None

@@ -10,6 +10,7 @@ import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..stages._loader import Loader
+from ..stages._supply import require_mpi
 from ..store import Ranks, world
 from ._callback import Callback
 from ._callback_state import check_callbacks, hooks_in_use
@@ -152,7 +153,7 @@ class Trainer:
         if setup.team.several:
             facts = {
                 "the mode": mode,
-                "the batches per mode": {key: len(loader) for key, loader in setup.loaders.items()},
+                "the batches per mode": {key: loader._steps for key, loader in setup.loaders.items()},
                 "the kind of device": setup.device.type,
                 "the list of callbacks' hooks": hooks_in_use(setup.callbacks),
             }
@@ -227,7 +228,9 @@ def _common_ranks(loaders: Mapping[str, Loader]) -> Ranks:
             f"The {one!r} and {other!r} loaders are shared by different ranks, but a trainer has one group "
             "of ranks. Give all its loaders the same ranks=, and make another Trainer for the rest."
         )
-    return next(iter(groups)) if groups else world()
+    ranks = next(iter(groups)) if groups else world()
+    require_mpi(ranks, "a Trainer on several ranks", "keep your own loop and use only the Loader")
+    return ranks
 
 
 def _choose_device(device: str | torch.device) -> torch.device:

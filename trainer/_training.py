@@ -85,9 +85,10 @@ class Training:
         if self._loader.state_dict() != course.position:  # an evaluation has used the same loader
             self._rewind_loader()
         with (
-            setup.reporter.following(context, watch, len(self._loader), epoch=context.epoch + 1) as report,
+            setup.reporter.following(context, watch, self._loader._steps, epoch=context.epoch + 1) as report,
             setup.deliveries(self._loader) as deliveries,
         ):
+            delivery = None
             for delivery in deliveries:
                 window_ends = delivery.last or self._window.batches + 1 == setup.accumulate
                 self._window.add(setup.forward(context, delivery), last=window_ends)
@@ -100,7 +101,19 @@ class Training:
                     self._after_step()
                     if self._should_leave() and not delivery.last:
                         break
+        if delivery is None:
+            self._end_without_batches()
         context._metrics.complete()
+
+    def _end_without_batches(self) -> None:
+        """A stream that was resumed in mid-epoch may turn out to have no more."""
+        assert self._course.position is not None
+        if self._course.position["step"] == 0:
+            raise ValueError(
+                f"The stream gave no samples for epoch {self._context.epoch + 1}. A generator can be read only "
+                "once: pass an object whose __iter__ starts anew, or train for fewer epochs."
+            )
+        self._course.position, self._course.phase = self._loader.state_dict(), Phase.COUNT
 
     def _after_step(self) -> None:
         setup = self._setup

@@ -10,7 +10,7 @@ import torch
 from ._collectives import Collectives
 from ._endings import Ending
 from ._host import usable_cores
-from ._launch import start_mpi
+from ._launch import start_mpi, torch_place
 from ._once import Once
 from ._post import Post
 
@@ -45,6 +45,7 @@ class Ranks:
         #: The group's ranks on this host.
         self._host = Collectives(comm and _on_this_host(comm))
         self._post = None if comm is None else Post(comm.Dup())
+        self._from_torch = False
         self._once: Once | None = None
         self._alone = self if comm is None else Ranks(None, local_rank, local_size, cores)
 
@@ -71,9 +72,23 @@ def _on_this_host(comm: "Intracomm") -> "Intracomm":
     return MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank))
 
 
-@cache
 def world() -> Ranks:
-    """All the processes that `mpiexec` or `srun` started, or else just this one."""
+    """All the processes that `mpiexec`, `srun` or `torchrun` started, or else just this one."""
+    ranks = _mpi_world()
+    return _torch_world(*place) if ranks.size == 1 and (place := torch_place()) else ranks
+
+
+@cache
+def _torch_world(rank: int, size: int, local_rank: int, local_size: int) -> Ranks:
+    """Ranks that share batches but cannot talk: their collectives belong to the user's own loop."""
+    ranks = Ranks(None, local_rank, local_size, max(1, len(usable_cores()) // local_size))
+    ranks._alone = Ranks(None, local_rank, local_size, ranks._cores)
+    ranks.rank, ranks.size, ranks._from_torch = rank, size, True
+    return ranks
+
+
+@cache
+def _mpi_world() -> Ranks:
     comm = start_mpi()
     own_cores = usable_cores()
     if comm is None:
@@ -102,4 +117,4 @@ def once_per_job(function: Callable[..., T], *arguments: Hashable) -> T:
 
 
 # A forked child is not a rank.
-os.register_at_fork(after_in_child=world.cache_clear)
+os.register_at_fork(after_in_child=_mpi_world.cache_clear)

@@ -4,6 +4,8 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
+from torch import distributed
+
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
@@ -19,10 +21,26 @@ _SIZES = (
 _RANKS = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID")
 #: A rank's subprocesses inherit the launcher's variables, and would die if they too started MPI.
 _CLAIMED_BY = "HEADRACE_RANK_PROCESS"
+_TORCHRUN = "TORCHELASTIC_RUN_ID"
+
+
+def torch_place() -> tuple[int, int, int, int] | None:
+    """This process's rank, the size, and both again for its host, if it is one of torch.distributed's."""
+    if distributed.is_available() and distributed.is_initialized():
+        rank, size = distributed.get_rank(), distributed.get_world_size()
+    elif _TORCHRUN in os.environ:  # a loader may be made before the process group
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    else:
+        return None
+    on_host = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return (rank, size, *on_host) if size > 1 else None
 
 
 def start_mpi() -> "Intracomm | None":
     """The communicator of all ranks, or None if this process is alone."""
+    # Under `srun torchrun`, Slurm's variables describe the hosts and not the ranks.
+    if _TORCHRUN in os.environ or os.environ.get("HEADRACE_MPI") == "0":
+        return None
     sizes = [int(os.environ[name]) for name in _SIZES if os.environ.get(name, "").isdigit()]
     launched = (sizes and sizes[0] > 1) or (not sizes and any(name in os.environ for name in _RANKS))
     if not (launched or "PALS_RANKID" in os.environ or "mpi4py.MPI" in sys.modules):
@@ -44,7 +62,7 @@ def start_mpi() -> "Intracomm | None":
             raise RuntimeError(
                 f"the launcher started {sizes[0]} ranks, but {MPI.get_vendor()[0]} sees only this one, so "
                 "each would train alone. Use the mpiexec that belongs to that library, or give srun the "
-                "--mpi option that it needs."
+                "--mpi option that it needs. To do without MPI, set HEADRACE_MPI=0."
             )
         return None
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.stages import Loader
-from headrace.stages._order import Shuffled
+from headrace.stages._orders._order import Shuffled
 from headrace.stages._random import derive_key, random_words
 from support.loading import ByBatch
 

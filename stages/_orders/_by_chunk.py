@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ..pipeline._checks import whole_number
-from ..store._samples._ownership import grouped
-from ._columns import Indices
+from ...pipeline._checks import whole_number
+from ...store._samples._ownership import grouped
+from .._columns import Indices
 from ._order import Order
-from ._permutation import Permutation
-from ._random import Purpose, derive_key
-from ._reader import chunks_of, name_of
+from .._permutation import Permutation
+from .._random import Purpose, derive_key
+from .._reader import chunks_of, name_of
 
 
 class ByChunk:
@@ -24,7 +24,7 @@ class ByChunk:
     def __init__(self, window: int = 16) -> None:
         self.window = whole_number("window", window, 1)
 
-    def _bind(self, reader: Any, seed: int) -> Order:
+    def _bind(self, reader: Any, batch_size: int, seed: int) -> Order:
         if (chunks := chunks_of(reader)) is None:
             raise ValueError(
                 f"ByChunk needs a reader with chunks, and {name_of(reader)} has none. Leave out order= for "

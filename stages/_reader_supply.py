@@ -1,0 +1,102 @@
+"""A loader's first stages over a reader."""
+
+from collections.abc import AsyncIterator, Mapping
+from functools import partial
+from typing import Any
+
+from ..pipeline import Stage
+from ..pipeline._stage import OpenedStage, altered
+from ..store import DataStore
+from ..store._samples._registry import Lease
+from ._batch_stages import Transforming
+from ._cursor import Cursor
+from ._orders import ByChunk, bind_order
+from ._parcel import Parcel
+from ._read_stage import Gathering, reading
+from ._reader import Reader
+from ._rows import gives_plain_rows
+from ._schedule import Position, make_schedule
+from ._skipping import Skipping
+from ._skips_agreed import SkipsAgreed
+from ._stores import describe_store, lease_caches
+from ._supply import ASKED_AHEAD, Options, Supply, exchange_stage, require_mpi
+from ._view import leaves
+
+
+class ReaderSupply(Supply):
+    source_name = "order"
+
+    def __init__(self, reader: Any, options: Options) -> None:
+        self._reader, self._options = reader, options
+        ranks = options.ranks
+        if options.shuffle_buffer:
+            raise ValueError("shuffle_buffer is for streams; a reader with a length is shuffled whole")
+        if isinstance(options.store, DataStore):
+            require_mpi(ranks, "a DataStore", "leave out store=")
+        if options.skip_bad:
+            require_mpi(ranks, "skip_bad", "leave the bad samples out with subset")
+        order = bind_order(options.order, reader, options.batch_size, options.seed, shuffle=options.shuffle)
+        self.schedule = make_schedule(order, options.batch_size, options.drop_last, ranks)
+        self.steps = self.schedule.steps
+        identity = {
+            "samples": len(reader),
+            "batch_size": options.batch_size,
+            "seed": options.seed,
+            "order": order.name,
+            "drop_last": options.drop_last,
+        }
+        self.cursor = Cursor(self.steps, identity, options.skip_bad, speaks=ranks.rank == 0)
+        images = any(isinstance(leaf, Reader) and leaf._encodes for leaf in leaves(reader))
+        transform = Transforming(
+            options.transforms, options.seed, options.collate_fn, options.pace, images=images
+        )
+        facts = {**identity, "store": describe_store(options.store), "skip_bad": options.skip_bad}
+        ranks._meetings.agree("making a Loader", facts)
+        leases = lease_caches(
+            reader,
+            options.store,
+            ranks.alone if ranks._from_torch else ranks,
+            options.workers,
+            chunk_wise=isinstance(options.order, ByChunk),
+            tolerant=options.skip_bad > 0,
+        )
+        read, *rest = (self._skipping_stages if options.skip_bad else self._stages)(leases, transform)
+        self.stages = [altered(read, _starts_singly=options.workers.automatic), *rest]
+
+    def parcels(self, start: Position) -> AsyncIterator[Parcel]:
+        return self.schedule.parcels(start, self._options.pace.batches_per_parcel)
+
+    @property
+    def _reads_at_once(self) -> int:
+        return max(self._options.workers.parcels(leaf, self.schedule.share) for leaf in leaves(self._reader))
+
+    def _stages(self, leases: Mapping[int, Lease], transform: Transforming) -> list[Stage]:
+        workers, exchanges = self._options.workers, _exchanges(leases)
+        read = partial(reading, self._reader, leases, workers, self._options.pace, exchanges)
+        work = transform.work(plain_rows=all(map(gives_plain_rows, leaves(self._reader))))
+        return [
+            OpenedStage(read, "read", self._reads_at_once),
+            *([exchange_stage(Gathering.complete)] if exchanges else []),
+            Stage(work, name="transform", workers=workers.transform),
+        ]
+
+    def _skipping_stages(self, leases: Mapping[int, Lease], transform: Transforming) -> list[Stage]:
+        options, schedule = self._options, self.schedule
+        # Which sample is at fault shows only by reading again, so the read includes the store's exchange.
+        read = partial(reading, self._reader, leases, options.workers, options.pace, False)
+        skipping = Skipping(options.skip_bad, len(self._reader), read, transform, options.workers.transform)
+        self.cursor.on_load = skipping.remember
+        stages: list[Stage] = [
+            OpenedStage(skipping.reading, "read", self._reads_at_once + _exchanges(leases) * ASKED_AHEAD),
+            OpenedStage(skipping.transforming, "transform", options.workers.transform),
+        ]
+        if options.ranks.size > 1:
+            agreed = SkipsAgreed(
+                options.ranks, lambda position: skipping.try_out(schedule.parcel(position, 1))
+            )
+            stages.append(exchange_stage(agreed))
+        return stages
+
+
+def _exchanges(leases: Mapping[int, Lease]) -> bool:
+    return any(lease.cache.exchanges for lease in leases.values())

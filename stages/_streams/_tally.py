@@ -1,0 +1,70 @@
+"""Adding up the ranks' shares of each batch. One rank gathers the reports for each step, and answers all."""
+
+import math
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import trio
+
+from ...pipeline import _background as background
+from ...pipeline._tasks import gather
+from ...pipeline._threads import PATIENCE
+from ...store import Ranks
+
+
+@dataclass
+class _Step:
+    reports: dict[int, Any] = field(default_factory=dict)
+    complete: trio.Event = field(default_factory=trio.Event)
+
+
+class Tally:
+    """All ranks make one together. Loops are numbered, so each rank must begin the same ones."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        assert ranks._post is not None
+        self._rank, self._size, self._post = ranks.rank, ranks.size, ranks._post
+        self._steps: dict[tuple[float, int], _Step] = {}
+        #: The latest loop that each rank has left. It reports nothing more for that one.
+        self._left = [-1.0] * ranks.size
+        self._number = self._post.new_number()
+        self._post.offer(self._number, self._serve)
+        ranks._meetings.meet("making a Loader over a stream", None)
+        background.before_exit(partial(background.run, self.leave, math.inf))
+
+    async def share(self, loop: int, step: int, report: object) -> dict[int, Any]:
+        """The reports of all ranks that have not left this loop, by rank."""
+        reports: dict[int, Any] = await background.call(self._tell, step % self._size, loop, step, report)
+        return reports
+
+    async def leave(self, loop: float) -> None:
+        everyone = [partial(self._tell, rank, loop, None, None) for rank in range(self._size)]
+        with trio.move_on_after(PATIENCE, shield=True), suppress(CancelledError):
+            await background.call(gather, everyone)
+
+    async def _tell(self, rank: int, loop: float, step: int | None, report: object) -> Any:
+        request = (self._rank, loop, step, report)
+        if rank == self._rank:
+            return (await self._serve(request))[0]
+        return await self._post.ask(rank, self._number, request)
+
+    async def _serve(self, request: tuple[int, float, int | None, Any]) -> tuple[Any, tuple[()]]:
+        rank, loop, step, report = request
+        if step is None or self._left[rank] >= loop:
+            self._left[rank] = max(self._left[rank], loop)
+            for key in list(self._steps):
+                self._finish_if_complete(key)
+            return {}, ()
+        gathered = self._steps.setdefault((loop, step), _Step())
+        gathered.reports[rank] = report
+        self._finish_if_complete((loop, step))
+        await gathered.complete.wait()
+        return gathered.reports, ()
+
+    def _finish_if_complete(self, key: tuple[float, int]) -> None:
+        reports = self._steps[key].reports
+        if all(rank in reports or left >= key[0] for rank, left in enumerate(self._left)):
+            self._steps.pop(key).complete.set()

@@ -1,0 +1,63 @@
+"""What a loader needs from its data, whether that is a reader or a stream."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from ..pipeline import Stage
+from ..store import Ranks
+from ._batch_stages import Collate
+from ._cursor import Cursor
+from ._pace import Pace
+from ._schedule import Position
+from ._stores import StoreSetting
+from ._workers import Workers
+
+#: A reply takes some milliseconds when the other rank is busy computing.
+ASKED_AHEAD = 4
+
+
+@dataclass(frozen=True)
+class Options:
+    """A loader's arguments, checked."""
+
+    batch_size: int
+    shuffle: bool
+    seed: int
+    order: Any
+    shuffle_buffer: int
+    transforms: Iterable[Any]
+    collate_fn: Collate | None
+    store: StoreSetting
+    drop_last: bool
+    skip_bad: int
+    workers: Workers
+    ranks: Ranks
+    pace: Pace
+
+
+class Supply(ABC):
+    """The first stages of a loader, up to the last transform. All its ranks make one together."""
+
+    source_name: str
+    stages: list[Stage]
+    cursor: Cursor
+    #: The batches in an epoch, unless only their end tells.
+    steps: int | None
+
+    @abstractmethod
+    def parcels(self, start: Position) -> AsyncIterator[Any]:
+        """The source of one run."""
+
+
+def exchange_stage(work: Any) -> Stage:
+    return Stage(work, name="exchange", workers=ASKED_AHEAD, capacity=0)
+
+
+def require_mpi(ranks: Ranks, what: str, remedy: str) -> None:
+    if ranks._from_torch:
+        raise ValueError(
+            f"{what} needs MPI, but these {ranks.size} ranks come from torch.distributed. Start the script "
+            f"with mpiexec or srun, or {remedy}."
+        )

@@ -1,0 +1,107 @@
+"""Rows at fixed offsets from each row, for time series."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ._columns import Column, Indices, take
+from ._parcel import Form
+from ._reader import Reader, chunks_of
+from ._rows import Rows
+from ._subsets import Subset
+from ._view import View, as_reader, fields_of
+
+
+class Windows(View):
+    def __init__(self, reader: Any, offsets: Mapping[str, Indices], field: str | None) -> None:
+        self._parts, self._offsets, self._field = [reader], offsets, field
+        #: Every offset in use. 0 is among them, so each window's own row exists.
+        self._used = np.unique(np.concatenate([[0], *offsets.values()]))
+        span = int(self._used[-1] - self._used[0]) + 1
+        if span > len(reader):
+            raise ValueError(
+                f"a window from offset {self._used[0]} to {self._used[-1]} spans {span:,} rows, and the data "
+                f"has {len(reader):,}, so there is none. Use smaller offsets or a longer series."
+            )
+        self._length = len(reader) - span + 1
+        if (fields := fields_of(reader)) is not None:
+            self.fields = {
+                name: fields[source]
+                if steps is None
+                else replace(fields[source], shape=(len(steps), *fields[source].shape))
+                for name, (source, steps) in self._layout(fields).items()
+            }
+            layout = self._layout(fields).items()
+            self._packed = {
+                name: reader._packed[source] for name, (source, _) in layout if source in reader._packed
+            }
+        if (chunks := chunks_of(reader)) is not None:
+            self.chunks = chunks[chunks < self._length]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def _layout(self, available: Mapping[str, object]) -> dict[str, tuple[str, Indices | None]]:
+        """Each field's source and offsets. Fields that feed no window pass as they are, with none."""
+        layout: dict[str, tuple[str, Indices | None]] = {}
+        for name, steps in self._offsets.items():
+            source = self._field or (name if name in available else "samples")
+            if source not in available:
+                raise ValueError(
+                    f"the window {name!r} takes its rows from the field {source!r}, but the reader has "
+                    f"{list(available)}. Name one of those with field=."
+                )
+            layout[name] = (source, steps)
+        used = {source for source, _ in layout.values()} | layout.keys()
+        return layout | {name: (name, None) for name in available if name not in used}
+
+    def _needed(self, indices: Indices) -> Indices:
+        """Each row once, however many of the windows hold it."""
+        return np.unique((indices - self._used[0])[:, None] + self._used)
+
+    def _route(self, indices: Indices) -> list[tuple[Any, Indices]]:
+        return [(self._parts[0], self._needed(indices))]
+
+    def _join(self, indices: Indices, answers: list[Rows]) -> Rows:
+        columns, needed, own = answers[0].stacked().columns, self._needed(indices), indices - self._used[0]
+        return Rows(
+            {
+                name: _rows_at(
+                    columns[source], needed.searchsorted(own if steps is None else own[:, None] + steps)
+                )
+                for name, (source, steps) in self._layout(columns).items()
+            },
+            Form.MAPPING,
+        )
+
+
+def _rows_at(column: Column, rows: Indices) -> Column:
+    if isinstance(column, list) and rows.ndim == 2:
+        return [take(column, window) for window in rows]
+    return take(column, rows)
+
+
+def windows(reader: Any, offsets: Mapping[str, Sequence[int]], *, field: str | None = None) -> Reader:
+    """A reader whose samples hold the rows at `offsets` from each row, along a new first axis.
+
+    `{"samples": [-1, 0], "responses": [1]}` gives two steps in and the next one out. Rows come from `field`;
+    by default from the reader's field of the same name, or else from `samples`. Windows that would pass an
+    end are left out. The reader's other fields keep the value of the window's own row.
+    """
+    reader = as_reader(reader)
+    if isinstance(reader, Subset) and reader._random:
+        raise ValueError(
+            "this reader is a random choice of rows, so neighbours in it are not neighbours in time. "
+            "Use split(..., shuffle=False), or take the windows first."
+        )
+    if not isinstance(offsets, Mapping) or not offsets:
+        raise TypeError(
+            f"offsets must be a dict such as {{'samples': [-1, 0], 'responses': [1]}}, not {offsets!r}"
+        )
+    arrays = {name: np.array(steps) for name, steps in offsets.items()}
+    for name, steps in arrays.items():
+        if steps.ndim != 1 or steps.dtype.kind not in "iu" or not len(steps):
+            raise TypeError(f"the offsets of {name!r} must be a list of whole numbers, not {offsets[name]!r}")
+    return Windows(reader, {name: steps.astype(np.int64) for name, steps in arrays.items()}, field)

@@ -1,0 +1,132 @@
+"""Sources with no length, in one process."""
+
+import itertools
+import json
+import threading
+
+import pytest
+import torch
+import trio.testing
+
+from headrace.stages import Loader, transforms
+from headrace.store import DataStore
+from headrace.trainer import Checkpoint, Model, Trainer
+from support.loading import plain, worker_threads
+from support.streams import AsyncCounter, Counter, numbers
+
+
+class Dataset(torch.utils.data.IterableDataset):
+    def __len__(self):
+        return 3
+
+    def __iter__(self):
+        return ((torch.full((2,), float(i)), i) for i in range(5))
+
+
+@pytest.mark.parametrize("workers", ["auto", 0])
+@pytest.mark.parametrize("kind", [Counter, AsyncCounter])
+def test_each_loop_is_a_pass_that_keeps_the_short_batch(kind, workers):
+    before, loader = worker_threads(), Loader(kind(10), 4, workers=workers)
+    for epoch in range(2):
+        found = [(x.epoch, x.step, x.global_size, numbers(x)) for x in list(loader)]
+        assert found == [(epoch, 0, 4, [0, 1, 2, 3]), (epoch, 1, 4, [4, 5, 6, 7]), (epoch, 2, 2, [8, 9])]
+    assert worker_threads() <= before
+    with pytest.raises(TypeError, match="no length"):
+        len(loader)
+
+
+def test_generators_and_iterable_datasets_are_streams():
+    assert [y.tolist() for _, y in Loader(Dataset(), 2)] == [[0, 1], [2, 3], [4]]
+    assert list(Loader(iter("abcde"), 2, collate_fn="".join, drop_last=True)) == ["ab", "cd"]
+    assert list(Loader(iter(()), 2)) == []
+
+
+def test_a_batch_does_not_wait_for_the_next():
+    taken = threading.Event()
+
+    def steered():
+        yield from (1, 2)
+        assert taken.wait(30)
+        yield 3
+
+    assert [taken.set() or batch["samples"].tolist() for batch in Loader(steered(), 2)] == [[1, 2], [3]]
+
+
+async def test_an_idle_consumer_holds_back_an_endless_source():
+    source = AsyncCounter(10**9)
+    async with Loader(source, 10).open() as batches:
+        assert numbers(await anext(batches)) == list(range(10))
+        await trio.testing.wait_all_tasks_blocked(0.3)
+        assert 10 < source.done < 400
+
+
+def test_the_shuffle_buffer_mixes_blocks_anew_in_each_epoch():
+    loader = Loader(Counter(50), 5, shuffle_buffer=18)
+    first, second = ([n for batch in loader for n in numbers(batch)] for _ in range(2))
+    assert [sorted(first[start : start + 20]) for start in (0, 20, 40)] == [
+        [*range(x, min(50, x + 20))] for x in (0, 20, 40)
+    ]
+    assert sorted(first) != first != second
+
+
+@pytest.mark.parametrize("kind", [Counter, AsyncCounter])
+@pytest.mark.parametrize(("count", "buffer"), [(10, 0), (8, 0), (22, 8), (20, 8)])
+def test_it_resumes_from_every_position(kind, count, buffer):
+    def make():
+        noise = transforms.PerSample(lambda sample, rng: sample | {"noise": rng.random()})
+        return Loader(kind(count), 4, shuffle_buffer=buffer, transforms=[noise])
+
+    loader, states, batches = make(), [], []
+    for _ in range(2):
+        for batch in loader:
+            batches.append(plain(batch))
+            states.append((len(batches), json.dumps(loader.state_dict())))
+        states.append((len(batches), json.dumps(loader.state_dict())))
+    for done, state in states:
+        resumed = make()
+        resumed.load_state_dict(state := json.loads(state))
+        assert [plain(batch) for _ in range(state["epoch"], 2) for batch in resumed] == batches[done:]
+
+
+def test_neither_a_peek_nor_a_break_loses_samples():
+    loader = Loader(Counter(100), 4)
+    assert numbers(loader.peek()) == numbers(loader.peek()) == [0, 1, 2, 3]
+    assert [numbers(next(iter(loader))) for _ in range(2)] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_a_sources_error_arrives_as_itself():
+    with pytest.raises(ZeroDivisionError, match="in the stage 'read'"):
+        list(Loader((1 / x for x in (1, 0)), 1))
+
+
+@pytest.mark.parametrize("option", [{"order": [0]}, {"store": DataStore()}, {"skip_bad": 1}])
+def test_what_needs_a_length_is_refused(option):
+    with pytest.raises(ValueError, match="needs a reader with a length"):
+        Loader(itertools.count(), 2, **option)
+
+
+def trained(source, run_dir, *limits):
+    torch.manual_seed(0)
+    net = torch.nn.Linear(2, 1)
+    model = Model(
+        net, lambda m, b: m(b["samples"]).square().mean(), optimizer=torch.optim.SGD(net.parameters(), 1e-4)
+    )
+    loaders = {"train": Loader(source, 4, shuffle_buffer=8), "validation": Loader(Counter(5), 4)}
+    Trainer(loaders, run_dir=run_dir, accumulate=2, callbacks=[Checkpoint(steps=1)]).train(
+        model, **dict(limits)
+    )
+    return net.weight
+
+
+def test_a_trainer_stopped_at_any_step_ends_as_an_unbroken_one(tmp_path):
+    expected = trained(Counter(19), tmp_path / "whole", ("epochs", 2))
+    for batches in range(1, 6):
+        trained(Counter(19), tmp_path / "parts", ("batches", batches))
+    assert torch.equal(trained(Counter(19), tmp_path / "parts", ("epochs", 2)), expected)
+    lines = [json.loads(line) for line in (tmp_path / "parts/metrics.jsonl").read_text().splitlines()]
+    assert [line["samples"] for line in lines] == [19, 5, 19, 5]
+
+
+def test_a_used_up_generator_is_an_error_and_not_an_endless_run(tmp_path):
+    with pytest.raises(ValueError, match="no samples for epoch 2"):
+        trained(iter(Counter(8)), tmp_path, ("epochs", 2))
