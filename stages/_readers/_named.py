@@ -21,6 +21,10 @@ _MOST_CHUNKS = 2**20
 _MOST_NAMES_SHOWN = 30
 
 
+class Channels(tuple[str, ...]):
+    """In `Fields`, the names of variables to stack along a new first axis, where a list flattens them."""
+
+
 class NamedReader(Reader):
     """Equally long variables as fields. `source` says where they are, for messages."""
 
@@ -37,8 +41,10 @@ class NamedReader(Reader):
         self.fields, self._packed = {}, {}
         for field, names in fields.items():
             classes = None
-            if not isinstance(names, str):
-                variable: Variable = _Packed(source, [(name, used[name]) for name in names])
+            if isinstance(names, Channels):
+                variable: Variable = _Stacked(source, [(name, used[name]) for name in names])
+            elif not isinstance(names, str):
+                variable = _Packed(source, [(name, used[name]) for name in names])
                 self._packed[field] = (0, *accumulate(used[name].row_size for name in names))
             elif field == "labels" and used[names].dtype.kind in _TEXT:
                 variable, classes = _class_numbers(used[names], self._length)
@@ -87,6 +93,25 @@ class _Packed(Variable):
             for column, part in zip(columns, self._parts, strict=True)
         ]
         return np.concatenate(flat, axis=1, dtype=self.dtype)
+
+
+class _Stacked(_Packed):
+    def __init__(self, source: str, parts: Sequence[tuple[str, Variable]]) -> None:
+        super().__init__(source, parts)
+        first_name, first = parts[0]
+        for name, part in parts:
+            named = first.dimensions is not None and part.dimensions is not None
+            if part.shape != first.shape or (named and part.dimensions != first.dimensions):
+                raise ValueError(
+                    f"{first_name!r} and {name!r} in {source} cannot be channels of one field: their shapes are "
+                    f"{first.shape} and {part.shape}"
+                    + (f", along {first.dimensions} and {part.dimensions}" if named else "")
+                    + ". Give them fields of their own."
+                )
+        self.shape = (first.shape[0], len(parts), *first.shape[1:])
+
+    def take(self, indices: Indices) -> Array:
+        return np.stack([part.take(indices) for part in self._parts], axis=1, dtype=self.dtype)
 
 
 def listed(names: Iterable[str]) -> str:

@@ -17,7 +17,7 @@ from ._braces import expand_braces
 from ._formats import open_path
 from ._many import join_files, with_classes
 from ._memory import arrays_reader
-from ._named import Fields, listed
+from ._named import Channels, Fields, listed
 
 #: What operating systems, office programs and Spark leave beside data. Wildcards already skip hidden files.
 _STRAY = re.compile(
@@ -25,16 +25,19 @@ _STRAY = re.compile(
 )
 
 
-def open_data(path: Any, *, fields: Fields | None = None, **options: Any) -> Reader:
+def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, **options: Any) -> Reader:
     """The reader for a file, folder, glob, Zarr URL or list of those, or for arrays in memory.
 
     `fields` maps each field to an array's name, or to a list of names that are flattened and packed side by
-    side. Without it, each array keeps its name, and a lone array is `samples`.
+    side. Without it, each array keeps its name, and a lone array is `samples`. With `stack=True`, the arrays
+    of a list keep their shape and become channels, along a new first axis.
 
     Several files are joined: a list in its own order, and a glob's matches in natural order (2 before 10).
     `max_files=n` keeps the first n. `classes=[names]` sets the numbering of named classes, so that test data
     can share that of the training data. Other options belong to the format.
     """
+    if stack:
+        fields = _as_channels(fields)
     most, classes = _checked_most(options.get("max_files")), _checked_classes(options.get("classes"))
     if classes is not None:
         options["classes"] = classes
@@ -50,6 +53,13 @@ def open_data(path: Any, *, fields: Fields | None = None, **options: Any) -> Rea
     paths = [match for pattern in patterns for match in _expand(pattern)][:most]
     readers = [with_classes(open_path(match, fields, options), classes) for match in paths]
     return join_files(paths, readers)
+
+
+def _as_channels(fields: Fields | None) -> Fields:
+    lists = {k: Channels(v) for k, v in dict(fields or {}).items() if isinstance(v, list | tuple)}
+    if fields is None or not lists:
+        raise ValueError("stack=True needs the arrays to stack, as in fields={'samples': ['wind', 'rain']}")
+    return {**fields, **lists}
 
 
 def _checked_most(most: Any) -> int | None:

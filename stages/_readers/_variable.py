@@ -23,6 +23,8 @@ class Variable(ABC):
     #: Whether reading one row costs as much as reading all `chunk_rows`.
     whole_chunks = False
     on_storage = True
+    #: The names of its axes, where the format has them.
+    dimensions: tuple[str, ...] | None = None
     #: For stored class numbers, the names that they stand for.
     classes: tuple[str, ...] | None = None
     #: For variables that were packed before they were stored, their boundaries.

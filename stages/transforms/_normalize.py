@@ -10,7 +10,7 @@ from ._transform import Transform
 
 
 class Normalize(Transform):
-    """Compute `(x - mean) / std` on floats, per channel: the first axis of a sample.
+    """Compute `(x - mean) / std` on floats, per channel: along a sample's `axis`.
 
     `mean` and `std` each have one value per channel, or one for all.
     """
@@ -20,10 +20,12 @@ class Normalize(Transform):
         mean: float | Sequence[float],
         std: float | Sequence[float],
         *,
+        axis: int = 0,
         fields: str | Sequence[str] = "samples",
     ) -> None:
         self.mean = _per_channel("mean", mean)
         self.std = _per_channel("std", std)
+        self.axis = axis
         super().__init__(fields)
         if 0 in self.std:
             raise ValueError(f"std={std!r} would divide by zero. Use 1 for a channel that is constant.")
@@ -49,13 +51,14 @@ class Normalize(Transform):
         """The mean and deviation in float64, shaped to broadcast over `rows`."""
         shape = rows.shape[1:]
         channels = max(len(self.mean), len(self.std))
-        if channels > 1 and shape[:1] != (channels,):
+        axis = self.axis + len(shape) * (self.axis < 0)
+        if channels > 1 and (axis < 0 or shape[axis : axis + 1] != (channels,)):
             refuse_channels_last(field, shape)
             raise ValueError(
                 f"Normalize has values for {channels} channels, but field {field!r} has samples of shape "
-                f"{shape}, whose first axis is the channel. Give one value per channel, or one for all."
+                f"{shape}, whose axis {self.axis} is the channel. Give one value per channel, or one for all."
             )
-        along_channels = (-1, *[1] * (len(shape) - 1))
+        along_channels = (-1, *[1] * (len(shape) - 1 - axis) * (channels > 1))
         return np.array(self.mean).reshape(along_channels), np.array(self.std).reshape(along_channels)
 
 

@@ -43,7 +43,16 @@ def test_by_length_has_each_sample_once_and_pads_little():
 
 
 def test_the_orders_are_pinned():
-    assert Loader(ByBatch(5), 8, order=Weighted([1, 2, 3, 4, 5], 8)).peek().indices.tolist() == [4, 1, 2, 4, 2, 0, 2, 3]
+    assert Loader(ByBatch(5), 8, order=Weighted([1, 2, 3, 4, 5], 8)).peek().indices.tolist() == [
+        4,
+        1,
+        2,
+        4,
+        2,
+        0,
+        2,
+        3,
+    ]
     assert Loader(ByBatch(1003), 4, order=ByLength(LENGTHS)).peek().indices.tolist() == [377, 35, 168, 310]
 
 

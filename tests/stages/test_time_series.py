@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.stages import Loader, moments, split, windows
+from headrace.stages import Loader, moments, open_data, split, transforms, windows
 from headrace.store import DataStore
 from support.loading import READERS, ByBatch
 
@@ -76,3 +77,38 @@ def test_moments_equal_numpys_despite_nan_and_a_large_mean(axis, others):
 def test_a_constant_channel_can_divide_and_ragged_rows_count():
     assert moments(np.full((9000, 1), 0.1)).std == (1,)
     assert moments([np.ones((1, 3)), np.zeros((1, 1))]).mean == (0.75,)
+
+
+@pytest.fixture
+def cube(tmp_path):
+    values = np.arange(2 * 5 * 2.0).reshape(2, 5, 2)
+    group = zarr.create_group(tmp_path / "cube.zarr")
+    for name, names in {"a": "y time x", "b": "y time x", "turned": "x time y"}.items():
+        group.create_array(name, data=values * len(name), chunks=(2, 2, 1), dimension_names=names.split())
+    group.create_array("land", data=values[:, 0], dimension_names=["y", "x"])
+    return tmp_path / "cube.zarr", values
+
+
+@pytest.mark.parametrize("dimension", ["time", 1, -2])
+def test_variables_stack_as_channels_along_any_dimension(cube, dimension):
+    path, values = cube
+    reader = open_data(path, fields={"samples": ["a", "b"]}, dimension=dimension, stack=True)
+    assert (len(reader), reader.fields["samples"].shape, reader.chunks.tolist()) == (5, (2, 2, 2), [0, 2, 4])
+    for rows in ([4, 0, 4], [1, 2]):
+        assert reader.read(rows)["samples"].tolist() == [[values[:, row].tolist()] * 2 for row in rows]
+
+
+def test_variables_that_do_not_fit_are_left_out_or_named(cube):
+    path, _ = cube
+    assert list(open_data(path, dimension="time").fields) == ["a", "b", "turned"]
+    with pytest.raises(ValueError, match="'y', 'x', so dimension='time' cannot count"):
+        open_data(path, fields={"samples": "land"}, dimension="time")
+    with pytest.raises(ValueError, match=r"along \('time', 'y', 'x'\) and \('time', 'x', 'y'\)"):
+        open_data(path, fields={"samples": ["a", "turned"]}, dimension="time", stack=True)
+
+
+@pytest.mark.parametrize("axis", [1, -2])
+def test_normalize_along_another_axis(axis):
+    normalise = transforms.Normalize([1, 2], [1, 4], axis=axis)
+    batch = Loader(np.full((1, 2, 2, 2), 10.0), 1, transforms=[normalise]).peek()
+    assert batch["samples"][0].tolist() == [[[9, 9], [2, 2]]] * 2

@@ -28,13 +28,16 @@ _MOST_CHUNK_BYTES = 2**33
 class ZarrVariable(Variable):
     whole_chunks = True
 
-    def __init__(self, node: Node, strict: bool) -> None:
+    def __init__(self, node: Node, strict: bool, axis: int = 0) -> None:
+        """`axis` is the stored axis that counts samples."""
+        self._axis = axis
         self._name, self._strict = node.name, strict
         self._array = _open_array(node, strict)
-        self.shape, self.dtype = self._array.shape, self._array.dtype
+        stored, self.dtype = self._array.shape, self._array.dtype
+        self.shape = (*stored[axis : axis + 1], *stored[:axis], *stored[axis + 1 :])
         self.fill_value = self._array.fill_value
         # In a sharded array these are the inner chunks, which can be read one by one.
-        self.chunk_rows = self._array.chunks[0] if self.shape else None
+        self.chunk_rows = self._array.chunks[axis] if self.shape else None
         size = max(math.prod(self._array.chunks), self.row_size) * self.dtype.itemsize
         if size > _MOST_CHUNK_BYTES:
             raise ValueError(
@@ -45,13 +48,15 @@ class ZarrVariable(Variable):
 
     def take(self, indices: Indices) -> Array:
         if not len(indices):
-            return np.empty((0, *self._array.shape[1:]), self.dtype)
+            return np.empty((0, *(size or 0 for size in self.shape[1:])), self.dtype)
         consecutive = (np.diff(indices) == 1).all()
         rows = slice(int(indices[0]), int(indices[-1]) + 1) if consecutive else indices
+        chosen: Any = (*[slice(None)] * self._axis, rows)
         try:
-            if self._engine is not None:
-                return self._engine[rows].read(order="C").result()
-            return np.ascontiguousarray(self._array.oindex[rows])
+            found = (
+                self._array.oindex[chosen] if self._engine is None else self._engine[chosen].read().result()
+            )
+            return np.ascontiguousarray(np.moveaxis(np.asarray(found), self._axis, 0))
         except (OSError, MemoryError):
             raise
         except Exception as error:  # Each codec has exceptions of its own.

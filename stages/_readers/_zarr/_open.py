@@ -12,7 +12,7 @@ from ._array import ZarrVariable
 from ._nodes import Node, descendants, node_at
 from ._remote import Remote
 from ._storage import METADATA, Archive, Folder, Storage
-from ._xarray import check_first_dimensions, data_arrays, decoded
+from ._xarray import axis_of, check_first_dimensions, data_arrays, decoded, dimensions_of
 
 #: The version of the attribute `headrace`, in which `headrace convert` describes the fields.
 _VERSION = 1
@@ -24,8 +24,10 @@ def is_zarr(path: Path, head: bytes) -> bool:
     return any((path / name).is_file() for name in METADATA)
 
 
-def open_zarr(path: Path, fields: Fields | None, *, strict: bool | None = None) -> Reader:
-    return _open(Folder(path) if path.is_dir() else Archive(path), fields, strict)
+def open_zarr(
+    path: Path, fields: Fields | None, *, strict: bool | None = None, dimension: str | int | None = None
+) -> Reader:
+    return _open(Folder(path) if path.is_dir() else Archive(path), fields, strict, dimension)
 
 
 def open_zarr_url(
@@ -33,12 +35,15 @@ def open_zarr_url(
     fields: Fields | None,
     *,
     strict: bool | None = None,
+    dimension: str | int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Reader:
-    return _open(Remote(url, storage_options or {}), fields, strict)
+    return _open(Remote(url, storage_options or {}), fields, strict, dimension)
 
 
-def _open(storage: Storage, fields: Fields | None, strict: bool | None) -> Reader:
+def _open(
+    storage: Storage, fields: Fields | None, strict: bool | None, dimension: str | int | None
+) -> Reader:
     root = node_at(storage, "")
     if root is None:
         raise FileNotFoundError(
@@ -46,35 +51,45 @@ def _open(storage: Storage, fields: Fields | None, strict: bool | None) -> Reade
             "address. Zip files and other formats must be copied to a disk first."
         )
     if root.is_array:
-        variables = lone(_variable(root, bool(strict)))
-    elif "headrace" in root.attributes:
+        variables = lone(_variable(root, bool(strict), dimension))
+    elif "headrace" in root.attributes and dimension is None:
         # `convert` writes every chunk, so one that is missing was lost.
         variables = _converted(root, strict is not False)
     else:
-        arrays = _data_arrays(root) if fields is None else _named_arrays(root, _wanted_names(fields))
-        variables = {name: open_ for node in arrays for name, open_ in _columns(node, bool(strict)).items()}
+        arrays = (
+            _data_arrays(root, dimension) if fields is None else _named_arrays(root, _wanted_names(fields))
+        )
+        variables = {
+            name: open_ for node in arrays for name, open_ in _columns(node, bool(strict), dimension).items()
+        }
     return NamedReader(root.name, variables, fields)
 
 
-def _variable(node: Node, strict: bool) -> Variable:
-    return decoded(node, ZarrVariable(node, strict))
+def _variable(node: Node, strict: bool, dimension: str | int | None = None) -> Variable:
+    axis = axis_of(node, dimension)
+    variable, names = decoded(node, ZarrVariable(node, strict, axis)), dimensions_of(node)
+    if names and all(names):
+        variable.dimensions = (names[axis], *names[:axis], *names[axis + 1 :])
+    return variable
 
 
-def _columns(node: Node, strict: bool) -> Variables:
-    open_: Callable[[], Variable] = partial(_variable, node, strict)
+def _columns(node: Node, strict: bool, dimension: str | int | None) -> Variables:
+    open_: Callable[[], Variable] = partial(_variable, node, strict, dimension)
     structured = isinstance(node.metadata.get("dtype"), list) or "struct" in str(
         node.metadata.get("data_type")
     )
     return members(open_, open_().dtype, f"{node.path}/") if structured else {node.path: open_}
 
 
-def _data_arrays(root: Node) -> list[Node]:
+def _data_arrays(root: Node, dimension: str | int | None) -> list[Node]:
     try:
         arrays = data_arrays([root, *descendants(root)])
     except LookupError as error:
         raise ValueError(str(error)) from None
-    check_first_dimensions(root.name, arrays)
-    return arrays
+    if dimension is None:
+        check_first_dimensions(root.name, arrays)
+    # What lacks a named dimension, such as a map of the land, has no row per sample.
+    return [node for node in arrays if dimension in dimensions_of(node)] or arrays
 
 
 def _named_arrays(root: Node, names: list[str]) -> list[Node]:

@@ -27,7 +27,7 @@ def data_arrays(nodes: Sequence[Node]) -> list[Node]:
         names = [name.rstrip(":") for text in references if isinstance(text, str) for name in text.split()]
         described.update(f"{group}{name}" for name in names)
         # An array that is named after its only dimension labels that dimension.
-        if _dimensions(node) == [node.path.rpartition("/")[2]]:
+        if dimensions_of(node) == [node.path.rpartition("/")[2]]:
             described.add(node.path)
     arrays = [node for node in nodes if node.is_array]
     return [node for node in arrays if node.path not in described] or arrays
@@ -37,7 +37,7 @@ def check_first_dimensions(source: str, arrays: Sequence[Node]) -> None:
     """A map of 12 latitudes is as long as a series of 12 months, and has nothing to do with it."""
     along: dict[str, list[str]] = {}
     for node in arrays:
-        if (dimensions := _dimensions(node)) and dimensions[0]:
+        if (dimensions := dimensions_of(node)) and dimensions[0]:
             along.setdefault(str(dimensions[0]), []).append(node.path)
     if len(along) > 1:
         found = "; ".join(f"{dimension!r} in {listed(names)}" for dimension, names in along.items())
@@ -45,6 +45,19 @@ def check_first_dimensions(source: str, arrays: Sequence[Node]) -> None:
             f"the arrays in {source} differ in their first dimension ({found}), so their rows are not the "
             "same samples. Choose among them, with open_data(..., fields=...)."
         )
+
+
+def axis_of(node: Node, dimension: str | int | None) -> int:
+    """The place of the dimension that counts samples."""
+    names, count = dimensions_of(node), len(node.metadata.get("shape", ()))
+    if dimension is None or node.fault is not None:
+        return 0
+    if isinstance(dimension, str) and dimension in names:
+        return names.index(dimension)
+    if isinstance(dimension, int) and -count <= dimension < count:
+        return dimension % count
+    has = f"the dimensions {listed(names)}" if names else f"{count} dimensions with no names"
+    raise ValueError(f"{node.name} has {has}, so dimension={dimension!r} cannot count its samples")
 
 
 def decoded(node: Node, stored: ZarrVariable) -> Variable:
@@ -64,7 +77,7 @@ def decoded(node: Node, stored: ZarrVariable) -> Variable:
         raise ValueError(f"in {node.name}, {error}") from None
 
 
-def _dimensions(node: Node) -> list[Any]:
+def dimensions_of(node: Node) -> list[Any]:
     names = node.metadata.get("dimension_names") or node.attributes.get("_ARRAY_DIMENSIONS")
     return names if isinstance(names, list) else []
 
