@@ -3,7 +3,7 @@
 What users write:   `_model`, `_values` (`Mean`), `_callback`, `_context`, `_checkpoint` (when to save)
 What runs it:       `_trainer` (the entry points), `_training` (the loop), `_evaluation`, `_setup`,
                     `_limits`, `_signals`, `_checks`
-The numbers:        `_objective` (the gradient's weighting), `_metrics` (exact means)
+The numbers:        `_objective` (the gradient's weighting), `_metrics` (exact means), `_missing` (why NaN)
 On many ranks:      `_team` (votes and meetings), `_replicas` (equal copies), `_gradients` (their sum),
                     `_buckets`, `_carriers` (MPI or torch.distributed), `_shared_metrics`
 What is kept:       `_run` (saving and resuming), `_run_folder`, `_lock`, `_found` (the checkpoint to resume),

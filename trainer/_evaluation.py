@@ -9,6 +9,7 @@ import torch
 
 from ._callback_state import overrides, stateful_callbacks
 from ._context import Context
+from ._missing import refuse_missing_values
 from ._random_state import derived_seed, preserved_random_state, seed_torch
 from ._replicas import Buffers
 from ._setup import Setup, restart
@@ -99,6 +100,7 @@ def _batches(setup: Setup, context: Context, limit: int | None) -> Generator[int
 
 def _finish(setup: Setup, context: Context) -> dict[str, float]:
     context._metrics.complete()
+    refuse_missing_values(setup.loaders[context.mode], context)
     # The script may have changed the checkpoint's weights, so their result belongs to no step of the run.
     setup.reporter.finished(context, logged=not setup.run.catching_up)
     setup.reporter.collect_stages()

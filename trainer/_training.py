@@ -12,6 +12,7 @@ from ._course import Course, Phase
 from ._evaluation import validate
 from ._gradients import GradientSums
 from ._limits import Limits
+from ._missing import refuse_missing_values
 from ._objective import Window
 from ._random_state import preserved_random_state
 from ._reporter import StageWatch
@@ -101,6 +102,7 @@ class Training:
                     if self._should_leave() and not delivery.last:
                         break
         context._metrics.complete()
+        refuse_missing_values(self._loader, context)
 
     def _after_step(self) -> None:
         setup = self._setup

@@ -61,7 +61,9 @@ class _Cells:
         return matches
 
     def mostly(self, mask: Array) -> bool:
-        return bool(mask.any() and 2 * mask[self.codes].sum() >= self.present[self.codes].sum())
+        """By cells or by distinct values: an unknown mark for gaps may fill most of a column of numbers."""
+        counts = [(mask, self.present), (mask[self.codes], self.present[self.codes])]
+        return bool(mask.any()) and any(2 * some.sum() >= every.sum() for some, every in counts)
 
     @cached_property
     def numbers(self) -> Array:

@@ -15,7 +15,7 @@ from ._footer import without_footer
 from ._header import split_header
 from ._reader import TableReader, first_true, labels_column
 from ._rows import Options, Rows, read_rows
-from ._spelling import MISSING
+from ._spelling import MISSING, shown
 
 __all__ = ["Options", "read_csv"]
 
@@ -30,6 +30,7 @@ def read_csv(
 ) -> TableReader:
     missing = {"", *(MISSING if options.missing is None else options.missing)}
     rows = read_rows(path, options)
+    every_line = rows.lines
     header, rows = split_header(rows, options, missing) if len(rows) else (None, rows)
     if not len(rows):
         raise ValueError(f"{rows.source} has no rows of data, so it has no samples. Export it again.")
@@ -38,6 +39,8 @@ def read_csv(
         rows = without_footer(rows, width, missing)
     places = _places(rows, header or [""] * width, named=header is not None)
     _check_widths(rows, width, max(places.values()) + 1, named=header is not None)
+    if width == 1:
+        _check_no_gaps(rows, int(max(every_line[every_line < rows.lines[0]], default=rows.lines[0])))
     if unknown := [name for name in options.text if name not in places]:
         raise ValueError(
             f"text names {listed(unknown)}, but the columns of {rows.source} are {listed(places)}"
@@ -102,3 +105,19 @@ def _check_widths(rows: Rows, width: int, least: int, *, named: bool) -> None:
         f"{rows.skip_option(index)} to leave it out. If {rows.delimiter!r} is not what separates the cells, "
         "pass delimiter=."
     )
+
+
+def _check_no_gaps(rows: Rows, first: int) -> None:
+    """In a lone column, a spreadsheet saves an empty cell as a blank line. `first` is the top line."""
+    spans = pc.count_substring(rows.cells.values.take(rows.cells.offsets[:-1]), "\n").to_numpy() + 1
+    ends = np.concatenate([[first + 1], rows.lines + spans])[:-1]
+    # Some programs leave a blank line after every row.
+    if len(rows) > 2 and (rows.lines[1:] == ends[1:] + 1).all():
+        return
+    blank = {line for row in np.flatnonzero(ends < rows.lines) for line in range(ends[row], rows.lines[row])}
+    if gaps := sorted(blank.difference(rows.skipped)):
+        raise ValueError(
+            f"line {gaps[0]} of {rows.source} is blank, and the table has one column, so it may be a missing "
+            f"value or no row at all. Write NA there, or leave such lines out with "
+            f"skip_lines={shown(sorted([*rows.skipped, *gaps]))}."
+        )

@@ -19,6 +19,7 @@ _SUMMARY = re.compile(
 )
 _NOTE = re.compile(r"#\s|\*|©|\(\d+ rows?\)|(notes?|sources?)\s*:|(generated|exported) ", re.IGNORECASE)
 _MOST_ROWS = 50
+_MOST_COLUMNS = 20
 
 
 def without_footer(rows: Rows, width: int, missing: Collection[str]) -> Rows:
@@ -78,9 +79,12 @@ def _is_total(rows: Rows, numeric: list[int]) -> bool:
         if any(_is_sum(rows, place, 1) for place in numbers):
             return True
         raise _doubt(rows, "is named like a summary, but does not hold the sums of the rows above")
-    # A lone sum may be chance, unless the rest of the row is empty.
-    telling = len(numbers) > 1 or any(place not in numbers for place in numeric)
-    if telling and all(_is_sum(rows, place, 3) for place in numbers):
+    # One sum may be chance, unless the row is odd in some other way too.
+    odd = any(place not in numbers for place in numeric) or any(
+        not _occurs_above(rows, place) for place in words
+    )
+    sums = sum(_is_sum(rows, place, 3) for place in numbers[:_MOST_COLUMNS])
+    if sums > 1 or (odd and sums == len(numbers)):
         raise _doubt(rows, "holds the sums of the rows above, so it may be a row of totals")
     return False
 
@@ -89,17 +93,12 @@ def _is_sum(rows: Rows, place: int, least_terms: int) -> bool:
     """Whether the last cell of a column is the sum of the others, as far as its digits go."""
     cell = rows.row(len(rows) - 1)[place]
     totals = readings(cell)
-    # Most last rows are no totals, which a few cells show without summing the column.
-    nearby = rows.part(max(0, len(rows) - 1 - SAMPLE_ROWS), len(rows) - 1).column(place).to_pylist()
-    terms = [values for other in nearby if (values := readings(other))]
-    if all(min(values) >= 0 for values in terms) and sum(map(min, terms)) > max(totals) + 1:
-        return False
-    if (
-        least_terms > 1
-        and len(rows) > SAMPLE_ROWS
-        and max(map(abs, totals)) <= max((abs(values[0]) for values in terms), default=0)
-    ):
-        return False
+    # A long column is summed only if its last cell stands out, since that takes a step per distinct value.
+    if len(rows) > SAMPLE_ROWS and least_terms > 1:
+        nearby = rows.part(len(rows) - SAMPLE_ROWS, len(rows) - 1).column(place).to_pylist()
+        sizes = [abs(value) for other in nearby for value in readings(other)[:1]]
+        if max(map(abs, totals)) <= 2 * max(sizes, default=0):
+            return False
     counted = pc.value_counts(rows.part(0, len(rows) - 1).column(place)).to_pylist()
     found = [(values, each["counts"]) for each in counted if (values := readings(each["values"]))]
     if sum(count for values, count in found if values[0]) < least_terms:

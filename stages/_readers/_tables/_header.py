@@ -75,6 +75,12 @@ def _title_count(rows: Rows, missing: Collection[str]) -> int:
     if _names_numbers(sample[top], numeric, missing):
         return top
     lone = next((index for index in range(top) if len(filled(sample[index])) > 1), top)
+    if lone < top and not numeric:
+        raise ValueError(
+            f"{rows.describe(lone)} ends before the table's last column, so it may be a title or the header. "
+            f"Pass {rows.skip_option(*range(top))} to leave it out, or {rows.skip_option(*range(lone))} "
+            "to keep it."
+        )
     if lone < top:  # A header whose last names are empty, or a row of data with gaps.
         return lone
     if not numeric and rows.lines[top] > rows.lines[top - 1] + 1:
@@ -126,8 +132,10 @@ def _doubt_of_data(first: Row, rest: list[Row], numeric: list[int], missing: Col
         return "it has both words and numbers above columns of numbers"
     if not cells:
         return "it has no value above the columns of numbers"
-    if _counts_up(first, numeric) and 2 * sum(_counts_up(row, numeric) for row in rest) < len(rest):
-        return "its numbers run in order, like years or column numbers, and those of other rows do not"
+    below_marks = Counter(mark for row in rest for mark in _marks_of_names(row, numeric))
+    for mark in sorted(_marks_of_names(first, numeric), reverse=True):
+        if 4 * below_marks[mark] < len(rest):
+            return f"its numbers {mark}, unlike those of the other rows"
     for place in set(filled(first)) - set(numeric):
         below = [row[place] for row in rest if place < len(row)]
         # The first of a few classes in a sorted file comes again at once; a column's name never does.
@@ -136,10 +144,17 @@ def _doubt_of_data(first: Row, rest: list[Row], numeric: list[int], missing: Col
     return None
 
 
-def _counts_up(row: Row, numeric: list[int]) -> bool:
-    values = [readings(row[place])[0] for place in numeric if place < len(row) and is_number(row[place])]
+def _marks_of_names(row: Row, numeric: list[int]) -> set[str]:
+    """The ways in which a row's numbers resemble a header's."""
+    cells = [row[place] for place in numeric if place < len(row) and is_number(row[place])]
+    values = [readings(cell)[0] for cell in cells]
     steps = {after - before for before, after in pairwise(values)}
-    if not steps or not (min(steps) > 0 or max(steps) < 0):
-        return False
-    years = all(value.is_integer() and 1800 <= value <= 2200 for value in values)
-    return years or values == [0, 1] or (len(values) > 2 and len(steps) == 1) or len(values) > 7
+    ordered = not steps or min(steps) > 0 or max(steps) < 0
+    whole = all(map(str.isdecimal, cells))
+    marks = {
+        "look like years": whole and all(1900 <= value <= 2100 for value in values),
+        "count the columns": row == ["0"] or (steps == {1} and values[0] == 0),
+        "run in order": len(values) > 7 or (len(values) > 2 and len(steps) == 1),
+    }
+    found = {mark for mark, holds in marks.items() if holds and ordered and values}
+    return found | ({"are whole"} if whole and len(values) > 1 and any(values) else set())

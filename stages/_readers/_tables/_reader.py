@@ -1,5 +1,7 @@
 """The reader over a table's columns."""
 
+import logging
+import unicodedata
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -10,6 +12,8 @@ from ..._columns import Column, Indices
 from ..._reader import Field
 from .._named import Fields, NamedReader, listed
 from .._variable import ArrayVariable, Variable
+
+_log = logging.getLogger("headrace.stages")
 
 
 class TableColumn(Variable):
@@ -66,6 +70,17 @@ class TableReader(NamedReader):
                 f"the label in {self._cell(index, name)} is missing, so the sample has no class. "
                 f"Fill it in or remove the row.{remedy}"
             )
+        # Only a warning, since such names can be meant: "Polish" and "polish".
+        spellings: dict[str, str] = {}
+        for label in self.fields["labels"].classes or ():
+            plain = unicodedata.normalize("NFKC", label).casefold().rstrip(". ")
+            if len(plain) > 1 and (other := spellings.setdefault(plain, label)) != label:
+                _log.warning(
+                    "column %r of %s has both %r and %r, which count as two classes. If they are one, "
+                    "spell them alike.",
+                    *(name, self._source, other, label),
+                )
+                break
 
     def _number_by(self, classes: tuple[str, ...]) -> None:
         found = self.fields["labels"].classes if "labels" in self.fields else None

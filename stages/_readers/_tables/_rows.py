@@ -4,6 +4,7 @@ import csv
 import gzip
 import os
 import re
+import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -117,7 +118,8 @@ def _text(path: Path, encoding: str) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ValueError(f"{quoted(path)} is a workbook or a zip archive, not text. Export the table as CSV.")
     try:
-        return data.decode(encoding).removeprefix("\ufeff")
+        # An accented letter has two spellings, which would make two classes of one name.
+        return unicodedata.normalize("NFC", data.decode(encoding).removeprefix("\ufeff"))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(
