@@ -5,6 +5,9 @@ _formats    the table that picks a file's format
 _idx, _npy, _npz, _zarr    one format each
 _image_files    image folders, `path label` lists and lone images
 _tar        WebDataset shards; _braces expands their patterns
+_hdf5       HDF5, netCDF-4 and MATLAB 7.3
+_sample_lists   LBANN's lists of files and their samples
+_natural    the order of numbered names
 _many       several files as one reader
 _memory     arrays, tensors and lists that are already in memory
 _synthetic  seeded data that needs no storage

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from .._reader import Reader
 from ._binary import quoted
+from ._hdf5 import is_hdf5, open_hdf5
 from ._idx import is_idx, open_idx
 from ._image_files import (
     is_image,
@@ -19,6 +20,7 @@ from ._image_files import (
 from ._named import Fields, listed
 from ._npy import is_npy, open_npy
 from ._npz import is_npz, open_npz
+from ._sample_lists import is_sample_list, open_sample_list
 from ._tables import is_csv, is_parquet, open_csv, open_parquet
 from ._tar import is_tar, open_tar
 from ._zarr import is_zarr, open_zarr, open_zarr_url
@@ -40,9 +42,11 @@ FORMATS = [
     Format(".npy", is_npy, open_npy),
     Format(".npz", is_npz, open_npz),
     Format("WebDataset tar", is_tar, open_tar),
+    Format("HDF5", is_hdf5, open_hdf5),
     Format("Parquet", is_parquet, open_parquet),
     Format("image", is_image, open_image),
     Format("IDX", is_idx, open_idx),
+    Format("LBANN sample list", is_sample_list, open_sample_list),
     Format("image list", is_image_list, open_image_list),
     Format("CSV", is_csv, open_csv),
     Format("image folder", is_image_folder, open_image_folder),
@@ -54,11 +58,18 @@ _COMMON = ("classes", "max_files")
 _URL = Format("remote Zarr", lambda path, head: False, open_zarr_url)
 
 
-def open_path(path: Path | str, fields: Fields | None, options: Mapping[str, Any]) -> Reader:
-    """The reader for one file or folder, or, given a string, for a URL."""
+def open_path(
+    path: Path | str, fields: Fields | None, options: Mapping[str, Any], *, alone: bool = False
+) -> Reader:
+    """The reader for a file or folder, or, given a string, a URL. `alone` is outside any glob or list."""
     name, _, open_ = _URL if isinstance(path, str) else _format_of(path)
     parameters = inspect.signature(open_).parameters.values()
     known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+    if alone and options.get("max_files") and "max_files" not in known and Path(path).is_dir():
+        raise TypeError(
+            f"max_files counts the paths in a glob or a list, but {quoted(path)} is one {name} data set, so "
+            "all of it would be read. Take a part of it with subset()."
+        )
     if unknown := [option for option in options if option not in (*known, *_COMMON)]:
         example = f" such as {quoted(path)}" if isinstance(path, Path) else ""  # A URL may hold a password.
         raise TypeError(

@@ -18,6 +18,8 @@ from ._formats import open_path
 from ._many import join_files, with_classes
 from ._memory import arrays_reader
 from ._named import Fields, listed
+from ._natural import natural
+from ._sample_lists import first_trainers_list
 
 #: What operating systems, office programs and Spark leave beside data. Wildcards already skip hidden files.
 _STRAY = re.compile(
@@ -48,7 +50,8 @@ def open_data(path: Any, *, fields: Fields | None = None, **options: Any) -> Rea
     if not patterns:
         raise ValueError("open_data was given an empty list, so there is nothing to read. Give it a path.")
     paths = [match for pattern in patterns for match in _expand(pattern)][:most]
-    readers = [with_classes(open_path(match, fields, options), classes) for match in paths]
+    alone = patterns is not path and paths == [Path(os.fsdecode(path)).expanduser()]
+    readers = [with_classes(open_path(match, fields, options, alone=alone), classes) for match in paths]
     return join_files(paths, readers)
 
 
@@ -85,6 +88,8 @@ def _expand(pattern: object) -> Sequence[Path | str]:
     path = Path(text).expanduser()
     if path.exists():  # A name such as `scan[1].npy` is not a pattern.
         return [path]
+    if own := first_trainers_list(path):
+        return [own]
     if next(expand_braces(text)) != text:
         return [match for each in expand_braces(text) for match in _expand(each)]
     matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 (Path.glob also matches hidden files)
@@ -95,9 +100,4 @@ def _expand(pattern: object) -> Sequence[Path | str]:
     if not any(map(os.path.exists, matches)):
         where = "" if path.is_absolute() else f" in {quoted(Path.cwd())}"
         raise FileNotFoundError(f"no file or folder matches {text!r}{where}. Check the path.")
-    return [Path(match) for match in sorted(matches, key=_natural)]
-
-
-def _natural(name: str) -> tuple[list[str | int], str]:
-    pieces = re.split(r"([0-9]+)", name)
-    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], name
+    return [Path(match) for match in sorted(matches, key=natural)]

@@ -1,0 +1,14 @@
+"""HDF5, and so netCDF-4 and MATLAB 7.3.
+
+_open      telling the format, and whether samples are rows or groups
+_catalog   the names of the arrays in a group, and which of them are data
+_rows      datasets whose first axis counts samples: their types, and how each is read
+_groups    one group per sample
+_chunks    chunked datasets, read without h5py and its lock
+_filters   undoing gzip, shuffle and Fletcher-32
+_files     files held open, but only so many
+"""
+
+from ._open import is_hdf5, open_groups, open_hdf5, top_groups
+
+__all__ = ["is_hdf5", "open_groups", "open_hdf5", "top_groups"]

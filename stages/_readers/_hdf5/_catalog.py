@@ -1,0 +1,88 @@
+"""The names of the arrays in a group, and which of them are data."""
+
+import logging
+import posixpath
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ._files import h5py
+
+log = logging.getLogger("headrace.stages")
+
+#: Where MATLAB keeps the contents of cells and objects.
+_INTERNAL = {"#refs#", "#subsystem#"}
+#: netCDF's attributes that name the arrays which describe another.
+_DESCRIBING = ("coordinates", "bounds", "climatology", "grid_mapping")
+
+
+class Entry(NamedTuple):
+    """A dataset by its path within the group, and the way to one member if it is compound."""
+
+    path: str
+    members: tuple[str, ...] = ()
+
+
+def catalog(group: Any, source: str) -> tuple[dict[str, Entry], list[str]]:
+    """Every array by name, and the names of those that are not dimension scales or coordinates."""
+    entries: dict[str, Entry] = {}
+    describing: set[str] = set()
+    for path, dataset in _datasets(group, "", {group.id}, source):
+        for members in _leaves(dataset.dtype):
+            entries["/".join((path, *members))] = Entry(path, members)
+        if dataset.is_scale:
+            describing.add(path)
+        for name in _DESCRIBING:
+            words = dataset.attrs.get(name)
+            words = words.decode(errors="replace") if isinstance(words, bytes) else words
+            for word in words.split() if isinstance(words, str) else ():
+                near = posixpath.normpath(posixpath.join(posixpath.dirname(path), word))
+                describing |= {word, near.lstrip("/")}
+    data = [name for name, entry in entries.items() if entry.path not in describing]
+    return entries, data or list(entries)
+
+
+def find(group: Any, name: str) -> Entry | None:
+    """The array at `name`, without a walk over the whole file."""
+    steps = name.strip("/").split("/")
+    node = group
+    for count, step in enumerate(steps, 1):
+        node = node.get(step) if step else None
+        if isinstance(node, h5py().Dataset):
+            members = tuple(steps[count:])
+            return Entry("/".join(steps[:count]), members) if members in _leaves(node.dtype) else None
+        if not isinstance(node, h5py().Group):
+            break
+    return None
+
+
+def subgroups(group: Any) -> list[str]:
+    kind = h5py().Group
+    return [name for name in _names(group) if isinstance(group.get(name), kind)]
+
+
+def _names(group: Any) -> list[str]:
+    # h5py gives a name that is not UTF-8 as bytes, which no field could name.
+    return [name for name in group if isinstance(name, str) and name not in _INTERNAL]
+
+
+def _datasets(group: Any, prefix: str, above: set[Any], source: str) -> Iterator[tuple[str, Any]]:
+    """Unlike h5py's `visit`, this follows soft and external links."""
+    for name in _names(group):
+        node = group.get(name)
+        if node is None:
+            if isinstance(group.get(name, getlink=True), h5py().HardLink):
+                raise OSError(f"the object {prefix + name!r} cannot be opened")
+            log.warning("%r in %s is a link to something missing, so it is left out.", prefix + name, source)
+        elif isinstance(node, h5py().Dataset):
+            yield prefix + name, node
+        elif isinstance(node, h5py().Group) and node.id not in above:
+            yield from _datasets(node, f"{prefix}{name}/", above | {node.id}, source)
+
+
+def _leaves(dtype: np.dtype[Any]) -> list[tuple[str, ...]]:
+    base = dtype.base
+    if not base.names:
+        return [()]
+    return [(name, *rest) for name in base.names for rest in _leaves(base[name])]

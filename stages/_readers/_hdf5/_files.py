@@ -1,0 +1,108 @@
+"""Files held open between reads, but only so many."""
+
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Generic, TypeVar
+
+from ..._extras import require
+from .._binary import quoted
+
+T = TypeVar("T")
+
+#: A process often has only 256 or 1,024 descriptors, and mapped files take their share.
+_MOST_HELD = 64
+_held: deque["weakref.ref[Held[Any]]"] = deque()
+
+
+def h5py() -> ModuleType:
+    return require("h5py", extra="hdf5")
+
+
+class Held(Generic[T]):
+    """A handle that is opened on demand and dropped when newer ones push it out.
+
+    Nothing calls `close`: a handle closes with its last reference, so a thread that is reading keeps it.
+    """
+
+    def __init__(self, open_handle: Callable[[], T]) -> None:
+        self._open = open_handle
+        self._handle: T | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Held, (self._open,)
+
+    def get(self) -> T:
+        if (handle := self._handle) is None:
+            handle = self._handle = self._open()
+            _held.append(weakref.ref(self))
+            if len(_held) > _MOST_HELD and (oldest := _held.popleft()()) is not None:
+                oldest._handle = None
+        return handle
+
+
+class Descriptor:
+    """Reads that need no lock, since they share no position."""
+
+    def __init__(self, file: "File") -> None:
+        self._number = os.open(file.path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._number)
+
+    def read(self, offset: int, size: int) -> bytes:
+        return os.pread(self._number, size, offset)
+
+
+class File:
+    """One version of a file. It pickles as its path."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.source = path.absolute(), quoted(path)
+        self._version = _version(self.path)
+
+    def check_unchanged(self) -> None:
+        if _version(self.path) != self._version:
+            raise OSError(
+                f"{self.source} changed after it was opened, so its samples cannot be trusted. "
+                "Open it again once it is complete."
+            )
+
+    def open(self, name: str = "/") -> Any:
+        """The h5py object at `name`, which keeps the file open for as long as it lives."""
+        return h5py().File(self.path, "r")[name]
+
+    def held(self, name: str = "/") -> Held[Any]:
+        return Held(partial(self.open, name))
+
+    @contextmanager
+    def opened(self) -> Iterator[Any]:
+        """The root group, for a look at what the file holds."""
+        with self.blamed(self.source), h5py().File(self.path, "r") as root:
+            yield root
+
+    @contextmanager
+    def blamed(self, what: str) -> Iterator[None]:
+        """HDF5's errors do not name the file, and h5py gives damaged structures any of these types."""
+        try:
+            yield
+        except BlockingIOError as error:
+            raise OSError(
+                f"{self.source} is locked by a program that is writing it. Wait until that has closed it."
+            ) from error
+        except (PermissionError, FileNotFoundError):
+            raise
+        except (OSError, KeyError, RuntimeError) as error:
+            raise OSError(
+                f"{what} cannot be read, and may be cut off or damaged (HDF5 says {str(error)[:300]!r}). "
+                "Copy or write it again."
+            ) from error
+
+
+def _version(path: Path) -> tuple[int, int]:
+    # Not the inode: the reader may be unpickled on a host that has the file on another mount.
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
