@@ -47,7 +47,7 @@ def save_picture(options: argparse.Namespace, reader: Reader, labels: str | None
     if "labels" in names:
         classes = data.reader.fields["labels"].classes
         named = [classes[label] if classes else label for label in batch["labels"].tolist()]
-        captions = [f"{name}  {caption}" for name, caption in zip(named, captions, strict=True)]
+        captions = [f"{caption}  {name}" for name, caption in zip(named, captions, strict=True)]
     by_first_rank(lambda: _draw(batch["samples"].numpy(), captions, options.picture))
     say()
     say(f"Saved {len(captions)} augmented images of shape {pictures.shape} to {options.picture}")
@@ -80,6 +80,8 @@ def _draw(images: Array, captions: Sequence[str], path: Path) -> None:
         tile = Image.new("RGB", (width, height + _CAPTION_HEIGHT), "white")
         pixels = image[:3].transpose(1, 2, 0) if len(image) >= 3 else image[0]
         tile.paste(Image.fromarray(pixels.repeat(zoom, 0).repeat(zoom, 1)))
-        ImageDraw.Draw(tile).text((0, height + 2), printable(caption), fill="black")
+        # Pillow's own font has only ASCII.
+        text = printable(caption).encode("ascii", "backslashreplace").decode()
+        ImageDraw.Draw(tile).text((0, height + 2), text, fill="black")
         sheet.paste(tile, (_GAP + place % _COLUMNS * across, _GAP + place // _COLUMNS * down))
     sheet.save(path, "PNG")

@@ -17,7 +17,7 @@ def inspect(options: argparse.Namespace) -> None:
     show_chunks(reader)
     labels = options.labels or ("labels" if "labels" in reader.fields else None)
     if labels is not None:
-        show_classes(labels, open_named(options.data, {"labels": labels}, dict(options.option)))
+        show_classes(labels, open_named(options.data, {labels: labels}, dict(options.option)))
     # The check comes first, because a bad sample may stop the picture.
     if options.check:
         by_first_rank(lambda: check(reader))

@@ -30,16 +30,16 @@ def show_chunks(reader: Reader) -> None:
 
 
 def show_classes(name: str, reader: Reader) -> None:
-    """Count the values of `reader`'s only field, `labels`."""
-    field = reader.fields["labels"]
-    if any(length != 1 for length in field.shape) or field.dtype.kind not in "biuf":
+    """Count the values of `reader`'s only field, `name`."""
+    field = reader.fields[name]
+    if any(length != 1 for length in field.shape) or field.dtype.kind not in "biufSUT":
         say(f"Classes: not counted, since {name!r} is not one class for each sample")
         return
     counts: Counter[Any] = Counter(dict.fromkeys(range(len(field.classes or ())), 0))
     for block in in_blocks(reader):
         for _, columns in readable(reader, block, lambda row, error: None):
-            labels = np.ravel(columns["labels"])
-            counts.update(labels[~np.isnan(labels)].tolist())
+            # NaN alone differs from itself.
+            counts.update(x for x in np.ravel(columns[name]).tolist() if x == x and x not in (None, ""))
     lines = [
         (
             field.classes[label] if field.classes else str(label),

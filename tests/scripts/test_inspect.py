@@ -40,6 +40,7 @@ def test_a_table_with_text_and_missing_values(inspect, shared):
     lines = inspect(shared / "formats/csv/penguins.csv", "--labels", "species", "--check")
     assert {"island () text", "Adelie 152 44.2%", "Chinstrap 68 19.8%", "Gentoo 124 36.0%"} <= set(lines)
     assert "Samples with NaN or infinity in 'body_mass_g': 2, the first being sample 3" in lines
+    assert "female 165 48.0%" in inspect(shared / "formats/csv/penguins.csv", "--labels", "sex")
 
 
 def test_check_names_every_sample_that_fails(inspect):

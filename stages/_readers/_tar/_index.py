@@ -29,7 +29,7 @@ _STRAY = re.compile(
 
 
 class Members(NamedTuple):
-    """The files with one extension. The arrays have a row for each, in the order of `samples`, which rises."""
+    """The files with one extension. Each array has a row for each, and `samples` rises."""
 
     samples: Indices
     offsets: Indices
