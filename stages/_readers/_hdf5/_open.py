@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..._reader import Reader
 from .._binary import quoted
 from .._named import Fields, NamedReader, _wanted_names, listed
@@ -29,6 +31,7 @@ _RELATIVES = [
 ]
 #: More groups than any set of splits, such as train, validation and test.
 _MANY_GROUPS = 10
+_ROWS_MEASURED = 16
 
 
 def is_hdf5(path: Path, head: bytes) -> bool:
@@ -133,11 +136,21 @@ def _row_reader(file: File, parent: Any, fields: Fields | None) -> Reader:
 
     variables = {name: partial(variable, name, entry) for name, entry in entries.items()}
     try:
-        return NamedReader(file.source, variables, fields)
+        reader = NamedReader(file.source, variables, fields)
     except ValueError as error:
         if len({rows.shape[0] for rows in stored.values() if rows.shape}) > 1:
             raise ValueError(" ".join([str(error), *_length_advice(file, parent)])) from None
         raise
+    if len(reader) and any(None in field.shape for field in reader.fields.values()):
+        reader._sample_bytes = _mean_bytes(reader)
+    return reader
+
+
+def _mean_bytes(reader: Reader) -> int:
+    """An estimate for samples that differ in size, from a few that are evenly spread."""
+    rows = np.arange(0, len(reader), -(-len(reader) // _ROWS_MEASURED))
+    columns = reader._read(rows).values()
+    return max(1, sum(np.asarray(value).nbytes for column in columns for value in column) // len(rows))
 
 
 def _entries(file: File, parent: Any, fields: Fields | None) -> tuple[dict[str, Entry], Fields]:

@@ -15,7 +15,7 @@ class Chosen(Reader):
         self._reader, self._rows, self._labels = reader, rows, labels
         self._source, self._packed = name_of(reader), reader._packed
         self.fields = {**reader.fields, **({} if labels is None else {"labels": _LABELS})}
-        self._whole_chunks = reader._whole_chunks
+        self._whole_chunks, self._sample_bytes = reader._whole_chunks, reader._sample_bytes
         if reader.chunks is not None:
             self.chunks = np.flatnonzero(np.diff(reader.chunks.searchsorted(rows, "right"), prepend=0))
 

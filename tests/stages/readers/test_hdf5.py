@@ -180,6 +180,7 @@ def test_compound_enum_text_and_ragged_data(path):
     found = reader.read([1, 0, 0])
     assert [row.tolist() for row in found.pop("ragged")] == [[], [1, 2, 3], [1, 2, 3]]
     assert reader.fields["ragged"].shape == (None,)
+    assert open_data(path, fields={"x": "ragged"})._sample_bytes == 6
     assert {name: np.asarray(column[:2]).tolist() for name, column in found.items()} == {
         "deep/table/id": [2, 1],
         "deep/table/at/x": [[3, 4], [1, 2]],
