@@ -84,13 +84,14 @@ def _open_member(path: Path, archive: ZipFile, member: ZipInfo) -> Variable:
         layout = read_header(source, stream, member.file_size)
         if member.compress_type != ZIP_STORED or layout.nbytes <= _MOST_BYTES_LOADED:
             return ArrayVariable(load(source, cast(BufferedIOBase, stream), layout))
-        offset = _data_offset(path, member) + stream.tell()
+        offset = data_offset(path, member) + stream.tell()
     if offset + layout.nbytes > path.stat().st_size:
         raise layout.mismatch(source, "the archive ends before that")
     return MappedVariable(path, offset, layout)
 
 
-def _data_offset(path: Path, member: ZipInfo) -> int:
+def data_offset(path: Path, member: ZipInfo) -> int:
+    """Where a member's bytes begin in the archive."""
     with path.open("rb") as file:
         file.seek(member.header_offset)
         name_length, extra_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))

@@ -16,6 +16,7 @@ from ..._columns import Array, Indices
 from .._variable import Variable
 from ._nodes import Node
 from ._remote import reason
+from ._shards import shard_with_gap
 
 if TYPE_CHECKING:
     import tensorstore
@@ -29,7 +30,7 @@ class ZarrVariable(Variable):
     whole_chunks = True
 
     def __init__(self, node: Node, strict: bool) -> None:
-        self._name, self._strict = node.name, strict
+        self._node, self._name, self._strict = node, node.name, strict
         self._array = _open_array(node, strict)
         self.shape, self.dtype = self._array.shape, self._array.dtype
         self.fill_value = self._array.fill_value
@@ -51,6 +52,8 @@ class ZarrVariable(Variable):
         try:
             if self._engine is not None:
                 return self._engine[rows].read(order="C").result()
+            if self._strict and (key := shard_with_gap(self._node, self._array, indices)):
+                raise ValueError(f"NOT_FOUND: it belongs in the shard {key}")
             return np.ascontiguousarray(self._array.oindex[rows])
         except (OSError, MemoryError):
             raise
@@ -63,6 +66,11 @@ class ZarrVariable(Variable):
             return ValueError(
                 f"a chunk of {self._name} is missing ({cause!r}). Copy or write the store again. If its "
                 "writer left out chunks that hold only the fill value, pass strict=False."
+            )
+        if "ignored by server" in cause:
+            return OSError(
+                f"{self._name} is sharded, but its server ignores requests for a byte range. "
+                "Use a server that supports them, or copy the store to a disk."
             )
         if status in ("ABORTED", "UNAVAILABLE", "DEADLINE_EXCEEDED", "PERMISSION_DENIED", "UNAUTHENTICATED"):
             return OSError(

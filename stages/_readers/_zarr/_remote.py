@@ -61,8 +61,8 @@ class Remote(Storage):
 
     def get(self, key: str, part: slice = slice(None)) -> bytes | None:
         with self._reaching(key):
-            found = self._store.read(key).result()
-        return bytes(found.value[part]) if found.state == "value" else None
+            found = self._store.read(key, byte_range=part).result()
+        return bytes(found.value) if found.state == "value" else None
 
     def children(self, prefix: str) -> list[str]:
         if self._nodes is None:
@@ -100,7 +100,7 @@ class Remote(Storage):
         except (ValueError, OSError) as error:
             raise OSError(
                 f"{self.name(key)} could not be fetched ({reason(error)!r}). Check the address, the "
-                "credentials and storage_options."
+                "credentials, storage_options and, for shards, that the server supports range requests."
             ) from None
 
 

@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
-from zipfile import BadZipFile, ZipFile
+from zipfile import ZIP_STORED, BadZipFile, ZipFile
 
 from .._binary import quoted
+from .._npz import data_offset
 
 METADATA = ("zarr.json", ".zarray", ".zgroup")
 _MOST_OPEN_ARCHIVES = 32
+_MOST_UNZIPPED_SHARDS = 4
 
 
 class Storage(ABC):
@@ -41,8 +43,7 @@ class Folder(Storage):
 
     def get(self, key: str, part: slice = slice(None)) -> bytes | None:
         try:
-            with (self._path / key).open("rb") as file:
-                return _read_part(file, file.seek(0, 2), part)
+            return _read_part(self._path / key, part, 0, (self._path / key).stat().st_size)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
 
@@ -96,8 +97,12 @@ class Archive(Storage):
         except KeyError:
             return None
         try:
-            with archive.open(member) as file:
-                return _read_part(file, member.file_size, part)
+            if part == slice(None):
+                return archive.read(member)
+            # zipfile seeks by reading from the start, which would cost a whole shard for each chunk.
+            if member.compress_type != ZIP_STORED:
+                return _unzipped(self._path, self._version, member.filename)[part]
+            return _read_part(self._path, part, data_offset(self._path, member), member.file_size)
         except MemoryError:
             raise
         except Exception as error:  # Each of zipfile's decompressors has exceptions of its own.
@@ -116,7 +121,14 @@ def _opened(path: Path, version: tuple[int, ...]) -> ZipFile:
     return ZipFile(path)
 
 
-def _read_part(file: Any, size: int, part: slice) -> bytes:
+@lru_cache(_MOST_UNZIPPED_SHARDS)
+def _unzipped(path: Path, version: tuple[int, ...], name: str) -> bytes:
+    return _opened(path, version).read(name)
+
+
+def _read_part(path: Path, part: slice, offset: int, size: int) -> bytes:
+    """A part of the `size` bytes at `offset` in a file."""
     start, stop, _ = part.indices(size)
-    file.seek(start)
-    return bytes(file.read(stop - start))
+    with path.open("rb") as file:
+        file.seek(offset + start)
+        return file.read(stop - start)

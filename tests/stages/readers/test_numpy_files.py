@@ -107,3 +107,18 @@ def test_a_file_that_shrinks_gives_an_error_and_can_be_opened_again(tmp_path):
         reader[9999]
     np.save(path, -np.arange(20_000))
     assert open_data(path)[19_999] == {"samples": -19_999}
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3")
+def test_wide_tables_and_names_in_any_script(tmp_path):
+    names = ["温度", "é\\", *(f"column {number}" for number in range(900))]
+    np.save(tmp_path / "a.npy", np.array([tuple(range(902))], [(name, ">i2") for name in names]))
+    assert open_data(tmp_path / "a.npy")[0] == dict(zip(names, range(902), strict=True))
+
+
+def test_nested_columns_of_a_named_structured_array(tmp_path):
+    records = np.array([(1, (2.5, [3, 4]))], [("n", ">i4"), ("at", [("x", "f4"), ("yz", "i2", 2)])])
+    np.savez(tmp_path / "a.npz", t=records, other=[0])
+    assert list(open_data(tmp_path / "a.npz").fields) == ["t/n", "t/at/x", "t/at/yz", "other"]
+    reader = open_data(tmp_path / "a.npz", fields={"samples": ["t/at/x", "t/at/yz"]})
+    assert reader[0]["samples"].tolist() == [2.5, 3, 4]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 
 from headrace.stages import open_data
 
@@ -84,3 +85,40 @@ def test_zarr_libraries_load_only_for_zarr(tmp_path):
         "print({'zarr', 'tensorstore'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "set()\n"
+
+
+def test_globs_skip_strays_and_max_files_leaves_the_rest_unopened(tmp_path):
+    for number in [1, 2, 10]:
+        np.save(tmp_path / f"{number}.npy", [number])
+    (tmp_path / "__MACOSX").mkdir()
+    for name in ["Thumbs.db", "._1.npy", "_SUCCESS", "__MACOSX/1.npy"]:
+        (tmp_path / name).write_text("stray")
+    assert values(open_data(tmp_path / "*")) == values(open_data(tmp_path / "**/*.npy")) == [1, 2, 10]
+    (tmp_path / "11.npy").touch()
+    assert values(open_data(tmp_path / "*", max_files=2)) == [1, 2]
+    with pytest.raises(ValueError, match="max_files is 0"):
+        open_data(tmp_path / "*", max_files=0)
+
+
+def test_max_files_is_not_ignored_for_one_folder(tmp_path):
+    zarr.create_array(tmp_path / "a.zarr", data=np.arange(3))
+    assert len(open_data(tmp_path / "*.zarr", max_files=1)) == 3
+    with pytest.raises(TypeError, match="subset"):
+        open_data(tmp_path / "a.zarr", max_files=1)
+
+
+def test_given_classes_set_the_numbering(tmp_path):
+    np.savez(tmp_path / "1.npz", labels=["owl", "cat"])
+    np.savez(tmp_path / "2.npz", labels=["ant"])
+    for source in [tmp_path / "*.npz", {"labels": np.array(["owl", "cat", "ant"])}]:
+        reader = open_data(source, classes=["owl", "emu", "cat", "ant"])
+        assert reader.fields["labels"].classes == ("owl", "emu", "cat", "ant")
+        assert reader.read(range(3))["labels"].tolist() == [0, 2, 3]
+    with pytest.raises(ValueError, match=r"2\.npz' has the classes 'ant'"):
+        open_data(tmp_path / "*.npz", classes=["cat", "owl"])
+    with pytest.raises(ValueError, match="more than once"):
+        open_data(tmp_path / "2.npz", classes=["ant", "ant"])
+    with pytest.raises(TypeError, match="a list of names"):
+        open_data(tmp_path / "2.npz", classes="ant")
+    with pytest.raises(ValueError, match="no field 'labels' of named classes"):
+        open_data({"labels": np.arange(2)}, classes=["ant"])

@@ -1,4 +1,9 @@
+import base64
+import pickle
+import shutil
+import struct
 import warnings
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
@@ -92,3 +97,112 @@ def test_stores_of_other_programs_read_as_in_zarr_python(shared):
                 )
             compared += 1
     assert compared >= 40
+
+
+@pytest.mark.parametrize("layout", [{"zarr_format": 2}, {}, {"shards": (20,)}])
+@pytest.mark.parametrize("dtype", ["int32", str])
+def test_strict_fails_on_a_missing_chunk(tmp_path, layout, dtype):
+    array = zarr.create_array(tmp_path, shape=(40,), dtype=dtype, chunks=(10,), **layout)
+    array[:10] = np.arange(1, 11).astype(dtype)
+    strict = open_data(tmp_path, strict=True)
+    assert strict[9]["samples"] == array[9]
+    for row in (10, 39):  # In the sharded array: a chunk that its shard lacks, and a missing shard.
+        assert open_data(tmp_path)[row]["samples"] == array.fill_value
+        with pytest.raises(ValueError, match=r"is missing.*strict=False"):
+            strict[row]
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("inside", [".", "sky.zarr"])
+def test_a_zipped_folder(tmp_path, version, inside):
+    group = zarr.open_group(tmp_path / "sky.zarr", mode="w", zarr_format=version)
+    group.create_array("a/b", data=VALUES, chunks=(10, 3), shards=(20, 3) if version == 3 else None)
+    root = tmp_path / "sky.zarr" if inside == "." else tmp_path
+    path = shutil.make_archive(tmp_path / "sky", "zip", root, inside)
+    with ZipFile(path, "a") as archive:
+        archive.writestr("__MACOSX/.zgroup", "left by macOS")
+        archive.writestr("notes.npy", "not an array")
+    reader = pickle.loads(pickle.dumps(open_data(path, strict=True)))
+    assert_array_equal(reader.read(ROWS)["a/b"], VALUES[ROWS], strict=True)
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_a_zip_store_gives_the_last_of_a_rewritten_key(tmp_path):
+    with zarr.storage.ZipStore(tmp_path / "a.zip", mode="w") as store:
+        array = zarr.create_array(store, data=VALUES, chunks=(10, 3))
+        array[:10] = 7
+        array.attrs["scale_factor"] = 2.0
+    assert open_data(tmp_path / "a.zip").read([0, 10])["samples"].tolist() == [[14, 14, 14], [60, 62, 64]]
+
+
+@pytest.mark.parametrize("index", ["start", "end"])
+def test_strict_reads_the_index_of_shards_in_a_zip_store(tmp_path, index):
+    values = np.arange(1, 36).reshape(7, 5)
+    values[6, 4] = 0  # a chunk of nothing but the fill value, which is not stored
+    with zarr.storage.ZipStore(tmp_path / "a.zip", mode="w") as store:
+        zarr.create_array(
+            store, data=values, chunks=(2, 2), shards={"shape": (4, 4), "index_location": index}
+        )
+    reader = open_data(tmp_path / "a.zip", strict=True)
+    assert_array_equal(reader.read([5, 0, 3])["samples"], values[[5, 0, 3]])
+    with pytest.raises(ValueError, match=r"is missing.*c/1/1"):
+        reader[6]
+
+
+def test_structured_arrays_in_a_group(tmp_path):
+    records = np.array([(1, 2.5)], [("n", "i4"), ("x", "f4")])
+    zarr.open_group(tmp_path, mode="w", zarr_format=2).create_array("t", data=records)
+    assert open_data(tmp_path)[0] == {"t/n": 1, "t/x": 2.5}
+    assert open_data(tmp_path, fields={"labels": "t/n"})[0] == {"labels": 1}
+
+
+def test_an_absurd_chunk_is_refused(tmp_path):
+    zarr.create_array(tmp_path, shape=(4, 10**6, 10**6), dtype="uint8", chunks=(1, 10, 10))
+    with pytest.raises(ValueError, match="past the limit of 8 GiB"):
+        open_data(tmp_path)
+
+
+def add_as_xarray(group, name, data, dimensions, fill=None, **attributes):
+    """The metadata that xarray 2026.9 writes."""
+    if group.metadata.zarr_format == 2:
+        options = {"fill_value": fill, "attributes": {**attributes, "_ARRAY_DIMENSIONS": dimensions}}
+    else:
+        if isinstance(fill, float):
+            fill = base64.b64encode(struct.pack("<d", fill)).decode()
+        marks = {} if fill is None else {"_FillValue": fill}
+        options = {"dimension_names": dimensions, "attributes": attributes | marks}
+    group.create_array(name, data=data, **options)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_xarrays_coordinates_and_encodings(tmp_path, version):
+    group = zarr.open_group(tmp_path, mode="w", zarr_format=version)
+    add_as_xarray(group, "time", np.arange(3), ["time"], bounds="spans")
+    add_as_xarray(group, "spans", np.ones((3, 2)), ["time", "side"])
+    add_as_xarray(group, "height", np.array(2.0), [])
+    add_as_xarray(group, "count", np.arange(3), ["time"], coordinates="height")
+    add_as_xarray(group, "rain", np.float32([0, 1e20, -9]), ["time"], 1e20, missing_value=-9)
+    add_as_xarray(group, "heat", np.int16([0, 4, -1]), ["time"], -1, scale_factor=0.5, add_offset=270.0)
+    add_as_xarray(group, "level", np.int8([-2, -1, 3]), ["time"], -1, _Unsigned="true")
+    add_as_xarray(group, "wet", np.int8([1, 0, 1]), ["time"], dtype="bool")
+    expected = {
+        "count": np.arange(3),
+        "heat": np.array([270, 272, np.nan]),
+        "level": np.float32([254, np.nan, 3]),
+        "rain": np.float32([0, np.nan, np.nan]),
+        "wet": np.array([True, False, True]),
+    }
+    columns = open_data(tmp_path).read([0, 1, 2])
+    assert list(columns) == list(expected)
+    for name, values in expected.items():
+        assert_array_equal(columns[name], values, strict=True)
+    assert open_data(tmp_path, fields={"when": "time"})[2] == {"when": 2}
+
+    add_as_xarray(group, "land", np.ones(3), ["lat"])
+    with pytest.raises(ValueError, match=r"first dimension .*'lat' in 'land'"):
+        open_data(tmp_path)
+
+
+def test_a_cube_from_xarray_leaves_out_its_coordinates(shared):
+    reader = open_data(shared / "formats/zarr/xcube/2.zarr")
+    assert list(reader.fields) == ["c2rcc_flags", "conc_chl", "conc_tsm", "kd489", "quality_flags"]

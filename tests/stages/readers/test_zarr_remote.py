@@ -41,7 +41,9 @@ def store(tmp_path):
 def write(path, version=3):
     group = zarr.open_group(path, mode="w", zarr_format=version)
     group.create_array("north/images", data=VALUES, chunks=(5, 3), shards=(20, 3) if version == 3 else None)
-    group.create_array("names", shape=(40,), dtype=str, chunks=(20,))[:] = NAMES
+    group.create_array("names", shape=(40,), dtype=str, chunks=(10,), shards=(40,) if version == 3 else None)[
+        :
+    ] = NAMES
     return path
 
 
@@ -60,7 +62,7 @@ class Files(BaseHTTPRequestHandler):
         if not file.is_file():
             return self.answer(404)
         data = file.read_bytes()
-        if "Range" not in self.headers:
+        if "Range" not in self.headers or not self.server.ranges:
             return self.answer(200, data)
         first, last = self.headers["Range"].removeprefix("bytes=").split("-")
         part = slice(int(first), int(last) + 1 if last else None) if first else slice(-int(last), None)
@@ -83,7 +85,7 @@ class Files(BaseHTTPRequestHandler):
 @pytest.fixture
 def web(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
-        server.root, server.failures = tmp_path, []
+        server.root, server.failures, server.ranges = tmp_path, [], True
         server.url = f"http://127.0.0.1:{server.server_port}/sky.zarr"
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))
         thread.start()
@@ -114,6 +116,13 @@ def test_a_busy_server_is_asked_again_and_a_failing_one_is_never_taken_for_fill_
         web.failures[:] = failures
         with pytest.raises(OSError, match=r"north/images' could not be fetched"):
             reader[7]
+
+
+@pytest.mark.parametrize("name", ["names", "north/images"])
+def test_shards_on_a_server_that_ignores_ranges_are_not_misread(store, web, name):
+    web.ranges = False
+    with pytest.raises(OSError, match="byte range"):
+        open_data(f"{web.url}/{name}")[12]
 
 
 def test_mistakes_are_named_without_the_urls_secrets(store, web):
