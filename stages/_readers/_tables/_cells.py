@@ -1,5 +1,6 @@
 """From a column of cells to numbers, booleans or text. Every cell is held to the column's type."""
 
+import re
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 
 from ..._columns import Array, Column, Indices
 from ._reader import TableColumn, first_true, row_name
-from ._rows import Options, Rows
+from ._rows import SAMPLE_ROWS, Options, Rows
 from ._spelling import ALSO_NAMES, ANY_NUMBER, DRESSED_NUMBER, GAPS, MINUS, NUMBER, OTHER_MARK, shown
 
 _EXACT_IN_FLOAT = 2**53
@@ -98,6 +99,8 @@ class Converter:
     def column(self, name: str) -> TableColumn:
         cells = self._cells(name)
         if name not in self._options.text:
+            if (plain := self._plain_numbers(cells)) is not None:
+                return _Numbers(plain[cells.codes])
             if cells.mostly(cells.numbers) or not cells.present.any():
                 return _Numbers(self._numbers(cells)[cells.codes])
             if cells.mostly(truths := cells.matching("(?i:true|false)")):
@@ -113,6 +116,19 @@ class Converter:
         given = self._options.missing is not None
         missing = self._missing if given else self._missing.difference(ALSO_NAMES)
         return _Text(cells.values.to_pylist(), cells.codes, missing)
+
+    def _plain_numbers(self, cells: _Cells) -> Array | None:
+        """A short cut for the commonest columns: small integers, or floats that need their points."""
+        if not cells.present.all():
+            return None
+        if cells.matching("-?[0-9]{1,18}").all():
+            return np.asarray(cells.values.cast(pa.int64()))
+        if self._options.decimal == "," or not cells.matching(r"-?[0-9]+(\.[0-9]+)?(e[-+]?[0-9]+)?").all():
+            return None
+        needs_point = re.compile(r".*\.([0-9]{1,2}|[0-9]{4,})")
+        if any(map(needs_point.fullmatch, cells.values[:SAMPLE_ROWS].to_pylist())):
+            return np.asarray(cells.values.cast(pa.float64()))
+        return None
 
     def _cells(self, name: str) -> _Cells:
         return _Cells(self._rows, name, self._places[name], self._missing)

@@ -66,13 +66,17 @@ def _comment_count(rows: Rows) -> int:
 def _title_count(rows: Rows, missing: Collection[str]) -> int:
     """Titles are the rows above the first one that reaches the table's last column."""
     sample = _sample(rows)
-    ends = sorted(filled(row)[-1] for row in sample)
-    last = ends[len(ends) // 2]
+    last = sorted(filled(row)[-1] for row in sample)[-2:][0]  # One long row is a fault, and no measure.
     top = next(index for index, row in enumerate(sample) if filled(row)[-1] >= last)
     if not top:
         return 0
     numeric = numeric_places(sample[top + 1 :] or sample[top:], missing)
     if _names_numbers(sample[top], numeric, missing):
+        if sum(is_number(cell) for row in sample[:top] for cell in row) > 1:
+            raise ValueError(
+                f"{rows.describe(top)} looks like a header, but the rows above it hold numbers, so they may "
+                f"be another table. Pass skip_lines=range(1, {rows.lines[top]}) to leave them out."
+            )
         return top
     lone = next((index for index in range(top) if len(filled(sample[index])) > 1), top)
     if lone < top and not numeric:

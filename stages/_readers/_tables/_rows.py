@@ -181,7 +181,8 @@ def _parse(source: str, lines: list[str], delimiter: str, quotes: bool) -> Itera
 
 def _split(lines: list[str], first: int, delimiter: str) -> tuple[Any, Indices]:
     text = pa.array(lines, pa.large_string())
-    filled = pc.match_substring_regex(text, rf"[^\s\p{{Z}}\x{{{ord(delimiter):x}}}]")
+    # The spaces are those of `str.strip`, which are more than RE2's.
+    filled = pc.match_substring_regex(text, rf"[^\s\v\x1c-\x1f\x85\p{{Z}}\x{{{ord(delimiter):x}}}]")
     cells = pc.split_pattern(text.filter(filled), delimiter).cast(_CELLS)
     return cells, np.flatnonzero(filled.to_numpy(zero_copy_only=False)) + first
 
