@@ -70,9 +70,6 @@ class Actor(ABC):
         self.outbox.fill(slot, item, nbytes)
 
     def _fail(self, slot: Slot, error: BaseException, what: str) -> None:
-        """Pass on a failure of the user's code. Being cancelled is not one."""
-        if isinstance(error, trio.Cancelled):
-            raise error
         error.add_note(f"in the stage {self.meter.name!r}, on {what}")
         self.outbox.fail(slot, error)
         self.on_failure(error)
@@ -122,6 +119,8 @@ class SourceActor(Actor):
             self.meter.add_running(+1)
             try:
                 item = await draw()
+            except trio.Cancelled:
+                raise
             except BaseException as error:
                 self._fail(self.outbox.reserve(), error, f"item {number}")
                 return
@@ -187,6 +186,8 @@ class StageActor(Actor):
     async def _process(self, threads: Threads, item: Any, number: int, slot: Slot) -> None:
         try:
             self._send(slot, await self._call_with_retries(threads, item, number))
+        except trio.Cancelled:
+            raise
         except BaseException as error:
             self._fail(slot, error, describe(item, number))
             self._dispatching.cancel()

@@ -136,7 +136,8 @@ async def holding(opener: Callable[[], AbstractAsyncContextManager[object]]) -> 
         job.cancel()
         with trio.CancelScope(shield=True):
             await job.wait()
-        with suppress(CancelledError):
+        # Raising the cancellation would tie it and these frames into a cycle.
+        if not isinstance(job.future.exception(), CancelledError):
             job.future.result()
 
 

@@ -19,6 +19,12 @@ def is_async(function: object) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
+def is_cancellation(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return error.split(trio.Cancelled)[1] is None
+    return isinstance(error, trio.Cancelled)
+
+
 def sole_error(error: BaseException) -> BaseException:
     """The exception inside groups of one."""
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
@@ -37,7 +43,13 @@ async def plain_nursery() -> AsyncIterator[trio.Nursery]:
         errors = [error for error in group.exceptions if not isinstance(error, trio.Cancelled)]
         first = (errors or group.exceptions)[0]
     # Raised out here so that the group does not become its context.
-    raise first
+    try:
+        raise first
+    finally:
+        del (
+            errors,
+            first,
+        )  # or the traceback would hold itself, and every frame in it, until a full collection
 
 
 async def gather(calls: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,13 @@ import torch
 from ..pipeline import Stage
 from ..pipeline._cargo import size_of
 from ._batch import Delivery, Shipment
-from ._encoded import Undecodable
+from ._encoded import Undecodable, is_encoded
 from ._pace import Pace
 from ._parcel import Convoy, Parcel
 from ._rows import Rows
 from ._tensors import map_tensors, to_samples, to_tensors, without_rows
 from ._unreadable import with_its_sample
+from ._view import image_fields, locate
 from .transforms._chain import Chain
 from .transforms._functions import adopt
 
@@ -27,11 +29,12 @@ class Transforming:
     """Cuts a parcel into batches, each a dict of arrays or what `collate_fn` made of its samples."""
 
     def __init__(
-        self, transforms: Iterable[Any], seed: int, collate_fn: Collate | None, pace: Pace, *, images: bool
+        self, reader: Any, transforms: Iterable[Any], seed: int, collate_fn: Collate | None, pace: Pace
     ) -> None:
-        #: Whether rows may be encoded, or have been decoded by the store. The chain stacks those.
-        self._images = images
-        self._chain = Chain(transforms, seed)
+        #: The fields whose rows may be encoded, or have been decoded by the store. The chain stacks those.
+        self._images = image_fields(reader)
+        ragged = collate_fn is not None
+        self._chain = Chain(transforms, seed, ragged, images=self._images, locate=partial(locate, reader))
         self._collate_fn = collate_fn
         self._pace = pace
 
@@ -52,7 +55,7 @@ class Transforming:
         return on_loop if plain_rows and not (self._chain or self._collate_fn) else self
 
     def _batches(self, parcel: Parcel) -> list[Parcel]:
-        if self._chain or self._images:
+        if self._chain or self._images or any(map(is_encoded, parcel.columns.values())):
             parcel.columns, parcel.form = Rows(parcel.columns, parcel.form).by_field()
             try:
                 return self._chain(parcel)

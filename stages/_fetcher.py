@@ -160,7 +160,7 @@ class Fetcher:
             return checked_rows(self.reader, await self.reader.read(argument.copy()), len(argument))
         return await self.reader[argument]
 
-    async def _find_culprit(self, indices: Indices, kind: type[Exception]) -> int | None:
+    async def _find_culprit(self, indices: Indices, kind: type[BaseException]) -> int | None:
         """The first of `indices` that fails in the same way alone, found by halving."""
         while len(indices) > 1:
             for half in (indices[: len(indices) // 2], indices[len(indices) // 2 :]):

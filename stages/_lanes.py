@@ -17,12 +17,12 @@ class Request:
     def __init__(self, arguments: list[Any]) -> None:
         self.results: list[Any] = [None] * len(arguments)
         #: The argument of the first call that raised, and what it raised.
-        self.failure: tuple[Any, Exception] | None = None
+        self.failure: tuple[Any, BaseException] | None = None
         self.todo = deque(enumerate(arguments))
         self.missing = len(arguments)
         self.done = trio.Event()
 
-    def fail(self, argument: Any, error: Exception) -> None:
+    def fail(self, argument: Any, error: BaseException) -> None:
         self.failure = self.failure or (argument, error)
         self.todo.clear()
 
@@ -82,7 +82,9 @@ class Lanes:
         place, argument = request.todo.popleft()
         try:
             request.results[place] = await self._call(argument)
-        except Exception as error:
+        except trio.Cancelled:
+            raise
+        except BaseException as error:
             request.fail(argument, error)
         request.missing -= 1
         if request.failure or not request.missing:

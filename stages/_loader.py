@@ -23,10 +23,9 @@ from ._cursor import Cursor
 from ._feeds import PlainFeed, TrioEpochs, TrioFeed
 from ._order import Order, Sequential, Shuffled
 from ._pace import Pace
-from ._reader import Reader
 from ._schedule import Position, make_schedule
 from ._stores import StoreSetting, describe_store, lease_caches
-from ._view import as_reader, leaves
+from ._view import as_reader
 from ._workers import Workers, WorkersSetting
 
 _OWN_STAGES = ("order", "read", "exchange", "transform", "transfer", "compute")
@@ -105,8 +104,7 @@ class Loader:
         memory, counts = byte_count("memory", memory), Workers(workers, ranks._cores)
         # A user's stage has its workers, retries and timeout per batch, and skipping is per batch too.
         self._pace = Pace(grouping=not (custom or counts.inline or skip_bad), memory=memory)
-        images = any(isinstance(leaf, Reader) and leaf._encodes for leaf in leaves(reader))
-        transform = Transforming(transforms, seed, collate_fn, self._pace, images=images)
+        transform = Transforming(reader, transforms, seed, collate_fn, self._pace)
         ranks._meetings.agree(
             "making a Loader", {**identity, "store": describe_store(store), "skip_bad": skip_bad}
         )

@@ -45,5 +45,7 @@ def fault_of(error: BaseException) -> str | None:
     for note in getattr(error, "__notes__", ()):
         if note.startswith(_READING):
             place = note.removesuffix(f". {REMEDY}").removeprefix(_READING).partition(" ")[2]
-            return f"{place} could not be read: {error!r}"
+            # A file's name may hold control characters, and a message several lines.
+            cause = f"{type(error).__name__}: {error}".rstrip(".")
+            return f"{place} could not be read: {cause if cause.isprintable() else repr(cause)}"
     return None

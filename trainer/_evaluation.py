@@ -20,7 +20,11 @@ from ._team import Poll
 _EARLY_HOOKS = ("on_evaluate_begin", "on_batch_begin", "on_batch_end")
 
 
-def evaluate(setup: Setup, context: Context, buffers: Buffers, batches: int | None) -> dict[str, float]:
+def evaluate(
+    setup: Setup, context: Context, buffers: Buffers, batches: int | None, signals: Signals
+) -> dict[str, float] | None:
+    """The result; or, on a signal, None with nothing logged."""
+    signalled = Poll(setup.team, "evaluating")
     # Ranks wait for each other after each batch only if a callback may have called `stop`.
     may_stop = not setup.team.several or setup.has_hook(*_EARLY_HOOKS)
     with _on_leaders_buffers(setup, buffers), _evaluating(setup, context):
@@ -28,7 +32,9 @@ def evaluate(setup: Setup, context: Context, buffers: Buffers, batches: int | No
             for done in steps:
                 if done == batches or (may_stop and setup.team.vote([context._stopping], "evaluating")[0]):
                     break
-        return _finish(setup, context)
+                if signalled.cast(signals.received is not None):
+                    break
+        return None if signalled.result() else _finish(setup, context)
 
 
 def validate(setup: Setup, context: Context, buffers: Buffers, signals: Signals) -> dict[str, float] | None:

@@ -19,6 +19,9 @@ _INTERRUPT_STATUS = 128 + signal.SIGINT
 class Signals:
     """While entered on the main thread, notes SIGTERM, SIGUSR1 and SIGINT instead of dying of them."""
 
+    #: Whether one has its handlers in place.
+    in_use = False
+
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
         self._interrupted = False
@@ -26,11 +29,14 @@ class Signals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
+            self._outer_in_use, Signals.in_use = Signals.in_use, True
             for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
                 self._previous[number] = signal.signal(number, self._note)
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._previous:
+            Signals.in_use = self._outer_in_use
         for number, handler in self._previous.items():
             # None stands for a handler that was not installed from Python, and cannot be put back.
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -123,7 +123,8 @@ class Trainer:
 
         It runs in eval mode without gradients, and changes nothing that training depends on. A model that
         this trainer has not seen first gets its weights from the newest checkpoint, if there is one.
-        After a skipped call of `train`, it returns what it returned in the earlier launch.
+        After a skipped call of `train`, it returns what it returned in the earlier launch. A signal ends it
+        as it ends `train`.
         """
         setup, loader = self._setup, self._loader(mode)
         _check_model(model)
@@ -134,16 +135,26 @@ class Trainer:
                 f"The {mode!r} loader is in the middle of a pass, and evaluating on it now would lose its "
                 "place. Evaluate from on_epoch_end, or give this mode a Loader of its own."
             )
-        with self._prepared("starting to evaluate", mode, {"batches": batches}):
+        # Within a call of `train`, that call's handlers stay in place and this evaluation finishes.
+        signals, nested = Signals(), Signals.in_use
+        with (
+            nullcontext() if nested else signals,
+            self._prepared("starting to evaluate", mode, {"batches": batches}),
+        ):
             arguments = f"{model.name!r}, {mode!r}, batches={batches}"
             result = setup.run.repeated_result(model, arguments)
             if result is None:
                 course = setup.run.course_to_evaluate(model)
                 self._equalise(model, training=False)
-                result = evaluate(setup, course.evaluation_context(mode, model), course.buffers, batches)
-            if setup.run.folder.held_by_script:
+                result = evaluate(
+                    setup, course.evaluation_context(mode, model), course.buffers, batches, signals
+                )
+            if result is not None and setup.run.folder.held_by_script:
                 setup.run.calls.evaluated(arguments, result)
-            return result
+        if not nested:
+            signals.exit_if_received(setup.team, "while evaluating. Start the script again to go on.")
+        assert result is not None
+        return result
 
     @contextmanager
     def _prepared(self, doing: str, mode: str, limits: dict[str, Any]) -> Iterator[None]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._columns import Array
-from ._images import as_planes
+from ._images import as_planes, check_same_size
 
 #: Values worked on at a time: few enough that each pass finds the last one's results in the core's cache.
 _BLOCK = 2**17
@@ -30,8 +30,4 @@ def put_rounded(target: Array, values: Array) -> None:
 def require_one_size(arrays: dict[str, Array]) -> None:
     """Raise unless a place in one field's images is the same place in the others'."""
     if len({rows.shape[-2:] for rows in arrays.values()}) > 1:
-        shapes = {name: as_planes(name, rows).shape[2:] for name, rows in arrays.items()}
-        raise ValueError(
-            f"the fields differ in height and width, {shapes}, so one choice cannot pick the same part of "
-            "each. Bring them to one size first."
-        )
+        check_same_size({name: as_planes(name, rows).shape[2:] for name, rows in arrays.items()})

@@ -22,6 +22,7 @@ _log = logging.getLogger("headrace.ranks")
 #: How long a rank that exits with a failure waits for the others to do so too, before it ends them.
 _SECONDS_TO_FOLLOW = 5.0
 _WARN_AFTER_SECONDS = 60.0
+_TOP = ("__main__", "runpy")
 
 
 class _Exit(SystemExit):
@@ -52,7 +53,15 @@ class Ending:
 
     def install(self) -> None:
         sys.excepthook = self._fail
-        sys.exit = _exit
+        from mpi4py import MPI
+
+        finalize = MPI.Finalize
+
+        def finish_and_finalize() -> None:
+            self._finish()
+            finalize()
+
+        sys.exit, MPI.Finalize = _exit, finish_and_finalize
         before_exit(self._finish)
 
     def _fail(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -83,12 +92,26 @@ class Ending:
 
         if MPI.Is_finalized():
             return
+        # A library may have replaced the exception hook since.
+        if self._main_has_failed():
+            _log.error("Rank %d has failed, which ends the job.", self._comm.rank)
+            self._abort(1)
         self._post.stop_asking()
         notices = [each.leave() for each in self._collectives]
         poll_until(self._comm.Ibarrier().Test, 0, self._while_waiting)
         self._post.stop()
         poll_until(self._all_notices_read, 0, lambda waited: None)
         MPI.Request.Waitall(notices)
+
+    @staticmethod
+    def _main_has_failed() -> bool:
+        """Test runners set `sys.last_traceback` too, but it then starts inside them."""
+        trace = getattr(sys, "last_traceback", None)
+        return (
+            trace is not None
+            and trace.tb_frame.f_back is None
+            and trace.tb_frame.f_globals["__name__"] in _TOP
+        )
 
     def _all_notices_read(self) -> bool:
         return all(each.neighbours_last() is not None for each in self._collectives)

@@ -78,6 +78,8 @@ def world() -> Ranks:
     own_cores = usable_cores()
     if comm is None:
         return Ranks(None, 0, 1, len(own_cores))
+    # mpi4py's first such call holds the GIL while it waits. In a script, that would stop this rank serving.
+    comm.allreduce(0)
     host = _on_this_host(comm)
     # A launcher may have bound each rank to its own cores already.
     sharing = sum(not own_cores.isdisjoint(cores) for cores in host.allgather(own_cores))

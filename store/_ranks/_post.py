@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from ...pipeline import _background as background
+from ...pipeline._tasks import is_cancellation
 from ._collectives import poll_until
 from ._wire import Arrival, Bytes, Inbox, send
 
@@ -80,7 +81,9 @@ class Post:
     async def ask(self, rank: int, number: int, request: object, places: Sequence[Bytes] = ()) -> Any:
         """What the service on `rank` returns or raises. After a cancellation, its reply is dropped."""
         if not self._asking:
-            await trio.sleep_forever()
+            raise RuntimeError(
+                "this rank has ended its part in the job, so it can ask the others nothing more"
+            )
         self._start()
         ticket = next(self._tickets)
         question = self._questions[ticket] = _Question(places)
@@ -112,7 +115,9 @@ class Post:
         try:
             async with trio.open_nursery() as nursery:
                 await self._poll(nursery)
-        except Exception:
+        except BaseException as error:
+            if is_cancellation(error):
+                raise
             # Other ranks would wait for this one's samples for ever.
             _log.exception("Rank %d can no longer exchange samples, which ends the job.", self._comm.rank)
             self._comm.Abort(1)
@@ -155,11 +160,13 @@ class Post:
         try:
             answer, direct = await self._services[number](request)
             self._send(rank, ticket, (None, answer, None), direct)
-        except Exception as error:
+        except BaseException as error:
+            if is_cancellation(error):
+                raise
             self._send(rank, ticket, (None, None, _portable(error, self._comm.rank)))
 
 
-def _portable(error: Exception, rank: int) -> BaseException:
+def _portable(error: BaseException, rank: int) -> BaseException:
     """A copy of `error` that another rank can raise, with the traceback that pickling loses."""
     try:
         copy: BaseException = pickle.loads(pickle.dumps(error))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...pipeline import _background as background
 from ...pipeline._tasks import gather
 from .._ranks import Ranks
 from ._filling import Filling
@@ -48,6 +49,14 @@ class Cache:
     def exchanges(self) -> bool:
         """Whether batches need other ranks' samples."""
         return self.ranks.size > 1 and not self.per_host
+
+    def close(self) -> None:
+        """Free what it holds, once no rank will ask again. Safe in a finalizer."""
+        self._said_full, self.chunk_wise = True, False
+        self.shelves.close()
+        self.source.close()
+        if self._recent is not None:
+            background.submit(self._recent.clear)
 
     async def fetch_own(self, indices: Indices) -> list[Records]:
         """The records of those `indices` that need no other rank."""
@@ -118,12 +127,14 @@ class Cache:
     def _note_full(self) -> None:
         if self.chunk_wise and not self.per_host and self._recent is None:
             # A fixed part of the data would save little; the same bytes can hold the chunks in use.
-            self._recent = RecentChunks(self.source, self.ownership, self.shelves.give_up_memory())
-        elif not self._said_full and self._recent is None and self.ranks.rank == 0:
+            self.shelves.give_up_memory()
+            self._recent = RecentChunks(self.source, self.ownership, self.shelves.budget)
+        elif not self._said_full and self._recent is None:
             self._said_full = True
             _log.warning(
-                "The store is full at %.0f MB on this rank, so the rest of %s is read again in each epoch. "
+                "The store is full at %.0f MB on rank %d, so the rest of %s is read again in each epoch. "
                 "Give the DataStore more memory or a spill folder, or use more ranks.",
                 sum(self.shelves.used) / 1e6,
+                self.ranks.rank,
                 self.source.name,
             )

@@ -24,7 +24,7 @@ class _Fill:
     units: Indices
     done: trio.Event = field(default_factory=trio.Event)
     waiters: int = 0
-    error: Exception | None = None
+    error: BaseException | None = None
 
 
 class Filling:
@@ -86,8 +86,10 @@ class Filling:
             async with self._limiter:
                 if fill.waiters and not self._shelves.full:
                     await self._read(fill.units)
-        except Exception as error:
-            if self._source.chunks is None or error is self._cannot_keep:
+        except trio.Cancelled:
+            raise
+        except BaseException as error:
+            if self._source.chunks is None or error is self._cannot_keep or not isinstance(error, Exception):
                 fill.error = error
             else:
                 # The sample at fault may be one that no loader wants.

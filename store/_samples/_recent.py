@@ -1,6 +1,6 @@
 """The latest chunks of data that does not fit, for an order that goes through a few at a time."""
 
-from collections import OrderedDict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,21 +11,21 @@ from ...pipeline._tasks import gather
 from ._amplification import Amplification
 from ._ownership import Ownership, grouped
 from ._records import Indices, Records, Source
+from ._tiers import Budget
 
 
 @dataclass
 class _Chunk:
+    owner: "RecentChunks"
     reading: trio.Lock = field(default_factory=trio.Lock)
     records: Records | None = None
 
 
 class RecentChunks:
-    def __init__(self, source: Source, ownership: Ownership, capacity: int) -> None:
+    def __init__(self, source: Source, ownership: Ownership, budget: Budget) -> None:
         self._source = source
         self._ownership = ownership
-        self._capacity = capacity
-        self._chunks: OrderedDict[int, _Chunk] = OrderedDict()
-        self._bytes = 0
+        self._budget = budget
         self._limiter = trio.CapacityLimiter(source.calls)
         remedy = "Give ByChunk a smaller window, or the DataStore more memory."
         self._amplification = Amplification(source.name, 2 * ownership.samples, remedy)
@@ -37,22 +37,30 @@ class RecentChunks:
 
     async def _from_chunk(self, unit: int, indices: Indices, rows: Indices) -> Records:
         whole = self._ownership.indices_of(np.array([unit]))
-        chunk = self._chunks.setdefault(unit, _Chunk())
-        self._chunks.move_to_end(unit)
+        chunk: _Chunk = self._budget.recent.setdefault((self, unit), _Chunk(self))
+        self._budget.recent.move_to_end((self, unit))
         async with chunk.reading:
             if chunk.records is None:
                 async with self._limiter:
                     chunk.records = await self._source.read(whole)
                 self._amplification.add(read=len(whole))
-                self._bytes += chunk.records.nbytes
+                if self._budget.recent.get((self, unit)) is chunk:
+                    self._budget.recent_bytes += chunk.records.nbytes
                 self._evict()
         # A view would keep an evicted chunk alive for as long as the batch waits.
         return chunk.records.pick(indices[rows] - whole[0])._replace(rows=rows).packed()
 
+    async def clear(self) -> None:
+        for key in [key for key, chunk in self._budget.recent.items() if chunk.owner is self]:
+            self._forget(key)
+
     def _evict(self) -> None:
-        for unit, chunk in list(self._chunks.items()):
-            if self._bytes <= self._capacity:
+        for key, chunk in list(self._budget.recent.items()):
+            if self._budget.room >= 0:
                 return
             if chunk.records is not None:
-                self._bytes -= chunk.records.nbytes
-                del self._chunks[unit]
+                self._forget(key)
+
+    def _forget(self, key: Hashable) -> None:
+        if (records := self._budget.recent.pop(key).records) is not None:
+            self._budget.recent_bytes -= records.nbytes

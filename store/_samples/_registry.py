@@ -97,7 +97,7 @@ class Registry:
         if spill is not None:
             tiers.append(Disk(spill, host, self._ranks.local_size))
         return Shelves(
-            shared_index(source.length, host) if per_host else private_index(ownership.samples), tiers
+            shared_index(source.length, host) if per_host else private_index(ownership.samples), tiers, budget
         )
 
     def _lease(self, number: int) -> Lease:
@@ -109,7 +109,7 @@ class Registry:
         return lease
 
     def _drop(self, number: int) -> None:
-        self._entries.pop(number).cache.source.close()
+        self._entries.pop(number).cache.close()
         if self._ranks._post is not None:
             self._ranks._post.withdraw(number)
 

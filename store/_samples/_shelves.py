@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from .._ranks._collectives import Collectives
 from ._records import Indices, Records
-from ._tiers import SHARED_MEMORY, File, Tier
+from ._tiers import SHARED_MEMORY, Budget, File, Tier
 
 #: An address is a tier's number above this many bits of offset.
 _OFFSET_BITS = 60
@@ -34,7 +34,8 @@ def shared_index(slots: int, host: Collectives) -> Indices:
 class Shelves:
     """Records by slot. They fill the first tier, then the next, and are never moved or changed."""
 
-    def __init__(self, index: Indices, tiers: Sequence[Tier]) -> None:
+    def __init__(self, index: Indices, tiers: Sequence[Tier], budget: Budget) -> None:
+        self.budget = budget
         self._addresses, self._lengths = index
         self._tiers: list[Tier | None] = list(tiers)
         #: Whether a record has had to be turned away.
@@ -79,9 +80,18 @@ class Shelves:
                 )
         return found
 
-    def give_up_memory(self) -> int:
-        """Forget the first tier's records, and return the bytes that it may have taken."""
-        tier, self._tiers[0] = self._tiers[0], None
-        assert tier is not None
+    def give_up_memory(self) -> None:
+        """Forget the first tier's records."""
+        self._release(0)
         self._lengths[self._addresses >> _OFFSET_BITS == 0] = 0
-        return tier.used + tier.room
+
+    def close(self) -> None:
+        """Free the tiers now, whatever still refers to the shelves."""
+        self.full = True
+        for number in range(len(self._tiers)):
+            self._release(number)
+
+    def _release(self, number: int) -> None:
+        tier, self._tiers[number] = self._tiers[number], None
+        if tier is not None:
+            tier.release()

@@ -6,8 +6,11 @@ import shutil
 import tempfile
 import weakref
 from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import trio
@@ -24,10 +27,13 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.holders: weakref.WeakSet[Tier] = weakref.WeakSet()
+        #: Chunks kept for a while, of all those caches: the longest unused first.
+        self.recent: OrderedDict[Hashable, Any] = OrderedDict()
+        self.recent_bytes = 0
 
     @property
     def room(self) -> int:
-        return self.limit - sum(tier.used for tier in list(self.holders))
+        return self.limit - self.recent_bytes - sum(tier.used for tier in list(self.holders))
 
 
 class File:
@@ -76,7 +82,11 @@ class Tier(ABC):
 
     @property
     def room(self) -> int:
-        return min(self._size - self.used, self._size if self._budget is None else self._budget.room)
+        return max(0, min(self._size - self.used, self._size if self._budget is None else self._budget.room))
+
+    def release(self) -> None:
+        if self._budget is not None:
+            self._budget.holders.discard(self)
 
     async def append(self, data: Bytes) -> int:
         offset = self._start + self.used

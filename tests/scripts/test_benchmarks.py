@@ -49,7 +49,10 @@ def test_other_work_is_refused(facts):
 
 
 def test_ratios_are_taken_within_rounds():
-    results = [Result("Headrace", {}, None, [100, 400, 90]), Result("peer", {"workers": 2}, 2.5, [50, 100, 60])]
+    results = [
+        Result("Headrace", {}, None, [100, 400, 90]),
+        Result("peer", {"workers": 2}, 2.5, [50, 100, 60]),
+    ]
     row = table(results).splitlines()[-1]
     cells = [cell.strip() for cell in row.strip("|").split("|")]
     assert cells == ["peer", "workers=2", "60", "2.00", "1.75 to 3.00", "2.5, missed"]

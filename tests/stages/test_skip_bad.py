@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
-from headrace.stages import Loader, concat, subset, transforms
+from headrace.stages import Loader, concat, open_data, subset, transforms
 from headrace.stages._encoded import Encoded, Undecodable
 from headrace.stages._reader import Field, Reader
 from headrace.store import DataStore
@@ -139,3 +140,19 @@ def test_the_gradient_and_metrics_count_only_what_was_trained():
             optimizer.step()
     assert torch.equal(net.weight, plain.weight)
     assert trainer.evaluate(model, "train")["samples"] == 23
+
+
+@pytest.mark.parametrize("store", [None, {}, {"decoded": True}])
+def test_image_files_are_skipped_and_mixed_sizes_named_with_any_store(tmp_path, store):
+    for name, size in {"a": 4, "b": 6}.items():
+        Image.new("RGB", (size, size)).save(tmp_path / f"{name}.png")
+    (tmp_path / "c.png").write_bytes((tmp_path / "a.png").read_bytes()[:45])
+
+    def first(**options):
+        kept = None if store is None else DataStore(**store)
+        return Loader(open_data(tmp_path), 3, shuffle=False, store=kept, skip_bad=1, **options).peek()
+
+    assert first(transforms=[transforms.Resize(2)])["samples"].shape == (2, 3, 2, 2)
+    assert first(collate_fn=lambda samples: [x["samples"].shape[-1] for x in samples]) == [4, 6]
+    with pytest.raises(ValueError, match=r"a\.png.*b\.png"):
+        first()

@@ -210,6 +210,26 @@ def test_data_larger_than_memory_is_read_about_once_in_chunk_wise_order():
     assert len(reader.asked) <= 2 * 6000 * 1.1
 
 
+def test_the_latest_chunks_of_all_readers_share_the_cap():
+    store = DataStore(memory=24 * 50 * 8)
+    for _ in range(3):
+        epochs(chunked(1000, 50), 1, 25, order=ByChunk(2), store=store)
+    kept = sum(chunk.records.nbytes for chunk in store._budget.recent.values() if chunk.records)
+    assert 0 < kept + sum(sum(lease.cache.shelves.used) for lease in store._leases) <= 24 * 50 * 8
+
+
+def test_a_dropped_store_frees_its_memory_without_the_collector():
+    gc.disable()
+    try:
+        epochs(ByBatch(100), store=(store := DataStore()))
+        freed = threading.Event()
+        weakref.finalize(next(iter(store._leases)).cache.shelves._tiers[0], freed.set)
+        del store
+        assert freed.wait(20)
+    finally:
+        gc.enable()
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

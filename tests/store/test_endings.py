@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from support.ranks import run
+from support.ranks import reports, run
 
 
 def test_an_exception_on_one_rank_ends_the_job_with_that_error(tmp_path):
@@ -18,6 +18,14 @@ def test_an_exception_on_one_rank_ends_the_job_with_that_error(tmp_path):
     assert done.returncode != 0
     assert "last words" in done.stdout
     assert "KeyError: 'gone'\non rank 1 of 2, which ends the job" in done.stderr
+
+
+def test_so_it_does_when_a_library_has_replaced_the_exception_hook(tmp_path):
+    done = run(
+        2, "import time; sys.excepthook = sys.__excepthook__; 1 / 0 if rank else time.sleep(3600)", tmp_path
+    )
+    assert done.returncode != 0
+    assert "ZeroDivisionError" in done.stderr
 
 
 def test_a_failing_exit_on_one_rank_ends_the_job_with_that_status(tmp_path):
@@ -48,6 +56,35 @@ def test_a_rank_that_has_ended_still_serves_its_samples(tmp_path):
     """
     done = run(2, program, tmp_path)
     assert (done.returncode, done.stdout, done.stderr) == (0, "50\n", "")
+
+
+def test_a_script_may_use_mpi4py_itself_while_another_rank_needs_its_samples(tmp_path):
+    program = """
+    import time
+    from mpi4py import MPI
+    from headrace.stages import Loader
+    from support.loading import ByBatch
+    loader = Loader(ByBatch(500), 10, store=DataStore())
+    def count():
+        time.sleep(rank)  # so that rank 0 is in the next call while rank 1 loops
+        return sum(len(batch.indices) for batch in loader)
+    total, own = MPI.COMM_WORLD.allreduce(count()), count()
+    MPI.Finalize()
+    report([total, own])
+    """
+    assert reports(2, program, tmp_path) == [[500, 250]] * 2
+
+
+def test_an_exit_in_a_stored_reader_ends_the_job(tmp_path):
+    program = """
+    from headrace.stages import Loader
+    from support.loading import ByBatch
+    class Leaving(ByBatch):
+        def read(self, indices):
+            return sys.exit(3) if 1 in indices else super().read(indices)
+    list(Loader(Leaving(8), 1, shuffle=False, store=DataStore()))
+    """
+    assert run(2, program, tmp_path).returncode == 3
 
 
 def test_a_launcher_that_mpi_does_not_know_is_an_error():
