@@ -74,9 +74,6 @@ class Actor(ABC):
         self.outbox.fill(slot, item, nbytes)
 
     def _fail(self, slot: Slot, error: BaseException, what: str) -> None:
-        """Pass on a failure of the user's code. Being cancelled is not one."""
-        if isinstance(error, trio.Cancelled):
-            raise error
         error.add_note(f"in the stage {self.meter.name!r}, on {what}")
         self.outbox.fail(slot, error)
         self.on_failure(error)
@@ -126,6 +123,8 @@ class SourceActor(Actor):
             self.meter.add_running(+1)
             try:
                 item = await draw()
+            except trio.Cancelled:
+                raise
             except BaseException as error:
                 self._fail(self.outbox.reserve(), error, f"item {number}")
                 return
@@ -194,6 +193,8 @@ class StageActor(Actor):
         except EndOfItems:
             self.outbox.end_at(slot)
             self._dispatching.cancel()
+        except trio.Cancelled:
+            raise
         except BaseException as error:
             self._fail(slot, error, describe(item, number))
             self._dispatching.cancel()

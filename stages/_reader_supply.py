@@ -13,7 +13,6 @@ from ._cursor import Cursor
 from ._orders import ByChunk, bind_order
 from ._parcel import Parcel
 from ._read_stage import Gathering, reading
-from ._reader import Reader
 from ._rows import gives_plain_rows
 from ._schedule import Position, make_schedule
 from ._skipping import Skipping
@@ -46,10 +45,7 @@ class ReaderSupply(Supply):
             "drop_last": options.drop_last,
         }
         self.cursor = Cursor(self.steps, identity, options.skip_bad, speaks=ranks.rank == 0)
-        images = any(isinstance(leaf, Reader) and leaf._encodes for leaf in leaves(reader))
-        transform = Transforming(
-            options.transforms, options.seed, options.collate_fn, options.pace, images=images
-        )
+        transform = Transforming(reader, options.transforms, options.seed, options.collate_fn, options.pace)
         facts = {**identity, "store": describe_store(options.store), "skip_bad": options.skip_bad}
         ranks._meetings.agree("making a Loader", facts)
         leases = lease_caches(

@@ -12,6 +12,7 @@ from ._course import Course, Phase
 from ._evaluation import validate
 from ._gradients import GradientSums
 from ._limits import Limits
+from ._missing import refuse_missing_values
 from ._objective import Window
 from ._random_state import preserved_random_state
 from ._reporter import StageWatch
@@ -104,6 +105,7 @@ class Training:
         if delivery is None:
             self._end_without_batches()
         context._metrics.complete()
+        refuse_missing_values(self._loader, context)
 
     def _end_without_batches(self) -> None:
         """A stream that was resumed in mid-epoch may turn out to have no more."""

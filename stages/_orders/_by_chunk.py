@@ -8,10 +8,10 @@ import numpy as np
 from ...pipeline._checks import whole_number
 from ...store._samples._ownership import grouped
 from .._columns import Indices
-from ._order import Order
 from .._permutation import Permutation
 from .._random import Purpose, derive_key
 from .._reader import chunks_of, name_of
+from ._order import Order
 
 
 class ByChunk:

@@ -93,9 +93,7 @@ class StreamSupply(Supply):
             "order": f"a stream with shuffle_buffer={options.shuffle_buffer}",
             "drop_last": options.drop_last,
         }
-        transform = Transforming(
-            options.transforms, options.seed, options.collate_fn, options.pace, images=False
-        )
+        transform = Transforming(None, options.transforms, options.seed, options.collate_fn, options.pace)
         ranks._meetings.agree("making a Loader", {**identity, "having a state_dict": has_state(source)})
         first = ranks._meetings.meet("making a Loader", _bookmark(state_of(source)))
         self.cursor = StreamCursor(identity, first, has_state(source))

@@ -42,7 +42,8 @@ class Tally:
 
     async def leave(self, loop: float) -> None:
         everyone = [partial(self._tell, rank, loop, None, None) for rank in range(self._size)]
-        with trio.move_on_after(PATIENCE, shield=True), suppress(CancelledError):
+        # After the rank has ended its part in the job, there is nobody left to tell.
+        with trio.move_on_after(PATIENCE, shield=True), suppress(CancelledError, RuntimeError):
             await background.call(gather, everyone)
 
     async def _tell(self, rank: int, loop: float, step: int | None, report: object) -> Any:

@@ -85,7 +85,7 @@ def test_a_state_is_refused_when_the_weights_have_changed():
         (lambda: Weighted([1, 2]), "2 weights for 10 samples"),
         (lambda: ByLength([[1]] * 10), "one number per sample"),
         (lambda: [0, 10], "index 10 is out of range"),
-        (lambda: [], "empty list"),
+        (list, "empty list"),
         (
             lambda: lambda seed, epoch, step: np.arange(4) + 4 * step,
             "epoch 0, step 2: index 10 is out of range",

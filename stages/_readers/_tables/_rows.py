@@ -4,6 +4,7 @@ import csv
 import gzip
 import os
 import re
+import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -117,7 +118,8 @@ def _text(path: Path, encoding: str) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ValueError(f"{quoted(path)} is a workbook or a zip archive, not text. Export the table as CSV.")
     try:
-        return data.decode(encoding).removeprefix("\ufeff")
+        # An accented letter has two spellings, which would make two classes of one name.
+        return unicodedata.normalize("NFC", data.decode(encoding).removeprefix("\ufeff"))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(
@@ -179,7 +181,8 @@ def _parse(source: str, lines: list[str], delimiter: str, quotes: bool) -> Itera
 
 def _split(lines: list[str], first: int, delimiter: str) -> tuple[Any, Indices]:
     text = pa.array(lines, pa.large_string())
-    filled = pc.match_substring_regex(text, rf"[^\s\p{{Z}}\x{{{ord(delimiter):x}}}]")
+    # The spaces are those of `str.strip`, which are more than RE2's.
+    filled = pc.match_substring_regex(text, rf"[^\s\v\x1c-\x1f\x85\p{{Z}}\x{{{ord(delimiter):x}}}]")
     cells = pc.split_pattern(text.filter(filled), delimiter).cast(_CELLS)
     return cells, np.flatnonzero(filled.to_numpy(zero_copy_only=False)) + first
 

@@ -16,6 +16,7 @@ from ..._columns import Array, Indices
 from .._variable import Variable
 from ._nodes import Node
 from ._remote import reason
+from ._shards import shard_with_gap
 
 if TYPE_CHECKING:
     import tensorstore
@@ -31,7 +32,7 @@ class ZarrVariable(Variable):
     def __init__(self, node: Node, strict: bool, axis: int = 0) -> None:
         """`axis` is the stored axis that counts samples."""
         self._axis = axis
-        self._name, self._strict = node.name, strict
+        self._node, self._name, self._strict = node, node.name, strict
         self._array = _open_array(node, strict)
         stored, self.dtype = self._array.shape, self._array.dtype
         self.shape = (*stored[axis : axis + 1], *stored[:axis], *stored[axis + 1 :])
@@ -53,10 +54,13 @@ class ZarrVariable(Variable):
         rows = slice(int(indices[0]), int(indices[-1]) + 1) if consecutive else indices
         chosen: Any = (*[slice(None)] * self._axis, rows)
         try:
-            found = (
-                self._array.oindex[chosen] if self._engine is None else self._engine[chosen].read().result()
-            )
-            return np.ascontiguousarray(np.moveaxis(np.asarray(found), self._axis, 0))
+            if self._engine is not None:
+                found = self._engine[chosen].read(order="C").result()
+            elif self._strict and (key := shard_with_gap(self._node, self._array, indices, self._axis)):
+                raise ValueError(f"NOT_FOUND: it belongs in the shard {key}")
+            else:
+                found = np.asarray(self._array.oindex[chosen])
+            return np.ascontiguousarray(np.moveaxis(found, self._axis, 0))
         except (OSError, MemoryError):
             raise
         except Exception as error:  # Each codec has exceptions of its own.
@@ -68,6 +72,11 @@ class ZarrVariable(Variable):
             return ValueError(
                 f"a chunk of {self._name} is missing ({cause!r}). Copy or write the store again. If its "
                 "writer left out chunks that hold only the fill value, pass strict=False."
+            )
+        if "ignored by server" in cause:
+            return OSError(
+                f"{self._name} is sharded, but its server ignores requests for a byte range. "
+                "Use a server that supports them, or copy the store to a disk."
             )
         if status in ("ABORTED", "UNAVAILABLE", "DEADLINE_EXCEEDED", "PERMISSION_DENIED", "UNAUTHENTICATED"):
             return OSError(
