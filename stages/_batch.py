@@ -48,6 +48,9 @@ class TupleBatch(Batch, tuple[Any, ...]):
         return tuple.__getitem__(self, self._names.index(key))
 
 
+_LABELLED: dict[type, Any] = {dict: MappingBatch, list: ListBatch, tuple: TupleBatch}
+
+
 @dataclass(slots=True)
 class Delivery:
     """A batch with its place in the order, which not everything that a `collate_fn` returns can carry."""
@@ -95,7 +98,7 @@ class Delivery:
 
     def labelled(self, collated: Any, ranks: int) -> Any:
         """What a `collate_fn` made, with those of a batch's attributes that it can take and does not have."""
-        kind = {dict: MappingBatch, list: ListBatch, tuple: TupleBatch}.get(type(collated))
+        kind = _LABELLED.get(type(collated))
         batch = collated if kind is None else kind(collated)
         # An object that is all fields, such as a namespace passed on with **vars(batch), is left alone.
         if kind is not None or isinstance(batch, torch.Tensor | UserDict):

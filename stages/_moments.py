@@ -27,16 +27,16 @@ class Moments:
 
 
 class _Sums(NamedTuple):
-    count: Array
+    known: Array
     mean: Array
     #: Of the squared distances from the mean, which unlike plain squares lose nothing to a large mean.
     squares: Array
 
     def plus(self, other: "_Sums") -> "_Sums":
-        count, gap = self.count + other.count, other.mean - self.mean
-        share = other.count / np.maximum(count, 1)
+        count, gap = self.known + other.known, other.mean - self.mean
+        share = other.known / np.maximum(count, 1)
         return _Sums(
-            count, self.mean + gap * share, self.squares + other.squares + gap**2 * self.count * share
+            count, self.mean + gap * share, self.squares + other.squares + gap**2 * self.known * share
         )
 
 

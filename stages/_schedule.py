@@ -92,7 +92,7 @@ def make_schedule(order: Order, batch_size: int, drop_last: bool, ranks: Ranks) 
             "pass drop_last=True or change batch_size" if batch_size >= ranks.size else "raise batch_size"
         )
         raise ValueError(
-            f"{order.size:,} samples in batches of {batch_size:,} end in a batch of {last}, which leaves some "
-            f"of the {ranks.size} ranks with no sample, and DistributedDataParallel would hang; {remedy}"
+            f"{order.size:,} samples in batches of {batch_size:,} end in a batch of {last}, which leaves "
+            f"some of the {ranks.size} ranks with no sample, and DDP would hang; {remedy}"
         )
     return Schedule(order, batch_size, bool(drop_last), ranks.rank, ranks.size)

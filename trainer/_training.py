@@ -112,8 +112,8 @@ class Training:
         assert self._course.position is not None
         if self._course.position["step"] == 0:
             raise ValueError(
-                f"The stream gave no samples for epoch {self._context.epoch + 1}. A generator can be read only "
-                "once: pass an object whose __iter__ starts anew, or train for fewer epochs."
+                f"The stream gave no samples for epoch {self._context.epoch + 1}. A generator can be read "
+                "only once: pass an object whose __iter__ starts anew, or train for fewer epochs."
             )
         self._course.position, self._course.phase = self._loader.state_dict(), Phase.COUNT
 

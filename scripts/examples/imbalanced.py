@@ -1,4 +1,4 @@
-"""Rare classes, a warm-up and averaged weights, in a run that may be killed and started again at any moment."""
+"""Rare classes, a warm-up and averaged weights, in a run that may be killed and started again."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,7 +27,10 @@ def in_equal_numbers(seed: int, epoch: int, step: int) -> Any:
     return np.concatenate([draws.choice(indices, 10) for indices in members])
 
 
-ORDERS = {"weighted": Weighted(1 / np.bincount(train["labels"])[train["labels"]]), "own": in_equal_numbers}
+ORDERS: dict[str, Any] = {
+    "weighted": Weighted(1 / np.bincount(train["labels"])[train["labels"]]),
+    "own": in_equal_numbers,
+}
 
 
 class Average(Callback):

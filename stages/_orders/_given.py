@@ -58,8 +58,8 @@ class _Computed(Order):
         first, *_ = [self._batch(0, step) for step in [*range(min(steps, _STEPS_CHECKED)), steps - 1]]
         if not np.array_equal(first, self._batch(0, 0)):
             raise ValueError(
-                "the order gave two different batches for the same seed, epoch and step, so ranks and resumed "
-                "runs would disagree. Draw from numpy.random.default_rng([seed, epoch, step])."
+                "the order gave two different batches for the same seed, epoch and step, so ranks and "
+                "resumed runs would differ. Use numpy.random.default_rng([seed, epoch, step])."
             )
         self.name = f"a function of {self.size} samples that begins with {fingerprint(first)}"
 

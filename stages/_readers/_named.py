@@ -103,8 +103,8 @@ class _Stacked(_Packed):
             named = first.dimensions is not None and part.dimensions is not None
             if part.shape != first.shape or (named and part.dimensions != first.dimensions):
                 raise ValueError(
-                    f"{first_name!r} and {name!r} in {source} cannot be channels of one field: their shapes are "
-                    f"{first.shape} and {part.shape}"
+                    f"{first_name!r} and {name!r} in {source} cannot be channels of one field: their "
+                    f"shapes are {first.shape} and {part.shape}"
                     + (f", along {first.dimensions} and {part.dimensions}" if named else "")
                     + ". Give them fields of their own."
                 )
