@@ -136,7 +136,7 @@ def _is_training(name: str) -> bool:
 
 
 def _classes_of_training(root: Path, names: list[str]) -> list[str]:
-    """A `test` folder that lacks a class keeps the numbering of the `train` folder beside it."""
+    """A `test` folder keeps the numbering of the `train` folder beside it. Its own classes come after."""
     if not _SPLIT.fullmatch(root.name) or _is_training(root.name):
         return names
     try:
@@ -145,4 +145,14 @@ def _classes_of_training(root: Path, names: list[str]) -> list[str]:
         theirs = [entry.name for entry in folders if entry.is_dir() and has_images(entry.path)]
     except PermissionError:
         return names
-    return theirs if set(names) <= set(theirs) else names
+    own = sorted(set(names) - set(theirs))
+    related = len(own) < len(names)
+    if own and theirs:
+        _log.warning(
+            "%s has the classes %s, which %s lacks. %s",
+            quoted(root),
+            listed(own),
+            quoted(Path(beside[0])),
+            "They are numbered after its classes." if related else "The two are numbered separately.",
+        )
+    return theirs + own if related else names

@@ -48,6 +48,14 @@ def test_one_numbering_where_a_class_is_missing(tmp_path):
         open_data(tmp_path / "train", classes=["owl"])
 
 
+def test_a_class_that_training_lacks_moves_no_other(tmp_path, caplog):
+    write(tmp_path, "train/cat/a.png", "train/owl/b.png", "test/emu/c.png", "test/owl/d.png", "val/yak/e.png")
+    assert contents(open_data(tmp_path / "test")) == ([2, 3], [2, 1], ("cat", "owl", "emu"))
+    assert "has the classes 'emu', which" in caplog.text
+    assert contents(open_data(tmp_path / "val")) == ([4], [0], ("yak",))
+    assert "numbered separately" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("names", "message"),
     [
