@@ -3,7 +3,6 @@
 import argparse
 import math
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +27,10 @@ _CAPTION_HEIGHT = 16
 
 def save_picture(options: argparse.Namespace, reader: Reader, labels: str | None) -> None:
     names = {"samples": _image_field(options.data, reader)}
-    if labels is not None and reader.fields[labels].shape == ():
+    if labels is not None:
         names["labels"] = labels
-    data = Data(options.data, options.data, names, dict(options.option))
+    # A damaged image is named in the log, and need not cost the picture.
+    data = Data(options.data, options.data, names, dict(options.option), skip_bad=len(reader))
     pictures = Pictures(
         data,
         np.ones(len(data.reader), bool),
@@ -39,12 +39,11 @@ def save_picture(options: argparse.Namespace, reader: Reader, labels: str | None
         augment=options.responses is None,
         augment_small=True,
     )
-    with closing(
-        Loader(data.reader, _IMAGES, transforms=pictures.geometry(data, training=True), store=None)
-    ) as loader:
-        batch = loader.peek()
+    steps = pictures.geometry(data, training=True)
+    with Loader(data.reader, _IMAGES, transforms=steps, store=None, skip_bad=data.skip_bad) as loader:
+        batch = next(iter(loader))
     captions = [f"#{index}" for index in batch.indices]
-    if "labels" in names:
+    if "labels" in names and data.reader.fields["labels"].shape == ():
         classes = data.reader.fields["labels"].classes
         named = [classes[label] if classes else label for label in batch["labels"].tolist()]
         captions = [f"{caption}  {name}" for name, caption in zip(named, captions, strict=True)]

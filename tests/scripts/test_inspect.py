@@ -84,3 +84,16 @@ def test_data_without_images_has_no_picture(inspect):
     np.save("data.npy", np.zeros((4, 3)))
     assert "no image" in inspect("data.npy", "--picture", "batch.png", status=1)[-1]
     assert not Path("batch.png").exists()
+
+
+def test_a_picture_with_labels_from_a_member_that_is_no_default_field(inspect, shared):
+    lines = inspect(shared / "formats/tar/sample.tgz", "--labels", "cls", "--picture", "batch.png")
+    assert lines[-1] == "Saved 24 augmented images of shape (3, 28, 28) to batch.png"
+
+
+def test_a_picture_leaves_out_a_damaged_image_and_names_it(inspect, caplog):
+    bad = write_stripes("photos", 2, (20, 30))[1]
+    bad.write_bytes(b"")
+    lines = inspect("photos", "--picture", "batch.png")
+    assert any(line.startswith("Saved 3 augmented images") for line in lines)
+    assert str(bad) in "".join(lines) + caplog.text
