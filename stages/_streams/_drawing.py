@@ -23,6 +23,7 @@ from ...pipeline._threads import PATIENCE, Threads
 
 #: Takes a count. Gives that many samples, or fewer at the end, and the source's state after them.
 Draw = Callable[[int], Awaitable[tuple[list[Any], Any]]]
+Begin = Callable[[], Awaitable[Draw]]
 
 
 def is_stream(data: object) -> bool:
@@ -40,8 +41,8 @@ def state_of(source: Any) -> Any:
 
 
 @asynccontextmanager
-async def drawing(source: Any, states: list[Any]) -> AsyncIterator[tuple[Draw, Any]]:
-    """Begin a pass, from the state in `states` if there is one. Yields how to draw, and the state before."""
+async def drawing(source: Any, states: list[Any]) -> AsyncIterator[tuple[Begin, Any]]:
+    """Open the source, at the state in `states` if there is one. Yields how to begin, and that state."""
     async with AsyncExitStack() as stack:
         if isinstance(source, AbstractAsyncContextManager):
             await stack.enter_async_context(source)
@@ -51,13 +52,17 @@ async def drawing(source: Any, states: list[Any]) -> AsyncIterator[tuple[Draw, A
             await thread.enter(source)
         for state in states:
             await thread.run(source.load_state_dict, deepcopy(state))
-        before = await thread.run(state_of, source)
-        if isinstance(source, AsyncIterable):
-            stack.push_async_callback(_close, iterator := aiter(source))
-            yield partial(_draw_async, source, iterator), before
-        else:
+        # Some sources show a loaded state only once they are iterated over.
+        before = states[0] if states else await thread.run(state_of, source)
+
+        async def begin() -> Draw:
+            if isinstance(source, AsyncIterable):
+                stack.push_async_callback(_close, iterator := aiter(source))
+                return partial(_draw_async, source, iterator)
             await thread.enter(closing_generator(samples := await thread.run(iter, source)))
-            yield partial(thread.run, _draw_plain, source, samples), before
+            return partial(thread.run, _draw_plain, source, samples)
+
+        yield begin, before
 
 
 def _draw_plain(source: Any, samples: Iterable[Any], count: int) -> tuple[list[Any], Any]:

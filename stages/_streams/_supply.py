@@ -117,13 +117,19 @@ class StreamSupply(Supply):
         async with AsyncExitStack() as stack:
             if self._tally is not None:
                 stack.push_async_callback(self._tally.leave, loop)
-            draw, state = await stack.enter_async_context(drawing(self._source, [place["state"]] * rewinding))
+            opened = drawing(self._source, [place["state"]] * rewinding)
+            begin, state = await stack.enter_async_context(opened)
+            draw = await begin()
+            # The state may be from the end of the epoch before, and some sources start over only in __iter__.
+            may_be_spent = has_state(self._source) and (place["taken"] or not start.step)
             step, dry = start.step - place["taken"], place["dry"]
             stand_in: list[Any] = []
             while True:
                 # An iterator that has ended is not asked again: some would start over.
                 samples, after = ([], state) if dry else await draw(self._block_size)
-                dry = len(samples) < self._block_size
+                if may_be_spent and not samples:
+                    samples, after = await (draw := await begin())(self._block_size)
+                may_be_spent, dry = False, len(samples) < self._block_size
                 batches = self._in_batches(samples, Position(start.epoch, step))
                 for number, batch in enumerate(batches, 1):
                     stand_in = batch[:1] or stand_in

@@ -12,7 +12,7 @@ from headrace.stages import Loader, transforms
 from headrace.store import DataStore
 from headrace.trainer import Checkpoint, Model, Trainer
 from support.loading import plain, worker_threads
-from support.streams import AsyncCounter, Counter, numbers
+from support.streams import AsyncCounter, Counter, Restarting, numbers
 
 
 class Dataset(torch.utils.data.IterableDataset):
@@ -69,7 +69,7 @@ def test_the_shuffle_buffer_mixes_blocks_anew_in_each_epoch():
     assert sorted(first) != first != second
 
 
-@pytest.mark.parametrize("kind", [Counter, AsyncCounter])
+@pytest.mark.parametrize("kind", [Counter, AsyncCounter, Restarting])
 @pytest.mark.parametrize(("count", "buffer"), [(10, 0), (8, 0), (22, 8), (20, 8)])
 def test_it_resumes_from_every_position(kind, count, buffer):
     def make():
@@ -118,11 +118,12 @@ def trained(source, run_dir, *limits):
     return net.weight
 
 
-def test_a_trainer_stopped_at_any_step_ends_as_an_unbroken_one(tmp_path):
-    expected = trained(Counter(19), tmp_path / "whole", ("epochs", 2))
+@pytest.mark.parametrize("kind", [Counter, Restarting])
+def test_a_trainer_stopped_at_any_step_ends_as_an_unbroken_one(tmp_path, kind):
+    expected = trained(kind(19), tmp_path / "whole", ("epochs", 2))
     for batches in range(1, 6):
-        trained(Counter(19), tmp_path / "parts", ("batches", batches))
-    assert torch.equal(trained(Counter(19), tmp_path / "parts", ("epochs", 2)), expected)
+        trained(kind(19), tmp_path / "parts", ("batches", batches))
+    assert torch.equal(trained(kind(19), tmp_path / "parts", ("epochs", 2)), expected)
     lines = [json.loads(line) for line in (tmp_path / "parts/metrics.jsonl").read_text().splitlines()]
     assert [line["samples"] for line in lines] == [19, 5, 19, 5]
 
@@ -130,3 +131,13 @@ def test_a_trainer_stopped_at_any_step_ends_as_an_unbroken_one(tmp_path):
 def test_a_used_up_generator_is_an_error_and_not_an_endless_run(tmp_path):
     with pytest.raises(ValueError, match="no samples for epoch 2"):
         trained(iter(Counter(8)), tmp_path, ("epochs", 2))
+
+
+def test_a_state_that_takes_effect_late_survives_resuming_after_every_batch():
+    state, found = None, []
+    for _ in range(6):
+        loader = Loader(Restarting(24), 4, shuffle_buffer=12)
+        loader.load_state_dict(state or loader.state_dict())
+        found += numbers(next(iter(loader)))
+        state = loader.state_dict()
+    assert sorted(found) == list(range(24))

@@ -34,5 +34,20 @@ class AsyncCounter(Counter):
             yield sample
 
 
+class Restarting(Counter):
+    """Starts over in `__iter__`, unless a state has just been loaded, which takes effect only there."""
+
+    start = 0
+
+    def __iter__(self):
+        self.done, self.start = self.start, 0
+        while self.done < self.count:
+            self.done += 1
+            yield {"samples": np.full(2, self.first + self.done - 1, "f4")}
+
+    def load_state_dict(self, state):
+        self.start = state["done"]
+
+
 def numbers(batch):
     return batch["samples"][:, 0].int().tolist() if batch else []
