@@ -26,7 +26,7 @@ from ._tally import Tally
 _log = logging.getLogger("headrace.loader")
 
 #: A rank's place: its source's `state` before the block of samples in use, the batches `taken` from that
-#: block, and whether the source has run `dry` in this epoch.
+#: block, the position at which it `began`, which keys its shuffle, and whether the source has run `dry`.
 Bookmark = dict[str, Any]
 
 
@@ -107,8 +107,8 @@ class StreamSupply(Supply):
         own = self.cursor.bookmarks[self._options.ranks.rank]
         rewinding = self.cursor.ahead and has_state(self._source)
         self.cursor.ahead = True
-        # A new epoch after a break draws the block again from its start, so that none of it is lost.
-        place = own if rewinding and start.step else _bookmark(own["state"])
+        # A new epoch after a break goes on within the block, so that none of it is lost or repeated.
+        place = own | {"dry": own["dry"] and start.step > 0} if rewinding else _bookmark(own["state"])
         return self._pass(next(self._loops), start, place, rewinding)
 
     async def _pass(
@@ -123,6 +123,7 @@ class StreamSupply(Supply):
             # The state may be from the end of the epoch before, and some sources start over only in __iter__.
             may_be_spent = has_state(self._source) and (place["taken"] or not start.step)
             step, dry = start.step - place["taken"], place["dry"]
+            began = Position(*place["began"]) if place["taken"] else start
             stand_in: list[Any] = []
             while True:
                 # An iterator that has ended is not asked again: some would start over.
@@ -130,19 +131,18 @@ class StreamSupply(Supply):
                 if may_be_spent and not samples:
                     samples, after = await (draw := await begin())(self._block_size)
                 may_be_spent, dry = False, len(samples) < self._block_size
-                batches = self._in_batches(samples, Position(start.epoch, step))
+                batches = self._in_batches(samples, began)
                 for number, batch in enumerate(batches, 1):
                     stand_in = batch[:1] or stand_in
-                    bookmark = (
-                        _bookmark(after, dry=dry) if number == len(batches) else _bookmark(state, number)
-                    )
+                    used_up = number == len(batches)
+                    bookmark = _bookmark(after, dry=dry) if used_up else _bookmark(state, number, began)
                     if step >= start.step:
                         share = self._share(loop, Position(start.epoch, step), batch, stand_in, bookmark)
                         if self._tally is None and not self._settle(share, {0: (len(batch), bookmark)}):
                             return
                         yield share
                     step += 1
-                state = after
+                state, began = after, Position(start.epoch, step)
 
     def _in_batches(self, samples: list[Any], start: Position) -> list[list[Any]]:
         """A block's batches, shuffled together. An empty block is one empty batch."""
@@ -188,8 +188,8 @@ class StreamSupply(Supply):
         return False
 
 
-def _bookmark(state: Any, taken: int = 0, *, dry: bool = False) -> Bookmark:
-    return {"state": state, "taken": taken, "dry": dry}
+def _bookmark(state: Any, taken: int = 0, began: tuple[int, int] = (0, 0), *, dry: bool = False) -> Bookmark:
+    return {"state": state, "taken": taken, "began": list(began), "dry": dry}
 
 
 def _check(options: Options) -> None:

@@ -141,3 +141,14 @@ def test_a_state_that_takes_effect_late_survives_resuming_after_every_batch():
         found += numbers(next(iter(loader)))
         state = loader.state_dict()
     assert sorted(found) == list(range(24))
+
+
+@pytest.mark.parametrize("kind", [Counter, Restarting])
+def test_short_loops_go_through_the_shuffle_buffer_and_beyond(kind):
+    loader = Loader(kind(10**9), 4, shuffle_buffer=20)
+    found = [numbers(batch) for _ in range(5) for batch in itertools.islice(loader, 2)]
+    assert sorted(itertools.chain(*found)) == list(range(40))
+    next(iter(loader)), next(batches := iter(loader))
+    (resumed := Loader(kind(10**9), 4, shuffle_buffer=20)).load_state_dict(loader.state_dict())
+    assert list(map(numbers, itertools.islice(resumed, 5))) == [numbers(next(batches)) for _ in range(5)]
+    batches.close()
