@@ -1,6 +1,7 @@
 """Taking samples and states from a user's iterable, plain or async."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping
+import threading
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
@@ -18,7 +19,6 @@ import torch
 import trio
 from torch.utils.data import IterableDataset
 
-from ...pipeline._actors import closing_generator
 from ...pipeline._threads import PATIENCE, Threads
 
 #: Takes a count. Gives that many samples, or fewer at the end, and the source's state after them.
@@ -36,18 +36,29 @@ def has_state(source: object) -> bool:
     return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
 
 
+def has_one_place(source: object) -> bool:
+    """Whether all loops over it move the same position."""
+    return has_state(source) or isinstance(source, Iterator | AsyncIterator)
+
+
 def state_of(source: Any) -> Any:
     return deepcopy(source.state_dict()) if has_state(source) else None
 
 
 @asynccontextmanager
-async def drawing(source: Any, states: list[Any]) -> AsyncIterator[tuple[Begin, Any]]:
-    """Open the source, at the state in `states` if there is one. Yields how to begin, and that state."""
+async def drawing(
+    source: Any, states: list[Any], turn: AbstractContextManager[Any]
+) -> AsyncIterator[tuple[Begin, Any]]:
+    """Open the source, at the state in `states` if there is one. Yields how to begin, and that state.
+
+    Each draw holds `turn`, since a slow one may outlast its loop.
+    """
     async with AsyncExitStack() as stack:
         if isinstance(source, AbstractAsyncContextManager):
             await stack.enter_async_context(source)
         thread = await stack.enter_async_context(Threads("read", 1))
         thread.hurried = True
+        await thread.run(_wait_for, turn)
         if isinstance(source, AbstractContextManager) and not isinstance(source, AbstractAsyncContextManager):
             await thread.enter(source)
         for state in states:
@@ -59,14 +70,38 @@ async def drawing(source: Any, states: list[Any]) -> AsyncIterator[tuple[Begin, 
             if isinstance(source, AsyncIterable):
                 stack.push_async_callback(_close, iterator := aiter(source))
                 return partial(_draw_async, source, iterator)
-            await thread.enter(closing_generator(samples := await thread.run(iter, source)))
-            return partial(thread.run, _draw_plain, source, samples)
+            stack.callback((plain := _PlainPass(source, turn)).stopped.set)
+            await thread.enter(plain)
+            return partial(thread.run, plain.draw)
 
         yield begin, before
 
 
-def _draw_plain(source: Any, samples: Iterable[Any], count: int) -> tuple[list[Any], Any]:
-    return [_kept(sample) for sample in islice(samples, count)], state_of(source)
+def _wait_for(turn: AbstractContextManager[Any]) -> None:
+    with turn:
+        pass
+
+
+class _PlainPass:
+    def __init__(self, source: Any, turn: AbstractContextManager[Any]) -> None:
+        self._source, self._turn = source, turn
+        self.stopped = threading.Event()
+
+    def __enter__(self) -> None:
+        self._samples = iter(self._source)
+
+    def __exit__(self, *error: object) -> None:
+        # Letting go closes a generator that was made for this pass, and spares one that the user holds.
+        del self._samples
+
+    def draw(self, count: int) -> tuple[list[Any], Any]:
+        samples = []
+        with self._turn:
+            for sample in islice(self._samples, count):
+                samples.append(_kept(sample))
+                if self.stopped.is_set():
+                    break
+            return samples, state_of(self._source)
 
 
 async def _draw_async(source: Any, iterator: AsyncIterator[Any], count: int) -> tuple[list[Any], Any]:

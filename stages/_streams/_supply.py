@@ -2,8 +2,9 @@
 
 import itertools
 import logging
+import threading
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ from .._permutation import Permutation
 from .._random import Purpose, derive_key
 from .._schedule import Position
 from .._supply import Options, Supply, exchange_stage, require_mpi
-from ._drawing import drawing, has_state, state_of
+from ._drawing import drawing, has_one_place, has_state, state_of
 from ._tally import Tally
 
 _log = logging.getLogger("headrace.loader")
@@ -83,6 +84,7 @@ class StreamSupply(Supply):
         ranks = options.ranks
         self._places = np.arange(ranks.rank, options.batch_size, ranks.size)
         self._block_size = max(1, -(-options.shuffle_buffer // len(self._places))) * len(self._places)
+        self._turn = threading.Lock() if has_one_place(source) else nullcontext()
         self._loops = itertools.count()
         #: The latest loop that has ended, and its first step with too few samples.
         self._ended: tuple[int, int] | None = None
@@ -117,7 +119,7 @@ class StreamSupply(Supply):
         async with AsyncExitStack() as stack:
             if self._tally is not None:
                 stack.push_async_callback(self._tally.leave, loop)
-            opened = drawing(self._source, [place["state"]] * rewinding)
+            opened = drawing(self._source, [place["state"]] * rewinding, self._turn)
             begin, state = await stack.enter_async_context(opened)
             draw = await begin()
             # The state may be from the end of the epoch before, and some sources start over only in __iter__.

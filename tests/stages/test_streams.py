@@ -152,3 +152,58 @@ def test_short_loops_go_through_the_shuffle_buffer_and_beyond(kind):
     (resumed := Loader(kind(10**9), 4, shuffle_buffer=20)).load_state_dict(loader.state_dict())
     assert list(map(numbers, itertools.islice(resumed, 5))) == [numbers(next(batches)) for _ in range(5)]
     batches.close()
+
+
+class Wrapper(torch.utils.data.IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return self.samples
+
+
+@pytest.mark.parametrize("wrap", [iter, Wrapper])
+def test_the_users_own_generator_outlives_a_break(wrap):
+    loader = Loader(wrap(number for number in itertools.count()), 2)
+    first, second = (next(iter(loader))["samples"].tolist() for _ in range(2))
+    assert first == [0, 1] < second
+
+
+def test_a_generator_made_for_the_loop_is_closed_at_a_break():
+    closed = []
+
+    class Source:
+        def __iter__(self):
+            try:
+                yield from itertools.count()
+            finally:
+                closed.append(True)
+
+    next(iter(Loader(Source(), 2)))
+    assert closed == [True]
+
+
+def test_a_draw_that_outlasts_a_break_ends_before_the_next_loop_begins(monkeypatch):
+    monkeypatch.setattr("headrace.pipeline._threads.PATIENCE", 0)
+    stuck, loaded, loaded_at = threading.Event(), threading.Event(), []
+
+    class Slow(Counter):
+        def __iter__(self):
+            while True:
+                if self.done == 5 and not stuck.is_set():
+                    stuck.set()
+                    loaded.wait(1)
+                self.done += 1
+                yield self.done - 1
+
+        def load_state_dict(self, state):
+            loaded_at.append(self.done)
+            super().load_state_dict(state)
+            loaded.set()
+
+    loader = Loader(Slow(0), 4)
+    for _ in loader:
+        assert stuck.wait(30)
+        break
+    assert next(iter(loader))["samples"].tolist() == [4, 5, 6, 7]
+    assert loaded_at == [6]
