@@ -14,6 +14,7 @@ from ..._columns import Indices
 from ..._images import SUFFIXES
 from .._binary import quoted
 from .._named import Fields
+from ._labels import class_number, is_numeric
 from ._reader import ImageReader, Listing, Paths
 from ._walk import starts_as_image
 
@@ -24,8 +25,8 @@ _SUFFIX = "|".join(map(re.escape, SUFFIXES))
 _LINE = re.compile(rf"""(["']?)(.+(?:{_SUFFIX}))\1(?:\s+(.+))?""", re.IGNORECASE)
 _TWO_IMAGES = re.compile(rf"(?:{_SUFFIX})[\"']?\s.*(?:{_SUFFIX})[\"']?$", re.IGNORECASE)
 _HEADER = re.compile(r"\w*(?:path|file|image|img|name)\w*(?:\s+\w*(?:label|class|category|target)\w*)?", re.I)
-_INTEGER = re.compile(r"[-+]?[0-9]{1,18}(?:\.0*)?")
-_NUMBERS = re.compile(r"[-+]?[.,]?[0-9](?:[-+0-9.,\s]|[eE][-+]?[0-9])*")
+#: Among numbers, these are no names: marks of a missing value, and a number with a remark or a stray byte.
+_NO_NAME = re.compile(r"nan|none|null|n/?a|<na>|\?|[-+]?[0-9]+\s*(?:#.*|[\x00-\x1f]+)", re.IGNORECASE)
 _LINES_PROBED = 8
 _TABLES = (".csv", ".tsv")
 
@@ -85,6 +86,7 @@ def _read_list(path: Path, root: Path) -> Listing:
     paths, codes = Paths(root), array("q")
     #: Each label's code, in the order of their first lines.
     seen: dict[str, int] = {}
+    rooted: bool | None = None
     for number, line in _lines(path):
         name, label = _split(line)
         if "\\" in name and not _exists(root, name):  # Written on Windows.
@@ -97,7 +99,10 @@ def _read_list(path: Path, root: Path) -> Listing:
                 f"line {number:,} of {quoted(path)}, {line[:200]!r}, {fault}. Each line needs an image's "
                 "path, a space or a tab, and one whole number or class name. Start a remark with #."
             )
-        paths.append(name)
+        if rooted is None and name.startswith("/"):
+            # Places365 and others write the paths below their root as `/a/abbey/1.jpg`.
+            rooted = not _exists(root, name) and _exists(root, name.lstrip("/"))
+        paths.append(name.lstrip("/") if rooted else name)
         codes.append(seen.setdefault(label, len(seen)))
     _check_root(path, paths)
     if "" in seen:
@@ -122,7 +127,7 @@ def _path_fault(root: Path, line: str, name: str) -> str | None:
 def _label_fault(label: str, seen: dict[str, int]) -> str | None:
     if seen and "" in (label, next(iter(seen))):
         return f"has {'a' if label else 'no'} label, unlike the lines before it"
-    if "\t" in label or (_NUMBERS.fullmatch(label) and not _INTEGER.fullmatch(label)):
+    if "\t" in label or (is_numeric(label) and class_number(label) is None):
         return f"has {label!r} for a label, which is a fraction or several values"
     return None
 
@@ -140,10 +145,15 @@ def _check_root(path: Path, paths: Paths) -> None:
 
 def _numbered(path: Path, labels: list[str]) -> tuple[Indices, list[str] | None]:
     """The class number of each label, and the classes' names unless the labels are numbers already."""
-    words = [label for label in labels if not _INTEGER.fullmatch(label)]
+    words = [label for label in labels if class_number(label) is None]
     if not words:
-        return np.array([int(label.partition(".")[0]) for label in labels], np.int64), None
+        return np.array([class_number(label) for label in labels], np.int64), None
     if len(words) < len(labels):
+        if all(map(_NO_NAME.fullmatch, words)):
+            raise ValueError(
+                f"{quoted(path)} has numbers for labels, and also {words[0]!r}, so they would all be "
+                "numbered anew, as names. Give those lines one whole number each, or remove them."
+            )
         _log.warning(
             "%s has both numbers and names, such as %r, for labels. All are numbered anew, as names.",
             quoted(path),

@@ -94,6 +94,8 @@ def test_a_broken_file_is_listed_and_then_named(tmp_path):
             ("cat", "snowy owl"),
         ),
         ("d/a 1.png\nd/b\n", None, None),
+        ("d/a 1.png 1.000000000000000000e+01\nd/b 2.0\n", [10, 2], None),
+        ("d/a 1.png 26-40\nd/b 18-25\n", [1, 0], ("18-25", "26-40")),
     ],
 )
 def test_lists(tmp_path, text, labels, classes):
@@ -108,6 +110,9 @@ def test_lists(tmp_path, text, labels, classes):
         (b"a.png 0\nb.png\n", "line 2 .* has no label"),
         (b"a.png 0.5\n", "fraction or several"),
         (b"a.png 0 1 0\n", "fraction or several"),
+        (b"a.png [1, 2]\n", "fraction or several"),
+        (b"a.png 10\nb.png nan\n", "numbers for labels, and also 'nan'"),
+        (b"a.png 10\nb.png 2 # blurred\n", "numbers for labels, and also '2 # blurred'"),
         (b"a.png b.png\n", "two images"),
         (b"My pets\na.png 0\n", "line 1 .* names no file"),
         ("a.png 0\n".encode("utf-16"), "Save it as UTF-8"),
@@ -126,3 +131,9 @@ def test_a_list_elsewhere_needs_its_root(tmp_path):
     with pytest.raises(FileNotFoundError, match="root="):
         open_data(tmp_path / "list.txt")
     assert contents(open_data(tmp_path / "list.txt", root=tmp_path / "images")) == ([0], [3], None)
+
+
+def test_paths_below_the_root_may_start_with_a_slash(tmp_path):
+    write(tmp_path, "images/a/abbey/1.png", "images/b/barn/1.png")
+    (tmp_path / "list.txt").write_text("/a/abbey/1.png 3\n/b/barn/1.png 4\n")
+    assert contents(open_data(tmp_path / "list.txt", root=tmp_path / "images")) == ([0, 1], [3, 4], None)
