@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ..._columns import Column, Indices
-from ..._images import EncodedImage, image_kind, require_decoders
+from ..._images import SUFFIXES, EncodedImage, image_kind, require_decoders
 from ..._reader import Field
 from .._binary import quoted
 from .._named import Fields, NamedReader
@@ -104,7 +104,8 @@ def _printable(path: Path) -> str:
 
 
 def is_image(path: Path, head: bytes) -> bool:
-    return image_kind(head) is not None
+    """A broken file that is named as an image fails when it is read, where `skip_bad` applies."""
+    return image_kind(head) is not None or (bool(head) and path.name.lower().endswith(SUFFIXES))
 
 
 def open_image(path: Path, fields: Fields | None) -> ImageReader:

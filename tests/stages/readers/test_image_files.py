@@ -137,3 +137,10 @@ def test_paths_below_the_root_may_start_with_a_slash(tmp_path):
     write(tmp_path, "images/a/abbey/1.png", "images/b/barn/1.png")
     (tmp_path / "list.txt").write_text("/a/abbey/1.png 3\n/b/barn/1.png 4\n")
     assert contents(open_data(tmp_path / "list.txt", root=tmp_path / "images")) == ([0, 1], [3, 4], None)
+
+
+def test_a_failed_download_in_a_glob_can_be_skipped(tmp_path):
+    write(tmp_path, "a.jpg", "c.jpg")
+    (tmp_path / "b.jpg").write_text("<html>Not found</html>")
+    (batch,) = Loader(open_data(tmp_path / "*.jpg"), 3, shuffle=False, skip_bad=1)
+    assert batch.indices.tolist() == [0, 2]
