@@ -4,16 +4,20 @@ _reader   the reader, and its compact index of paths
 _folder   a folder of images, or of one folder for each class
 _walk     which of a folder's files are images
 _list     a text file of `path label` lines
+_labels   class numbers written as text
 """
 
 from ._folder import is_image_folder, open_image_folder
+from ._labels import class_number, is_numeric
 from ._list import is_image_list, open_image_list
 from ._reader import is_image, open_image
 
 __all__ = [
+    "class_number",
     "is_image",
     "is_image_folder",
     "is_image_list",
+    "is_numeric",
     "open_image",
     "open_image_folder",
     "open_image_list",
