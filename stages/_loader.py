@@ -92,6 +92,8 @@ class Loader:
         ranks: Ranks | None = None,
     ) -> None:
         self._parked: PlainFeed | None = None
+        #: The feed of the latest loop that has not ended.
+        self._looping: PlainFeed | None = None
         self._ranks = ranks = ranks or world()
         self._own_device = self._device = None if device is None else ranks._own_device(torch.device(device))
         self._collated = collate_fn is not None
@@ -211,10 +213,15 @@ class Loader:
         """One epoch, or the rest of one. `device` is for a loader that was given none."""
         self._use_device(device)
         loop = object()
-        feed = self._feed_at(self._cursor.begin(loop))
+        feed = self._looping = self._feed_at(self._cursor.begin(loop))
         last = False
         try:
             while not last:
+                if self._supply.exclusive and self._looping is not feed:
+                    raise RuntimeError(
+                        "another loop or a peek has taken over this stream, so this loop would miss samples. "
+                        "Peek before the loop, and give loops that overlap a stream each."
+                    )
                 delivery = feed.take(mark_last=mark_last)
                 self._cursor.advance(loop, feed.position, delivery)
                 if delivery is None:
@@ -222,6 +229,8 @@ class Loader:
                 last = delivery.last
                 yield delivery
         finally:
+            if self._looping is feed:
+                self._looping = None
             if last and self._steps is not None and not feed.run.lockstep:
                 feed.run.stopwatch.pause()
                 self.close()
@@ -239,6 +248,11 @@ class Loader:
         return PlainFeed(self._new_run(start, time.perf_counter), start, self._steps, self._options.pace)
 
     def _new_run(self, start: Position, clock: Callable[[], float]) -> Run:
+        if self._supply.exclusive:
+            self.close()
+            feed, self._looping = self._looping, None
+            if feed is not None:
+                feed.handoff.close()
         return self._wiring.new_run(self._supply.parcels(start), clock)
 
     def _use_device(self, fallback: torch.device | None) -> None:

@@ -45,6 +45,8 @@ class Supply(ABC):
     cursor: Cursor
     #: The batches in an epoch, unless only their end tells.
     steps: int | None
+    #: Whether all loops would move the same position in the data, so that only one may run.
+    exclusive = False
 
     @abstractmethod
     def parcels(self, start: Position) -> AsyncIterator[Any]:

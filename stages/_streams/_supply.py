@@ -50,8 +50,9 @@ class StreamCursor(Cursor):
 
     def advance(self, loop: object, position: Position, delivery: Delivery | None) -> None:
         ended = delivery is None or delivery.last
-        self.bookmarks = self.at_end if delivery is None or ended else delivery.bookmarks
-        self.ahead = not ended
+        if loop is self._loop:
+            self.bookmarks = self.at_end if delivery is None or ended else delivery.bookmarks
+            self.ahead = not ended
         super().advance(loop, position, delivery)
 
     def state(self) -> dict[str, Any]:
@@ -84,7 +85,8 @@ class StreamSupply(Supply):
         ranks = options.ranks
         self._places = np.arange(ranks.rank, options.batch_size, ranks.size)
         self._block_size = max(1, -(-options.shuffle_buffer // len(self._places))) * len(self._places)
-        self._turn = threading.Lock() if has_one_place(source) else nullcontext()
+        self.exclusive = has_one_place(source)
+        self._turn = threading.Lock() if self.exclusive else nullcontext()
         self._loops = itertools.count()
         #: The latest loop that has ended, and its first step with too few samples.
         self._ended: tuple[int, int] | None = None

@@ -207,3 +207,18 @@ def test_a_draw_that_outlasts_a_break_ends_before_the_next_loop_begins(monkeypat
         break
     assert next(iter(loader))["samples"].tolist() == [4, 5, 6, 7]
     assert loaded_at == [6]
+
+
+@pytest.mark.parametrize("kind", [Counter, AsyncCounter])
+@pytest.mark.parametrize("begin", [Loader.peek, lambda loader: next(iter(loader))])
+def test_a_later_loop_or_peek_ends_the_one_that_shares_its_place(kind, begin):
+    with Loader(kind(1000), 4) as loader:
+        next(earlier := iter(loader))
+        assert numbers(begin(loader)) == [4, 5, 6, 7]
+        with pytest.raises(RuntimeError, match="another loop or a peek"):
+            next(earlier)
+
+
+def test_loops_with_places_of_their_own_may_overlap():
+    loader = Loader(Dataset(), 2)
+    assert [(a[1].tolist(), b[1].tolist()) for a, b in zip(loader, loader, strict=True)][-1] == ([4], [4])
