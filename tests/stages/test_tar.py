@@ -260,3 +260,26 @@ def test_brace_patterns_name_every_shard():
         open_data("shard-{008..999}.tar")
     with pytest.raises(FileNotFoundError, match=r"shard-0\.tar"):
         open_data("shard-{0..999999999999}.tar")
+
+
+def test_numbers_are_never_taken_for_class_names():
+    def classes(*texts):
+        return open_data(write(f"{len(texts)}.tar", {f"{n}.cls": text for n, text in enumerate(texts)}))
+
+    assert everything(classes(b"1.0", b"1.0e+01", b"2.0"))["labels"].tolist() == [1, 10, 2]
+    reader = classes(b"1 2", b"0.5")
+    for row in range(2):
+        with pytest.raises(ValueError, match="not a class: one whole number"):
+            reader.read([row])
+
+
+def test_every_image_ending_is_decoded():
+    reader = open_data(write("a.tar", {"0.gif": image(5, "GIF"), "1.jfif": image(9, "JPEG")}))
+    assert everything(reader)["samples"][:, 0, 0, 0].tolist() == [5, 9]
+
+
+def test_notes_neither_hide_nor_make_class_folders():
+    files = {"pets/cat/1.png": image(1), "pets/cat/2.png": image(2), "pets/notes.txt": b"from the shelter"}
+    assert list(open_data(write("cats.tar", files)).fields) == ["samples"]
+    with pytest.raises(ValueError, match="labels would be lost"):
+        open_data(write("pets.tar", {**files, "pets/owl/3.png": image(3)}))

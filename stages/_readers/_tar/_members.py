@@ -3,7 +3,6 @@
 import gzip
 import io
 import json
-import re
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -11,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from ..._columns import Array, Column, Indices, native
-from ..._images import EncodedImage, require_decoders
+from ..._images import SUFFIXES, EncodedImage, require_decoders
+from .._image_files import class_number, is_numeric
 from .._npy import read_header
 from .._variable import Variable
 from ._index import CLASS_EXTENSIONS, kind_of
 from ._shard import Shard
 
-IMAGE_EXTENSIONS = ("jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff")
+IMAGE_EXTENSIONS = tuple(suffix.removeprefix(".") for suffix in SUFFIXES)
 _MOST_GUNZIPPED_BYTES = 2**28
-_WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,18}")
 
 
 class Member(Variable):
@@ -126,20 +125,21 @@ class _Classes(Member):
     def _describe(self) -> None:
         texts = self._members[0].texts
         assert texts is not None
-        numeric = np.array([bool(_WHOLE_NUMBER.fullmatch(text)) for text in texts.tolist()])
         self._texts = self._values = texts
         self._valid, self.dtype = texts != "", np.dtype(str)
-        if 2 * numeric.sum() >= self._valid.sum():
-            self._valid, self.dtype = numeric, np.dtype(np.int64)
-            self._values = np.where(numeric, texts, "0").astype(np.int64)
+        # Fractions and lists of numbers count as numeric, so that they are refused and not taken for names.
+        if 2 * sum(map(is_numeric, texts.tolist())) >= self._valid.sum():
+            numbers = list(map(class_number, texts.tolist()))
+            self._valid = np.array([number is not None for number in numbers])
+            self._values, self.dtype = np.array([x or 0 for x in numbers], np.int64), np.dtype(np.int64)
 
     def take(self, indices: Indices) -> Array:
         ((_, rows),) = self._find(indices)
         if not (valid := self._valid[rows]).all():
             raise ValueError(
                 f"{self._place(indices[~valid][0], self._extensions[0])} holds "
-                f"{self._texts[rows[~valid][0]][:40]!r}, which is not a class like the others'. "
-                "Repair or remove it."
+                f"{self._texts[rows[~valid][0]][:40]!r}, which is not a class: one whole number, or a name "
+                "among names. Repair or remove it."
             )
         values: Array = self._values[rows]
         return values

@@ -78,7 +78,7 @@ def _default_names(source: str, index: Index, roles: dict[str, list[str]]) -> li
     names = roles | {extension: [extension] for extension in index.members if extension not in taken}
     counts = {name: sum(len(index.members[x].samples) for x in each) for name, each in names.items()}
     common = [name for name, count in counts.items() if 2 * count >= len(index.keys)]
-    if not 0 < len(common) <= _MOST_MEMBERS or _is_class_folders(index, roles):
+    if not 0 < len(common) <= _MOST_MEMBERS or _is_class_folders(index, names, common):
         raise ValueError(
             f"{source} looks like an archive of folders or other files, not of WebDataset samples such as "
             "0001.jpg with 0001.cls, so its labels would be lost. Unpack it with tar -xf and open what it "
@@ -89,9 +89,11 @@ def _default_names(source: str, index: Index, roles: dict[str, list[str]]) -> li
     return common
 
 
-def _is_class_folders(index: Index, roles: dict[str, list[str]]) -> bool:
-    """Whether there are only images, in several folders, as in `cat/1.jpg` or `cat/cat.1.jpg`."""
-    if not all(kind_of(name) in IMAGE_EXTENSIONS for name in index.members):
+def _is_class_folders(index: Index, names: dict[str, list[str]], common: list[str]) -> bool:
+    """Whether the fields are only images, in several folders, as in `cat/1.jpg` or `cat/cat.1.jpg`."""
+    extensions = [extension for name in common for extension in names[name]]
+    if not all(kind_of(extension) in IMAGE_EXTENSIONS for extension in extensions):
         return False
-    folders = len({key.rpartition(b"/")[0] for key in index.keys.tolist()})
-    return folders > 1 and ("samples" in roles or folders == len(index.keys))
+    keys = index.keys[np.unique(np.concatenate([index.members[x].samples for x in extensions]))]
+    folders = len({key.rpartition(b"/")[0] for key in keys.tolist()})
+    return folders > 1 and ("samples" in common or folders == len(keys))
