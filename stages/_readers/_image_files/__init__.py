@@ -4,6 +4,7 @@ _reader   the reader, and its compact index of paths
 _folder   a folder of images, or of one folder for each class
 _walk     which of a folder's files are images
 _list     a text file of `path label` lines
+_reuse    one listing for all the readers of the same folder or list
 _labels   class numbers written as text
 """
 

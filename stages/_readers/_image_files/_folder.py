@@ -5,14 +5,15 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from ....store._ranks import once_per_job
 from .._binary import quoted
 from .._named import Fields, listed
 from ._reader import ImageReader, Listing, Paths
+from ._reuse import Sources, listing_of
 from ._walk import Entry, by_name, files_under, has_images, is_image_file
 
 _log = logging.getLogger("headrace.stages")
@@ -36,21 +37,23 @@ def open_image_folder(
 ) -> ImageReader:
     """Each folder in `path` is a class, and owns the images at any depth below it."""
     labelled = not isinstance(fields, Mapping) or any(name != "samples" for name in fields.values())
-    listing = once_per_job(_list_folder, path.absolute(), labelled, tuple(classes or ()))
+    listing = listing_of(_list_folder, path.absolute(), labelled, tuple(classes or ()))
     return ImageReader(path, listing, fields)
 
 
-def _list_folder(root: Path, labelled: bool, given: tuple[str, ...]) -> Listing:
+def _list_folder(sources: Sources, root: Path, labelled: bool, given: tuple[str, ...]) -> Listing:
     images = _Images(root)
+    sources.note(root)
     inside = by_name(root)
     folders = [entry for entry in inside if labelled and entry.is_dir()]
     if not {entry.name for entry in folders} <= set(given):
         _refuse_splits(root, [entry.name for entry in folders])
+    walk = partial(files_under, ordered=True, sources=sources)
     above = (os.path.realpath(root),)
-    counts = {each.name: images.add(files_under(each.path, ordered=True, above=above)) for each in folders}
+    counts = {each.name: images.add(walk(each.path, above=above)) for each in folders}
     names = [name for name, count in counts.items() if count]
     if not names:
-        images.add(files_under(root, ordered=True))
+        images.add(walk(root))
         return Listing(images.finished(), images.paths.mean_bytes())
     if len(names) == 1 and not given:
         _refuse_wrapper(root / names[0])
@@ -59,7 +62,7 @@ def _list_folder(root: Path, labelled: bool, given: tuple[str, ...]) -> Listing:
         _log.warning(
             "%s: the folders %s hold no images, so they are not classes", quoted(root), listed(empty)
         )
-    classes = names if given else _classes_of_training(root, names)
+    classes = names if given else _classes_of_training(root, names, sources)
     numbers = {name: number for number, name in enumerate(classes)}
     labels = np.repeat(np.array([numbers[name] for name in names], np.int64), [counts[n] for n in names])
     return Listing(images.finished(), images.paths.mean_bytes(), labels, classes)
@@ -135,14 +138,18 @@ def _is_training(name: str) -> bool:
     return bool((match := _SPLIT.fullmatch(name)) and match["train"])
 
 
-def _classes_of_training(root: Path, names: list[str]) -> list[str]:
+def _classes_of_training(root: Path, names: list[str], sources: Sources) -> list[str]:
     """A `test` folder keeps the numbering of the `train` folder beside it. Its own classes come after."""
     if not _SPLIT.fullmatch(root.name) or _is_training(root.name):
         return names
     try:
+        sources.note(root.parent)
         beside = [entry for entry in by_name(root.parent) if _is_training(entry.name) and entry.is_dir()]
-        folders = by_name(beside[0].path) if len(beside) == 1 else []
-        theirs = [entry.name for entry in folders if entry.is_dir() and has_images(entry.path)]
+        if len(beside) != 1:
+            return names
+        sources.note(beside[0].path)
+        folders = by_name(beside[0].path)
+        theirs = [entry.name for entry in folders if entry.is_dir() and has_images(entry.path, sources)]
     except PermissionError:
         return names
     own = sorted(set(names) - set(theirs))

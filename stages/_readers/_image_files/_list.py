@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ....store._ranks import once_per_job
 from ..._columns import Indices
 from ..._images import SUFFIXES
 from .._binary import quoted
 from .._named import Fields
 from ._labels import class_number, is_numeric
 from ._reader import ImageReader, Listing, Paths
+from ._reuse import Sources, listing_of
 from ._walk import starts_as_image
 
 _log = logging.getLogger("headrace.stages")
@@ -51,7 +51,7 @@ def is_image_list(path: Path, head: bytes) -> bool:
 def open_image_list(path: Path, fields: Fields | None, *, root: str | Path | None = None) -> ImageReader:
     """Relative paths start from `root`, or else from the list's folder."""
     start = path.parent if root is None else Path(root).expanduser()
-    return ImageReader(path, once_per_job(_read_list, path.absolute(), start.absolute()), fields)
+    return ImageReader(path, listing_of(_read_list, path.absolute(), start.absolute()), fields)
 
 
 def _split(line: str) -> tuple[str, str]:
@@ -82,7 +82,8 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         ) from None
 
 
-def _read_list(path: Path, root: Path) -> Listing:
+def _read_list(sources: Sources, path: Path, root: Path) -> Listing:
+    sources.note(path)
     paths, codes = Paths(root), array("q")
     #: Each label's code, in the order of their first lines.
     seen: dict[str, int] = {}

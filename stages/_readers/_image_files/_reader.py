@@ -48,7 +48,7 @@ class Paths:
         return max(1, sum(sizes) // max(1, len(sizes)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Listing:
     """What one rank finds out for all."""
 
@@ -67,14 +67,14 @@ class ImageReader(NamedReader):
         if listing.labels is not None:
             variables["labels"] = ArrayVariable(listing.labels)
         super().__init__(quoted(path), {name: _given(each) for name, each in variables.items()}, fields)
-        self._paths, self._sample_bytes = listing.paths, listing.mean_bytes
+        self._listing, self._sample_bytes = listing, listing.mean_bytes
         if listing.classes is not None:
             labels = Field((), np.dtype(np.int64), tuple(listing.classes))
             named = [field for field, name in (fields or {"labels": "labels"}).items() if name == "labels"]
             self.fields = {**self.fields, **dict.fromkeys(named, labels)}
 
     def _locate(self, index: int) -> str:
-        return _printable(self._paths[index])
+        return _printable(self._listing.paths[index])
 
 
 def _given(variable: Variable) -> Callable[[], Variable]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from ..._images import HEAD_BYTES, SUFFIXES, image_kind
+from ._reuse import Sources
 
 Entry: TypeAlias = os.DirEntry[str]
 
@@ -26,14 +27,18 @@ def by_name(folder: str | Path) -> list[Entry]:
     return sorted(entries(folder), key=attrgetter("name"))
 
 
-def files_under(folder: str | Path, *, ordered: bool, above: tuple[str, ...] = ()) -> Iterator[Entry]:
+def files_under(
+    folder: str | Path, *, ordered: bool, above: tuple[str, ...] = (), sources: Sources | None = None
+) -> Iterator[Entry]:
     """The files at any depth. Links are followed, unless they lead back to a folder on the way here."""
     real = os.path.realpath(folder)
     if any(Path(each).is_relative_to(real) for each in above):
         return
+    if sources is not None:
+        sources.note(folder)
     for entry in by_name(folder) if ordered else entries(folder):
         if entry.is_dir():
-            yield from files_under(entry.path, ordered=ordered, above=(*above, real))
+            yield from files_under(entry.path, ordered=ordered, above=(*above, real), sources=sources)
         else:
             yield entry
 
@@ -53,9 +58,9 @@ def starts_as_image(path: Path) -> bool:
         return False
 
 
-def has_images(folder: str | Path) -> bool:
+def has_images(folder: str | Path, sources: Sources | None = None) -> bool:
     return any(
         is_image_file(entry)
-        for count, entry in enumerate(files_under(folder, ordered=False))
+        for count, entry in enumerate(files_under(folder, ordered=False, sources=sources))
         if count < _MOST_OPENED or entry.name.lower().endswith(SUFFIXES)
     )

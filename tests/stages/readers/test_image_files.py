@@ -1,3 +1,4 @@
+import os
 import pickle
 
 import numpy as np
@@ -144,3 +145,22 @@ def test_a_failed_download_in_a_glob_can_be_skipped(tmp_path):
     (tmp_path / "b.jpg").write_text("<html>Not found</html>")
     (batch,) = Loader(open_data(tmp_path / "*.jpg"), 3, shuffle=False, skip_bad=1)
     assert batch.indices.tolist() == [0, 2]
+
+
+def test_readers_share_a_listing_until_something_changes(tmp_path):
+    def settle():
+        for path in [tmp_path, *tmp_path.rglob("*")]:
+            os.utime(path, (1e9, 1e9))
+
+    write(tmp_path, "train/cat/a.png", "train/owl/b.png", "test/owl/deep/c.png")
+    (tmp_path / "list.txt").write_text("train/cat/a.png 1\n")
+    for name, change, labels in [
+        ("test", lambda: write(tmp_path, "test/owl/deep/d.png"), [1, 1]),
+        ("test", lambda: write(tmp_path, "train/emu/e.png"), [2, 2]),
+        ("list.txt", lambda: (tmp_path / "list.txt").write_text("train/cat/a.png 2\n"), [2]),
+    ]:
+        settle()
+        first = open_data(tmp_path / name)
+        assert open_data(tmp_path / name, fields={"labels": "labels"})._listing is first._listing
+        change()
+        assert contents(open_data(tmp_path / name))[1] == labels
