@@ -9,6 +9,7 @@ import torch
 from ..pipeline._cargo import Cargo
 from ._columns import Indices
 from ._parcel import Form, Parcel, tuple_fields
+from ._tensors import map_tensors
 from ._unreadable import Skipped
 
 
@@ -106,6 +107,13 @@ class Delivery:
                 {k: v for k, v in self._attributes(ranks).items() if not hasattr(type(batch), k)}
             )
         return batch
+
+    def move_to(self, device: torch.device) -> None:
+        """Move a finished batch, which keeps its attributes."""
+        moved = map_tensors(lambda tensor: tensor.to(device), self.batch)
+        if isinstance(moved, Batch | torch.Tensor):
+            vars(moved).update(vars(self.batch))
+        self.batch = moved
 
     def _attributes(self, ranks: int) -> dict[str, Any]:
         return {

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+import torch
 import trio
 
 from ..pipeline._handoff import Handoff
@@ -45,12 +46,17 @@ class PlainFeed(Feed):
     def __init__(self, run: Run, start: Position, steps: int | None, pace: Pace) -> None:
         super().__init__(run, start, steps, pace)
         self.handoff = Handoff(run)
+        #: Where the batches must go, if that has changed since the run began.
+        self.device: torch.device | None = None
 
     def take(self, *, mark_last: bool) -> Delivery | None:
         """To mark a stream's last batch, each batch must wait for the one after it."""
         looking_ahead = mark_last and self._steps is None
         self._wait_for(1 + looking_ahead)
-        return self._hand_out(last=looking_ahead and len(self._arrived) == 1)
+        delivery = self._hand_out(last=looking_ahead and len(self._arrived) == 1)
+        if delivery is not None and self.device is not None:
+            delivery.move_to(self.device)
+        return delivery
 
     def peek(self) -> Delivery | None:
         self._wait_for(1)

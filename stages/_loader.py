@@ -167,9 +167,10 @@ class Loader:
         start = self._cursor.next_start
         if not isinstance(self._supply, ReaderSupply):
             # A stream's samples cannot be drawn again, so its run waits for the next loop.
-            self._parked = self._feed_at(start)
-            if (first := self._parked.peek()) is None:
+            feed = self._feed_at(start)
+            if (first := feed.peek()) is None:
                 raise ValueError("the stream has no more samples, so there is no batch to show")
+            self._parked = feed
             return deepcopy(first.batch)
         # A user's stage that is a context manager must not be entered twice over.
         if any(isinstance(stage, BatchStage) for stage in self._wiring.stages):
@@ -189,7 +190,8 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop continue where `state` was taken, and drop what was prefetched."""
         self._cursor.load(state)
-        self.close()
+        if self._supply.rewinds:
+            self.close()
 
     def statistics(self) -> Statistics:
         """A snapshot of every stage's throughput over all loops so far, with the stage that limits it."""
@@ -240,7 +242,9 @@ class Loader:
 
     def _feed_at(self, start: Position) -> PlainFeed:
         feed = self._parked
-        if feed is not None and feed.position == start and feed.handoff.alive:
+        # A stream's run may have reached its end, with the batches still waiting in the feed.
+        usable = feed is not None and (feed.handoff.alive or (self._steps is None and feed.run.finished))
+        if feed is not None and usable and feed.position == start:
             self._parked = None
             feed.run.stopwatch.resume()
             return feed
@@ -258,7 +262,10 @@ class Loader:
     def _use_device(self, fallback: torch.device | None) -> None:
         device = self._own_device or (fallback if fallback is None or fallback.type != "cpu" else None)
         if device != self._device:
-            self.close()
+            if self._supply.rewinds:
+                self.close()
+            elif self._parked is not None:
+                self._parked.device = device or torch.device("cpu")
             self._device = device
             *before, last = self._wiring.stages
             self._wiring.stages = [

@@ -47,6 +47,8 @@ class Supply(ABC):
     steps: int | None
     #: Whether all loops would move the same position in the data, so that only one may run.
     exclusive = False
+    #: Whether what was prefetched can be had again.
+    rewinds = True
 
     @abstractmethod
     def parcels(self, start: Position) -> AsyncIterator[Any]:

@@ -85,7 +85,7 @@ class StreamSupply(Supply):
         ranks = options.ranks
         self._places = np.arange(ranks.rank, options.batch_size, ranks.size)
         self._block_size = max(1, -(-options.shuffle_buffer // len(self._places))) * len(self._places)
-        self.exclusive = has_one_place(source)
+        self.exclusive, self.rewinds = has_one_place(source), has_state(source)
         self._turn = threading.Lock() if self.exclusive else nullcontext()
         self._loops = itertools.count()
         #: The latest loop that has ended, and its first step with too few samples.

@@ -222,3 +222,28 @@ def test_a_later_loop_or_peek_ends_the_one_that_shares_its_place(kind, begin):
 def test_loops_with_places_of_their_own_may_overlap():
     loader = Loader(Dataset(), 2)
     assert [(a[1].tolist(), b[1].tolist()) for a, b in zip(loader, loader, strict=True)][-1] == ([4], [4])
+
+
+@pytest.mark.parametrize("device", [None, "meta"])
+def test_a_peek_loses_nothing_of_a_generator_to_a_state_or_a_device(device):
+    loader = Loader(iter(range(10)), 4)
+    loader.peek()
+    loader.load_state_dict(loader.state_dict())
+    found = [x.batch for x in loader._deliveries(device and torch.device(device))]
+    assert [(x.global_size, x["samples"].device.type) for x in found] == [
+        (n, device or "cpu") for n in (4, 4, 2)
+    ]
+
+
+def test_a_trainer_gets_the_samples_that_a_peek_drew(tmp_path):
+    (loader := Loader(iter(Counter(19)), 4)).peek()
+    net = torch.nn.Linear(2, 1)
+    model = Model(net, lambda m, b: m(b["samples"]).mean(), optimizer=torch.optim.SGD(net.parameters(), 0))
+    Trainer({"train": loader}, run_dir=tmp_path).train(model, epochs=1)
+    assert json.loads((tmp_path / "metrics.jsonl").read_text())["samples"] == 19
+
+
+def test_a_peek_at_a_streams_only_batch_keeps_it():
+    (loader := Loader(iter(range(3)), 4)).peek()
+    loader._parked.handoff._job.future.result(30)
+    assert [batch["samples"].tolist() for batch in loader] == [[0, 1, 2]]
