@@ -1,5 +1,6 @@
 """Errors that are the fault of one sample, and that `skip_bad` may therefore pass over."""
 
+import errno
 from typing import NamedTuple
 
 from ._columns import Columns, Indices
@@ -7,6 +8,8 @@ from ._encoded import Undecodable
 
 REMEDY = "Repair or remove it, or pass skip_bad=N to leave out up to N such samples."
 _READING = "while reading sample "
+#: The process or its host has run out of something, which any sample might have met.
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)
 
 
 class Skipped(NamedTuple):
@@ -35,7 +38,10 @@ def with_its_sample(error: Undecodable, columns: Columns, indices: Indices) -> E
 
 def blame(error: BaseException, index: int, place: str) -> None:
     """Say on a reader's own exception which sample it is about. A note survives the way to another rank."""
-    error.add_note(f"{_READING}{index} ({place}). {REMEDY}")
+    innocent = isinstance(error, MemoryError | ImportError) or (
+        isinstance(error, OSError) and error.errno in _EXHAUSTED
+    )
+    error.add_note(f"{_READING}{index} ({place})" + ("" if innocent else f". {REMEDY}"))
 
 
 def fault_of(error: BaseException) -> str | None:
@@ -43,7 +49,7 @@ def fault_of(error: BaseException) -> str | None:
     if isinstance(error, UndecodableSample):
         return error.fault
     for note in getattr(error, "__notes__", ()):
-        if note.startswith(_READING):
+        if note.startswith(_READING) and note.endswith(REMEDY):
             place = note.removesuffix(f". {REMEDY}").removeprefix(_READING).partition(" ")[2]
             # A file's name may hold control characters, and a message several lines.
             cause = f"{type(error).__name__}: {error}".rstrip(".")

@@ -1,5 +1,7 @@
 """Leaving out unreadable samples, in one process."""
 
+import errno
+
 import numpy as np
 import pytest
 import torch
@@ -156,3 +158,19 @@ def test_image_files_are_skipped_and_mixed_sizes_named_with_any_store(tmp_path, 
     assert first(collate_fn=lambda samples: [x["samples"].shape[-1] for x in samples]) == [4, 6]
     with pytest.raises(ValueError, match=r"a\.png.*b\.png"):
         first()
+
+
+@pytest.mark.parametrize("error", [MemoryError(), ImportError("codec"), OSError(errno.EMFILE, "Too many")])
+def test_what_the_process_lacks_costs_no_sample(error):
+    class Starved:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            if index == 2:
+                raise error
+            return np.zeros(1)
+
+    with pytest.raises(type(error)) as caught:
+        list(Loader(Starved(), 4, skip_bad=3))
+    assert "while reading sample 2 (Starved)" in caught.value.__notes__
