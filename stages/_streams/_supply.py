@@ -3,12 +3,13 @@
 import itertools
 import logging
 import threading
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, nullcontext
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import trio
 
 from ...pipeline import Stage
 from ...pipeline._actors import EndOfItems
@@ -37,6 +38,7 @@ class _Share(Convoy):
 
     loop: int
     bookmark: Bookmark
+    counted: trio.Event = field(default_factory=trio.Event)
 
 
 class StreamCursor(Cursor):
@@ -113,16 +115,13 @@ class StreamSupply(Supply):
         self.cursor.ahead = True
         # A new epoch after a break goes on within the block, so that none of it is lost or repeated.
         place = own | {"dry": own["dry"] and start.step > 0} if rewinding else _bookmark(own["state"])
-        return self._pass(next(self._loops), start, place, rewinding)
+        shares = self._pass(loop := next(self._loops), start, place, rewinding)
+        return shares if self._tally is None else _leaving(self._tally, loop, shares)
 
     async def _pass(
         self, loop: int, start: Position, place: Bookmark, rewinding: bool
-    ) -> AsyncIterator[Convoy]:
-        async with AsyncExitStack() as stack:
-            if self._tally is not None:
-                stack.push_async_callback(self._tally.leave, loop)
-            opened = drawing(self._source, [place["state"]] * rewinding, self._turn)
-            begin, state = await stack.enter_async_context(opened)
+    ) -> AsyncGenerator[_Share, None]:
+        async with drawing(self._source, [place["state"]] * rewinding, self._turn) as (begin, state):
             draw = await begin()
             # The state may be from the end of the epoch before, and some sources start over only in __iter__.
             may_be_spent = has_state(self._source) and (place["taken"] or not start.step)
@@ -172,7 +171,9 @@ class StreamSupply(Supply):
         assert self._tally is not None
         parcel = share.whole
         report = (0 if parcel.stand_ins[0] else len(parcel.indices), share.bookmark)
-        if not self._settle(share, await self._tally.share(share.loop, parcel.step, report)):
+        reports = await self._tally.share(share.loop, parcel.step, report)
+        share.counted.set()
+        if not self._settle(share, reports):
             raise EndOfItems
         return share
 
@@ -190,6 +191,23 @@ class StreamSupply(Supply):
         if self._ended is None or self._ended[0] != share.loop or parcel.step < self._ended[1]:
             self._ended, self.cursor.at_end = (share.loop, parcel.step), parcel.bookmarks
         return False
+
+
+async def _leaving(tally: Tally, loop: int, shares: AsyncGenerator[_Share, None]) -> AsyncIterator[_Share]:
+    """The shares, after which the other ranks are told not to wait for this one."""
+    uncounted: list[trio.Event] = []
+    try:
+        async with aclosing(shares):
+            async for share in shares:
+                uncounted = [event for event in (*uncounted, share.counted) if not event.is_set()]
+                yield share
+    except Exception:
+        # Reports that come after leaving count as the stream's end, which would hide this error.
+        for event in uncounted:
+            await event.wait()
+        raise
+    finally:
+        await tally.leave(loop)
 
 
 def _bookmark(state: Any, taken: int = 0, began: tuple[int, int] = (0, 0), *, dry: bool = False) -> Bookmark:

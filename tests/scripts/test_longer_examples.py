@@ -128,6 +128,11 @@ def test_a_rank_that_leaves_a_stream_blocks_no_other(three):
     assert (left, first == last, 20 <= first < 99) == (1, True, True)
 
 
+def test_a_streams_error_on_one_rank_comes_after_its_batches(three):
+    batches = [[number] for number in range(5)]
+    assert [each["failing_stream"] for each in three] == [batches, [*batches, "the sensor is gone"], batches]
+
+
 TORCHRUN = """
 import json
 from pathlib import Path

@@ -13,6 +13,7 @@ import zarr
 from headrace.scripts.examples import fine_tune_text, imbalanced, live_simulation, weather
 from headrace.stages import ByLength, Loader, Weighted, moments, windows
 from headrace.store import DataStore, world
+from headrace.store._ranks._collectives import poll_until
 from headrace.trainer import Callback, Model, Trainer
 from support.loading import ByBatch
 from support.streams import AsyncCounter, Counter, numbers
@@ -123,6 +124,28 @@ def streams():
     return {"whole": whole, "states": states, "rests": rests, "left": len(left)}
 
 
+def failing_stream():
+    """Rank 1's stream fails while its batches before that still wait for the other ranks."""
+    rank, failed = world().rank, Path("failed")
+    if world().size == 1:
+        return None
+
+    def samples():
+        if rank != 1:
+            poll_until(failed.exists, 0, lambda waited: None)
+        yield from range(5)
+        if rank == 1:
+            failed.touch()
+            raise OSError("the sensor is gone")
+
+    loader, found = Loader(samples(), world().size), []
+    try:
+        found.extend(batch["samples"].tolist() for batch in loader)
+    except OSError as error:
+        found.append(str(error))
+    return found
+
+
 def everything(name):
     """Unbroken runs; runs stopped and continued; and runs stopped, for another number of ranks to finish."""
     found = {}
@@ -133,4 +156,5 @@ def everything(name):
     found["imbalanced"] = {
         order: flat(imbalanced.run(f"{name}/{order}", order)) for order in imbalanced.ORDERS
     }
-    return found | {run.__name__: run() for run in (accumulated_gradient, orders, frames_read, streams)}
+    checks = (accumulated_gradient, orders, frames_read, streams, failing_stream)
+    return found | {run.__name__: run() for run in checks}
