@@ -42,9 +42,9 @@ class _Share(Convoy):
 
 
 class StreamCursor(Cursor):
-    def __init__(self, identity: Mapping[str, Any], first: list[Bookmark], stateful: bool) -> None:
+    def __init__(self, identity: Mapping[str, Any], first: list[Bookmark], stateful: bool, rank: int) -> None:
         super().__init__(None, identity, 0, speaks=False)
-        self._first, self._stateful = first, stateful
+        self._first, self._stateful, self._rank = first, stateful, rank
         #: Every rank's place after the last batch handed out, and after the latest pass's end.
         self.bookmarks = self.at_end = first
         #: Whether the source may have run ahead of its bookmark.
@@ -54,8 +54,13 @@ class StreamCursor(Cursor):
         ended = delivery is None or delivery.last
         if loop is self._loop:
             self.bookmarks = self.at_end if delivery is None or ended else delivery.bookmarks
-            self.ahead = not ended
+            self.ahead = not (ended and self.bookmarks[self._rank]["dry"])
         super().advance(loop, position, delivery)
+
+    def end_at(self, bookmarks: list[Bookmark]) -> None:
+        """A stream that was cut short has no end of its own to start over from, so it goes to its first."""
+        pairs = zip(bookmarks, self._first, strict=True)
+        self.at_end = [place if place["dry"] else first for place, first in pairs]
 
     def state(self) -> dict[str, Any]:
         return super().state() | ({"sources": self.bookmarks} if self._stateful else {})
@@ -102,7 +107,7 @@ class StreamSupply(Supply):
         transform = Transforming(None, options.transforms, options.seed, options.collate_fn, options.pace)
         ranks._meetings.agree("making a Loader", {**identity, "having a state_dict": has_state(source)})
         first = ranks._meetings.meet("making a Loader", _bookmark(state_of(source)))
-        self.cursor = StreamCursor(identity, first, has_state(source))
+        self.cursor = StreamCursor(identity, first, has_state(source), ranks.rank)
         self._tally = Tally(ranks) if ranks.size > 1 else None
         self.stages = [
             *([exchange_stage(self._counted)] if self._tally else []),
@@ -189,7 +194,8 @@ class StreamSupply(Supply):
             return True
         # Later steps may have been asked for already, and they end too.
         if self._ended is None or self._ended[0] != share.loop or parcel.step < self._ended[1]:
-            self._ended, self.cursor.at_end = (share.loop, parcel.step), parcel.bookmarks
+            self._ended = (share.loop, parcel.step)
+            self.cursor.end_at(parcel.bookmarks)
         return False
 
 

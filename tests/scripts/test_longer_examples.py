@@ -133,6 +133,10 @@ def test_a_streams_error_on_one_rank_comes_after_its_batches(three):
     assert [each["failing_stream"] for each in three] == [batches, [*batches, "the sensor is gone"], batches]
 
 
+def test_streams_that_drop_last_cut_short_start_over(three):
+    assert [each["dropping_stream"] for each in three] == [[[[0, 1], [2, 3]]] * 3] * 3
+
+
 TORCHRUN = """
 import json
 from pathlib import Path

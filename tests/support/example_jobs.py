@@ -146,6 +146,18 @@ def failing_stream():
     return found
 
 
+def dropping_stream():
+    """The ranks' streams differ in length, with drop_last."""
+
+    def make():
+        return Loader(Counter((4, 7, 99)[world().rank]), 2 * world().size, drop_last=True)
+
+    loader, resumed = make(), make()
+    first = list(map(numbers, loader))
+    resumed.load_state_dict(loader.state_dict())
+    return [first, list(map(numbers, loader)), list(map(numbers, resumed))]
+
+
 def everything(name):
     """Unbroken runs; runs stopped and continued; and runs stopped, for another number of ranks to finish."""
     found = {}
@@ -156,5 +168,5 @@ def everything(name):
     found["imbalanced"] = {
         order: flat(imbalanced.run(f"{name}/{order}", order)) for order in imbalanced.ORDERS
     }
-    checks = (accumulated_gradient, orders, frames_read, streams, failing_stream)
+    checks = (accumulated_gradient, orders, frames_read, streams, failing_stream, dropping_stream)
     return found | {run.__name__: run() for run in checks}
