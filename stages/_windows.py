@@ -83,6 +83,12 @@ def _rows_at(column: Column, rows: Indices) -> Column:
     return take(column, rows)
 
 
+def _is_random(reader: Any) -> bool:
+    if isinstance(reader, Subset) and reader._random:
+        return True
+    return isinstance(reader, View) and any(map(_is_random, reader._parts))
+
+
 def windows(reader: Any, offsets: Mapping[str, Sequence[int]], *, field: str | None = None) -> Reader:
     """A reader whose samples hold the rows at `offsets` from each row, along a new first axis.
 
@@ -91,7 +97,7 @@ def windows(reader: Any, offsets: Mapping[str, Sequence[int]], *, field: str | N
     end are left out. The reader's other fields keep the value of the window's own row.
     """
     reader = as_reader(reader)
-    if isinstance(reader, Subset) and reader._random:
+    if _is_random(reader):
         raise ValueError(
             "this reader is a random choice of rows, so neighbours in it are not neighbours in time. "
             "Use split(..., shuffle=False), or take the windows first."

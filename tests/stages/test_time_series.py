@@ -6,11 +6,12 @@ import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.stages import Loader, moments, open_data, split, transforms, windows
+from headrace.stages import Loader, concat, moments, open_data, split, subset, transforms, windows
 from headrace.store import DataStore
 from support.loading import READERS, ByBatch
 
 OFFSETS = st.lists(st.integers(-4, 4), min_size=1, max_size=3)
+RANDOM = subset(np.arange(9), count=5)
 
 
 @given(before=OFFSETS, after=OFFSETS)
@@ -52,6 +53,8 @@ def test_windows_take_a_named_field():
         (lambda: windows({"a": np.arange(5)}, {"samples": [0]}), "Name one of those with field="),
         (lambda: windows(np.arange(5), {"samples": [0.5]}), "list of whole numbers"),
         (lambda: windows(split(np.arange(9), test=0.5)["test"], {"samples": [1]}), "not neighbours in time"),
+        (lambda: windows(subset(RANDOM, first=3), {"samples": [1]}), "not neighbours in time"),
+        (lambda: windows(concat(RANDOM, RANDOM), {"samples": [1]}), "not neighbours in time"),
         (lambda: moments(np.full((3, 2), [1, np.nan])), "channel 1 of 'samples' holds nothing but NaN"),
         (lambda: moments(np.full((3, 2), [np.inf, 1])), "channel 0 of 'samples' holds an infinite value"),
         (lambda: moments(ByBatch(3), "wind"), "no field 'wind'"),
