@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ._columns import Column, Indices, take
+from ._columns import Array, Column, Indices, take
+from ._encoded import Encoded, Undecodable, is_encoded
 from ._parcel import Form
 from ._reader import Reader, chunks_of
 from ._rows import Rows
@@ -77,9 +78,36 @@ class Windows(View):
         )
 
 
+class _EncodedWindow(Encoded):
+    """Frames that are still the bytes of their files, for the transform stage to decode as one row."""
+
+    def __init__(self, frames: list[Any]) -> None:
+        super().__init__(b"", next(frame.place for frame in frames if isinstance(frame, Encoded)))
+        self._frames = frames
+
+    @property
+    def nbytes(self) -> int:
+        return sum(frame.nbytes for frame in self._frames)
+
+    def decode(self) -> Array:
+        try:
+            frames = [frame.decode() if isinstance(frame, Encoded) else frame for frame in self._frames]
+        except Undecodable as error:
+            # The loader finds the sample by its row, and names the file by `place`.
+            self.place = error.value.place
+            raise Undecodable(self, error.reason) from None
+        if len(shapes := {frame.shape for frame in frames}) > 1:
+            raise ValueError(
+                f"the window that begins with {self.place} has frames of the shapes {sorted(shapes)}, "
+                "which do not stack; save all frames at one size"
+            )
+        return np.stack(frames)
+
+
 def _rows_at(column: Column, rows: Indices) -> Column:
     if isinstance(column, list) and rows.ndim == 2:
-        return [take(column, window) for window in rows]
+        taken = [[column[row] for row in window] for window in rows.tolist()]
+        return [_EncodedWindow(window) if is_encoded(window) else window for window in taken]
     return take(column, rows)
 
 

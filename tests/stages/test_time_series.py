@@ -5,6 +5,7 @@ import pytest
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from headrace.stages import Loader, concat, moments, open_data, split, subset, transforms, windows
 from headrace.store import DataStore
@@ -115,3 +116,29 @@ def test_normalize_along_another_axis(axis):
     normalise = transforms.Normalize([1, 2], [1, 4], axis=axis)
     batch = Loader(np.full((1, 2, 2, 2), 10.0), 1, transforms=[normalise]).peek()
     assert batch["samples"][0].tolist() == [[[9, 9], [2, 2]]] * 2
+
+
+@pytest.fixture
+def film(tmp_path):
+    (tmp_path / "scene").mkdir()
+    for number in range(6):
+        Image.new("RGB", (5, 4), (number,) * 3).save(tmp_path / f"scene/{number}.png")
+    return tmp_path
+
+
+@pytest.mark.parametrize("store", ["auto", DataStore(decoded=True)])
+def test_windows_of_image_files_are_pixels(film, store):
+    reader = windows(open_data(film), {"samples": [-1, 0], "responses": [1]})
+    assert reader[1]["samples"][:, 0, 0, 0].tolist() == [1, 2]
+    batch = Loader(reader, 2, shuffle=False, store=store, transforms=[transforms.ToFloat()]).peek()
+    assert batch["samples"].shape == (2, 2, 3, 4, 5)
+    np.testing.assert_allclose(batch["samples"][..., 0, 0, 0] * 255, [[0, 1], [1, 2]], atol=1e-5)
+    assert batch["responses"][..., 0, 0, 0].tolist() == [[2], [3]]
+
+
+def test_a_damaged_frame_is_named_and_only_its_windows_are_skipped(film):
+    (bad := film / "scene/4.png").write_bytes(bad.read_bytes()[:45])
+    reader = windows(open_data(film), {"samples": [0, 1]})
+    with pytest.raises(ValueError, match=r"sample 3 .*4.png\) could not be decoded"):
+        list(Loader(reader, 5, shuffle=False))
+    assert [x.indices.tolist() for x in Loader(reader, 5, shuffle=False, skip_bad=2)] == [[0, 1, 2]]
