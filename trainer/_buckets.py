@@ -28,6 +28,7 @@ class Bucket:
         #: For each parameter, how many ranks have a dense gradient, and how many a sparse one.
         self._kinds = self._flat[bounds[-1] + 1 :].view(-1, 2)
         self._all_dense = torch.tensor([1, 0]).to(self._flat)
+        self._least = torch.finfo(self._flat.dtype).tiny
         self._places = [
             self._flat[start:end].view(shape)
             for (start, end), shape in zip(pairwise(bounds), shapes, strict=True)
@@ -37,6 +38,31 @@ class Bucket:
     def start(self, divisor: Number, weight: Number) -> Transfer:
         """Start summing. The gradients are those of this rank's total over `divisor`, and stay so."""
         self._kinds.copy_(self._all_dense)
+        if gradients := self._plain_gradients():
+            torch._foreach_copy_(self._places, gradients)
+        else:
+            self._pack_one_by_one()
+        self._values.mul_(self._nearby(divisor))
+        self._weight.fill_(self._nearby(weight))
+        return self._carrier(self._flat)
+
+    @torch.no_grad()
+    def unpack(self) -> None:
+        """Give each parameter the gradient of the mean over all ranks, or None if no rank has used it."""
+        # With no weight there is no gradient either, and the least number leaves it at zero.
+        self._values.div_(self._weight.clamp_min(self._least))
+        if gradients := self._plain_gradients():
+            torch._foreach_copy_(gradients, self._places)
+        else:
+            self._unpack_one_by_one()
+
+    def _plain_gradients(self) -> list[torch.Tensor]:
+        """The gradients if all are there, dense and real, so that one call can copy them; else none."""
+        found = [each.grad for each in self.parameters]
+        plain = [x for x in found if x is not None and not x.is_sparse and not x.dtype.is_complex]
+        return plain if len(plain) == len(found) else []
+
+    def _pack_one_by_one(self) -> None:
         for number, (parameter, place) in enumerate(zip(self.parameters, self._places, strict=True)):
             gradient = parameter.grad
             if gradient is None:
@@ -47,14 +73,8 @@ class Bucket:
                 self._kinds[number] = 1 - self._all_dense
             else:
                 place.copy_(_real(gradient))
-        self._values.mul_(self._nearby(divisor))
-        self._weight.fill_(self._nearby(weight))
-        return self._carrier(self._flat)
 
-    @torch.no_grad()
-    def unpack(self) -> None:
-        """Give each parameter the gradient of the mean over all ranks, or None if no rank has used it."""
-        self._values.div_(torch.where(self._weight != 0, self._weight, 1.0))
+    def _unpack_one_by_one(self) -> None:
         kinds = None
         for number, (parameter, place) in enumerate(zip(self.parameters, self._places, strict=True)):
             gradient = parameter.grad

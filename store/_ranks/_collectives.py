@@ -97,15 +97,19 @@ class Collectives:
         self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
         #: How many operations this rank has started.
         self.started = 0
+        if comm is not None:
+            from mpi4py.MPI import IN_PLACE
+
+            self._in_place = IN_PLACE
         self._neighbours_last: int | None = None
 
     def start_sum(self, array: NDArray[Any], doing: str) -> Pending:
         """Replace `array` by its sum over the ranks. Leave it alone until the result has been waited for."""
         if self.comm is None:
             return Pending(self, [], doing, 0)
-        from mpi4py.MPI import IN_PLACE
-
-        return self._begun([self.comm.Iallreduce(IN_PLACE, piece) for piece in pieces(array)], doing, array)
+        return self._begun(
+            [self.comm.Iallreduce(self._in_place, piece) for piece in pieces(array)], doing, array
+        )
 
     def start_broadcast(self, array: NDArray[Any], doing: str, root: int = 0) -> Pending:
         """Replace `array` by the root's."""
