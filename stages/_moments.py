@@ -33,6 +33,11 @@ class _Sums(NamedTuple):
     squares: Array
 
     def plus(self, other: "_Sums") -> "_Sums":
+        if len(self.known) != len(other.known):
+            raise ValueError(
+                f"samples have {len(self.known)} and {len(other.known)} channels along the axis, so channels "
+                "have no statistics of their own. Choose another axis, or axis=None for the whole field."
+            )
         count, gap = self.known + other.known, other.mean - self.mean
         share = other.known / np.maximum(count, 1)
         return _Sums(
@@ -100,6 +105,8 @@ def _sums(field: str, rows: Array, axis: int | None) -> _Sums:
     values = values.astype(np.float64)
     known = ~np.isnan(values)
     count = known.sum(1)
+    if not values.size:
+        return _Sums(count, np.zeros(len(count)), np.zeros(len(count)))
     with np.errstate(invalid="ignore"):
         # Counted from one of the values, so that a constant channel has exactly no spread.
         origin = np.nan_to_num(values[np.arange(len(values)), known.argmax(1)])

@@ -58,6 +58,7 @@ def test_windows_take_a_named_field():
         (lambda: windows(concat(RANDOM, RANDOM), {"samples": [1]}), "not neighbours in time"),
         (lambda: moments(np.full((3, 2), [1, np.nan])), "channel 1 of 'samples' holds nothing but NaN"),
         (lambda: moments(np.full((3, 2), [np.inf, 1])), "channel 0 of 'samples' holds an infinite value"),
+        (lambda: moments([np.ones(3), np.ones(1)]), "3 and 1 channels .* axis=None"),
         (lambda: moments(ByBatch(3), "wind"), "no field 'wind'"),
         (lambda: moments(ByBatch(3), axis=1), "axis=1 is not an axis"),
     ],
@@ -81,6 +82,7 @@ def test_moments_equal_numpys_despite_nan_and_a_large_mean(axis, others):
 def test_a_constant_channel_can_divide_and_ragged_rows_count():
     assert moments(np.full((9000, 1), 0.1)).std == (1,)
     assert moments([np.ones((1, 3)), np.zeros((1, 1))]).mean == (0.75,)
+    assert moments([np.ones((2, 3)), np.ones((2, 0))]).count == (3, 3)
 
 
 @pytest.fixture
