@@ -3,7 +3,7 @@
 import itertools
 import logging
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +26,11 @@ from ._drawing import drawing, has_one_place, has_state, state_of
 from ._tally import Tally
 
 _log = logging.getLogger("headrace.loader")
+
+_USED_UP = (
+    "The stream has no samples for this loop, since a generator can be read only once. "
+    "To loop again, pass an object whose __iter__ or __aiter__ starts anew."
+)
 
 #: A rank's place: its source's `state` before the block of samples in use, the batches `taken` from that
 #: block, the position at which it `began`, which keys its shuffle, and whether the source has run `dry`.
@@ -138,6 +143,8 @@ class StreamSupply(Supply):
                 samples, after = ([], state) if dry else await draw(self._block_size)
                 if may_be_spent and not samples:
                     samples, after = await (draw := await begin())(self._block_size)
+                if loop and not (samples or step) and isinstance(self._source, Iterator | AsyncIterator):
+                    _log.warning(_USED_UP)
                 may_be_spent, dry = False, len(samples) < self._block_size
                 batches = self._in_batches(samples, began)
                 for number, batch in enumerate(batches, 1):

@@ -247,3 +247,10 @@ def test_a_peek_at_a_streams_only_batch_keeps_it():
     (loader := Loader(iter(range(3)), 4)).peek()
     loader._parked.handoff._job.future.result(30)
     assert [batch["samples"].tolist() for batch in loader] == [[0, 1, 2]]
+
+
+def test_a_used_up_generator_is_named_in_the_log(caplog):
+    loader = Loader(iter(range(3)), 2)
+    assert (len(list(loader)), caplog.text) == (2, "")
+    assert list(loader) == []
+    assert "can be read only once" in caplog.text
