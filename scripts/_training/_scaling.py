@@ -56,7 +56,8 @@ def finite_blocks(data: Data, field: str) -> Iterator[tuple[Array, Array]]:
             row, place = np.argwhere(~finite)[0].tolist()
             value = block[row].reshape(-1)[place]
             raise ValueError(
-                f"sample {rows[row]} of {data.column(field, place)} (row {rows[row] + 1:,} of the data) "
+                f"sample {rows[row]} of {data.column(field, place)} "
+                f"(row {rows[row] + 1:,} of the data, counted from 1) "
                 f"{'has a missing value (NaN)' if np.isnan(value) else 'is infinite'}, which would make the "
                 f"loss NaN. Fill it in, remove the row, or choose other columns with --{field}."
             )

@@ -69,7 +69,7 @@ class NamedReader(Reader):
         return {field: _plain(variable.take(indices)) for field, variable in self._variables.items()}
 
     def _locate(self, index: int) -> str:
-        return f"row {index} of {self._source}"
+        return f"row {index} of {self._source}, counted from 0"
 
 
 class _Packed(Variable):

@@ -68,7 +68,8 @@ def test_a_missing_value_is_found_in_its_own_column_and_in_test_data(capsys):
     for last, column in [("1,1,,1", "'c'"), ("1,1,1,", "'y'")]:
         Path("gap.csv").write_text("".join(["a,b,c,y\n", *rows, last]))
         for command in ("gap.csv --responses y", "good.csv --responses y --test gap.csv"):
-            assert f"sample 20 of {column} in gap.csv (row 21 " in refused(command, capsys)
+            place = f"sample 20 of {column} in gap.csv (row 21 of the data, counted from 1)"
+            assert place in refused(command, capsys)
 
 
 def test_a_formats_options_reach_the_data_and_the_test_data():

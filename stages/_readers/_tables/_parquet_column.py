@@ -101,8 +101,9 @@ class _Text(_ParquetColumn):
 
 class Images(_ParquetColumn):
     def _convert(self, array: Any, group: int, rows: Indices) -> Column:
+        column = self._describe(group)
         return [
-            EncodedImage(data or b"", f"row {row + 1} of row group {group}, {self._describe(group)}")
+            EncodedImage(data or b"", f"row {row} of row group {group} (both counted from 0), {column}")
             for data, row in zip(_file_bytes(array).to_pylist(), rows.tolist(), strict=True)
         ]
 

@@ -113,7 +113,7 @@ def labels_column(fields: Fields | None) -> str | None:
 
 def row_name(index: int, lines: Indices | None) -> str:
     """Messages count a table's rows from 1, as its lines are counted."""
-    return f"row {index + 1}" + ("" if lines is None else f" (line {lines[index]})")
+    return f"row {index + 1}" + (" (counted from 1)" if lines is None else f" (line {lines[index]})")
 
 
 def first_true(mask: Column) -> int | None:

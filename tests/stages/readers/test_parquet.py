@@ -98,9 +98,9 @@ def test_struct_members_are_columns_and_pandas_index_is_left_out(write):
 
 def test_missing_values_are_placed(write):
     path = write({"v": [[1.0], [2.0], [3.0, 4.0], [5.0, nan]], "n": [1, 2, 3, 4], "k": ["a", "b", None, "a"]})
-    assert open_data(path)._first_missing().startswith("row 4, column 'v' of")
+    assert open_data(path)._first_missing().startswith("row 4 (counted from 1), column 'v' of")
     assert open_data(path)._first_missing("n") is None
-    with pytest.raises(ValueError, match="label in row 3, column 'k'"):
+    with pytest.raises(ValueError, match=r"label in row 3 \(counted from 1\), column 'k'"):
         open_data(path, fields={"labels": "k"})
 
 
