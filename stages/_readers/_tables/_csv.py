@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pyarrow.compute as pc
 
-from .._named import Fields, listed
+from .._binary import quoted
+from .._named import Fields, _wanted_names, listed
 from ._cells import Converter
 from ._footer import without_footer
 from ._header import split_header
 from ._reader import TableReader, first_true, labels_column
-from ._rows import Options, Rows, read_rows
+from ._rows import Options, Rows, read_rows, read_text
 from ._spelling import MISSING, shown
 
 __all__ = ["Options", "read_csv"]
@@ -23,13 +25,32 @@ _log = logging.getLogger("headrace.stages")
 
 _INDEX_NAMES = ("", "Unnamed: 0")
 _LABEL_REMEDY = " If its text is a class's name, list the real marks for missing values, as in missing=[]."
+#: The latest reader of each text, by its path, its hash and the options, for as long as that is in use.
+_readers: WeakValueDictionary[tuple[str, int, str], TableReader] = WeakValueDictionary()
 
 
 def read_csv(
     path: Path, fields: Fields | None, options: Options, classes: Sequence[str] | None
 ) -> TableReader:
+    """A file that is open already is not parsed again for columns that its reader has."""
+    source, text = quoted(path), read_text(path, options.encoding)
+    # With `classes`, the labels are text even if they look like numbers.
+    key = source, hash(text), repr((options, None if classes is None else labels_column(fields) or ""))
+    known = _readers.get(key)
+    held = {name: x for each in known._columns.values() for name, x in each.items()} if known else {}
+    if known and fields is not None and held.keys() >= set(_wanted_names(fields)):
+        columns = {name: partial(held.__getitem__, name) for name in held}
+        reader = TableReader(source, columns, fields, classes, lines=known._lines, label_remedy=_LABEL_REMEDY)
+    else:
+        reader = _parsed(read_rows(source, text, options), fields, options, classes)
+    _readers[key] = reader
+    return reader
+
+
+def _parsed(
+    rows: Rows, fields: Fields | None, options: Options, classes: Sequence[str] | None
+) -> TableReader:
     missing = {"", *(MISSING if options.missing is None else options.missing)}
-    rows = read_rows(path, options)
     every_line = rows.lines
     header, rows = split_header(rows, options, missing) if len(rows) else (None, rows)
     if not len(rows):

@@ -85,9 +85,8 @@ class Rows:
         return f"skip_lines={sorted({*self.skipped, *self.lines[list(indices)].tolist()})}"
 
 
-def read_rows(path: Path, options: Options) -> Rows:
-    source = quoted(path)
-    lines = _text(path, options.encoding).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+def read_rows(source: str, text: str, options: Options) -> Rows:
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     if "\0" in lines[0]:
         raise ValueError(
             f"line 1 of {source} holds NUL characters ({shown(lines[0])}), so it is not {options.encoding} "
@@ -113,7 +112,7 @@ def read_rows(path: Path, options: Options) -> Rows:
     return Rows(source, delimiter, pa.concat_arrays(cells), np.concatenate(numbers), skipped)
 
 
-def _text(path: Path, encoding: str) -> str:
+def read_text(path: Path, encoding: str) -> str:
     data = _bytes(path)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ValueError(f"{quoted(path)} is a workbook or a zip archive, not text. Export the table as CSV.")

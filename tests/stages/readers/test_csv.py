@@ -258,3 +258,15 @@ def test_without_pyarrow_the_error_gives_the_install_command(table, monkeypatch)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(ModuleNotFoundError, match=r"pip install.*\[tables\]"):
         table(CLEAN)
+
+
+def test_a_file_that_is_open_is_parsed_again_only_if_something_differs(table, caplog):
+    text = "a,b,b\n1,2,3\n4,5,9\n"  # Each parse warns of the repeated name.
+    readers = [table(text), table(text, fields={"x": ["b", "a"]}), table(text, fields={"x": "a"})]
+    assert [values(reader)["x"] for reader in readers[1:]] == [[[2, 1], [5, 4]], [1, 4]]
+    assert caplog.text.count("repeats the name") == 1
+    assert values(table(text, fields={"x": "b.1"})) == {"x": [3, 9]}
+    assert values(table(text, fields={"x": "a"}, text=["a"])) == {"x": ["1", "4"]}
+    readers.append(table(text, fields={"x": "a"}))
+    assert values(table(text, fields={"labels": "a"}, classes=["4", "1"])) == {"labels": [1, 0]}
+    assert values(table(text.replace("1", "7"), fields={"x": "a"})) == {"x": [7, 4]}
