@@ -3,7 +3,6 @@
 import argparse
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from headrace.store import world
 
 from .._reading import Reader, open_named
 from .._terminal import say
-from .._training._data import choose_data
+from .._training._data import choose_data, named_targets
 from ._arrays import ArrayWriter
 from ._blocks import blocks
 from ._staging import check_free, staged, write_metadata
@@ -49,10 +48,7 @@ def _open(options: argparse.Namespace) -> Reader:
         if samples is None:
             return open_named(path, None, settings)
         # Like `train`, keep a target that is named as one. Unlike it, do without.
-        targets = set()
-        with suppress(ValueError):
-            targets = {"labels", "responses"} & set(open_named(path, None, settings).fields)
-        if not targets:
+        if not named_targets(path, settings):
             names = samples.split(",")
             return open_named(path, {"samples": names if len(names) > 1 else samples}, settings)
     return choose_data(path, samples, options.labels, options.responses, settings, 0).reader

@@ -3,6 +3,7 @@
 import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import resources
@@ -16,6 +17,7 @@ from .._reading import Array, Names, Reader, in_blocks, open_named, readable
 from .._terminal import say
 
 _NAMES_SHOWN = 40
+_TARGETS = ("labels", "responses")
 
 
 @dataclass(frozen=True)
@@ -71,12 +73,14 @@ def choose_data(
     """The data at `path`, with the names that were not given filled in where there is only one choice."""
     title, source = ("digits", _digits()) if path is None else (path, path)
     target, wanted = ("responses", responses) if responses is not None else ("labels", labels)
+    if samples is not None and wanted is None and len(found := named_targets(source, options)) == 1:
+        target = wanted = found[0]
     if samples is not None and wanted is not None:
         # The file's other arrays may be of any length, so they are left unopened.
         inputs, outputs = samples.split(","), wanted.split(",")
     else:
         # Kept until the data is open, so that the two share what is cached, such as a tar's index.
-        survey = open_named(source, None, options)
+        survey = _survey(source, options)
         fields = survey.fields
         if wanted is None:
             target = wanted = _obvious_target(title, fields)
@@ -96,6 +100,28 @@ def choose_data(
     data = Data(title, source, chosen, options, skip_bad)
     _ = data.reader
     return data
+
+
+def named_targets(source: Any, options: Mapping[str, Any]) -> list[str]:
+    """Which of `labels` and `responses` the data has, whatever is wrong with its other arrays."""
+    with suppress(ValueError):
+        fields = open_named(source, None, options).fields
+        return [name for name in _TARGETS if name in fields]
+    found = []
+    for name in _TARGETS:
+        with suppress(ValueError):
+            found += open_named(source, {name: name}, options).fields
+    return found
+
+
+def _survey(source: Any, options: Mapping[str, Any]) -> Reader:
+    """All arrays or columns. One with a fault is not passed over, since it may be meant as an input."""
+    try:
+        return open_named(source, None, options)
+    except ValueError as error:
+        if ", column " not in str(error):
+            raise
+        raise ValueError(f"{error} To do without that column, name the inputs with --samples.") from error
 
 
 def split_off(reader: Reader, validation: float) -> dict[str, Reader]:
@@ -192,7 +218,7 @@ def _known(title: str, fields: Mapping[str, Any], text: str) -> list[str]:
 
 
 def _obvious_target(title: str, fields: Mapping[str, Any]) -> str:
-    found = [name for name in ("labels", "responses") if name in fields]
+    found = [name for name in _TARGETS if name in fields]
     if len(found) == 1:
         return found[0]
     if len(fields) == 1:

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from headrace.scripts import main
 from headrace.scripts._training import _data
 from headrace.scripts._training._models import find_recipe
+from headrace.stages import open_data
 from support.command import experiment, records, refused, train
 from support.stripes import write_stripes
 
@@ -109,3 +111,12 @@ def test_resnet18_has_the_usual_sizes(side, classes, parameters, last_side):
         network = find_recipe("resnet18").build((3, side, side), classes)
         assert network[:-3](torch.empty(2, 3, side, side)).shape == (2, 512, last_side, last_side)
     assert sum(parameter.numel() for parameter in network.parameters()) == parameters
+
+
+def test_a_fault_in_an_unused_column_neither_stops_a_run_nor_loses_the_labels(capsys):
+    rows = "".join(f"{n},{n % 7},{'PC 17' if n == 3 else n},{n % 2}\n" for n in range(20))
+    Path("a.csv").write_text(f"a,b,ticket,labels\n{rows}")
+    assert all(part in refused("a.csv", capsys) for part in ("'PC 17'", "name the inputs with --samples"))
+    assert train("a.csv --samples a,b --epochs 1")["train"]["samples"] == 18
+    assert main(["convert", "a.csv", "a.zarr", "--samples", "a,b"]) == 0
+    assert open_data("a.zarr").read([2, 3])["labels"].tolist() == [0, 1]
