@@ -1,6 +1,7 @@
 """Tells tables from other files, and checks their options, without importing pyarrow."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -10,14 +11,15 @@ from ..._reader import Reader
 from .._named import Fields
 
 _SUFFIXES = (".csv", ".tsv", ".tab")
-#: Other things go by these names too, so the first bytes must hold a delimiter.
+#: Other things go by these names too, so the first bytes must hold a delimiter, or two numbers in a row.
 _LOOSE_SUFFIXES = (".txt", ".data", ".dat")
+_LIKE_A_TABLE = re.compile(rb"^\x1f\x8b|[,;\t|]|(^|\s)[-+.]?[0-9][-+.0-9eE]*\s+[-+.]?[0-9]")
 
 
 def is_csv(path: Path, head: bytes) -> bool:
     name = path.name.lower().removesuffix(".gz")
     if name.endswith(_LOOSE_SUFFIXES):
-        return any(delimiter in head for delimiter in b",;\t|")
+        return _LIKE_A_TABLE.search(head) is not None
     return bool(head) and name.endswith(_SUFFIXES)
 
 

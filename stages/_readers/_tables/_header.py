@@ -24,7 +24,7 @@ def split_header(rows: Rows, options: Options, missing: Collection[str]) -> tupl
     has_header = _has_header(rows, sample, missing) if options.header is None else options.header
     if not has_header:
         return None, rows
-    return [sample[0][0].removeprefix("# "), *sample[0][1:]], rows.part(1)
+    return [re.sub(r"^#\s", "", sample[0][0]), *sample[0][1:]], rows.part(1)
 
 
 def numeric_places(sample: list[Row], missing: Collection[str]) -> list[int]:

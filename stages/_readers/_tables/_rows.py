@@ -100,6 +100,8 @@ def read_rows(source: str, text: str, options: Options) -> Rows:
     if hint := re.fullmatch(r'"?sep=([^"])"?\1* *', lines[0], re.IGNORECASE):
         delimiter, lines[0] = delimiter or hint[1], ""
     delimiter = delimiter or _find_delimiter(source, lines, options)
+    if delimiter == " ":  # NumPy's mark before a header would become a column of its own.
+        lines = [re.sub("^# +", "#\u00a0", line) if line.startswith("# ") else line for line in lines]
     # Arrow splits lines much faster than `csv` does, but knows nothing of quotes.
     quoted_end = next((end for end in range(len(lines), 0, -1) if '"' in lines[end - 1]), 0)
     split = len(lines) if delimiter == " " else quoted_end if options.quotes else 0
@@ -196,7 +198,7 @@ def _find_delimiter(source: str, lines: list[str], options: Options) -> str:
     if fits[best]:
         return best
     words = sample[-1].split() if sample else []
-    if len(words) > 1 and all(map(is_number, words)) and not is_number(sample[-1].strip()):
+    if 2 * sum(map(is_number, words)) > max(2, len(words)) and not is_number(sample[-1].strip()):
         raise ValueError(
             f"{source} has only spaces between its numbers, as in {shown(sample[-1])}, so it would be one "
             "column of text. Pass delimiter=' ' to split at spaces."

@@ -270,3 +270,16 @@ def test_a_file_that_is_open_is_parsed_again_only_if_something_differs(table, ca
     readers.append(table(text, fields={"x": "a"}))
     assert values(table(text, fields={"labels": "a"}, classes=["4", "1"])) == {"labels": [1, 0]}
     assert values(table(text.replace("1", "7"), fields={"x": "a"})) == {"x": [7, 4]}
+
+
+@pytest.mark.parametrize("name", ["numbers.txt", "numbers.dat", "numbers.txt.gz"])
+def test_numpys_own_text_files_are_read_with_spaces(name, tmp_path):
+    np.savetxt(tmp_path / name, [[1.5, -2], [0.25, 7]], header="x y")
+    with pytest.raises(ValueError, match="delimiter=' '"):
+        open_data(tmp_path / name)
+    assert values(open_data(tmp_path / name, delimiter=" ")) == {"x": [1.5, 0.25], "y": [-2, 7]}
+
+
+def test_spaces_between_numbers_and_a_label_do_not_make_one_column_of_text(table):
+    with pytest.raises(ValueError, match="delimiter=' '"):
+        table("x y kind\n1.5 2 owl\n3.5 7 emu\n", "birds.txt")
