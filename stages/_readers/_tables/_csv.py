@@ -115,6 +115,13 @@ def _check_widths(rows: Rows, width: int, least: int, *, named: bool) -> None:
         bad[pc.list_parent_indices(extra).filter(has_value).to_numpy()] = True
     if (index := first_true(bad)) is None:
         return
+    if named and len(rows) > 1 and bad.all() and (widths == width + 1).all():
+        raise ValueError(
+            f"each row of {rows.source} has one cell more than the header, as in {rows.describe(0)}, so the "
+            "names cannot be matched to columns. If the first cells name the rows, as R's write.table saves "
+            f"them, put {rows.delimiter!r} at the start of the header (col.names=NA in R). Otherwise name "
+            f"the last column, or put quotes around cells that hold {rows.delimiter!r}."
+        )
     remedy = (
         "Complete the row, if the file was cut off"
         if widths[index] < least

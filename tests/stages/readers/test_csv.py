@@ -283,3 +283,10 @@ def test_numpys_own_text_files_are_read_with_spaces(name, tmp_path):
 def test_spaces_between_numbers_and_a_label_do_not_make_one_column_of_text(table):
     with pytest.raises(ValueError, match="delimiter=' '"):
         table("x y kind\n1.5 2 owl\n3.5 7 emu\n", "birds.txt")
+
+
+def test_row_names_without_a_place_in_the_header_are_named_as_the_cause(table):
+    text = '"a"\t"b"\n"1"\t5.1\t3\n"2"\t4.2\t7\n"3"\t1.2\t9\n'
+    with pytest.raises(ValueError, match=r"one cell more than the header.*write\.table.*at the start"):
+        table(text)
+    assert values(table(f"\t{text}")) == {"a": [5.1, 4.2, 1.2], "b": [3, 7, 9]}
