@@ -24,6 +24,8 @@ def open_column(groups: RowGroups, path: ColumnPath, kind: Any, *, is_label: boo
         leaf, depth = _plain_type(leaf.value_type), depth + 1
     if (dtype := _dtype(leaf)) is not None:
         shape = _common_shape(groups, path) if depth else ()
+        if shape is not None and isinstance(kind, pa.FixedShapeTensorType):
+            return _Tensors(groups, path, dtype, kind)
         if shape is not None or depth == 1:
             return _Numbers(groups, path, dtype, (None,) if shape is None else shape)
     is_bytes = leaf in (pa.binary(), pa.large_binary(), pa.binary_view())
@@ -154,6 +156,19 @@ class _Numbers(_ParquetColumn):
         for ends in reversed(parents):
             place = None if place is None else int(ends.searchsorted(place, side="right"))
         return place
+
+
+class _Tensors(_Numbers):
+    """Arrow's tensors are stored flat, with their shape and the order of their axes in the type."""
+
+    def __init__(self, groups: RowGroups, path: ColumnPath, dtype: np.dtype[Any], kind: Any) -> None:
+        self._stored, order = tuple(kind.shape), kind.permutation or range(len(kind.shape))
+        self._axes = (0, *(axis + 1 for axis in order))
+        super().__init__(groups, path, dtype, tuple(self._stored[axis] for axis in order))
+
+    def _convert(self, array: Any, group: int, rows: Indices) -> Column:
+        values = self._flat(_values(array), group).reshape(len(array), *self._stored)
+        return np.ascontiguousarray(values.transpose(self._axes))
 
 
 def _is_list(kind: Any) -> bool:
