@@ -136,6 +136,8 @@ def _doubt_of_data(first: Row, rest: list[Row], numeric: list[int], missing: Col
         return "it has both words and numbers above columns of numbers"
     if not cells:
         return "it has no value above the columns of numbers"
+    if not first[0] and len(rest) > 1 and len({row[0] for row in rest} - {""}) == len(rest):
+        return "it has numbers, but its first cell is empty, as above a column of row names"
     below_marks = Counter(mark for row in rest for mark in _marks_of_names(row, numeric))
     for mark in sorted(_marks_of_names(first, numeric), reverse=True):
         if 4 * below_marks[mark] < len(rest):

@@ -290,3 +290,11 @@ def test_row_names_without_a_place_in_the_header_are_named_as_the_cause(table):
     with pytest.raises(ValueError, match=r"one cell more than the header.*write\.table.*at the start"):
         table(text)
     assert values(table(f"\t{text}")) == {"a": [5.1, 4.2, 1.2], "b": [3, 7, 9]}
+
+
+@pytest.mark.parametrize("names", ["012", "pqr"])
+def test_numbers_as_names_beside_an_unnamed_index_are_not_taken_for_a_sample(names, table):
+    text = ",0.5,1.5,4.0\n{},0.1,2.5,0.7\n{},0.3,0.2,0.9\n{},1.7,0.4,0.6\n".format(*names)
+    with pytest.raises(ValueError, match=r"first cell is empty.*header=True"):
+        table(text)
+    assert values(table(text, header=True))["1.5"] == [2.5, 0.2, 0.4]
