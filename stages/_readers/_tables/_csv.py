@@ -101,8 +101,8 @@ def _has_values(rows: Rows, place: int) -> bool:
 
 
 def _is_index(rows: Rows) -> bool:
-    column = rows.column(0)
-    return bool(pc.all(pc.ascii_is_decimal(column)).as_py()) and len(column.unique()) == len(column)
+    """The numbers may repeat, as they do in frames that pandas has concatenated."""
+    return bool(pc.all(pc.ascii_is_decimal(rows.column(0))).as_py())
 
 
 def _check_widths(rows: Rows, width: int, least: int, *, named: bool) -> None:

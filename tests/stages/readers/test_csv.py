@@ -298,3 +298,7 @@ def test_numbers_as_names_beside_an_unnamed_index_are_not_taken_for_a_sample(nam
     with pytest.raises(ValueError, match=r"first cell is empty.*header=True"):
         table(text)
     assert values(table(text, header=True))["1.5"] == [2.5, 0.2, 0.4]
+
+
+def test_the_index_of_concatenated_frames_is_no_field(table):
+    assert values(table(",a\n0,5\n1,7\n0,9\n1,2\n")) == {"a": [5, 7, 9, 2]}
