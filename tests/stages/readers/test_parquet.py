@@ -180,11 +180,13 @@ def test_files_from_other_programs_read_as_pyarrow_reads_them(shared):
             assert_equal(list(found[name]), cells if is_objects else list(map(as_read, cells)))
 
 
-@pytest.mark.parametrize("permutation", [None, [2, 0, 1]])
-def test_tensors_keep_their_shape(permutation, tmp_path):
+@pytest.mark.parametrize(("permutation", "axes"), [(None, (0, 1, 2, 3)), ([2, 0, 1], (0, 3, 1, 2))])
+def test_tensors_keep_their_shape(permutation, axes, tmp_path):
     kind = pa.fixed_shape_tensor(pa.int32(), [2, 3, 4], permutation=permutation)
     flat = pa.FixedSizeListArray.from_arrays(np.arange(5 * 24, dtype=np.int32), 24)
     tensors = pa.ExtensionArray.from_storage(kind, flat)
     pq.write_table(pa.table({"x": tensors}), tmp_path / "a.parquet", row_group_size=2)
     found = open_data(tmp_path / "a.parquet").read([4, 0, 3])["x"]
-    np.testing.assert_array_equal(found, tensors.to_numpy_ndarray()[[4, 0, 3]], strict=True)
+    # By the format's definition: for this permutation, pyarrow's to_numpy_ndarray repeats some values.
+    expected = np.arange(5 * 24, dtype=np.int32).reshape(5, 2, 3, 4).transpose(axes)
+    np.testing.assert_array_equal(found, expected[[4, 0, 3]], strict=True)
