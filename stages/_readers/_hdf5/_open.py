@@ -16,6 +16,7 @@ from .._variable import Variable
 from ._catalog import Entry, catalog, find, subgroups
 from ._files import File, h5py
 from ._groups import GroupReader, holds
+from ._netcdf import check_first_dimensions, with_dimensions
 from ._rows import check_matlab, conventions_of, meant, stored_rows
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -123,6 +124,7 @@ def _sample_groups(parent: Any, fields: Fields | None, *, sure: bool) -> list[st
 
 
 def _row_reader(file: File, parent: Any, fields: Fields | None) -> Reader:
+    chosen = fields is not None
     entries, fields = _entries(file, parent, fields)
     stored: dict[str, Variable] = {}
 
@@ -132,7 +134,10 @@ def _row_reader(file: File, parent: Any, fields: Fields | None) -> Reader:
         if entry.path not in stored:  # The members of a compound dataset share its rows.
             stored[entry.path] = stored_rows(file, f"{parent.name.rstrip('/')}/{entry.path}", dataset)
         rows = stored[entry.path]
-        return meant(rows, entry.members, conventions_of(dataset), what) if rows.shape else rows
+        if not rows.shape:
+            return rows
+        values = meant(rows, entry.members, conventions_of(dataset), what)
+        return with_dimensions(values, rows, dataset)
 
     variables = {name: partial(variable, name, entry) for name, entry in entries.items()}
     try:
@@ -141,6 +146,8 @@ def _row_reader(file: File, parent: Any, fields: Fields | None) -> Reader:
         if len({rows.shape[0] for rows in stored.values() if rows.shape}) > 1:
             raise ValueError(" ".join([str(error), *_length_advice(file, parent)])) from None
         raise
+    if not chosen:
+        check_first_dimensions(file.source, {name: parent[entries[name].path] for name in fields})
     if len(reader) and any(None in field.shape for field in reader.fields.values()):
         reader._sample_bytes = _mean_bytes(reader)
     return reader
