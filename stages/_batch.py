@@ -1,6 +1,6 @@
 """What a loop over a loader gets."""
 
-from collections import UserDict
+from collections import OrderedDict, UserDict
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,7 +102,7 @@ class Delivery:
         kind = _LABELLED.get(type(collated))
         batch = collated if kind is None else kind(collated)
         # An object that is all fields, such as a namespace passed on with **vars(batch), is left alone.
-        if kind is not None or isinstance(batch, torch.Tensor | UserDict):
+        if kind is not None or isinstance(batch, torch.Tensor | UserDict | OrderedDict):
             vars(batch).update(
                 {k: v for k, v in self._attributes(ranks).items() if not hasattr(type(batch), k)}
             )

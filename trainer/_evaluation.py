@@ -96,12 +96,18 @@ def _batches(setup: Setup, context: Context, limit: int | None) -> Generator[int
         reporter.following(context, watch, total, epoch=context.epoch) as report,
         setup.deliveries(loader) as deliveries,
     ):
+        done = 0
         for done, delivery in enumerate(deliveries, 1):
             setup.forward(context, delivery)
             context._metrics.end_batch()
             setup.call("on_batch_end", context)
             report(done)
             yield done
+    if not done:
+        raise ValueError(
+            f"The {context.mode!r} stream gave no samples, so there is nothing to evaluate. A generator can "
+            "be read only once: pass an object whose __iter__ starts anew."
+        )
 
 
 def _finish(setup: Setup, context: Context) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Adding up the ranks' shares of each batch. One rank gathers the reports for each step, and answers all."""
 
+import logging
 import math
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -13,6 +14,10 @@ from ...pipeline import _background as background
 from ...pipeline._tasks import gather
 from ...pipeline._threads import PATIENCE
 from ...store import Ranks
+
+_log = logging.getLogger("headrace.ranks")
+
+_WARN_AFTER_SECONDS = 60.0
 
 
 @dataclass
@@ -62,6 +67,14 @@ class Tally:
         gathered = self._steps.setdefault((loop, step), _Step())
         gathered.reports[rank] = report
         self._finish_if_complete((loop, step))
+        with trio.move_on_after(_WARN_AFTER_SECONDS):
+            await gathered.complete.wait()
+        # Only at a loop's start, since later a full queue on another rank is reason enough to wait.
+        if not gathered.complete.is_set() and step == 0 and rank == min(gathered.reports):
+            absent = min(set(range(self._size)) - gathered.reports.keys())
+            _log.warning(
+                "Rank %d has waited a minute for rank %d's stream. All ranks must loop or peek.", rank, absent
+            )
         await gathered.complete.wait()
         return gathered.reports, ()
 

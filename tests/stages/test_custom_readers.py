@@ -3,7 +3,7 @@
 import pickle
 import sqlite3
 import threading
-from collections import UserDict, namedtuple
+from collections import OrderedDict, UserDict, namedtuple
 
 import numpy as np
 import pytest
@@ -279,7 +279,7 @@ def test_a_torch_dataset_may_use_the_names_read_and_chunks_for_its_own_things():
     assert first_batch(Texts())["samples"] == ["AB", "CD", "EF"]
 
 
-@pytest.mark.parametrize("make", [dict, list, tuple, lambda pairs: torch.ones(2), UserDict])
+@pytest.mark.parametrize("make", [dict, list, tuple, lambda pairs: torch.ones(2), UserDict, OrderedDict])
 def test_what_collate_fn_makes_carries_the_batchs_attributes(make):
     expected = make([("a", 1)])
     batch = first_batch(BySample(2), collate_fn=lambda samples: make([("a", 1)]))

@@ -254,3 +254,8 @@ def test_a_used_up_generator_is_named_in_the_log(caplog):
     assert (len(list(loader)), caplog.text) == (2, "")
     assert list(loader) == []
     assert "can be read only once" in caplog.text
+
+
+def test_evaluating_a_stream_with_no_samples_is_an_error():
+    with pytest.raises(ValueError, match="'test' stream gave no samples"):
+        Trainer({"test": Loader(iter(()), 2)}).evaluate(Model(torch.nn.Identity(), lambda module, batch: {}))
