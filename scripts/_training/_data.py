@@ -73,14 +73,19 @@ def choose_data(
     """The data at `path`, with the names that were not given filled in where there is only one choice."""
     title, source = ("digits", _digits()) if path is None else (path, path)
     target, wanted = ("responses", responses) if responses is not None else ("labels", labels)
-    if samples is not None and wanted is None and len(found := named_targets(source, options)) == 1:
-        target = wanted = found[0]
-    if samples is not None and wanted is not None:
+    survey = None
+    if samples is None or wanted is None:
+        try:
+            # Kept until the data is open, so that the two share what is cached, such as a tar's index.
+            survey = _survey(source, options)
+        except ValueError:
+            if samples is None or len(found := named_targets(source, options)) != 1:
+                raise
+            target = wanted = found[0]
+    if survey is None:
         # The file's other arrays may be of any length, so they are left unopened.
-        inputs, outputs = samples.split(","), wanted.split(",")
+        inputs, outputs = str(samples).split(","), str(wanted).split(",")
     else:
-        # Kept until the data is open, so that the two share what is cached, such as a tar's index.
-        survey = _survey(source, options)
         fields = survey.fields
         if wanted is None:
             target = wanted = _obvious_target(title, fields)

@@ -120,3 +120,8 @@ def test_a_fault_in_an_unused_column_neither_stops_a_run_nor_loses_the_labels(ca
     assert train("a.csv --samples a,b --epochs 1")["train"]["samples"] == 18
     assert main(["convert", "a.csv", "a.zarr", "--samples", "a,b"]) == 0
     assert open_data("a.zarr").read([2, 3])["labels"].tolist() == [0, 1]
+
+
+def test_a_column_with_a_comma_in_its_name_can_be_the_input():
+    Path("a.csv").write_text('"mass,kg",labels\n' + "".join(f"{n},{n % 2}\n" for n in range(20)))
+    assert train("a.csv --samples mass,kg --epochs 1")["train"]["samples"] == 18
