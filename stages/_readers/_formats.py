@@ -1,7 +1,9 @@
 """The table of formats. To add one, write its file and add its line."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -88,12 +90,18 @@ def _format_of(path: Path) -> Format:
     if path.is_dir():
         raise ValueError(
             f"the folder {quoted(path)} is not a data set in a known format ({names}). "
-            f"Name a file in it, or join several with a glob such as {quoted(path / '*.npy')}."
+            f"Name a file in it, or join several with a glob such as {quoted(path / _commonest(path))}."
         )
     raise ValueError(
         f"{quoted(path)} is in no known format ({names}): it starts with {head[:24]!r}. "
         "Save it in one of those, or give the loader a reader of your own."
     )
+
+
+def _commonest(folder: Path) -> str:
+    """A pattern for the kind of file that a folder has most of."""
+    suffixes = Counter(file.suffix for file in islice(folder.iterdir(), 1000) if file.suffix)
+    return f"*{max(suffixes, key=suffixes.__getitem__, default='.npy')}"
 
 
 def _head(path: Path) -> bytes:

@@ -15,6 +15,7 @@ from .._reader import Reader
 from ._binary import quoted
 from ._braces import expand_braces
 from ._formats import open_path
+from ._image_files import named_as_images, open_images
 from ._many import join_files, with_classes
 from ._memory import arrays_reader
 from ._named import Channels, Fields, listed
@@ -53,6 +54,8 @@ def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, *
     if not patterns:
         raise ValueError("open_data was given an empty list, so there is nothing to read. Give it a path.")
     paths = [match for pattern in patterns for match in _expand(pattern)][:most]
+    if len(paths) > 1 and options.keys() <= {"max_files"} and named_as_images(paths):
+        return open_images(paths, fields)
     alone = patterns is not path and paths == [Path(os.fsdecode(path)).expanduser()]
     readers = [with_classes(open_path(match, fields, options, alone=alone), classes) for match in paths]
     return join_files(paths, readers)

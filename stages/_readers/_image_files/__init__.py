@@ -11,7 +11,7 @@ _labels   class numbers written as text
 from ._folder import is_image_folder, open_image_folder
 from ._labels import class_number, is_numeric
 from ._list import is_image_list, open_image_list
-from ._reader import is_image, open_image
+from ._reader import is_image, named_as_images, open_image, open_images
 
 __all__ = [
     "class_number",
@@ -19,7 +19,9 @@ __all__ = [
     "is_image_folder",
     "is_image_list",
     "is_numeric",
+    "named_as_images",
     "open_image",
     "open_image_folder",
     "open_image_list",
+    "open_images",
 ]

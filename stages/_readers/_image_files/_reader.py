@@ -113,3 +113,16 @@ def open_image(path: Path, fields: Fields | None) -> ImageReader:
     paths = Paths(path.absolute().parent)
     paths.append(path.name)
     return ImageReader(path, Listing(paths, paths.mean_bytes()), fields)
+
+
+def named_as_images(paths: Sequence[Path | str]) -> bool:
+    return all(isinstance(path, Path) and path.name.lower().endswith(SUFFIXES) for path in paths)
+
+
+def open_images(files: Sequence[Path | str], fields: Fields | None) -> ImageReader:
+    """Many images as one reader, without opening any."""
+    absolute = [os.fspath(Path(file).absolute()) for file in files]
+    paths = Paths(root := Path(os.path.commonpath(absolute)).parent)
+    for file in absolute:
+        paths.append(file[len(os.fspath(root)) :].lstrip(os.sep))
+    return ImageReader(root, Listing(paths, paths.mean_bytes()), fields)
