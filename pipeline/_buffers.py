@@ -39,7 +39,7 @@ def _take(nbytes: int) -> NDArray[np.uint8]:
             block = _idle.pop()
         except IndexError:
             break
-        if block.nbytes == nbytes:
+        if nbytes <= block.nbytes < 2 * nbytes:
             return block
         _idle.appendleft(block)
     return np.empty(nbytes, np.uint8)

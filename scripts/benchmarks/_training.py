@@ -1,6 +1,6 @@
 """Training LeNet. Every contender reports each epoch's mean loss, and none saves checkpoints."""
 
-import itertools
+import sys
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -32,6 +32,8 @@ class _LastEpoch(Callback):
         return step(module, batch)
 
     def on_epoch_end(self, context: Context) -> None:
+        if context.epoch > 1 and context.metrics["samples"] != self.facts["samples"]:
+            raise RuntimeError(f"epoch {context.epoch} had another number of samples than the one before")
         self.facts = {name: context.metrics[name] for name in ("samples", "loss")}
         self.facts["steps"] = context.step / context.epoch
 
@@ -47,11 +49,11 @@ def _headrace(source: Source, torch_threads: int) -> Epoch:
     trainer = Trainer(
         {"train": _fashion.headrace_loader(source)}, device="cpu", callbacks=[last], progress=False
     )
-    totals = itertools.count(1)
 
     def epoch(tick: Tick, *, inspect: bool) -> Facts:
         last.tick = tick
-        trainer.train(model, epochs=next(totals))
+        # After the warm-up it is one call, as in a script, which goes on until the process is ended.
+        trainer.train(model, epochs=1 if inspect else sys.maxsize)
         return last.facts
 
     return epoch
