@@ -18,3 +18,8 @@ def shared():
     if not folder.is_dir():
         pytest.skip("../shared, which holds files written by other programs, is absent")
     return folder
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Bytes are not spelt out: an archive holds its time, and all workers must collect the same names."""
+    return argname if isinstance(val, bytes) else None
