@@ -35,6 +35,9 @@ class Callback:
     def on_evaluate_end(self, context: Context) -> None:
         """After a validation or an evaluation, with its result in `context.metrics`."""
 
+    def _before_save(self, context: Context) -> None:
+        """On all ranks, before a checkpoint is taken. Raising prevents it."""
+
     def state_dict(self) -> dict[str, Any]:
         """What checkpoints keep of this callback: tensors, arrays, numbers and text, in lists and dicts."""
         return {}

@@ -1,9 +1,15 @@
 """What callbacks are told."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import torch
 
 from ._metrics import Metrics
 from ._model import Model
+from ._values import Term
+
+if TYPE_CHECKING:
+    from ._trainer import Trainer
 
 
 class Context:
@@ -16,7 +22,11 @@ class Context:
         step: Optimizer steps finished, also while evaluating.
         seconds: Time spent on this mode's batches, waiting for them included.
         batch: The current batch, from `on_batch_begin` to `on_batch_end`; otherwise None.
+        optimizer: In `on_backward_end`, the optimizer that is about to step; otherwise None.
+        trainer: The `Trainer`.
     """
+
+    trainer: "Trainer"
 
     def __init__(self, model: Model, mode: str) -> None:
         self.model = model
@@ -25,6 +35,9 @@ class Context:
         self.step = 0
         self.seconds = 0.0
         self.batch: Any = None
+        self.optimizer: torch.optim.Optimizer | None = None
+        #: The losses of the current training batch on this rank, one for each update.
+        self._losses: list[Term] = []
         self._metrics = Metrics()
         self._stopping = False
 

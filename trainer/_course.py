@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any
 
+import torch
+
 from ._context import Context
 from ._model import Model
-from ._replicas import Buffers
+from ._precision import Precision
 
 
 class Phase(StrEnum):
@@ -24,12 +26,15 @@ class Course:
     def __init__(self, model: Model) -> None:
         self.context = Context(model, "train")
         self.phase = Phase.BEGIN
-        self.buffers = Buffers(model.module)
+        self.buffers = model._layout.new_buffers()
         #: The training loader's state after the last optimizer step. Models may share the loader.
         self.position: dict[str, Any] | None = None
         #: Whether `train` has seen this model, which then holds all its state and not just its weights.
         self.in_training = False
         self._evaluation_contexts: dict[str, Context] = {}
+        #: For float16, each optimizer's loss scale, and the saved states of those not yet in use.
+        self._scalers: dict[str, torch.amp.GradScaler] = {}
+        self._scaler_states: dict[str, dict[str, Any]] = {}
 
     @property
     def model(self) -> Model:
@@ -43,6 +48,14 @@ class Course:
         context = self._evaluation_contexts.setdefault(mode, Context(model, mode))
         context.model, context.epoch, context.step = model, self.context.epoch, self.context.step
         return context
+
+    def scaler(self, optimizer: str | None, precision: Precision) -> torch.amp.GradScaler | None:
+        name = optimizer or ""
+        if name not in self._scalers and (scaler := precision.new_scaler()) is not None:
+            if name in self._scaler_states:
+                scaler.load_state_dict(self._scaler_states.pop(name))
+            self._scalers[name] = scaler
+        return self._scalers.get(name)
 
     def is_behind(self, line: Mapping[str, Any]) -> bool:
         """Whether a line of metrics.jsonl tells of work that, from here, is still to be done."""
@@ -60,6 +73,7 @@ class Course:
             "phase": self.phase.value,
             "position": self.position,
             "metrics": self.context._metrics.state_dict(),
+            "scalers": self._scaler_states | {name: x.state_dict() for name, x in self._scalers.items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -69,3 +83,4 @@ class Course:
         self.phase = Phase(state["phase"])
         self.position = state["position"]
         self.context._metrics.load_state_dict(state["metrics"])
+        self._scalers, self._scaler_states = {}, dict(state["scalers"])

@@ -9,6 +9,8 @@ import torch
 
 from ._callback_state import overrides, stateful_callbacks
 from ._context import Context
+from ._forward import begin_batch, count, run_step
+from ._layouts import Layout
 from ._missing import refuse_missing_values
 from ._random_state import derived_seed, preserved_random_state, seed_torch
 from ._replicas import Buffers
@@ -40,7 +42,7 @@ def evaluate(
 def validate(setup: Setup, context: Context, buffers: Buffers, signals: Signals) -> dict[str, float] | None:
     """Evaluate in full; or, on a signal, return None with everything as if it had not begun."""
     with _on_leaders_buffers(setup, buffers):
-        undo = _undo_callbacks(setup, context.model.module)
+        undo = _undo_callbacks(setup, context.model._layout)
         signalled = Poll(setup.team, "validating")
         with _evaluating(setup, context):
             with closing(_batches(setup, context, None)) as steps:
@@ -68,7 +70,7 @@ def _on_leaders_buffers(setup: Setup, buffers: Buffers) -> Iterator[None]:
 def _evaluating(setup: Setup, context: Context) -> Iterator[None]:
     module = context.model.module
     flags = [(part, part.training) for part in module.modules()]
-    context._metrics, context._stopping = setup.new_metrics(), False
+    context._metrics, context._stopping = setup.new_metrics(context), False
     try:
         module.eval()
         with torch.no_grad(), preserved_random_state(setup.device):
@@ -98,7 +100,8 @@ def _batches(setup: Setup, context: Context, limit: int | None) -> Generator[int
     ):
         done = 0
         for done, delivery in enumerate(deliveries, 1):
-            setup.forward(context, delivery)
+            share = begin_batch(setup, context, delivery)
+            count(context, share, run_step(setup, context, share, context.model.step))
             context._metrics.end_batch()
             setup.call("on_batch_end", context)
             report(done)
@@ -120,7 +123,7 @@ def _finish(setup: Setup, context: Context) -> dict[str, float]:
     return context.metrics
 
 
-def _undo_callbacks(setup: Setup, module: torch.nn.Module) -> Callable[[], None]:
+def _undo_callbacks(setup: Setup, layout: Layout) -> Callable[[], None]:
     """A function that takes back what callbacks did in an unfinished validation, which a resume repeats."""
     states = [
         (callback, _copy_to_host(callback.state_dict()))
@@ -129,13 +132,13 @@ def _undo_callbacks(setup: Setup, module: torch.nn.Module) -> Callable[[], None]
     ]
     # Such a callback may swap in other weights, a moving average for one, until on_evaluate_end.
     may_swap = any(overrides(callback, "on_evaluate_begin") for callback in setup.callbacks)
-    weights = _copy_to_host(module.state_dict()) if may_swap else None
+    weights = _copy_to_host(layout.module_state()) if may_swap else None
 
     def undo() -> None:
         for callback, state in states:
             callback.load_state_dict(state)
         if weights is not None:
-            module.load_state_dict(weights)
+            layout.load_module_state(weights)
 
     return undo
 

@@ -1,6 +1,6 @@
 """Summing gradients over the ranks while the backward pass goes on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -16,10 +16,9 @@ from ._values import Number
 class GradientSums:
     """Every rank starts the same buckets in the same order: from hooks as they fill, or else afterwards."""
 
-    def __init__(self, team: Team, module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, team: Team, parameters: Callable[[], list[torch.Tensor]]) -> None:
         self._team = team
-        self._optimizer = optimizer
-        self._module_parameters = list(module.parameters())
+        self._parameters = parameters
         #: The `id` of each parameter that has required a gradient in this window.
         self._wanted: set[int] = set()
         self._laid_out: set[int] = set()
@@ -76,10 +75,6 @@ class GradientSums:
     def close(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
-
-    def _parameters(self) -> list[torch.Tensor]:
-        optimized = [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
-        return [*self._module_parameters, *optimized]
 
     def _unfrozen(self) -> set[int]:
         return {id(each) for each in self._parameters() if each.requires_grad}

@@ -33,7 +33,7 @@ class Metrics:
         self._committed: tuple[int, dict[str, tuple[float, float]]] | None = None
 
     def add(self, terms: Mapping[str, Term], samples: int) -> None:
-        self._waiting.append((samples, {name: _detached(term) for name, term in terms.items()}))
+        self._waiting.append((samples, {name: term.detached() for name, term in terms.items()}))
         self._waiting_samples += samples
         self._uncommitted += 1
 
@@ -108,12 +108,6 @@ def _tables(batches: list[dict[str, Term]]) -> dict[str, Table]:
         tables[name] = np.zeros((len(batches), 2))
         tables[name][rows] = list(_totals_and_weights(name, [batches[row][name] for row in rows]))
     return tables
-
-
-def _detached(term: Term) -> Term:
-    """A copy, since the values may be a parameter or a buffer, which is about to change."""
-    values, repeats, weight = term
-    return Term((values.detach() if values.requires_grad else values).clone(), repeats, weight)
 
 
 def _totals_and_weights(name: str, terms: Iterable[Term]) -> Iterator[tuple[float, float]]:

@@ -1,11 +1,19 @@
 """A module, with what it takes to train it."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from ..store import world
+from ._export import export
+from ._layouts import Layout, choose_layout
+from ._objective import Objective
+from ._team import Team
+from ._weights import Weights
 
 
 class Model:
@@ -19,6 +27,10 @@ class Model:
         scheduler: A learning-rate scheduler of that optimizer.
         schedule_by: Whether the scheduler advances after each optimizer `"step"` or after each `"epoch"`.
         name: Tells the models of one trainer apart, in checkpoints and logs.
+        objective: A scale for each of several values, whose scaled sum is then the `loss`.
+        l2: λ of the penalty λ/2 · Σw², which is added to the `loss`.
+        metrics: Objects that accumulate values other than means, such as those of torchmetrics, by name.
+        distribution: Whether each rank holds all of each weight, or a shard of it through torch's FSDP2.
     """
 
     def __init__(
@@ -30,6 +42,10 @@ class Model:
         scheduler: LRScheduler | None = None,
         schedule_by: Literal["step", "epoch"] = "step",
         name: str = "model",
+        objective: Mapping[str, float] | None = None,
+        l2: float = 0.0,
+        metrics: Mapping[str, Any] | None = None,
+        distribution: Literal["replicated", "sharded"] = "replicated",
     ) -> None:
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"module is a {type(module).__name__}. Pass an instance of torch.nn.Module.")
@@ -38,30 +54,56 @@ class Model:
         if not (isinstance(name, str) and name and name.isprintable()):
             raise ValueError(f"name={name!r} cannot label a model in logs. Pass printable text.")
         _check_schedule(optimizer, scheduler, schedule_by)
-        self.module = module
+        if distribution not in ("replicated", "sharded"):
+            raise ValueError(f"distribution={distribution!r} is unknown. Pass 'replicated' or 'sharded'.")
+        #: Without `torch.compile`'s wrapper, so that compiling changes no weight's name.
+        self.module: torch.nn.Module = getattr(module, "_orig_mod", module)
+        self._compiled = None if self.module is module else module
         self.step = step
         self.optimizer = optimizer
         self.scheduler = scheduler
         self.schedule_by = schedule_by
         self.name = name
+        self.distribution = distribution
+        self._metrics = dict(metrics or {})
+        self._objective = Objective(self, objective, l2)
+        self._placed: Layout | None = None
+        self.weights = Weights(self)
         #: The run folder and step whose weights the module last held, so that they are not restored twice.
         self._holds: tuple[Path, int] | None = None
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r}: {type(self.module).__name__}>"
 
+    def export(self, path: str | os.PathLike[str], example: Any = None) -> None:
+        """Write the module for use without Headrace."""
+        export(self, Path(path).expanduser(), example)
+
+    @property
+    def _callable(self) -> torch.nn.Module:
+        return self.module if self._compiled is None else self._compiled
+
+    @property
+    def _layout(self) -> Layout:
+        """Until a trainer has taken up the model, all ranks have a copy."""
+        return self._placed or Layout(self, Team(world()))
+
+    def _take_up(self, team: Team, device: torch.device, seed: int) -> None:
+        """Make the model ready for a trainer. All ranks call this together."""
+        self.weights._initialize(seed)
+        if self._placed is None or self._placed.team is not team:
+            self._placed = choose_layout(self, team)
+        self._placed.place(device)
+
+    def _optimizer_named(self, name: str | None) -> torch.optim.Optimizer:
+        """One of the optimizers that were given as a dict; for None, all as one."""
+        assert self.optimizer is not None and name is None
+        return self.optimizer
+
     def _enter_train_mode(self) -> None:
         # A module in train mode may have parts that were put in eval mode on purpose.
         if not self.module.training:
             self.module.train()
-
-    def _move_to(self, device: torch.device) -> None:
-        before = [parameter.device for parameter in self.module.parameters()]
-        self.module.to(device)
-        moved = before != [parameter.device for parameter in self.module.parameters()]
-        if moved and self.optimizer is not None and self.optimizer.state:
-            # Loading puts each tensor of the state where this optimizer wants it, given its parameter.
-            self.optimizer.load_state_dict(self.optimizer.state_dict())
 
 
 def _check_schedule(

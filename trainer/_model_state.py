@@ -24,11 +24,11 @@ class ModelState(NamedTuple):
 
 
 def capture_model(model: Model, course: dict[str, Any]) -> ModelState:
-    state = model.module.state_dict()
+    state = model._layout.module_state()
     parameter_names = {name for name, _ in model.module.named_parameters(remove_duplicate=False)}
     replicated = {
         "parameters": {name: value for name, value in state.items() if name in parameter_names},
-        "optimizer": None if model.optimizer is None else model.optimizer.state_dict(),
+        "optimizer": model._layout.optimizer_state(),
     }
     leading = {
         "buffers": {name: value for name, value in state.items() if name not in parameter_names},
@@ -41,27 +41,17 @@ def capture_model(model: Model, course: dict[str, Any]) -> ModelState:
 
 def state_so_far(model: Model) -> dict[str, Any]:
     """What a checkpoint would hold of the model, without the lazy tensors, which have no values yet."""
-    return {
-        "module": {name: value for name, value in model.module.state_dict().items() if not is_lazy(value)},
-        "optimizer": None if model.optimizer is None else model.optimizer.state_dict(),
-        "scheduler": None if model.scheduler is None else model.scheduler.state_dict(),
-    }
+    scheduler = None if model.scheduler is None else model.scheduler.state_dict()
+    return model._layout.saveable_so_far() | {"scheduler": scheduler}
 
 
 def restore_weights(model: Model, saved: ModelState) -> None:
-    # Starting from the module's own dict keeps the version numbers that torch attaches to it.
-    state = model.module.state_dict()
-    state.update(saved.module_state)
-    model.module.load_state_dict(state)
+    model._layout.load_module_state(saved.module_state)
 
 
 def restore_optimizer(model: Model, saved: ModelState) -> None:
     if model.optimizer is not None:
-        groups = model.optimizer.param_groups  # which loading replaces, though the script may hold them
-        model.optimizer.load_state_dict(saved.replicated["optimizer"])
-        for group, loaded in zip(groups, model.optimizer.param_groups, strict=True):
-            group.update(loaded)
-        model.optimizer.param_groups = groups
+        model._layout.load_optimizer_state(saved.replicated["optimizer"])
     note_optimizer_has_stepped(model)
     if model.scheduler is not None:
         model.scheduler.load_state_dict(saved.leading["scheduler"])
@@ -94,7 +84,7 @@ def _plain(setting: Any) -> Any:
 
 
 def weight_differences(model: Model, saved: ModelState) -> Iterator[str]:
-    here, there = model.module.state_dict(), saved.module_state
+    here, there = model._layout.outline(), saved.module_state
     yield from (f"{name!r} is not in the checkpoint" for name in here if name not in there)
     yield from (f"{name!r} is only in the checkpoint" for name in there if name not in here)
     for name, parameter in saved.replicated["parameters"].items():

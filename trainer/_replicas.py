@@ -2,18 +2,20 @@
 
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from ._model import Model
 from ._team import Team
+
+if TYPE_CHECKING:
+    from ._model import Model
 
 Tensors = dict[str, torch.Tensor]
 
 
-def describe_model(model: Model, *, training: bool) -> dict[str, Any]:
+def describe_model(model: "Model", *, training: bool) -> dict[str, Any]:
     """What the ranks' copies must have in common before values can be copied between them."""
     parameters = _parameters(model, training=training)
     if lazy := [name for name, parameter in parameters.items() if is_lazy(parameter)]:
@@ -37,7 +39,7 @@ def describe_model(model: Model, *, training: bool) -> dict[str, Any]:
     return facts
 
 
-def copy_parameters(team: Team, model: Model, *, training: bool) -> None:
+def copy_parameters(team: Team, model: "Model", *, training: bool) -> None:
     for parameter in _parameters(model, training=training).values():
         team.copy_from_leader(parameter, "copying rank 0's parameters")
 
@@ -119,7 +121,7 @@ def _equal(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one.layout == other.layout == torch.strided and torch.equal(one.cpu(), other.cpu())
 
 
-def _parameters(model: Model, *, training: bool) -> Tensors:
+def _parameters(model: "Model", *, training: bool) -> Tensors:
     """The module's parameters; for training, also those that only the optimizer has."""
     named: Tensors = dict(model.module.named_parameters())
     if training and model.optimizer is not None:

@@ -55,6 +55,7 @@ class Run:
         self._device = device
         self._team = team
         self._settings = {"seed": seed, "accumulate": accumulate}
+        self.model_seed = team.ranks._mixed(seed)
         self._callbacks = stateful_callbacks(callbacks)
         self._courses: dict[tuple[str, torch.nn.Module], Course] = {}
         self._found: Found | None = None
@@ -74,6 +75,10 @@ class Run:
         return self.folder.held(self._take)
 
     @property
+    def courses(self) -> list[Course]:
+        return list(self._courses.values())
+
+    @property
     def catching_up(self) -> bool:
         """Whether the script is still behind the checkpoint."""
         return bool(self._skipped) and not self._started
@@ -83,6 +88,7 @@ class Run:
         found = self._found
         if found is None or model.name not in found.models:
             return None
+        model._take_up(self._team, self._device, self.model_seed)
         course = found.course(model)
         repeated = self.folder.held_by_script and self.calls.repeats_training(arguments)
         if not (repeated or limits.passed(course)):
@@ -141,7 +147,7 @@ class Run:
             return False
         self._started, rank = True, self._team.ranks.rank
         if self._found is None:
-            seed_torch(derived_seed(self._settings["seed"], rank), self._device)
+            seed_torch(derived_seed(self.model_seed, rank), self._device)
             return False
         self._found.restore_random_state(self._device, rank)
         self._found.release_callbacks()
@@ -160,8 +166,12 @@ class Run:
 
     def save(self) -> None:
         """Snapshot every model now, and write in the background."""
-        if self.folder.path is None:
-            return
+        if self.folder.path is not None:
+            step, trees = self.capture()
+            self.folder.save(step, **trees)
+
+    def capture(self) -> tuple[int, dict[str, Any]]:
+        """The step that names a checkpoint taken now, and its three trees. All ranks call this together."""
         # Models that this launch has not trained yet are carried over as they were found.
         found = self._found
         models, buffers = (dict(found.models), dict(found.buffers)) if found else ({}, {})
@@ -171,22 +181,17 @@ class Run:
                 models[course.model.name] = capture_model(course.model, course.state_dict())
                 if not self._team.leads:
                     buffers[course.model.name] = course.buffers.state_dict()
-        self.folder.save(
-            sum(model.leading["course"]["step"] for model in models.values()),
-            replicated={"models": {name: model.replicated for name, model in models.items()}},
-            leading={
+        return sum(model.leading["course"]["step"] for model in models.values()), {
+            "replicated": {"models": {name: model.replicated for name, model in models.items()}},
+            "leading": {
                 "models": {name: model.leading for name, model in models.items()},
                 "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
                 "settings": self._settings,
                 "calls": self.calls.record,
             },
-            local={"random": capture_random_state(self._device), **({"buffers": buffers} if buffers else {})},
-        )
-
-    def save_last(self, course: Course) -> None:
-        self.folder.wait()  # this save keeps no interval, so following another closely is no fault
-        self.save()
-        self._note_held_weights(course)
+            "local": {"random": capture_random_state(self._device)}
+            | ({"buffers": buffers} if buffers else {}),
+        }
 
     def _take(self, saved: Saved) -> None:
         found = Found(saved)
@@ -220,7 +225,7 @@ class Run:
 
     def _course(self, model: Model, *, again: bool = False) -> Course:
         """With `again`, the saved weights are restored even if they have been before."""
-        model._move_to(self._device)
+        model._take_up(self._team, self._device, self.model_seed)
         key = model.name, model.module
         taken = key not in self._courses and any(name == model.name for name, _ in self._courses)
         if taken and self.folder.path is not None:
@@ -240,13 +245,13 @@ class Run:
         course = found.course(model)
         if again or model._holds != (self.folder.path, course.context.step):
             restore_weights(model, found.models[model.name])
-            self._note_held_weights(course)
+            self.note_held_weights(course)
         self._log(
             logging.INFO, "Restored %r at step %d from %s.", model.name, course.context.step, found.path
         )
         return course
 
-    def _note_held_weights(self, course: Course) -> None:
+    def note_held_weights(self, course: Course) -> None:
         if self.folder.path is not None:
             course.model._holds = (self.folder.path, course.context.step)
 

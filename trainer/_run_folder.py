@@ -6,11 +6,17 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..store import Ranks
 from ..store._checkpoints import CheckpointFolder, Saved
 from ._callback import Callback
 from ._checkpoint import Checkpoint, distributed_folder
 from ._lock import locked
 from ._team import Team
+
+
+def own_folder(run_dir: Path, ranks: Ranks) -> Path:
+    """The trainers of one job each have a folder inside the run's."""
+    return run_dir if ranks.groups == 1 else run_dir / f"trainer-{ranks.group}"
 
 
 class RunFolder:

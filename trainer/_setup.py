@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -12,11 +13,14 @@ from ._callback import Callback
 from ._callback_state import hooks_in_use
 from ._context import Context
 from ._metrics import Metrics
+from ._precision import Precision
 from ._reporter import Reporter
 from ._run import Run
 from ._shared_metrics import SharedMetrics
 from ._team import Team
-from ._values import Term, as_terms
+
+if TYPE_CHECKING:
+    from ._trainer import Trainer
 
 #: How many batches' metrics are summed over the ranks at once when no callback can read them in between.
 _BATCHES_PER_SUM = 16
@@ -24,9 +28,11 @@ _BATCHES_PER_SUM = 16
 
 @dataclass(frozen=True)
 class Setup:
+    trainer: "Trainer"
     loaders: Mapping[str, Loader]
     callbacks: Sequence[Callback]
     device: torch.device
+    precision: Precision
     seed: int
     accumulate: int
     run: Run
@@ -47,26 +53,16 @@ class Setup:
     def has_hook(self, *hooks: str) -> bool:
         return not set(hooks).isdisjoint(hooks_in_use(self.callbacks))
 
-    def new_metrics(self) -> Metrics:
+    def new_metrics(self, context: Context) -> Metrics:
         if not self.team.several:
             return Metrics()
         watched = self.has_hook("on_batch_begin", "on_backward_end", "on_batch_end")
         return SharedMetrics(self.team, batches_per_sum=1 if watched else _BATCHES_PER_SUM)
 
     def call(self, hook: str, context: Context) -> None:
+        context.trainer = self.trainer
         for callback in self.callbacks:
             getattr(callback, hook)(context)
-
-    def forward(self, context: Context, delivery: Delivery) -> dict[str, Term] | None:
-        """Begin a batch, run the step function and count its values. None if this rank has no samples."""
-        context.batch, size = delivery.batch, delivery.size
-        self.call("on_batch_begin", context)
-        if size == 0:
-            context._metrics.add({}, 0)
-            return None
-        terms = as_terms(context.model.step(context.model.module, context.batch), size)
-        context._metrics.add(terms, size)
-        return terms
 
 
 def restart(loader: Loader) -> None:

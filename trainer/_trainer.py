@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -16,13 +16,17 @@ from ._callback import Callback
 from ._callback_state import check_callbacks, hooks_in_use
 from ._checkpoint import Checkpoint
 from ._checks import check_count
+from ._descent import Algorithm
+from ._description import describe_trainer
 from ._evaluation import evaluate
+from ._forward import Step
 from ._limits import Limits
 from ._model import Model
-from ._replicas import copy_optimizer_state, copy_parameters, describe_model
+from ._precision import Precision
+from ._prediction import predict
 from ._reporter import Reporter
 from ._run import Run
-from ._run_folder import RunFolder
+from ._run_folder import RunFolder, own_folder
 from ._setup import Setup
 from ._signals import Signals
 from ._team import Team
@@ -39,9 +43,12 @@ class Trainer:
     Args:
         loaders: A `Loader` for each mode in use: `train`, `validation`, `test`, `tournament` or `predict`.
         run_dir: The folder for checkpoints and logs. If it holds a checkpoint, the run resumes from there.
-        seed: Seeds torch at the first `train`, unless the run resumes. A loader's seed is its own.
+        seed: Seeds the initializers, and torch at the first `train`, unless the run resumes.
         device: Where modules and batches go. `"auto"` is CUDA if there is one, and otherwise the CPU.
+        precision: `"bfloat16"` or `"float16"` runs the step function under autocast.
         accumulate: How many batches make one optimizer step.
+        algorithm: `algorithm(context, update)` trains on one batch, in place of a single `update()`.
+            `update(step, optimizer)` runs a step function, and minimises its loss with the named optimizer.
         callbacks: `Callback` objects. A `Checkpoint` among them says when to save.
         progress: Whether to show progress on standard error.
     """
@@ -53,7 +60,9 @@ class Trainer:
         run_dir: str | os.PathLike[str] | None = None,
         seed: int = 0,
         device: str | torch.device = "auto",
+        precision: Literal["float32", "bfloat16", "float16"] = "float32",
         accumulate: int = 1,
+        algorithm: Algorithm | None = None,
         callbacks: Iterable[Callback] = (),
         progress: bool = True,
     ) -> None:
@@ -66,15 +75,31 @@ class Trainer:
             raise ValueError(
                 "A Checkpoint was given but no run_dir, so nothing could be saved. Pass run_dir."
             )
-        folder = None if run_dir is None else Path(run_dir).expanduser().resolve()
+        if not (algorithm is None or callable(algorithm)):
+            raise TypeError(f"algorithm is {algorithm!r}. Pass a function algorithm(context, update).")
         team = Team(_common_ranks(loaders))
+        folder = None if run_dir is None else own_folder(Path(run_dir).expanduser().resolve(), team.ranks)
         chosen = team.ranks._own_device(_choose_device(device))
         seed, accumulate = int(seed), int(accumulate)
         run = Run(
             RunFolder(folder, callbacks, team), callbacks, chosen, team, seed=seed, accumulate=accumulate
         )
         reporter = Reporter(folder, team, progress=progress)
-        self._setup = Setup(dict(loaders), callbacks, chosen, seed, accumulate, run, reporter, team)
+        mixed = Precision(precision, chosen)
+        self._algorithm = algorithm
+        self._setup = Setup(
+            self, dict(loaders), callbacks, chosen, mixed, seed, accumulate, run, reporter, team
+        )
+
+    @property
+    def seeds(self) -> dict[str, int]:
+        """`root` is the given seed, `model` seeds the initializers and torch, and `data` orders training."""
+        setup = self._setup
+        data = {"data": setup.loaders["train"]._options.seed} if "train" in setup.loaders else {}
+        return {"root": setup.seed, "model": setup.run.model_seed, **data}
+
+    def __str__(self) -> str:
+        return describe_trainer(self._setup, self.seeds, self._algorithm)
 
     def train(
         self,
@@ -94,7 +119,8 @@ class Trainer:
         status 75, or 130 for SIGINT. At a prompt or in a notebook, SIGINT raises `KeyboardInterrupt` instead.
         """
         setup, limits = self._setup, Limits(epochs, batches, seconds)
-        loader, optimizer = self._loader("train"), self._optimizer(model)
+        loader = self._loader("train")
+        self._check_optimizer(model)
         if epochs is None and batches is None and seconds is None and not self._may_be_stopped():
             raise ValueError(
                 "train was given no limit, so it would never end. Pass epochs, batches or seconds."
@@ -108,8 +134,8 @@ class Trainer:
             course = setup.run.skip_training(model, limits, arguments)
             if course is None:
                 course = setup.run.course_to_train(model, loader)
-                self._equalise(model, training=True)
-                Training(setup, course, optimizer, limits, signals).run()
+                model._layout.equalise(training=True)
+                Training(setup, course, self._algorithm, limits, signals).run()
             recorded = setup.run.folder.held_by_script
         if setup.run.folder.path is None:
             outcome = "Nothing was saved, since the trainer has no run_dir."
@@ -127,35 +153,51 @@ class Trainer:
         After a skipped call of `train`, it returns what it returned in the earlier launch. A signal ends it
         as it ends `train`.
         """
-        setup, loader = self._setup, self._loader(mode)
-        _check_model(model)
+        setup = self._setup
         if batches is not None:
             check_count("batches", batches, least=1)
-        if loader in setup.in_use:
-            raise RuntimeError(
-                f"The {mode!r} loader is in the middle of a pass, and evaluating on it now would lose its "
-                "place. Evaluate from on_epoch_end, or give this mode a Loader of its own."
-            )
-        # Within a call of `train`, that call's handlers stay in place and this evaluation finishes.
-        signals, nested = Signals(), Signals.in_use
-        with (
-            nullcontext() if nested else signals,
-            self._prepared("starting to evaluate", mode, {"batches": batches}),
-        ):
+        with self._one_pass("evaluating", model, mode, {"batches": batches}) as signals:
             arguments = f"{model.name!r}, {mode!r}, batches={batches}"
             result = setup.run.repeated_result(model, arguments)
             if result is None:
                 course = setup.run.course_to_evaluate(model)
-                self._equalise(model, training=False)
+                model._layout.equalise(training=False)
                 result = evaluate(
                     setup, course.evaluation_context(mode, model), course.buffers, batches, signals
                 )
             if result is not None and setup.run.folder.held_by_script:
                 setup.run.calls.evaluated(arguments, result)
-        if not nested:
-            signals.exit_if_received(setup.team, "while evaluating. Start the script again to go on.")
         assert result is not None
         return result
+
+    def predict(
+        self, model: Model, path: str | os.PathLike[str], *, step: Step | None = None, mode: str = "predict"
+    ) -> None:
+        """Write the model's outputs for the mode's loader to a new Zarr group, in the reader's order.
+
+        `step(module, batch)` returns named tensors with a row per sample; by default, `predictions` is the
+        module's output for `batch["samples"]`. Weights, eval mode and signals are as for `evaluate`.
+        """
+        target = Path(path).expanduser().absolute()
+        with self._one_pass("predicting", model, mode, {"the path": str(target)}) as signals:
+            course = self._setup.run.course_to_evaluate(model)
+            model._layout.equalise(training=False)
+            predict(self._setup, course, model, mode, target, step, signals)
+
+    @contextmanager
+    def _one_pass(self, doing: str, model: Model, mode: str, facts: dict[str, Any]) -> Iterator[Signals]:
+        _check_model(model)
+        if self._loader(mode) in self._setup.in_use:
+            raise RuntimeError(
+                f"The {mode!r} loader is in the middle of a pass, and {doing} on it now would lose its "
+                "place. Do that from on_epoch_end, or give this mode a Loader of its own."
+            )
+        # Within a call of `train`, that call's handlers stay in place and this pass finishes.
+        signals, nested = Signals(), Signals.in_use
+        with nullcontext() if nested else signals, self._prepared(f"about to start {doing}", mode, facts):
+            yield signals
+        if not nested:
+            signals.exit_if_received(self._setup.team, f"while {doing}. Start the script again to go on.")
 
     @contextmanager
     def _prepared(self, doing: str, mode: str, limits: dict[str, Any]) -> Iterator[None]:
@@ -165,6 +207,7 @@ class Trainer:
             facts = {
                 "the mode": mode,
                 "the batches per mode": {key: loader._steps for key, loader in setup.loaders.items()},
+                "the precision": setup.precision.name,
                 "the kind of device": setup.device.type,
                 "the list of callbacks' hooks": hooks_in_use(setup.callbacks),
             }
@@ -175,14 +218,6 @@ class Trainer:
         ):
             yield
 
-    def _equalise(self, model: Model, *, training: bool) -> None:
-        team = self._setup.team
-        if team.several:
-            team.agree("comparing their models", describe_model(model, training=training))
-            copy_parameters(team, model, training=training)
-            if training and model.optimizer is not None:
-                copy_optimizer_state(team, model.optimizer)
-
     def _loader(self, mode: str) -> Loader:
         loaders = self._setup.loaders
         if mode not in loaders:
@@ -192,7 +227,7 @@ class Trainer:
             )
         return loaders[mode]
 
-    def _optimizer(self, model: Model) -> torch.optim.Optimizer:
+    def _check_optimizer(self, model: Model) -> None:
         _check_model(model)
         if model.optimizer is None:
             raise ValueError(f"{model.name!r} has no optimizer, so it cannot train. Pass Model an optimizer.")
@@ -207,7 +242,6 @@ class Trainer:
                 "ReduceLROnPlateau follows the validation loss, but the trainer has no 'validation' loader. "
                 "Add one, or choose another scheduler."
             )
-        return model.optimizer
 
     def _may_be_stopped(self) -> bool:
         return any(not isinstance(callback, Checkpoint) for callback in self._setup.callbacks)

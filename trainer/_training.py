@@ -1,4 +1,4 @@
-"""The training loop: stochastic gradient descent on one model."""
+"""The training loop: epochs, validation, stopping and saving, for one model."""
 
 import logging
 from collections.abc import Sequence
@@ -9,11 +9,10 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..stages._batch import Delivery
 from ._course import Course, Phase
+from ._descent import Algorithm, Descent
 from ._evaluation import validate
-from ._gradients import GradientSums
 from ._limits import Limits
 from ._missing import refuse_missing_values
-from ._objective import Window
 from ._random_state import preserved_random_state
 from ._reporter import StageWatch
 from ._setup import Setup, restart
@@ -29,19 +28,17 @@ class Training:
     """
 
     def __init__(
-        self, setup: Setup, course: Course, optimizer: torch.optim.Optimizer, limits: Limits, signals: Signals
+        self, setup: Setup, course: Course, algorithm: Algorithm | None, limits: Limits, signals: Signals
     ) -> None:
         self._setup = setup
         self._course = course
-        self._optimizer = optimizer
         self._limits = limits
         self._signals = signals
         self._context = course.context
         self._model = course.model
         self._loader = setup.loaders["train"]
-        self._team = team = setup.team
-        self._sums = GradientSums(team, course.model.module, optimizer) if team.several else None
-        self._window = Window(optimizer, self._sums)
+        self._team = setup.team
+        self._descent = Descent(setup, course, algorithm)
         # The outcome of the last vote.
         self._enough = self._signalled = False
 
@@ -57,13 +54,15 @@ class Training:
             return
         self._begin(resumed)
         with torch.enable_grad(), closing(self._loader):
-            with closing(self._sums) if self._sums else nullcontext():
+            with closing(self._descent):
                 self._train_epochs()
             setup.reporter.collect_stages()
             course.buffers.take_leaders(self._team)
             if self._finished():
                 setup.call("on_train_end", context)
-        setup.run.save_last(course)
+        setup.run.folder.wait()  # this save keeps no interval, so following another closely is no fault
+        self._save()
+        setup.run.note_held_weights(course)
 
     def _train_epochs(self) -> None:
         with closing(self._setup.reporter.watch(self._loader, self._context)) as watch:
@@ -78,7 +77,7 @@ class Training:
     def _train_epoch(self, watch: StageWatch) -> None:
         setup, course, context = self._setup, self._course, self._context
         if course.phase == Phase.BEGIN:
-            context._metrics = setup.new_metrics()
+            context._metrics = setup.new_metrics(context)
             setup.call("on_epoch_begin", context)
             course.phase = Phase.BATCHES
             if self._team.confer([context._stopping], "beginning an epoch")[0]:
@@ -91,11 +90,8 @@ class Training:
         ):
             delivery = None
             for delivery in deliveries:
-                window_ends = delivery.last or self._window.batches + 1 == setup.accumulate
-                self._window.add(setup.forward(context, delivery), last=window_ends)
-                context._metrics.end_batch()
-                if window_ends:
-                    self._update_weights(delivery)
+                if window_ends := self._descent.train_batch(delivery):
+                    self._count_step(delivery)
                 setup.call("on_batch_end", context)
                 report(delivery.step + 1)
                 if window_ends:
@@ -123,22 +119,21 @@ class Training:
             *self._reasons_to_leave(),
             setup.run.folder.due_after_step(self._context.step),
             setup.reporter.wants_stages,
-            self._sums is not None and self._sums.layout_is_stale(),
+            self._descent.layout_is_stale(),
         )
         *reasons, save, collect, stale = self._team.vote(own, "ending a step")
         self._accept(reasons)
-        if self._sums is not None:
-            self._sums.in_doubt = stale or self._course.epoch_is_closing  # the epoch's hooks come next
+        self._descent.doubt_layout(stale or self._course.epoch_is_closing)  # the epoch's hooks come next
         if collect:
             setup.reporter.collect_stages()
         if save and not self._should_leave():
-            setup.run.save()
+            self._save()
 
-    def _update_weights(self, delivery: Delivery) -> None:
-        self._window.close()
-        self._team.settle()  # the ranks have just met, so this costs no waiting
-        self._setup.call("on_backward_end", self._context)
-        self._optimizer.step()
+    def _save(self) -> None:
+        self._setup.call("_before_save", self._context)
+        self._setup.run.save()
+
+    def _count_step(self, delivery: Delivery) -> None:
         if self._model.scheduler is not None and self._model.schedule_by == "step":
             self._model.scheduler.step()
         self._context.step += 1
@@ -165,7 +160,7 @@ class Training:
         setup.call("on_epoch_end", context)
         self._confer()
         if not self._should_leave() and setup.run.folder.due_after_epoch(context.epoch):
-            setup.run.save()
+            self._save()
 
     def _schedule_epoch(self, validated: dict[str, float]) -> None:
         scheduler = self._model.scheduler
@@ -186,7 +181,7 @@ class Training:
         self._model._holds = None
         self._course.buffers.take_own()
         self._context._metrics.roll_back()
-        so_far, self._context._metrics = self._context._metrics.state_dict(), setup.new_metrics()
+        so_far, self._context._metrics = self._context._metrics.state_dict(), setup.new_metrics(self._context)
         self._context._metrics.load_state_dict(so_far)
         self._model._enter_train_mode()
         # The saved random state already follows what this hook drew in the first launch.

@@ -36,6 +36,11 @@ class Term(NamedTuple):
     repeats: int
     weight: Number
 
+    def detached(self) -> "Term":
+        """A copy, since the values may be a parameter or a buffer, which is about to change."""
+        values = self.values.detach() if self.values.requires_grad else self.values
+        return Term(values.clone(), self.repeats, self.weight)
+
 
 def as_terms(returned: Any, size: int) -> dict[str, Term]:
     """The named values that `step` returned for a local batch of `size` samples."""

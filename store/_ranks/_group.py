@@ -33,6 +33,7 @@ class Ranks:
     def __init__(self, comm: "Intracomm | None", local_rank: int, local_size: int, cores: int) -> None:
         self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
         self.local_rank, self.local_size = local_rank, local_size
+        self.group, self.groups = 0, 1
         #: This rank's share of the host's cores.
         self._cores = cores
         # Each actor has its own communicator, so that their operations need no common order.
@@ -53,6 +54,10 @@ class Ranks:
     def alone(self) -> "Ranks":
         """A group of this process only, for loaders and trainers that the others have no part in."""
         return self._alone
+
+    def _mixed(self, seed: int) -> int:
+        """This group's own seed, given one that all groups have."""
+        return seed
 
     def _own_device(self, device: torch.device) -> torch.device:
         """`device`, with its GPU named: by this rank's place on its host, or else torch's current one."""

@@ -1,0 +1,151 @@
+"""Training on one batch: the algorithm's updates, each a forward pass, a backward pass and a step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Protocol
+
+import torch
+
+from ..stages._batch import Delivery
+from ._context import Context
+from ._course import Course
+from ._forward import Share, Step, begin_batch, count, run_step
+from ._model_state import note_optimizer_has_stepped
+from ._setup import Setup
+from ._values import Term
+from ._window import Window, optimized
+
+
+class Update(Protocol):
+    def __call__(self, step: Step | None = None, optimizer: str | None = None) -> None: ...
+
+
+Algorithm = Callable[[Context, Update], None]
+
+
+class Descent:
+    """Lives for one call of `train`. Each optimizer has a window of its own."""
+
+    def __init__(self, setup: Setup, course: Course, algorithm: Algorithm | None) -> None:
+        self._setup = setup
+        self._course = course
+        self._algorithm = algorithm
+        self._context = course.context
+        self._model = course.model
+        self._windows: dict[str | None, Window] = {}
+        self._batches = 0
+
+    def train_batch(self, delivery: Delivery) -> bool:
+        """Whether the batch has ended an optimizer step."""
+        setup, context = self._setup, self._context
+        self._batches += 1
+        last = delivery.last or self._batches == setup.accumulate
+        context._losses = []
+        share = begin_batch(setup, context, delivery)
+        if self._algorithm is None:
+            terms = run_step(setup, context, share, self._model.step)
+            count(context, share, terms)
+            self._backward(self._window(None), share, terms, last=last)
+        else:
+            self._run_algorithm(self._algorithm, share, last=last)
+        context._metrics.end_batch()
+        if last:
+            for window in self._windows.values():
+                self._step(window)
+            self._batches = 0
+        return last
+
+    def layout_is_stale(self) -> bool:
+        return any(each.sums is not None and each.sums.layout_is_stale() for each in self._windows.values())
+
+    def doubt_layout(self, in_doubt: bool) -> None:
+        """Whether any rank may have frozen or unfrozen a parameter."""
+        for window in self._windows.values():
+            if window.sums is not None:
+                window.sums.in_doubt |= in_doubt
+
+    def close(self) -> None:
+        for window in self._windows.values():
+            if window.sums is not None:
+                window.sums.close()
+
+    def _run_algorithm(self, algorithm: Algorithm, share: Share, *, last: bool) -> None:
+        values: dict[str, Term] = {}
+
+        def update(step: Step | None = None, optimizer: str | None = None) -> None:
+            window = self._window(optimizer)
+            with nullcontext() if optimizer is None else _only(window.optimizer, self._model.module):
+                terms = run_step(self._setup, self._context, share, step or self._model.step)
+                for name, term in (terms or {}).items():
+                    values[f"{optimizer}_loss" if optimizer and name == "loss" else name] = term.detached()
+                self._backward(window, share, terms, last=last)
+            if last:
+                self._step(window)
+
+        algorithm(self._context, update)
+        count(self._context, share, values if share.size else None)
+        if last:  # those that the algorithm has used in earlier batches only
+            for window in self._windows.values():
+                if window.batches:
+                    window.add(None, last=True)
+
+    def _backward(self, window: Window, share: Share, terms: dict[str, Term] | None, *, last: bool) -> None:
+        window.add(terms, last=last)
+        if terms is not None and not share.borrowed:
+            self._context._losses.append(terms["loss"])
+
+    def _step(self, window: Window) -> None:
+        if not window.batches:
+            return
+        context = self._context
+        window.close()
+        self._setup.team.settle()  # the ranks have just met, so this costs no waiting
+        self._model._objective.add_penalty_gradient(window.optimizer)
+        context.optimizer = window.optimizer
+        self._setup.call("on_backward_end", context)
+        context.optimizer = None
+        window.step()
+
+    def _window(self, name: str | None) -> Window:
+        if name not in self._windows:
+            if self._windows and (name is None or None in self._windows):
+                raise ValueError(
+                    "The algorithm updates both a named optimizer and all at once, so they would clear each "
+                    "other's gradients. Name the optimizer in every call of update, or in none."
+                )
+            self._windows[name] = self._new_window(name)
+        return self._windows[name]
+
+    def _new_window(self, name: str | None) -> Window:
+        model = self._model
+        optimizer, layout = model._optimizer_named(name), model._layout
+        others = list(model.module.parameters()) if name is None else []
+        sums = layout.new_sums(partial(_with_optimized, others, optimizer))
+        scaler = self._course.scaler(name, self._setup.precision)
+        if scaler is not None:
+            if layout.coupled:
+                raise ValueError(
+                    "precision='float16' needs every rank to see an overflow, but this model's ranks hold "
+                    "different weights. Pass precision='bfloat16'."
+                )
+            note_optimizer_has_stepped(model)  # the first steps are often skipped while the scale settles
+        return Window(optimizer, sums, scaler, self._setup.team if layout.coupled else None)
+
+
+def _with_optimized(others: list[torch.nn.Parameter], optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [*others, *optimized(optimizer)]
+
+
+@contextmanager
+def _only(optimizer: torch.optim.Optimizer, module: torch.nn.Module) -> Iterator[None]:
+    """Keep gradients away from the parameters of other optimizers."""
+    own = set(map(id, optimized(optimizer)))
+    paused = [each for each in module.parameters() if each.requires_grad and id(each) not in own]
+    for parameter in paused:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in paused:
+            parameter.requires_grad_(True)

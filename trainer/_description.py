@@ -1,0 +1,38 @@
+"""What `print(trainer)` shows."""
+
+from collections.abc import Mapping
+
+from ..stages._loader import Loader
+from ._course import Course
+from ._setup import Setup
+
+
+def describe_trainer(setup: Setup, seeds: Mapping[str, int], algorithm: object) -> str:
+    ranks = setup.team.ranks
+    title = "Trainer" if ranks.groups == 1 else f"Trainer {ranks.group} of {ranks.groups}"
+    facts = {
+        "ranks": f"{ranks.size}, on {setup.device.type}, in {setup.precision.name}",
+        "algorithm": "gradient descent" if algorithm is None else _name(algorithm),
+        "accumulate": setup.accumulate,
+        "seeds": ", ".join(f"{name} {seed}" for name, seed in seeds.items()),
+        "run folder": setup.run.folder.path and repr(str(setup.run.folder.path)),
+        "callbacks": ", ".join(map(_name, setup.callbacks)),
+        **{f"{mode} loader": _loader(loader) for mode, loader in setup.loaders.items()},
+        **{f"model {course.model.name!r}": _place(course) for course in setup.run.courses},
+    }
+    return "\n".join([title, *(f"  {name}: {fact}" for name, fact in facts.items() if fact)])
+
+
+def _name(thing: object) -> str:
+    return str(getattr(thing, "__name__", type(thing).__name__))
+
+
+def _loader(loader: Loader) -> str:
+    batches = "a stream in" if loader._steps is None else f"{loader._steps:,}"
+    return f"{batches} batches of {loader.batch_size:,}"
+
+
+def _place(course: Course) -> str:
+    return (
+        f"{type(course.model.module).__name__}, at epoch {course.context.epoch}, step {course.context.step}"
+    )

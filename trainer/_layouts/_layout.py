@@ -1,0 +1,127 @@
+"""A whole copy of the model on each rank, and what other layouts override."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from .._gradients import GradientSums
+from .._replicas import Buffers, copy_optimizer_state, copy_parameters, describe_model
+from .._team import Team
+from .._values import Number
+
+if TYPE_CHECKING:
+    from .._model import Model
+
+
+class Sums(Protocol):
+    """Turns each rank's gradients into those of the global batch. See `GradientSums`."""
+
+    in_doubt: bool
+
+    def note_parameters(self) -> None: ...
+    def layout_is_stale(self) -> bool: ...
+    def overlapping(self, divisor: Number, weight: Number) -> AbstractContextManager[None]: ...
+    def finish(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class Layout:
+    """Values go in and come out whole, as one process would hold them, so they fit every other layout.
+
+    Where a layout is `coupled`, all ranks call each method together.
+    """
+
+    #: Whether the forward and backward passes communicate. Then each rank runs `step` for every batch, on
+    #: another's samples at zero weight if it has none, and `Sums` are given the weights of all ranks.
+    coupled = False
+
+    def __init__(self, model: "Model", team: Team) -> None:
+        self.model = model
+        self.team = team
+
+    def place(self, device: torch.device) -> None:
+        """Put the module and its optimizer's state where they belong. It may be there already."""
+        module, optimizer = self.model.module, self.model.optimizer
+        before = [parameter.device for parameter in module.parameters()]
+        module.to(device)
+        moved = before != [parameter.device for parameter in module.parameters()]
+        if moved and optimizer is not None and optimizer.state:
+            # Loading puts each tensor of the state where this optimizer wants it, given its parameter.
+            self.load_optimizer_state(optimizer.state_dict())
+
+    def equalise(self, *, training: bool) -> None:
+        """Give all copies of a weight the same values, and for training the same optimizer state."""
+        team, model = self.team, self.model
+        if team.several:
+            team.agree("comparing their models", describe_model(model, training=training))
+            copy_parameters(team, model, training=training)
+            if training and model.optimizer is not None:
+                copy_optimizer_state(team, model.optimizer)
+
+    def new_buffers(self) -> Buffers:
+        return Buffers(self.model.module)
+
+    def new_sums(self, parameters: Callable[[], list[torch.Tensor]]) -> Sums | None:
+        """`parameters` lists those that may get a gradient, in the same order on each rank."""
+        return GradientSums(self.team, parameters) if self.team.several else None
+
+    def distribution(self, parameter: torch.Tensor) -> str:
+        return "replicated"
+
+    def shape(self, parameter: torch.Tensor) -> torch.Size:
+        return parameter.shape
+
+    def whole(self, parameter: torch.Tensor) -> torch.Tensor:
+        """The parameter's values; not a copy if this rank holds them all."""
+        return parameter.detach()
+
+    def assign(self, parameter: torch.Tensor, whole: torch.Tensor) -> None:
+        parameter.detach().copy_(whole)
+
+    def replicas(self, parameter: torch.Tensor) -> Team | None:
+        """The ranks that hold the same values of it as this one; None if this one holds none."""
+        return self.team
+
+    def gradient_norm(self, parameters: Iterable[torch.Tensor], order: float) -> torch.Tensor:
+        """The norm of their summed gradients, taken as one vector. The same on all ranks."""
+        gradients = [each.grad for each in parameters if each.grad is not None]
+        dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+        return torch.nn.utils.get_total_norm(dense, order)
+
+    def squared_norm(self, parameters: Iterable[torch.Tensor]) -> torch.Tensor:
+        """The sum of their squares. The same on all ranks."""
+        return torch.nn.utils.get_total_norm([each.detach() for each in parameters]).square()
+
+    def outline(self) -> dict[str, Any]:
+        """`module_state` with the right names, shapes and types but any values. One rank may ask alone."""
+        return self.model.module.state_dict()
+
+    def module_state(self) -> dict[str, Any]:
+        return self.model.module.state_dict()
+
+    def load_module_state(self, state: Mapping[str, Any]) -> None:
+        # Starting from the module's own dict keeps the version numbers that torch attaches to it.
+        merged = self.model.module.state_dict()
+        merged.update(state)
+        self.model.module.load_state_dict(merged)
+
+    def optimizer_state(self) -> dict[str, Any] | None:
+        optimizer = self.model.optimizer
+        return None if optimizer is None else optimizer.state_dict()
+
+    def load_optimizer_state(self, state: dict[str, Any]) -> None:
+        optimizer = self.model.optimizer
+        assert optimizer is not None
+        groups = optimizer.param_groups  # which loading replaces, though the script may hold them
+        optimizer.load_state_dict(state)
+        for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+            group.update(loaded)
+        optimizer.param_groups = groups
+
+    def saveable_so_far(self) -> dict[str, Any]:
+        """This rank's state without the lazy tensors, which have no values yet. One rank may ask alone."""
+        module = {name: x for name, x in self.model.module.state_dict().items() if not is_lazy(x)}
+        return {"module": module, "optimizer": self.optimizer_state()}
