@@ -16,7 +16,8 @@ from ._callback import Callback
 from ._checkpoint import Checkpoint
 from ._context import Context
 from ._model import Model
+from ._slice import Slice
 from ._trainer import Trainer
 from ._values import Mean
 
-__all__ = ["Callback", "Checkpoint", "Context", "Mean", "Model", "Trainer"]
+__all__ = ["Callback", "Checkpoint", "Context", "Mean", "Model", "Slice", "Trainer"]
