@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ..store import world
 from ._export import export
 from ._layouts import Layout, choose_layout
 from ._objective import Objective
+from ._optimizers import GivenOptimizers, join_optimizers, members
+from ._schedulers import GivenSchedulers, join_schedulers
 from ._team import Team
 from ._weights import Weights
 
@@ -23,8 +24,9 @@ class Model:
         module: Any `torch.nn.Module`.
         step: `step(module, batch)` returns named values. Each is one value per sample, one mean over the
             local batch, or a `Mean`. `loss` is minimised, and all are reported. A bare tensor is the loss.
-        optimizer: Needed for training only.
-        scheduler: A learning-rate scheduler of that optimizer.
+        optimizer: Needed for training only. Several, in a dict by name or in a list, act as one; each has
+            parameters of its own, and an algorithm can update them one by one.
+        scheduler: A learning-rate scheduler of that optimizer, or a dict or list of schedulers.
         schedule_by: Whether the scheduler advances after each optimizer `"step"` or after each `"epoch"`.
         name: Tells the models of one trainer apart, in checkpoints and logs.
         objective: A scale for each of several values, whose scaled sum is then the `loss`.
@@ -38,8 +40,8 @@ class Model:
         module: torch.nn.Module,
         step: Callable[[Any, Any], Any],
         *,
-        optimizer: torch.optim.Optimizer | None = None,
-        scheduler: LRScheduler | None = None,
+        optimizer: GivenOptimizers = None,
+        scheduler: GivenSchedulers = None,
         schedule_by: Literal["step", "epoch"] = "step",
         name: str = "model",
         objective: Mapping[str, float] | None = None,
@@ -53,15 +55,14 @@ class Model:
             raise TypeError(f"step is a {type(step).__name__}. Pass a function step(module, batch).")
         if not (isinstance(name, str) and name and name.isprintable()):
             raise ValueError(f"name={name!r} cannot label a model in logs. Pass printable text.")
-        _check_schedule(optimizer, scheduler, schedule_by)
         if distribution not in ("replicated", "sharded"):
             raise ValueError(f"distribution={distribution!r} is unknown. Pass 'replicated' or 'sharded'.")
         #: Without `torch.compile`'s wrapper, so that compiling changes no weight's name.
         self.module: torch.nn.Module = getattr(module, "_orig_mod", module)
         self._compiled = None if self.module is module else module
         self.step = step
-        self.optimizer = optimizer
-        self.scheduler = scheduler
+        self.optimizer = join_optimizers(optimizer, self.module)
+        self.scheduler = join_schedulers(scheduler, self.optimizer, schedule_by)
         self.schedule_by = schedule_by
         self.name = name
         self.distribution = distribution
@@ -97,27 +98,17 @@ class Model:
 
     def _optimizer_named(self, name: str | None) -> torch.optim.Optimizer:
         """One of the optimizers that were given as a dict; for None, all as one."""
-        assert self.optimizer is not None and name is None
-        return self.optimizer
+        named = members(self.optimizer)
+        if name is None and self.optimizer is not None:
+            return self.optimizer
+        if not isinstance(name, str) or name not in named:
+            raise ValueError(
+                f"{self.name!r} has no optimizer named {name!r}, only {list(named)}. Use one of those names, "
+                "or give Model its optimizers by name: optimizer={'name': optimizer, ...}."
+            )
+        return named[name]
 
     def _enter_train_mode(self) -> None:
         # A module in train mode may have parts that were put in eval mode on purpose.
         if not self.module.training:
             self.module.train()
-
-
-def _check_schedule(
-    optimizer: torch.optim.Optimizer | None, scheduler: LRScheduler | None, schedule_by: str
-) -> None:
-    if schedule_by not in ("step", "epoch"):
-        raise ValueError(f"schedule_by={schedule_by!r} is unknown. Pass 'step' or 'epoch'.")
-    if scheduler is not None and getattr(scheduler, "optimizer", optimizer) is not optimizer:
-        raise ValueError(
-            "The scheduler belongs to an optimizer that is not the model's, so it would have no effect. "
-            "Pass optimizer=scheduler.optimizer."
-        )
-    if isinstance(scheduler, ReduceLROnPlateau) and schedule_by != "epoch":
-        raise ValueError(
-            "ReduceLROnPlateau follows the validation loss, which is known once per epoch. "
-            "Pass schedule_by='epoch'."
-        )

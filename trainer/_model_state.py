@@ -7,6 +7,8 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from ._model import Model
+from ._optimizers import kind_of, members
+from ._schedulers import scheduler_kind
 
 #: Settings that torch's schedulers add to an optimizer's groups, and those that they then keep changing.
 _SCHEDULED = {"initial_lr": ("lr",), "base_momentum": ("momentum", "betas")}
@@ -60,7 +62,8 @@ def restore_optimizer(model: Model, saved: ModelState) -> None:
 def note_optimizer_has_stepped(model: Model) -> None:
     """Otherwise a scheduler whose first step comes right after a resume warns that it is out of order."""
     if model.optimizer is not None:
-        vars(model.optimizer)["_opt_called"] = True
+        for optimizer in (model.optimizer, *members(model.optimizer).values()):
+            vars(optimizer)["_opt_called"] = True
 
 
 def overridden_settings(model: Model, saved: ModelState) -> Iterator[str]:
@@ -105,9 +108,9 @@ def setting_differences(here: Mapping[str, Any], there: Mapping[str, Any]) -> It
 def _recipe(model: Model) -> dict[str, Any]:
     groups = [] if model.optimizer is None else model.optimizer.param_groups
     return {
-        "optimizer": None if model.optimizer is None else type(model.optimizer).__name__,
+        "optimizer": None if model.optimizer is None else kind_of(model.optimizer),
         "parameters per optimizer group": [len(group["params"]) for group in groups],
-        "scheduler": None if model.scheduler is None else type(model.scheduler).__name__,
+        "scheduler": None if model.scheduler is None else scheduler_kind(model.scheduler),
         "schedule_by": None if model.scheduler is None else model.schedule_by,
     }
 
