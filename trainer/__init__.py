@@ -15,9 +15,10 @@ What is shown:      `_reporter`, `_logs` (the run folder's JSON lines), `_progre
 from ._callback import Callback
 from ._checkpoint import Checkpoint
 from ._context import Context
+from ._evaluation_module import Evaluation
 from ._model import Model
 from ._slice import Slice
 from ._trainer import Trainer
 from ._values import Mean
 
-__all__ = ["Callback", "Checkpoint", "Context", "Mean", "Model", "Slice", "Trainer"]
+__all__ = ["Callback", "Checkpoint", "Context", "Evaluation", "Mean", "Model", "Slice", "Trainer"]

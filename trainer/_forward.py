@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ..stages._batch import Delivery
 from ..stages._tensors import map_tensors
 from ._context import Context
+from ._evaluation_module import LocalMeans
 from ._setup import Setup
 from ._values import Term
 
@@ -33,7 +34,7 @@ def run_step(setup: Setup, context: Context, share: Share, step: Step) -> dict[s
     if share.size == 0:
         return None
     model = context.model
-    with setup.precision.autocast():
+    with setup.precision.autocast(), LocalMeans(share.size):
         terms = model._objective.terms(step(model._callable, share.batch), share.size)
     return {name: term._replace(weight=0) for name, term in terms.items()} if share.borrowed else terms
 

@@ -1,5 +1,7 @@
 """What a step function returns, brought to one form."""
 
+import math
+import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -52,6 +54,19 @@ def as_terms(returned: Any, size: int) -> dict[str, Term]:
         f"step returned a {type(returned).__name__}, whose values have no names. "
         "Return a mapping such as {'loss': loss}."
     )
+
+
+def widened(values: torch.Tensor) -> torch.Tensor:
+    """The values in a type that can hold their sum and their mean."""
+    return values if values.dtype in (torch.float32, torch.float64) or values.is_complex() else values.float()
+
+
+def checked_scale(what: str, scale: object) -> float:
+    if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
+        raise TypeError(f"{what} is {scale!r}, which cannot scale a loss. Pass a plain number.")
+    if not math.isfinite(scale):
+        raise ValueError(f"{what} is {scale}, which would ruin the gradient. Pass a finite number.")
+    return float(scale)
 
 
 def _checked_name(name: object) -> str:
