@@ -3,6 +3,7 @@
 _group        `Ranks`, and `world()`
 _launch       noticing a launcher, and starting MPI
 _collectives  operations that all ranks of a group take part in
+_peers        how the groups of one `split` talk to each other
 _post         requests and replies between two ranks
 _wire         those messages as MPI sends them
 _once         work that rank 0 does for all

@@ -54,12 +54,14 @@ def poll_until(done: Callable[[], bool], eager_seconds: float, while_asleep: Cal
 class Pending:
     """An operation under way. It advances only while `test` or `wait` is being called."""
 
-    def __init__(self, owner: "Collectives", requests: list["Request"], doing: str, nbytes: int) -> None:
+    def __init__(
+        self, owner: "Collectives", requests: list["Request"], doing: str, nbytes: int, *, ahead: int = 0
+    ) -> None:
         self._owner = owner
         self._requests = requests
         self._doing = doing
         self._nbytes = nbytes
-        self._number = owner.started
+        self._number = owner.started + ahead
         self._warn_at = _WARN_AFTER_SECONDS
 
     def test(self) -> bool:
@@ -68,18 +70,24 @@ class Pending:
             self._requests.pop()
         return not self._requests
 
-    def wait(self) -> None:
-        """Return once it has finished. Raises `RuntimeError` if a rank has ended without taking part."""
-        poll_until(self.test, _EAGER_SECONDS + self._nbytes / _SLOW_BYTES_PER_SECOND, self._check)
+    def wait(self, meanwhile: Callable[[], object] | None = None) -> None:
+        """Return once it has finished. Raises `RuntimeError` if a rank has ended without taking part.
 
-    def _check(self, waited: float) -> None:
+        `meanwhile` is for a wait that may rightly be long: it is called now and then, in place of a warning.
+        """
+        eager_seconds = _EAGER_SECONDS + self._nbytes / _SLOW_BYTES_PER_SECOND
+        poll_until(self.test, eager_seconds, lambda waited: self._check(waited, meanwhile))
+
+    def _check(self, waited: float, meanwhile: Callable[[], object] | None) -> None:
         owner = self._owner
         if (joined := owner.neighbours_last()) is not None and joined < self._number:
             raise RuntimeError(
                 f"rank {(owner.rank - 1) % owner.size} has ended, so rank {owner.rank} would wait for ever "
                 f"while {self._doing}. Every rank must make the same loaders and trainer calls. {_ALONE}"
             )
-        if waited > self._warn_at:
+        if meanwhile is not None:
+            meanwhile()
+        elif waited > self._warn_at:
             self._warn_at *= 4
             _log.warning(
                 "Rank %d has waited %.0f s for the others while %s.", owner.rank, waited, self._doing
@@ -148,6 +156,10 @@ class Collectives:
                     if first.get(key) != other.get(key)
                 )
                 raise ValueError(f"the ranks disagree while {doing}: {differences}. Give all ranks the same.")
+
+    def ahead_of_next(self, requests: list["Request"], doing: str, nbytes: int) -> Pending:
+        """Messages between some of the ranks, which all will follow with another operation."""
+        return Pending(self, requests, doing, nbytes, ahead=1)
 
     def _begun(self, requests: list["Request"], doing: str, array: NDArray[Any]) -> Pending:
         self.started += 1

@@ -43,13 +43,18 @@ def _exit(status: object = None, /) -> NoReturn:
 
 
 class Ending:
-    def __init__(self, comm: "Intracomm", collectives: Sequence[Collectives], post: Post) -> None:
+    def __init__(self, comm: "Intracomm") -> None:
         self._comm = comm
-        self._collectives = collectives
-        self._post = post
+        self._collectives: list[Collectives] = []
+        self._posts: list[Post] = []
         self._process = os.getpid()
         self._print_exception = sys.excepthook
         self._warned = False
+
+    def include(self, collectives: Sequence[Collectives], post: Post | None = None) -> None:
+        """Have a group's operations and post end with the job. All its ranks do this, the world's first."""
+        self._collectives += [each for each in collectives if each.comm is not None]
+        self._posts += [] if post is None else [post]
 
     def install(self) -> None:
         sys.excepthook = self._fail
@@ -96,10 +101,12 @@ class Ending:
         if self._main_has_failed():
             _log.error("Rank %d has failed, which ends the job.", self._comm.rank)
             self._abort(1)
-        self._post.stop_asking()
+        for post in self._posts:
+            post.stop_asking()
         notices = [each.leave() for each in self._collectives]
         poll_until(self._comm.Ibarrier().Test, 0, self._while_waiting)
-        self._post.stop()
+        for post in self._posts:
+            post.stop()
         poll_until(self._all_notices_read, 0, lambda waited: None)
         MPI.Request.Waitall(notices)
 

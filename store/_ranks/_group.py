@@ -3,8 +3,10 @@
 import os
 from collections.abc import Callable, Hashable
 from functools import cache
-from typing import TYPE_CHECKING, TypeVar
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import torch
 
 from ._collectives import Collectives
@@ -12,6 +14,7 @@ from ._endings import Ending
 from ._host import usable_cores
 from ._launch import start_mpi, torch_place
 from ._once import Once
+from ._peers import Peers
 from ._post import Post
 
 if TYPE_CHECKING:
@@ -28,6 +31,8 @@ class Ranks:
         size: How many processes there are.
         local_rank: This process's number among the job's processes on its host.
         local_size: How many of those there are.
+        group: After `split`, the number of this process's group, from 0.
+        groups: How many groups there are.
     """
 
     def __init__(self, comm: "Intracomm | None", local_rank: int, local_size: int, cores: int) -> None:
@@ -48,6 +53,12 @@ class Ranks:
         self._post = None if comm is None else Post(comm.Dup())
         self._from_torch = False
         self._once: Once | None = None
+        self._ending: Ending | None = None
+        #: The way to the other groups, if `split` made this one.
+        self._peers: Peers | None = None
+        self._alike = False
+        #: The groups made of this one, kept because an MPI library has few communicators to give.
+        self._parts: dict[Hashable, Ranks] = {}
         self._alone = self if comm is None else Ranks(None, local_rank, local_size, cores)
 
     @property
@@ -55,9 +66,66 @@ class Ranks:
         """A group of this process only, for loaders and trainers that the others have no part in."""
         return self._alone
 
+    def split(self, count: int, *, alike: bool = False) -> "Ranks":
+        """This process's group, of `count` equal blocks of consecutive ranks. All ranks call this together.
+
+        Each group mixes its number into the seeds of its loaders and trainers, unless `alike`.
+        """
+        self._meetings.agree("splitting into groups", {"the count": count, "alike": alike})
+        self._check_split(count)
+        count, key = int(count), (count, alike)
+        if key not in self._parts:
+            group = self.rank // (self.size // count)
+            part = self._parts[key] = self._part(group)
+            part.group, part.groups, part._alike = group, count, alike
+            part._peers = Peers(self._meetings.comm, count)
+            if self._ending is not None:
+                self._ending.include([part._peers.everyone])
+        return self._parts[key]
+
+    def _check_split(self, count: int) -> None:
+        if self._from_torch:
+            raise RuntimeError("groups talk through MPI, but torchrun started these ranks. Use mpiexec.")
+        if self.groups > 1:
+            raise ValueError(f"{self} cannot be split again, since groups have one number. Split world().")
+        if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
+            raise ValueError(f"count={count!r} is not a number of groups. Pass a whole number of 1 or more.")
+        if self.size % count:
+            raise ValueError(
+                f"the job has {self.size} rank{'s' * (self.size > 1)}, which cannot form {count} equal groups. "
+                f"Start it with mpiexec -n {count}, or a multiple of that."
+            )
+
+    def _subgroup(self, color: int) -> "Ranks":
+        """The ranks that pass the same `color`, from 0, in their order. All ranks call this together."""
+        key = ("colors", *self._meetings.meet("forming subgroups", color))
+        if key not in self._parts:
+            self._parts[key] = self._part(color)
+        return self._parts[key]
+
+    def _part(self, color: int) -> "Ranks":
+        """The ranks have just met, so MPI's blocking calls find all of them here."""
+        from_all = self._meetings.comm
+        comm: Any = from_all and from_all.Split(color, self.rank)
+        part = Ranks(comm if comm and comm.size > 1 else None, self.local_rank, self.local_size, self._cores)
+        if comm:
+            comm.Free()
+        part._alone = self._alone
+        if self._ending is not None:
+            part._end_with(self._ending)
+        return part
+
+    def _end_with(self, ending: Ending) -> None:
+        self._ending = ending
+        ending.include([self._meetings, self._training, self._writing, self._host], self._post)
+
     def _mixed(self, seed: int) -> int:
-        """This group's own seed, given one that all groups have."""
-        return seed
+        """This group's own seed, given one that all groups have. Group 0 keeps the seed itself."""
+        if self._alike or self.group == 0:
+            return seed
+        # Two words, since the seeds that a trainer derives for its ranks have a key of one.
+        sequence = np.random.SeedSequence(seed, spawn_key=(self.group, 0))
+        return int(sequence.generate_state(1, np.uint32)[0])
 
     def _own_device(self, device: torch.device) -> torch.device:
         """`device`, with its GPU named: by this rank's place on its host, or else torch's current one."""
@@ -68,7 +136,8 @@ class Ranks:
         return torch.device("cuda", torch.cuda.current_device())
 
     def __repr__(self) -> str:
-        return f"<rank {self.rank} of {self.size}>"
+        group = f" in group {self.group} of {self.groups}" if self.groups > 1 else ""
+        return f"<rank {self.rank} of {self.size}{group}>"
 
 
 def _on_this_host(comm: "Intracomm") -> "Intracomm":
@@ -109,7 +178,9 @@ def _mpi_world() -> Ranks:
         torch.set_num_threads(min(torch.get_num_threads(), ranks._cores))
     assert ranks._post is not None
     ranks._once = Once(ranks._post, ranks.rank, ranks.size)
-    Ending(comm.Dup(), [ranks._meetings, ranks._training, ranks._writing, ranks._host], ranks._post).install()
+    ending = Ending(comm.Dup())
+    ranks._end_with(ending)
+    ending.install()
     return ranks
 
 
