@@ -1,8 +1,8 @@
 """A whole copy of the model on each rank, and what other layouts override."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -14,6 +14,8 @@ from .._values import Number
 
 if TYPE_CHECKING:
     from .._model import Model
+
+T = TypeVar("T")
 
 
 class Sums(Protocol):
@@ -60,6 +62,14 @@ class Layout:
             copy_parameters(team, model, training=training)
             if training and model.optimizer is not None:
                 copy_optimizer_state(team, model.optimizer)
+
+    def run(self, passes: Callable[[], T], *, borrowed: bool = False) -> T:
+        """Run a step function, which may use any of the module's weights, on own or `borrowed` samples."""
+        return passes()
+
+    def whole_module(self) -> AbstractContextManager[torch.nn.Module]:
+        """A module that, at least on rank 0, has all the weights and runs without the other ranks."""
+        return nullcontext(self.model.module)
 
     def new_buffers(self) -> Buffers:
         return Buffers(self.model.module)
