@@ -35,6 +35,7 @@ class Descent:
         self._model = course.model
         self._windows: dict[str | None, Window] = {}
         self._batches = 0
+        self._saw_epoch_begin = False
 
     def train_batch(self, delivery: Delivery) -> bool:
         """Whether the batch has ended an optimizer step."""
@@ -49,6 +50,7 @@ class Descent:
             self._backward(self._window(None), share, terms, last=last)
         else:
             self._run_algorithm(self._algorithm, share, last=last)
+            self._refuse_idle_epoch(delivery)
         context._metrics.end_batch()
         if last:
             for window in self._windows.values():
@@ -74,6 +76,10 @@ class Descent:
         values: dict[str, Term] = {}
 
         def update(step: Step | None = None, optimizer: str | None = None) -> None:
+            if not (step is None or callable(step)):
+                raise TypeError(
+                    f"update was given {step!r}. Pass the step function first, and then the optimizer's name."
+                )
             window = self._window(optimizer)
             with nullcontext() if optimizer is None else _only(window.optimizer, self._model.module):
                 terms = run_step(self._setup, self._context, share, step or self._model.step)
@@ -89,6 +95,14 @@ class Descent:
             for window in self._windows.values():
                 if window.batches:
                     window.add(None, last=True)
+
+    def _refuse_idle_epoch(self, delivery: Delivery) -> None:
+        self._saw_epoch_begin |= delivery.step == 0
+        if delivery.last and self._saw_epoch_begin and not self._windows:
+            raise ValueError(
+                "The algorithm never called update in a whole epoch, so nothing was trained. Call "
+                "update(step, optimizer) for each step that an optimizer should take."
+            )
 
     def _backward(self, window: Window, share: Share, terms: dict[str, Term] | None, *, last: bool) -> None:
         window.add(terms, last=last)

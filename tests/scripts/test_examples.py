@@ -14,3 +14,9 @@ def test_the_training_script_learns(tmp_path, monkeypatch, capsys):
 def test_the_async_reader_gives_every_sample(capsys):
     runpy.run_path(str(EXAMPLES / "async_reader.py"))
     assert "read 1024 samples" in capsys.readouterr().out
+
+
+def test_the_gan_finds_the_cloud(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = runpy.run_path(str(EXAMPLES / "gan.py"))
+    assert abs(script["x"] - 2) < 0.4 and abs(script["y"] + 1) < 0.4

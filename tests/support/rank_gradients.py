@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from headrace.stages import Loader
 from headrace.store import DataStore, world
 from headrace.trainer import Mean, Model, Trainer, _buckets, _carriers
+from support.adversaries import adversaries, alternate
 from support.training import at, classify, hooks, make_model, points
 
 rank = world().rank
@@ -44,6 +45,15 @@ def plain(step=classify):
 def every_store_mode():
     for store in (None, "lazy", "preload", "node"):
         same_as_alone(plain(), store=store)
+
+
+def alternating_optimizers():
+    same_as_alone(adversaries, algorithm=alternate)
+    same_as_alone(adversaries, algorithm=alternate, accumulate=2)
+
+
+def mixed_precision():
+    same_as_alone(plain(), precision="float16", tolerance=1e-2)
 
 
 def fewer_samples_than_ranks():
@@ -196,6 +206,8 @@ def ranks_have_their_own_seeds():
 
 ON_ANY_COUNT = [every_store_mode, fewer_samples_than_ranks, every_kind_of_loss]
 ON_THREE = [
+    alternating_optimizers,
+    mixed_precision,
     awkward_gradients,
     half_precision,
     freezing_mid_run,
