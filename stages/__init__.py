@@ -12,7 +12,8 @@ _read_stage    fills parcels, through a _fetcher per reader (_lanes for `__getit
 _stores        which readers go through a store; _packing turns their rows into its records
 _skipping      leaving out _unreadable samples; _skips_agreed tells the other ranks
 transforms     operations on batches
-_batch_stages  the transform, user and transfer stages; _tensors converts, _batch is what comes out
+_batch_stages  the transform and user stages
+_transfer      the copy to the device, and the _arithmetic left for it; _tensors converts, _batch comes out
 
 _reader        the base of built-in readers; _columns is the shape of their data
 _readers       `open_data` and the formats

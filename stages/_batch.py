@@ -2,15 +2,19 @@
 
 from collections import OrderedDict, UserDict
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..pipeline._cargo import Cargo
+from ._arithmetic import Owed
 from ._columns import Indices
 from ._parcel import Form, Parcel, tuple_fields
 from ._tensors import map_tensors
 from ._unreadable import Skipped
+
+if TYPE_CHECKING:
+    from ._transfer._sender import Arrival
 
 
 class Batch:
@@ -66,18 +70,21 @@ class Delivery:
     skipped: list[Skipped]
     #: For a stream, every rank's place after it.
     bookmarks: list[Any]
+    owed: Owed
     nbytes: int = 0
     #: Whether it ends its epoch.
     last: bool = False
+    #: The device that all its tensors were sent to, if any, and for a GPU when they will be there.
+    device: torch.device | None = None
+    arrival: "Arrival | None" = None
 
     @classmethod
     def of(cls, parcel: Parcel, batch: Any) -> "Delivery":
         """The delivery of a parcel that holds one batch."""
         indices = parcel.indices[:0] if parcel.stand_ins[0] else parcel.indices
         size = parcel.global_sizes[0] - len(parcel.skipped)
-        return cls(
-            batch, indices, parcel.epoch, parcel.step, size, parcel.form, parcel.skipped, parcel.bookmarks
-        )
+        place = (indices, parcel.epoch, parcel.step, size)
+        return cls(batch, *place, parcel.form, parcel.skipped, parcel.bookmarks, parcel.owed)
 
     @property
     def size(self) -> int:
@@ -108,12 +115,12 @@ class Delivery:
             )
         return batch
 
-    def move_to(self, device: torch.device) -> None:
-        """Move a finished batch, which keeps its attributes."""
-        moved = map_tensors(lambda tensor: tensor.to(device), self.batch)
+    def move_to(self, device: torch.device | None) -> None:
+        """Move a finished batch, which keeps its attributes. None is the host."""
+        moved = map_tensors(lambda tensor: tensor.to(device or "cpu"), self.batch)
         if isinstance(moved, Batch | torch.Tensor):
             vars(moved).update(vars(self.batch))
-        self.batch = moved
+        self.batch, self.device, self.arrival = moved, device, None
 
     def _attributes(self, ranks: int) -> dict[str, Any]:
         return {

@@ -1,4 +1,4 @@
-"""The stages after the read: the transforms, the user's own, and the transfer to the device."""
+"""The stages after the read: the transforms, and the user's own."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-
 from ..pipeline import Stage
 from ..pipeline._cargo import size_of
 from ._batch import Delivery, Shipment
@@ -16,7 +14,7 @@ from ._encoded import Undecodable, is_encoded
 from ._pace import Pace
 from ._parcel import Convoy, Parcel
 from ._rows import Rows
-from ._tensors import map_tensors, to_samples, to_tensors, without_rows
+from ._tensors import to_samples, without_rows
 from ._unreadable import with_its_sample
 from ._view import image_fields, locate
 from .transforms._chain import Chain
@@ -37,6 +35,8 @@ class Transforming:
         self._chain = Chain(transforms, seed, ragged, images=self._images, locate=partial(locate, reader))
         self._collate_fn = collate_fn
         self._pace = pace
+        #: Whether to leave arithmetic for the device. A batch says what it owes, so this may change any time.
+        self.defers = False
 
     def __call__(self, convoy: Convoy) -> Shipment:
         started = time.perf_counter()
@@ -60,7 +60,7 @@ class Transforming:
         if self._chain or self._images or any(map(is_encoded, parcel.columns.values())):
             parcel.columns, parcel.form = Rows(parcel.columns, parcel.form).by_field()
             try:
-                return self._chain(parcel)
+                return self._chain(parcel, defer=self.defers)
             except Undecodable as error:
                 raise with_its_sample(error, parcel.columns, parcel.indices) from None
         batches = parcel.split()
@@ -105,24 +105,3 @@ class BatchStage(Stage):
             }
         delivery = replace(item.deliveries[0], batch=returned, nbytes=size_of(returned))
         return Shipment([delivery], item.description)
-
-
-def transfer(device: torch.device | None, ranks: int, *, collated: bool) -> Callable[[Shipment], Any]:
-    """The work of the last stage, which makes tensors and puts them on `device`."""
-    on_host = device is None or device.type == "cpu"
-
-    def finish(shipment: Shipment) -> Shipment:
-        for delivery in shipment.deliveries:
-            batch = delivery.batch
-            if not collated:
-                batch = {name: to_tensors(column) for name, column in batch.items()}
-            if not on_host:
-                batch = map_tensors(lambda tensor: tensor.to(device), batch)
-            delivery.batch = (delivery.labelled if collated else delivery.as_batch)(batch, ranks)
-        return shipment
-
-    async def finish_on_loop(shipment: Shipment) -> Shipment:
-        return finish(shipment)
-
-    # Wrapping arrays takes less time than a hop to a thread.
-    return finish_on_loop if on_host else finish

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-import torch
 import trio
 
 from ..pipeline._handoff import Handoff
@@ -13,13 +12,14 @@ from ._batch import Delivery
 from ._cursor import Cursor
 from ._pace import Pace
 from ._schedule import Position
+from ._transfer import Route
 
 
 class Feed:
     """`take` gives None at a stream's end. An epoch of a known length ends with a batch marked `last`."""
 
-    def __init__(self, run: Run, start: Position, steps: int | None, pace: Pace) -> None:
-        self.run = run
+    def __init__(self, run: Run, route: Route, start: Position, steps: int | None, pace: Pace) -> None:
+        self.run, self.route = run, route
         #: The position of the batch that comes next.
         self.position = start
         self._steps = steps
@@ -37,30 +37,29 @@ class Feed:
         delivery.last = self.position.step == 0
         self.run.compute.count(delivery.size, delivery.nbytes)
         self._pace.consumed += 1
+        self.route.hand_over(delivery)
         return delivery
 
 
 class PlainFeed(Feed):
     """For a `for` loop: the stages run on the background loop."""
 
-    def __init__(self, run: Run, start: Position, steps: int | None, pace: Pace) -> None:
-        super().__init__(run, start, steps, pace)
+    def __init__(self, run: Run, route: Route, start: Position, steps: int | None, pace: Pace) -> None:
+        super().__init__(run, route, start, steps, pace)
         self.handoff = Handoff(run)
-        #: Where the batches must go, if that has changed since the run began.
-        self.device: torch.device | None = None
 
     def take(self, *, mark_last: bool) -> Delivery | None:
         """To mark a stream's last batch, each batch must wait for the one after it."""
         looking_ahead = mark_last and self._steps is None
         self._wait_for(1 + looking_ahead)
-        delivery = self._hand_out(last=looking_ahead and len(self._arrived) == 1)
-        if delivery is not None and self.device is not None:
-            delivery.move_to(self.device)
-        return delivery
+        return self._hand_out(last=looking_ahead and len(self._arrived) == 1)
 
     def peek(self) -> Delivery | None:
         self._wait_for(1)
-        return self._arrived[0] if self._arrived else None
+        if not self._arrived:
+            return None
+        self.route.hand_over(self._arrived[0])
+        return self._arrived[0]
 
     def _wait_for(self, count: int) -> None:
         while len(self._arrived) < count and (shipment := next(self.handoff, None)) is not None:

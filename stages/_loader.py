@@ -14,11 +14,11 @@ from ..pipeline import Stage, Statistics
 from ..pipeline._checks import byte_count, whole_number
 from ..pipeline._handoff import Handoff
 from ..pipeline._run import DEFAULT_MEMORY, Run, Wiring
-from ..pipeline._stage import altered, as_stages
+from ..pipeline._stage import as_stages
 from ..pipeline._tasks import plain_nursery
 from ..store import Ranks, world
 from ._batch import Delivery
-from ._batch_stages import BatchStage, Collate, transfer
+from ._batch_stages import BatchStage, Collate
 from ._feeds import PlainFeed, TrioEpochs, TrioFeed
 from ._orders import ByChunk, ByLength, Weighted
 from ._pace import Pace
@@ -27,6 +27,7 @@ from ._schedule import Position
 from ._stores import StoreSetting
 from ._streams import StreamSupply, is_stream
 from ._supply import Options, Supply
+from ._transfer import Transfer
 from ._view import as_reader
 from ._workers import Workers, WorkersSetting
 
@@ -62,7 +63,7 @@ class Loader:
             what `collate_fn` made.
         store: A `DataStore` that keeps the samples, or None. `"auto"` keeps those of a built-in file
             reader if they fit in memory.
-        device: Where to put the tensors.
+        device: Where to put the tensors. On a GPU they are ready for the stream that is current in the loop.
         drop_last: Whether to leave out a last batch that is short.
         skip_bad: How many distinct unreadable samples may be left out. Each is named in the log.
         workers: How many reads and transforms run at once: one number, or `{"read": n, "transform": m}`.
@@ -95,14 +96,15 @@ class Loader:
         #: The feed of the latest loop that has not ended.
         self._looping: PlainFeed | None = None
         self._ranks = ranks = ranks or world()
-        self._own_device = self._device = None if device is None else ranks._own_device(torch.device(device))
-        self._collated = collate_fn is not None
-        custom = [BatchStage(x, collated=self._collated) for x in as_stages(stages, taken=_OWN_STAGES)]
+        self._own_device = None if device is None else _named_device(device, ranks)
+        collated = collate_fn is not None
+        custom = [BatchStage(x, collated=collated) for x in as_stages(stages, taken=_OWN_STAGES)]
+        self._transforms_come_last = not (collated or custom)
         memory, counts = byte_count("memory", memory), Workers(workers, ranks._cores)
         self._options = options = Options(
             batch_size=whole_number("batch_size", batch_size, 1),
             shuffle=shuffle,
-            seed=whole_number("seed", seed, 0),
+            seed=ranks._mixed(whole_number("seed", seed, 0)),
             order=order,
             shuffle_buffer=whole_number("shuffle_buffer", shuffle_buffer, 0),
             transforms=transforms,
@@ -118,9 +120,9 @@ class Loader:
         self._reader = reader if is_stream(reader) else as_reader(reader)
         supply: Supply = (StreamSupply if is_stream(reader) else ReaderSupply)(self._reader, options)
         self._supply, self._cursor, self._steps = supply, supply.cursor, supply.steps
-        last = Stage(transfer(self._device, ranks.size, collated=self._collated), name="transfer", capacity=1)
+        self._transfer = Transfer(ranks.size, memory, collated=collated)
         remedies = _REMEDIES | (_STREAM_REMEDIES if is_stream(reader) else {})
-        wired = [*supply.stages, *custom, last]
+        wired = [*supply.stages, *custom, self._transfer.stage()]
         self._wiring = Wiring(
             supply.source_name, wired, memory=memory, remedies=remedies, lockstep=counts.inline
         )
@@ -153,9 +155,10 @@ class Loader:
         clock = trio.lowlevel.current_clock().current_time
 
         def new_feed(start: Position) -> TrioFeed:
-            return TrioFeed(self._new_run(start, clock), start, self._steps, self._options.pace)
+            self._use_device(None)
+            run = self._new_run(start, clock)
+            return TrioFeed(run, self._transfer.route, start, self._steps, self._options.pace)
 
-        self._use_device(None)
         async with plain_nursery() as nursery:
             epochs = TrioEpochs(self._cursor, new_feed, nursery)
             yield epochs
@@ -177,7 +180,9 @@ class Loader:
             self.close()
         run = Run(self._wiring, [self._supply.schedule.parcel(start, 1)], time.perf_counter)
         with closing(Handoff(run)) as shipments:
-            return next(shipments).deliveries[0].batch
+            (first,) = next(shipments).deliveries
+        self._transfer.route.hand_over(first)
+        return first.batch
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop epoch `epoch`. If a state was just loaded in that epoch, its step is kept."""
@@ -249,7 +254,8 @@ class Loader:
             feed.run.stopwatch.resume()
             return feed
         self.close()
-        return PlainFeed(self._new_run(start, time.perf_counter), start, self._steps, self._options.pace)
+        run = self._new_run(start, time.perf_counter)
+        return PlainFeed(run, self._transfer.route, start, self._steps, self._options.pace)
 
     def _new_run(self, start: Position, clock: Callable[[], float]) -> Run:
         if self._supply.exclusive:
@@ -260,15 +266,19 @@ class Loader:
         return self._wiring.new_run(self._supply.parcels(start), clock)
 
     def _use_device(self, fallback: torch.device | None) -> None:
-        device = self._own_device or (fallback if fallback is None or fallback.type != "cpu" else None)
-        if device != self._device:
+        """Choose where the next loop's batches go."""
+        device = self._own_device or fallback
+        device = None if device is None or device.type == "cpu" else device
+        self._transfer.aim_at(device)
+        self._supply.transform.defers = device is not None and self._transforms_come_last
+        if self._parked is not None and self._parked.route.device != device:
             if self._supply.rewinds:
                 self.close()
-            elif self._parked is not None:
-                self._parked.device = device or torch.device("cpu")
-            self._device = device
-            *before, last = self._wiring.stages
-            self._wiring.stages = [
-                *before,
-                altered(last, work=transfer(device, self._ranks.size, collated=self._collated)),
-            ]
+            else:
+                self._parked.route.device = device
+
+
+def _named_device(given: torch.device | str | int, ranks: Ranks) -> torch.device:
+    if (device := torch.device(given)).type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"device={given!r} needs a GPU, and torch finds none. Leave out device=.")
+    return ranks._own_device(device)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..pipeline._cargo import Cargo, size_of
+from ._arithmetic import Owed
 from ._columns import Columns, Indices, join
 from ._unreadable import Skipped
 
@@ -58,6 +59,8 @@ class Parcel(Cargo):
     skipped: list[Skipped] = field(default_factory=list)
     #: For a stream's batch, every rank's place after it.
     bookmarks: list[Any] = field(default_factory=list)
+    #: For one transformed batch, the arithmetic that is left for the device.
+    owed: Owed = field(default_factory=dict)
 
     def part(self, first: int, end: int) -> "Parcel":
         """The batches from `first` up to `end`. Its arrays are views of this parcel's."""

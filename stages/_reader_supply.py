@@ -45,7 +45,7 @@ class ReaderSupply(Supply):
             "drop_last": options.drop_last,
         }
         self.cursor = Cursor(self.steps, identity, options.skip_bad, speaks=ranks.rank == 0)
-        transform = Transforming(reader, options.transforms, options.seed, options.collate_fn, options.pace)
+        self.transform = options.transforming(reader)
         facts = {**identity, "store": describe_store(options.store), "skip_bad": options.skip_bad}
         ranks._meetings.agree("making a Loader", facts)
         leases = lease_caches(
@@ -56,7 +56,7 @@ class ReaderSupply(Supply):
             chunk_wise=isinstance(options.order, ByChunk),
             tolerant=options.skip_bad > 0,
         )
-        read, *rest = (self._skipping_stages if options.skip_bad else self._stages)(leases, transform)
+        read, *rest = (self._skipping_stages if options.skip_bad else self._stages)(leases, self.transform)
         self.stages = [altered(read, _starts_singly=options.workers.automatic), *rest]
 
     def parcels(self, start: Position) -> AsyncIterator[Parcel]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..pipeline import Stage
 from ..store import Ranks
-from ._batch_stages import Collate
+from ._batch_stages import Collate, Transforming
 from ._cursor import Cursor
 from ._pace import Pace
 from ._schedule import Position
@@ -36,12 +36,16 @@ class Options:
     ranks: Ranks
     pace: Pace
 
+    def transforming(self, reader: Any) -> Transforming:
+        return Transforming(reader, self.transforms, self.seed, self.collate_fn, self.pace)
+
 
 class Supply(ABC):
     """The first stages of a loader, up to the last transform. All its ranks make one together."""
 
     source_name: str
     stages: list[Stage]
+    transform: Transforming
     cursor: Cursor
     #: The batches in an epoch, unless only their end tells.
     steps: int | None

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from ._columns import Array, Columns, stack
 from ._parcel import Form
@@ -78,6 +79,9 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) ->
     """`value` with `function` applied to each tensor in it, through containers and objects' attributes."""
     if isinstance(value, torch.Tensor):
         return function(value)
+    if isinstance(value, PackedSequence):  # its batch_sizes must stay on the host
+        data, order, inverse = map_tensors(function, (value[0], *value[2:]))
+        return PackedSequence(data, value.batch_sizes, order, inverse)
     if isinstance(value, tuple | list):
         items = [map_tensors(function, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

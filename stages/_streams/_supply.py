@@ -15,7 +15,6 @@ from ...pipeline import Stage
 from ...pipeline._actors import EndOfItems
 from ...store import DataStore
 from .._batch import Delivery
-from .._batch_stages import Transforming
 from .._cursor import Cursor
 from .._parcel import Convoy, Form, Parcel
 from .._permutation import Permutation
@@ -109,14 +108,14 @@ class StreamSupply(Supply):
             "order": f"a stream with shuffle_buffer={options.shuffle_buffer}",
             "drop_last": options.drop_last,
         }
-        transform = Transforming(None, options.transforms, options.seed, options.collate_fn, options.pace)
+        self.transform = options.transforming(None)
         ranks._meetings.agree("making a Loader", {**identity, "having a state_dict": has_state(source)})
         first = ranks._meetings.meet("making a Loader", _bookmark(state_of(source)))
         self.cursor = StreamCursor(identity, first, has_state(source), ranks.rank)
         self._tally = Tally(ranks) if ranks.size > 1 else None
         self.stages = [
             *([exchange_stage(self._counted)] if self._tally else []),
-            Stage(transform, name="transform", workers=options.workers.transform),
+            Stage(self.transform, name="transform", workers=options.workers.transform),
         ]
 
     def parcels(self, start: Position) -> AsyncIterator[Convoy]:

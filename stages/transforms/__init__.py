@@ -9,6 +9,7 @@ Each operation, or close family, has a file named after it. The rest:
     _fill        the value of added or blanked pixels
     _functions   a user's plain function of a batch
     _fusion      which neighbours run as one operation
+    _elementwise the base class of those that can run on the device
     _window      the base class of those that cut out a rectangle and scale it
     _resample    scaling arrays of any type
     _image_path  the leading transforms as one pass over each image file

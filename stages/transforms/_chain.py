@@ -3,14 +3,17 @@
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, product, takewhile
 from operator import itemgetter
 from typing import Any
+
+import numpy as np
 
 from .._columns import Column, stack
 from .._encoded import Undecodable, decoded, is_encoded
 from .._parcel import Parcel
 from .._random import Draws
+from ._elementwise import Elementwise
 from ._functions import name_of, refuse_coroutine, run_function
 from ._fusion import Step, plan
 from ._image_path import ImagePath, holds_images
@@ -44,34 +47,51 @@ class Chain:
             _check(transform, f"transforms[{place}]")
         self._steps = plan(self._transforms)
         self._image_path = ImagePath(self._steps)
+        closing = list(takewhile(lambda step: isinstance(step.transform, Elementwise), self._steps[::-1]))
+        #: The last steps, which a device can do, and those before them.
+        self._tail, self._head = closing[::-1], self._steps[: len(self._steps) - len(closing)]
+        self._head_path = ImagePath(self._head)
         self._seed, self._ragged, self._images, self._locate = seed, ragged, images, locate
 
     def __len__(self) -> int:
         return len(self._transforms)
 
-    def __call__(self, parcel: Parcel) -> list[Parcel]:
+    def __call__(self, parcel: Parcel, *, defer: bool = False) -> list[Parcel]:
         """One transformed parcel per batch, in order.
 
         `parcel`'s arrays may be changed, but not before all its rows are decoded: after `Undecodable`, it can
         be given again without the row at fault.
+
+        With `defer`, fields that reach the closing elementwise steps as uint8 stay so, and the batch's `owed`
+        says what is left to do.
         """
+        if not (defer and self._tail) or any(map(_mixes_types, parcel.columns.values())):
+            return self._transform(parcel, self._steps, self._image_path)
+        batches = self._transform(parcel, self._head, self._head_path)
+        for batch, step in product(batches, self._tail):
+            with self._noted(step.places, batch):
+                rest = step.transform._defer(batch)
+            if rest is not None:
+                self._run(replace(step, transform=rest), batch)
+        return batches
+
+    def _transform(self, parcel: Parcel, steps: list[Step], path: ImagePath) -> list[Parcel]:
         parts = [replace(parcel, columns=dict(parcel.columns))]
         if not any(isinstance(column, list) for column in parcel.columns.values()):
-            return self._run_steps(self._steps, parts)
+            return self._run_steps(steps, parts)
         # Whether rows stack, and to what type, must depend on their batch alone.
         parts = _batches(parts)
-        taken = [self._decode(part) for part in parts]
+        taken = [self._decode(part, path) for part in parts]
         results: list[Parcel] = []
         for count, alike in groupby(zip(taken, parts, strict=True), itemgetter(0)):
-            results += self._run_steps(self._steps[count:], [part for _, part in alike])
+            results += self._run_steps(steps[count:], [part for _, part in alike])
         if not self._ragged:
             for given, result in zip(parcel.split(), results, strict=True):
                 refuse_mixed_sizes(given, result, self._images, self._locate)
         return results
 
-    def _decode(self, batch: Parcel) -> int:
+    def _decode(self, batch: Parcel, path: ImagePath) -> int:
         """Leave no row encoded, and stack what can be. Returns how many steps were done on the way."""
-        path = self._image_path
         for name, column in batch.columns.items():
             if not (name in path.fields and holds_images(column)):
                 batch.columns[name] = _plain(column)
@@ -119,6 +139,11 @@ class Chain:
 
 def _batches(parts: list[Parcel]) -> list[Parcel]:
     return [batch for part in parts for batch in part.split()]
+
+
+def _mixes_types(column: Column) -> bool:
+    """Such rows may each be scaled by their own type's range, which stacking them first would lose."""
+    return isinstance(column, list) and len({x.dtype for x in column if isinstance(x, np.ndarray)}) > 1
 
 
 def _plain(column: Column) -> Column:

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from ...pipeline._buffers import allocate
+from .._arithmetic import Operation
 from .._columns import Array
+from ._elementwise import Elementwise
 from ._normalize import Normalize
 from ._to_float import ToFloat, full_scale
 from ._transform import Transform
@@ -30,7 +32,7 @@ class Step:
     places: range
 
 
-class ToNormalized(Transform):
+class ToNormalized(Elementwise):
     """`ToFloat` then `Normalize`, with one multiplication in place of two divisions."""
 
     def __init__(self, to_float: ToFloat, normalize: Normalize) -> None:
@@ -53,8 +55,7 @@ class ToNormalized(Transform):
 
     def writer(self, field: str, rows: Array, white: int) -> Callable[[Array, Array], None]:
         """A function that fills its first argument from its second: one or more samples like `rows`."""
-        mean, std = self.normalize._shaped_for(field, rows)
-        centre, scale = (mean * white).astype(np.float32), (1 / (std * white)).astype(np.float32)
+        centre, scale = self._centre_and_scale(field, rows, white)
 
         def write(floats: Array, pixels: Array) -> None:
             floats[...] = pixels
@@ -62,6 +63,16 @@ class ToNormalized(Transform):
             floats *= scale
 
         return write
+
+    def _operations(self, field: str, rows: Array, *, converted: bool) -> list[Operation] | None:
+        if converted:
+            return self.normalize._operations(field, rows, converted=True)
+        centre, scale = self._centre_and_scale(field, rows, 255)
+        return [Operation("sub_", centre), Operation("mul_", scale)]
+
+    def _centre_and_scale(self, field: str, rows: Array, white: int) -> tuple[Array, Array]:
+        mean, std = self.normalize._shaped_for(field, rows)
+        return (mean * white).astype(np.float32), (1 / (std * white)).astype(np.float32)
 
 
 def _to_normalized(transforms: Sequence[Any]) -> tuple[Transform, int] | None:

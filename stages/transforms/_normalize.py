@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .._arithmetic import Operation
 from .._columns import Array
+from ._elementwise import Elementwise
 from ._images import refuse_channels_last
-from ._transform import Transform
 
 
-class Normalize(Transform):
+class Normalize(Elementwise):
     """Compute `(x - mean) / std` on floats, per channel: along a sample's `axis`.
 
     `mean` and `std` each have one value per channel, or one for all.
@@ -46,6 +47,12 @@ class Normalize(Transform):
         rows -= mean.astype(precision)
         rows /= std.astype(precision)
         return rows
+
+    def _operations(self, field: str, rows: Array, *, converted: bool) -> list[Operation] | None:
+        if not converted:
+            return None
+        mean, std = self._shaped_for(field, rows)
+        return [Operation.of("sub_", mean), Operation.of("div_", std)]
 
     def _shaped_for(self, field: str, rows: Array) -> tuple[Array, Array]:
         """The mean and deviation in float64, shaped to broadcast over `rows`."""

@@ -6,12 +6,14 @@ from numbers import Real
 
 import numpy as np
 
+from .._arithmetic import Operation
 from .._columns import Array
 from ._augment import blocks
+from ._elementwise import Elementwise
 from ._transform import Transform
 
 
-class Scale(Transform):
+class Scale(Elementwise):
     """Multiply by `factor`. Integers become float32 of the same values first."""
 
     def __init__(self, factor: float, *, fields: str | Sequence[str] = "samples") -> None:
@@ -24,6 +26,9 @@ class Scale(Transform):
         floats: Array = rows.astype(np.float32) if rows.dtype.kind in "biu" else rows
         floats *= np.promote_types(floats.dtype, np.float32).type(self.factor)
         return floats
+
+    def _operations(self, field: str, rows: Array, *, converted: bool) -> list[Operation]:
+        return [Operation.of("mul_", self.factor)]
 
 
 class SampleNormalize(Transform):

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .._arithmetic import Operation
 from .._columns import Array
-from ._transform import Transform
+from ._elementwise import Elementwise
 
 
-class ToFloat(Transform):
+class ToFloat(Elementwise):
     """Convert to float32. uint8 and uint16 are scaled to 0..1; all other types keep their values."""
 
     def __init__(self, *, fields: str | Sequence[str] = "samples") -> None:
@@ -24,6 +25,9 @@ class ToFloat(Transform):
         if white := full_scale(rows):
             floats /= np.float32(white)
         return floats
+
+    def _operations(self, field: str, rows: Array, *, converted: bool) -> list[Operation]:
+        return [] if converted else [Operation.of("div_", 255)]
 
 
 def full_scale(rows: Array) -> int | None:
