@@ -3,11 +3,11 @@ import platform
 import sys
 from importlib import metadata
 
-from . import _two_ranks
+from . import _gpu, _two_ranks
 from ._contest import contest
 from ._workload import CORES, NAMES, Source
 
-ALL = (*NAMES, *_two_ranks.NAMES)
+ALL = (*NAMES, *_two_ranks.NAMES, "gpu")
 
 parser = argparse.ArgumentParser(
     prog="python -m headrace.scripts.benchmarks", description="Time Headrace and its peers in turns."
@@ -15,6 +15,8 @@ parser = argparse.ArgumentParser(
 add = parser.add_argument
 add("names", nargs="*", metavar="NAME", help=f"{', '.join(ALL)} (default: all)")
 add("--data", default="/usr/share/datasets/fashion-mnist", metavar="DIR", help="default: %(default)s")
+add("--photos", metavar="DIR", help="for gpu: a folder with JPEG files at any depth")
+add("--cpu", action="store_true", help="for gpu: try its code on the CPU, at a tiny size")
 add("--rounds", type=int, default=40, metavar="N", help="turns for each contender (default: %(default)s)")
 add("--seconds", type=float, default=0.5, metavar="S", help="the length of a turn (default: %(default)s)")
 add("--samples", type=int, metavar="N", help="use only the first N, for a quick trial")
@@ -23,6 +25,12 @@ if unknown := [name for name in options.names if name not in ALL]:
     parser.error(f"there is no workload {unknown[0]!r}; choose from {', '.join(ALL)}")
 if options.rounds < 1:
     parser.error("--rounds must be 1 or more")
+names = list(dict.fromkeys(options.names or ALL))
+if "gpu" in names and (reason := _gpu.why_not(options.photos, on_cpu=options.cpu)):
+    print(f"gpu is skipped: {reason}.")
+    names.remove("gpu")
+if not names:
+    sys.exit()
 
 try:
     versions = [f"{name} {metadata.version(name)}" for name in ("numpy", "torch", "torchvision", "spdl")]
@@ -31,9 +39,12 @@ except metadata.PackageNotFoundError as missing:
 print(f"{CORES} cores, {platform.machine()}, Python {platform.python_version()}, {', '.join(versions)}")
 print(f"Medians of {options.rounds} rounds.", flush=True)
 try:
-    for name in options.names or ALL:
-        run = contest if name in NAMES else _two_ranks.contest
-        result = run(name, Source(options.data, options.samples), options.rounds, options.seconds)
+    for name in names:
+        run = _two_ranks.contest if name in _two_ranks.NAMES else contest
+        source = Source(options.data, options.samples)
+        if name == "gpu":
+            source = _gpu.choose_source(options.photos, options.samples, on_cpu=options.cpu)
+        result = run(name, source, options.rounds, options.seconds)
         print(f"\n{result}", flush=True)
 except (ChildProcessError, ValueError) as error:
     sys.exit(str(error))

@@ -70,7 +70,8 @@ def _serve(workload: str, name: str, setting: Setting, source: dict[str, Any], s
         os.write(answers, f"{json.dumps(value)}\n".encode())
         os.killpg(os.getpid(), signal.SIGSTOP)
 
-    contender = next(contender for contender in load(workload).contenders if contender.name == name)
+    loaded = load(workload)
+    contender = next(contender for contender in loaded.contenders if contender.name == name)
     epoch = contender.prepare(Source(**source), **setting)
     facts = epoch(lambda size: None, inspect=True)
     answer(facts)
@@ -79,8 +80,9 @@ def _serve(workload: str, name: str, setting: Setting, source: dict[str, Any], s
     def tick(size: int) -> None:
         nonlocal samples, start
         samples += size
-        if (elapsed := time.perf_counter() - start) >= seconds:
-            answer(samples / elapsed)
+        if time.perf_counter() - start >= seconds:
+            loaded.settle()
+            answer(samples / (time.perf_counter() - start))
             samples, start = 0, time.perf_counter()
 
     while (count := epoch(tick, inspect=False)["samples"]) == facts["samples"]:

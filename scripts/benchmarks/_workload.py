@@ -1,4 +1,4 @@
-"""A workload is a file `_NAME.py` that defines `WORKLOAD`, and whose name is in `NAMES`."""
+"""A workload is a file `_NAME.py` that defines `WORKLOAD`, and whose name is in `NAMES` or is `gpu`."""
 
 import importlib
 import os
@@ -22,6 +22,7 @@ class Source:
 
     folder: str
     samples: int | None
+    device: str = "cpu"
 
 
 class Epoch(Protocol):
@@ -47,6 +48,8 @@ class Workload:
     contenders: Sequence[Contender]
     #: How far a fact may be from Headrace's. Those not named here must be equal.
     tolerances: Mapping[str, float]
+    #: Waits for work that is only queued, which would otherwise go on off the clock when a turn has ended.
+    settle: Callable[[], None] = lambda: None
 
 
 def load(name: str) -> Workload:

@@ -1,9 +1,11 @@
 import gzip
+import runpy
 import struct
 
 import numpy as np
 import pytest
 
+from headrace.scripts.benchmarks import _gpu
 from headrace.scripts.benchmarks._contest import Result, check_same_work, table
 from headrace.scripts.benchmarks._process import Process
 from headrace.scripts.benchmarks._workload import NAMES, Source, load
@@ -56,3 +58,14 @@ def test_ratios_are_taken_within_rounds():
     row = table(results).splitlines()[-1]
     cells = [cell.strip() for cell in row.strip("|").split("|")]
     assert cells == ["peer", "workers=2", "60", "2.00", "1.75 to 3.00", "2.5, missed"]
+
+
+def test_the_gpu_workload_says_what_it_lacks(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("sys.argv", ["benchmarks", "gpu", "--photos", str(tmp_path)])
+    with pytest.raises(SystemExit) as ended:
+        runpy.run_module("headrace.scripts.benchmarks", run_name="__main__")
+    assert (ended.value.code, capsys.readouterr().out) == (None, "gpu is skipped: torch finds no GPU.\n")
+    assert "needs --photos" in _gpu.why_not(None, on_cpu=True)
+    with pytest.raises(ValueError, match="no JPEG file under"):
+        _gpu.choose_source(str(tmp_path), None, on_cpu=True)

@@ -1,0 +1,169 @@
+"""Training ResNet-50 in bfloat16 from JPEG files. On the CPU it is tiny, and only tries the code."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from itertools import repeat
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset
+
+from headrace.stages import Loader, merge, open_data, subset
+from headrace.stages import transforms as T
+from headrace.trainer import Model, Trainer
+
+from ._fashion import Pair
+from ._workload import CORES, Contender, Epoch, Facts, Source, Tick, Workload
+
+_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_CLASSES = 1000
+
+
+class _Job:
+    """What every contender trains, and on what. It gathers the facts of the epoch that is inspected."""
+
+    def __init__(self, source: Source) -> None:
+        from torchvision.models import resnet50
+
+        self.device = torch.device(source.device)
+        self.batch, self.side, steps = (2, 32, 2) if source.device == "cpu" else (128, 224, 100)
+        self.steps = max(1, source.samples // self.batch) if source.samples else steps
+        self.samples = self.steps * self.batch
+        # A small folder is gone through several times in an epoch. The labels are made up.
+        self.files = _jpeg_files(source.folder)[: self.samples]
+        self.choices = np.arange(self.samples) % len(self.files)
+        self.labels = np.arange(self.samples) % _CLASSES
+        torch.manual_seed(0)
+        torch.backends.cudnn.benchmark = True
+        self.network: nn.Module = resnet50().to(self.device, memory_format=torch.channels_last)
+        self.optimizer = torch.optim.SGD(self.network.parameters(), lr=1e-3, momentum=0.9)
+        self._seen: list[tuple[torch.Size, torch.Tensor]] = []
+
+    def epochs(self, train: Callable[[bool], object]) -> Epoch:
+        """`train` is told whether to stop after one epoch, or go on until the process is ended."""
+
+        def epoch(tick: Tick, *, inspect: bool) -> Facts:
+            self._tick, self._inspecting = tick, inspect
+            train(inspect)
+            shapes, means = zip(*self._seen, strict=True)
+            return {
+                "samples": sum(shape[0] for shape in shapes),
+                "values": sum(shape.numel() for shape in shapes),
+                "mean value": float(torch.stack(means).mean()),
+            }
+
+        return epoch
+
+    def loss(self, network: nn.Module, samples: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        if self._inspecting:
+            self._seen.append((samples.shape, samples.mean()))
+        loss = functional.cross_entropy(network(samples), labels)
+        self._tick(len(labels))
+        return loss
+
+
+def why_not(folder: str | None, *, on_cpu: bool) -> str | None:
+    if not (on_cpu or torch.cuda.is_available()):
+        return "torch finds no GPU"
+    return None if folder else "it needs --photos DIR, a folder of JPEG files"
+
+
+def choose_source(folder: str, samples: int | None, *, on_cpu: bool) -> Source:
+    """Check the folder before any contender starts, and say what the figures will be from."""
+    where = "the CPU, at a size whose figures mean nothing" if on_cpu else torch.cuda.get_device_name()
+    print(f"\ngpu: {len(_jpeg_files(folder)):,} JPEG files, on {where}", flush=True)
+    return Source(folder, samples, "cpu" if on_cpu else "cuda")
+
+
+def _jpeg_files(folder: str) -> list[Path]:
+    files = sorted(path for path in Path(folder).rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    if not files:
+        raise ValueError(f"there is no JPEG file under {folder!r}. Give --photos a folder of photographs.")
+    return files
+
+
+def _headrace(source: Source) -> Epoch:
+    job = _Job(source)
+    reader = merge(subset(open_data(job.files), indices=job.choices), {"labels": job.labels})
+    augment = [T.RandomResizedCrop(job.side), T.RandomHorizontalFlip()]
+    loader = Loader(reader, job.batch, transforms=[*augment, T.ToFloat(), T.Normalize(_MEAN, _DEVIATION)])
+
+    def step(network: nn.Module, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        return job.loss(network, batch["samples"], batch["labels"])
+
+    model = Model(job.network, step, optimizer=job.optimizer)
+    trainer = Trainer({"train": loader}, device=job.device, precision="bfloat16", progress=False)
+    return job.epochs(lambda once: trainer.train(model, epochs=1 if once else sys.maxsize))
+
+
+def _plain_loop(job: _Job, batches: Callable[[], Iterable[Pair]]) -> Epoch:
+    def train(once: bool) -> None:
+        for _ in range(1 if once else sys.maxsize):
+            for batch in batches():
+                job.optimizer.zero_grad()
+                with torch.autocast(job.device.type, torch.bfloat16):
+                    loss = job.loss(job.network, *(x.to(job.device, non_blocking=True) for x in batch))
+                torch.autograd.backward(loss)
+                job.optimizer.step()
+
+    return job.epochs(train)
+
+
+class _Photos(Dataset[tuple[torch.Tensor, int]]):
+    def __init__(self, job: _Job) -> None:
+        from torchvision.transforms import v2
+
+        self._files, self._choices, self._labels = job.files, job.choices, job.labels
+        augment = [v2.RandomResizedCrop(job.side), v2.RandomHorizontalFlip()]
+        to_float = v2.ToDtype(torch.float32, scale=True)
+        self._transform = v2.Compose([*augment, to_float, v2.Normalize(_MEAN, _DEVIATION)])
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        from PIL import Image
+        from torchvision.transforms.v2.functional import pil_to_tensor
+
+        with Image.open(self._files[self._choices[index]]) as picture:
+            return self._transform(pil_to_tensor(picture.convert("RGB"))), int(self._labels[index])
+
+
+def _resident(source: Source) -> Epoch:
+    job = _Job(source)
+    samples, labels = (
+        x.to(job.device) for x in next(iter(DataLoader(_Photos(job), job.batch, shuffle=True)))
+    )
+    return _plain_loop(job, lambda: repeat((samples, labels), job.steps))
+
+
+def _dataloader(source: Source, workers: int) -> Epoch:
+    job = _Job(source)
+    pin = job.device.type == "cuda"
+    loader = DataLoader(
+        _Photos(job), job.batch, shuffle=True, num_workers=workers, pin_memory=pin, persistent_workers=True
+    )
+    return _plain_loop(job, lambda: loader)
+
+
+def _settle() -> None:
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
+
+
+_WORKERS = [{"workers": count} for count in sorted({min(CORES, 8), min(CORES, 32)})]
+
+WORKLOAD = Workload(
+    "Training ResNet-50 in bfloat16: JPEG files, with random resized crop, flip and normalisation",
+    [
+        Contender("Headrace", _headrace),
+        Contender("Plain loop, one batch that stays on the device", _resident),
+        Contender("DataLoader, torchvision", _dataloader, _WORKERS),
+    ],
+    # Each draws its own crops, and one has only a single batch of them.
+    tolerances={"mean value": 1},
+    settle=_settle,
+)
