@@ -1,16 +1,207 @@
 """A shard of each weight on each rank, through torch's FSDP2."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from ._layout import Layout
+import torch
+from torch.nn.parameter import is_lazy
+
+from .._optimizers import parameters_of
+from .._process_groups import registered_group
+from .._replicas import describe_model
+from .._team import Team
+from .._values import Number
+from ._layout import Layout, Sums
+from ._sharded_units import check_shardable
+from ._sharded_values import gathered, is_shard, local, map_shards, scattered, total_norm
 
 if TYPE_CHECKING:
     from .._model import Model
+    from ._sharded_passes import Passes
+
+T = TypeVar("T")
+
+#: The attribute under which a sharded module keeps its `Passes`, for whichever trainer comes next.
+_PASSES = "_headrace_passes"
 
 
 def is_sharded(model: "Model") -> bool:
-    return model.distribution == "sharded"
+    """Whether it is to be, or its module is already."""
+    return model.distribution == "sharded" or any(map(is_shard, model.module.parameters()))
 
 
 class Sharded(Layout):
-    pass
+    """Until it is placed on several ranks, the module is an ordinary one, and this acts as a `Layout`."""
+
+    def __init__(self, model: "Model", team: Team) -> None:
+        super().__init__(model, team)
+        self.coupled = team.several
+
+    @property
+    def _passes(self) -> "Passes | None":
+        return vars(self.model.module).get(_PASSES)
+
+    def place(self, device: torch.device) -> None:
+        shards = [each for each in self.model.module.parameters() if is_shard(each)]
+        if not (shards or self.team.several):
+            super().place(device)
+            return
+        mesh = _common_mesh(shards, self.team, device) if shards else None
+        if self._passes is not None:
+            self._passes.reshard()
+            return
+        self._check_optimizer()
+        if mesh is None:
+            super().equalise(training=self.model.optimizer is not None)
+        check_shardable(self.model.module)
+        self._shard(_new_mesh(self.team, device) if mesh is None else mesh)
+
+    def equalise(self, *, training: bool) -> None:
+        """Each value lies on one rank, so there is nothing to copy."""
+        if self.team.several:
+            self.team.agree("comparing their models", describe_model(self.model, training=training))
+
+    def run(self, passes: Callable[[], T], *, borrowed: bool = False) -> T:
+        return passes() if self._passes is None else self._passes.run(self.team, passes)
+
+    def whole_module(self) -> AbstractContextManager[torch.nn.Module]:
+        module = self.model.module
+        return nullcontext(module if self._passes is None else self._passes.plain_copy(module))
+
+    def new_sums(self, parameters: Callable[[], list[torch.Tensor]]) -> Sums | None:
+        self._check_optimizer()
+        return _Rescaling(parameters) if self.team.several else None
+
+    def distribution(self, parameter: torch.Tensor) -> str:
+        return "sharded"
+
+    def whole(self, parameter: torch.Tensor) -> torch.Tensor:
+        """A copy on the host, if it is sharded."""
+        return gathered(parameter) if is_shard(parameter) else super().whole(parameter)
+
+    def assign(self, parameter: torch.Tensor, whole: torch.Tensor) -> None:
+        if is_shard(parameter):
+            whole = local(scattered(whole.expand(parameter.shape), parameter))
+        local(parameter).copy_(whole)
+
+    def replicas(self, parameter: torch.Tensor) -> Team | None:
+        return Team(self.team.ranks.alone) if is_shard(parameter) else self.team
+
+    def gradient_norm(self, parameters: Iterable[torch.Tensor], order: float) -> torch.Tensor:
+        if self._passes is None:
+            return super().gradient_norm(parameters, order)
+        return total_norm([each.grad for each in parameters if each.grad is not None], order)
+
+    def squared_norm(self, parameters: Iterable[torch.Tensor]) -> torch.Tensor:
+        return total_norm(list(parameters), 2.0).square()
+
+    def outline(self) -> dict[str, Any]:
+        return dict(
+            map_shards(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), super().outline())
+        )
+
+    def module_state(self) -> dict[str, Any]:
+        state: dict[str, Any] = map_shards(gathered, super().module_state())
+        return state
+
+    def load_module_state(self, state: Mapping[str, Any]) -> None:
+        held = self.model.module.state_dict()
+        super().load_module_state(
+            {name: scattered(x, held[name]) if is_shard(held.get(name)) else x for name, x in state.items()}
+        )
+
+    def optimizer_state(self) -> dict[str, Any] | None:
+        state: dict[str, Any] | None = map_shards(gathered, super().optimizer_state())
+        return state
+
+    def load_optimizer_state(self, state: dict[str, Any]) -> None:
+        numbers = [number for group in state["param_groups"] for number in group["params"]]
+        owners = dict(zip(numbers, self._optimized(), strict=False))  # torch says so if they do not match
+        parts = {number: _state_for(owners.get(number), values) for number, values in state["state"].items()}
+        super().load_optimizer_state(state | {"state": parts})
+
+    def saveable_so_far(self) -> dict[str, Any]:
+        module = {name: x for name, x in self.model.module.state_dict().items() if not is_lazy(x)}
+        return dict(map_shards(local, {"module": module, "optimizer": super().optimizer_state()}))
+
+    def _shard(self, mesh: Any) -> None:
+        """FSDP replaces the parameters, so the optimizer is given the new ones."""
+        from ._sharded_passes import Passes
+
+        module, optimizer = self.model.module, self.model.optimizer
+        state = super().optimizer_state() if optimizer is not None and optimizer.state else None
+        names = {id(parameter): name for name, parameter in module.named_parameters()}
+        vars(module)[_PASSES] = Passes(module, mesh)
+        shards = dict(module.named_parameters())
+        for group in [] if optimizer is None else optimizer.param_groups:
+            group["params"][:] = [shards[names[id(each)]] for each in group["params"]]
+        if state is not None:
+            self.load_optimizer_state(state)
+
+    def _optimized(self) -> list[torch.Tensor]:
+        return [] if self.model.optimizer is None else parameters_of(self.model.optimizer)
+
+    def _check_optimizer(self) -> None:
+        own = set(map(id, self.model.module.parameters()))
+        if self.team.several and (strays := [each for each in self._optimized() if id(each) not in own]):
+            raise ValueError(
+                f"The optimizer of {self.model.name!r} holds a parameter of shape {tuple(strays[0].shape)} "
+                "that its sharded module does not, so that gradient would not be summed over the ranks. Make "
+                "it part of the module. If you call fully_shard yourself, make the optimizer afterwards."
+            )
+
+
+class _Rescaling:
+    """FSDP has summed the ranks' gradients, which are of their totals over one divisor."""
+
+    def __init__(self, parameters: Callable[[], list[torch.Tensor]]) -> None:
+        self._parameters = parameters
+        self._factor = 1.0
+        self.in_doubt = False
+
+    def note_parameters(self) -> None:
+        """FSDP looks for frozen ones in each pass."""
+
+    def layout_is_stale(self) -> bool:
+        return False
+
+    @contextmanager
+    def overlapping(self, divisor: Number, weight: Number) -> Iterator[None]:
+        self._factor = float(divisor / weight) if weight else 1.0
+        yield
+
+    def finish(self) -> None:
+        if self._factor != 1:
+            for parameter in {id(each): each for each in self._parameters()}.values():
+                if parameter.grad is not None:
+                    local(parameter.grad).mul_(self._factor)
+
+    def close(self) -> None:
+        """It has set no hooks."""
+
+
+def _state_for(parameter: torch.Tensor | None, state: Any) -> Any:
+    """An optimizer's state for one parameter, laid out like it. Counts of steps stay as they are."""
+    if isinstance(state, dict):
+        return {key: _state_for(parameter, value) for key, value in state.items()}
+    whole = isinstance(state, torch.Tensor) and state.ndim > 0 and not is_shard(state)
+    return scattered(state, parameter) if whole and is_shard(parameter) else state
+
+
+def _new_mesh(team: Team, device: torch.device) -> Any:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    group = registered_group(team, "nccl" if device.type == "cuda" else "gloo")
+    return DeviceMesh.from_group(group, device.type)
+
+
+def _common_mesh(shards: list[Any], team: Team, device: torch.device) -> Any:
+    for mesh in {each.device_mesh for each in shards}:
+        if (mesh.shape, mesh.device_type) != ((team.ranks.size,), device.type):
+            raise ValueError(
+                f"The module is sharded over a {mesh.device_type} mesh of shape {mesh.shape}, but this "
+                f"trainer needs a {device.type} mesh of shape {(team.ranks.size,)}. To use the weights on "
+                "other ranks, make a new module and restore them from a checkpoint."
+            )
+    return shards[0].device_mesh

@@ -1,0 +1,73 @@
+"""Between whole tensors and their shards. A tensor that is not sharded passes through."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def is_shard(value: object) -> bool:
+    """Whether it is a `DTensor`, which takes a second to import."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's values, in the same memory."""
+    held: torch.Tensor = tensor.detach().to_local() if is_shard(tensor) else tensor.detach()
+    return held
+
+
+def gathered(tensor: Any) -> torch.Tensor:
+    """All ranks' values, on the host. Only this one tensor is ever whole on the device."""
+    whole: torch.Tensor = tensor.detach().full_tensor().cpu()
+    return whole
+
+
+def scattered(whole: torch.Tensor, parameter: Any) -> torch.Tensor:
+    """This rank's part of values that belong to `parameter`. Those of another shape are kept whole."""
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    placements = parameter.placements if whole.shape == parameter.shape else [Replicate()]
+    return distribute_tensor(whole.detach(), parameter.device_mesh, placements, src_data_rank=None)
+
+
+def map_shards(function: Callable[[Any], torch.Tensor], value: Any) -> Any:
+    """`value` with each shard in its dicts and lists replaced. A tied weight is worked on once."""
+    done: dict[object, torch.Tensor] = {}
+
+    def visit(item: Any) -> Any:
+        if is_shard(item):
+            held = local(item)
+            # An empty shard has no address of its own, so its storage tells the ranks alike what is tied.
+            key = held.untyped_storage()._cdata, held.storage_offset(), item.shape
+            if key not in done:
+                done[key] = function(item)
+            return done[key]
+        if type(item) in (list, tuple):
+            return type(item)(map(visit, item))
+        if isinstance(item, dict):
+            copied = item.copy()
+            copied.update({name: visit(inner) for name, inner in item.items()})
+            return copied
+        return item
+
+    return visit(value)
+
+
+def total_norm(tensors: Sequence[Any], order: float) -> torch.Tensor:
+    """The norm of all as one vector, the same on all ranks, with one exchange of a number each."""
+    norm = torch.nn.utils.get_total_norm
+    shards = [each for each in tensors if is_shard(each)]
+    parts = [each.detach() for each in tensors if not is_shard(each)]
+    if shards:
+        mesh = shards[0].device_mesh
+        held = [each for each in map(local, shards) if each.numel()]
+        own = norm(held, order).to(mesh.device_type, torch.float64).reshape(1)
+        each_ranks = [torch.empty_like(own) for _ in range(mesh.size())]
+        dist.all_gather(each_ranks, own, mesh.get_group())
+        double = any(each.dtype in (torch.float64, torch.complex128) for each in shards)
+        parts.append(torch.cat(each_ranks).to(torch.float64 if double else torch.float32))
+    return norm(parts, order)
