@@ -1,6 +1,8 @@
 """Training and exact evaluation over loaders, with checkpoints that resume bit for bit.
 
 What users write:   `_model`, `_values` (`Mean`), `_callback`, `_context`, `_checkpoint` (when to save)
+Its weights:        `_weights/`, `initializers`, `_optimizers` and `_schedulers` (several as one)
+                    `_slice`, `_branches` (a module per piece, on ranks of its own if asked)
 What runs it:       `_trainer` (the entry points), `_training` (the loop), `_evaluation`, `_setup`,
                     `_limits`, `_signals`, `_checks`
 The numbers:        `_objective` (the gradient's weighting), `_metrics` (exact means), `_missing` (why NaN)
@@ -9,16 +11,39 @@ On many ranks:      `_team` (votes and meetings), `_replicas` (equal copies), `_
 What is kept:       `_run` (saving and resuming), `_run_folder`, `_lock`, `_found` (the checkpoint to resume),
                     `_calls` (what a rerun repeats), `_course` (one model's place), `_model_state`,
                     `_callback_state`, `_random_state`
+Ready to use:       `_callbacks`; `_export`, with `_onnx` and `_eval_mode`
+Several trainers:   `_tournament/`
 What is shown:      `_reporter`, `_logs` (the run folder's JSON lines), `_progress` (the terminal)
 """
 
+from . import initializers
+from ._branches import Branches
 from ._callback import Callback
+from ._callbacks import ClipGradients, EarlyStopping, KeepBest, StopOnNonFinite, TensorBoard
 from ._checkpoint import Checkpoint
 from ._context import Context
 from ._evaluation_module import Evaluation
 from ._model import Model
 from ._slice import Slice
+from ._tournament import Tournament
 from ._trainer import Trainer
 from ._values import Mean
 
-__all__ = ["Callback", "Checkpoint", "Context", "Evaluation", "Mean", "Model", "Slice", "Trainer"]
+__all__ = [
+    "Branches",
+    "Callback",
+    "Checkpoint",
+    "ClipGradients",
+    "Context",
+    "EarlyStopping",
+    "Evaluation",
+    "KeepBest",
+    "Mean",
+    "Model",
+    "Slice",
+    "StopOnNonFinite",
+    "TensorBoard",
+    "Tournament",
+    "Trainer",
+    "initializers",
+]

@@ -1,7 +1,7 @@
 """Making the ranks' copies of a model equal."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 Tensors = dict[str, torch.Tensor]
 
 
-def describe_model(model: "Model", *, training: bool) -> dict[str, Any]:
+def describe_model(
+    model: "Model", *, training: bool, shape: Callable[[torch.Tensor], torch.Size] = torch.Tensor.size
+) -> dict[str, Any]:
     """What the ranks' copies must have in common before values can be copied between them."""
     parameters = _parameters(model, training=training)
     if lazy := [name for name, parameter in parameters.items() if is_lazy(parameter)]:
@@ -26,7 +28,7 @@ def describe_model(model: "Model", *, training: bool) -> dict[str, Any]:
     facts: dict[str, Any] = {"the model's name": model.name}
     for name, parameter in parameters.items():
         frozen = ", frozen" if training and not parameter.requires_grad else ""
-        facts[f"parameter {name!r}"] = f"{parameter.dtype} of shape {tuple(parameter.shape)}{frozen}"
+        facts[f"parameter {name!r}"] = f"{parameter.dtype} of shape {tuple(shape(parameter))}{frozen}"
     facts["the parameters' order"] = f"{zlib.crc32(repr(list(parameters)).encode()):08x}"
     if training and model.optimizer is not None:
         facts["the optimizer"] = type(model.optimizer).__name__
@@ -60,10 +62,13 @@ class Buffers:
 
     A rank's own values are set aside and later taken back, so that evaluating, stopping and resuming do not
     change the course of training. A buffer that was changed meanwhile keeps its new value.
+
+    `elsewhere`, which all ranks call together, gives the buffers that other ranks provide instead.
     """
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    def __init__(self, module: torch.nn.Module, elsewhere: Callable[[], Tensors] = dict) -> None:
         self._module = module
+        self._elsewhere = elsewhere
         #: Whether the module holds this rank's own values.
         self.are_own = False
         self._own: Tensors = {}
@@ -73,8 +78,11 @@ class Buffers:
         if not team.several:
             return
         held = self._held()
-        leaders = team.from_leader(held, "copying rank 0's buffers")
-        if not team.leads:
+        others = {name: value.clone() for name, value in self._elsewhere().items()}
+        leaders = team.from_leader(held, "copying rank 0's buffers") | others
+        if team.leads:
+            self._put(others)
+        else:
             if self.are_own:
                 self._own = {name: value.to("cpu", copy=True) for name, value in held.items()}
             else:

@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from .._gradients import GradientSums
 from .._replicas import Buffers, copy_optimizer_state, copy_parameters, describe_model
 from .._team import Team
-from .._values import Number
+from .._values import Number, Term
 
 if TYPE_CHECKING:
     from .._model import Model
@@ -66,6 +66,10 @@ class Layout:
     def run(self, passes: Callable[[], T], *, borrowed: bool = False) -> T:
         """Run a step function, which may use any of the module's weights, on own or `borrowed` samples."""
         return passes()
+
+    def tied(self, loss: Term) -> Term:
+        """The loss of the step just run, such that its backward pass does all that other ranks wait for."""
+        return loss
 
     def whole_module(self) -> AbstractContextManager[torch.nn.Module]:
         """A module that, at least on rank 0, has all the weights and runs without the other ranks."""
