@@ -1,0 +1,19 @@
+"""The built-in callbacks, one to a file.
+
+_early_stopping      `EarlyStopping`
+_keep_best           `KeepBest`
+_clip_gradients      `ClipGradients`
+_stop_on_non_finite  `StopOnNonFinite`
+_tensorboard         `TensorBoard`, with `_event_file`
+_follower            following a validation metric, for the first two
+_names               folder names for models and metrics
+_tensors             the numbers that this rank holds of a tensor
+"""
+
+from ._clip_gradients import ClipGradients
+from ._early_stopping import EarlyStopping
+from ._keep_best import KeepBest
+from ._stop_on_non_finite import StopOnNonFinite
+from ._tensorboard import TensorBoard
+
+__all__ = ["ClipGradients", "EarlyStopping", "KeepBest", "StopOnNonFinite", "TensorBoard"]

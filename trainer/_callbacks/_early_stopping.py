@@ -1,0 +1,83 @@
+"""Ending training when validation no longer improves."""
+
+import logging
+import math
+from numbers import Real
+from typing import Any
+
+from .._checks import check_count
+from .._context import Context
+from ._follower import Direction, Follower
+
+logger = logging.getLogger("headrace.trainer")
+
+
+class EarlyStopping(Follower):
+    """Ends a model's training after `patience` validations in a row without improvement.
+
+    The model stays stopped in later calls of `train` and later launches, unless `patience` is raised.
+
+    Args:
+        metric: The validation's value to follow. NaN and infinity are no improvement.
+        patience: How many validations without improvement end training.
+        min_change: An improvement beats the last one by more than this.
+        direction: Whether `"min"` or `"max"` is best. It may be left out for `loss` and `accuracy` only.
+    """
+
+    def __init__(
+        self,
+        metric: str = "loss",
+        *,
+        patience: int = 3,
+        min_change: float = 0.0,
+        direction: Direction | None = None,
+    ) -> None:
+        super().__init__(metric, direction)
+        check_count("patience", patience, least=1)
+        if not (isinstance(min_change, Real) and 0 <= min_change < math.inf):
+            raise ValueError(f"min_change={min_change!r} is not the size of a change. Pass 0 or more.")
+        self._patience = patience
+        self._min_change = min_change
+        #: By model: what is `followed`, its `best` value, the `epoch` last seen and the epochs `waited`.
+        self._records: dict[str, dict[str, Any]] = {}
+
+    def on_train_begin(self, context: Context) -> None:
+        super().on_train_begin(context)
+        name, followed = context.model.name, [self._metric, self._direction]
+        # At step 0, a record can only be from another run that was given this callback.
+        if context.step == 0 or self._records.get(name, {}).get("followed") != followed:
+            self._records[name] = {"followed": followed, "best": None, "epoch": 0, "waited": 0}
+        self._stop_if_due(context, logging.WARNING, "stays stopped until patience is raised")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: dict(record) for name, record in self._records.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._records = {name: dict(record) for name, record in state.items()}
+
+    def _on_validation(self, context: Context, value: float) -> None:
+        record = self._records[context.model.name]
+        if record["epoch"] != context.epoch:  # a validation is repeated if an error follows it
+            record["epoch"] = context.epoch
+            if self._improves(value, record["best"]):
+                record.update(best=value, waited=0)
+            else:
+                record["waited"] += 1
+        self._stop_if_due(context, logging.INFO, "stops early")
+
+    def _improves(self, value: float, best: float | None) -> bool:
+        return math.isfinite(value) and (
+            best is None or self._cost(value) < self._cost(best) - self._min_change
+        )
+
+    def _stop_if_due(self, context: Context, level: int, outcome: str) -> None:
+        record = self._records[context.model.name]
+        if record["waited"] < self._patience:
+            return
+        context.stop()
+        if context.trainer._setup.team.leads:
+            logger.log(
+                level,
+                "%r %s: up to epoch %d, %d validations have not improved on its best %r, %s.",
+                *(context.model.name, outcome, context.epoch, record["waited"], self._metric, record["best"]),
+            )

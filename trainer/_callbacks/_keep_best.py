@@ -1,0 +1,130 @@
+"""Keeping the checkpoints with the best validations.
+
+Each holds its own score, so the folder is the only state. A list in the ordinary checkpoints would be out of
+date after a kill, and name checkpoints that better ones have replaced.
+"""
+
+import logging
+import math
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...store._checkpoints import CheckpointFolder, _names
+from ...store._checkpoints._format import Damage, local_part
+from ...store._checkpoints._names import Entry
+from ...store._checkpoints._reader import read_stored_part
+from .._checks import check_count
+from .._context import Context
+from .._model import Model
+from ._follower import Direction, Follower, course_of
+from ._names import folder_name
+
+if TYPE_CHECKING:
+    from .._setup import Setup
+
+logger = logging.getLogger("headrace.trainer")
+
+
+class KeepBest(Follower):
+    """Keeps the checkpoints of each model's best validations in `run_dir/best/MODEL/METRIC/`.
+
+    Args:
+        metric: The validation's value to rank by. NaN and infinity are never kept; of equals, the earlier is.
+        keep: How many stay on disk.
+        direction: Whether `"min"` or `"max"` is best. It may be left out for `loss` and `accuracy` only.
+    """
+
+    def __init__(self, metric: str = "loss", *, keep: int = 1, direction: Direction | None = None) -> None:
+        super().__init__(metric, direction)
+        check_count("keep", keep, least=1)
+        self._keep = keep
+        self._run_dir: Path | None = None
+
+    def path(self, model: Model) -> Path:
+        """The model's best checkpoint so far, also of earlier launches, for `model.weights.load`."""
+        folder = self._folder(model)
+        if not (scores := self._scores(folder)):
+            raise FileNotFoundError(
+                f"{folder} holds no checkpoint, since no validation of {model.name!r} has given a finite "
+                f"{self._metric!r}. Train it to the end of an epoch first."
+            )
+        return self._ranked(scores)[0].path
+
+    def on_train_begin(self, context: Context) -> None:
+        super().on_train_begin(context)
+        folder = self._folder(context.model)
+        if context.step == 0 and context.trainer._setup.team.leads and _names.complete(folder):
+            logger.warning(
+                "%r starts from step 0, but %s holds checkpoints of an earlier launch. They stay until "
+                "this run beats them: remove them if they are of another experiment.",
+                context.model.name,
+                folder,
+            )
+
+    def _join(self, setup: "Setup") -> None:
+        self._run_dir = setup.run.folder.path
+        if self._run_dir is None:
+            raise ValueError("KeepBest was given but no run_dir, so nothing could be kept. Pass run_dir.")
+        if sum(isinstance(x, KeepBest) and x._metric == self._metric for x in setup.callbacks) > 1:
+            raise ValueError(
+                f"Two KeepBest follow {self._metric!r}, and would remove each other's checkpoints. Pass one."
+            )
+
+    def _on_validation(self, context: Context, value: float) -> None:
+        setup = context.trainer._setup
+        self._join(setup)  # several trainers may have been given this callback
+        folder, team = self._folder(context.model), setup.team
+        wanted: list[bool] = []
+        team.by_leader("ranking a validation", lambda: wanted.append(self._deserves_place(folder, value)))
+        if team.vote([any(wanted)], "ranking a validation")[0]:
+            setup.call("_before_save", course_of(context).context)
+            self._save(setup, folder, value)
+        team.by_leader("removing the worse checkpoints", lambda: self._remove_worse(folder))
+
+    def _deserves_place(self, folder: Path, value: float) -> bool:
+        rivals = sum(self._cost(score) <= self._cost(value) for score in self._scores(folder).values())
+        return math.isfinite(value) and rivals < self._keep
+
+    def _save(self, setup: "Setup", folder: Path, value: float) -> None:
+        """Write it aside: a resumed run may be behind the folder's latest, and a save there would refuse."""
+        team, aside = setup.team, folder / ".saving"
+        step, trees = setup.run.capture()
+        trees["local"]["score"] = value  # the smallest part, so that ranking reads little
+        team.by_leader("clearing a cut-off save", lambda: shutil.rmtree(aside, ignore_errors=True))
+        checkpoints = CheckpointFolder(aside, keep=None, ranks=team.ranks)
+        checkpoints.save(step, **trees)
+        checkpoints.wait()
+        team.by_leader("keeping a checkpoint", lambda: self._admit(aside, folder, value))
+
+    def _admit(self, aside: Path, folder: Path, value: float) -> None:
+        [new] = _names.complete(aside)
+        # A resumed run comes by the same step again.
+        same_step = [score for entry, score in self._scores(folder).items() if entry.step == new.step]
+        if all(self._cost(value) < self._cost(score) for score in same_step):
+            _names.prepare(folder)
+            new.path.rename(_names.partial_path(folder, new.step))
+            _names.publish(folder, new.step)
+            _names.prune(folder, new.step, keep=None)
+        shutil.rmtree(aside)
+
+    def _remove_worse(self, folder: Path) -> None:
+        _names.remove(folder, self._ranked(self._scores(folder))[self._keep :])
+
+    def _ranked(self, scores: dict[Entry, float]) -> list[Entry]:
+        return sorted(scores, key=lambda entry: (self._cost(scores[entry]), entry.step))
+
+    def _scores(self, folder: Path) -> dict[Entry, float]:
+        scores = {}
+        for entry in _names.complete(folder):
+            try:
+                scores[entry] = read_stored_part(entry.path / local_part(0), entry.step).decode()["score"]
+            except (Damage, KeyError) as error:
+                reason = error if isinstance(error, Damage) else "it has no score"
+                logger.warning("%s is not ranked among the best: %s. Move or remove it.", entry.path, reason)
+        return scores
+
+    def _folder(self, model: Model) -> Path:
+        if self._run_dir is None:
+            raise RuntimeError("This KeepBest has no run folder yet. Pass it among a Trainer's callbacks.")
+        return self._run_dir / "best" / folder_name(model.name) / folder_name(self._metric)

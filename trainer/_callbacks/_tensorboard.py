@@ -1,0 +1,140 @@
+"""Scalars for TensorBoard."""
+
+import logging
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from ...stages._extras import require
+from .._callback import Callback
+from .._checks import check_count
+from .._context import Context
+from .._values import Term
+from ._follower import course_of
+from ._names import folder_name
+
+if TYPE_CHECKING:
+    from .._setup import Setup
+    from ._event_file import EventFile
+
+logger = logging.getLogger("headrace.trainer")
+
+#: Each number of a metric becomes a chart, and a confusion matrix of 1,000 classes would be a million.
+_MOST_NUMBERS = 100
+
+
+class TensorBoard(Callback):
+    """Writes scalars to `run_dir/tensorboard/MODEL/` from rank 0, against the count of optimizer steps.
+
+    Each epoch and evaluation gives `MODE/NAME` for each value.
+
+    Args:
+        steps: Write `step/loss` and `step/learning_rate` at each multiple of this many optimizer steps.
+    """
+
+    def __init__(self, *, steps: int = 50) -> None:
+        check_count("steps", steps, least=1)
+        require("tensorboard", extra="tensorboard", needed_by="TensorBoard")
+        self._steps = steps
+        self._files: dict[Path, EventFile] = {}
+        self._too_large: set[str] = set()
+        #: The optimizer step under way, if it is to be written, with its batches' losses and its rates.
+        self._due: int | None = None
+        self._losses: list[list[Term]] = []
+        self._rates: list[float] = []
+
+    def on_train_begin(self, context: Context) -> None:
+        course = course_of(context)
+        self._losses = []
+
+        def is_ahead(tag: str, step: int) -> bool:
+            return course.is_behind({"mode": tag.partition("/")[0], "step": step})
+
+        team = context.trainer._setup.team
+        team.by_leader("matching the events to the checkpoint", lambda: self._file(context).drop(is_ahead))
+
+    def on_batch_begin(self, context: Context) -> None:
+        if context.mode == "train":
+            self._due = None if (context.step + 1) % self._steps else context.step + 1
+            if self._due and context.model.optimizer is not None:
+                groups = context.model.optimizer.param_groups
+                self._rates = [float(group.get("lr", math.nan)) for group in groups]
+
+    def on_batch_end(self, context: Context) -> None:
+        if context.mode == "train" and self._due:
+            self._losses.append([loss.detached() for loss in context._losses])
+            if context.step == self._due:
+                self._write_step(context)
+
+    def on_epoch_end(self, context: Context) -> None:
+        self._write_metrics(context)
+
+    def on_evaluate_end(self, context: Context) -> None:
+        # Otherwise the weights belong to no step of the run, and metrics.jsonl leaves it out too.
+        if not context.trainer._setup.run.catching_up:
+            self._write_metrics(context)
+
+    def _join(self, setup: "Setup") -> None:
+        if setup.run.folder.path is None:
+            raise ValueError(
+                "TensorBoard was given but no run_dir, so it has nowhere to write. Pass run_dir."
+            )
+
+    def _before_save(self, context: Context) -> None:
+        for file in self._files.values():
+            file.sync()
+
+    def _write_step(self, context: Context) -> None:
+        team = context.trainer._setup.team
+        own = [(number, *_sums(loss)) for batch in self._losses for number, loss in enumerate(batch)]
+        self._losses = []
+        sums: dict[int, tuple[float, float]] = {}
+        for rank in team.meet("summing a step's loss", own):
+            for number, total, weight in rank:
+                so_far = sums.get(number, (0.0, 0.0))
+                sums[number] = so_far[0] + total, so_far[1] + weight
+        if team.leads:
+            losses = [total / weight if weight else math.nan for _, (total, weight) in sorted(sums.items())]
+            scalars = _numbered("step/loss", losses) | _numbered("step/learning_rate", self._rates)
+            self._file(context).add(context.step, scalars)
+
+    def _write_metrics(self, context: Context) -> None:
+        if context.trainer._setup.team.leads:
+            self._file(context).add(context.step, self._scalars(context.mode, context.metrics))
+
+    def _scalars(self, mode: str, metrics: Mapping[str, Any]) -> dict[str, float]:
+        scalars = {}
+        for name, value in metrics.items():
+            numbers = np.asarray(value, np.float64)
+            if numbers.size > _MOST_NUMBERS:
+                if name not in self._too_large:
+                    logger.warning("%r has too many numbers to chart. Read it from metrics.jsonl.", name)
+                self._too_large.add(name)
+            elif name != "samples":
+                for place, number in np.ndenumerate(numbers):
+                    scalars["/".join([mode, name, *map(str, place)])] = float(number)
+        return scalars
+
+    def _file(self, context: Context) -> "EventFile":
+        from ._event_file import EventFile
+
+        run_dir = context.trainer._setup.run.folder.path
+        assert run_dir is not None
+        folder = run_dir / "tensorboard" / folder_name(context.model.name)
+        if folder not in self._files:
+            self._files[folder] = EventFile(folder)
+        return self._files[folder]
+
+
+def _sums(loss: Term) -> tuple[float, float]:
+    weight = float(loss.weight)
+    return float(loss.values.to("cpu", torch.float64).sum()) * loss.repeats if weight else 0.0, weight
+
+
+def _numbered(tag: str, values: list[float]) -> dict[str, float]:
+    """The first keeps the plain tag, since an algorithm's count of updates may vary."""
+    return {f"{tag}/{number}" if number else tag: value for number, value in enumerate(values)}
