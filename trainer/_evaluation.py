@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
+from ..stages._batch import Delivery
+from ..stages._loader import Loader
 from ._callback_state import overrides, stateful_callbacks
 from ._context import Context
-from ._forward import begin_batch, count, run_step
+from ._forward import Share, begin_batch, count, run_step
 from ._layouts import Layout
 from ._missing import refuse_missing_values
 from ._random_state import derived_seed, preserved_random_state, seed_torch
@@ -24,12 +26,12 @@ _EARLY_HOOKS = ("on_evaluate_begin", "on_batch_begin", "on_batch_end")
 
 def evaluate(
     setup: Setup, context: Context, buffers: Buffers, batches: int | None, signals: Signals
-) -> dict[str, float] | None:
+) -> dict[str, Any] | None:
     """The result; or, on a signal, None with nothing logged."""
     signalled = Poll(setup.team, "evaluating")
     # Ranks wait for each other after each batch only if a callback may have called `stop`.
     may_stop = not setup.team.several or setup.has_hook(*_EARLY_HOOKS)
-    with _on_leaders_buffers(setup, buffers), _evaluating(setup, context):
+    with on_leaders_buffers(setup, buffers), evaluating(setup, context):
         with closing(_batches(setup, context, batches)) as steps:
             for done in steps:
                 if done == batches or (may_stop and setup.team.vote([context._stopping], "evaluating")[0]):
@@ -39,12 +41,12 @@ def evaluate(
         return None if signalled.result() else _finish(setup, context)
 
 
-def validate(setup: Setup, context: Context, buffers: Buffers, signals: Signals) -> dict[str, float] | None:
+def validate(setup: Setup, context: Context, buffers: Buffers, signals: Signals) -> dict[str, Any] | None:
     """Evaluate in full; or, on a signal, return None with everything as if it had not begun."""
-    with _on_leaders_buffers(setup, buffers):
+    with on_leaders_buffers(setup, buffers):
         undo = _undo_callbacks(setup, context.model._layout)
         signalled = Poll(setup.team, "validating")
-        with _evaluating(setup, context):
+        with evaluating(setup, context):
             with closing(_batches(setup, context, None)) as steps:
                 for _ in steps:
                     if signalled.cast(signals.received is not None):
@@ -56,7 +58,7 @@ def validate(setup: Setup, context: Context, buffers: Buffers, signals: Signals)
 
 
 @contextmanager
-def _on_leaders_buffers(setup: Setup, buffers: Buffers) -> Iterator[None]:
+def on_leaders_buffers(setup: Setup, buffers: Buffers) -> Iterator[None]:
     were_own = buffers.are_own
     buffers.take_leaders(setup.team)
     try:
@@ -67,7 +69,7 @@ def _on_leaders_buffers(setup: Setup, buffers: Buffers) -> Iterator[None]:
 
 
 @contextmanager
-def _evaluating(setup: Setup, context: Context) -> Iterator[None]:
+def evaluating(setup: Setup, context: Context) -> Iterator[None]:
     module = context.model.module
     flags = [(part, part.training) for part in module.modules()]
     context._metrics, context._stopping = setup.new_metrics(context), False
@@ -89,7 +91,17 @@ def _evaluating(setup: Setup, context: Context) -> Iterator[None]:
 
 def _batches(setup: Setup, context: Context, limit: int | None) -> Generator[int, None, None]:
     """Evaluate the loader's first epoch, and yield the number of batches done after each."""
-    loader, reporter = setup.loaders[context.mode], setup.reporter
+
+    def work(share: Share, _: Delivery) -> None:
+        count(context, share, run_step(setup, context, share, context.model.step, training=False))
+
+    return each_batch(setup, context, setup.loaders[context.mode], limit, work)
+
+
+def each_batch(
+    setup: Setup, context: Context, loader: Loader, limit: int | None, work: Callable[[Share, Delivery], None]
+) -> Generator[int, None, None]:
+    reporter = setup.reporter
     restart(loader)
     total = min(filter(None, (limit, loader._steps)), default=None)
     with (
@@ -100,9 +112,9 @@ def _batches(setup: Setup, context: Context, limit: int | None) -> Generator[int
     ):
         done = 0
         for done, delivery in enumerate(deliveries, 1):
-            share = begin_batch(setup, context, delivery)
-            count(context, share, run_step(setup, context, share, context.model.step))
+            work(begin_batch(setup, context, delivery), delivery)
             context._metrics.end_batch()
+            context._metrics.commit()
             setup.call("on_batch_end", context)
             report(done)
             yield done
@@ -113,7 +125,7 @@ def _batches(setup: Setup, context: Context, limit: int | None) -> Generator[int
         )
 
 
-def _finish(setup: Setup, context: Context) -> dict[str, float]:
+def _finish(setup: Setup, context: Context) -> dict[str, Any]:
     context._metrics.complete()
     refuse_missing_values(setup.loaders[context.mode], context)
     # The script may have changed the checkpoint's weights, so their result belongs to no step of the run.

@@ -1,14 +1,18 @@
 """Running a step function on this rank's share of a batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+import torch
 
 from ..stages._batch import Delivery
 from ..stages._tensors import map_tensors
 from ._context import Context
 from ._evaluation_module import LocalMeans
+from ._model import Model
+from ._objective import PENALTY
 from ._setup import Setup
-from ._values import Term
+from ._values import Term, as_terms
 
 Step = Callable[[Any, Any], Any]
 
@@ -20,31 +24,69 @@ class Share(NamedTuple):
     size: int
     #: Whether the samples are another rank's, and so must count for nothing.
     borrowed: bool = False
+    #: The L2 penalty of the weights that the batch meets.
+    penalty: torch.Tensor | None = None
 
 
 def begin_batch(setup: Setup, context: Context, delivery: Delivery) -> Share:
     context.batch = delivery.batch
     setup.call("on_batch_begin", context)
-    share = Share(context.batch, delivery.size)
-    return _with_samples(setup, share) if context.model._layout.coupled else share
+    model, share = context.model, Share(context.batch, delivery.size)
+    if model._layout.coupled:
+        share = _with_samples(setup, share)
+    return share._replace(penalty=model._objective.penalty()) if model._objective.l2 else share
 
 
-def run_step(setup: Setup, context: Context, share: Share, step: Step) -> dict[str, Term] | None:
-    """The step's values, or None if there are no samples. It does not count them."""
-    if share.size == 0:
-        return None
-    model = context.model
+def call_step(setup: Setup, model: Model, share: Share, step: Step) -> Any:
+    """Call it within the layout's `run`."""
     with setup.precision.autocast(), LocalMeans(share.size):
-        terms = model._objective.terms(step(model._callable, share.batch), share.size)
-    return {name: term._replace(weight=0) for name, term in terms.items()} if share.borrowed else terms
+        return step(model._callable, share.batch)
+
+
+def run_step(
+    setup: Setup, context: Context, share: Share, step: Step, *, training: bool = True
+) -> dict[str, Term] | None:
+    """The step's values, or None if there are no samples. It does not count them. All ranks call it."""
+    model, objective = context.model, context.model._objective
+
+    def passes() -> dict[str, Term] | None:
+        terms = _terms(setup, context, share, step) if share.size else None
+        if not objective.scales:
+            return terms
+        if (
+            terms is not None
+            and training
+            and step is model.step
+            and objective.scales.keys().isdisjoint(terms)
+        ):
+            raise objective.lacking(list(objective.scales), terms)
+        size, team = 0 if share.borrowed else share.size, setup.team if training else None
+        return objective.with_loss(terms, size, team, accumulating=training and setup.accumulate > 1)
+
+    return model._layout.run(passes, borrowed=share.borrowed) if share.size else passes()
 
 
 def count(context: Context, share: Share, terms: dict[str, Term] | None) -> None:
     """Add a batch to the context's metrics."""
     if terms is None or share.borrowed:
         context._metrics.add({}, 0)
-    else:
-        context._metrics.add(terms, share.size)
+        return
+    if share.penalty is not None:
+        if PENALTY in terms:
+            raise ValueError(f"step returned {PENALTY!r}, which would hide the value of l2. Rename it.")
+        terms = {**terms, PENALTY: Term(share.penalty, share.size, share.size)}
+    context._metrics.add(terms, share.size)
+
+
+def _terms(setup: Setup, context: Context, share: Share, step: Step) -> dict[str, Term]:
+    model, tallies = context.model, context._metrics.tallies
+    returned = call_step(setup, model, share, step)
+    if tallies is not None and isinstance(returned, Mapping):
+        if not share.borrowed:
+            tallies.stage({name: x for name, x in returned.items() if name in model._metrics}, share.size)
+        returned = {name: x for name, x in returned.items() if name not in model._metrics}
+    terms = as_terms(returned, share.size)
+    return {name: term._replace(weight=0) for name, term in terms.items()} if share.borrowed else terms
 
 
 def _with_samples(setup: Setup, share: Share) -> Share:

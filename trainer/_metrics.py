@@ -3,13 +3,17 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from ._values import Number, Term
+
+if TYPE_CHECKING:
+    from ._objective import Objective
+    from ._tallies import Tallies
 
 #: Reading a tensor makes the host wait for the device, so values wait until either count is reached.
 _BATCHES_PER_READ = 128
@@ -22,7 +26,11 @@ Table = NDArray[np.float64]
 class Metrics:
     """Totals and weights in float64. Batches are added in order, so when they are read changes no bit."""
 
-    def __init__(self) -> None:
+    def __init__(self, objective: "Objective | None" = None, tallies: "Tallies | None" = None) -> None:
+        self._objective = objective
+        #: The metrics that are not means, or else their saved state, until something takes it over.
+        self.tallies = tallies
+        self._saved_tallies: Mapping[str, Any] = {}
         self._samples = 0
         self._sums: dict[str, tuple[float, float]] = {}
         #: The latest batches' samples and values, which are not in the sums yet.
@@ -39,6 +47,11 @@ class Metrics:
 
     def end_batch(self) -> None:
         """On several ranks, all call this after each batch."""
+        if self.tallies is not None:
+            self.tallies.end_batch()
+        self._sum_if_due()
+
+    def _sum_if_due(self) -> None:
         if len(self._waiting) >= _BATCHES_PER_READ or self._waiting_samples >= _SAMPLES_PER_READ:
             self._read()
 
@@ -49,9 +62,13 @@ class Metrics:
     def commit(self) -> None:
         """The batches so far are part of an optimizer step."""
         self._uncommitted, self._committed = 0, None
+        if self.tallies is not None:
+            self.tallies.commit()
 
     def roll_back(self) -> None:
         """Complete the sums, without the batches since `commit`: an error has cut their step short."""
+        if self.tallies is not None:
+            self.tallies.roll_back()
         while self._waiting and self._uncommitted:
             self._waiting.pop()
             self._uncommitted -= 1
@@ -64,15 +81,31 @@ class Metrics:
         """`samples`, and each value's mean. A value whose weights sum to zero has the mean NaN."""
         self._read()
         means = {name: total / weight if weight else math.nan for name, (total, weight) in self._sums.items()}
+        if self._objective is not None:
+            means = self._objective.reported(means, {name: sums[1] for name, sums in self._sums.items()})
         return {"samples": self._samples, **means}
+
+    def results(self) -> dict[str, Any]:
+        """The means, and what the metric objects compute, which may take long."""
+        return self.means() | ({} if self.tallies is None else self.tallies.results())
+
+    def total(self, name: str) -> float:
+        self._read()
+        return self._sums.get(name, (0.0, 0.0))[0]
 
     def state_dict(self) -> dict[str, Any]:
         self._read()
-        return {"samples": self._samples, "sums": [[name, *sums] for name, sums in self._sums.items()]}
+        state = {"samples": self._samples, "sums": [[name, *sums] for name, sums in self._sums.items()]}
+        tallies = self._saved_tallies if self.tallies is None else self.tallies.state_dict()
+        return state | ({"objects": tallies} if tallies else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._samples = state["samples"]
         self._sums = {name: (total, weight) for name, total, weight in state["sums"]}
+        if self.tallies is not None:
+            self.tallies.load_state_dict(state.get("objects", {}), begun=self._samples > 0)
+        elif self._objective is None:
+            self._saved_tallies = state.get("objects", {})
 
     def _read(self) -> None:
         if self._waiting:

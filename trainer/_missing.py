@@ -12,8 +12,7 @@ from ._context import Context
 def refuse_missing_values(loader: Loader, context: Context) -> None:
     """Call with complete metrics. Whoever fills in or masks missing values has a real loss, and passes."""
     # The total, since the mean is also NaN when everything was masked.
-    totals = {name: total for name, total, _ in context._metrics.state_dict()["sums"]}
-    if math.isnan(totals.get("loss", 0.0)) and (place := _first_missing(loader._reader)):
+    if math.isnan(context._metrics.total("loss")) and (place := _first_missing(loader._reader)):
         raise ValueError(
             f"the {context.mode} loss is NaN, and the data has missing values, which are read as NaN; "
             f"the first is in {place}. Fill them in (in the file, or with np.nan_to_num in a transform), "

@@ -62,7 +62,7 @@ class Reporter:
         self._metrics = MetricsLog(folder / "metrics.jsonl") if folder and team.leads else None
         self._stages = None if folder is None else JsonLines(folder / "stages.jsonl")
         self._stage_lines: list[bytes] = []
-        self._progress = progress and team.leads
+        self._progress = progress and team.leads and team.ranks.group == 0
 
     def announce(self, loader: Loader, device: torch.device) -> None:
         if not self._team.leads:
@@ -112,7 +112,7 @@ class Reporter:
         self, context: Context, watch: StageWatch, batches: int | None, *, epoch: int
     ) -> Iterator[Callable[[int], None]]:
         """Time and show one pass over a loader. Call what this yields with the number of batches done."""
-        progress = Progress(context, _title(context, epoch), batches) if self._progress else None
+        progress = Progress(context, self._title(context, epoch), batches) if self._progress else None
         origin = time.monotonic() - context.seconds
 
         def update(done: int) -> None:
@@ -134,9 +134,9 @@ class Reporter:
         if self._metrics is not None and logged:
             self._metrics.write(context)
         if self._progress:
-            show(_title(context, context.epoch), context)
+            show(self._title(context, context.epoch), context.metrics)
 
-
-def _title(context: Context, epoch: int) -> str:
-    model = "" if context.model.name == "model" else f"{context.model.name}, "
-    return f"{model}epoch {epoch}, {context.mode}"
+    def _title(self, context: Context, epoch: int) -> str:
+        trainer = "trainer 0, " if self._team.ranks.groups > 1 else ""
+        model = "" if context.model.name == "model" else f"{context.model.name}, "
+        return f"{trainer}{model}epoch {epoch}, {context.mode}"

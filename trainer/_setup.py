@@ -17,6 +17,7 @@ from ._precision import Precision
 from ._reporter import Reporter
 from ._run import Run
 from ._shared_metrics import SharedMetrics
+from ._tallies import Tallies
 from ._team import Team
 
 if TYPE_CHECKING:
@@ -54,10 +55,12 @@ class Setup:
         return not set(hooks).isdisjoint(hooks_in_use(self.callbacks))
 
     def new_metrics(self, context: Context) -> Metrics:
+        model = context.model
+        tallies = Tallies(model._metrics, self.team, self.device) if model._metrics else None
         if not self.team.several:
-            return Metrics()
+            return Metrics(model._objective, tallies)
         watched = self.has_hook("on_batch_begin", "on_backward_end", "on_batch_end")
-        return SharedMetrics(self.team, batches_per_sum=1 if watched else _BATCHES_PER_SUM)
+        return SharedMetrics(model._objective, tallies, self.team, 1 if watched else _BATCHES_PER_SUM)
 
     def call(self, hook: str, context: Context) -> None:
         context.trainer = self.trainer

@@ -6,6 +6,8 @@ import numpy as np
 
 from ..store._ranks._collectives import Pending
 from ._metrics import Metrics, Table
+from ._objective import Objective
+from ._tallies import Tallies
 from ._team import Team
 
 _DOING = "summing metrics"
@@ -18,12 +20,14 @@ class SharedMetrics(Metrics):
     sum has places for the names seen so far. When a rank has a new name, all exchange names and sum the rest.
     """
 
-    def __init__(self, team: Team, *, batches_per_sum: int) -> None:
-        super().__init__()
+    def __init__(
+        self, objective: Objective, tallies: Tallies | None, team: Team, batches_per_sum: int
+    ) -> None:
+        super().__init__(objective, tallies)
         self._team = team
         self._batches_per_sum = batches_per_sum
 
-    def end_batch(self) -> None:
+    def _sum_if_due(self) -> None:
         if len(self._waiting) >= self._batches_per_sum:
             self._send()
 

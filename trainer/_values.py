@@ -47,7 +47,7 @@ class Term(NamedTuple):
 def as_terms(returned: Any, size: int) -> dict[str, Term]:
     """The named values that `step` returned for a local batch of `size` samples."""
     if type(returned) is dict or isinstance(returned, Mapping):
-        return {_checked_name(name): _as_term(name, value, size) for name, value in returned.items()}
+        return {checked_name(name): _as_term(name, value, size) for name, value in returned.items()}
     if isinstance(returned, torch.Tensor | Mean):
         return {"loss": _as_term("loss", returned, size)}
     raise TypeError(
@@ -69,12 +69,12 @@ def checked_scale(what: str, scale: object) -> float:
     return float(scale)
 
 
-def _checked_name(name: object) -> str:
+def checked_name(name: object, subject: str = "step returned a value") -> str:
     if not (isinstance(name, str) and name.isprintable()):
-        raise TypeError(f"step returned a value named {name!r}, which cannot be logged. Use printable text.")
+        raise TypeError(f"{subject} named {name!r}, which cannot be logged. Use printable text.")
     if name in RESERVED_NAMES:
         raise ValueError(
-            f"step returned a value named {name!r}, which would hide the log's own {name!r}. "
+            f"{subject} named {name!r}, which would hide the log's own {name!r}. "
             f"Use a name other than {', '.join(sorted(RESERVED_NAMES))}."
         )
     return name
