@@ -11,10 +11,10 @@ from ..store import world
 from ._export import export
 from ._layouts import Layout, choose_layout
 from ._objective import Objective
-from ._optimizers import GivenOptimizers, join_optimizers, members
-from ._schedulers import GivenSchedulers, join_schedulers
+from ._optimizers import GivenOptimizers, join_optimizers, members, parameters_of
+from ._schedulers import GivenSchedulers, join_schedulers, scheduler_kind
 from ._team import Team
-from ._weights import Weights
+from ._weights import Initializer, Weights
 
 
 class Model:
@@ -29,6 +29,7 @@ class Model:
         scheduler: A learning-rate scheduler of that optimizer, or a dict or list of schedulers.
         schedule_by: Whether the scheduler advances after each optimizer `"step"` or after each `"epoch"`.
         name: Tells the models of one trainer apart, in checkpoints and logs.
+        initializers: An initializer for each pattern of weights' names. Of two that match, the later holds.
         objective: A scale for each of several values, whose scaled sum is then the `loss`.
         l2: λ of the penalty λ/2 · Σw², which is added to the `loss`.
         metrics: Objects that accumulate values other than means, such as those of torchmetrics, by name.
@@ -44,6 +45,7 @@ class Model:
         scheduler: GivenSchedulers = None,
         schedule_by: Literal["step", "epoch"] = "step",
         name: str = "model",
+        initializers: Mapping[str, Initializer] | None = None,
         objective: Mapping[str, float] | None = None,
         l2: float = 0.0,
         metrics: Mapping[str, Any] | None = None,
@@ -69,12 +71,26 @@ class Model:
         self._metrics = dict(metrics or {})
         self._objective = Objective(self, objective, l2)
         self._placed: Layout | None = None
-        self.weights = Weights(self)
+        self.weights = Weights(self, initializers)
         #: The run folder and step whose weights the module last held, so that they are not restored twice.
         self._holds: tuple[Path, int] | None = None
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r}: {type(self.module).__name__}>"
+
+    def __str__(self) -> str:
+        lines = [f"Model {self.name!r}", f"  module: {type(self.module).__name__}"]
+        for name, optimizer in members(self.optimizer).items():
+            rates = [
+                f"{float(group['lr']):g}" for group in optimizer.param_groups if group.get("lr") is not None
+            ]
+            rate = f", lr {' and '.join(rates)}" if rates else ""
+            held = len(parameters_of(optimizer))
+            lines.append(f"  optimizer {name!r}: {type(optimizer).__name__} of {held:,} weights{rate}")
+        if self.scheduler is not None:
+            lines.append(f"  scheduler: {scheduler_kind(self.scheduler)}, by {self.schedule_by}")
+        lines.append(f"  weights: {len(self.weights):,}")
+        return "\n".join([*lines, *(f"    {line}" for line in str(self.weights).splitlines())])
 
     def export(self, path: str | os.PathLike[str], example: Any = None) -> None:
         """Write the module for use without Headrace."""

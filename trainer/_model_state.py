@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 from ._model import Model
 from ._optimizers import kind_of, members
 from ._schedulers import scheduler_kind
+from ._weights._tensors import type_and_shape
 
 #: Settings that torch's schedulers add to an optimizer's groups, and those that they then keep changing.
 _SCHEDULED = {"initial_lr": ("lr",), "base_momentum": ("momentum", "betas")}
@@ -17,7 +18,8 @@ _SCHEDULED = {"initial_lr": ("lr",), "base_momentum": ("momentum", "betas")}
 class ModelState(NamedTuple):
     #: Equal on all ranks: `parameters` and `optimizer`.
     replicated: dict[str, Any]
-    #: The first rank's counts: `buffers` (with modules' extra state), `scheduler`, `recipe` and `course`.
+    #: The first rank's counts: `buffers` (with modules' extra state), `scheduler`, `frozen`, `recipe`
+    #: and `course`.
     leading: dict[str, Any]
 
     @property
@@ -26,6 +28,7 @@ class ModelState(NamedTuple):
 
 
 def capture_model(model: Model, course: dict[str, Any]) -> ModelState:
+    model.weights._finish_reconciling()
     state = model._layout.module_state()
     parameter_names = {name for name, _ in model.module.named_parameters(remove_duplicate=False)}
     replicated = {
@@ -35,6 +38,7 @@ def capture_model(model: Model, course: dict[str, Any]) -> ModelState:
     leading = {
         "buffers": {name: value for name, value in state.items() if name not in parameter_names},
         "scheduler": None if model.scheduler is None else model.scheduler.state_dict(),
+        "frozen": model.weights._freezing.state_dict(),
         "recipe": _recipe(model),
         "course": course,
     }
@@ -55,6 +59,7 @@ def restore_optimizer(model: Model, saved: ModelState) -> None:
     if model.optimizer is not None:
         model._layout.load_optimizer_state(saved.replicated["optimizer"])
     note_optimizer_has_stepped(model)
+    model.weights._freezing.load_state_dict(saved.leading["frozen"])
     if model.scheduler is not None:
         model.scheduler.load_state_dict(saved.leading["scheduler"])
 
@@ -116,4 +121,4 @@ def _recipe(model: Model) -> dict[str, Any]:
 
 
 def _layout(tensor: torch.Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(tensor.shape)}"
+    return type_and_shape(tensor.dtype, tensor.shape)

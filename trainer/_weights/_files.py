@@ -1,0 +1,105 @@
+"""Reading named tensors from a checkpoint, a safetensors file or a torch file. Nothing is written or run."""
+
+import logging
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from ...store._checkpoints import Saved, _names
+from ...store._checkpoints._format import Damage
+from ...store._checkpoints._reader import read_checkpoint
+from ._tensors import some
+
+logger = logging.getLogger("headrace.trainer")
+
+#: Where training scripts keep the module's state in a larger dict.
+_NESTS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net")
+
+
+def read_tensors(path: Path, key: str | None, own_name: str) -> tuple[Path, dict[str, torch.Tensor]]:
+    """What was read, and its tensors. `key` picks a checkpoint's model, or an entry of a torch file."""
+    if not path.exists():
+        raise FileNotFoundError(f"{str(path)!r} does not exist, so no weights were loaded. Check the path.")
+    if path.is_dir():
+        saved = _read_folder(path)
+        path, state = saved.path, _model_state(saved, key, own_name)
+    else:
+        state = _unnested(path, _read_file(path), key)
+    return path, {
+        name: x for name, x in state.items() if isinstance(name, str) and isinstance(x, torch.Tensor)
+    }
+
+
+def _read_file(path: Path) -> Any:
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        with path.open("rb") as file:
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # a damaged pickle can raise almost anything
+        objects = " or holds objects other than tensors" * isinstance(error, pickle.UnpicklingError)
+        raise ValueError(
+            f"{str(path)!r} is damaged, is neither a torch file nor a .safetensors file{objects}, so no "
+            "weights were loaded. Save them with torch.save(module.state_dict(), path)."
+        ) from error
+
+
+def _unnested(path: Path, state: Any, key: str | None) -> Mapping[Any, Any]:
+    if not isinstance(state, Mapping):
+        raise ValueError(
+            f"{str(path)!r} holds a {type(state).__name__}, which has no names. Save a dict of tensors, such "
+            "as module.state_dict()."
+        )
+    nested = [name for name, value in state.items() if isinstance(value, Mapping)]
+    usual = [name for name in nested if name in _NESTS]
+    if key is None and not usual and any(isinstance(x, torch.Tensor) for x in state.values()):
+        return state
+    if key is None and len(usual) == 1:
+        return _unnested(path, state[usual[0]], None)
+    if key not in nested:
+        raise ValueError(
+            f"Cannot tell where the weights are in {str(path)!r}{'' if key is None else f' from key={key!r}'}"
+            f", whose dicts are: {some(nested)}. Pass key= to choose, or none for a bare state dict."
+        )
+    return _unnested(path, state[key], None)
+
+
+def _read_folder(path: Path) -> Saved:
+    """A checkpoint, or the newest sound one of a run folder or a folder of checkpoints."""
+    inner = path / "checkpoints"
+    if (path / "zarr.json").exists():
+        candidates = [path]
+    else:
+        candidates = [entry.path for entry in _names.complete(inner if inner.is_dir() else path)]
+    if not candidates:
+        raise FileNotFoundError(
+            f"{str(path)!r} holds no checkpoint, so no weights were loaded. Pass a run folder (of a "
+            "tournament, one trainer's), a checkpoint, or a file."
+        )
+    while True:
+        newest = candidates.pop()
+        try:
+            return read_checkpoint(newest, rank=0, ranks=0)  # no rank's own part is needed
+        except Damage as damage:
+            if not candidates:
+                raise ValueError(
+                    f"{str(newest)!r} is damaged or not a checkpoint ({damage}), so no weights were loaded. "
+                    "Pass another."
+                ) from None
+            logger.warning("%s is damaged (%s), so the one before is loaded.", newest, damage)
+
+
+def _model_state(saved: Saved, key: str | None, own_name: str) -> Mapping[str, Any]:
+    models = saved.replicated["models"]
+    name = key or (next(iter(models)) if len(models) == 1 else own_name)
+    if name not in models:
+        raise ValueError(
+            f"{str(saved.path)!r} has no model named {name!r}, only {some(models)}. Choose with key=."
+        )
+    return {**models[name]["parameters"], **saved.leading["models"][name]["buffers"]}
