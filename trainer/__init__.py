@@ -5,7 +5,9 @@ Its weights:        `_weights/`, `initializers`, `_optimizers` and `_schedulers`
                     `_slice`, `_branches` (a module per piece, on ranks of its own if asked)
 What runs it:       `_trainer` (the entry points), `_training` (the loop), `_evaluation`, `_setup`,
                     `_limits`, `_signals`, `_checks`
-The numbers:        `_objective` (the gradient's weighting), `_metrics` (exact means), `_missing` (why NaN)
+The numbers:        `_objective` (scaled terms and L2), `_metrics` (exact means), `_missing` (why NaN),
+                    `_tallies` and `_tally_state` (other metrics), `_evaluation_module` and `_rank_mean`
+Predictions:        `_prediction`, `_prediction_rows` (into the reader's order), `_prediction_folder`
 On many ranks:      `_team` (votes and meetings), `_replicas` (equal copies), `_gradients` (their sum),
                     `_buckets`, `_carriers` (MPI or torch.distributed), `_shared_metrics`
 What is kept:       `_run` (saving and resuming), `_run_folder`, `_lock`, `_found` (the checkpoint to resume),

@@ -11,6 +11,7 @@ from ..stages._batch import Delivery
 from ..stages._loader import Loader
 from ._callback_state import overrides, stateful_callbacks
 from ._context import Context
+from ._eval_mode import eval_mode
 from ._forward import Share, begin_batch, count, run_step
 from ._layouts import Layout
 from ._missing import refuse_missing_values
@@ -70,23 +71,12 @@ def on_leaders_buffers(setup: Setup, buffers: Buffers) -> Iterator[None]:
 
 @contextmanager
 def evaluating(setup: Setup, context: Context) -> Iterator[None]:
-    module = context.model.module
-    flags = [(part, part.training) for part in module.modules()]
     context._metrics, context._stopping = setup.new_metrics(context), False
-    try:
-        module.eval()
-        with torch.no_grad(), preserved_random_state(setup.device):
-            # A step that draws random numbers gets the same ones each time, whatever ran before.
-            seed_torch(derived_seed(setup.seed, setup.team.ranks.rank), setup.device)
-            setup.call("on_evaluate_begin", context)
-            yield
-    finally:
-        # Parents come before their children, and `train` may be overridden to do more than set the flag.
-        for part, training in flags:
-            if part.training != training:
-                part.train(training)
-        for part, training in flags:  # a part that two parents share may have been switched twice
-            part.training = training
+    with eval_mode(context.model.module), torch.no_grad(), preserved_random_state(setup.device):
+        # A step that draws random numbers gets the same ones each time, whatever ran before.
+        seed_torch(derived_seed(setup.seed, setup.team.ranks.rank), setup.device)
+        setup.call("on_evaluate_begin", context)
+        yield
 
 
 def _batches(setup: Setup, context: Context, limit: int | None) -> Generator[int, None, None]:

@@ -102,7 +102,8 @@ class Evaluation(torch.nn.Module):
             )
         self._mean, self._divisor = None, size
 
-    @torch._disable_dynamo
+    # Unlike torch.compiler.disable, it does not import the compiler until it is called.
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def _start_sum(self, values: torch.Tensor, global_size: int | None) -> None:
         if ModuleTracker().is_bw:  # activation checkpointing repeats a call that has been summed
             return
