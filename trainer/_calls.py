@@ -22,8 +22,12 @@ class Calls:
         """Compare the coming calls with those of an earlier launch."""
         self._earlier = earlier
 
+    def name_training(self, arguments: str) -> str:
+        """A name for the call of `train` that is under way, which it has in each launch."""
+        return f"{self._trainings + 1} train({arguments})"
+
     def repeats_training(self, arguments: str) -> bool:
-        return self._training(arguments) in self._earlier
+        return self.name_training(arguments) in self._earlier
 
     def earlier_result(self, arguments: str) -> dict[str, float] | None:
         """What the evaluation that comes next returned in the earlier launch, if that made it too."""
@@ -33,15 +37,12 @@ class Calls:
     def trained(self, arguments: str) -> None:
         if not self.repeats_training(arguments):
             self._earlier = {}
-        self.record[self._training(arguments)] = None
+        self.record[self.name_training(arguments)] = None
         self._trainings, self._evaluations = self._trainings + 1, 0
 
     def evaluated(self, arguments: str, result: dict[str, float]) -> None:
         self.record[self._evaluation(arguments)] = dict(result)
         self._evaluations += 1
-
-    def _training(self, arguments: str) -> str:
-        return f"{self._trainings + 1} train({arguments})"
 
     def _evaluation(self, arguments: str) -> str:
         return f"{self._trainings}.{self._evaluations + 1} evaluate({arguments})"

@@ -48,11 +48,11 @@ class Found:
     def release_callbacks(self) -> None:
         self._callbacks = dict.fromkeys(self._callbacks)
 
-    def restore_random_state(self, device: torch.device, rank: int) -> None:
+    def restore_random_state(self, device: torch.device, seed: int, rank: int) -> None:
         if self._random_state is not None:
             restore_random_state(self._random_state, device)
         else:  # the checkpoint is of another number of ranks
-            seed_torch(derived_seed(self._settings["seed"], rank, self._step), device)
+            seed_torch(derived_seed(seed, rank, self._step), device)
 
     def model_differences(self, model: Model, loader: Loader) -> Iterator[str]:
         saved = self.models[model.name]

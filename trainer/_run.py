@@ -79,6 +79,11 @@ class Run:
         return list(self._courses.values())
 
     @property
+    def is_new(self) -> bool:
+        """Whether nothing has been trained, in this launch or in one that left a checkpoint."""
+        return self._found is None and not self._started
+
+    @property
     def catching_up(self) -> bool:
         """Whether the script is still behind the checkpoint."""
         return bool(self._skipped) and not self._started
@@ -112,7 +117,7 @@ class Run:
         model._enter_train_mode()
         note_optimizer_has_stepped(model)
         if not self._started:
-            found.restore_random_state(self._device, self._team.ranks.rank)
+            found.restore_random_state(self._device, self.model_seed, self._team.ranks.rank)
         return course
 
     def repeated_result(self, model: Model, arguments: str) -> dict[str, float] | None:
@@ -149,7 +154,7 @@ class Run:
         if self._found is None:
             seed_torch(derived_seed(self.model_seed, rank), self._device)
             return False
-        self._found.restore_random_state(self._device, rank)
+        self._found.restore_random_state(self._device, self.model_seed, rank)
         self._found.release_callbacks()
         return True
 

@@ -1,5 +1,6 @@
 """The run folder: its lock, its checkpoints, and when the next one is due."""
 
+import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,12 +12,33 @@ from ..store._checkpoints import CheckpointFolder, Saved
 from ._callback import Callback
 from ._checkpoint import Checkpoint, distributed_folder
 from ._lock import locked
+from ._logs import JsonLines, encode
 from ._team import Team
 
 
 def own_folder(run_dir: Path, ranks: Ranks) -> Path:
     """The trainers of one job each have a folder inside the run's."""
     return run_dir if ranks.groups == 1 else run_dir / f"trainer-{ranks.group}"
+
+
+def common_folder(own: Path, ranks: Ranks) -> Path:
+    return own if ranks.groups == 1 else own.parent
+
+
+def _claim(run_dir: Path, ranks: Ranks) -> None:
+    """Record how many trainers the run has, or refuse if it holds the work of another number."""
+    record = JsonLines(run_dir / "trainers.json")
+    saved = json.loads(record.path.read_bytes())["trainers"] if record.path.exists() else 1
+    if saved == ranks.groups:
+        return
+    inside = "" if saved == 1 else "trainer-*/"
+    if any(run_dir.glob(f"{inside}checkpoints/*.zarr")) or any(run_dir.glob(f"{inside}metrics.jsonl")):
+        raise ValueError(
+            f"{run_dir} holds a run whose number of trainers is {saved}, but this job has {ranks.groups}, "
+            f"so it cannot resume. Run with {saved}, or choose another run folder to start a new run."
+        )
+    if ranks.group == 0:
+        record.replace([encode({"trainers": ranks.groups})])
 
 
 class RunFolder:
@@ -81,6 +103,7 @@ class RunFolder:
     @contextmanager
     def _taken(self, path: Path, found: Callable[[Saved], None]) -> Iterator[None]:
         with ExitStack() as stack:
+            self._check_trainers(path)
             self._team.by_leader("locking the run folder", lambda: self._lock(path, stack))
             checkpoints = self._open(path, found)
             self._saved_at, self._newest_seen = time.monotonic(), None
@@ -91,6 +114,15 @@ class RunFolder:
             else:
                 stack.callback(self._finish_saving, checkpoints)
                 yield
+
+    def _check_trainers(self, path: Path) -> None:
+        def claim() -> None:
+            run_dir = common_folder(path, self._team.ranks)
+            run_dir.mkdir(parents=True, exist_ok=True)
+            _claim(run_dir, self._team.ranks)
+
+        if self._checkpoints is None:
+            self._team.by_leader("counting the run's trainers", claim)
 
     def _lock(self, path: Path, stack: ExitStack) -> None:
         path.mkdir(parents=True, exist_ok=True)
@@ -107,7 +139,7 @@ class RunFolder:
         if self._checkpoints is None:
             ranks, local = self._team.ranks, self._distributed
             checkpoints = CheckpointFolder(
-                path / "checkpoints" if local is None else local / f"rank-{ranks.rank}",
+                path / "checkpoints" if local is None else own_folder(local, ranks) / f"rank-{ranks.rank}",
                 keep=max(schedule._keep for schedule in self._schedules),
                 ranks=ranks,
                 distributed=local is not None,

@@ -7,6 +7,7 @@ import sys
 import threading
 from typing import Any, Self
 
+from ..store._ranks._peers import Peers
 from ._team import Team
 
 logger = logging.getLogger("headrace.trainer")
@@ -23,7 +24,11 @@ class Signals:
     in_use = False
 
     def __init__(self) -> None:
-        self.received: signal.Signals | None = None
+        self._own: signal.Signals | None = None
+        #: One that reached another trainer of the job.
+        self._heard: signal.Signals | None = None
+        self._peers: Peers | None = None
+        self._outcome_for_all: str | None = None
         self._interrupted = False
         self._previous: dict[signal.Signals, Any] = {}
 
@@ -41,13 +46,32 @@ class Signals:
             # None stands for a handler that was not installed from Python, and cannot be put back.
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
+    @property
+    def received(self) -> signal.Signals | None:
+        """The first signal so far. Among trainers, asking also passes it on or listens for theirs."""
+        if self._peers is not None and (number := self._peers.alarm(self._own)):
+            self.hear(signal.Signals(number))
+        return self._own or self._heard
+
+    def hear(self, received: signal.Signals | None) -> None:
+        self._heard = self._heard or received
+
+    def share_with(self, peers: Peers, outcome: str) -> None:
+        """From now on, a signal to any trainer of the job stops all. `outcome` is then said for all."""
+        self._peers, self._outcome_for_all = peers, outcome
+
     def exit_if_received(self, team: Team, outcome: str) -> None:
         """Exit on all ranks, with one message and one status, if any has had a signal."""
-        received = next(filter(None, team.meet("ending training", self.received)), None)
+        doing, leads = "ending training", team.leads
+        everyones = team.meet(doing, self.received)
+        if (peers := self._peers) is not None:
+            everyones, leads = peers.everyone.meet(doing, self.received), peers.everyone.rank == 0
+            peers.clear_alarms(doing)
+        received = next(filter(None, everyones), None)
         if received is None:
             return
-        if team.leads:
-            logger.warning("Stopped by %s %s", received.name, outcome)
+        if leads:
+            logger.warning("Stopped by %s %s", received.name, self._outcome_for_all or outcome)
         if received != signal.SIGINT:
             raise SystemExit(_REQUEUE_STATUS)
         raise KeyboardInterrupt if _interactive() else SystemExit(_INTERRUPT_STATUS)
@@ -57,7 +81,7 @@ class Signals:
             if self._interrupted:
                 _leave_at_once()
             self._interrupted = True
-        self.received = self.received or signal.Signals(number)
+        self._own = self._own or signal.Signals(number)
 
 
 def _leave_at_once() -> None:

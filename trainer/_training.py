@@ -17,6 +17,7 @@ from ._random_state import preserved_random_state
 from ._reporter import StageWatch
 from ._setup import Setup, restart
 from ._signals import Signals
+from ._tournament import rounds_of
 
 logger = logging.getLogger("headrace.trainer")
 
@@ -39,12 +40,13 @@ class Training:
         self._loader = setup.loaders["train"]
         self._team = setup.team
         self._descent = Descent(setup, course, algorithm)
+        self._rounds = rounds_of(setup)
         # The outcome of the last vote.
         self._enough = self._signalled = False
 
     def run(self) -> None:
         setup, course, context = self._setup, self._course, self._context
-        context._stopping = False
+        context._stopping = self._rounds is not None and self._rounds.has_stopped
         resumed = setup.run.prepare_random_state()
         course.buffers.take_leaders(self._team)
         self._confer()
@@ -68,7 +70,9 @@ class Training:
         with closing(self._setup.reporter.watch(self._loader, self._context)) as watch:
             self._confer()
             while not (self._finished() or self._signalled):
-                if self._course.epoch_is_closing:
+                if self._round_is_due():  # a signal came before it
+                    self._play_and_save(save=False)
+                elif self._course.epoch_is_closing:
                     self._end_epoch()
                 else:
                     self._train_epoch(watch)
@@ -126,8 +130,17 @@ class Training:
         self._descent.doubt_layout(stale or self._course.epoch_is_closing)  # the epoch's hooks come next
         if collect:
             setup.reporter.collect_stages()
+        self._play_and_save(save=save)
+
+    def _play_and_save(self, *, save: bool) -> None:
+        if self._rounds is not None and self._round_is_due() and not self._signalled:
+            adopted = self._rounds.play(self._course)
+            self._signalled, save = adopted is None, save or bool(adopted)
         if save and not self._should_leave():
             self._save()
+
+    def _round_is_due(self) -> bool:
+        return self._rounds is not None and self._rounds.is_due(self._context)
 
     def _save(self) -> None:
         self._setup.call("_before_save", self._context)
@@ -213,8 +226,8 @@ class Training:
             self._context._stopping = True
 
     def _finished(self) -> bool:
-        """An epoch whose batches are all done is validated and ended, whatever the limits."""
-        return self._enough and not self._course.epoch_is_closing
+        """An epoch whose batches are all done is ended, and a round that is due is played, whatever the limits."""
+        return self._enough and not (self._course.epoch_is_closing or self._round_is_due())
 
     def _should_leave(self) -> bool:
         """Then no save is due but the last, so that a run never looks finished before `on_train_end`."""

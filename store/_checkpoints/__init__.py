@@ -7,6 +7,7 @@ _team         steps that all ranks take, and fail, together
 _names        which checkpoints a folder holds, and the renames that change that
 _encode       a state tree to JSON and a list of arrays
 _decode       the way back
+_swap         trading a state tree with another group of ranks
 _layout       checking that the ranks' replicated trees match
 _snapshot     copying this rank's share of those arrays into a kept buffer
 _writer       making a snapshot durable

@@ -95,6 +95,12 @@ class CheckpointFolder:
         self.wait()
         return self._checkpoints.load_newest(Team(self._meetings, f"loading a {self._kind} checkpoint"))
 
+    def load(self, step: int) -> Saved | None:
+        """The checkpoint of that step in a shared folder, or None if it is missing or damaged."""
+        assert isinstance(self._checkpoints, SharedCheckpoints)
+        self.wait()
+        return self._checkpoints.load(step, Team(self._meetings, f"loading the checkpoint of step {step}"))
+
     def _snapshot(
         self, team: Team, step: int, replicated: object, leading: object, local: object
     ) -> tuple[Encoded, dict[str, Snapshot]]:

@@ -50,6 +50,12 @@ class SharedCheckpoints:
             raise _damage.none_left(self._folder, lost)
         return None
 
+    def load(self, step: int, team: Team) -> Saved | None:
+        entries = [entry for entry in team.first(_names.complete, self._folder) if entry.step == step]
+        found = team.own(_read, self._folder / entries[-1].path.name, team) if entries else None
+        sound = found if isinstance(found, Saved) else None
+        return sound if all(team.gather(sound is not None)) else None
+
 
 def _marker(write: Write) -> Path:
     """Tells rank 0's new group from one that an earlier job left under that name on another disk."""

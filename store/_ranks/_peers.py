@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from ._collectives import Collectives, pieces
+from ._collectives import Collectives, Pending, pieces
 from ._wire import Bytes
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Peers:
         sent = sum(self.everyone.meet(doing, bool(self._alarms_sent)))
         while self.everyone.rank % self._group_size == 0 and self._alarms_heard < sent:
             self._hear()
-        self.everyone.ahead_of_next(self._alarms_sent, doing, 0).wait()
+        Pending(self.everyone, self._alarms_sent, doing, 0).wait()
         self._alarms_sent, self._alarms_heard = [], 0
 
     def _hear(self) -> int | None:

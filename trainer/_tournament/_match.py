@@ -1,0 +1,77 @@
+"""Scoring models on the tournament data, and one pair's part in a round."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Real
+from typing import Any, NamedTuple
+
+from ...store._checkpoints._swap import swap_states
+from ...store._ranks._peers import Peers
+from .._context import Context
+from .._course import Course
+from .._evaluation import _copy_to_host, evaluate, on_leaders_buffers
+from .._reporter import Reporter
+from .._setup import Setup
+from .._signals import Signals
+from ._adoption import training_state
+from ._selection import Scores, beats
+
+
+class Outcome(NamedTuple):
+    own: Scores | None = None
+    partners: Scores | None = None
+    #: The partner's state, if it is to be adopted.
+    adopted: dict[str, Any] | None = None
+
+
+class Referee:
+    """Leaves the model as it found it. All the trainer's ranks call each method together."""
+
+    def __init__(self, setup: Setup, peers: Peers, metrics: Mapping[str, str]) -> None:
+        # Callbacks and logs would take the partner's results for this trainer's.
+        self._setup = replace(setup, callbacks=(), reporter=Reporter(None, setup.team, progress=False))
+        self._peers = peers
+        self._metrics = metrics
+
+    def match(self, course: Course, partner: int) -> Outcome:
+        """The partner calls this too. A signal waits until it is over."""
+        layout = course.model._layout
+        with on_leaders_buffers(self._setup, course.buffers):
+            weights = _copy_to_host(layout.module_state())
+            offered = self._swap(partner, weights)
+            own = self._score(course, Signals())
+            layout.load_module_state(offered)
+            try:
+                partners = self._score(course, Signals())
+            finally:
+                layout.load_module_state(weights)
+        assert own is not None and partners is not None
+        adopts = beats(partners, own, self._metrics)
+        # The optimizer's state is often the larger part, so only an adopter is sent it.
+        rest = self._swap(partner, training_state(course.model) if self._swap(partner, adopts) else None)
+        return Outcome(own, partners, {"module": offered, **rest} if adopts else None)
+
+    def score(self, course: Course, signals: Signals) -> Scores | None:
+        """None, on a signal."""
+        with on_leaders_buffers(self._setup, course.buffers):
+            return self._score(course, signals)
+
+    def _score(self, course: Course, signals: Signals) -> Scores | None:
+        model = course.model
+        context = Context(model, "tournament")
+        context.epoch, context.step = course.context.epoch, course.context.step
+        result = evaluate(self._setup, context, model._layout.new_buffers(), None, signals)
+        if result is None:
+            return None
+        numbers = [name for name, value in result.items() if isinstance(value, Real)]
+        if missing := [name for name in self._metrics if name not in numbers]:
+            raise ValueError(
+                f"The tournament goes by {missing[0]!r}, but evaluation gives only the numbers {numbers}. "
+                "Return it from step in eval mode, or pass Tournament other metrics."
+            )
+        # Rank 0's, so that rounding cannot lead a trainer's ranks to different verdicts.
+        return self._setup.team.meet("scoring a model", {name: result[name] for name in self._metrics})[0]
+
+    def _swap(self, partner: int, state: object) -> Any:
+        self._setup.team.settle()
+        return swap_states(self._peers, partner, state, f"trading models with trainer {partner}")

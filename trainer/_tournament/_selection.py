@@ -1,0 +1,26 @@
+"""Who meets whom, and which scores are better."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+Scores = dict[str, float]
+
+
+def draw_partners(players: Sequence[int], seed: int, round_number: int) -> dict[int, int]:
+    """Each trainer's partner. Of an odd number, one has none."""
+    order = np.random.default_rng([seed, round_number]).permutation(players).tolist()
+    pairs = list(zip(order[::2], order[1::2], strict=False))
+    return dict(pairs) | {other: one for one, other in pairs}
+
+
+def costs(scores: Scores, metrics: Mapping[str, str]) -> list[float]:
+    """The scores, such that lower is better and what is not finite is worst."""
+    signed = (scores[name] if better == "min" else -scores[name] for name, better in metrics.items())
+    return [value if math.isfinite(value) else math.inf for value in signed]
+
+
+def beats(challenger: Scores, holder: Scores, metrics: Mapping[str, str]) -> bool:
+    pairs = zip(costs(challenger, metrics), costs(holder, metrics), strict=True)
+    return all(new < old for new, old in pairs)
