@@ -9,7 +9,9 @@ FOLDERS := pipeline store stages trainer scripts
 demo: $(VENV)/.installed
 	$(BIN)/headrace train
 
+# The tests start many interpreters, which may not be allowed to cache bytecode themselves.
 test: $(VENV)/.developing
+	$(BIN)/python -m compileall -q $(FOLDERS) tests/support
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/.developing

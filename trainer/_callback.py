@@ -1,8 +1,11 @@
 """Hooks into training and evaluation."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._context import Context
+
+if TYPE_CHECKING:
+    from ._setup import Setup
 
 
 class Callback:
@@ -34,6 +37,9 @@ class Callback:
 
     def on_evaluate_end(self, context: Context) -> None:
         """After a validation or an evaluation, with its result in `context.metrics`."""
+
+    def _join(self, setup: "Setup") -> None:
+        """A trainer has been made with this callback."""
 
     def _before_save(self, context: Context) -> None:
         """On all ranks, before a checkpoint is taken. Raising prevents it."""

@@ -2,8 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
+from ..stages._columns import Indices
 from ._metrics import Metrics
 from ._model import Model
 from ._values import Term
@@ -38,6 +40,8 @@ class Context:
         self.optimizer: torch.optim.Optimizer | None = None
         #: The losses of the current training batch on this rank, one for each update.
         self._losses: list[Term] = []
+        #: That batch's number in its epoch, and its samples on this rank.
+        self._place: tuple[int, Indices] = (0, np.empty(0, np.int64))
         self._metrics = Metrics()
         self._stopping = False
 

@@ -42,7 +42,7 @@ class Descent:
         setup, context = self._setup, self._context
         self._batches += 1
         last = delivery.last or self._batches == setup.accumulate
-        context._losses = []
+        context._losses, context._place = [], (delivery.step, delivery.indices)
         share = begin_batch(setup, context, delivery)
         if self._algorithm is None:
             terms = run_step(setup, context, share, self._model.step)

@@ -30,6 +30,7 @@ from ._run_folder import RunFolder, own_folder
 from ._setup import Setup
 from ._signals import Signals
 from ._team import Team
+from ._tournament import among_trainers
 from ._training import Training
 
 _MODES = ("train", "validation", "test", "tournament", "predict")
@@ -90,6 +91,8 @@ class Trainer:
         self._setup = Setup(
             self, dict(loaders), callbacks, chosen, mixed, seed, accumulate, run, reporter, team
         )
+        for callback in callbacks:
+            callback._join(self._setup)
 
     @property
     def seeds(self) -> dict[str, int]:
@@ -126,7 +129,11 @@ class Trainer:
                 "train was given no limit, so it would never end. Pass epochs, batches or seconds."
             )
         setup.reporter.announce(loader, setup.device)
-        with Signals() as signals, self._prepared("starting to train", "train", limits.given):
+        with (
+            Signals() as signals,
+            self._prepared("starting to train", "train", limits.given),
+            among_trainers(setup, model, limits, signals),
+        ):
             # Rank 0's, since each rank may have its own seconds.
             arguments = setup.team.meet("naming the call", ", ".join([repr(model.name), *limits.arguments]))[
                 0
