@@ -46,12 +46,12 @@ class Context:
         self._stopping = False
 
     @property
-    def metrics(self) -> dict[str, float]:
-        """The means over this epoch or evaluation so far, over all ranks, and `samples`.
+    def metrics(self) -> dict[str, Any]:
+        """The values over this epoch or evaluation so far, over all ranks, and `samples`.
 
         Reading waits for the device, and for the other ranks to finish the batch. One rank may read alone.
         """
-        return self._metrics.means()
+        return self._metrics.results()
 
     def stop(self) -> None:
         """End this call of `train` after the current optimizer step, or of `evaluate` after this batch.

@@ -105,6 +105,8 @@ class Descent:
             )
 
     def _backward(self, window: Window, share: Share, terms: dict[str, Term] | None, *, last: bool) -> None:
+        if terms is not None and "loss" in terms:
+            terms = {**terms, "loss": self._model._layout.tied(terms["loss"])}
         window.add(terms, last=last)
         if terms is not None and not share.borrowed:
             self._context._losses.append(terms["loss"])

@@ -152,7 +152,7 @@ class Trainer:
         if recorded:
             setup.run.calls.trained(arguments)
 
-    def evaluate(self, model: Model, mode: str = "test", *, batches: int | None = None) -> dict[str, float]:
+    def evaluate(self, model: Model, mode: str = "test", *, batches: int | None = None) -> dict[str, Any]:
         """The exact mean of each value over the mode's loader, or its first `batches`, and `samples`.
 
         It runs in eval mode without gradients, and changes nothing that training depends on. A model that
