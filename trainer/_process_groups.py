@@ -76,7 +76,8 @@ def _survey(team: Team) -> tuple[_Members, list[_Members]]:
     found = team.meet("starting torch.distributed", own)
     members = tuple(rank for rank, _, _ in found)
     return members, [
-        default or (members if size == len(members) else (rank,) * bool(size)) for rank, default, size in found
+        default or (members if size == len(members) else (rank,) * bool(size))
+        for rank, default, size in found
     ]
 
 

@@ -43,7 +43,7 @@ class Sharded(Layout):
         return vars(self.model.module).get(_PASSES)
 
     def place(self, device: torch.device) -> None:
-        shards = [each for each in self.model.module.parameters() if is_shard(each)]
+        shards = self._shards()
         if not (shards or self.team.several):
             super().place(device)
             return
@@ -67,6 +67,8 @@ class Sharded(Layout):
 
     def whole_module(self) -> AbstractContextManager[torch.nn.Module]:
         module = self.model.module
+        if self._passes is None and (shards := self._shards()):  # the script's doing
+            self._shard(shards[0].device_mesh)
         return nullcontext(module if self._passes is None else self._passes.plain_copy(module))
 
     def new_sums(self, parameters: Callable[[], list[torch.Tensor]]) -> Sums | None:
@@ -138,6 +140,9 @@ class Sharded(Layout):
             group["params"][:] = [shards[names[id(each)]] for each in group["params"]]
         if state is not None:
             self.load_optimizer_state(state)
+
+    def _shards(self) -> list[Any]:
+        return [each for each in self.model.module.parameters() if is_shard(each)]
 
     def _optimized(self) -> list[torch.Tensor]:
         return [] if self.model.optimizer is None else parameters_of(self.model.optimizer)

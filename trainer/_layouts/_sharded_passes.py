@@ -32,7 +32,7 @@ _DIFFERENT_BLOCKS = (
 )
 _DIFFERENT_WEIGHTS = (
     "The loss of a sharded module depends on different weights on different ranks, so their gradients cannot "
-    "be summed. Freeze the same weights on each, and multiply an unwanted term by zero instead of leaving it out."
+    "be summed. Freeze the same weights on each, and multiply an unwanted term by zero."
 )
 
 
@@ -65,7 +65,7 @@ class _Root(nn.Module):
 
 
 class Passes:
-    """Shards a module when it is made, and stays with it. Parts that are sharded already remain as they are."""
+    """Shards a module when it is made, and stays with it. What is sharded already remains so."""
 
     def __init__(self, module: nn.Module, mesh: DeviceMesh) -> None:
         #: The ranks, while they run a step.
@@ -132,7 +132,9 @@ class Passes:
 
     @torch.compiler.disable
     def _after_gathering(self, unit: nn.Module, arguments: object) -> None:
-        self._names |= {id(x): name for name, x in unit.named_parameters(self._paths[unit]) if not is_shard(x)}
+        self._names |= {
+            id(x): name for name, x in unit.named_parameters(self._paths[unit]) if not is_shard(x)
+        }
 
     def _check_result(self, result: Any) -> None:
         if not self._all_have("the end"):
