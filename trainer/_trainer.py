@@ -30,7 +30,7 @@ from ._run_folder import RunFolder, own_folder
 from ._setup import Setup
 from ._signals import Signals
 from ._team import Team
-from ._tournament import among_trainers
+from ._tournament import Tournament, among_trainers
 from ._training import Training
 
 _MODES = ("train", "validation", "test", "tournament", "predict")
@@ -251,7 +251,7 @@ class Trainer:
             )
 
     def _may_be_stopped(self) -> bool:
-        return any(not isinstance(callback, Checkpoint) for callback in self._setup.callbacks)
+        return any(not isinstance(callback, Checkpoint | Tournament) for callback in self._setup.callbacks)
 
 
 def _check_model(model: Model) -> None:
