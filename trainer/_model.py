@@ -7,9 +7,8 @@ from typing import Any, Literal
 
 import torch
 
-from ..store import world
 from ._export import export
-from ._layouts import Layout, choose_layout
+from ._layouts import Layout, choose_layout, layout_as_found
 from ._objective import Objective
 from ._optimizers import GivenOptimizers, join_optimizers, members, parameters_of
 from ._schedulers import GivenSchedulers, join_schedulers, scheduler_kind
@@ -102,8 +101,8 @@ class Model:
 
     @property
     def _layout(self) -> Layout:
-        """Until a trainer has taken up the model, all ranks have a copy."""
-        return self._placed or Layout(self, Team(world()))
+        """Until a trainer has taken up the model, the weights lie as its module was found."""
+        return self._placed or layout_as_found(self)
 
     def _take_up(self, team: Team, device: torch.device, seed: int) -> None:
         """Make the model ready for a trainer. All ranks call this together."""

@@ -106,7 +106,7 @@ class _States(ChainMap[torch.Tensor, Any]):
     def __delitem__(self, parameter: torch.Tensor) -> None:
         del self._state_with(parameter)[parameter]
 
-    def pop(self, parameter: torch.Tensor, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, parameter: torch.Tensor, *default: Any) -> Any:
         return (self._state_with(parameter) if parameter in self else {}).pop(parameter, *default)
 
     def clear(self) -> None:

@@ -79,7 +79,9 @@ class Weight:
     def distribution(self) -> str:
         """How the values lie on the ranks, such as `"replicated"` or `"sharded"`."""
         model = self._model
-        return model.distribution if model._placed is None else model._placed.distribution(self._parameter)
+        if model._placed is None and model.distribution == "sharded":
+            return "sharded"  # as it is going to be
+        return model._layout.distribution(self._parameter)
 
     @property
     def values(self) -> torch.Tensor:
