@@ -116,4 +116,5 @@ def _as_tensor(name: str, value: Any) -> torch.Tensor:
     raise TypeError(
         f"step returned {name!r} as a {type(value).__name__} that does not hold real numbers, so it has no "
         "mean. Return a tensor, a number or Mean(total, weight)."
+        + (" Arguments for a metric object need its name in Model(metrics=)." if type(value) is tuple else "")
     )

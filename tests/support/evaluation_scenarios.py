@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from headrace.stages import Loader, open_data
 from headrace.store import world
-from headrace.trainer import Evaluation, Mean, Model, Trainer, _prediction_rows
+from headrace.trainer import Branches, Evaluation, Mean, Model, Trainer, _prediction_rows
 from support.training import Rows, hooks, points, read_log
 
 #: In batches of 5, the shares are uneven and the last batch leaves a rank with no sample.
@@ -238,6 +238,29 @@ def all_of_it_on_sharded_weights():
     predictions_are_in_the_readers_order(distribution="sharded")
 
 
+class Forked(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(3)
+        self.branches = Branches(torch.nn.Linear(1, 3), torch.nn.Linear(3, 3), subgrids=True)
+
+    def forward(self, samples):
+        return sum(self.branches(samples.split([1, 3], dim=1)))
+
+
+def objectives_and_predictions_on_subgrids():
+    results = []
+    for ranks in (world(), world().alone):
+        net, path = Forked(), f"forked-{ranks.size}" + (f"-{world().rank}" if ranks.size == 1 else "")
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        model = Model(net, three_kinds, optimizer=optimizer, objective={"each": 1, "some": 2}, l2=0.2)
+        trainer = Trainer({"train": Loader(DATA, 5, ranks=ranks)}, progress=False, device="cpu")
+        trainer.train(model, epochs=1)
+        trainer.predict(model, path, mode="train")
+        results.append([trainer.evaluate(model, "train"), zarr.open_group(path, mode="r")["predictions"][:]])
+    assert_close(*results, rtol=1e-5, atol=1e-6)
+
+
 ON_ANY_COUNT = [
     an_evaluation_in_ones_own_loop,
     an_evaluation_waits_only_when_read,
@@ -250,4 +273,4 @@ ON_ANY_COUNT = [
     skipped_samples_are_marked,
     a_signal_leaves_no_predictions,
 ]
-ON_SEVERAL = [*ON_ANY_COUNT, all_of_it_on_sharded_weights]
+ON_SEVERAL = [*ON_ANY_COUNT, all_of_it_on_sharded_weights, objectives_and_predictions_on_subgrids]
