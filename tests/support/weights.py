@@ -6,7 +6,7 @@ from torch import nn
 
 from headrace.stages import Loader
 from headrace.store import world
-from headrace.trainer import Checkpoint, Model, Trainer
+from headrace.trainer import Branches, Checkpoint, Model, Slice, Trainer
 from headrace.trainer import initializers as init
 
 from .training import at, classify, points, weights
@@ -157,6 +157,29 @@ def reconciling_different_weights_is_refused(folder):
         small_model().weights[f"{2 * world().rank}.bias"].reconcile()
 
 
+def weights_on_subgrids_act_as_on_one_rank(folder):
+    def run(subgrids, ranks, seed):
+        torch.manual_seed(seed)
+        branches = Branches(nn.Linear(1, 2), nn.Linear(3, 1), subgrids=subgrids)
+
+        def step(module, batch):
+            return torch.cat(module(Slice(0, [0, 1, 4])(batch["samples"])), 1).square().sum(1)
+
+        model = Model(branches, step, optimizer=sgd(branches.parameters()), initializers={"*": init.Normal()})
+        first, first_bias, second, second_bias = model.weights.values()
+        train(model, at("on_batch_end", lambda _: second.freeze(), step=2), ranks=ranks)
+        first.values = first.values * 2
+        model.weights.reconcile()
+        assert second.dimensions == (1, 3)
+        torch.save({first_bias.name: torch.ones(2), second_bias.name: torch.ones(2)}, saved)
+        assert list(model.weights.load(saved).mismatched) == [second_bias.name]
+        return model
+
+    saved = folder / f"biases-{world().rank}.pt"
+    assert_close(run(True, world(), 1), run(False, world().alone, 2))
+
+
+ON_TWO = [reconciling_different_weights_is_refused, weights_on_subgrids_act_as_on_one_rank]
 ON_ANY_LAYOUT = [
     frozen_values_and_momentum_stay_and_then_go_on,
     a_callbacks_freezes_hold_after_a_restart,
