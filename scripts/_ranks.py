@@ -37,6 +37,14 @@ def by_first_rank(action: Callable[[], T]) -> T:
     return outcome
 
 
+def from_rank(rank: int, value: T) -> T:
+    """That rank's value. There must be several ranks, which all call this."""
+    from mpi4py.MPI import COMM_WORLD
+
+    result: T = COMM_WORLD.bcast(value, root=rank)
+    return result
+
+
 @contextmanager
 def heard_once() -> Iterator[None]:
     """Silence all ranks but the first, by the launcher's word: starting MPI would make `--help` slow."""

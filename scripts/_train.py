@@ -46,6 +46,8 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--batch-size", type=count, default=64, metavar="N", help="(default: 64)")
     add("--lr", type=rate, metavar="X", help="the learning rate (default: 0.001; 0.01 for lenet)")
     add("--seed", type=seed, default=0, metavar="N", help="for the weights and the order (default: 0)")
+    add("--trainers", type=count, default=1, metavar="N", help="split the MPI ranks into a tournament of N")
+    add("--round-steps", type=count, metavar="N", help="steps between a tournament's rounds (default: 100)")
     add(
         "--run-dir",
         type=lambda text: Path(text).expanduser(),

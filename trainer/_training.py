@@ -226,7 +226,7 @@ class Training:
             self._context._stopping = True
 
     def _finished(self) -> bool:
-        """An epoch whose batches are all done is ended, and a round that is due is played, whatever the limits."""
+        """Whatever the limits, an epoch whose batches are done is ended, and a due round is played."""
         return self._enough and not (self._course.epoch_is_closing or self._round_is_due())
 
     def _should_leave(self) -> bool:

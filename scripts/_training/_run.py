@@ -9,9 +9,10 @@ from dataclasses import replace
 import torch
 
 from headrace.stages import Loader
+from headrace.store import Ranks
 from headrace.trainer import Callback, Context, Model, Trainer
 
-from .._ranks import by_first_rank, leads
+from .._ranks import by_first_rank, from_rank, leads
 from .._reading import Array
 from .._terminal import say
 from ._data import Data, choose_data, fingerprint, split_off, training_rows
@@ -20,6 +21,7 @@ from ._models import Recipe, find_recipe
 from ._pictures import Pictures
 from ._run_dir import claim, new_run_dir
 from ._targets import Classification, Regression
+from ._trainers import new_tournament, own_parts, own_ranks
 
 
 class _Results(Callback):
@@ -46,15 +48,16 @@ class _Divergence(Callback):
 
 
 def train(options: argparse.Namespace) -> None:
+    ranks, tournament = own_ranks(options), new_tournament(options)
     # A user's model file may draw weights as it is imported.
-    torch.manual_seed(options.seed)
+    torch.manual_seed(options.seed + ranks.group)
     recipe = find_recipe(options.model)
     names = (options.samples, options.labels, options.responses)
     data = choose_data(options.data, *names, dict(options.option), options.skip_bad)
     training = training_rows(len(data.reader), options.validation)
     inputs = _inputs(data, training, recipe, options.image_size)
     task = Classification(data) if data.target == "labels" else Regression(data, training)
-    loaders = _loaders(options, data, inputs, task)
+    loaders = _loaders(options, data, inputs, task, ranks)
 
     network = recipe.build(inputs.shape, task.outputs)
     optimizer = recipe.optimizer(network.parameters(), lr=options.lr or recipe.lr)
@@ -76,12 +79,20 @@ def train(options: argparse.Namespace) -> None:
     say(f"Run folder: {run_dir} (to resume, repeat the command with --run-dir {shlex.quote(str(run_dir))})")
 
     results = _Results()
-    trainer = Trainer(loaders, run_dir=run_dir, seed=options.seed, callbacks=[_Divergence(), results])
+    # In a tournament, a trainer that has diverged takes over another's model.
+    callbacks = [tournament or _Divergence(), results]
+    trainer = Trainer(loaders, run_dir=run_dir, seed=options.seed, callbacks=callbacks)
     trainer.train(model, epochs=options.epochs or recipe.epochs)
     for mode in loaders:
-        if mode != "train" and mode not in results.by_mode:
+        if mode not in ("train", "tournament", *results.by_mode):
             trainer.evaluate(model, mode)
-    _report({mode: results.by_mode[mode] for mode in loaders if mode in results.by_mode}, loaders["train"])
+    final = {mode: results.by_mode[mode] for mode in loaders if mode in results.by_mode}
+    if tournament is not None and (best := tournament.best) is not None:
+        if not math.isfinite(tournament.scores[best]["loss"]):
+            raise ValueError("all the trainers have diverged. Start a new run with a lower --lr.")
+        final = from_rank(best * ranks.size, final)
+        say(f"Best of {ranks.groups} trainers: {run_dir / f'trainer-{best}'}")
+    _report(final, loaders["train"])
 
 
 def _inputs(data: Data, training: Array, recipe: Recipe, size: int | None) -> Inputs | Pictures:
@@ -106,12 +117,16 @@ def _inputs(data: Data, training: Array, recipe: Recipe, size: int | None) -> In
 
 
 def _loaders(
-    options: argparse.Namespace, data: Data, inputs: Inputs | Pictures, task: Classification | Regression
+    options: argparse.Namespace,
+    data: Data,
+    inputs: Inputs | Pictures,
+    task: Classification | Regression,
+    ranks: Ranks,
 ) -> dict[str, Loader]:
     prepare_target = task.transform(data)
     parts = {
         mode: (data, part, prepare_target)
-        for mode, part in split_off(data.reader, options.validation).items()
+        for mode, part in own_parts(split_off(data.reader, options.validation), ranks).items()
     }
     if options.test is not None:
         test = replace(data, title=options.test, source=options.test)
@@ -125,6 +140,7 @@ def _loaders(
             seed=options.seed,
             transforms=[*inputs.transforms(whole, training=mode == "train"), target],
             skip_bad=options.skip_bad,
+            ranks=ranks,
         )
         for mode, (whole, part, target) in parts.items()
     }

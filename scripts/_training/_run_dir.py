@@ -28,7 +28,9 @@ def claim(folder: Path, settings: Mapping[str, object], preparation: Mapping[str
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file, so it cannot hold a run. Give --run-dir a folder.")
     record = folder / _RECORD
-    if record.exists() and any(folder.glob("checkpoints/*.zarr")):
+    if record.exists() and any(
+        any(folder.glob(f"{inside}checkpoints/*.zarr")) for inside in ("", "trainer-*/")
+    ):
         _check_same(folder, json.loads(record.read_text(encoding="utf-8"))["settings"], settings)
         return
     folder.mkdir(parents=True, exist_ok=True)

@@ -92,8 +92,8 @@ class Ranks:
             raise ValueError(f"count={count!r} is not a number of groups. Pass a whole number of 1 or more.")
         if self.size % count:
             raise ValueError(
-                f"the job has {self.size} rank{'s' * (self.size > 1)}, which cannot form {count} equal groups. "
-                f"Start it with mpiexec -n {count}, or a multiple of that."
+                f"the job has {self.size} rank{'s' * (self.size > 1)}, which cannot form {count} equal "
+                f"groups. Start it with mpiexec -n {count}, or a multiple of that."
             )
 
     def _subgroup(self, color: int) -> "Ranks":

@@ -1,0 +1,189 @@
+"""Tournaments for the jobs of tests/trainer/test_tournament.py."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import torch
+
+from headrace.stages import Loader
+from headrace.store import world
+from headrace.trainer import Callback, Checkpoint, Model, Tournament, Trainer
+from support.training import Rows, classify, points, weights
+
+
+class At(Callback):
+    """Acts after each training step, before its round."""
+
+    def __init__(self, action):
+        self.action = action
+
+    def on_batch_end(self, context):
+        if context.mode == "train":
+            self.action(context)
+
+
+def learnable(count, seed):
+    samples = points(count, seed).columns["samples"]
+    return Rows(samples=samples, labels=samples[:, :3].argmax(1))
+
+
+def jitter(model, rng):
+    model.optimizer.param_groups[0]["lr"] *= float(rng.uniform(0.8, 1.25))
+    model.module[-1].bias.add_(torch.randn(3) / 100)
+
+
+def ruin(model, rng):
+    model.optimizer.param_groups[0]["lr"] = 1e30
+
+
+def play(ranks, folder, *callbacks, lr=None, rows=24, mutate=jitter, steps=3, **limits):
+    """Trainers save at different intervals. With `steps=None` there is no tournament."""
+    torch.manual_seed(ranks.group)
+    layers = torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 3)
+    module = torch.nn.Sequential(*layers)
+    optimizer = torch.optim.SGD(module.parameters(), lr=lr or 0.1, momentum=0.9)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.99**step)
+    model = Model(module, classify, optimizer=optimizer, scheduler=scheduler)
+    loaders = {
+        "train": Loader(learnable(rows, ranks.group), 8, ranks=ranks, workers=0),
+        "tournament": Loader(learnable(16, 99), 16, shuffle=False, ranks=ranks, workers=0),
+    }
+    tournament = Tournament(steps=steps or 1, mutate=mutate)
+    every = [*([Checkpoint(steps=2 + 3 * ranks.group)] if folder else []), *([tournament] if steps else [])]
+    trainer = Trainer(loaders, run_dir=folder, callbacks=[*every, *callbacks], progress=False, device="cpu")
+    try:
+        trainer.train(model, **(limits or {"batches": 12}))
+    except SystemExit as exit:
+        return exit.code
+    own = Path(folder or "none", f"trainer-{ranks.group}")
+    return {
+        "weights": weights(model),
+        "momentum": [state["momentum_buffer"].tolist() for state in optimizer.state.values()],
+        "lr": optimizer.param_groups[0]["lr"],
+        "best": tournament.best,
+        "scores": tournament.scores,
+        "rounds": lines(own / "tournament.jsonl"),
+        "epochs": lines(own / "metrics.jsonl"),
+    }
+
+
+def lines(path):
+    return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+
+
+def by_first_rank(action):
+    world()._meetings.meet("stopping", None)
+    if world().rank == 0:
+        action()
+    world()._meetings.meet("going on", None)
+
+
+def copying(folder, steps):
+    """Copies the run folder as a kill at each of those steps would leave it."""
+
+    def copy(context):
+        if context.step in steps:
+            context.trainer._setup.run.folder.wait()
+            by_first_rank(lambda: shutil.copytree(folder, f"{folder}-at-{context.step}"))
+
+    return At(copy)
+
+
+def sending(number, rank, step):
+    return At(lambda context: (world().rank, context.step) == (rank, step) and os.kill(os.getpid(), number))
+
+
+def lose_newest_checkpoints(folder):
+    for checkpoints in Path(folder).glob("trainer-*/checkpoints"):
+        for newest in sorted(checkpoints.glob("*.zarr"))[-1:]:
+            shutil.rmtree(newest)
+
+
+def record_a_round_on_some(folder, finished, number):
+    """As a kill leaves it when two trainers have recorded the round, and a third is in the middle of that."""
+    for trainer, length in ((0, None), (1, None), (2, 20)):
+        log = f"trainer-{trainer}/tournament.jsonl"
+        with Path(folder, log).open("a") as file:
+            file.write(Path(finished, log).read_text().splitlines(keepends=True)[number - 1][:length])
+
+
+def refusal(action):
+    try:
+        action()
+    except ValueError as error:
+        return str(error)
+
+
+def selection(results):
+    four, two = world().split(4), world().split(2)
+    ruinous = 1e30 if four.group == 3 else None
+    results["ruinous"] = play(four, "ruinous", lr=ruinous, mutate=None)
+    results["pairs"] = play(two, "pairs", lr=1e30 if two.group else None, mutate=None, batches=3)
+    results["winner"] = play(two, None, lr=1e30 if two.group else None, batches=3)
+    doomed = {"lr": 1e30 if two.group else None, "mutate": ruin}
+    results["untouched"] = play(two, "untouched", copying("untouched", [10]), **doomed)
+    by_first_rank(lambda: lose_newest_checkpoints("untouched-at-10"))
+    results["replayed"] = play(two, "untouched-at-10", **doomed)
+    results["apart"] = play(two, None, steps=None)
+    three = world()._subgroup(world().rank // 3)
+    results["three"] = play(three.split(3), "three") if three.size == 3 else None
+    results["seeds"] = [
+        [
+            Trainer({"train": Loader(points(4), 2, seed=5, ranks=ranks)}, seed=5).seeds[x]
+            for x in ("model", "data")
+        ]
+        for ranks in (four, world().split(4, alike=True))
+    ]
+
+
+def uneven(ranks, folder, *callbacks):
+    """Shares of 2 to 5 batches, and trainer 2 is stopped at its fourth step."""
+    stop = At(lambda context: (ranks.group, context.step) == (2, 4) and context.stop())
+    return play(ranks, folder, stop, *callbacks, rows=16 + 8 * ranks.group, epochs=3)
+
+
+def endings(results):
+    four, two = world().split(4), world().split(2)
+    results["uneven"] = uneven(four, "uneven")
+    results["statuses"] = [uneven(four, "signalled", sending(signal.SIGTERM, 3, step)) for step in (3, 10)]
+    results["signalled"] = uneven(four, "signalled")
+    results["seconds"] = play(four, None, seconds=0.01 + 0.1 * four.group)["best"]
+    # No round is ever due, so only the signal itself can stop the other trainer.
+    results["statuses"].append(play(two, "endless", sending(signal.SIGUSR1, 3, 2), steps=10**9, epochs=10**9))
+    results["refusals"] = [
+        refusal(lambda: play(two, "uneven")),
+        refusal(lambda: play(world(), "uneven", steps=None)),
+        refusal(lambda: world().split(3)),
+    ]
+
+
+def resumes(results):
+    four = world().split(4)
+    results["unbroken"] = play(four, "run", copying("run", (4, 9, 10)))
+    by_first_rank(lambda: record_a_round_on_some("run-at-9", "run", 3))
+    by_first_rank(lambda: lose_newest_checkpoints("run-at-10"))
+    results["resumed"] = [play(four, f"run{copy}") for copy in ("-at-4", "-at-9", "-at-10", "")]
+    two = first_two()
+    results["unkilled"] = two and play(two, "unkilled")
+
+
+def first_two():
+    """Two trainers of one rank, as the next job has."""
+    two = world()._subgroup(world().rank // 2).split(2)
+    return two if world().rank < 2 else None
+
+
+def until_killed():
+    """The first adopter from step 6 on dies between the round and its checkpoint."""
+    late = []
+
+    def die(model, rng):
+        if late:
+            os.kill(os.getpid(), signal.SIGKILL)
+        jitter(model, rng)
+
+    if two := first_two():
+        play(two, "killed", At(lambda context: context.step == 6 and late.append(True)), mutate=die)
