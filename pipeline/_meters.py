@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
 
 from ._statistics import StageStatistics
 
@@ -39,6 +41,23 @@ class Meter:
         self._settled = 0.0
         self._busy = self._starved = self._blocked = self._filled = 0.0
         self._samples = self._bytes = 0
+        self.cpu_seconds = 0.0
+        self._facts: dict[str, Any] = {}
+
+    def record(self, started: float, ended: float) -> None:
+        """Count one item's latency, by the run's clock."""
+
+    def set_workers(self, workers: int) -> None:
+        self._settle()
+        self.workers = workers
+
+    def add_cpu(self, seconds: float) -> None:
+        with self._lock:
+            self.cpu_seconds += seconds
+
+    def note(self, **facts: Any) -> None:
+        """Keep the stage's latest facts for the verdict."""
+        self._facts = self._facts | facts
 
     def add_running(self, change: int) -> None:
         self._settle()
@@ -66,10 +85,14 @@ class Meter:
         with self._lock:
             elapsed = max(0.0, self._stopwatch.read() - self._settled)
             self._settled += elapsed
-            busy = elapsed * (self.running / self.workers)
+            busy = elapsed * min(1.0, self.running / self.workers)
             self._busy += busy
             if self._starving:
                 self._starved += elapsed - busy
             else:
                 self._blocked += elapsed - busy
             self._filled += elapsed * self._fill
+
+
+#: The stage that the current task works for, to which its calls on threads are charged.
+current_meter: ContextVar[Meter | None] = ContextVar("current_meter", default=None)

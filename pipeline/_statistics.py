@@ -109,6 +109,23 @@ class Statistics:
         """A sentence that names the limit and what to change."""
         return diagnose(self.stages, self._remedies).advice
 
+    @property
+    def gain(self) -> float:
+        return 1.0
+
+    @property
+    def store(self) -> None:
+        return None
+
+    @property
+    def waits(self) -> Mapping[str, float]:
+        return {"data": self.stages["compute"].starved, "ranks": 0.0, "checkpoints": 0.0}
+
+    def _with_waits(
+        self, *, ranks: float = 0.0, checkpoints: float = 0.0, device: float | None = None
+    ) -> "Statistics":
+        return self
+
     def since(self, earlier: "Statistics") -> "Statistics":
         """What happened between an earlier snapshot of the same pipeline and this one."""
         stages = {name: stage._plus(earlier.stages[name], -1) for name, stage in self.stages.items()}
@@ -123,6 +140,9 @@ class Statistics:
                 name: {key: getattr(stage, key) for key in (*shown, *shown_shares)}
                 for name, stage in self.stages.items()
             },
+            "waits": dict(self.waits),
+            "store": self.store,
+            "gain": self.gain,
             "bottleneck": self.bottleneck,
             "advice": self.advice,
         }

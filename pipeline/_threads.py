@@ -17,6 +17,8 @@ from typing import Any, Self, TypeVar
 
 import trio
 
+from ._meters import current_meter
+
 T = TypeVar("T")
 Executor = Callable[[Callable[[], None]], None]
 
@@ -48,17 +50,21 @@ class _Call:
         self._function: Callable[[], Any] | None = function
         self._token = trio.lowlevel.current_trio_token()
         self._event = trio.Event()
+        self._meter = current_meter.get()
         self._value: Any = None
         self._error: BaseException | None = None
         self.finished = threading.Event()
 
     def __call__(self) -> None:
+        started = time.thread_time()
         try:
             assert self._function is not None
             self._value = self._function()
         except BaseException as error:
             self._error = error
         self._function = None
+        if self._meter is not None:
+            self._meter.add_cpu(time.thread_time() - started)
         self.finished.set()
         with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(self._event.set)
