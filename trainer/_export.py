@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -29,7 +30,8 @@ def export(model: "Model", path: Path, example: Any) -> None:
 
     if suffix == ".onnx":
         for library in ("onnx", "onnxscript"):
-            require(library, extra="onnx", needed_by="ONNX export")
+            if find_spec(library) is None:  # importing takes seconds, and only rank 0 needs to
+                require(library, extra="onnx", needed_by="ONNX export")
         with layout.whole_module() as module:
             publish(lambda draft: write_onnx(module, example, draft))
     else:

@@ -1,7 +1,6 @@
 """Limiting the size of gradients."""
 
 import math
-from numbers import Real
 
 import torch
 
@@ -26,7 +25,7 @@ class ClipGradients(Callback):
         if (norm is None) == (value is None):
             raise TypeError("ClipGradients needs exactly one limit. Pass either norm= or value=.")
         name, limit = ("value", value) if norm is None else ("norm", norm)
-        if isinstance(limit, bool) or not (isinstance(limit, Real) and 0 < limit < math.inf):
+        if limit is None or isinstance(limit, bool | str) or not 0 < limit < math.inf:
             raise ValueError(f"{name}={limit!r} cannot limit a gradient. Pass a finite number above 0.")
         self._by_norm = norm is not None
         self._limit = float(limit)

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from numbers import Real
 from typing import Any
 
 from .._checks import check_count
@@ -34,10 +33,10 @@ class EarlyStopping(Follower):
     ) -> None:
         super().__init__(metric, direction)
         check_count("patience", patience, least=1)
-        if not (isinstance(min_change, Real) and 0 <= min_change < math.inf):
+        if isinstance(min_change, str) or not 0 <= min_change < math.inf:
             raise ValueError(f"min_change={min_change!r} is not the size of a change. Pass 0 or more.")
         self._patience = patience
-        self._min_change = min_change
+        self._min_change = float(min_change)
         #: By model: what is `followed`, its `best` value, the `epoch` last seen and the epochs `waited`.
         self._records: dict[str, dict[str, Any]] = {}
 

@@ -79,6 +79,7 @@ class TensorBoard(Callback):
             self._write_metrics(context)
 
     def _join(self, setup: "Setup") -> None:
+        self._files = {}  # those of an earlier trainer may be gone
         if setup.run.folder.path is None:
             raise ValueError(
                 "TensorBoard was given but no run_dir, so it has nowhere to write. Pass run_dir."
