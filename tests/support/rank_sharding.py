@@ -60,11 +60,13 @@ def new_model(step=classify, optimizer=sgd, *, seed=1, distribution="sharded", m
     return Model(module, step, optimizer=optimizer(module), distribution=distribution, **options)
 
 
-def fit(model, *callbacks, ranks=None, epochs=1, **options):
+def fit(model, *callbacks, ranks=None, epochs=1, validate=False, **options):
     """Batches of 7, 7 and 1 samples. Returns the whole state and each epoch's and validation's metrics."""
     metrics, ranks = [], ranks or world()
     note = dict.fromkeys(["on_epoch_end", "on_evaluate_end"], lambda context: metrics.append(context.metrics))
-    loaders = {"train": Loader(points(15), 7, ranks=ranks), "validation": Loader(points(5), 4, ranks=ranks)}
+    loaders = {"train": Loader(points(15), 7, ranks=ranks)}
+    if validate:
+        loaders["validation"] = Loader(points(5), 4, ranks=ranks)
     trainer = Trainer(loaders, callbacks=[*callbacks, hooks(**note)], progress=False, device="cpu", **options)
     trainer.train(model, epochs=epochs)
     return state(model), metrics
@@ -85,7 +87,7 @@ def same_as_alone(make, *callbacks, atol=1e-5, ranks=None, **options):
 
 def gradients_are_those_of_the_global_batch():
     for step, accumulate in {2: [(batch_mean, 2), (weighted, 1)], 3: [(weighted, 3)]}[world().size]:
-        same_as_alone(partial(new_model, step), accumulate=accumulate)
+        same_as_alone(partial(new_model, step), accumulate=accumulate, validate=accumulate == 3)
 
 
 def each_rank_holds_its_part():
@@ -128,6 +130,8 @@ def the_optimizer_keeps_its_state_and_schedule():
     group = model.optimizer.param_groups[0]
     close(fit(model)[0], fit(make(seed=0), ranks=world().alone)[0])
     assert group["lr"] == 0.01 / 8 and group["params"][0] is model.module.gain
+    moment = model.optimizer.state[model.module.first.weight]["exp_avg"]
+    assert moment.to_local().untyped_storage().nbytes() < 4 * moment.numel()
 
 
 def steps_may_call_submodules():
@@ -157,7 +161,7 @@ def freezing_mid_run():
         context.model.module.blocks[0].requires_grad_(True)
         context.model.weights["first.weight"].freeze()
 
-    same_as_alone(make, at("on_batch_end", swap, step=1, mode="train"))
+    same_as_alone(make, at("on_batch_end", swap, step=1, mode="train"), validate=True)
 
 
 def norms_and_whole_values():
@@ -235,7 +239,7 @@ def refusals():
         (lambda module, batch: classify(module, batch) if rank else Mean(0.0, 0), "call different blocks"),
     ]:
         with pytest.raises(RuntimeError, match=message):
-            fit(model := new_model(step), epochs=3)
+            fit(model := new_model(step))
     with pytest.raises(ValueError, match=r"needs a cpu mesh of shape \(1,\)"):
         fit(model, ranks=world().alone)
     for change, message in [

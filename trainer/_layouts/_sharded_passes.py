@@ -74,8 +74,8 @@ class Passes:
         self._names: dict[int, str] = {}
         self._root: Any = module if isinstance(module, FSDPModule) else _shard(module, mesh)
         self._units: list[Any] = [part for part in self._root.modules() if isinstance(part, FSDPModule)]
-        # Otherwise the module would hold whole weights between passes, which no optimizer knows.
-        self._root.set_reshard_after_forward(True, recurse=False)
+        # Otherwise the root would hold whole weights between passes, which no optimizer knows.
+        self._units[0].set_reshard_after_forward(True, recurse=False)
         self._paths = {part: name for name, part in module.named_modules()} | {self._root: ""}
         for unit in self._units:
             unit.set_gradient_divide_factor(1.0)
@@ -124,13 +124,13 @@ class Passes:
         plain: nn.Module = copies[id(module)]
         return plain.cpu()
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_gathering(self, unit: nn.Module, arguments: object) -> None:
         name = self._paths[unit]
         if not self._all_have(f"block {name}"):
             raise RuntimeError(_DIFFERENT_BLOCKS.format(f"calls {name or 'the module'!r}"))
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _after_gathering(self, unit: nn.Module, arguments: object) -> None:
         self._names |= {
             id(x): name for name, x in unit.named_parameters(self._paths[unit]) if not is_shard(x)
