@@ -89,7 +89,10 @@ class Bucket:
                 parameter.grad = gradient if dense else gradient.to_sparse(1)
 
     def _nearby(self, number: Number) -> Number:
-        return number.to(self._flat) if isinstance(number, torch.Tensor) else number
+        if not isinstance(number, torch.Tensor):
+            return number
+        # Copying a tensor from the host to a GPU would wait for the GPU.
+        return number.item() if number.device.type == "cpu" else number.to(self._flat)
 
 
 def group_for_buckets(parameters: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:

@@ -33,5 +33,7 @@ def choose_layout(model: "Model", team: Team) -> Layout:
 
 def layout_as_found(model: "Model") -> Layout:
     """For a model that no trainer has taken up, though one may have divided its module under another."""
+    if is_sharded(model):
+        return Sharded(model, Team(world()))
     holders = spread_over(model.module)
     return Layout(model, Team(world())) if holders is None else SubGrids(model, holders)

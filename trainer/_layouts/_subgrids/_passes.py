@@ -28,7 +28,7 @@ class Spread:
         self._chain: Chain | None = None
         self._borrowed = False
         # The compiler must not trace MPI. As a decorator, this would load it with the trainer.
-        self._uncompiled: Callable[..., Results] = torch.compiler.disable(Spread._run)
+        self._uncompiled: Callable[..., Results] = torch.compiler.disable(Spread._run)  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Spread":
         """A copy of the module, for a moving average say, lies on the same ranks."""
