@@ -173,8 +173,13 @@ def test_a_challenger_must_be_strictly_better_on_all(challenger, holder, wins):
     assert beats(*(dict(zip(metrics, x, strict=True)) for x in (challenger, holder)), metrics) is wins
 
 
-def test_all_pairs_come_up():
-    assert {draw_partners([0, 2, 5], 0, number).get(0) for number in range(30)} == {2, 5, None}
+@pytest.mark.parametrize("count", range(1, 9))
+def test_each_trainer_meets_all_others_before_any_again(count):
+    players = range(0, 2 * count, 2)
+    draws = [draw_partners(players, 0, number) for number in range(1, count + count % 2)]
+    for player in players:
+        met = [partners[player] for partners in draws if player in partners]
+        assert sorted([player, *met]) == list(players)
 
 
 SCHEDULES = [

@@ -9,9 +9,16 @@ Scores = dict[str, float]
 
 
 def draw_partners(players: Sequence[int], seed: int, round_number: int) -> dict[int, int]:
-    """Each trainer's partner. Of an odd number, one has none."""
-    order = np.random.default_rng([seed, round_number]).permutation(players).tolist()
-    pairs = list(zip(order[::2], order[1::2], strict=False))
+    """Each trainer's partner. Of an odd number, one has none.
+
+    A round robin in a seeded order: independent draws can keep the same pairs together for many rounds.
+    """
+    seats = len(players) + len(players) % 2
+    cycle, turn = divmod(round_number - 1, seats - 1)
+    fixed, *moving = np.random.default_rng([seed, cycle]).permutation(seats).tolist()
+    order = [fixed, *moving[turn:], *moving[:turn]]
+    facing = ((order[place], order[-1 - place]) for place in range(seats // 2))
+    pairs = [(players[one], players[other]) for one, other in facing if max(one, other) < len(players)]
     return dict(pairs) | {other: one for one, other in pairs}
 
 
