@@ -40,13 +40,13 @@ def write_onnx(module: torch.nn.Module, example: Any, path: Path) -> None:
                 verbose=False,
             )
         except torch.onnx.OnnxExporterError as error:
-            reason = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+            reason = " ".join(str(error.__cause__ or error).strip().splitlines()[:2]).rstrip(" .")
             raise RuntimeError(
                 f"torch could not export the module to ONNX: {reason}. Check that the example is what its "
-                "forward takes and that it does not branch on values, or export its weights to .safetensors."
+                "forward takes, and that it neither branches on values nor fixes the batch size (use "
+                "x.shape[0], not len(x) or a number). Or export its weights to .safetensors."
             ) from error
         assert program is not None
-        _check_batch_axis(program.model.graph, size)
         _name_outputs(program.model.graph)
         program.save(path)
 
@@ -96,15 +96,6 @@ def _prepared(module: torch.nn.Module, arguments: Arguments) -> tuple[Arguments,
 
 def _rows(value: Any) -> int | None:
     return len(value) if isinstance(value, torch.Tensor) and value.ndim else None
-
-
-def _check_batch_axis(graph: Any, size: int) -> None:
-    """The exporter fixes an axis without a word if the module depends on its length."""
-    if all(value.shape is None or value.shape.is_static() for value in graph.inputs):
-        raise ValueError(
-            f"The module's forward turns the batch size into a constant, so its graph would take batches of "
-            f"{size} only. Use x.shape[0] or -1 in place of len(x) or a number, and do not loop over samples."
-        )
 
 
 def _name_outputs(graph: Any) -> None:

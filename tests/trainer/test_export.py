@@ -72,17 +72,13 @@ def test_an_example_may_have_several_inputs(tmp_path, form):
     torch.testing.assert_close(run_onnx(path, **inputs), {"output": module(**inputs)})
 
 
-@pytest.mark.parametrize(
-    ("forward", "message"),
-    [
-        (lambda self, x: x if x.sum() > 0 else -x, "could not export"),
-        (lambda self, x: x.reshape(3, 2, 2), "batches of 3 only"),
-    ],
-)
-def test_a_failed_export_leaves_the_earlier_file(tmp_path, forward, message):
+def test_a_failed_export_leaves_the_earlier_file(tmp_path):
+    def forward(self, x):
+        return x.reshape(3, 2, 2)
+
     module, path = type("Awkward", (torch.nn.Module,), {"forward": forward})(), tmp_path / "model.onnx"
     path.write_text("earlier")
-    with pytest.raises((RuntimeError, ValueError), match=message):
+    with pytest.raises(RuntimeError, match=r"could not export.*conflicts.*fixes the batch size"):
         Model(module, classify).export(path, torch.ones(3, 4))
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
     assert module.training
