@@ -13,13 +13,25 @@ _background   the thread that runs Trio for plain `for` loops
 _buffers      large arrays whose memory is used again
 _cargo        the size and name of an item
 _meters       timing while a run goes on
-_statistics   snapshots of those timings
-_diagnosis    the stage that limits a run, and what to change
+_compute      the meter of the loop that takes the results
+_probe        samples of the GIL and of the queue for a core
+_latency      latencies in fixed buckets
+_readings     what the meters have counted
+_ledger       the totals over all runs
+_statistics   snapshots of those totals
+_load         how much each stage, the CPU and the GIL are needed
+_advisor      why a stage is slow, and the setting that cures it
+_diagnosis    the stage that limits a run, in a sentence
+_tuning       measuring a stage's calls, and setting its workers and prefetch
+_tuning_rule  how many workers those measurements call for
+_trace        `trace`, and the spans that it records
+_trace_file   those spans in the format that Perfetto opens
 _checks       checks of arguments
 """
 
 from ._pipeline import Pipeline
 from ._stage import Stage
 from ._statistics import StageStatistics, Statistics
+from ._trace import trace
 
-__all__ = ["Pipeline", "Stage", "StageStatistics", "Statistics"]
+__all__ = ["Pipeline", "Stage", "StageStatistics", "Statistics", "trace"]

@@ -5,7 +5,7 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import count
 from types import AsyncGeneratorType, GeneratorType
@@ -13,13 +13,15 @@ from typing import Any
 
 import trio
 
-from ._cargo import describe, measure
+from . import _trace
+from ._cargo import Cargo, describe, measure
 from ._life import Life
 from ._mailbox import Mailbox, Slot
-from ._meters import Meter, Stopwatch
+from ._meters import Meter, Stopwatch, current_meter
 from ._stage import OpenedStage, Stage
 from ._tasks import is_async, plain_nursery, sole_error
 from ._threads import PATIENCE, Threads
+from ._tuning import Governor
 
 _log = logging.getLogger("headrace.pipeline")
 
@@ -41,12 +43,14 @@ class Actor(ABC):
         self.life = life
         self.meter = meter
         self.outbox = outbox
+        self._governor: Governor | None = None
         #: Told of each failure at once, ahead of its turn.
         self.on_failure: Callable[[BaseException], None] = lambda error: None
         #: What the actor raised while starting or stopping, as against on an item.
         self.error: BaseException | None = None
 
     async def act(self) -> None:
+        current_meter.set(self.meter)
         try:
             await self.life.live(self._work)
         except BaseException as error:
@@ -68,9 +72,16 @@ class Actor(ABC):
         self.meter.set_starving(False)
         await self.outbox.wait_for_room()
 
-    def _send(self, slot: Slot, item: object) -> None:
+    def _send(self, slot: Slot, item: object, number: int, started: float) -> None:
+        ended = trio.current_time()
         samples, nbytes = measure(item)
         self.meter.count(samples, nbytes)
+        self.meter.record(started, ended)
+        if self._governor is not None:
+            self._governor.record(ended - started, samples)
+        if _trace.active:
+            label = item.describe() if isinstance(item, Cargo) else f"item {number}"
+            _trace.span(self.meter.name, started, ended, label)
         self.outbox.fill(slot, item, nbytes)
 
     def _fail(self, slot: Slot, error: BaseException, what: str) -> None:
@@ -121,6 +132,7 @@ class SourceActor(Actor):
             if self._demand is not None:
                 await self._demand.acquire()
             self.meter.add_running(+1)
+            started = trio.current_time()
             try:
                 item = await draw()
             except trio.Cancelled:
@@ -132,7 +144,7 @@ class SourceActor(Actor):
                 self.meter.add_running(-1)
             if item is _END:
                 return
-            self._send(self.outbox.reserve(), item)
+            self._send(self.outbox.reserve(), item, number, started)
             del item
 
 
@@ -150,7 +162,10 @@ class StageActor(Actor):
         meter = Meter(stage.name, stage.workers, stopwatch)
         outbox = Mailbox(stage.workers + stage.capacity, max_bytes, meter)
         owner = stage.open() if isinstance(stage, OpenedStage) else stage.work
-        super().__init__(Life(owner, stage.name, stage.workers), meter, outbox)
+        tuning = stage._tuning
+        threads = tuning.own.most if tuning and tuning.own else stage.workers
+        super().__init__(Life(owner, stage.name, threads), meter, outbox)
+        self._governor = tuning and Governor(tuning, stage.capacity, meter, outbox, stopwatch)
         self._stage = stage
         self._inbox = inbox
         self._dispatcher = trio.lowlevel.ParkingLot()
@@ -160,7 +175,7 @@ class StageActor(Actor):
         self._function = self.life.entered if isinstance(self._stage, OpenedStage) else self._stage.work
         self._is_async = is_async(self._function)
         async with plain_nursery() as nursery:
-            with self._dispatching:
+            with self._dispatching, self._governor.governing() if self._governor else nullcontext():
                 await self._dispatch(nursery, threads)
             self.meter.set_starving(True)
 
@@ -170,9 +185,7 @@ class StageActor(Actor):
 
     async def _dispatch(self, nursery: trio.Nursery, threads: Threads) -> None:
         for number in count():
-            while self.meter.running >= (
-                1 if number == 1 and self._stage._starts_singly else self.meter.workers
-            ):
+            while self.meter.running >= self._workers_for(number):
                 await self._dispatcher.park()
             await self._wait_for_room()
             self.meter.set_starving(True)
@@ -187,9 +200,15 @@ class StageActor(Actor):
             nursery.start_soon(self._process, threads, incoming.item, number, slot)
             del incoming, slot
 
+    def _workers_for(self, number: int) -> int:
+        if self._governor is not None:
+            self._governor.adjust()
+        return 1 if number == 1 and self._stage._starts_singly else self.meter.workers
+
     async def _process(self, threads: Threads, item: Any, number: int, slot: Slot) -> None:
+        started = trio.current_time()
         try:
-            self._send(slot, await self._call_with_retries(threads, item, number))
+            self._send(slot, await self._call_with_retries(threads, item, number), number, started)
         except EndOfItems:
             self.outbox.end_at(slot)
             self._dispatching.cancel()

@@ -2,11 +2,13 @@
 
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import trio
 
 from ._meters import Meter
+
+Lack = Literal["places", "bytes"]
 
 
 @dataclass(slots=True)
@@ -29,7 +31,12 @@ class Mailbox:
     """
 
     def __init__(self, places: int, max_bytes: int, meter: Meter) -> None:
-        self._places = places
+        #: The sender may change this at any time.
+        self.places = places
+        #: How often the receiver has had to wait.
+        self.waits = 0
+        self._full_of: Lack | None = None
+        self._lack: Lack | None = None
         self._max_bytes = max_bytes
         self._meter = meter
         self._slots: deque[Slot] = deque()
@@ -40,10 +47,20 @@ class Mailbox:
         self._sender = trio.lowlevel.ParkingLot()
         self._receiver = trio.lowlevel.ParkingLot()
 
+    @property
+    def awaited(self) -> bool:
+        return bool(self._receiver)
+
+    def take_lack(self) -> Lack | None:
+        """What held the sender up, if the receiver then had to wait: more of it would have spared that."""
+        lack, self._lack = self._lack, None
+        return lack
+
     async def wait_for_room(self) -> None:
         while self._slots and (
-            len(self._slots) >= self._places or self._bytes + self._expected_bytes > self._max_bytes
+            len(self._slots) >= self.places or self._bytes + self._expected_bytes > self._max_bytes
         ):
+            self._full_of = "places" if len(self._slots) >= self.places else "bytes"
             await self._sender.park()
 
     def reserve(self, input_bytes: int = 0) -> Slot:
@@ -81,6 +98,8 @@ class Mailbox:
         while not (self._slots and self._slots[0].ready):
             if self._closed and not self._slots:
                 return None
+            self.waits += 1
+            self._lack, self._full_of = self._full_of or self._lack, None
             await self._receiver.park()
         if self._slots[0].end:
             return None
@@ -97,5 +116,5 @@ class Mailbox:
 
     def _count_ready(self, change: int) -> None:
         self._ready += change
-        self._meter.set_fill(min(1.0, self._ready / self._places))
+        self._meter.set_fill(min(1.0, self._ready / self.places))
         self._sender.unpark()

@@ -6,6 +6,7 @@ from copy import copy
 from typing import Any
 
 from ._checks import whole_number
+from ._tuning import Tuning
 
 
 class Stage:
@@ -25,6 +26,8 @@ class Stage:
 
     #: Whether to wait for the first result, whose size bounds the rest, before using a second worker.
     _starts_singly = False
+    #: Where set, this says how many workers there are, and `workers` is only the start.
+    _tuning: Tuning | None = None
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ entered once, is left when the last of them stops, and is never called twice at 
 """
 
 import contextvars
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -15,11 +16,13 @@ import numpy as np
 import trio
 
 from ..pipeline._life import Life
+from ..pipeline._meters import current_meter
 from ..pipeline._tasks import is_async, sole_error
 from ..pipeline._threads import Threads, inline_executor
+from ..pipeline._tuning import Knob
 from ..store._samples._amplification import Amplification
 from ._columns import Indices
-from ._lanes import Lanes, Request, serve_on_threads
+from ._lanes import Lanes, Request, TaskLanes, ThreadLanes
 from ._reader import Reader, chunks_of, name_of
 from ._rows import Rows, checked_rows, read_batch, read_sample, reads_batches, whole_samples
 from ._unreadable import blame
@@ -38,9 +41,13 @@ def reads_async(reader: Any) -> bool:
     return is_async(reader.read if reads_batches(reader) else reader.__getitem__)
 
 
+def one_at_a_time(reader: Any) -> bool:
+    return not getattr(reader, "thread_safe", True) and not reads_async(reader)
+
+
 @asynccontextmanager
-async def attached(reader: Any, workers: int) -> AsyncIterator["Fetcher"]:
-    """The reader's fetcher, which makes at least `workers` calls at once if the reader allows it."""
+async def attached(reader: Any, _: int = 0) -> AsyncIterator["Fetcher"]:
+    """The reader's fetcher."""
     fetchers = _open.get({})
     _open.set(fetchers)
     key = (id(reader), inline_executor.get())
@@ -52,7 +59,6 @@ async def attached(reader: Any, workers: int) -> AsyncIterator["Fetcher"]:
     fetcher = fetchers[key]
     fetcher.users += 1
     try:
-        fetcher.allow(workers)
         yield fetcher
     finally:
         fetcher.users -= 1
@@ -61,6 +67,7 @@ async def attached(reader: Any, workers: int) -> AsyncIterator["Fetcher"]:
 
 
 async def _keep(fetchers: dict[object, "Fetcher"], key: object) -> None:
+    current_meter.set(None)  # the reader outlives the stage that opened it
     await fetchers[key].act()
     fetchers.pop(key).ended.set()
 
@@ -72,7 +79,7 @@ class Fetcher:
         self.ended = trio.Event()
         self._life = Life(reader, "read", 1)
         self._is_async = reads_async(reader)
-        self._limiter = trio.CapacityLimiter(1)
+        self._lanes: dict[Knob, Lanes] = {}
         self._ready = trio.Event()
         self._error: BaseException | None = None
         self._error_seen = False
@@ -80,10 +87,6 @@ class Fetcher:
         chunks = chunks_of(reader) if getattr(reader, "_whole_chunks", True) else None
         self._chunk_bounds = None if chunks is None else np.append(chunks, len(reader))
         self._amplification = Amplification(name_of(reader), _GRACE, _REMEDY)
-
-    def allow(self, workers: int) -> None:
-        if getattr(self.reader, "thread_safe", True) or self._is_async:
-            self._limiter.total_tokens = max(self._limiter.total_tokens, workers)
 
     async def act(self) -> None:
         try:
@@ -96,10 +99,10 @@ class Fetcher:
             fetch.cancel()
 
     async def _serve(self, threads: Threads) -> None:
-        threads.limiter = self._limiter
+        if not one_at_a_time(self.reader):
+            threads.limiter.total_tokens = math.inf  # the lanes keep the count
         self._threads = threads
-        async with trio.open_nursery() as nursery:
-            self._lanes = Lanes(self._await_reader, nursery)
+        async with trio.open_nursery() as self._nursery:
             self._ready.set()
             await trio.sleep_forever()
 
@@ -110,8 +113,11 @@ class Fetcher:
         if self._error is not None and not self._error_seen:
             raise self._error
 
-    async def fetch(self, calls: list[Indices]) -> list[Rows]:
-        """The rows for each array of indices. What the reader raises has a note that names the sample."""
+    async def fetch(self, calls: list[Indices], knob: Knob = Knob("read", 8)) -> list[Rows]:
+        """The rows for each array of indices. What the reader raises has a note that names the sample.
+
+        All fetches with the same `knob` together make as many calls at once as it says.
+        """
         if not self._ready.is_set():
             await self._ready.wait()
         if (bounds := self._chunk_bounds) is not None:
@@ -122,14 +128,15 @@ class Fetcher:
             with trio.CancelScope() as scope:
                 self._fetches.add(scope)
                 try:
-                    return await (self._by_batch if reads_batches(self.reader) else self._by_sample)(calls)
+                    fetch = self._by_batch if reads_batches(self.reader) else self._by_sample
+                    return await fetch(calls, knob)
                 finally:
                     self._fetches.remove(scope)
         self._error_seen = True
         raise self._error or RuntimeError(f"the reader {type(self.reader).__name__} has been closed")
 
-    async def _by_sample(self, calls: list[Indices]) -> list[Rows]:
-        request = await self._call_with_each(np.concatenate(calls).tolist())
+    async def _by_sample(self, calls: list[Indices], knob: Knob) -> list[Rows]:
+        request = await self._call_with_each(np.concatenate(calls).tolist(), knob)
         if request.failure is not None:
             index, error = request.failure
             self._name_sample(error, index)
@@ -137,34 +144,38 @@ class Fetcher:
         samples = iter(request.results)
         return [whole_samples(list(islice(samples, len(indices)))) for indices in calls]
 
-    async def _by_batch(self, calls: list[Indices]) -> list[Rows]:
-        request = await self._call_with_each(calls)
+    async def _by_batch(self, calls: list[Indices], knob: Knob) -> list[Rows]:
+        request = await self._call_with_each(calls, knob)
         if request.failure is not None:
             indices, error = request.failure
-            if (index := await self._find_culprit(indices, type(error))) is not None:
+            if (index := await self._find_culprit(indices, type(error), knob)) is not None:
                 self._name_sample(error, index)
             raise error
         return request.results
 
-    async def _call_with_each(self, arguments: list[Any]) -> Request:
-        request, workers = Request(arguments), int(self._limiter.total_tokens)
-        if self._is_async:
-            await self._lanes.serve(request, workers)
-        else:
-            call = partial(read_batch if reads_batches(self.reader) else read_sample, self.reader)
-            await serve_on_threads(call, request, self._threads, workers)
+    async def _call_with_each(self, arguments: list[Any], knob: Knob) -> Request:
+        if knob not in self._lanes:
+            self._lanes[knob] = self._new_lanes(knob)
+        request = Request(arguments)
+        await self._lanes[knob].serve(request)
         return request
 
-    async def _await_reader(self, argument: Any) -> Any:
-        if reads_batches(self.reader):
-            return checked_rows(self.reader, await self.reader.read(argument.copy()), len(argument))
-        return await self.reader[argument]
+    def _new_lanes(self, knob: Knob) -> Lanes:
+        if not self._is_async:
+            call = partial(read_batch if reads_batches(self.reader) else read_sample, self.reader)
+            return ThreadLanes(call, knob, self._nursery, self._threads)
+        # The sample's own coroutine is awaited directly: at this rate, each frame counts.
+        wait = self._await_batch if reads_batches(self.reader) else self.reader.__getitem__
+        return TaskLanes(wait, knob, self._nursery)
 
-    async def _find_culprit(self, indices: Indices, kind: type[BaseException]) -> int | None:
+    async def _await_batch(self, indices: Indices) -> Rows:
+        return checked_rows(self.reader, await self.reader.read(indices.copy()), len(indices))
+
+    async def _find_culprit(self, indices: Indices, kind: type[BaseException], knob: Knob) -> int | None:
         """The first of `indices` that fails in the same way alone, found by halving."""
         while len(indices) > 1:
             for half in (indices[: len(indices) // 2], indices[len(indices) // 2 :]):
-                failure = (await self._call_with_each([half])).failure
+                failure = (await self._call_with_each([half], knob)).failure
                 if failure is not None and isinstance(failure[1], kind):
                     indices = half
                     break

@@ -1,91 +1,173 @@
 """Making many calls to a reader at once, with no task or thread hop for each."""
 
+import itertools
+import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 import trio
 
-from ..pipeline._tasks import gather
+from ..pipeline._meters import Meter, current_meter
 from ..pipeline._threads import Threads
+from ..pipeline._tuning import Knob, loop_clock
+
+#: A thread reports its CPU time to the knob this often, and comes back to the loop at least this often.
+_REPORT, _STINT = 0.01, 0.5
 
 
 class Request:
-    """Calls to be made, one per argument. Each worker takes the next one that nobody has started."""
+    """Calls to be made, one per argument. Each lane takes the next one that nobody has started."""
 
     def __init__(self, arguments: list[Any]) -> None:
         self.results: list[Any] = [None] * len(arguments)
         #: The argument of the first call that raised, and what it raised.
         self.failure: tuple[Any, BaseException] | None = None
         self.todo = deque(enumerate(arguments))
-        self.missing = len(arguments)
         self.done = trio.Event()
+        self.meter = current_meter.get()
+        self._ended = itertools.count(1)
 
     def fail(self, argument: Any, error: BaseException) -> None:
         self.failure = self.failure or (argument, error)
         self.todo.clear()
 
-
-async def serve_on_threads(
-    call: Callable[[Any], Any], request: Request, threads: Threads, workers: int
-) -> None:
-    def work() -> None:
-        while True:
-            try:
-                place, argument = request.todo.popleft()
-            except IndexError:
-                return
-            try:
-                request.results[place] = call(argument)
-            except Exception as error:
-                request.fail(argument, error)
-
-    try:
-        await gather([partial(threads.run, work)] * min(workers, request.missing))
-    finally:
-        # After a cancellation, each thread stops at the end of its call.
-        request.todo.clear()
+    def end_call(self) -> bool:
+        """Count a call that has ended, on any thread. Whether that settles the request."""
+        return next(self._ended) == len(self.results) or self.failure is not None
 
 
-class Lanes:
-    """Long-lived tasks that await `call`, serving requests in the order they came."""
+class Lanes(ABC):
+    """Long-lived tasks, as many as `knob` says, that serve requests in the order they came.
 
-    def __init__(self, call: Callable[[Any], Awaitable[Any]], nursery: trio.Nursery) -> None:
-        self._call = call
+    An argument is one index, or an array of them.
+    """
+
+    def __init__(self, knob: Knob, nursery: trio.Nursery) -> None:
+        self._knob = knob
         self._nursery = nursery
         self._requests: deque[Request] = deque()
         self._idle = trio.lowlevel.ParkingLot()
+        #: The lanes that there are, idle ones too.
         self._count = 0
 
-    async def serve(self, request: Request, workers: int) -> None:
+    async def serve(self, request: Request) -> None:
+        """After a cancellation, the calls under way go on, and keep their lanes until they end."""
+        if not request.todo:
+            return
         self._requests.append(request)
-        woken = len(self._idle.unpark(count=request.missing))
-        for _ in range(min(request.missing - woken, workers - self._count)):
-            self._count += 1
-            self._nursery.start_soon(self._lane)
+        self._add(len(request.todo))
         try:
             await request.done.wait()
         finally:
             request.todo.clear()
-
-    async def _lane(self) -> None:
-        while True:
-            if not self._requests:
-                await self._idle.park()
-            elif self._requests[0].todo:
-                await self._call_once(self._requests[0])
-            else:
+            # Threads that never come back to the loop would otherwise keep its results alive.
+            while self._requests and not self._requests[0].todo:
                 self._requests.popleft()
 
-    async def _call_once(self, request: Request) -> None:
+    def _add(self, wanted: int) -> None:
+        woken = len(self._idle.unpark(count=wanted))
+        for _ in range(min(wanted - woken, self._knob.value - self._count)):
+            self._count += 1
+            self._nursery.start_soon(self._lane)
+
+    async def _lane(self) -> None:
+        knob, requests = self._knob, self._requests
+        while self._count <= (limit := knob.value):
+            if not requests:
+                await self._idle.park()
+            elif requests[0].todo:
+                await self._work(requests[0])
+                if knob.value > limit and self._count < knob.value:
+                    self._add(sum(len(request.todo) for request in requests))
+            else:
+                requests.popleft()
+        self._count -= 1
+        # The lanes that stay may all be asleep.
+        if requests:
+            self._idle.unpark()
+
+    @abstractmethod
+    async def _work(self, request: Request) -> None:
+        """Make the next call of `request`, the oldest, and perhaps further ones."""
+
+
+class TaskLanes(Lanes):
+    def __init__(self, call: Callable[[Any], Awaitable[Any]], knob: Knob, nursery: trio.Nursery) -> None:
+        super().__init__(knob, nursery)
+        self._call = call
+        self._clock = loop_clock()
+
+    async def _work(self, request: Request) -> None:
         place, argument = request.todo.popleft()
+        started = self._clock()
         try:
             request.results[place] = await self._call(argument)
         except trio.Cancelled:
             raise
         except BaseException as error:
             request.fail(argument, error)
-        request.missing -= 1
-        if request.failure or not request.missing:
+        else:
+            self._knob.record(started, self._clock(), _samples_in(argument))
+        if request.end_call():
             request.done.set()
+
+
+class ThreadLanes(Lanes):
+    """A lane's thread goes from one request to the next by itself."""
+
+    def __init__(
+        self, call: Callable[[Any], Any], knob: Knob, nursery: trio.Nursery, threads: Threads
+    ) -> None:
+        super().__init__(knob, nursery)
+        self._call = call
+        self._threads = threads
+        self._token = trio.lowlevel.current_trio_token()
+
+    async def _work(self, request: Request) -> None:
+        current_meter.set(request.meter)
+        await self._threads.run(self._stint, request.meter)
+
+    def _stint(self, meter: Meter | None) -> None:
+        """Make calls for the stage with that meter, until there are none or the knob has moved."""
+        knob, limit = self._knob, self._knob.value
+        began = reported = now = time.perf_counter()
+        cpu = time.thread_time()
+        while knob.value == limit and now - began < _STINT and (taken := self._take(meter)) is not None:
+            request, place, argument = taken
+            started = now
+            try:
+                request.results[place] = self._call(argument)
+            except BaseException as error:
+                request.fail(argument, error)
+            if (now := time.perf_counter()) - reported > _REPORT:
+                reported, before, cpu = now, cpu, time.thread_time()
+                knob.add_cpu(cpu - before)
+            if request.failure is None:
+                knob.record(started, now, _samples_in(argument))
+            if request.end_call():
+                with suppress(trio.RunFinishedError):
+                    self._token.run_sync_soon(request.done.set)
+        knob.add_cpu(time.thread_time() - cpu)
+
+    def _take(self, meter: Meter | None) -> tuple[Request, int, Any] | None:
+        # Only the loop removes requests. Those at the front may be used up, and may go while this looks.
+        for place in itertools.count():
+            try:
+                request = self._requests[place]
+            except IndexError:
+                break
+            if request.todo:
+                if request.meter is not meter:
+                    break
+                try:
+                    return request, *request.todo.popleft()
+                except IndexError:
+                    continue
+        return None
+
+
+def _samples_in(argument: Any) -> int:
+    return 1 if isinstance(argument, int) else len(argument)

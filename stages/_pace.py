@@ -15,6 +15,7 @@ class Pace:
     def __init__(self, *, grouping: bool, memory: int) -> None:
         #: Batches that the loader has handed out.
         self.consumed = 0
+        self.memory = memory
         self._most = _MOST_BATCHES if grouping else 1
         self._most_bytes = min(_MOST_BYTES, memory // 32)
         self._wanted = {"read": 1, "transform": 1}

@@ -109,9 +109,8 @@ async def reading(
     async with AsyncExitStack() as stack:
         for leaf in leaves(reader):
             if (lease := leases.get(id(leaf))) is None:
-                fetches[id(leaf)] = (
-                    await stack.enter_async_context(attached(leaf, workers.calls(leaf)))
-                ).fetch
+                fetcher = await stack.enter_async_context(attached(leaf))
+                fetches[id(leaf)] = partial(fetcher.fetch, knob=workers.knob(leaf))
             else:
                 await stack.enter_async_context(background.holding(partial(_in_use, lease.cache)))
                 fetches[id(leaf)] = partial(_from_cache, lease.cache)

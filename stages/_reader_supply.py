@@ -1,11 +1,13 @@
 """A loader's first stages over a reader."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any
 
 from ..pipeline import Stage
 from ..pipeline._stage import OpenedStage, altered
+from ..pipeline._tuning import Tuning
 from ..store import DataStore
 from ..store._samples._registry import Lease
 from ._batch_stages import Transforming
@@ -17,7 +19,7 @@ from ._rows import gives_plain_rows
 from ._schedule import Position, make_schedule
 from ._skipping import Skipping
 from ._skips_agreed import SkipsAgreed
-from ._stores import describe_store, lease_caches
+from ._stores import ReaderSource, _record_bytes, describe_store, lease_caches
 from ._supply import ASKED_AHEAD, Options, Supply, exchange_stage, require_mpi
 from ._view import leaves
 
@@ -48,7 +50,11 @@ class ReaderSupply(Supply):
         self.transform = options.transforming(reader)
         facts = {**identity, "store": describe_store(options.store), "skip_bad": options.skip_bad}
         ranks._meetings.agree("making a Loader", facts)
-        leases = lease_caches(
+        # Held from here on, since a store that preloads already tunes them.
+        self._knobs = [options.workers.knob(leaf) for leaf in leaves(reader)]
+        for leaf in leaves(reader):
+            options.workers.fit_chunks(leaf, _record_bytes(leaf), options.pace.memory // 4)
+        self.leases = leases = lease_caches(
             reader,
             options.store,
             ranks.alone if ranks._from_torch else ranks,
@@ -56,35 +62,51 @@ class ReaderSupply(Supply):
             chunk_wise=isinstance(options.order, ByChunk),
             tolerant=options.skip_bad > 0,
         )
-        read, *rest = (self._skipping_stages if options.skip_bad else self._stages)(leases, self.transform)
-        self.stages = [altered(read, _starts_singly=options.workers.automatic), *rest]
+        self.stages = (self._skipping_stages if options.skip_bad else self._stages)(leases, self.transform)
 
     def parcels(self, start: Position) -> AsyncIterator[Parcel]:
         return self.schedule.parcels(start, self._options.pace.batches_per_parcel)
 
-    @property
-    def _reads_at_once(self) -> int:
-        return max(self._options.workers.parcels(leaf, self.schedule.share) for leaf in leaves(self._reader))
+    def _make_source(self, *args: Any) -> ReaderSource:
+        return ReaderSource(*args)
+
+    def _reading(self, leases: Mapping[int, Lease], unfinished: bool) -> AbstractAsyncContextManager[Any]:
+        return reading(self._reader, leases, self._options.workers, self._options.pace, unfinished)
+
+    def _read_stage(self, opener: Callable[[], Any], spare: int = 0) -> Stage:
+        workers, pace, share = self._options.workers, self._options.pace, self.schedule.share
+        readers = [
+            (partial(workers.parcels, leaf, share, stored=id(leaf) in self.leases), knob)
+            for leaf, knob in zip(leaves(self._reader), self._knobs, strict=True)
+        ]
+
+        def width() -> int:
+            return spare + max(parcels(pace.batches_per_parcel(), knob.value) for parcels, knob in readers)
+
+        tuning = Tuning(self._knobs, automatic=workers.automatic, width=width)
+        return altered(OpenedStage(opener, "read", width()), _starts_singly=workers.automatic, _tuning=tuning)
 
     def _stages(self, leases: Mapping[int, Lease], transform: Transforming) -> list[Stage]:
         workers, exchanges = self._options.workers, _exchanges(leases)
-        read = partial(reading, self._reader, leases, workers, self._options.pace, exchanges)
+        read = partial(self._reading, leases, exchanges)
         work = transform.work(plain_rows=all(map(gives_plain_rows, leaves(self._reader))))
         return [
-            OpenedStage(read, "read", self._reads_at_once),
+            self._read_stage(read),
             *([exchange_stage(Gathering.complete)] if exchanges else []),
-            Stage(work, name="transform", workers=workers.transform),
+            workers.tuned_transform(Stage(work, name="transform")),
         ]
 
     def _skipping_stages(self, leases: Mapping[int, Lease], transform: Transforming) -> list[Stage]:
         options, schedule = self._options, self.schedule
         # Which sample is at fault shows only by reading again, so the read includes the store's exchange.
-        read = partial(reading, self._reader, leases, options.workers, options.pace, False)
-        skipping = Skipping(options.skip_bad, len(self._reader), read, transform, options.workers.transform)
+        read = partial(self._reading, leases, False)
+        skipping = Skipping(
+            options.skip_bad, len(self._reader), read, transform, options.workers.most_transforms
+        )
         self.cursor.on_load = skipping.remember
         stages: list[Stage] = [
-            OpenedStage(skipping.reading, "read", self._reads_at_once + _exchanges(leases) * ASKED_AHEAD),
-            OpenedStage(skipping.transforming, "transform", options.workers.transform),
+            self._read_stage(skipping.reading, _exchanges(leases) * ASKED_AHEAD),
+            options.workers.tuned_transform(OpenedStage(skipping.transforming, "transform", 1)),
         ]
         if options.ranks.size > 1:
             agreed = SkipsAgreed(

@@ -115,7 +115,7 @@ class StreamSupply(Supply):
         self._tally = Tally(ranks) if ranks.size > 1 else None
         self.stages = [
             *([exchange_stage(self._counted)] if self._tally else []),
-            Stage(self.transform, name="transform", workers=options.workers.transform),
+            options.workers.tuned_transform(Stage(self.transform, name="transform")),
         ]
 
     def parcels(self, start: Position) -> AsyncIterator[Convoy]:
