@@ -1,21 +1,23 @@
 """Training and exact evaluation over loaders, with checkpoints that resume bit for bit.
 
 What users write:   `_model`, `_values` (`Mean`), `_callback`, `_context`, `_checkpoint` (when to save)
-Its weights:        `_weights/`, `initializers`, `_optimizers` and `_schedulers` (several as one)
-                    `_slice`, `_branches` (a module per piece, on ranks of its own if asked)
-What runs it:       `_trainer` (the entry points), `_training` (the loop), `_evaluation`, `_setup`,
+Its parts:          `_weights/`, `initializers`, `_optimizers` and `_schedulers` (several as one), `_slice`,
+                    `_branches` (a module per piece, on ranks of its own if asked), `_evaluation_module`
+What runs it:       `_trainer` (the entry points), `_training` (the loop), `_descent` (one batch's updates),
+                    `_window` (one step's gradient), `_forward`, `_evaluation`, `_precision`, `_setup`,
                     `_limits`, `_signals`, `_checks`
 The numbers:        `_objective` (scaled terms and L2), `_metrics` (exact means), `_missing` (why NaN),
-                    `_tallies` and `_tally_state` (other metrics), `_evaluation_module` and `_rank_mean`
+                    `_tallies` and `_tally_state` (other metrics), `_rank_mean`
 Predictions:        `_prediction`, `_prediction_rows` (into the reader's order), `_prediction_folder`
-On many ranks:      `_team` (votes and meetings), `_replicas` (equal copies), `_gradients` (their sum),
-                    `_buckets`, `_carriers` (MPI or torch.distributed), `_shared_metrics`
+On many ranks:      `_team` (votes and meetings), `_layouts/` (who holds which weight), `_replicas` (equal
+                    copies), `_gradients` (their sum), `_buckets`, `_carriers` (MPI or torch.distributed),
+                    `_process_groups`, `_shared_metrics`, `_tournament/` (several trainers)
 What is kept:       `_run` (saving and resuming), `_run_folder`, `_lock`, `_found` (the checkpoint to resume),
                     `_calls` (what a rerun repeats), `_course` (one model's place), `_model_state`,
                     `_callback_state`, `_random_state`
-Ready to use:       `_callbacks`; `_export`, with `_onnx` and `_eval_mode`
-Several trainers:   `_tournament/`
-What is shown:      `_reporter`, `_logs` (the run folder's JSON lines), `_progress` (the terminal)
+Ready to use:       `_callbacks/`; `_export`, with `_onnx` and `_eval_mode`
+What is shown:      `_reporter`, `_logs` (the run folder's JSON lines), `_progress` (the terminal),
+                    `_description`
 """
 
 from . import initializers
