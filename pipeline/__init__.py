@@ -30,8 +30,9 @@ _checks       checks of arguments
 """
 
 from ._pipeline import Pipeline
+from ._readings import StageStatistics
 from ._stage import Stage
-from ._statistics import StageStatistics, Statistics
+from ._statistics import Statistics
 from ._trace import trace
 
 __all__ = ["Pipeline", "Stage", "StageStatistics", "Statistics", "trace"]

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from .._waits import waiting
+
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request
 
@@ -28,6 +30,7 @@ _EAGER_SECONDS = 0.002
 _SLOW_BYTES_PER_SECOND = 2e8
 _LONGEST_SLEEP = 0.005
 _WARN_AFTER_SECONDS = 60.0
+_WAITING = waiting("ranks")
 _ALONE = "For work on one rank only, give its loaders ranks=world().alone."
 
 
@@ -76,7 +79,8 @@ class Pending:
         `meanwhile` is for a wait that may rightly be long: it is called now and then, in place of a warning.
         """
         eager_seconds = _EAGER_SECONDS + self._nbytes / _SLOW_BYTES_PER_SECOND
-        poll_until(self.test, eager_seconds, lambda waited: self._check(waited, meanwhile))
+        with _WAITING:
+            poll_until(self.test, eager_seconds, lambda waited: self._check(waited, meanwhile))
 
     def _check(self, waited: float, meanwhile: Callable[[], object] | None) -> None:
         owner = self._owner
