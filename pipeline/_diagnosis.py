@@ -1,37 +1,142 @@
-"""Which stage limits a pipeline, and what to change."""
+"""Which stage limits a pipeline, said in a sentence."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from ._statistics import StageStatistics
-
-COMPUTE = "compute"
+from ._advisor import Advisor, Remedy
+from ._load import Load
+from ._readings import COMPUTE, Reading, StageStatistics, StoreStatistics
 
 #: Compute that waits for less than this share of its time has nothing to gain from the stages before it.
 _NEGLIGIBLE = 0.05
+#: A wait for ranks or checkpoints that is worth naming.
+_NOTABLE = 0.2
+#: A stage that spends this share of its busy time waiting for the GIL is the holder's victim.
+_VICTIM = 0.3
+_FEWEST_BATCHES = 3
 
 
 class Verdict(NamedTuple):
     bottleneck: str
+    gain: float
     advice: str
 
 
-def diagnose(stages: Mapping[str, "StageStatistics"], remedies: Mapping[str, str]) -> Verdict:
-    """The limit is the stage whose workers are busy for the largest share of the time."""
-    compute = stages[COMPUTE]
-    if compute.seconds == 0:
-        return Verdict(COMPUTE, "Nothing has been consumed yet, so no stage has shown a limit.")
-    limit = compute if compute.starved < _NEGLIGIBLE else max(stages.values(), key=lambda stage: stage.busy)
-    if limit is compute:
-        return Verdict(
-            COMPUTE,
-            f"compute limits this run: it waits for data {compute.starved:.0%} of the time, "
-            "so only a faster loop or model would help.",
-        )
-    remedy = remedies.get(limit.name, f"give it more than its {limit.workers} workers, or make it cheaper")
-    return Verdict(
-        limit.name,
-        f"{limit.name} limits this run: it is busy {limit.busy:.0%} of the time and compute waits "
-        f"{compute.starved:.0%}; {remedy}.",
-    )
+class Waits(NamedTuple):
+    """A trainer's seconds. To the pipeline, the two waits are part of compute."""
+
+    ranks: float = 0.0
+    checkpoints: float = 0.0
+    #: How long the GPU was busy.
+    device: float | None = None
+
+    def shares(self, compute: StageStatistics) -> dict[str, float]:
+        seconds = {"data": compute.starved_seconds, "ranks": self.ranks, "checkpoints": self.checkpoints}
+        whole = max(compute.seconds, sum(seconds.values()))
+        return {name: part / whole if whole > 0 else 0.0 for name, part in seconds.items()}
+
+
+def diagnose(
+    total: Reading,
+    warm_up: Reading,
+    facts: Mapping[str, Mapping[str, Any]],
+    store: StoreStatistics | None,
+    advisor: Advisor,
+    waits: Waits,
+) -> Verdict:
+    if total.seconds <= 0:
+        return Verdict(COMPUTE, 1.0, "Nothing has been consumed yet, so no stage has shown a limit.")
+    steady, remark = _without_warm_up(total, warm_up)
+    load = Load(steady, facts, store, advisor.cores, min(1.0, (waits.device or 0.0) / total.seconds))
+    verdict = _of_waits(load, waits.shares(total.stages[COMPUTE])) or _of_stages(load, advisor)
+    return verdict._replace(advice=verdict.advice + remark)
+
+
+def _without_warm_up(total: Reading, warm_up: Reading) -> tuple[Reading, str]:
+    """The reading to judge by, and what the user should know about it."""
+    steady = total.plus(warm_up, -1)
+    start = total.seconds - steady.seconds
+    if start > 0 and (steady.usage.batches < _FEWEST_BATCHES or steady.seconds <= 0):
+        return total, " This rests on very few batches, and includes the time to start."
+    if start > max(0.25 * total.seconds, 0.1):
+        return steady, f" This leaves out the {start:.1f} s that it took to start."
+    return steady, ""
+
+
+def _of_waits(load: Load, shares: Mapping[str, float]) -> Verdict | None:
+    name = max(("ranks", "checkpoints"), key=shares.__getitem__)
+    # The GPU may be at work while the loop waits.
+    lost = min(shares[name], 1 - load.device)
+    if lost < max(_NOTABLE, load.stages[COMPUTE].starved):
+        return None
+    gain = 1 / max(1 - lost, load.next_limit(COMPUTE, more_cores=True))
+    limit, change = {
+        "ranks": ("other ranks", "speed up the slowest rank, or take larger batches to meet less often"),
+        "checkpoints": ("checkpoints", "save less often with Checkpoint(seconds=N), or to a faster disk"),
+    }[name]
+    seen = f"compute waits for them {shares[name]:.0%} of the time"
+    return Verdict(name, gain, f"{limit} limit this run: {seen}; {change}{_up_to(gain)}.")
+
+
+def _of_stages(load: Load, advisor: Advisor) -> Verdict:
+    compute = load.stages[COMPUTE]
+    name = _limit_in_lockstep(load) if advisor.lockstep else _limit(load)
+    if name == COMPUTE:
+        return _of_compute(load, advisor)
+    if advisor.lockstep:
+        gain = 1 / max(compute.busy, compute.starved / advisor.cores, load.used_cores / load.free_cores)
+        remedy = Remedy("With workers=0 nothing overlaps", "leave that setting out", gain)
+    else:
+        remedy = advisor.remedy(load, name)
+    seen = f"compute waits {compute.starved:.0%} of the time"
+    if name == load.gil_holder and (lost := load.lost_to_gil(COMPUTE)) >= _NEGLIGIBLE:
+        seen = f"compute waits {compute.starved:.0%} of the time for data and {lost:.0%} for the GIL"
+    name, gain = advisor.blamed(load, name), max(1.0, remedy.gain)
+    advice = f"{name} limits this run: {seen}. {remedy.cause}; {remedy.change}{_up_to(gain)}."
+    return Verdict(name, gain, advice)
+
+
+def _limit(load: Load) -> str:
+    """The stage with the largest load, unless that is only waiting for another to let go of the GIL."""
+    fed = min(load.stages[COMPUTE].starved, 1 - load.device) < _NEGLIGIBLE
+    name = COMPUTE if fed else max(load.stages, key=load.of)
+    holder = load.gil_holder
+    if holder is None or holder == name or load.device > 1 - _NEGLIGIBLE:
+        return name
+    lost = load.lost_to_gil(name)
+    if holder == COMPUTE:
+        return COMPUTE if lost >= _VICTIM * load.of(name) and load.of(COMPUTE) >= 0.5 else name
+    no_room_to_gain = not fed and load.gil(holder) >= min(0.8, load.of(name) - lost)
+    return holder if lost >= _VICTIM * load.of(name) or no_room_to_gain else name
+
+
+def _limit_in_lockstep(load: Load) -> str:
+    if load.stages[COMPUTE].starved < _NOTABLE:
+        return COMPUTE
+    *stages, _ = load.stages.values()
+    return max(stages, key=lambda stage: stage.busy * stage.workers).name
+
+
+def _of_compute(load: Load, advisor: Advisor) -> Verdict:
+    *stages, compute = load.stages.values()
+    gain = 1 / load.next_limit(COMPUTE, cores_saved=load.used_cores - sum(stage.cores for stage in stages))
+    greedy = max(stages, key=lambda stage: stage.cores)
+    seen, change = f"it waits for data {compute.starved:.0%} of the time", "make the loop or the model faster"
+    if load.device > compute.busy:
+        seen = f"the GPU is busy {load.device:.0%} of the time"
+    elif load.crowded and load.wanted_cores(COMPUTE) > 0.6 * compute.busy:
+        seen += f". The CPU is full: other processes make computing take {load.stretch:.1f} times as long"
+        change, gain = "give this job cores of its own", min(gain, load.stretch)
+    elif load.full and load.stretch >= 1.15 and greedy.cores >= 0.25 * load.cores:
+        seen += f". The CPU is full, and {greedy.name} takes {greedy.cores:.1f} of its {load.cores} cores"
+        change = "use more cores"
+        gain = max(load.stretch, load.cores / max(load.cores - greedy.cores, 0.25 * load.cores))
+    elif load.gil_holder == COMPUTE and compute.starved >= _NEGLIGIBLE:
+        seen += ", and its own Python code keeps the stages from running"
+    return Verdict(COMPUTE, gain, f"compute limits this run: {seen}; {change}{_up_to(gain)}.")
+
+
+def _up_to(gain: float) -> str:
+    if gain < 1.05:
+        return ", though the next limit is close behind"
+    return f" for up to {gain:.{0 if gain >= 10 else 1}f}\N{MULTIPLICATION SIGN}"

@@ -1,11 +1,13 @@
 """Timing while a run goes on. Any thread may read a meter."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from ._statistics import StageStatistics
+from ._latency import BUCKETS, bucket_of
+from ._readings import StageStatistics
 
 
 class Stopwatch:
@@ -15,6 +17,12 @@ class Stopwatch:
         self._clock = clock
         # The seconds before the latest start, and that start's time: one tuple, so that they change together.
         self._state: tuple[float, float | None] = (0.0, clock())
+        #: The process's CPU time over the same stretches.
+        self.cpu = None if clock is time.process_time else Stopwatch(time.process_time)
+
+    @property
+    def running(self) -> bool:
+        return self._state[1] is not None
 
     def read(self) -> float:
         before, started = self._state
@@ -22,9 +30,13 @@ class Stopwatch:
 
     def pause(self) -> None:
         self._state = (self.read(), None)
+        if self.cpu:
+            self.cpu.pause()
 
     def resume(self) -> None:
         self._state = (self.read(), self._clock())
+        if self.cpu:
+            self.cpu.resume()
 
 
 class Meter:
@@ -42,22 +54,33 @@ class Meter:
         self._busy = self._starved = self._blocked = self._filled = 0.0
         self._samples = self._bytes = 0
         self.cpu_seconds = 0.0
-        self._facts: dict[str, Any] = {}
+        self.facts: dict[str, Any] = {}
+        self.gil_probes = 0.0
+        #: The samples in the chunks that it has decoded.
+        self.decoded = 0
+        self._timed_cpu = 0.0
+        self._sleeps = self._items = 0
+        self._latencies = [0] * BUCKETS
 
     def record(self, started: float, ended: float) -> None:
         """Count one item's latency, by the run's clock."""
+        self._latencies[bucket_of(ended - started)] += 1
 
     def set_workers(self, workers: int) -> None:
         self._settle()
         self.workers = workers
 
-    def add_cpu(self, seconds: float) -> None:
+    def add_cpu(self, seconds: float, sleeps: int = 0) -> None:
         with self._lock:
             self.cpu_seconds += seconds
+            # Prefetching between two epochs takes none of the time that the statistics divide by.
+            if self._stopwatch.running:
+                self._timed_cpu += seconds
+                self._sleeps += sleeps
 
     def note(self, **facts: Any) -> None:
         """Keep the stage's latest facts for the verdict."""
-        self._facts = self._facts | facts
+        self.facts = self.facts | facts
 
     def add_running(self, change: int) -> None:
         self._settle()
@@ -72,14 +95,16 @@ class Meter:
         self._fill = fill
 
     def count(self, samples: int, nbytes: int) -> None:
+        self._items += 1
         self._samples += samples
         self._bytes += nbytes
 
     def read(self) -> StageStatistics:
         with self._lock:
             self._settle()
-            times = (self._busy, self._starved, self._blocked, self._filled)
-            return StageStatistics(self.name, self.workers, self._samples, self._bytes, *times)
+            times = (self._busy, self._starved, self._blocked, self._filled, self._timed_cpu)
+            clues = (tuple(self._latencies), self._sleeps, self.gil_probes, self.decoded)
+            return StageStatistics(self.name, self.workers, self._samples, self._bytes, *times, *clues)
 
     def _settle(self) -> None:
         with self._lock:

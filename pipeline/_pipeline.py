@@ -9,8 +9,8 @@ import trio
 
 from ._cargo import measure
 from ._checks import byte_count
-from ._diagnosis import COMPUTE
 from ._handoff import Handoff
+from ._readings import COMPUTE
 from ._run import DEFAULT_MEMORY, Run, Wiring
 from ._stage import Stage, as_stages
 from ._statistics import Statistics
@@ -45,7 +45,6 @@ class Pipeline:
             _SOURCE,
             as_stages(stages, taken=(_SOURCE, COMPUTE)),
             memory=byte_count("memory", memory),
-            remedies={_SOURCE: "move its slow work into a Stage with several workers"},
         )
 
     def __iter__(self) -> Iterator[Any]:

@@ -1,19 +1,21 @@
 """One pass through a pipeline's stages, and the totals over all passes."""
 
 import math
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import trio
 
 from ._actors import Actor, Source, SourceActor, StageActor
-from ._diagnosis import COMPUTE
+from ._advisor import Advisor
+from ._compute import ComputeMeter
+from ._ledger import Ledger
 from ._mailbox import Slot
-from ._meters import Meter, Stopwatch
+from ._meters import Stopwatch
+from ._readings import COMPUTE
 from ._stage import Stage
-from ._statistics import StageStatistics, Statistics
+from ._statistics import Statistics
 from ._threads import PATIENCE, Executor, inline_executor
 
 DEFAULT_MEMORY = 2 * 2**30
@@ -38,9 +40,7 @@ class Run:
         ]
         for stage in wiring.stages:
             self._actors.append(StageActor(stage, self._actors[-1].outbox, share, self.stopwatch))
-        self.compute = Meter(COMPUTE, 1, self.stopwatch)
-        self.compute.add_running(+1)
-        self.meters = [*(actor.meter for actor in self._actors), self.compute]
+        self.compute = ComputeMeter(self.stopwatch, [actor.meter for actor in self._actors])
         self._failure: BaseException | None = None
         self._failure_delivered = False
         self._error_at_stop: BaseException | None = None
@@ -67,7 +67,7 @@ class Run:
             self._error_at_stop = next((actor.error for actor in self._actors if actor.error), None)
             # Frees the results that nobody took.
             self._actors.clear()
-            self.finished = True
+            self.finished = self.compute.finished = True
             self._stopped.set()
 
     def _note_failure(self, place: int, error: BaseException) -> None:
@@ -140,34 +140,20 @@ class Wiring:
         stages: Sequence[Stage],
         *,
         memory: int,
-        remedies: Mapping[str, str],
+        advisor: Callable[[], Advisor] = Advisor,
         lockstep: bool = False,
     ) -> None:
         self.source_name = source_name
         self.stages = stages
         self.memory = memory
         self.lockstep = lockstep
-        self._remedies = remedies
-        self._lock = threading.RLock()
-        self._runs: list[Run] = []
         workers = {source_name: 1, **{stage.name: stage.workers for stage in stages}, COMPUTE: 1}
-        self._past = {name: StageStatistics(name, count) for name, count in workers.items()}
+        self._ledger = Ledger(workers, advisor, lockstep)
 
     def new_run(self, source: Source, clock: Callable[[], float]) -> Run:
         run = Run(self, source, clock)
-        with self._lock:
-            ended = [old for old in self._runs if old.finished]
-            self._past = self._past_plus(ended)
-            self._runs = [*(old for old in self._runs if old not in ended), run]
+        self._ledger.add(run.compute)
         return run
 
     def statistics(self) -> Statistics:
-        with self._lock:
-            return Statistics(self._past_plus(self._runs), self._remedies)
-
-    def _past_plus(self, runs: Sequence[Run]) -> dict[str, StageStatistics]:
-        totals = dict(self._past)
-        for run in runs:
-            for meter in run.meters:
-                totals[meter.name] = meter.read()._plus(totals[meter.name])
-        return totals
+        return self._ledger.statistics()

@@ -18,6 +18,7 @@ from typing import Any, Self, TypeVar
 import trio
 
 from ._meters import current_meter
+from ._probe import StageThread, sleeps
 
 T = TypeVar("T")
 Executor = Callable[[Callable[[], None]], None]
@@ -50,21 +51,21 @@ class _Call:
         self._function: Callable[[], Any] | None = function
         self._token = trio.lowlevel.current_trio_token()
         self._event = trio.Event()
-        self._meter = current_meter.get()
+        self.meter = current_meter.get()
         self._value: Any = None
         self._error: BaseException | None = None
         self.finished = threading.Event()
 
     def __call__(self) -> None:
-        started = time.thread_time()
+        started, slept = time.thread_time(), sleeps()
         try:
             assert self._function is not None
             self._value = self._function()
         except BaseException as error:
             self._error = error
         self._function = None
-        if self._meter is not None:
-            self._meter.add_cpu(time.thread_time() - started)
+        if self.meter is not None:
+            self.meter.add_cpu(time.thread_time() - started, sleeps() - slept)
         self.finished.set()
         with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(self._event.set)
@@ -86,7 +87,7 @@ class _Worker:
         self.calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self.latest: _Call | None = None
         # A daemon, so that a call that never returns cannot keep the process alive.
-        self.thread = threading.Thread(target=self._serve, name=f"headrace-{name}", daemon=True)
+        self.thread = StageThread(target=self._serve, name=f"headrace-{name}", daemon=True)
         self.thread.start()
 
     @property
@@ -146,7 +147,7 @@ class Threads:
         if worker is None:
             worker = _Worker(self._name)
             self._workers.append(worker)
-        worker.latest = call
+        worker.latest, worker.thread.meter = call, call.meter
         worker.calls.put(call)
 
     async def __aenter__(self) -> Self:

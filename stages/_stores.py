@@ -1,7 +1,7 @@
 """Which of a loader's readers go through a store, and how the store reads them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal, TypeAlias
 
@@ -34,7 +34,7 @@ class ReaderSource:
 
     def __init__(self, reader: Any, workers: Workers, ranks: Ranks, decoded: bool = False) -> None:
         self.name, self.length, self.chunks = name_of(reader), len(reader), chunks_of(reader)
-        self.calls = workers.calls(reader)
+        self._knob = workers.knob(reader)
         self.layouts: dict[int, Any] = {}
         self._reader = reader
         self._decodes = decoded and getattr(reader, "_encodes", False)
@@ -42,15 +42,19 @@ class ReaderSource:
         self._serves_others = ranks.size > 1
         self._holder: background.Job[None] | None = None
 
+    @property
+    def calls(self) -> int:
+        return self._knob.value
+
     def held_open(self) -> AbstractAsyncContextManager[Fetcher]:
-        return attached(self._reader, self.calls)
+        return attached(self._reader)
 
     async def read(self, indices: Indices) -> Records:
         # Other ranks ask at any time, whatever this rank's own loaders are doing.
         if self._serves_others and self._holder is None:
             self._holder = background.submit(background.hold, self.held_open)
         async with self.held_open() as fetcher:
-            (rows,) = await fetcher.fetch([indices])
+            (rows,) = await fetcher.fetch([indices], self._knob)
         if self._decodes:
             rows = await trio.to_thread.run_sync(_decoded, rows, indices, limiter=self._decoders)
         layout = layout_of(rows)
@@ -85,7 +89,14 @@ def describe_store(store: StoreSetting) -> str:
 
 
 def lease_caches(
-    reader: Any, store: StoreSetting, ranks: Ranks, workers: Workers, *, chunk_wise: bool, tolerant: bool
+    reader: Any,
+    store: StoreSetting,
+    ranks: Ranks,
+    workers: Workers,
+    *,
+    chunk_wise: bool,
+    tolerant: bool,
+    make_source: Callable[..., ReaderSource] = ReaderSource,
 ) -> dict[int, Lease]:
     """The cache of each leaf that has one, by the leaf's `id`. All ranks call this together."""
     leases: dict[int, Lease] = {}
@@ -95,7 +106,7 @@ def lease_caches(
     for leaf in leaves(reader):
         lease = None
         if isinstance(store, DataStore):
-            lease = _given(leaf, ReaderSource(leaf, workers, ranks, store._settings.decoded), store, ranks)
+            lease = _given(leaf, make_source(leaf, workers, ranks, store._settings.decoded), store, ranks)
             if store._settings.mode != "lazy":
                 preload(
                     lease.cache, _wanted(reader, leaf), lambda error: tolerant and fault_of(error) is not None

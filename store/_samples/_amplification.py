@@ -2,15 +2,21 @@
 
 import logging
 
+from ...pipeline._meters import current_meter
+
 _log = logging.getLogger("headrace.store")
 
 _HIGH = 4
 
 
 class Amplification:
-    """Warns once when, after `grace` samples have been read, several are read for each that is used."""
+    """Warns once when, after `grace` samples have been read, several are read for each that is used.
 
-    def __init__(self, name: str, grace: int, remedy: str) -> None:
+    With `metered`, what is read also counts in the statistics of the stage that asked for it.
+    """
+
+    def __init__(self, name: str, grace: int, remedy: str, *, metered: bool = True) -> None:
+        self._metered = metered
         self._name = name
         self._grace = grace
         self._remedy = remedy
@@ -18,6 +24,8 @@ class Amplification:
         self._warned = False
 
     def add(self, *, read: int = 0, used: int = 0) -> None:
+        if self._metered and (meter := current_meter.get()) is not None:
+            meter.decoded += read
         self._read += read
         self._used += used
         if not self._warned and self._read > max(self._grace, _HIGH * self._used) and self._used:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...pipeline import _background as background
+from ...pipeline._readings import StoreStatistics
 from ...pipeline._tasks import gather
 from .._ranks import Ranks
 from ._filling import Filling
@@ -44,11 +45,17 @@ class Cache:
         self.chunk_wise = False
         self._recent: RecentChunks | None = None
         self._said_full = False
+        self._hits = self._misses = self._exchanged = 0
 
     @property
     def exchanges(self) -> bool:
         """Whether batches need other ranks' samples."""
         return self.ranks.size > 1 and not self.per_host
+
+    def statistics(self) -> StoreStatistics:
+        """Any thread may call this."""
+        recent = 0 if self._recent is None else self.shelves.budget.recent_bytes
+        return StoreStatistics(self._hits, self._misses, self.shelves.used[0] + recent, self._exchanged)
 
     def close(self) -> None:
         """Free what it holds, once no rank will ask again. Safe in a finalizer."""
@@ -83,6 +90,7 @@ class Cache:
     async def serve(self, request: tuple[Indices, Span | None]) -> tuple[_Answer, list[Bytes]]:
         indices, span = request
         found = await self._get(indices, keeping=True)
+        self._exchanged += sum(records.nbytes for records in found)
         layouts = dict(self.source.layouts)
         if span is None or list(layouts) != [span.layout]:
             packed = await copy_soon(sum(x.nbytes for x in found), lambda: [x.packed() for x in found])
@@ -99,16 +107,21 @@ class Cache:
         request = (indices[rows], landing and landing.span)
         parts, layouts = await self.ranks._post.ask(owner, self.number, request, places)
         self.source.layouts.update(layouts)
+        self._exchanged += sum(records.nbytes for records in parts)
+        # These came apart from the records, straight into the batch.
+        if landing is not None and list(layouts) == [landing.span.layout]:
+            self._exchanged += sum(place.nbytes for place in places)
         return [records.at(rows) for records in parts]
 
     async def _get(self, indices: Indices, *, keeping: bool) -> list[Records]:
-        if keeping:
-            await self.filling.fill(indices)
+        missing = await self.filling.fill(indices) if keeping else 0
         found = await self.shelves.get(self.filling.slot_of(indices))
         absent = np.ones(len(indices), bool)
         for records in found:
             absent[records.rows] = False
         rows = np.flatnonzero(absent)
+        misses = max(missing, len(rows))
+        self._hits, self._misses = self._hits + len(indices) - misses, self._misses + misses
         return found + [records.at(rows) for records in await self._read_rest(indices[rows], keeping=keeping)]
 
     async def _read_rest(self, indices: Indices, *, keeping: bool) -> list[Records]:

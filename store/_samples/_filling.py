@@ -8,6 +8,7 @@ import numpy as np
 import trio
 
 from ...pipeline import _background as background
+from ...pipeline._meters import Meter, current_meter
 from ._ownership import Ownership
 from ._records import Indices, Source
 from ._shelves import Shelves
@@ -23,6 +24,8 @@ class _Fill:
 
     units: Indices
     done: trio.Event = field(default_factory=trio.Event)
+    #: The stage that caused it, which is charged for it.
+    meter: Meter | None = field(default_factory=current_meter.get)
     waiters: int = 0
     error: BaseException | None = None
 
@@ -42,11 +45,11 @@ class Filling:
         self._limiter = trio.CapacityLimiter(float("inf") if source.chunks is None else source.calls)
         self._cannot_keep: OSError | None = None
 
-    async def fill(self, indices: Indices) -> None:
-        """Return once these own samples are shelved, as far as they fit and their chunks can be read."""
+    async def fill(self, indices: Indices) -> int:
+        """Shelve these own samples, as far as they fit and can be read. Returns how many were missing."""
         missing = indices[~self._shelves.hold(self.slot_of(indices))]
         if not len(missing) or self._shelves.full:
-            return
+            return len(missing)
         units = np.unique(self._ownership.unit_of(missing))
         states = self._state[units // self._ownership.size]
         joined = [self._fills[number] for number in np.unique(states[states > 0]).tolist()]
@@ -61,6 +64,7 @@ class Filling:
                 fill.waiters -= 1
         if error := self._cannot_keep or next((fill.error for fill in started if fill.error), None):
             raise error
+        return len(missing)
 
     async def settle(self) -> None:
         """Wait for the reads under way."""
@@ -82,6 +86,9 @@ class Filling:
 
     async def _run(self, number: int) -> None:
         fill, state = self._fills[number], _IDLE
+        current_meter.set(fill.meter)
+        if self._source.chunks is not None:
+            self._limiter.total_tokens = self._source.calls
         try:
             async with self._limiter:
                 if fill.waiters and not self._shelves.full:

@@ -28,7 +28,7 @@ class RecentChunks:
         self._budget = budget
         self._limiter = trio.CapacityLimiter(source.calls)
         remedy = "Give ByChunk a smaller window, or the DataStore more memory."
-        self._amplification = Amplification(source.name, 2 * ownership.samples, remedy)
+        self._amplification = Amplification(source.name, 2 * ownership.samples, remedy, metered=False)
 
     async def get(self, indices: Indices) -> list[Records]:
         self._amplification.add(used=len(indices))
@@ -41,6 +41,7 @@ class RecentChunks:
         self._budget.recent.move_to_end((self, unit))
         async with chunk.reading:
             if chunk.records is None:
+                self._limiter.total_tokens = self._source.calls
                 async with self._limiter:
                     chunk.records = await self._source.read(whole)
                 self._amplification.add(read=len(whole))

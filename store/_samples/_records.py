@@ -103,10 +103,12 @@ class Source(Protocol):
     length: int
     #: The first index of each chunk, from 0, or None if samples are read singly.
     chunks: Indices | None
-    #: How many reads may be under way at once.
-    calls: int
     #: What it takes to understand the records, by a number that is the same on every rank.
     layouts: dict[int, Any]
+
+    @property
+    def calls(self) -> int:
+        """How many reads may be under way at once. It changes as they are tuned."""
 
     async def read(self, indices: Indices) -> Records:
         """The records of `indices`, in that order, one after another."""

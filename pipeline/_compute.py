@@ -1,0 +1,83 @@
+"""The meter of the loop that takes a run's results. It also keeps what concerns the run as a whole."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from . import _probe as probe
+from ._latency import bucket_of
+from ._meters import Meter, Stopwatch
+from ._readings import COMPUTE, Reading, Usage
+
+_LOOP_THREAD = "headrace-loop"
+
+
+class ComputeMeter(Meter):
+    """Running, except while the loop waits for a result. A *turn* is the time between two waits."""
+
+    def __init__(self, stopwatch: Stopwatch, stages: Sequence[Meter]) -> None:
+        super().__init__(COMPUTE, 1, stopwatch)
+        self.stages = stages
+        self.running = 1
+        self.finished = False
+        #: The reading after the first result, which has paid for opening files, spawning and compiling.
+        self.warm_up: Reading | None = None
+        self._thread = threading.current_thread()
+        self._turn_began = 0.0
+        self._thread_use = (time.thread_time(), probe.sleeps())
+        self._batches = self._probes = self._gil_sleeps = 0
+        self._loop = self._ran = self._queued = self._gil_wait = 0.0
+
+    @property
+    def active(self) -> bool:
+        return self._stopwatch.running and not self.finished
+
+    def add_running(self, change: int) -> None:
+        """Called on the loop's own thread: with -1 when it starts to wait, and +1 when it goes on."""
+        super().add_running(change)
+        if change < 0:
+            self._end_turn()
+            return
+        self._thread, self._turn_began = threading.current_thread(), self._settled
+        self._thread_use = (time.thread_time(), probe.sleeps())
+
+    def _end_turn(self) -> None:
+        if self._thread is threading.current_thread():
+            cpu, sleeps = self._thread_use
+            # A turn that spans a pause has the CPU time of whatever the thread did then.
+            cpu = min(time.thread_time() - cpu, self._settled - self._turn_began)
+            self.add_cpu(cpu, probe.sleeps() - sleeps)
+        if batches := self._items - self._batches:
+            self._batches += batches
+            self._latencies[bucket_of((self._settled - self._turn_began) / batches)] += batches
+            self.warm_up = self.warm_up or self.read_all()
+        probe.watch(self)
+
+    def take(self, sample: probe.Sample) -> None:
+        self._probes += 1
+        self._ran += sample.ran
+        self._queued += sample.queued
+        self._loop += sum(cpu for thread, cpu in sample.cpu.items() if thread.name == _LOOP_THREAD)
+        if sample.gil_sleeps:
+            self._gil_sleeps += sample.gil_sleeps
+            self._gil_wait += sample.gil_wait
+            self._share_out_gil(sample)
+
+    def _share_out_gil(self, sample: probe.Sample) -> None:
+        """Only a thread that runs can have the GIL, so each stage is as likely to as it used the CPU."""
+        used: defaultdict[Meter | None, float] = defaultdict(float)
+        for thread, cpu in sample.cpu.items():
+            meter = thread.meter if isinstance(thread, probe.StageThread) else None
+            used[self if thread is self._thread else meter] += cpu
+        # A stage cannot have it on more than one thread at a time.
+        likely = {meter: min(cpu, sample.seconds) for meter, cpu in used.items()}
+        for meter, weight in likely.items():
+            if meter is not None and (meter is self or meter in self.stages):
+                meter.gil_probes += weight / sum(likely.values())
+
+    def read_all(self) -> Reading:
+        assert self._stopwatch.cpu is not None
+        cpu = (self._stopwatch.cpu.read(), self._loop, self._ran, self._queued)
+        usage = Usage(*cpu, self._probes, self._gil_wait, self._gil_sleeps, self._batches)
+        return Reading({meter.name: meter.read() for meter in (*self.stages, self)}, usage)

@@ -1,0 +1,150 @@
+"""What the meters have counted. Counts only grow, so an interval is the difference of two readings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from itertools import zip_longest
+from typing import Any, NamedTuple, Self, TypeVar
+
+from ._latency import percentile
+
+COMPUTE = "compute"
+
+_Counts = TypeVar("_Counts", "StageStatistics", "StoreStatistics", "Usage")
+_LEVELS = ("name", "workers", "memory")
+
+
+def plus(later: _Counts, other: _Counts, sign: int = 1) -> _Counts:
+    """The sum, or with -1 the difference. What is a level and no count keeps its later value."""
+
+    def add(own: Any, more: Any) -> Any:
+        if isinstance(own, tuple):
+            return tuple(a + sign * b for a, b in zip_longest(own, more, fillvalue=0))
+        return own + sign * more
+
+    names = (count.name for count in fields(later) if count.name not in _LEVELS)
+    return replace(later, **{name: add(getattr(later, name), getattr(other, name)) for name in names})
+
+
+@dataclass(frozen=True)
+class StageStatistics:
+    """One stage's work.
+
+    Its time is shared over its workers and falls in three parts. A stage is *busy* while its work runs,
+    *starved* while it waits for the stage before, and *blocked* while the stage after has not taken its
+    results. The stage that limits a pipeline is busy; those before it are blocked, those after it starved.
+    """
+
+    name: str
+    workers: int
+    samples: int = 0
+    bytes: int = 0
+    busy_seconds: float = 0.0
+    starved_seconds: float = 0.0
+    blocked_seconds: float = 0.0
+    #: The fill of the stage's outgoing queue, from 0 to 1, summed over time.
+    fill_seconds: float = 0.0
+    #: The CPU time of its threads and worker processes.
+    cpu_seconds: float = 0.0
+    _latencies: tuple[int, ...] = field(default=(), repr=False)
+    #: How often its threads went to sleep within a call: for input and output, a lock or the GIL.
+    _sleeps: int = field(default=0, repr=False)
+    #: Its part of the probes that found the GIL taken.
+    _gil_probes: float = field(default=0.0, repr=False)
+    #: The samples in the chunks that it decoded.
+    _decoded: int = field(default=0, repr=False)
+
+    @property
+    def seconds(self) -> float:
+        return self.busy_seconds + self.starved_seconds + self.blocked_seconds
+
+    @property
+    def samples_per_second(self) -> float:
+        return self._per_second(self.samples)
+
+    @property
+    def bytes_per_second(self) -> float:
+        return self._per_second(self.bytes)
+
+    @property
+    def busy(self) -> float:
+        """The share of the time spent working, from 0 to 1."""
+        return self._per_second(self.busy_seconds)
+
+    @property
+    def starved(self) -> float:
+        """The share of the time spent waiting for input, from 0 to 1."""
+        return self._per_second(self.starved_seconds)
+
+    @property
+    def blocked(self) -> float:
+        """The share of the time spent waiting for room, from 0 to 1."""
+        return self._per_second(self.blocked_seconds)
+
+    @property
+    def queue_fill(self) -> float:
+        """How full the stage's outgoing queue was on average, from 0 to 1."""
+        return self._per_second(self.fill_seconds)
+
+    @property
+    def cores(self) -> float:
+        """How many cores it kept busy on average."""
+        return self._per_second(self.cpu_seconds)
+
+    @property
+    def latency(self) -> dict[str, float | None]:
+        """The seconds that one item took, as `p50`, `p90` and `p99`. They are None until one has finished."""
+        return {f"p{percent}": percentile(self._latencies, percent / 100) for percent in (50, 90, 99)}
+
+    def _per_second(self, amount: float) -> float:
+        return amount / self.seconds if self.seconds > 0 else 0.0
+
+
+@dataclass(frozen=True)
+class StoreStatistics:
+    """This rank's part of the store, for all the loaders that share it."""
+
+    #: Samples that were asked of this rank, by itself or another, and that it had or had not.
+    hits: int = 0
+    misses: int = 0
+    #: The bytes of samples that it keeps in memory now.
+    memory: int = 0
+    #: The bytes of samples that it sent to other ranks and received from them.
+    bytes_exchanged: int = 0
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / max(1, self.hits + self.misses)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The whole process's use of the CPU and the GIL."""
+
+    cpu_seconds: float = 0.0
+    #: Of that, the background loop's.
+    loop_seconds: float = 0.0
+    #: How long a sample of its threads ran, and how long they stood in the queue for a core.
+    ran_seconds: float = 0.0
+    queued_seconds: float = 0.0
+    probes: int = 0
+    #: How long the probes that found the GIL taken waited for it, and how often they slept meanwhile.
+    gil_wait_seconds: float = 0.0
+    gil_sleeps: int = 0
+    #: The batches that compute has finished.
+    batches: int = 0
+
+
+class Reading(NamedTuple):
+    stages: Mapping[str, StageStatistics]
+    usage: Usage = Usage()
+
+    @property
+    def seconds(self) -> float:
+        return self.stages[COMPUTE].seconds
+
+    def plus(self, other: Self, sign: int = 1) -> "Reading":
+        stages = {
+            name: plus(stage, other.stages[name], sign) if name in other.stages else stage
+            for name, stage in self.stages.items()
+        }
+        return Reading(stages, plus(self.usage, other.usage, sign))
