@@ -3,6 +3,7 @@
 There is no timer and no task. A call that ends moves the tuning on, so an idle pipeline costs nothing.
 """
 
+import gc
 import logging
 import threading
 import time
@@ -22,12 +23,18 @@ _log = logging.getLogger("headrace.tuning")
 _SECONDS, _CALLS = 0.15, 6
 #: A longer pause between two loops would make a window look slack.
 _PAUSE = 0.05
+#: A full garbage collection stops every thread for tenths of a second, which spoils a window shorter than this.
+_SPOILT = 1.0
 
 
 def loop_clock() -> Callable[[], float]:
     """The time for a knob. Each Trio loop's own clock has a random origin, so only a virtual one is used."""
     clock = trio.lowlevel.current_clock()
     return clock.current_time if isinstance(clock, trio.testing.MockClock) else time.perf_counter
+
+
+def _full_collections() -> int:
+    return int(gc.get_stats()[-1]["collections"])
 
 
 class Knob:
@@ -45,7 +52,7 @@ class Knob:
         self.outlets: list[Mailbox] = []
         self._lock = threading.Lock()
         self._changed = self._opened = self._busy = self._cpu = 0.0
-        self._calls = self._samples = self._waits = 0
+        self._calls = self._samples = self._waits = self._collections = 0
         self._open = False
 
     @property
@@ -83,6 +90,7 @@ class Knob:
         self._opened, self._waits = now, sum(outlet.waits for outlet in self.outlets)
         self._calls = self._samples = 0
         self._busy = self._cpu = 0.0
+        self._collections = _full_collections()
         self._open = True
 
     def _close_window(self, now: float, bounds: Bounds) -> None:
@@ -91,6 +99,9 @@ class Knob:
         try:
             if not self._open or now - self._opened < _SECONDS:
                 return  # another thread was first
+            if _full_collections() != self._collections and now - self._opened < _SPOILT:
+                self.restart(now)
+                return
             window = Window(now - self._opened, self._samples, self._busy, self._cpu, self._awaited())
             self._state = decide(self._state, window, bounds)
             if self._state.workers == self.value:

@@ -17,10 +17,12 @@ _CORES_FULL = 0.8
 _WORTH_MORE, _WORTH_FEWER = 1.08, 0.96
 #: A change of rate that noise does not explain. A trial with a smaller one gets several windows.
 _CLEAR, _WINDOWS = 1.3, 3
+#: Calls that take less CPU time than this share of their latency are nearly all waiting.
+_WAITING = 0.05
 #: Up to here workers are cheap, so their number may quadruple in one step.
 _FEW = 64
 #: Seconds between searches, and seconds of slack before workers are dropped. Both double, to the longest.
-_FIRST_REST, _FIRST_CALM, _LONGEST = 8.0, 1.5, 256.0
+_FIRST_REST, _FIRST_CALM, _LONGEST = 2.0, 1.5, 256.0
 
 
 class Bounds(NamedTuple):
@@ -28,6 +30,8 @@ class Bounds(NamedTuple):
     cores: int
     #: What to call the limit `most`, once it is reached.
     reason: str | None = None
+    #: Whether to stop at one worker for each core, unless the calls prove to be nearly all waiting.
+    computes: bool = False
 
 
 class Window(NamedTuple):
@@ -40,8 +44,6 @@ class Window(NamedTuple):
     cpu: float = 0.0
     #: Whether the next stage had to wait for a result.
     awaited: bool = False
-    #: How many windows were added up to this one.
-    parts: int = 1
 
     @property
     def in_use(self) -> float:
@@ -60,19 +62,6 @@ class Window(NamedTuple):
         # Long calls that began before the window would otherwise count as more than all the workers.
         return self.speed * min(workers, self.in_use)
 
-    def plus(self, other: "Window") -> "Window":
-        return Window(
-            self.seconds + other.seconds,
-            self.samples + other.samples,
-            self.busy + other.busy,
-            self.cpu + other.cpu,
-            self.awaited or other.awaited,
-            self.parts + other.parts,
-        )
-
-
-_NOTHING = Window(parts=0)
-
 
 class Trial(NamedTuple):
     """What a number of workers on trial is compared with, and goes back to if it fails."""
@@ -89,9 +78,11 @@ class State:
     ceiling: str | None = None
     trial: Trial | None = None
     #: The trial's windows so far or, with no trial, those of the present slack.
-    seen: Window = _NOTHING
+    seen: tuple[Window, ...] = ()
     #: The best speed of one worker in this search, which is the speed without queueing.
     fastest: float = 0.0
+    #: Whether this search has gained from more workers, so that fewer need no trial.
+    climbed: bool = False
     #: The rate at which the latest search ended, and how many windows in a row were far from it.
     settled: float = 0.0
     surprises: int = 0
@@ -106,10 +97,10 @@ class State:
 def decide(state: State, window: Window, bounds: Bounds) -> State:
     """The state after one more window, which was measured with `state.workers`."""
     if state.trial is not None:
-        return _judge(replace(state, seen=state.seen.plus(window)), state.trial, bounds)
+        return _judge(replace(state, seen=(*state.seen, window)), state.trial, bounds)
     if not _is_limit(state.workers, window):
-        return _trim(replace(state, seen=state.seen.plus(window), surprises=0))
-    state = replace(state, seen=_NOTHING)
+        return _trim(replace(state, seen=(*state.seen, window), surprises=0))
+    state = replace(state, seen=())
     if state.resting > 0:
         surprising = not state.settled / _CLEAR < window.rate(state.workers) < state.settled * _CLEAR
         surprises = state.surprises + 1 if surprising else 0
@@ -125,56 +116,66 @@ def _is_limit(workers: int, window: Window) -> bool:
 
 
 def _trim(state: State) -> State:
-    if state.seen.seconds < state.calm:
+    if (seconds := sum(window.seconds for window in state.seen)) < state.calm:
         return state
     # Twice the mean use leaves room for bursts, and keeps well clear of the level at which to grow.
-    needed = max(1, math.ceil(2 * state.seen.in_use))
+    needed = max(1, math.ceil(2 * sum(window.busy for window in state.seen) / seconds))
     if needed > 0.75 * state.workers:
-        return replace(state, seen=_NOTHING)
+        return replace(state, seen=())
     return State(needed, calm=state.calm, rest=state.rest, trimmed=True)
 
 
 def _judge(state: State, trial: Trial, bounds: Bounds) -> State:
-    seen = state.seen
-    rate, more = seen.rate(state.workers), state.workers > trial.workers
-    gain = rate / max(trial.rate, 1e-9)
-    if seen.parts < _WINDOWS and not (gain > _CLEAR if more else gain < 1 / _CLEAR):
-        return state
+    seen, more, before = state.seen[-1], state.workers > trial.workers, max(trial.rate, 1e-9)
+    latest = seen.rate(state.workers) / before
+    if not (latest > _CLEAR if more else latest < 1 / _CLEAR):
+        if len(state.seen) < _WINDOWS:
+            return state
+        # The median, so that one stall decides nothing.
+        seen = sorted(state.seen, key=lambda window: window.rate(state.workers))[_WINDOWS // 2]
+    rate = seen.rate(state.workers)
+    gain, best = rate / before, max(rate, before)
     state = replace(state, fastest=max(state.fastest, seen.speed))
     if not more:
         if gain < _WORTH_FEWER:
             return _settle(state, trial.workers, trial.rate)
-        # The rate to keep stays that of the first step down, so that small losses cannot add up.
-        return _try_fewer(replace(state, ceiling=state.ceiling or "no gain"), seen, trial.rate)
+        # The rate to keep is the best so far, so that small losses cannot add up.
+        ceiling = "cores" if seen.cores > _CORES_FULL * bounds.cores else "no gain"
+        return _try_fewer(replace(state, ceiling=ceiling), seen, best)
     if gain < _WORTH_MORE:
         if not _is_limit(state.workers, seen) and gain < _WORTH_FEWER:
             return _settle(state, trial.workers, trial.rate, rest=False)  # the demand has dropped meanwhile
-        return _try_fewer(replace(state, workers=trial.workers, ceiling="no gain"), trial.window, trial.rate)
+        return _try_fewer(replace(state, workers=trial.workers, ceiling="no gain"), trial.window, best)
     if not _is_limit(state.workers, seen):
         return _settle(state, state.workers, rate, rest=False)
     in_proportion = gain > 0.85 * state.workers / trial.workers
-    return _try_more(state, seen, bounds, max(2, min(4, _FEW / state.workers)) if in_proportion else 2)
+    factor = max(2, min(4, _FEW / state.workers)) if in_proportion else 2
+    return _try_more(replace(state, climbed=True), seen, bounds, factor)
 
 
 def _try_more(state: State, window: Window, bounds: Bounds, factor: float) -> State:
     workers, rate = state.workers, window.rate(state.workers)
     # As many as the cores carry, if each takes the CPU time that one takes now.
     carried = bounds.cores * window.busy / max(window.cpu, 1e-9)
+    if bounds.computes and window.cpu > _WAITING * window.busy:
+        carried = min(carried, bounds.cores)
     target = min(round(factor * workers), bounds.most, round(min(carried, bounds.most)))
     if target < 1.2 * workers or window.cores > _CORES_FULL * bounds.cores:
         at_most = bounds.most < 1.2 * workers and window.cores <= _CORES_FULL * bounds.cores
         return _try_fewer(replace(state, ceiling=bounds.reason if at_most else "cores"), window, rate)
-    return replace(state, workers=target, ceiling=None, trial=Trial(workers, rate, window), seen=_NOTHING)
+    return replace(state, workers=target, ceiling=None, trial=Trial(workers, rate, window), seen=())
 
 
 def _try_fewer(state: State, window: Window, rate: float) -> State:
     workers = state.workers
     knee = math.ceil(1.25 * rate / max(state.fastest, 1e-9))
+    if knee > 0.75 * workers:
+        knee = workers if state.climbed else workers // 2
     # Each core in use needs a worker, so fewer are not worth trying.
-    target = max(knee if knee <= 0.75 * workers else workers // 2, math.ceil(0.8 * window.cores), 1)
+    target = max(knee, math.ceil(0.8 * window.cores), 1)
     if target >= workers:
         return _settle(state, workers, rate)
-    return replace(state, workers=target, trial=Trial(workers, rate, window), seen=_NOTHING)
+    return replace(state, workers=target, trial=Trial(workers, rate, window), seen=())
 
 
 def _settle(state: State, workers: int, rate: float, *, rest: bool = True) -> State:

@@ -46,7 +46,7 @@ def one_at_a_time(reader: Any) -> bool:
 
 
 @asynccontextmanager
-async def attached(reader: Any, _: int = 0) -> AsyncIterator["Fetcher"]:
+async def attached(reader: Any) -> AsyncIterator["Fetcher"]:
     """The reader's fetcher."""
     fetchers = _open.get({})
     _open.set(fetchers)
@@ -113,7 +113,7 @@ class Fetcher:
         if self._error is not None and not self._error_seen:
             raise self._error
 
-    async def fetch(self, calls: list[Indices], knob: Knob = Knob("read", 8)) -> list[Rows]:
+    async def fetch(self, calls: list[Indices], knob: Knob) -> list[Rows]:
         """The rows for each array of indices. What the reader raises has a note that names the sample.
 
         All fetches with the same `knob` together make as many calls at once as it says.

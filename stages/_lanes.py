@@ -14,8 +14,10 @@ from ..pipeline._meters import Meter, current_meter
 from ..pipeline._threads import Threads
 from ..pipeline._tuning import Knob, loop_clock
 
-#: A thread reports its CPU time to the knob this often, and comes back to the loop at least this often.
-_REPORT, _STINT = 0.01, 0.5
+#: A thread reports its CPU time to the knob this often.
+_REPORT = 0.01
+#: Its stage is charged when it comes back to the loop, so it does after this much CPU time, or time.
+_STINT_CPU, _STINT = 0.1, 3.0
 
 
 class Request:
@@ -45,13 +47,16 @@ class Lanes(ABC):
     An argument is one index, or an array of them.
     """
 
-    def __init__(self, knob: Knob, nursery: trio.Nursery) -> None:
+    def __init__(self, knob: Knob, nursery: trio.Nursery, clock: Callable[[], float]) -> None:
         self._knob = knob
         self._nursery = nursery
+        self._clock = clock
         self._requests: deque[Request] = deque()
         self._idle = trio.lowlevel.ParkingLot()
         #: The lanes that there are, idle ones too.
         self._count = 0
+        #: The knob's value when lanes were last added.
+        self._limit = 0
 
     async def serve(self, request: Request) -> None:
         """After a cancellation, the calls under way go on, and keep their lanes until they end."""
@@ -68,19 +73,22 @@ class Lanes(ABC):
                 self._requests.popleft()
 
     def _add(self, wanted: int) -> None:
+        self._limit = self._knob.value
         woken = len(self._idle.unpark(count=wanted))
-        for _ in range(min(wanted - woken, self._knob.value - self._count)):
+        for _ in range(min(wanted - woken, self._limit - self._count)):
             self._count += 1
             self._nursery.start_soon(self._lane)
 
     async def _lane(self) -> None:
         knob, requests = self._knob, self._requests
-        while self._count <= (limit := knob.value):
+        # Starting many threads takes a while, which says nothing of what they bring.
+        knob.restart(self._clock())
+        while self._count <= knob.value:
             if not requests:
                 await self._idle.park()
             elif requests[0].todo:
                 await self._work(requests[0])
-                if knob.value > limit and self._count < knob.value:
+                if knob.value > self._limit:
                     self._add(sum(len(request.todo) for request in requests))
             else:
                 requests.popleft()
@@ -96,9 +104,8 @@ class Lanes(ABC):
 
 class TaskLanes(Lanes):
     def __init__(self, call: Callable[[Any], Awaitable[Any]], knob: Knob, nursery: trio.Nursery) -> None:
-        super().__init__(knob, nursery)
+        super().__init__(knob, nursery, loop_clock())
         self._call = call
-        self._clock = loop_clock()
 
     async def _work(self, request: Request) -> None:
         place, argument = request.todo.popleft()
@@ -121,7 +128,7 @@ class ThreadLanes(Lanes):
     def __init__(
         self, call: Callable[[Any], Any], knob: Knob, nursery: trio.Nursery, threads: Threads
     ) -> None:
-        super().__init__(knob, nursery)
+        super().__init__(knob, nursery, time.perf_counter)
         self._call = call
         self._threads = threads
         self._token = trio.lowlevel.current_trio_token()
@@ -131,11 +138,13 @@ class ThreadLanes(Lanes):
         await self._threads.run(self._stint, request.meter)
 
     def _stint(self, meter: Meter | None) -> None:
-        """Make calls for the stage with that meter, until there are none or the knob has moved."""
-        knob, limit = self._knob, self._knob.value
+        """Make calls for the stage with that meter, until there are none or lanes must come or go."""
+        knob = self._knob
         began = reported = now = time.perf_counter()
-        cpu = time.thread_time()
-        while knob.value == limit and now - began < _STINT and (taken := self._take(meter)) is not None:
+        first_cpu = cpu = time.thread_time()
+        while self._count <= knob.value <= self._limit and now - began < _STINT:
+            if cpu - first_cpu > _STINT_CPU or (taken := self._take(meter)) is None:
+                break
             request, place, argument = taken
             started = now
             try:

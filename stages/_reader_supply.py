@@ -61,6 +61,7 @@ class ReaderSupply(Supply):
             options.workers,
             chunk_wise=isinstance(options.order, ByChunk),
             tolerant=options.skip_bad > 0,
+            make_source=self._make_source,
         )
         self.stages = (self._skipping_stages if options.skip_bad else self._stages)(leases, self.transform)
 

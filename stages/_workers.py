@@ -66,7 +66,7 @@ class Workers:
 
     def tuned_transform(self, stage: Stage) -> Stage:
         automatic = "transform" not in self._given
-        bounds = Bounds(self.most_transforms, self._cores) if automatic else None
+        bounds = Bounds(self.most_transforms, self._cores, computes=True) if automatic else None
         tuning = Tuning([Knob(stage.name, self.transform, bounds)], automatic=automatic)
         return altered(stage, workers=self.transform, _tuning=tuning)
 

@@ -3,11 +3,11 @@ import platform
 import sys
 from importlib import metadata
 
-from . import _gpu, _two_ranks
+from . import _gpu, _tuning, _two_ranks, _verdict
 from ._contest import contest
 from ._workload import CORES, NAMES, Source
 
-ALL = (*NAMES, *_two_ranks.NAMES, "gpu")
+ALL = (*NAMES, *_two_ranks.NAMES, "verdict", "tuning", "gpu")
 
 parser = argparse.ArgumentParser(
     prog="python -m headrace.scripts.benchmarks", description="Time Headrace and its peers in turns."
@@ -15,7 +15,7 @@ parser = argparse.ArgumentParser(
 add = parser.add_argument
 add("names", nargs="*", metavar="NAME", help=f"{', '.join(ALL)} (default: all)")
 add("--data", default="/usr/share/datasets/fashion-mnist", metavar="DIR", help="default: %(default)s")
-add("--photos", metavar="DIR", help="for gpu: a folder with JPEG files at any depth")
+add("--photos", metavar="DIR", help="for gpu and tuning: a folder with JPEG files at any depth")
 add("--cpu", action="store_true", help="for gpu: try its code on the CPU, at a tiny size")
 add("--rounds", type=int, default=40, metavar="N", help="turns for each contender (default: %(default)s)")
 add("--seconds", type=float, default=0.5, metavar="S", help="the length of a turn (default: %(default)s)")
@@ -41,10 +41,14 @@ print(f"Medians of {options.rounds} rounds.", flush=True)
 try:
     for name in names:
         run = _two_ranks.contest if name in _two_ranks.NAMES else contest
+        run = _verdict.contest if name == "verdict" else run
         source = Source(options.data, options.samples)
         if name == "gpu":
             source = _gpu.choose_source(options.photos, options.samples, on_cpu=options.cpu)
-        result = run(name, source, options.rounds, options.seconds)
+        if name == "tuning":
+            result = _tuning.measure(source, options.photos)
+        else:
+            result = run(name, source, options.rounds, options.seconds)
         print(f"\n{result}", flush=True)
 except (ChildProcessError, ValueError) as error:
     sys.exit(str(error))

@@ -26,12 +26,13 @@ Pair: TypeAlias = tuple[torch.Tensor, torch.Tensor]
 _IMAGES, _LABELS = "train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"
 
 
-def headrace_loader(source: Source) -> Loader:
+def headrace_loader(source: Source, workers: Any = "auto") -> Loader:
     reader: Any = open_data(Path(source.folder, _IMAGES))
     if source.samples is not None:
         reader = subset(reader, first=source.samples)
     augment = [T.RandomCrop(SIDE, padding=PADDING), T.RandomHorizontalFlip()]
-    return Loader(reader, BATCH, transforms=[*augment, T.ToFloat(), T.Normalize([MEAN], [DEVIATION])])
+    transforms = [*augment, T.ToFloat(), T.Normalize([MEAN], [DEVIATION])]
+    return Loader(reader, BATCH, transforms=transforms, workers=workers)
 
 
 def arrays(source: Source) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
