@@ -48,6 +48,7 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--seed", type=seed, default=0, metavar="N", help="for the weights and the order (default: 0)")
     add("--trainers", type=count, default=1, metavar="N", help="split the MPI ranks into a tournament of N")
     add("--round-steps", type=count, metavar="N", help="steps between a tournament's rounds (default: 100)")
+    add("--trace", action="store_true", help="write trace.json, which Perfetto opens, to the run folder")
     add(
         "--run-dir",
         type=lambda text: Path(text).expanduser(),

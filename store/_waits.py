@@ -21,7 +21,7 @@ class _PerThread(threading.local):
 this_thread = _PerThread()
 
 
-class waiting(ContextDecorator):  # noqa: N801
+class waiting(ContextDecorator):
     """A `with` block, or a function, whose time is not compute."""
 
     def __init__(self, kind: Kind) -> None:

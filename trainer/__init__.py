@@ -17,6 +17,7 @@ What is kept:       `_run` (saving and resuming), `_run_folder`, `_lock`, `_foun
                     `_callback_state`, `_random_state`
 Ready to use:       `_callbacks/`; `_export`, with `_onnx` and `_eval_mode`
 What is shown:      `_reporter`, `_logs` (the run folder's JSON lines), `_progress` (the terminal),
+                    `_watching/` (stages.jsonl, status.json and the trace),
                     `_description`
 """
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..store._waits import waiting
 from ._process_groups import summing_group
 from ._team import Team
 
@@ -39,6 +40,6 @@ def choose_carrier(team: Team, device: torch.device) -> tuple[Carrier, torch.dev
 
     def through_torch(tensor: torch.Tensor) -> Transfer:
         work = group.allreduce([tensor])
-        return Transfer(work.is_completed, work.wait)
+        return Transfer(work.is_completed, waiting("ranks")(work.wait))
 
     return through_torch, device

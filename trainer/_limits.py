@@ -23,6 +23,11 @@ class Limits:
             "whether seconds are limited": seconds is not None,
         }
         given = (("epochs", epochs), ("batches", batches), ("seconds", seconds))
+        self.numbers = {
+            "epochs": None if epochs is None else int(epochs),
+            "batches": None if batches is None else int(batches),
+            "seconds": None if seconds is None else float(seconds),
+        }
         self.arguments = [f"{name}={value}" for name, value in given if value is not None]
         self._epochs = math.inf if epochs is None else epochs
         self._steps = math.inf if batches is None else batches

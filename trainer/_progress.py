@@ -56,6 +56,11 @@ def show(title: str, metrics: dict[str, Any]) -> None:
     tqdm.write(f"{title}: {counted}" if metrics["samples"] else title, file=sys.stderr)
 
 
+def say(text: str) -> None:
+    """Print one line, above any bar. A stage's or a host's name cannot steer the terminal."""
+    tqdm.write(text if text.isprintable() else repr(text), file=sys.stderr)
+
+
 def _values(metrics: dict[str, Any]) -> str:
     numbers = {name: x for name, x in metrics.items() if name != "samples" and not isinstance(x, list)}
     return ", ".join(f"{name} {value:.4g}" for name, value in numbers.items())

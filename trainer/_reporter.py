@@ -5,63 +5,52 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from ..stages._loader import Loader
 from ._context import Context
 from ._course import Course
-from ._logs import JsonLines, MetricsLog, encode
-from ._progress import Progress, show
+from ._limits import Limits
+from ._logs import MetricsLog
+from ._model import Model
+from ._progress import Progress, say, show
+from ._signals import Signals
 from ._team import Team
+from ._watching import RunLog
+from ._watching import StageWatch as StageWatch
 
 logger = logging.getLogger("headrace.trainer")
 
-_SECONDS_PER_STAGE_REPORT = 10.0
+T = TypeVar("T")
 
-
-class StageWatch:
-    """Reports a loader's statistics, one interval at a time, and the rest on closing."""
-
-    def __init__(self, loader: Loader, context: Context, team: Team, record: Callable[[bytes], None]) -> None:
-        self._loader = loader
-        self._context = context
-        self._team = team
-        self._record = record
-        self._earlier = loader.statistics()
-        self._next_report = time.monotonic() + _SECONDS_PER_STAGE_REPORT
-        self._unreported = False
-
-    def update(self, now: float) -> None:
-        self._unreported = True
-        if now >= self._next_report:
-            self._next_report = now + _SECONDS_PER_STAGE_REPORT
-            self._report()
-
-    def close(self) -> None:
-        if self._unreported:
-            self._report()
-
-    def _report(self) -> None:
-        latest, context = self._loader.statistics(), self._context
-        interval = latest.since(self._earlier)
-        self._earlier, self._unreported = latest, False
-        if self._team.leads:
-            logger.info("Stages of %s, up to step %d:\n%s", context.mode, context.step, interval)
-        place = {"mode": context.mode, "model": context.model.name, "step": context.step}
-        self._record(
-            encode({"time": time.time(), "rank": self._team.ranks.rank, **place, **interval.as_dict()})
-        )
+#: The longest that an interval of stages.jsonl grows to.
+_SECONDS_PER_STAGE_REPORT = 60.0
+#: A limit that has cost fewer seconds than this is not worth a line on the terminal.
+_WORTH_SAYING = 0.5
+_CPU = torch.device("cpu")
 
 
 class Reporter:
     """Only rank 0 prints and writes: appends from several hosts garble a file on a network file system."""
 
-    def __init__(self, folder: Path | None, team: Team, *, progress: bool) -> None:
+    def __init__(
+        self,
+        folder: Path | None,
+        team: Team,
+        *,
+        progress: bool,
+        device: torch.device = _CPU,
+        trace: bool = False,
+    ) -> None:
+        if not isinstance(trace, bool):
+            raise TypeError(f"trace is {trace!r}. Pass True, and find trace.json in the run folder.")
+        if trace and folder is None:
+            raise ValueError("trace=True was given but no run_dir, so it could not be written. Pass run_dir.")
         self._team = team
         self._metrics = MetricsLog(folder / "metrics.jsonl") if folder and team.leads else None
-        self._stages = None if folder is None else JsonLines(folder / "stages.jsonl")
-        self._stage_lines: list[bytes] = []
+        self._log = RunLog(folder, team, device, trace=trace, longest_interval=_SECONDS_PER_STAGE_REPORT)
         self._progress = progress and team.leads and team.ranks.group == 0
 
     def announce(self, loader: Loader, device: torch.device) -> None:
@@ -84,28 +73,42 @@ class Reporter:
 
         self._team.by_leader("matching the log to the checkpoint", rewind_file)
 
+    @contextmanager
+    def call(
+        self,
+        model: Model,
+        mode: str,
+        signals: Signals,
+        saved: Callable[[], None],
+        limits: Limits | None = None,
+    ) -> Iterator[None]:
+        """Report on a call of the trainer, unless a callback makes it. `saved` waits for its checkpoint."""
+        if self._log.in_call:
+            yield
+            return
+        facts = {"model": model.name, "mode": mode, **({} if limits is None else {"limits": limits.numbers})}
+        with self._log.call(facts, lambda: signals.received is not None):
+            yield
+            saved()
+        verdict = self._log.verdict if self._progress and limits is not None else None
+        if verdict and verdict["bottleneck"] != "compute" and self._log.lost_seconds >= _WORTH_SAYING:
+            say(verdict["advice"])
+
     def watch(self, loader: Loader, context: Context) -> StageWatch:
-        return StageWatch(loader, context, self._team, self._record_stages)
+        return self._log.watch(loader, context)
+
+    def timed(self, batches: Iterator[T]) -> Iterator[T]:
+        """The batches of the loader that was watched last."""
+        return self._log.open[-1].timing.timed(batches)
 
     @property
     def wants_stages(self) -> bool:
         """Whether it is time for `collect_stages`, by rank 0's clock."""
-        return self._team.leads and bool(self._stage_lines)
+        return self._log.wants_collecting
 
     def collect_stages(self) -> None:
-        """Write every rank's lines about its stages. All ranks call this together."""
-        if self._stages is None:
-            return
-        own, self._stage_lines = b"".join(self._stage_lines), []
-        lines = b"".join(self._team.meet("reporting on the stages", own))
-        if lines and self._team.leads:
-            self._stages.append(lines)
-
-    def _record_stages(self, line: bytes) -> None:
-        if self._stages is not None:
-            self._stage_lines.append(line)
-            if not self._team.several:
-                self.collect_stages()
+        """Write every rank's line about its stages. All ranks call this together."""
+        self._log.collect()
 
     @contextmanager
     def following(
@@ -118,13 +121,18 @@ class Reporter:
         def update(done: int) -> None:
             now = time.monotonic()
             context.seconds = now - origin
-            watch.update(now)
+            watch.has_news = True
+            if now >= watch.due:
+                self._log.end_interval(watch)
             if progress is not None:
                 progress.update(done, now)
 
+        watch.values.follow(context._metrics)
+        watch.timing.set_in_pass(True)
         try:
             yield update
         finally:
+            watch.timing.set_in_pass(False)
             context.batch = None
             if progress is not None:
                 progress.close()

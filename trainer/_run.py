@@ -14,6 +14,7 @@ import torch
 from ..stages._loader import Loader
 from ..store._checkpoints import Saved
 from ..store._checkpoints._encode import Encoded
+from ..store._waits import waiting
 from ._callback import Callback
 from ._callback_state import stateful_callbacks
 from ._calls import Calls
@@ -169,6 +170,7 @@ class Run:
         if self.folder.path is not None:
             self._team.by_leader("checking that the state can be saved", encode)
 
+    @waiting("checkpoints")
     def save(self) -> None:
         """Snapshot every model now, and write in the background."""
         if self.folder.path is not None:

@@ -47,7 +47,7 @@ class Setup:
         self.in_use.add(loader)
         try:
             with closing(loader._deliveries(self.device)) as deliveries:
-                yield deliveries
+                yield self.reporter.timed(deliveries)
         finally:
             self.in_use.discard(loader)
 

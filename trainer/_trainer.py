@@ -52,6 +52,7 @@ class Trainer:
             `update(step, optimizer)` runs a step function, and minimises its loss with the named optimizer.
         callbacks: `Callback` objects. A `Checkpoint` among them says when to save.
         progress: Whether to show progress on standard error.
+        trace: Whether to write `trace.json`, which Perfetto opens, to the run folder.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class Trainer:
         algorithm: Algorithm | None = None,
         callbacks: Iterable[Callback] = (),
         progress: bool = True,
+        trace: bool = False,
     ) -> None:
         callbacks = tuple(callbacks)
         _check_loaders(loaders)
@@ -85,7 +87,7 @@ class Trainer:
         run = Run(
             RunFolder(folder, callbacks, team), callbacks, chosen, team, seed=seed, accumulate=accumulate
         )
-        reporter = Reporter(folder, team, progress=progress)
+        reporter = Reporter(folder, team, progress=progress, device=chosen, trace=trace)
         mixed = Precision(precision, chosen)
         self._algorithm = algorithm
         self._setup = Setup(
@@ -132,6 +134,7 @@ class Trainer:
         with (
             Signals() as signals,
             self._prepared("starting to train", "train", limits.given),
+            setup.reporter.call(model, "train", signals, setup.run.folder.wait, limits),
             among_trainers(setup, model, limits, signals),
         ):
             # Rank 0's, since each rank may have its own seconds.
@@ -201,7 +204,11 @@ class Trainer:
             )
         # Within a call of `train`, that call's handlers stay in place and this pass finishes.
         signals, nested = Signals(), Signals.in_use
-        with nullcontext() if nested else signals, self._prepared(f"about to start {doing}", mode, facts):
+        with (
+            nullcontext() if nested else signals,
+            self._prepared(f"about to start {doing}", mode, facts),
+            self._setup.reporter.call(model, mode, signals, self._setup.run.folder.wait),
+        ):
             yield signals
         if not nested:
             signals.exit_if_received(self._setup.team, f"while {doing}. Start the script again to go on.")

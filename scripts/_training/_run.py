@@ -81,7 +81,7 @@ def train(options: argparse.Namespace) -> None:
     results = _Results()
     # In a tournament, a trainer that has diverged takes over another's model.
     callbacks = [tournament or _Divergence(), results]
-    trainer = Trainer(loaders, run_dir=run_dir, seed=options.seed, callbacks=callbacks)
+    trainer = Trainer(loaders, run_dir=run_dir, seed=options.seed, callbacks=callbacks, trace=options.trace)
     trainer.train(model, epochs=options.epochs or recipe.epochs)
     for mode in loaders:
         if mode not in ("train", "tournament", *results.by_mode):
@@ -138,7 +138,8 @@ def _loaders(
             options.batch_size,
             shuffle=mode == "train",
             seed=options.seed,
-            transforms=[*inputs.transforms(whole, training=mode == "train"), target],
+            # Crops come first, where they steer the decoding, and arithmetic last, where a GPU can do it.
+            transforms=[*inputs.geometry(whole, training=mode == "train"), target, *inputs.arithmetic()],
             skip_bad=options.skip_bad,
             ranks=ranks,
         )
@@ -153,4 +154,6 @@ def _report(results: Mapping[str, Mapping[str, float]], loader: Loader) -> None:
         say(f"Final {mode}: {values} ({metrics['samples']:,.0f} samples)")
     # A finished run trains no further when run again, and then there is nothing to judge.
     if "train" in results and leads():
-        print(f"\n{loader.statistics()}")
+        # The trainer has given the verdict, which also knows of ranks and checkpoints.
+        table, _, _ = str(loader.statistics()).rpartition("\n")
+        print(f"\n{table}")

@@ -3,16 +3,19 @@
 import logging
 import os
 import secrets
+import time
 from collections import defaultdict
 from concurrent import futures
 from concurrent.futures import Future
 from functools import cache
 from pathlib import Path
 
+from ...pipeline import _trace
 from ...pipeline._background import before_exit, submit
 from ...pipeline._threads import Threads
 from .._ranks import Ranks
 from .._ranks._collectives import Collectives
+from .._waits import waiting
 from . import _names
 from ._distributed import DistributedCheckpoints
 from ._encode import Encoded
@@ -58,6 +61,7 @@ class CheckpointFolder:
         self._write: Future[None] | None = None
         self._reported_slow = False
 
+    @waiting("checkpoints")
     def save(self, step: int, *, replicated: object, leading: object, local: object) -> None:
         """Copy three state trees now, and write them in the background.
 
@@ -77,6 +81,7 @@ class CheckpointFolder:
         self._write = submit(self._write_out, step, save_id, parts).future
         self._unawaited().add(self._write)
 
+    @waiting("checkpoints")
     def wait(self) -> None:
         """Return once the last save is durable, or raise its failure, once. Ctrl-C leaves the write going.
 
@@ -116,9 +121,12 @@ class CheckpointFolder:
         return states["replicated"], parts
 
     async def _write_out(self, step: int, save_id: str, parts: dict[str, Snapshot]) -> None:
+        started = time.perf_counter()
         team = Team(self._writing, f"writing the checkpoint of step {step}")
         async with Threads("checkpoint", THREADS) as threads:
             await self._checkpoints.write(Write(team, threads, self.path, step, save_id, parts))
+        if _trace.active:
+            _trace.span("checkpoint", started, time.perf_counter(), f"writing step {step}")
 
     def _unawaited(self) -> set[Future[None]]:
         return _unawaited_writes(os.getpid(), self._writing)

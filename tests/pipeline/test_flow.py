@@ -23,7 +23,7 @@ async def same(item):
 
 
 def test_the_public_names():
-    assert headrace.pipeline.__all__ == ["Pipeline", "Stage", "StageStatistics", "Statistics"]
+    assert headrace.pipeline.__all__ == ["Pipeline", "Stage", "StageStatistics", "Statistics", "trace"]
 
 
 def test_each_loop_goes_through_the_source_anew():

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ...store._waits import waiting
+
 
 def is_shard(value: object) -> bool:
     """Whether it is a `DTensor`, which takes a second to import."""
@@ -31,7 +33,9 @@ def scattered(whole: torch.Tensor, parameter: Any) -> torch.Tensor:
     from torch.distributed.tensor import Replicate, distribute_tensor
 
     placements = parameter.placements if whole.shape == parameter.shape else [Replicate()]
-    return distribute_tensor(whole.detach(), parameter.device_mesh, placements, src_data_rank=None)
+    # Left to torch, it would go to the current GPU, which outside a trainer's calls is not this rank's.
+    nearby = whole.detach().to(local(parameter).device)
+    return distribute_tensor(nearby, parameter.device_mesh, placements, src_data_rank=None)
 
 
 def map_shards(function: Callable[[Any], torch.Tensor], value: Any) -> Any:
@@ -65,9 +69,10 @@ def total_norm(tensors: Sequence[Any], order: float) -> torch.Tensor:
     if shards:
         mesh = shards[0].device_mesh
         held = [each for each in map(local, shards) if each.numel()]
-        own = norm(held, order).to(mesh.device_type, torch.float64).reshape(1)
+        own = norm(held, order).to(local(shards[0]).device, torch.float64).reshape(1)
         each_ranks = [torch.empty_like(own) for _ in range(mesh.size())]
-        dist.all_gather(each_ranks, own, mesh.get_group())
+        with waiting("ranks"):
+            dist.all_gather(each_ranks, own, mesh.get_group())
         double = any(each.dtype in (torch.float64, torch.complex128) for each in shards)
         parts.append(torch.cat(each_ranks).to(torch.float64 if double else torch.float32))
     return norm(parts, order)

@@ -1,0 +1,100 @@
+"""Comparing the ranks, to find one that holds up the rest."""
+
+import socket
+from collections.abc import Sequence
+from statistics import median_low
+from typing import Any, NamedTuple
+
+from ._merging import Line
+
+#: A straggler needs this many times as long as a typical rank for the same samples.
+_SLOWER = 1.25
+#: It costs at least this share of the time, and this many seconds: less may be one hiccup of a host.
+_LEAST_SHARE = 0.1
+_LEAST_SECONDS = 0.25
+
+
+class Pace(NamedTuple):
+    """The little that the ranks tell each other about an interval. Times are seconds."""
+
+    host: str
+    samples: int
+    seconds: float
+    computing: float
+    waiting_for_ranks: float
+    #: How long the rank would have needed for its samples on its own.
+    needed: float
+    #: The stage before compute that worked longest on them.
+    slowest_stage: str
+
+
+class Straggler(NamedTuple):
+    rank: int
+    #: `"compute"`, or the stage that holds it up.
+    cause: str
+    gain: float
+    advice: str
+
+
+def pace_of(line: Line) -> Pace:
+    stages, waits = dict(line["stages"]), line["waits"]
+    compute = stages.pop("compute")
+    samples, seconds = compute["samples"], compute["seconds"]
+    working = seconds * max(0.0, 1 - waits["ranks"] - waits["checkpoints"])
+    # A rank that waits for another prefetches meanwhile, so only its stages' work shows how fast it could go.
+    work = {
+        name: stage["busy"] * stage["seconds"] * min(1.0, samples / max(1, stage["samples"]))
+        for name, stage in stages.items()
+    }
+    slowest = max(work, key=work.__getitem__)
+    computing = max(0.0, working - seconds * waits["data"])
+    needed = max(working, work[slowest])
+    return Pace(socket.gethostname(), samples, seconds, computing, seconds * waits["ranks"], needed, slowest)
+
+
+def find_straggler(paces: Sequence[Pace]) -> Straggler | None:
+    rank = max(range(len(paces)), key=lambda each: paces[each].needed)
+    slow = paces[rank]
+    others = [pace for each, pace in enumerate(paces) if each != rank and pace.samples]
+    if not others or slow.seconds <= 0:
+        return None
+    # A rank with a larger share of the batch may take longer by as much.
+    scales = [max(1.0, slow.samples / pace.samples) for pace in others]
+    typical = median_low(pace.needed * scale for pace, scale in zip(others, scales, strict=True))
+    waited = median_low(pace.waiting_for_ranks for pace in others)
+    lost = min(slow.needed - typical, waited)
+    if slow.needed < _SLOWER * typical or lost < max(_LEAST_SECONDS, _LEAST_SHARE * slow.seconds):
+        return None
+    usual = median_low(pace.computing * scale for pace, scale in zip(others, scales, strict=True))
+    cause = "compute" if slow.computing - usual >= (slow.needed - typical) / 2 else slow.slowest_stage
+    gain = slow.seconds / max(slow.seconds - lost, typical, slow.seconds / 1000)
+    alike = sum(
+        pace.needed * scale > (typical + slow.needed) / 2 for pace, scale in zip(others, scales, strict=True)
+    )
+    company = f", and {alike} more {'is' if alike == 1 else 'are'} nearly as slow" if alike else ""
+    remedy = (
+        "Look for other work on its cores or GPU, and for costlier samples"
+        if cause == "compute"
+        else "Check the load, storage and network of that host"
+    )
+    advice = (
+        f"rank {rank} on {slow.host} holds up the others: they wait for it "
+        f"{min(1.0, waited / slow.seconds):.0%} of the time, because its {cause} is slow{company}. "
+        f"{remedy}; at the others' pace the run would be up to {gain:.1f}\N{MULTIPLICATION SIGN} as fast."
+    )
+    return Straggler(rank, cause, gain, advice)
+
+
+def with_straggler(line: Line, straggler: Straggler | None) -> dict[str, Any]:
+    """A rank's line, with the verdict on all ranks in place of its own."""
+    if straggler is None:
+        return {**line, "straggler": None}
+    bottleneck = straggler.cause if line["rank"] == straggler.rank else "ranks"
+    verdict = {"bottleneck": bottleneck, "gain": straggler.gain, "advice": straggler.advice}
+    return {**line, **verdict, "straggler": straggler.rank}
+
+
+def ranks_to_keep(paces: Sequence[Pace], most: int) -> set[int]:
+    """Rank 0 and the slowest."""
+    slowest = sorted(range(1, len(paces)), key=lambda rank: -paces[rank].needed)
+    return {0, *slowest[: most - 1]}
