@@ -6,6 +6,7 @@
 - `_training`: the work of `headrace train`
 - `_inspect` and `_inspecting`: the options and the work of `headrace inspect`
 - `_convert` and `_converting`: likewise for `headrace convert`
+- `_monitor`, `_report` and `_viewing`: the options and the work of `headrace monitor` and `headrace report`
 - `_options` and `_reading`: the options that subcommands share, and their way of opening and reading data
 - `examples`: short scripts to copy
 - `benchmarks`: Headrace beside its peers

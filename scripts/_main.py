@@ -5,11 +5,11 @@ import re
 import traceback
 from collections.abc import Sequence
 
-from . import _convert, _inspect, _train
+from . import _convert, _inspect, _monitor, _report, _train
 from ._ranks import fail_together, heard_once
 from ._terminal import printable
 
-_SUBCOMMANDS = (_train, _inspect, _convert)
+_SUBCOMMANDS = (_train, _monitor, _report, _inspect, _convert)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

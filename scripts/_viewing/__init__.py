@@ -5,9 +5,11 @@
 - `_state`: whether a run is alive, how far it has come, and its verdict
 - `_load`: the stages' and ranks' figures over several intervals
 - `_curves`: each metric over the steps
-- `_words`: numbers and tables as both viewers spell them
+- `_standings`: the trainers of a job side by side
+- `_words`: numbers as both viewers spell them
 - `_screen` and `_live`: the monitor's layout, and its hold on the terminal
 - `_page`, `_charts` and `_html`: the report's sections, its SVG, and its markup and style
+- `_saving`: writes the report
 
 Nothing is imported here, so that the monitor loads only what it needs.
 """
