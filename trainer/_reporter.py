@@ -12,7 +12,6 @@ import torch
 from ..stages._loader import Loader
 from ._context import Context
 from ._course import Course
-from ._limits import Limits
 from ._logs import MetricsLog
 from ._model import Model
 from ._progress import Progress, say, show
@@ -75,22 +74,20 @@ class Reporter:
 
     @contextmanager
     def call(
-        self,
-        model: Model,
-        mode: str,
-        signals: Signals,
-        saved: Callable[[], None],
-        limits: Limits | None = None,
+        self, model: Model, mode: str, signals: Signals, saved: Callable[[], None], **plan: object
     ) -> Iterator[None]:
-        """Report on a call of the trainer, unless a callback makes it. `saved` waits for its checkpoint."""
+        """Report on a call of the trainer, unless a callback makes it.
+
+        `saved` waits for its last checkpoint. Only training has a `plan`, which goes into the status.
+        """
         if self._log.in_call:
             yield
             return
-        facts = {"model": model.name, "mode": mode, **({} if limits is None else {"limits": limits.numbers})}
+        facts = {"model": model.name, "mode": mode, **plan}
         with self._log.call(facts, lambda: signals.received is not None):
             yield
             saved()
-        verdict = self._log.verdict if self._progress and limits is not None else None
+        verdict = self._log.verdict if self._progress and plan else None
         if verdict and verdict["bottleneck"] != "compute" and self._log.lost_seconds >= _WORTH_SAYING:
             say(verdict["advice"])
 

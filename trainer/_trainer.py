@@ -131,10 +131,12 @@ class Trainer:
                 "train was given no limit, so it would never end. Pass epochs, batches or seconds."
             )
         setup.reporter.announce(loader, setup.device)
+        steps = loader._steps and -(-loader._steps // setup.accumulate)
+        plan = {"limits": limits.numbers, "steps_per_epoch": steps}
         with (
             Signals() as signals,
             self._prepared("starting to train", "train", limits.given),
-            setup.reporter.call(model, "train", signals, setup.run.folder.wait, limits),
+            setup.reporter.call(model, "train", signals, setup.run.folder.wait, **plan),
             among_trainers(setup, model, limits, signals),
         ):
             # Rank 0's, since each rank may have its own seconds.

@@ -63,7 +63,13 @@ class RunLog:
         everyones = self._team.meet("starting the logs", own)
         if len({tracing for tracing, _ in everyones}) > 1:
             raise ValueError("Only some ranks have trace=True, but they write one trace. Give all the same.")
-        self._status.fields |= {**everyones[0][1], **facts, "state": "running", "error": None}
+        self._status.fields |= {
+            **everyones[0][1],
+            **facts,
+            "state": "running",
+            "started": time.time(),
+            "error": None,
+        }
         self._began, self._main, self._closed, self.verdict = time.monotonic(), None, [], None
         self.in_call = True
         try:
@@ -86,8 +92,6 @@ class RunLog:
         self.open.append(watch)
         if self.in_call and self._main is None and context.mode == self._status.fields["mode"]:
             self._main = watch
-            if context.mode == "train":
-                self._status.fields["steps_per_epoch"] = loader._steps
         return watch
 
     def end_interval(self, watch: StageWatch) -> None:

@@ -23,6 +23,7 @@ class Status:
             "format": 1,
             "state": "running",
             "time": 0.0,
+            "started": 0.0,
             "interval": 0.0,
             "ranks": ranks,
             "device": device,
