@@ -67,7 +67,7 @@ class Bucket:
             gradient = parameter.grad
             if gradient is None:
                 place.zero_()
-                self._kinds[number, 0] = 0
+                self._kinds[number].zero_()  # assigning a number would copy it from the host, and wait
             elif gradient.is_sparse:
                 place.copy_(_real(gradient.to_dense()))
                 self._kinds[number] = 1 - self._all_dense

@@ -48,10 +48,12 @@ class Inputs:
         if not self._is_pixels:
             check_finite(test, "samples")
 
-    def transforms(self, data: Data, *, training: bool) -> list[Any]:
-        if not self._is_pixels:
-            return [self._prepare]
-        return [transforms.ToFloat()] if self.shape == self._stored else [self._prepare, transforms.ToFloat()]
+    def geometry(self, data: Data, *, training: bool) -> list[Any]:
+        """The transforms up to samples of `shape`. Pixels stay uint8."""
+        return [] if self._is_pixels and self.shape == self._stored else [self._prepare]
+
+    def arithmetic(self) -> list[Any]:
+        return [transforms.ToFloat()] if self._is_pixels else []
 
     def describe(self) -> dict[str, object]:
         scaling = {"mean": 0, "deviation": 255} if self._scaling is None else self._scaling.describe()

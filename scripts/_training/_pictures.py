@@ -65,9 +65,8 @@ class Pictures:
                 f"trained on uint8 images with {self.shape[0]} channels. Give --test such images."
             )
 
-    def transforms(self, data: Data, *, training: bool) -> list[Any]:
-        normalise = transforms.Normalize(self._mean, self._deviation)
-        return [*self.geometry(data, training=training), transforms.ToFloat(), normalise]
+    def arithmetic(self) -> list[Any]:
+        return [transforms.ToFloat(), transforms.Normalize(self._mean, self._deviation)]
 
     def geometry(self, data: Data, *, training: bool) -> list[Any]:
         """The transforms up to uint8 images of `shape`."""

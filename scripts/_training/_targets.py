@@ -90,7 +90,8 @@ class Regression:
             predicted = predicted.reshape(-1, self.outputs)
         _check_output(predicted, len(responses), self.outputs)
         error = predicted - responses
-        in_units = error.detach() * self._deviation.to(error.device)
+        self._deviation = self._deviation.to(error.device)  # kept there, since each copy waits for a GPU
+        in_units = error.detach() * self._deviation
         return {
             "loss": error.square().mean(1),
             "mse": in_units.square().mean(1),
