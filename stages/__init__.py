@@ -13,6 +13,7 @@ _stores        which readers go through a store; _packing turns their rows into 
 _skipping      leaving out _unreadable samples; _skips_agreed tells the other ranks
 transforms     operations on batches
 _batch_stages  the transform and user stages
+_processes     worker processes for the user's code; _global_random seeds it there
 _transfer      the copy to the device, and the _arithmetic left for it; _tensors converts, _batch comes out
 
 _reader        the base of built-in readers; _columns is the shape of their data

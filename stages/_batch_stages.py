@@ -11,6 +11,7 @@ from ..pipeline import Stage
 from ..pipeline._cargo import size_of
 from ._batch import Delivery, Shipment
 from ._encoded import Undecodable, is_encoded
+from ._global_random import COLLATE, keys_of, seed_globals, seeds_of
 from ._pace import Pace
 from ._parcel import Convoy, Parcel
 from ._rows import Rows
@@ -23,44 +24,47 @@ from .transforms._functions import adopt
 Collate = Callable[[list[Any]], Any]
 
 
-class Transforming:
-    """Cuts a parcel into batches, each a dict of arrays or what `collate_fn` made of its samples."""
+class Batching:
+    """Cuts a parcel into batches, each a dict of arrays or what `collate_fn` made of its samples.
+
+    With `seeds_globals`, the global random generators are seeded before each call of the user's code.
+    """
 
     def __init__(
-        self, reader: Any, transforms: Iterable[Any], seed: int, collate_fn: Collate | None, pace: Pace
+        self,
+        reader: Any,
+        transforms: Iterable[Any],
+        seed: int,
+        collate_fn: Collate | None,
+        *,
+        seeds_globals: bool = False,
     ) -> None:
         #: The fields whose rows may be encoded, or have been decoded by the store. The chain stacks those.
         self._images = image_fields(reader)
-        ragged = collate_fn is not None
-        self._chain = Chain(transforms, seed, ragged, images=self._images, locate=partial(locate, reader))
-        self._collate_fn = collate_fn
-        self._pace = pace
-        #: Whether to leave arithmetic for the device. A batch says what it owes, so this may change any time.
-        self.defers = False
+        self._chain = Chain(
+            transforms,
+            seed,
+            ragged=collate_fn is not None,
+            images=self._images,
+            locate=partial(locate, reader),
+            seeds_globals=seeds_globals,
+        )
+        self.transforms = self._chain.transforms
+        self._collate_fn, self._seed, self._seeds_globals = collate_fn, seed, seeds_globals
+        self.only_cuts = not (self._chain or collate_fn)
 
-    def __call__(self, convoy: Convoy) -> Shipment:
-        started = time.perf_counter()
+    def __call__(self, convoy: Convoy, *, defer: bool) -> Shipment:
         parcels = convoy.joined() if self._chain else convoy.parts
-        deliveries = [self._delivery(batch) for parcel in parcels for batch in self._batches(parcel)]
-        shipment = Shipment(deliveries, convoy.describe())
-        self._pace.observe("transform", len(deliveries), time.perf_counter() - started, shipment.measure()[1])
-        return shipment
+        deliveries = [self._delivery(batch) for parcel in parcels for batch in self._batches(parcel, defer)]
+        return Shipment(deliveries, convoy.describe())
 
-    def work(self, *, plain_rows: bool) -> Callable[[Convoy], Any]:
-        """The stage's work. Merely cutting arrays into batches takes less time than a hop to a thread."""
-
-        async def on_loop(convoy: Convoy) -> Shipment:
-            return self(convoy)
-
-        return on_loop if plain_rows and not (self._chain or self._collate_fn) else self
-
-    def _batches(self, parcel: Parcel) -> list[Parcel]:
+    def _batches(self, parcel: Parcel, defer: bool) -> list[Parcel]:
         if not parcel.columns:  # a rank whose stream has never given a sample
             return [parcel]
         if self._chain or self._images or any(map(is_encoded, parcel.columns.values())):
             parcel.columns, parcel.form = Rows(parcel.columns, parcel.form).by_field()
             try:
-                return self._chain(parcel, defer=self.defers)
+                return self._chain(parcel, defer=defer)
             except Undecodable as error:
                 raise with_its_sample(error, parcel.columns, parcel.indices) from None
         batches = parcel.split()
@@ -72,6 +76,8 @@ class Transforming:
     def _delivery(self, parcel: Parcel) -> Delivery:
         batch: Any = parcel.columns
         if self._collate_fn and parcel.columns:
+            if self._seeds_globals:
+                seed_globals(seeds_of(keys_of(self._seed, parcel.epoch, COLLATE, parcel.positions[:1]))[0])
             try:
                 batch = self._collate_fn(to_samples(parcel.columns, parcel.form))
             except Exception as error:
@@ -80,6 +86,35 @@ class Transforming:
         delivery = Delivery.of(parcel, without_rows(batch) if parcel.stand_ins[0] else batch)
         delivery.nbytes = size_of(delivery.batch)
         return delivery
+
+
+class Transforming:
+    """The transform stage's work."""
+
+    def __init__(self, batching: Batching, pace: Pace) -> None:
+        self.batching = batching
+        self._pace = pace
+        #: Whether to leave arithmetic for the device. A batch says what it owes, so this may change any time.
+        self.defers = False
+        #: Where set, this does the batching in another process, and says how many seconds that took there.
+        self.elsewhere: Callable[[Convoy, bool], tuple[Shipment, float]] | None = None
+
+    def __call__(self, convoy: Convoy) -> Shipment:
+        shipment, seconds = (self.elsewhere or self._here)(convoy, self.defers)
+        self._pace.observe("transform", len(shipment.deliveries), seconds, shipment.measure()[1])
+        return shipment
+
+    def work(self, *, plain_rows: bool) -> Callable[[Convoy], Any]:
+        """The stage's work. Merely cutting arrays into batches takes less time than a hop to a thread."""
+
+        async def on_loop(convoy: Convoy) -> Shipment:
+            return self(convoy)
+
+        return on_loop if plain_rows and self.batching.only_cuts else self
+
+    def _here(self, convoy: Convoy, defer: bool) -> tuple[Shipment, float]:
+        started = time.perf_counter()
+        return self.batching(convoy, defer=defer), time.perf_counter() - started
 
 
 class BatchStage(Stage):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, nullcontext
 from copy import deepcopy
 from typing import Any, Self
 
@@ -17,11 +17,13 @@ from ..pipeline._run import DEFAULT_MEMORY, Run, Wiring
 from ..pipeline._stage import as_stages
 from ..pipeline._tasks import plain_nursery
 from ..store import Ranks, world
+from ._advice import advisor_for
 from ._batch import Delivery
 from ._batch_stages import BatchStage, Collate
 from ._feeds import PlainFeed, TrioEpochs, TrioFeed
 from ._orders import ByChunk, ByLength, Weighted
 from ._pace import Pace
+from ._processes import Hold, Pool, supply_on_processes
 from ._reader_supply import ReaderSupply
 from ._schedule import Position
 from ._stores import StoreSetting
@@ -32,14 +34,6 @@ from ._view import as_reader
 from ._workers import Workers, WorkersSetting
 
 _OWN_STAGES = ("order", "read", "exchange", "transform", "transfer", "compute")
-_REMEDIES = {
-    "order": "make the order cheaper to compute",
-    "read": "keep its samples with store=DataStore(), or raise workers={'read': N} if it is thread-safe",
-    "exchange": "use DataStore('node') if a host has room for all the data, or keep smaller samples",
-    "transform": "make the transforms or collate_fn cheaper, or raise workers={'transform': N}",
-    "transfer": "send smaller values to the device, and convert them there",
-}
-_STREAM_REMEDIES = {"read": "make the stream yield faster", "exchange": "another rank's stream is slower"}
 
 
 class Loader:
@@ -68,6 +62,8 @@ class Loader:
         skip_bad: How many distinct unreadable samples may be left out. Each is named in the log.
         workers: How many reads and transforms run at once: one number, or `{"read": n, "transform": m}`.
             With 0, everything runs on the loop's own thread when a batch is asked for, for debugging.
+        processes: How many worker processes run your reader, the transforms and `collate_fn`, for code that
+            holds the GIL. With 0 they run on threads.
         memory: The bytes that prefetched batches may take. Each stage may hold one however large it is.
         ranks: The ranks that share each batch; by default all. Each of them must make this loader.
     """
@@ -89,10 +85,13 @@ class Loader:
         drop_last: bool = False,
         skip_bad: int = 0,
         workers: WorkersSetting = "auto",
+        processes: int = 0,
         memory: int = DEFAULT_MEMORY,
         ranks: Ranks | None = None,
     ) -> None:
         self._parked: PlainFeed | None = None
+        #: Keeps the worker processes for the next loop, also where that needs a new run.
+        self._hold = Hold(None)
         #: The feed of the latest loop that has not ended.
         self._looping: PlainFeed | None = None
         self._ranks = ranks = ranks or world()
@@ -113,18 +112,19 @@ class Loader:
             drop_last=bool(drop_last),
             skip_bad=whole_number("skip_bad", skip_bad, 0),
             workers=counts,
+            processes=whole_number("processes", processes, 0),
             ranks=ranks,
             # A user's stage has its workers, retries and timeout per batch, and skipping is per batch too.
             pace=Pace(grouping=not (custom or counts.inline or skip_bad), memory=memory),
         )
         self._reader = reader if is_stream(reader) else as_reader(reader)
-        supply: Supply = (StreamSupply if is_stream(reader) else ReaderSupply)(self._reader, options)
+        supply, self._pool = _supply_for(self._reader, options)
         self._supply, self._cursor, self._steps = supply, supply.cursor, supply.steps
         self._transfer = Transfer(ranks.size, memory, collated=collated)
-        remedies = _REMEDIES | (_STREAM_REMEDIES if is_stream(reader) else {})
+        advisor = advisor_for(self._reader, options, supply)
         wired = [*supply.stages, *custom, self._transfer.stage()]
         self._wiring = Wiring(
-            supply.source_name, wired, memory=memory, remedies=remedies, lockstep=counts.inline
+            supply.source_name, wired, memory=memory, advisor=advisor, lockstep=counts.inline
         )
 
     @property
@@ -159,13 +159,19 @@ class Loader:
             run = self._new_run(start, clock)
             return TrioFeed(run, self._transfer.route, start, self._steps, self._options.pace)
 
-        async with plain_nursery() as nursery:
+        async with self._pool.held() if self._pool else nullcontext(), plain_nursery() as nursery:
             epochs = TrioEpochs(self._cursor, new_feed, nursery)
             yield epochs
             await epochs.stop()
 
     def peek(self) -> Any:
         """The batch that the next loop would begin with. The loader does not move."""
+        with Hold(self._pool):
+            batch = self._next_batch()
+            self._hold = Hold(self._pool)
+        return batch
+
+    def _next_batch(self) -> Any:
         self._use_device(None)
         start = self._cursor.next_start
         if not isinstance(self._supply, ReaderSupply):
@@ -203,10 +209,11 @@ class Loader:
         return self._wiring.statistics()
 
     def close(self) -> None:
-        """Drop what was prefetched for the next epoch and leave the reader. A later loop starts anew."""
+        """Drop what was prefetched, leave the reader and end worker processes. A later loop starts anew."""
         feed, self._parked = self._parked, None
-        if feed is not None:
-            feed.handoff.close()
+        with self._hold:
+            if feed is not None:
+                feed.handoff.close()
 
     def __enter__(self) -> Self:
         return self
@@ -218,6 +225,14 @@ class Loader:
         self, device: torch.device | None = None, *, mark_last: bool = True
     ) -> Generator[Delivery, None, None]:
         """One epoch, or the rest of one. `device` is for a loader that was given none."""
+        with Hold(self._pool):
+            try:
+                yield from self._epoch(device, mark_last)
+            finally:
+                self._hold.release()
+            self._hold = Hold(self._pool)
+
+    def _epoch(self, device: torch.device | None, mark_last: bool) -> Generator[Delivery, None, None]:
         self._use_device(device)
         loop = object()
         feed = self._looping = self._feed_at(self._cursor.begin(loop))
@@ -276,6 +291,12 @@ class Loader:
                 self.close()
             else:
                 self._parked.route.device = device
+
+
+def _supply_for(reader: Any, options: Options) -> tuple[Supply, Pool | None]:
+    if options.processes and (found := supply_on_processes(reader, options)) is not None:
+        return found
+    return (StreamSupply if is_stream(reader) else ReaderSupply)(reader, options), None
 
 
 def _named_device(given: torch.device | str | int, ranks: Ranks) -> torch.device:

@@ -32,6 +32,7 @@ class Purpose(IntEnum):
     WEIGHTED = 7
     LENGTHS = 8
     STREAM = 9
+    GLOBALS = 10
 
 
 def derive_key(*parts: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..pipeline import Stage
 from ..store import Ranks
-from ._batch_stages import Collate, Transforming
+from ._batch_stages import Batching, Collate, Transforming
 from ._cursor import Cursor
 from ._pace import Pace
 from ._schedule import Position
@@ -33,11 +33,12 @@ class Options:
     drop_last: bool
     skip_bad: int
     workers: Workers
+    processes: int
     ranks: Ranks
     pace: Pace
 
     def transforming(self, reader: Any) -> Transforming:
-        return Transforming(reader, self.transforms, self.seed, self.collate_fn, self.pace)
+        return Transforming(Batching(reader, self.transforms, self.seed, self.collate_fn), self.pace)
 
 
 class Supply(ABC):

@@ -11,6 +11,7 @@ import numpy as np
 
 from .._columns import Column, stack
 from .._encoded import Undecodable, decoded, is_encoded
+from .._global_random import keys_of, seed_globals, seeds_of
 from .._parcel import Parcel
 from .._random import Draws
 from ._elementwise import Elementwise
@@ -28,6 +29,9 @@ class Chain:
 
     Unless `ragged`, a batch's images must come out at one size. Those are the fields that arrive encoded and,
     for a store that keeps them decoded, the fields in `images`, whose files `locate` names.
+
+    With `seeds_globals`, the global random generators are seeded before each call of a user's function. Then
+    only one thread may call it.
     """
 
     def __init__(
@@ -38,23 +42,25 @@ class Chain:
         *,
         images: Collection[str] = (),
         locate: Locate = lambda index: None,
+        seeds_globals: bool = False,
     ) -> None:
         if isinstance(transforms, str) or not isinstance(transforms, Iterable):
             _refuse_torchvision(transforms, "transforms")
             raise TypeError(f"transforms={transforms!r} is not a list. Write transforms=[...], even for one.")
-        self._transforms = tuple(transforms)
-        for place, transform in enumerate(self._transforms):
+        self.transforms = tuple(transforms)
+        for place, transform in enumerate(self.transforms):
             _check(transform, f"transforms[{place}]")
-        self._steps = plan(self._transforms)
+        self._steps = plan(self.transforms)
         self._image_path = ImagePath(self._steps)
         closing = list(takewhile(lambda step: isinstance(step.transform, Elementwise), self._steps[::-1]))
         #: The last steps, which a device can do, and those before them.
         self._tail, self._head = closing[::-1], self._steps[: len(self._steps) - len(closing)]
         self._head_path = ImagePath(self._head)
         self._seed, self._ragged, self._images, self._locate = seed, ragged, images, locate
+        self._seeds_globals = seeds_globals
 
     def __len__(self) -> int:
-        return len(self._transforms)
+        return len(self.transforms)
 
     def __call__(self, parcel: Parcel, *, defer: bool = False) -> list[Parcel]:
         """One transformed parcel per batch, in order.
@@ -116,9 +122,18 @@ class Chain:
 
     def _run(self, step: Step, part: Parcel) -> None:
         with self._noted(step.places, part):
-            if isinstance(step.transform, Transform | PerSample):
-                step.transform._run(part, Draws(self._seed, part.epoch, step.places[0], part.positions))
+            draws = Draws(self._seed, part.epoch, step.places[0], part.positions)
+            if isinstance(step.transform, Transform):
+                step.transform._run(part, draws)
+                return
+            seeds = []
+            if self._seeds_globals:
+                seeds = seeds_of(keys_of(self._seed, part.epoch, step.places[0], part.positions))
+            if isinstance(step.transform, PerSample):
+                step.transform._run(part, draws, seeds)
             else:
+                if seeds:
+                    seed_globals(seeds[0])
                 run_function(step.transform, part)
 
     @contextmanager
@@ -132,7 +147,7 @@ class Chain:
             raise
 
     def _describe(self, place: int) -> str:
-        transform = self._transforms[place]
+        transform = self.transforms[place]
         name = repr(transform) if isinstance(transform, PerSample) else name_of(transform)
         return f"transforms[{place}], {name}"
 

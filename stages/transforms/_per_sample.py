@@ -1,6 +1,6 @@
 """A user's function of one sample."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from .._columns import stack
+from .._global_random import seed_globals
 from .._parcel import Parcel
 from .._random import Draws
 from ._functions import name_of, refuse_coroutine, returned_fields, snapshot
@@ -30,13 +31,15 @@ class PerSample:
     def __repr__(self) -> str:
         return f"PerSample({name_of(self.fn)})"
 
-    def _run(self, batch: Parcel, draws: Draws) -> None:
-        """Replace the columns of a one-batch parcel."""
+    def _run(self, batch: Parcel, draws: Draws, seeds: Sequence[Sequence[int]]) -> None:
+        """Replace the columns of a one-batch parcel. `seeds`, if any, are for the global generators."""
         columns = {name: column for name, column in batch.columns.items() if _has_rows(column)}
         for name, column in columns.items():
             check_row_count(batch, name, column)
         results: list[Mapping[str, Any]] = []
         for row, rng in enumerate(draws.generators()):
+            if seeds:
+                seed_globals(seeds[row])
             try:
                 sample = {name: deepcopy(column[row]) for name, column in columns.items()}
                 result = returned_fields(self.fn(sample, rng), "sample")

@@ -1,0 +1,14 @@
+"""Worker processes for the user's reader, the transforms and `collate_fn`.
+
+_supply    which of a loader's stages use them, and how
+_pool      keeps them running while anyone needs them
+_crew      one set of them: their start, the calls to them, and their end; _worker is one, seen from outside
+_boot      the script that each begins with
+_serve     a worker's loop, around its _job
+_shelf     the shared memory that a message lies in; _pickling makes the message, _culprit says why it cannot
+"""
+
+from ._pool import Hold, Pool
+from ._supply import supply_on_processes
+
+__all__ = ["Hold", "Pool", "supply_on_processes"]

@@ -1,0 +1,135 @@
+"""What a worker process can be asked to do."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._batch import Shipment
+from .._batch_stages import Batching, Collate
+from .._columns import Indices
+from .._global_random import READER, STORE, WINDOW_ROWS, keys_of, seed_globals, seeds_of
+from .._joins import Concat, Merge
+from .._parcel import Convoy, Parcel
+from .._random import Words, random_words
+from .._reader import Reader
+from .._rows import Rows, read_batch, read_sample, reads_batches, whole_samples
+from .._unreadable import blame
+from .._view import View, leaves, plan_reads
+from .._windows import Windows
+from ._shelf import Status
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What each worker is sent once."""
+
+    #: None where the workers need not know it.
+    reader: Any
+    transforms: Sequence[Any]
+    collate_fn: Collate | None
+    seed: int
+    #: The places, among the reader's leaves, of those that workers read.
+    read_leaves: Sequence[int]
+
+
+class Job:
+    def __init__(self, recipe: Recipe, status: Status, contexts: ExitStack) -> None:
+        self._reader, self._seed, self._status = recipe.reader, recipe.seed, status
+        self._batching = Batching(
+            recipe.reader, recipe.transforms, recipe.seed, recipe.collate_fn, seeds_globals=True
+        )
+        self._leaves = leaves(recipe.reader)
+        # A user's `read` may pad to the longest row of its call, so its calls must not depend on the parcels.
+        self._by_batch = any(reads_batches(leaf) and not isinstance(leaf, Reader) for leaf in self._leaves)
+        for leaf in (self._leaves[place] for place in recipe.read_leaves):
+            if isinstance(leaf, AbstractContextManager):
+                try:
+                    contexts.enter_context(leaf)
+                except Exception as error:
+                    error.add_note(f"while opening the reader {type(leaf).__name__}")
+                    raise
+
+    def read(self, parcel: Parcel) -> Convoy:
+        convoy = Convoy(parcel, parcel.split() if self._by_batch else [parcel])
+        for part in convoy.parts:
+            plan = plan_reads(self._reader, part.indices)
+            own_keys = keys_of(self._seed, part.epoch, READER, part.positions)
+            keys = self._keys_of_reads(self._reader, part.indices, own_keys, part.epoch)
+            answers = [self._rows(*read, each) for read, each in zip(plan.reads, keys, strict=True)]
+            part.columns, part.form = plan.assemble(iter(answers))
+        return convoy
+
+    def transform(self, convoy: Convoy, defer: bool) -> Shipment:
+        return self._batching(convoy, defer=defer)
+
+    def read_and_transform(self, parcel: Parcel, defer: bool) -> tuple[Shipment, float]:
+        """The batches, and the seconds that the transforms took."""
+        convoy = self.read(parcel)
+        started = time.perf_counter()
+        return self.transform(convoy, defer), time.perf_counter() - started
+
+    def fetch(self, place: int, indices: Indices) -> Rows:
+        """Rows of one leaf for a store. It keeps them for all epochs, so only the index can key them."""
+        keys = random_words(keys_of(self._seed, 0, STORE, indices), np.array([place]))
+        return self._rows(self._leaves[place], indices, keys)
+
+    def _keys_of_reads(self, reader: Any, indices: Indices, keys: Words, epoch: int) -> Iterator[Words]:
+        """The samples' keys for each of the reads that `plan_reads` gives."""
+        if not isinstance(reader, View):
+            yield keys
+            return
+        routes = reader._route(indices)
+        if isinstance(reader, Concat):
+            places = reader._places(indices)
+            shares = [keys[places == place] for place in np.unique(places)]
+        elif isinstance(reader, Merge):
+            shares = [random_words(keys, np.array([place])) for place in range(len(routes))]
+        elif isinstance(reader, Windows):  # windows share rows, so a row has no one position
+            shares = [keys_of(self._seed, epoch, WINDOW_ROWS, rows) for _, rows in routes]
+        else:
+            shares = [keys]
+        for (part, rows), share in zip(routes, shares, strict=True):
+            yield from self._keys_of_reads(part, rows, share, epoch)
+
+    def _rows(self, leaf: Any, indices: Indices, keys: Words) -> Rows:
+        if reads_batches(leaf):
+            return self._batch(leaf, indices, keys)
+        samples, begin = [], self._status.begin
+        for index, seeds in zip(indices.tolist(), seeds_of(keys), strict=True):
+            begin(index)
+            seed_globals(seeds)
+            try:
+                samples.append(read_sample(leaf, index))
+            except Exception as error:
+                blame(error, index, type(leaf).__name__)
+                raise
+        begin(Status.NO_SAMPLE)
+        return whole_samples(samples)
+
+    def _batch(self, leaf: Any, indices: Indices, keys: Words) -> Rows:
+        self._status.begin(Status.NO_SAMPLE)
+        seed_globals(seeds_of(keys[:1])[0])
+        try:
+            return read_batch(leaf, indices)
+        except Exception as error:
+            if (index := _first_to_fail(leaf, indices, type(error))) is not None:
+                place = leaf._locate(index) if isinstance(leaf, Reader) else None
+                blame(error, index, place or type(leaf).__name__)
+            raise
+
+
+def _first_to_fail(leaf: Any, indices: Indices, kind: type[Exception]) -> int | None:
+    """The first of `indices` that fails in the same way alone, found by halving."""
+    if len(indices) == 1:
+        return int(indices[0])
+    for half in np.array_split(indices, 2):
+        try:
+            read_batch(leaf, half)
+        except Exception as error:
+            if isinstance(error, kind):
+                return _first_to_fail(leaf, half, kind)
+    return None

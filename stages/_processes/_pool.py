@@ -1,0 +1,99 @@
+"""A loader's worker processes, which run while anyone holds them."""
+
+import os
+import threading
+import weakref
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any, Self, TypeVar
+
+import trio
+
+from ...pipeline._meters import Meter, current_meter
+from ._crew import Crew
+from ._job import Recipe
+from ._serve import Reply
+
+T = TypeVar("T")
+
+
+async def on_own_thread(function: Callable[..., T], *args: Any) -> T:
+    """For a call that waits for a worker. When cancelled it returns at once, and the result is dropped."""
+    return await trio.to_thread.run_sync(
+        function, *args, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
+    )
+
+
+class Pool:
+    """Each start sends the recipe anew, so a dataset that was changed in between arrives changed."""
+
+    recipe: Recipe
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        # Reentrant, since the garbage collector may end a hold at any moment.
+        self._lock = threading.RLock()
+        self._crew: Crew | None = None
+        self._holders = 0
+
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        self._acquire()
+        try:
+            yield
+        finally:
+            if (crew := self._release()) is not None:
+                with trio.CancelScope(shield=True):
+                    await trio.to_thread.run_sync(crew.join, limiter=trio.CapacityLimiter(1))
+
+    def call(self, meter: Meter | None, about: str, method: str, *arguments: Any) -> Reply:
+        """A worker's reply, whose CPU time is charged to `meter`. What the worker raised is raised."""
+        if (crew := self._crew) is None:
+            raise RuntimeError("the loader's worker processes have been stopped")
+        reply = crew.call(method, arguments, about)
+        if meter is not None:
+            meter.add_cpu(reply.cpu_seconds)
+            meter.note(processes=self.count)
+        if reply.error is not None:
+            raise reply.error
+        return reply
+
+    async def ask(self, about: str, method: str, *arguments: Any) -> Reply:
+        """`call`, for the current stage."""
+        return await on_own_thread(self.call, current_meter.get(), about, method, *arguments)
+
+    def _acquire(self) -> None:
+        with self._lock:
+            self._holders += 1
+            self._crew = self._crew or Crew(self.recipe, self.count)
+
+    def _release(self) -> Crew | None:
+        """The crew, if this has dismissed it."""
+        with self._lock:
+            self._holders -= 1
+            if self._holders or (crew := self._crew) is None:
+                return None
+            self._crew = None
+        crew.dismiss()
+        return crew
+
+
+class Hold:
+    """Keeps a pool, if there is one, running until it is released, left or dropped. For use outside Trio."""
+
+    def __init__(self, pool: Pool | None) -> None:
+        self.release: Callable[[], object] = lambda: None
+        if pool is not None:
+            pool._acquire()
+            self.release = weakref.finalize(self, _let_go, pool, os.getpid())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.release()
+
+
+def _let_go(pool: Pool, owner: int) -> None:
+    if os.getpid() == owner and (crew := pool._release()) is not None:
+        crew.join()
