@@ -22,6 +22,7 @@ def export(model: "Model", path: Path, example: Any) -> None:
     """All ranks call this together. It returns on each once the file is there, or raises on each."""
     suffix, layout = path.suffix.lower(), model._layout
     _check_request(path, example)
+    model.weights._finish_reconciling()
     if lazy := [name for name, tensor in layout.outline().items() if is_lazy(tensor)]:
         raise ValueError(f"{lazy[0]!r} is lazy and has no values to export yet. Call the module once first.")
 

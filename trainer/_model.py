@@ -92,7 +92,11 @@ class Model:
         return "\n".join([*lines, *(f"    {line}" for line in str(self.weights).splitlines())])
 
     def export(self, path: str | os.PathLike[str], example: Any = None) -> None:
-        """Write the module for use without Headrace."""
+        """Write the module for use without Headrace, in the format that the suffix names.
+
+        `.safetensors` and `.pt` hold the state dict. `.onnx` needs an `example` of what `forward` takes: a
+        tensor, a tuple, a dict or a loader's batch. On several ranks, all call this.
+        """
         export(self, Path(path).expanduser(), example)
 
     @property

@@ -1,8 +1,5 @@
 """Files for use without Headrace."""
 
-import subprocess
-import sys
-
 import numpy as np
 import onnx
 import pytest
@@ -97,29 +94,19 @@ def test_requests_that_cannot_be_met_are_refused(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-TIED = """
-import torch
-module = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 5))
-module[2].weight = module[0].weight
-"""
-
-LOAD = """
-import sys, safetensors.torch
-for state in (torch.load("model.pt", weights_only=True), safetensors.torch.load_file("model.safetensors")):
-    module.load_state_dict(state)
-    print({name: tensor.tolist() for name, tensor in module.state_dict().items()})
-    torch.nn.init.zeros_(module[0].weight)
-assert not any(name.startswith("headrace") for name in sys.modules)
-"""
+def tied():
+    module = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 5))
+    module[2].weight = module[0].weight
+    return Model(module, classify)
 
 
 def test_state_dicts_with_tied_weights_load_without_headrace(tmp_path):
-    exec(TIED, names := {})
-    model = Model(names["module"], classify)
-    for name in ("model.pt", "model.safetensors"):
+    model = tied()
+    for name, read in (("model.pt", torch.load), ("model.safetensors", load_file)):
         model.export(tmp_path / name)
-    printed = subprocess.check_output([sys.executable, "-c", TIED + LOAD], cwd=tmp_path, text=True)
-    assert printed.splitlines() == [str(weights(model))] * 2
+        (other := tied()).module.load_state_dict(read(tmp_path / name))
+        assert weights(other) == weights(model)
+    assert torch.serialization.get_unsafe_globals_in_checkpoint(tmp_path / "model.pt") == []
     state = torch.load(tmp_path / "model.pt")
     assert state["0.weight"].data_ptr() == state["2.weight"].data_ptr()
     assert len({file.stat().st_mode for file in tmp_path.iterdir()}) == 1

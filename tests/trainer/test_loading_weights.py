@@ -1,6 +1,10 @@
 import argparse
+import collections
+import functools
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file, save_model
@@ -31,6 +35,41 @@ def test_a_torch_file_as_people_save_it(wrap, tmp_path):
     report = model.weights.load(tmp_path / "saved.pt")
     assert weights(model) == weights(source)
     assert (report.missing, report.unused, report.mismatched) == ((), (), {})
+
+
+class Options(dict):
+    pass
+
+
+class Marking:
+    """Leaves a file behind when it is unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return shutil.copy, (__file__, str(self.path))
+
+
+def test_a_training_scripts_checkpoint_loads_and_none_of_its_code_runs(tmp_path):
+    source, model, allowed = small_model(2), small_model(), set(torch.serialization.get_safe_globals())
+    checkpoint = {
+        "model": source.module.state_dict(),
+        "optimizer": source.optimizer.state_dict(),
+        "scheduler": torch.optim.lr_scheduler.MultiStepLR(source.optimizer, [3]),
+        "epoch": 3,
+        "args": argparse.Namespace(data=tmp_path, rate=0.1, device=torch.device("cpu")),
+        "config": Options(depth=2, activation=functools.partial(torch.softmax, dim=1)),
+        "best": np.float64(0.9),
+        "random": np.random.default_rng(0),
+        "history": collections.defaultdict(list, loss=[np.float32(1), np.ones(3)], seen={1, 2}),
+        "mark": Marking(tmp_path / "ran"),
+    }
+    torch.save(checkpoint, tmp_path / "saved.pth.tar")
+    assert model.weights.load(tmp_path / "saved.pth.tar").unused == ()
+    assert weights(model) == weights(source)
+    assert not (tmp_path / "ran").exists()
+    assert set(torch.serialization.get_safe_globals()) == allowed
 
 
 def test_the_report_tells_what_did_not_fit(tmp_path, caplog):
@@ -80,15 +119,17 @@ def test_a_failed_load_changes_nothing(tmp_path):
     model, state = small_model(), network(2).state_dict()
     before = weights(model)
     torch.save(network(2), tmp_path / "object.pt")
-    torch.save({"model": state, "options": argparse.Namespace()}, tmp_path / "options.pt")
+    torch.save({"model": network(2), "optimizer": {}}, tmp_path / "nested.pt")
+    torch.save({"model": state, "at": Path()}, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
     torch.save(prefixed("other.", state), tmp_path / "other.pt")
     torch.save(torch.ones(1), tmp_path / "tensor.pt")
     save_file(state, tmp_path / "whole.safetensors")
     (tmp_path / "cut.safetensors").write_bytes((tmp_path / "whole.safetensors").read_bytes()[:-4])
     (tmp_path / "empty.pt").touch()
     for name, message in {
-        "object.pt": "objects other than tensors",
-        "options.pt": "objects other than tensors",
+        "object.pt": "a whole module.*If you trust the file",
+        "nested.pt": "a whole module",
+        "old.pt": "without running code.*If you trust the file",
         "other.pt": r"Loaded 0 .*Unused: 'other\.0\.weight'.*rename=",
         "tensor.pt": "no names",
         "cut.safetensors": "damaged",
@@ -121,3 +162,23 @@ def test_a_run_folder_gives_its_newest_sound_weights_and_buffers(tmp_path, caplo
     assert model.weights.load(tmp_path).path == first
     assert f"{second} is damaged" in caplog.text
     assert second.exists()
+
+
+def test_an_older_checkpoint_is_evaluated_as_loaded_but_training_resumes_from_the_newest(tmp_path, caplog):
+    trainer, first, model, unbroken = make_trainer(tmp_path), make_model(), make_model(), make_model()
+    trainer.train(first, epochs=1)
+    older, result = weights(first), trainer.evaluate(first)
+    first.export(tmp_path / "older.pt")
+    trainer.train(first, epochs=2)
+
+    model.weights.load(tmp_path / "older.pt")
+    make_trainer(tmp_path).evaluate(model)
+    assert weights(model) == weights(first)
+    assert "older.pt' are replaced by the newest checkpoint" in caplog.text
+
+    trainer, model = make_trainer(tmp_path), make_model()
+    model.weights.load(min((tmp_path / "checkpoints").glob("*.zarr")))
+    assert (trainer.evaluate(model), weights(model)) == (result, older)
+    trainer.train(model, epochs=3)
+    make_trainer().train(unbroken, epochs=3)
+    assert weights(model) == weights(unbroken)

@@ -1,7 +1,8 @@
 """Reading named tensors from a checkpoint, a safetensors file or a torch file. Nothing is written or run."""
 
 import logging
-import pickle
+import zipfile
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,14 @@ logger = logging.getLogger("headrace.trainer")
 
 #: Where training scripts keep the module's state in a larger dict.
 _NESTS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net")
+
+#: Where the objects come from whose state is a tuple.
+_ODD_STATES = ("numpy.", "functools.", "random.", "torch._C.")
+
+_SAVE_AGAIN = (
+    "If you trust the file, read it with torch.load(path, weights_only=False), and save the module's "
+    "state_dict() alone with torch.save."
+)
 
 
 def read_tensors(path: Path, key: str | None, own_name: str) -> tuple[Path, dict[str, torch.Tensor]]:
@@ -38,19 +47,48 @@ def _read_file(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        with path.open("rb") as file:
+        with torch.serialization.safe_globals(_stand_ins(path)), path.open("rb") as file:
             return torch.load(file, map_location="cpu", weights_only=True)
     except (PermissionError, MemoryError):
         raise
     except Exception as error:  # a damaged pickle can raise almost anything
-        objects = " or holds objects other than tensors" * isinstance(error, pickle.UnpicklingError)
         raise ValueError(
-            f"{str(path)!r} is damaged, is neither a torch file nor a .safetensors file{objects}, so no "
-            "weights were loaded. Save them with torch.save(module.state_dict(), path)."
+            f"{str(path)!r} is damaged, is neither a torch file nor a .safetensors file, or cannot be read "
+            f"without running code, so no weights were loaded. {_SAVE_AGAIN}"
         ) from error
 
 
+class _AsDict:
+    """Stands in for a class whose code must not run. Many are dicts, and torch fills only plain ones."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
+
+
+class _Skipped:
+    """Stands in for one whose state is not a dict."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+def _stand_ins(path: Path) -> list[Any]:
+    """One for each class and function that the file names and torch does not know to be harmless."""
+    if not zipfile.is_zipfile(path):  # torch cannot list those of its old format
+        return []
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    return [(_Skipped if name.startswith(_ODD_STATES) else _AsDict, name) for name in names]
+
+
 def _unnested(path: Path, state: Any, key: str | None) -> Mapping[Any, Any]:
+    if hasattr(state, "_modules"):
+        raise ValueError(
+            f"{str(path)!r} holds a whole module, which cannot be read without running code, so no weights "
+            f"were loaded. {_SAVE_AGAIN}"
+        )
     if not isinstance(state, Mapping):
         raise ValueError(
             f"{str(path)!r} holds a {type(state).__name__}, which has no names. Save a dict of tensors, such "
