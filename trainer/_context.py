@@ -38,8 +38,8 @@ class Context:
         self.seconds = 0.0
         self.batch: Any = None
         self.optimizer: torch.optim.Optimizer | None = None
-        #: The losses of the current training batch on this rank, one for each update.
-        self._losses: list[Term] = []
+        #: The losses of the current training batch on this rank, one for each update, as they are named.
+        self._losses: list[tuple[str, Term]] = []
         #: That batch's number in its epoch, and its samples on this rank.
         self._place: tuple[int, Indices] = (0, np.empty(0, np.int64))
         self._metrics = Metrics()

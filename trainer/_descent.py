@@ -1,5 +1,6 @@
 """Training on one batch: the algorithm's updates, each a forward pass, a backward pass and a step."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -11,10 +12,14 @@ from ..stages._batch import Delivery
 from ._context import Context
 from ._course import Course
 from ._forward import Share, Step, begin_batch, count, run_step
+from ._model import Model
 from ._model_state import note_optimizer_has_stepped
+from ._optimizers import parameters_of
 from ._setup import Setup
 from ._values import Term
-from ._window import Window, optimized
+from ._window import Window
+
+logger = logging.getLogger("headrace.trainer")
 
 
 class Update(Protocol):
@@ -35,7 +40,11 @@ class Descent:
         self._model = course.model
         self._windows: dict[str | None, Window] = {}
         self._batches = 0
-        self._saw_epoch_begin = False
+        self._saw_epoch_begin = self._warned_of_freezing = False
+        # An algorithm may leave an optimizer out of the first steps, and float16 often skips them.
+        if algorithm is not None or setup.precision.name == "float16":
+            note_optimizer_has_stepped(self._model)
+        self._model.weights._loads.clear()  # training moves on from them
 
     def train_batch(self, delivery: Delivery) -> bool:
         """Whether the batch has ended an optimizer step."""
@@ -47,7 +56,8 @@ class Descent:
         if self._algorithm is None:
             terms = run_step(setup, context, share, self._model.step)
             count(context, share, terms)
-            self._backward(self._window(None), share, terms, last=last)
+            self._check_unfrozen(self._window(None))
+            self._backward(self._window(None), "loss", share, terms, last=last)
         else:
             self._run_algorithm(self._algorithm, share, last=last)
             self._refuse_idle_epoch(delivery)
@@ -80,12 +90,12 @@ class Descent:
                 raise TypeError(
                     f"update was given {step!r}. Pass the step function first, and then the optimizer's name."
                 )
-            window = self._window(optimizer)
-            with nullcontext() if optimizer is None else _only(window.optimizer, self._model.module):
+            window, loss = self._window(optimizer), "loss" if optimizer is None else f"{optimizer}_loss"
+            with nullcontext() if optimizer is None else _only(window.optimizer, self._model):
                 terms = run_step(self._setup, self._context, share, step or self._model.step)
                 for name, term in (terms or {}).items():
-                    values[f"{optimizer}_loss" if optimizer and name == "loss" else name] = term.detached()
-                self._backward(window, share, terms, last=last)
+                    values[loss if name == "loss" else name] = term.detached()
+                self._backward(window, loss, share, terms, last=last)
             if last:
                 self._step(window)
 
@@ -104,12 +114,26 @@ class Descent:
                 "update(step, optimizer) for each step that an optimizer should take."
             )
 
-    def _backward(self, window: Window, share: Share, terms: dict[str, Term] | None, *, last: bool) -> None:
+    def _check_unfrozen(self, window: Window) -> None:
+        if self._warned_of_freezing or not window.is_frozen:
+            return
+        fault = f"All the optimizer's weights of {self._model.name!r} are frozen, so the loss has no gradient"
+        if self._context.step == 0:
+            raise ValueError(f"{fault} and training would change nothing. Unfreeze some.")
+        self._warned_of_freezing = True
+        if self._setup.team.leads:
+            logger.warning(
+                "%s. From step %d on, none changes until it is unfrozen.", fault, self._context.step
+            )
+
+    def _backward(
+        self, window: Window, name: str, share: Share, terms: dict[str, Term] | None, *, last: bool
+    ) -> None:
         if terms is not None and "loss" in terms:
             terms = {**terms, "loss": self._model._layout.tied(terms["loss"])}
         window.add(terms, last=last)
         if terms is not None and not share.borrowed:
-            self._context._losses.append(terms["loss"])
+            self._context._losses.append((name, terms["loss"]))
 
     def _step(self, window: Window) -> None:
         if not window.batches:
@@ -139,25 +163,25 @@ class Descent:
         others = list(model.module.parameters()) if name is None else []
         sums = layout.new_sums(partial(_with_optimized, others, optimizer))
         scaler = self._course.scaler(name, self._setup.precision)
-        if scaler is not None:
-            if layout.coupled:
-                raise ValueError(
-                    "precision='float16' needs every rank to see an overflow, but this model's ranks hold "
-                    "different weights. Pass precision='bfloat16'."
-                )
-            note_optimizer_has_stepped(model)  # the first steps are often skipped while the scale settles
+        if scaler is not None and layout.coupled:
+            raise ValueError(
+                "precision='float16' needs every rank to see an overflow, but this model's ranks hold "
+                "different weights. Pass precision='bfloat16'."
+            )
         return Window(optimizer, sums, scaler, self._setup.team if layout.coupled else None)
 
 
 def _with_optimized(others: list[torch.nn.Parameter], optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [*others, *optimized(optimizer)]
+    return [*others, *parameters_of(optimizer)]
 
 
 @contextmanager
-def _only(optimizer: torch.optim.Optimizer, module: torch.nn.Module) -> Iterator[None]:
+def _only(optimizer: torch.optim.Optimizer, model: Model) -> Iterator[None]:
     """Keep gradients away from the parameters of other optimizers."""
-    own = set(map(id, optimized(optimizer)))
-    paused = [each for each in module.parameters() if each.requires_grad and id(each) not in own]
+    own = set(parameters_of(optimizer))
+    # An optimizer may also hold tensors from outside the module, such as a learned temperature.
+    everything = _with_optimized(list(model.module.parameters()), model._optimizer_named(None))
+    paused = [each for each in everything if each.requires_grad and each not in own]
     for parameter in paused:
         parameter.requires_grad_(False)
     try:

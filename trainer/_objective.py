@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
+from ._optimizers import parameters_of
 from ._tallies import check_metric_objects
 from ._team import Team
-from ._values import Number, Term, checked_name, checked_scale, widened
-from ._window import _unless_zero, optimized
+from ._values import Number, Term, checked_name, checked_scale, unless_zero, widened
 
 if TYPE_CHECKING:
     from ._model import Model
@@ -66,7 +66,7 @@ class Objective:
         """Called once per optimizer step, when the gradients are complete."""
         if not self.l2:
             return
-        stepping, layout = set(map(id, optimized(optimizer))), self._model._layout
+        stepping, layout = set(map(id, parameters_of(optimizer))), self._model._layout
         with torch.no_grad():
             for weight in (each for each in self._penalised() if id(each) in stepping):
                 if weight.grad is None:
@@ -115,9 +115,7 @@ class Objective:
         samples, *global_weights = weights
         parts = []
         for term, weight in zip(terms, global_weights, strict=True):
-            factor = _unless_zero(
-                term.weight, samples / _unless_zero(weight, weight, otherwise=1), otherwise=0
-            )
+            factor = unless_zero(term.weight, samples / unless_zero(weight, weight, otherwise=1), otherwise=0)
             part = widened(term.values).sum() / (max(size, 1) / term.repeats) * factor
             # A total of zero weight may be anything, NaN included.
             parts.append(torch.where(factor != 0, part, 0) if isinstance(factor, torch.Tensor) else part)

@@ -61,6 +61,13 @@ def widened(values: torch.Tensor) -> torch.Tensor:
     return values if values.dtype in (torch.float32, torch.float64) or values.is_complex() else values.float()
 
 
+def unless_zero(test: Number, value: Number, *, otherwise: Number) -> Number:
+    """A choice that does not make the host wait for the device."""
+    if isinstance(test, torch.Tensor):
+        return torch.where(test != 0, value, otherwise)
+    return value if test else otherwise
+
+
 def checked_scale(what: str, scale: object) -> float:
     if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
         raise TypeError(f"{what} is {scale!r}, which cannot scale a loss. Pass a plain number.")

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from ._layouts import Sums
+from ._optimizers import parameters_of
 from ._team import Team
-from ._values import Number, Term
+from ._values import Number, Term, unless_zero, widened
 
 _NO_GRADIENT = (
     "step returned a 'loss' with no gradient, so training would change nothing. Compute it from the "
-    "module's output without .item(), .detach() or no_grad, and leave some parameter unfrozen."
+    "module's output without .item(), .detach() or no_grad, through some weight that is not frozen."
 )
 
 
@@ -43,7 +44,12 @@ class Window:
         self._divisor: Number = 0
         self._weight: Number = 0
         self._lacked_gradient = False
+        self._unscaled = False
         self.batches = 0
+
+    @property
+    def is_frozen(self) -> bool:
+        return not any(each.requires_grad for each in parameters_of(self.optimizer))
 
     def add(self, terms: Mapping[str, Term] | None, *, last: bool) -> None:
         """Add a batch's gradient. `terms` is None for a batch with no samples on this rank."""
@@ -58,7 +64,7 @@ class Window:
         if self.batches == 0:
             self._divisor = self._weight = weight
         else:
-            self._divisor = _unless_zero(self._divisor, self._divisor, otherwise=weight)
+            self._divisor = unless_zero(self._divisor, self._divisor, otherwise=weight)
             self._weight = self._weight + weight
         self.batches += 1
         if self.sums is not None:
@@ -73,33 +79,36 @@ class Window:
         """Leave the gradients as those of the window's mean loss, and start a new window."""
         if self.sums is not None:
             self.sums.finish()
-            if self._lacked_gradient and all(each.grad is None for each in optimized(self.optimizer)):
+            if self._lacked_gradient and not self._has_gradient():
                 raise ValueError(_NO_GRADIENT)
         elif self.batches > 1:
-            self._rescale(self._divisor / _unless_zero(self._weight, self._weight, otherwise=1.0))
-        if self._scaler is not None:
-            self._scaler.scale(torch.zeros((), device=optimized(self.optimizer)[0].device))  # starts it
+            self._rescale(self._divisor / unless_zero(self._weight, self._weight, otherwise=1.0))
+        if self._scaler is not None and self._has_gradient():
+            self._scaler.scale(torch.zeros((), device=parameters_of(self.optimizer)[0].device))  # starts it
             self._scaler.unscale_(self.optimizer)
+            self._unscaled = True
         self.batches, self._lacked_gradient = 0, False
 
     def step(self) -> None:
         """Update the weights, unless a scaled gradient has overflowed."""
-        if self._scaler is None:
-            self.optimizer.step()
-        elif any(each.grad is not None for each in optimized(self.optimizer)):
+        if self._scaler is not None and self._unscaled:
+            self._unscaled = False
             self._scaler.step(self.optimizer)
             self._scaler.update()
         else:
-            self._scaler.update(self._scaler.get_scale())
+            self.optimizer.step()
+
+    def _has_gradient(self) -> bool:
+        return any(each.grad is not None for each in parameters_of(self.optimizer))
 
     def _backward(self, loss: Term | None) -> None:
         if loss is None:
             return
         if loss.values.requires_grad:
-            divisor = _unless_zero(loss.weight, self._divisor, otherwise=math.inf)
+            divisor = unless_zero(loss.weight, self._divisor, otherwise=math.inf)
             share = _share(loss, divisor)
             torch.autograd.backward(share if self._scaler is None else self._scaler.scale(share))
-        elif loss.weight != 0:
+        elif not self.is_frozen and loss.weight != 0:
             if self.sums is None:
                 raise ValueError(_NO_GRADIENT)
             self._lacked_gradient = True  # no fault if another rank's samples have one
@@ -107,13 +116,9 @@ class Window:
     def _rescale(self, factor: Number) -> None:
         if not isinstance(factor, torch.Tensor) and factor == 1:
             return
-        for parameter in optimized(self.optimizer):
+        for parameter in parameters_of(self.optimizer):
             if parameter.grad is not None:
                 parameter.grad.mul_(factor)
-
-
-def optimized(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _loss(terms: Mapping[str, Term]) -> Term:
@@ -127,17 +132,9 @@ def _loss(terms: Mapping[str, Term]) -> Term:
 
 def _share(loss: Term, divisor: Number) -> torch.Tensor:
     """The batch's total over the divisor."""
-    values = loss.values
-    if values.dtype in (torch.float16, torch.bfloat16):  # a sum or a scale could overflow it
-        values = values.float()
+    values = widened(loss.values)
     if not isinstance(divisor, torch.Tensor) and divisor == values.numel() * loss.repeats:
         return values.mean() if values.ndim else values
     if values.ndim:
         return values.sum() / divisor
     return values / (divisor if loss.repeats == 1 else divisor / loss.repeats)
-
-
-def _unless_zero(test: Number, value: Number, *, otherwise: Number) -> Number:
-    if isinstance(test, torch.Tensor):
-        return torch.where(test != 0, value, otherwise)
-    return value if test else otherwise

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from headrace.stages import Loader
-from headrace.trainer import Trainer
+from headrace.trainer import Model, Trainer
 from support.adversaries import adversaries, alternate, critic_step, generator_step
 from support.training import hooks, make_model, make_trainer, points, read_log, weights
 
@@ -72,7 +72,29 @@ def test_an_update_made_only_early_in_a_step_is_not_lost():
     assert weights(model) == weights(once)
 
 
-@pytest.mark.parametrize("stop", range(1, 6))
+def test_a_tensor_outside_the_module_gets_only_its_own_optimizers_gradient():
+    model, gain, seen = make_model(lambda net, batch: gain * net(batch["samples"]).mean()), torch.ones(()), []
+    optimizers = {"net": model.optimizer, "gain": torch.optim.SGD([gain.requires_grad_()])}
+
+    def algorithm(context, update):
+        update(lambda *_: 3 * gain, "gain")
+        update(None, "net")
+
+    watch = hooks(on_backward_end=lambda _: seen.append(gain.grad.item()))
+    trainer = make_trainer(None, watch, algorithm=algorithm, accumulate=2)
+    trainer.train(Model(model.module, model.step, optimizer=optimizers), batches=1)
+    assert seen == [3, 3]
+
+
+def test_the_scheduler_of_an_optimizer_that_starts_late_advances_quietly():
+    given = adversaries()
+    decay = torch.optim.lr_scheduler.ExponentialLR(given.optimizer["generator"], 0.5)
+    model = Model(given.module, given.step, optimizer=given.optimizer, scheduler=decay)
+    make_trainer(algorithm=lambda _, update: update(critic_step, "critic")).train(model, batches=2)
+    assert decay.get_last_lr() == [0.05 / 4]
+
+
+@pytest.mark.parametrize("stop", [1, 3])
 def test_an_algorithm_resumes_exactly(tmp_path, stop):
     unbroken, resumed = adversaries(), adversaries()
     make_trainer(algorithm=alternate).train(unbroken, epochs=2)

@@ -288,3 +288,19 @@ def test_tensorboard_charts_each_number_of_a_small_matrix(tmp_path, caplog):
     cells = [(row, column) for row in range(3) for column in range(3)]
     assert scalars(tmp_path) == {f"test/small/{i}/{j}": [(0, result["small"][i][j])] for i, j in cells}
     assert "'large' has too many numbers" in caplog.text
+
+
+def test_metric_objects_are_followed_and_charted_even_if_ragged(tmp_path):
+    from torchmetrics.classification import BinaryAUROC, BinaryPrecisionRecallCurve
+
+    def step(module, batch):
+        pair = module(batch["samples"]).softmax(1)[:, 0], batch["labels"] == 0
+        return classify(module, batch) | {"auc": pair, "curve": pair}
+
+    given, best = make_model(), KeepBest("auc", direction="max")
+    metrics = {"auc": BinaryAUROC(), "curve": BinaryPrecisionRecallCurve(thresholds=3)}
+    model = Model(given.module, step, optimizer=given.optimizer, metrics=metrics)
+    make_trainer(tmp_path, best, TensorBoard()).train(model, epochs=3)
+    lines = [line for line in read_log(tmp_path) if line["mode"] == "validation"]
+    assert saved_steps(best.path(model).parent) == [max(lines, key=lambda line: line["auc"])["step"]]
+    assert scalars(tmp_path)["validation/curve/2/1"] == [(3, 0.5), (6, 0.5), (9, 0.5)]

@@ -6,7 +6,7 @@ import torch
 
 from .._callback import Callback
 from .._context import Context
-from .._window import optimized
+from .._optimizers import parameters_of
 from ._tensors import local
 
 #: Keeps a zero norm from dividing, as in `torch.nn.utils.clip_grad_norm_`.
@@ -32,7 +32,7 @@ class ClipGradients(Callback):
 
     def on_backward_end(self, context: Context) -> None:
         assert context.optimizer is not None
-        parameters = optimized(context.optimizer)
+        parameters = parameters_of(context.optimizer)
         for parameter in parameters:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.coalesce()  # or a row's parts would be clamped one by one

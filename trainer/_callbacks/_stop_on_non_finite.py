@@ -15,8 +15,8 @@ from torch.nn.parameter import is_lazy
 from ...stages._columns import Indices
 from .._callback import Callback
 from .._context import Context
+from .._optimizers import parameters_of
 from .._values import Term
-from .._window import optimized
 from ._tensors import local
 
 #: How many optimizer steps late a device's results are read, so that it still has work while the host waits.
@@ -86,7 +86,7 @@ class StopOnNonFinite(Callback):
         """An algorithm's updates step their optimizers within a batch, so its losses come in several lots."""
         number, indices = context._place
         batch = f"batch.epoch {context.epoch}, batch.step {number}, after {context.step} optimizer steps"
-        for loss in context._losses[self._losses_seen :]:
+        for _, loss in context._losses[self._losses_seen :]:
             self._open.losses.append(_Loss(batch, indices, _to_host(_is_finite(loss))))
         self._losses_seen = len(context._losses)
 
@@ -169,7 +169,7 @@ def _is_finite(loss: Term) -> torch.Tensor:
 
 
 def _gradients_are_finite(optimizer: torch.optim.Optimizer) -> torch.Tensor:
-    gradients = [local(each.grad) for each in optimized(optimizer) if each.grad is not None]
+    gradients = [local(each.grad) for each in parameters_of(optimizer) if each.grad is not None]
     # The largest magnitude passes NaN on, and unlike a sum of squares it cannot overflow.
     return torch.nn.utils.get_total_norm([each for each in gradients if each.numel()], math.inf).isfinite()
 

@@ -2,11 +2,11 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from ...stages._extras import require
@@ -44,7 +44,7 @@ class TensorBoard(Callback):
         self._too_large: set[str] = set()
         #: The optimizer step under way, if it is to be written, with its batches' losses and its rates.
         self._due: int | None = None
-        self._losses: list[list[Term]] = []
+        self._losses: list[tuple[str, Term]] = []
         self._rates: list[float] = []
 
     def on_train_begin(self, context: Context) -> None:
@@ -66,7 +66,7 @@ class TensorBoard(Callback):
 
     def on_batch_end(self, context: Context) -> None:
         if context.mode == "train" and self._due:
-            self._losses.append([loss.detached() for loss in context._losses])
+            self._losses += [(name, loss.detached()) for name, loss in context._losses]
             if context.step == self._due:
                 self._write_step(context)
 
@@ -91,16 +91,20 @@ class TensorBoard(Callback):
 
     def _write_step(self, context: Context) -> None:
         team = context.trainer._setup.team
-        own = [(number, *_sums(loss)) for batch in self._losses for number, loss in enumerate(batch)]
+        own = [(name, *_sums(loss)) for name, loss in self._losses]
         self._losses = []
-        sums: dict[int, tuple[float, float]] = {}
+        sums: dict[str, tuple[float, float]] = {}
         for rank in team.meet("summing a step's loss", own):
-            for number, total, weight in rank:
-                so_far = sums.get(number, (0.0, 0.0))
-                sums[number] = so_far[0] + total, so_far[1] + weight
+            for name, total, weight in rank:
+                so_far = sums.get(name, (0.0, 0.0))
+                sums[name] = so_far[0] + total, so_far[1] + weight
         if team.leads:
-            losses = [total / weight if weight else math.nan for _, (total, weight) in sorted(sums.items())]
-            scalars = _numbered("step/loss", losses) | _numbered("step/learning_rate", self._rates)
+            scalars = {
+                f"step/{name}": total / weight if weight else math.nan
+                for name, (total, weight) in sums.items()
+            }
+            for group, rate in enumerate(self._rates):
+                scalars[f"step/learning_rate/{group}" if group else "step/learning_rate"] = rate
             self._file(context).add(context.step, scalars)
 
     def _write_metrics(self, context: Context) -> None:
@@ -108,16 +112,15 @@ class TensorBoard(Callback):
             self._file(context).add(context.step, self._scalars(context.mode, context.metrics))
 
     def _scalars(self, mode: str, metrics: Mapping[str, Any]) -> dict[str, float]:
-        scalars = {}
+        scalars: dict[str, float] = {}
         for name, value in metrics.items():
-            numbers = np.asarray(value, np.float64)
-            if numbers.size > _MOST_NUMBERS:
+            numbers = dict(islice(_numbers(f"{mode}/{name}", value), _MOST_NUMBERS + 1))
+            if len(numbers) > _MOST_NUMBERS:
                 if name not in self._too_large:
                     logger.warning("%r has too many numbers to chart. Read it from metrics.jsonl.", name)
                 self._too_large.add(name)
             elif name != "samples":
-                for place, number in np.ndenumerate(numbers):
-                    scalars["/".join([mode, name, *map(str, place)])] = float(number)
+                scalars |= numbers
         return scalars
 
     def _file(self, context: Context) -> "EventFile":
@@ -136,6 +139,10 @@ def _sums(loss: Term) -> tuple[float, float]:
     return float(loss.values.to("cpu", torch.float64).sum()) * loss.repeats if weight else 0.0, weight
 
 
-def _numbered(tag: str, values: list[float]) -> dict[str, float]:
-    """The first keeps the plain tag, since an algorithm's count of updates may vary."""
-    return {f"{tag}/{number}" if number else tag: value for number, value in enumerate(values)}
+def _numbers(tag: str, value: Any) -> Iterator[tuple[str, float]]:
+    """Each number of nested lists, which may be ragged, as a precision-recall curve's are."""
+    if isinstance(value, list):
+        for place, item in enumerate(value):
+            yield from _numbers(f"{tag}/{place}", item)
+    else:
+        yield tag, float(value)
