@@ -100,8 +100,8 @@ def _trained(layout):
     return model
 
 
-def _exports_whole(layout):
-    model, reference, x = _trained(layout), _trained("replicated").module, torch.ones(5, 4).cumsum(0)
+def _exports_whole(layout, reference):
+    model, x = _trained(layout), torch.ones(5, 4).cumsum(0)
     model.export(f"{layout}.pt")
     torch.testing.assert_close(torch.load(f"{layout}.pt"), reference.state_dict())
     model.export(f"{layout}.onnx", (torch.ones(2, 4),))
@@ -110,19 +110,16 @@ def _exports_whole(layout):
         model.export(f"{layout}.pt/model.pt")
 
 
-def a_model_on_subgrids_is_clipped_kept_and_exported_whole():
-    _exports_whole("subgrids")
+def models_on_subgrids_or_in_shards_are_clipped_kept_and_exported_whole():
+    reference = _trained("replicated").module
+    for layout in ("subgrids", "sharded"):
+        _exports_whole(layout, reference)
 
 
-def a_sharded_model_is_clipped_kept_and_exported_whole():
-    _exports_whole("sharded")
-
-
-SCENARIOS = [
+ON_SEVERAL = [
     a_resumed_run_stops_early_and_keeps_its_best,
     a_steps_loss_is_over_all_ranks,
     all_ranks_name_the_one_with_the_nan,
     clipping_sees_the_global_gradient,
-    a_model_on_subgrids_is_clipped_kept_and_exported_whole,
-    a_sharded_model_is_clipped_kept_and_exported_whole,
+    models_on_subgrids_or_in_shards_are_clipped_kept_and_exported_whole,
 ]

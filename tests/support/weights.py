@@ -45,7 +45,7 @@ def assert_close(one, other):
         torch.testing.assert_close(one.weights[name].values, other.weights[name].values)
 
 
-def frozen_values_and_momentum_stay_and_then_go_on(folder, **options):
+def frozen_values_and_momentum_stay_and_then_go_on(**options):
     for hook, accumulate in [("on_batch_end", 1), ("on_backward_end", 1), ("on_batch_end", 3)]:
         model, seen = small_model(l2=0.1, **options), {}
         weight = model.weights["0.weight"]
@@ -73,7 +73,7 @@ def frozen_values_and_momentum_stay_and_then_go_on(folder, **options):
         assert all(each == seen["last"] for each in world()._meetings.meet("comparing", seen["last"]))
 
 
-def a_callbacks_freezes_hold_after_a_restart(folder, **options):
+def a_callbacks_freezes_hold_after_a_restart(**options):
     def run(name, batches):
         model = small_model(**options)
         model.weights["2.bias"].freeze()
@@ -83,7 +83,7 @@ def a_callbacks_freezes_hold_after_a_restart(folder, **options):
             model.weights["2.bias"].unfreeze()
 
         callbacks = at("on_batch_end", change, step=3), Checkpoint(steps=5)
-        return train(model, *callbacks, run_dir=folder / name, batches=batches)
+        return train(model, *callbacks, run_dir=f"{name}{len(options)}", batches=batches)
 
     run("halves", 5)
     resumed, whole = run("halves", 7), run("whole", 7)
@@ -91,23 +91,23 @@ def a_callbacks_freezes_hold_after_a_restart(folder, **options):
     assert all(torch.equal(x.values, whole.weights[name].values) for name, x in resumed.weights.items())
 
 
-def two_optimizers_resume_and_match_one_rank(folder, **options):
-    train(two_optimizers(**options), run_dir=folder / "two", batches=2)
-    resumed = train(two_optimizers(**options), run_dir=folder / "two", batches=5)
+def two_optimizers_resume_and_match_one_rank(**options):
+    train(two_optimizers(**options), run_dir=f"two{len(options)}", batches=2)
+    resumed = train(two_optimizers(**options), run_dir=f"two{len(options)}", batches=5)
     assert_close(resumed, train(two_optimizers(), batches=5, ranks=world().alone))
     assert resumed.optimizer["head"].param_groups[0]["lr"] == pytest.approx(0.05 * 0.8**5)
 
 
-def initializers_do_not_depend_on_the_ranks(folder, **options):
+def initializers_do_not_depend_on_the_ranks(**options):
     chosen = {"*.weight": init.HeNormal(), "*.bias": init.Uniform()}
     together = train(small_model(world().rank, initializers=chosen, **options), seed=5)
     assert_close(together, train(small_model(7, initializers=chosen), seed=5, ranks=world().alone))
 
 
-def weights_are_loaded_assigned_and_stolen_after_training(folder, **options):
-    saved = train(small_model(3), run_dir=folder / "saved")
+def weights_are_loaded_assigned_and_stolen_after_training(**options):
+    saved = train(small_model(3), run_dir=f"saved{len(options)}")
     model = train(small_model(**options))
-    assert model.weights.load(folder / "saved", "0").loaded == ("0.weight", "0.bias")
+    assert model.weights.load(f"saved{len(options)}", "0").loaded == ("0.weight", "0.bias")
     model.weights["2.bias"].values = saved.weights["2.bias"].values
     wanted = saved.weights["2.weight"].values.clone()
     model.weights["2.weight"].steal(saved.weights["2.weight"])
@@ -118,7 +118,7 @@ def weights_are_loaded_assigned_and_stolen_after_training(folder, **options):
     assert model.weights["0.weight"].distribution == model.distribution
 
 
-def replicas_that_differ_are_reconciled(folder):
+def replicas_that_differ_are_reconciled():
     rank, size = world().rank, world().size
     for model in (small_model(), train(small_model())):
         for weight in model.weights.values():
@@ -133,9 +133,13 @@ def replicas_that_differ_are_reconciled(folder):
         assert weights(model)["0.weight"] == [[3 * rank] * 4] * 5
         model.weights["0.weight"].reconcile(blocking=False)
         assert model.weights["0.weight"].values.tolist() == [[mean] * 4] * 5
+        model.weights["0.bias"].values = torch.full((5,), 3.0 * rank)
+        model.weights["0.bias"].reconcile(blocking=False)
+        model.export("reconciled.pt")
+        assert torch.load("reconciled.pt")["0.bias"].tolist() == [mean] * 5
 
 
-def odd_types_and_strides_are_reconciled(folder):
+def odd_types_and_strides_are_reconciled():
     def tensors(shift):
         ramp = torch.arange(6.0).view(2, 3) + shift
         return {
@@ -152,12 +156,12 @@ def odd_types_and_strides_are_reconciled(folder):
         assert torch.equal(model.weights[name].values, mean)
 
 
-def reconciling_different_weights_is_refused(folder):
+def reconciling_different_weights_is_refused():
     with pytest.raises(ValueError, match="disagree while reconciling"):
         small_model().weights[f"{2 * world().rank}.bias"].reconcile()
 
 
-def weights_on_subgrids_act_as_on_one_rank(folder):
+def weights_on_subgrids_act_as_on_one_rank():
     def run(subgrids, ranks, seed):
         torch.manual_seed(seed)
         branches = Branches(nn.Linear(1, 2), nn.Linear(3, 1), subgrids=subgrids)
@@ -175,11 +179,15 @@ def weights_on_subgrids_act_as_on_one_rank(folder):
         assert list(model.weights.load(saved).mismatched) == [second_bias.name]
         return model
 
-    saved = folder / f"biases-{world().rank}.pt"
+    saved = f"biases-{world().rank}.pt"
     assert_close(run(True, world(), 1), run(False, world().alone, 2))
 
 
-ON_TWO = [reconciling_different_weights_is_refused, weights_on_subgrids_act_as_on_one_rank]
+def all_of_it_on_sharded_weights():
+    for scenario in ON_ANY_LAYOUT:
+        scenario(distribution="sharded")
+
+
 ON_ANY_LAYOUT = [
     frozen_values_and_momentum_stay_and_then_go_on,
     a_callbacks_freezes_hold_after_a_restart,
@@ -188,3 +196,9 @@ ON_ANY_LAYOUT = [
     weights_are_loaded_assigned_and_stolen_after_training,
 ]
 ON_ANY_COUNT = [*ON_ANY_LAYOUT, replicas_that_differ_are_reconciled, odd_types_and_strides_are_reconciled]
+ON_SEVERAL = [
+    *ON_ANY_COUNT,
+    reconciling_different_weights_is_refused,
+    weights_on_subgrids_act_as_on_one_rank,
+    all_of_it_on_sharded_weights,
+]

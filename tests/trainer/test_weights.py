@@ -7,29 +7,8 @@ from torch import nn
 
 from headrace.trainer import Model
 from headrace.trainer import initializers as init
-from support.ranks import reports
 from support.training import at, classify, weights
-from support.weights import ON_ANY_COUNT, ON_TWO, small_model, train, two_optimizers
-
-JOB = """
-from support import weights
-
-scenarios = [*weights.ON_ANY_COUNT, *weights.ON_TWO]
-for scenario in scenarios:
-    scenario(Path("replicated"))
-for scenario in weights.ON_ANY_LAYOUT:
-    scenario(Path("sharded"), distribution="sharded")
-report(len(scenarios))
-"""
-
-
-@pytest.mark.parametrize("scenario", ON_ANY_COUNT)
-def test_on_one_rank(scenario, tmp_path):
-    scenario(tmp_path)
-
-
-def test_on_two_ranks(tmp_path):
-    assert reports(2, JOB, tmp_path) == [len(ON_ANY_COUNT + ON_TWO)] * 2
+from support.weights import small_model, train, two_optimizers
 
 
 def test_a_weight_knows_its_dimensions_and_is_a_matrix():
