@@ -23,7 +23,7 @@ _log = logging.getLogger("headrace.tuning")
 _SECONDS, _CALLS = 0.15, 6
 #: A longer pause between two loops would make a window look slack.
 _PAUSE = 0.05
-#: A full garbage collection stops every thread for tenths of a second, which spoils a window shorter than this.
+#: A full garbage collection stops every thread for tenths of a second, which spoils a shorter window.
 _SPOILT = 1.0
 
 

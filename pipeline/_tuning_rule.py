@@ -101,10 +101,11 @@ def decide(state: State, window: Window, bounds: Bounds) -> State:
     if not _is_limit(state.workers, window):
         return _trim(replace(state, seen=(*state.seen, window), surprises=0))
     state = replace(state, seen=())
-    if state.resting > 0:
+    if state.settled:
         surprising = not state.settled / _CLEAR < window.rate(state.workers) < state.settled * _CLEAR
         surprises = state.surprises + 1 if surprising else 0
-        if surprises <= _WINDOWS:
+        # One odd window starts no search even when that is due: any trial would look good beside a stall.
+        if surprises <= _WINDOWS and (surprising or state.resting > 0):
             return replace(state, resting=state.resting - window.seconds, surprises=surprises)
     # Workers that were dropped and are missed again are kept longer next time.
     calm = min(2 * state.calm, _LONGEST) if state.trimmed else state.calm
@@ -143,8 +144,8 @@ def _judge(state: State, trial: Trial, bounds: Bounds) -> State:
         ceiling = "cores" if seen.cores > _CORES_FULL * bounds.cores else "no gain"
         return _try_fewer(replace(state, ceiling=ceiling), seen, best)
     if gain < _WORTH_MORE:
-        if not _is_limit(state.workers, seen) and gain < _WORTH_FEWER:
-            return _settle(state, trial.workers, trial.rate, rest=False)  # the demand has dropped meanwhile
+        if not seen.awaited:  # the demand has dropped meanwhile, so the trial showed nothing
+            return _settle(state, trial.workers, trial.rate)
         return _try_fewer(replace(state, workers=trial.workers, ceiling="no gain"), trial.window, best)
     if not _is_limit(state.workers, seen):
         return _settle(state, state.workers, rate, rest=False)

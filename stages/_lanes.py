@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import trio
@@ -18,6 +19,9 @@ from ..pipeline._tuning import Knob, loop_clock
 _REPORT = 0.01
 #: Its stage is charged when it comes back to the loop, so it does after this much CPU time, or time.
 _STINT_CPU, _STINT = 0.1, 3.0
+#: From this many threads on, one that runs out of calls waits a moment for more. Were they all to come back
+#: to the loop, it would fall behind with the next requests, and they would run out again.
+_MANY, _LINGER = 16, 0.25
 
 
 class Request:
@@ -132,10 +136,23 @@ class ThreadLanes(Lanes):
         self._call = call
         self._threads = threads
         self._token = trio.lowlevel.current_trio_token()
+        #: One entry for each thread that lingers, and what wakes one: True for a request, False to stop.
+        self._lingering: list[None] = []
+        self._nudges: SimpleQueue[bool] = SimpleQueue()
+
+    def _add(self, wanted: int) -> None:
+        nudged = max(0, min(wanted, len(self._lingering) - self._nudges.qsize()))
+        for _ in range(nudged):
+            self._nudges.put(True)
+        super()._add(wanted - nudged)
 
     async def _work(self, request: Request) -> None:
         current_meter.set(request.meter)
-        await self._threads.run(self._stint, request.meter)
+        try:
+            await self._threads.run(self._stint, request.meter)
+        except trio.Cancelled:
+            self._nudges.put(False)
+            raise
 
     def _stint(self, meter: Meter | None) -> None:
         """Make calls for the stage with that meter, until there are none or lanes must come or go."""
@@ -143,10 +160,10 @@ class ThreadLanes(Lanes):
         began = reported = now = time.perf_counter()
         first_cpu = cpu = time.thread_time()
         while self._count <= knob.value <= self._limit and now - began < _STINT:
-            if cpu - first_cpu > _STINT_CPU or (taken := self._take(meter)) is None:
+            if cpu - first_cpu > _STINT_CPU or (taken := self._take(meter) or self._linger(meter)) is None:
                 break
             request, place, argument = taken
-            started = now
+            started = time.perf_counter()
             try:
                 request.results[place] = self._call(argument)
             except BaseException as error:
@@ -160,6 +177,20 @@ class ThreadLanes(Lanes):
                 with suppress(trio.RunFinishedError):
                     self._token.run_sync_soon(request.done.set)
         knob.add_cpu(time.thread_time() - cpu)
+
+    def _linger(self, meter: Meter | None) -> tuple[Request, int, Any] | None:
+        if self._knob.value < _MANY:
+            return None
+        self._lingering.append(None)
+        with suppress(Empty):
+            # This looks only once it counts as lingering, or a request could come in between and wake nobody.
+            while not self._has_calls() and self._nudges.get(timeout=_LINGER):
+                pass
+        self._lingering.pop()
+        return self._take(meter)
+
+    def _has_calls(self) -> bool:
+        return any(request.todo for request in self._requests.copy())
 
     def _take(self, meter: Meter | None) -> tuple[Request, int, Any] | None:
         # Only the loop removes requests. Those at the front may be used up, and may go while this looks.
