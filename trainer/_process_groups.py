@@ -82,11 +82,8 @@ def _survey(team: Team) -> tuple[_Members, list[_Members]]:
 
 
 def _start_default(team: Team, backend: str, members: _Members) -> Any:
-    hook = sys.excepthook
     with _listening_nearby(team):
         dist.init_process_group(backend, store=_store(team), rank=team.ranks.rank, world_size=team.ranks.size)
-    # torch's own hook holds the traceback back until ours returns, but ours ends the job.
-    sys.excepthook = hook
     _started[dist.group.WORLD] = members
     atexit.register(_leave_default)
     return dist.group.WORLD

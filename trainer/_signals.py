@@ -5,8 +5,9 @@ import os
 import signal
 import sys
 import threading
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
+from ..store import world
 from ..store._ranks._peers import Peers
 from ._team import Team
 
@@ -31,6 +32,7 @@ class Signals:
         self._outcome_for_all: str | None = None
         self._interrupted = False
         self._previous: dict[signal.Signals, Any] = {}
+        self._ending = world()._ending
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -51,6 +53,7 @@ class Signals:
         """The first signal so far. Among trainers, asking also passes it on or listens for theirs."""
         if self._peers is not None and (number := self._peers.alarm(self._own)):
             self.hear(signal.Signals(number))
+        self.hear(self._elsewhere())
         return self._own or self._heard
 
     def hear(self, received: signal.Signals | None) -> None:
@@ -72,9 +75,24 @@ class Signals:
             return
         if leads:
             logger.warning("Stopped by %s %s", received.name, self._outcome_for_all or outcome)
-        if received != signal.SIGINT:
-            raise SystemExit(_REQUEUE_STATUS)
-        raise KeyboardInterrupt if _interactive() else SystemExit(_INTERRUPT_STATUS)
+        self._leave(received, tell=leads and peers is None and team.ranks.size < world().size)
+
+    def exit_if_others_have(self) -> None:
+        """For a rank that has nothing to save, and waits for a trainer that a signal may have ended."""
+        if (received := self._elsewhere()) is not None:
+            self._leave(received, tell=False)
+
+    def _elsewhere(self) -> signal.Signals | None:
+        """A signal that has ended another trainer of the job, outside a tournament."""
+        return self._ending.signal_elsewhere() if self._ending is not None and self._previous else None
+
+    def _leave(self, received: signal.Signals, *, tell: bool) -> NoReturn:
+        if received == signal.SIGINT and _interactive():
+            raise KeyboardInterrupt
+        status = _INTERRUPT_STATUS if received == signal.SIGINT else _REQUEUE_STATUS
+        if self._ending is None:
+            raise SystemExit(status)
+        self._ending.exit_by(received, status, tell=tell)
 
     def _note(self, number: int, _frame: object) -> None:
         if number == signal.SIGINT:

@@ -1,5 +1,6 @@
 """Ending a job: all ranks together, or at once when one fails. Left to MPI, either would hang the rest."""
 
+import io
 import logging
 import os
 import signal
@@ -10,17 +11,21 @@ from contextlib import suppress
 from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
+import numpy as np
+
 from ...pipeline._background import before_exit
 from ._collectives import Collectives, poll_until
 from ._post import Post
 
 if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
+    from mpi4py.MPI import Intracomm, Request
 
 _log = logging.getLogger("headrace.ranks")
 
 #: How long a rank that exits with a failure waits for the others to do so too, before it ends them.
 _SECONDS_TO_FOLLOW = 5.0
+#: The same after a signal, when the others have a step to finish and a checkpoint to write.
+_SECONDS_TO_SAVE = 300.0
 _WARN_AFTER_SECONDS = 60.0
 _TOP = ("__main__", "runpy")
 
@@ -50,6 +55,27 @@ class Ending:
         self._process = os.getpid()
         self._print_exception = sys.excepthook
         self._warned = False
+        #: The signal that this rank exits by and the ranks to tell of it, under the status that it gives.
+        self._signalled: dict[int | None, tuple[signal.Signals, Sequence[int]]] = {}
+        self._heard: signal.Signals | None = None
+
+    def exit_by(self, received: signal.Signals, status: int, *, tell: bool) -> NoReturn:
+        """Exit after a signal. Unless the script catches that, `tell` has all ranks learn of the signal.
+
+        The next rank always learns of it, since that is the one to notice that this one has ended.
+        """
+        rank, size = self._comm.rank, self._comm.size
+        others = [(rank + distance) % size for distance in range(1, size)]
+        self._signalled[status] = received, others if tell and self._heard is None else others[:1]
+        _exit(status)
+
+    def signal_elsewhere(self) -> signal.Signals | None:
+        """The signal by which another rank has ended, if one has told this one. It never waits."""
+        if message := self._comm.Improbe():
+            number = np.zeros(1, int)
+            message.Recv(number)
+            self._heard = self._heard or signal.Signals(int(number[0]))
+        return self._heard
 
     def include(self, collectives: Sequence[Collectives], post: Post | None = None) -> None:
         """Have a group's operations and post end with the job. All its ranks do this, the world's first."""
@@ -73,6 +99,9 @@ class Ending:
         if os.getpid() != self._process:
             self._print_exception(kind, error, trace)
             return
+        if isinstance(sys.stderr, io.StringIO):
+            # torch.distributed's hook collects what this one prints until it returns, which it never does.
+            sys.stderr = sys.__stderr__
         try:
             error.add_note(f"on rank {self._comm.rank} of {self._comm.size}, which ends the job")
             self._print_exception(kind, error, trace)
@@ -103,12 +132,18 @@ class Ending:
             self._abort(1)
         for post in self._posts:
             post.stop_asking()
-        notices = [each.leave() for each in self._collectives]
+        notices = self._pass_signal_on() + [each.leave() for each in self._collectives]
         poll_until(self._comm.Ibarrier().Test, 0, self._while_waiting)
         for post in self._posts:
             post.stop()
         poll_until(self._all_notices_read, 0, lambda waited: None)
+        while self._comm.Iprobe():
+            self.signal_elsewhere()
         MPI.Request.Waitall(notices)
+
+    def _pass_signal_on(self) -> "list[Request]":
+        received, ranks = self._signalled.get(_Exit.status, (0, ()))
+        return [self._comm.Isend(np.array([received], int), rank) for rank in ranks]
 
     @staticmethod
     def _main_has_failed() -> bool:
@@ -125,7 +160,8 @@ class Ending:
 
     def _while_waiting(self, waited: float) -> None:
         rank = self._comm.rank
-        if _Exit.status and waited > _SECONDS_TO_FOLLOW:
+        patience = _SECONDS_TO_SAVE if _Exit.status in self._signalled else _SECONDS_TO_FOLLOW
+        if _Exit.status and waited > patience:
             _log.error("Rank %d exited with status %d, which ends the job.", rank, _Exit.status)
             self._abort(_Exit.status)
         # Only a rank whose neighbour is still at work speaks, so that a thousand do not.

@@ -25,6 +25,8 @@ class Peers:
         self._group_size = self.everyone.size // groups
         self._alarms_sent: list[Request] = []
         self._alarms_heard = 0
+        #: Kept, since MPI may still write to it after a rank has given up waiting.
+        self._zero = np.zeros(1, np.int32)
 
     def meet(self, doing: str, value: T) -> list[T]:
         """The small `value` of each group's first rank."""
@@ -33,7 +35,7 @@ class Peers:
 
     def assemble(self, doing: str, meanwhile: Callable[[], object]) -> None:
         """Return once all have come. That may rightly take hours."""
-        self.everyone.start_sum(np.zeros(1, np.int32), doing).wait(meanwhile)
+        self.everyone.start_sum(self._zero, doing).wait(meanwhile)
 
     def swap(self, group: int, outgoing: Sequence[Bytes], incoming: Sequence[Bytes], doing: str) -> None:
         """Send bytes to the rank at this one's place in `group`, and receive its. Only those two call this.

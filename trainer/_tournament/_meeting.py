@@ -39,7 +39,7 @@ def among_trainers(setup: Setup, model: Model, limits: Limits, signals: Signals)
         signals.share_with(peers, "in a tournament. Nothing was saved, since its trainers have no run_dir.")
     else:
         signals.share_with(peers, f"in a tournament. It is saved in {folder}; start it again to go on.")
-    peers.assemble("beginning a tournament", lambda: None)
+    _wait_for_all(peers, signals)
     peers.everyone.agree("beginning a tournament", _facts(tournament, model, folder))
     call = setup.run.calls.name_training(f"{model.name!r}, {limits.given}")
     tournament.scores, tournament.best = [], None
@@ -53,6 +53,15 @@ def among_trainers(setup: Setup, model: Model, limits: Limits, signals: Signals)
         _rank(tournament, [each for each in scores if each is not None])
         if peers.everyone.rank == 0:
             _announce(tournament, model, folder, aloud=setup.reporter._progress)
+
+
+def _wait_for_all(peers: Peers, signals: Signals) -> None:
+    """A signal may have ended another trainer between two tournaments, while it evaluated, say."""
+    try:
+        peers.assemble("beginning a tournament", signals.exit_if_others_have)
+    except RuntimeError:  # a rank has ended
+        signals.exit_if_others_have()
+        raise
 
 
 def _tournaments(setup: Setup) -> list[Tournament]:
