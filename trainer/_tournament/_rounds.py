@@ -53,6 +53,7 @@ class Rounds:
 
     def play(self, course: Course) -> bool | None:
         """Whether this trainer adopted another's model. None if a signal has put the round off."""
+        self._model.weights._finish_reconciling()  # or its mean would overwrite an adopted model
         step = course.context.step
         played = self._replay(self._recorded[step]) if step in self._recorded else self._compete(course)
         if played is None:
