@@ -8,6 +8,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from .._gradients import GradientSums
+from .._optimizers import parameters_of
 from .._replicas import Buffers, copy_optimizer_state, copy_parameters, describe_model
 from .._team import Team
 from .._values import Number, Term
@@ -139,3 +140,6 @@ class Layout:
         """This rank's state without the lazy tensors, which have no values yet. One rank may ask alone."""
         module = {name: x for name, x in self.model.module.state_dict().items() if not is_lazy(x)}
         return {"module": module, "optimizer": self.optimizer_state()}
+
+    def _optimized(self) -> list[torch.Tensor]:
+        return [] if self.model.optimizer is None else parameters_of(self.model.optimizer)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch.nn.parameter import is_lazy
 
-from .._optimizers import parameters_of
 from .._process_groups import registered_group
 from .._replicas import describe_model
 from .._team import Team
@@ -143,9 +142,6 @@ class Sharded(Layout):
 
     def _shards(self) -> list[Any]:
         return [each for each in self.model.module.parameters() if is_shard(each)]
-
-    def _optimized(self) -> list[torch.Tensor]:
-        return [] if self.model.optimizer is None else parameters_of(self.model.optimizer)
 
     def _check_optimizer(self) -> None:
         own = set(map(id, self.model.module.parameters()))

@@ -252,10 +252,6 @@ class SubGrids(Layout):
         named = self.model.module.named_parameters(remove_duplicate=False)
         return {name: each for name, each in named if self.replicas(each) is None}
 
-    def _optimized(self) -> list[torch.Tensor]:
-        groups = [] if self.model.optimizer is None else self.model.optimizer.param_groups
-        return [each for group in groups for each in group["params"]]
-
     def _keyed(self, state: Mapping[str, Any]) -> dict[int, torch.Tensor]:
         """The parameter that each key of an optimizer's state stands for."""
         keys = [key for group in state["param_groups"] for key in group["params"]]
