@@ -1,4 +1,4 @@
-"""Tournaments for the jobs of tests/trainer/test_tournament.py."""
+"""Tournaments for the jobs of tests/trainer/test_ranks.py."""
 
 import json
 import os
@@ -9,9 +9,19 @@ from pathlib import Path
 import torch
 
 from headrace.stages import Loader
-from headrace.store import world
-from headrace.trainer import Callback, Checkpoint, Model, Tournament, Trainer
-from support.training import Rows, classify, points, weights
+from headrace.store import DataStore, world
+from headrace.trainer import (
+    Callback,
+    Checkpoint,
+    EarlyStopping,
+    KeepBest,
+    Model,
+    StopOnNonFinite,
+    Tournament,
+    Trainer,
+)
+from support import rank_sharding, rank_subgrids
+from support.training import Rows, classify, make_model, points, weights
 
 
 class At(Callback):
@@ -121,7 +131,8 @@ def selection(results):
     four, two = world().split(4), world().split(2)
     ruinous = 1e30 if four.group == 3 else None
     results["ruinous"] = play(four, "ruinous", lr=ruinous, mutate=None)
-    results["pairs"] = play(two, "pairs", lr=1e30 if two.group else None, mutate=None, batches=3)
+    late = At(lambda context: context.step == 3 and context.model.weights.reconcile(blocking=False))
+    results["pairs"] = play(two, "pairs", late, lr=1e30 if two.group else None, mutate=None, batches=3)
     results["winner"] = play(two, None, lr=1e30 if two.group else None, batches=3)
     doomed = {"lr": 1e30 if two.group else None, "mutate": ruin}
     results["untouched"] = play(two, "untouched", copying("untouched", [10]), **doomed)
@@ -187,3 +198,86 @@ def until_killed():
 
     if two := first_two():
         play(two, "killed", At(lambda context: context.step == 6 and late.append(True)), mutate=die)
+
+
+def until_a_signal_in_an_evaluation():
+    """Trainer 0 is signalled while it evaluates, 1 trains apart, and 2 waits for them in a tournament."""
+    ranks = world().split(3)
+
+    def step(module, batch):
+        if (ranks.group, batch.step) == (0, 1):
+            signal.raise_signal(signal.SIGTERM)
+        return classify(module, batch)
+
+    loaders = {mode: Loader(points(16), 4, ranks=ranks) for mode in ("train", "test", "tournament")}
+    callbacks = [Checkpoint(steps=10**9), *[Tournament(steps=1)] * (ranks.group == 2)]
+    trainer = Trainer(loaders, run_dir="apart", callbacks=callbacks, progress=False)
+    if ranks.group == 0:
+        trainer.evaluate(make_model(step))
+    trainer.train(make_model(), epochs=10**9)
+
+
+def same_for_any_layout(name, make, reader):
+    """Two trainers of two ranks, stopped and resumed, against two trainers of one rank."""
+
+    def hold(ranks, folder, batches):
+        model = make(seed=ranks.group)
+        loaders = {mode: Loader(reader, 7, ranks=ranks) for mode in ("train", "tournament")}
+        tournament = Tournament(steps=2)
+        trainer = Trainer(loaders, run_dir=folder, callbacks=[tournament], progress=False)
+        trainer.train(model, batches=batches)
+        return [*rank_sharding.state(model), tournament.scores, trainer.evaluate(model, "tournament")]
+
+    hold(world().split(2), name, 3)
+    found = hold(world().split(2), name, 5)
+    # Ranks 0 and 2 form one such tournament, and 1 and 3 another.
+    expected = hold(world()._subgroup(world().rank % 2).split(2), None, 5)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+    logs = [lines(Path(name, f"trainer-{trainer}/tournament.jsonl")) for trainer in (0, 1)]
+    assert sum(line["adopted"] for log in logs for line in log) == 2
+
+
+def on_sub_grids():
+    reader = rank_subgrids.Rows(torch.randn(15, 7, generator=torch.manual_seed(0)).double().numpy())
+    same_for_any_layout("on-subgrids", rank_subgrids.make_model, reader)
+
+
+def of_sharded_models():
+    same_for_any_layout("sharded", rank_sharding.new_model, points(15))
+
+
+def a_whole_script_run_twice():
+    """With a store, distributed checkpoints, the built-in callbacks, and two calls with evaluations after."""
+    ranks = world().split(2)
+
+    def script():
+        model, tournament, best = make_model(plain=True), Tournament(steps=2, mutate=jitter), KeepBest()
+        loaders = {
+            mode: Loader(learnable(24, seed), 8, ranks=ranks, store=DataStore())
+            for seed, mode in enumerate(("train", "validation", "tournament"))
+        }
+        # Trainer 1 finds no improvement large enough, and stops after its second epoch.
+        early = EarlyStopping(patience=1 if ranks.group else 9, min_change=9)
+        saves = Checkpoint(distributed=f"disk-{world().rank}")
+        callbacks = [tournament, early, best, StopOnNonFinite(), saves]
+        trainer = Trainer(loaders, run_dir="script", callbacks=callbacks, progress=False)
+        results = []
+        for epochs in (1, 3):
+            trainer.train(model, epochs=epochs)
+            results.append(trainer.evaluate(model, "validation"))
+        rounds = lines(Path("script", f"trainer-{ranks.group}/tournament.jsonl"))
+        return (
+            [line["players"] for line in rounds],
+            results,
+            weights(model),
+            tournament.scores,
+            best.path(model),
+        )
+
+    first = script()
+    assert first[0] == [[2, 2, 2, 1], [2, 2, 2]][ranks.group]
+    assert first[-1].is_relative_to(Path(f"script/trainer-{ranks.group}/best").resolve())
+    assert script() == first
+
+
+COMBINATIONS = [on_sub_grids, a_whole_script_run_twice, of_sharded_models]

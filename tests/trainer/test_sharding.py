@@ -1,59 +1,10 @@
-"""Sharded models under mpiexec. The scenarios are in tests/support/rank_sharding.py."""
-
-import json
+"""Sharding on real ranks is tested in test_ranks.py."""
 
 import torch
 from torch import nn
 
 from headrace.trainer._layouts._sharded_units import choose_units
-from support.rank_sharding import SCENARIOS, Network, adam, close, fit, new_model, small_units, travel
-from support.ranks import run
-
-JOB = """
-import traceback, warnings
-from support.rank_sharding import SCENARIOS, fit, new_model, small_units, travel
-warnings.simplefilter("error")
-
-outcomes = {}
-with small_units():
-    for scenario in SCENARIOS[size]:
-        try:
-            scenario()
-            outcomes[scenario.__name__] = "passed"
-        except AssertionError:
-            outcomes[scenario.__name__] = traceback.format_exc()
-            traceback.print_exc()
-    if size == 2:
-        travel(2, "sharded")
-        travel(3, "replicated")
-        travel(4, "sharded")
-    else:
-        travel(5, "sharded")
-    report(outcomes)
-    if size == 2:
-        def fail(gradient):
-            if rank == 1:
-                raise OSError("in the middle of a backward pass")
-        def step(module, batch):
-            scores = module(batch["samples"])
-            scores.register_hook(fail)
-            return scores.sum(1)
-        fit(new_model(step))
-"""
-
-
-def test_sharded_jobs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    travel(1, "replicated")
-    jobs = {size: run(size, JOB, tmp_path) for size in SCENARIOS}
-    for size, scenarios in SCENARIOS.items():
-        for rank in range(size):
-            report = tmp_path / f"report-{size}-{rank}.json"
-            assert report.exists(), jobs[size].stderr
-            assert json.loads(report.read_text()) == {each.__name__: "passed" for each in scenarios}
-    assert (jobs[3].returncode, jobs[3].stderr) == (0, "")
-    assert jobs[2].returncode != 0 and "OSError: in the middle of a backward pass" in jobs[2].stderr
-    close(travel(6, "replicated"), fit(new_model(optimizer=adam), epochs=6)[0], atol=1e-4)
+from support.rank_sharding import Network, fit, new_model, small_units
 
 
 def test_one_rank_changes_nothing():
