@@ -15,7 +15,7 @@ FAINT = "faint"
 _WIDTH, _HEIGHT = 340, 200
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 326, 10, 164
 _POINTS_PER_CHART = 1500
-_MOST_DOTS = 30
+_MOST_DOTS = 15
 #: Positive values that span more than this factor get a logarithmic axis.
 _LOGARITHMIC = 100
 

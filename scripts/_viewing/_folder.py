@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 
 _LOGS = ("status.json", "metrics.jsonl", "stages.jsonl")
 #: A glance reads about this much from the end of each log, so its time does not grow with the run.
-_GLANCE = 2**19
+_GLANCE = 2**18
 _BYTES_PER_RANK = 3000
 _MOST_BYTES = 2**26
 _DAMAGE = (ValueError, TypeError, RecursionError)
@@ -67,14 +67,16 @@ def read_run(folder: Path, trainer: int | None = None, *, glance: bool = False) 
     for number, path in folders.items():
         status, intervals = statuses[number], []
         if number == shown:
-            for_ranks = _BYTES_PER_RANK * ((status and status.ranks) or 1)
-            wanted = min(max(size, for_ranks), _MOST_BYTES)
-            intervals = reader.lines(path / "stages.jsonl", _records.interval, wanted)
+            intervals = reader.lines(path / "stages.jsonl", _records.interval, size)
+            for_all_ranks = min(_BYTES_PER_RANK * ((status and status.ranks) or 1), _MOST_BYTES)
+            if for_all_ranks > size and len({line.rank for line in intervals}) == len(intervals):
+                # Not even one interval fitted.
+                intervals = reader.lines(path / "stages.jsonl", _records.interval, for_all_ranks)
         results = reader.lines(path / "metrics.jsonl", _records.result, size if number == shown else share)
         matches = reader.lines(path / "tournament.jsonl", _records.match, share)
         trainers[number] = Trainer(number, status, results, intervals, matches)
     name = printable(folder.resolve().name)
-    return Run(name, list(trainers.values()), trainers[shown], best, reader.notes)
+    return Run(name, list(trainers.values()), trainers[shown], best, list(dict.fromkeys(reader.notes)))
 
 
 def runs_inside(folder: Path) -> str:
@@ -110,8 +112,8 @@ class _Reader:
             raise ValueError(
                 f"{path} has format {version}, which this version could misread. Upgrade Headrace."
             ) from None
-        except _DAMAGE:
-            self._note(path, "is damaged or was not written by Headrace, and is left out.")
+        except _DAMAGE as error:
+            self._note(path, f"is left out: {_cause(error)}.")
             return None
 
     def lines(self, path: Path, convert: Callable[[dict[str, Any]], _T], size: int) -> list[_T]:
@@ -119,18 +121,19 @@ class _Reader:
         lines = data.splitlines(keepends=True)[1 if start else 0 :]
         if start and not self._glance:
             self._note(path, f"is long: only its last {size / 1e6:.1f} MB are shown.")
-        records, damaged = [], []
+        records, damaged, cause = [], [], ""
         for number, line in enumerate(lines, 1):
             try:
                 records.append(convert(_parse(line)))
-            except _DAMAGE:
+            except _DAMAGE as error:
                 being_written = line.startswith(b"{") and not line.endswith((b"\n", b"\r"))
                 if line.strip() and not being_written:
+                    cause = cause or _cause(error)
                     damaged.append(number)
         if damaged:
             first = f"{len(lines) - damaged[0] + 1:,} from the end" if start else f"{damaged[0]:,}"
             more = f" and {len(damaged) - 1:,} more are" if damaged[1:] else " is"
-            self._note(path, f"line {first}{more} left out: damaged, or not Headrace's JSON in UTF-8.")
+            self._note(path, f"line {first}{more} left out: {cause}.")
         return records
 
     def _tail(self, path: Path, size: int) -> tuple[bytes, int] | None:
@@ -153,5 +156,9 @@ class _Reader:
 def _parse(data: bytes) -> dict[str, Any]:
     record = json.loads(data.decode("utf-8-sig"))
     if not isinstance(record, dict):
-        raise TypeError
+        raise TypeError("it is not a JSON object")
     return record
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, TypeError) else "it is not valid JSON in UTF-8"

@@ -32,8 +32,9 @@ figure>svg{display:block;width:100%}svg text{fill:var(--soft);font-size:11.5px}
 .legend{display:flex;flex-wrap:wrap;gap:0 .9rem;font-size:.82rem}.legend svg{margin-right:.3rem}
 .scroll{overflow-x:auto;margin:.6rem 0}table{border-collapse:collapse;font-size:.9rem;
 font-variant-numeric:tabular-nums}th,td{padding:.25rem .65rem;border-bottom:1px solid var(--rule);
-text-align:right;white-space:nowrap}th{color:var(--soft)}tr>:first-child{padding-left:0;text-align:left}
-.marked{font-weight:700}
+text-align:right;white-space:nowrap}tr>:first-child{padding-left:0;text-align:left}.marked{font-weight:700}
+th{color:var(--soft);white-space:normal;overflow-wrap:normal;vertical-align:bottom}
+@media(max-width:30rem){table{font-size:.8rem}th,td{padding:.25rem .35rem}}
 """
 
 

@@ -50,6 +50,16 @@ def last(rounds: list[Round], seconds: float) -> list[Round]:
     return rounds[-count:]
 
 
+def periods(rounds: list[Round], most: int) -> list[list[Round]]:
+    """The rounds in at most so many consecutive groups that last about equally long."""
+    groups, start, total = defaultdict(list), 0.0, length(rounds) or 1.0
+    for lines in rounds:
+        seconds = length([lines])
+        groups[min(most - 1, int((start + seconds / 2) / total * most))].append(lines)
+        start += seconds
+    return list(groups.values())
+
+
 def load(rounds: Iterable[Round]) -> Load:
     lines = [line for lines in rounds for line in lines]
     stages = defaultdict(list)

@@ -14,7 +14,7 @@ from ._records import UNNAMED, Figures
 
 # These bound the page's size, however long and wide the run.
 _MOST_CHARTS = 24
-_MOST_COLUMNS = 120
+_MOST_COLUMNS = 60
 _MOST_MODELS = 3
 _MOST_STAGES = 12
 _MOST_ROWS = 16
@@ -37,21 +37,25 @@ def page(run: Run, now: float) -> str:
     body += _metrics(run, now)
     activities = _load.activities(run.shown)
     for (model, mode), rounds in list(activities.items())[:_MOST_MODELS]:
-        trainer = run.shown.number is not None and f"trainer {run.shown.number}"
-        whose = ", ".join(
-            filter(None, [trainer, model != UNNAMED and _name(model), mode != "train" and _name(mode)])
-        )
-        body += _stages(f" ({whose})" if whose else "", rounds)
-        body += _ranks(f" ({whose})" if whose else "", rounds, run.shown.status and run.shown.status.ranks)
+        whose = _whose(run.shown.number, model, mode)
+        body += _stages(whose, rounds)
+        body += _ranks(whose, rounds, run.shown.status.ranks if run.shown.status else None)
     body += _more(len(activities), _MOST_MODELS, "models' stages")
     return document(f"{run.name}: Headrace report", *body)
+
+
+def _whose(trainer: int | None, model: str, mode: str) -> str:
+    """The end of a heading, with whatever is not the default."""
+    parts = [f"trainer {trainer}"] * (trainer is not None)
+    parts += [_name(name) for name, default in ((model, UNNAMED), (mode, "train")) if name != default]
+    return f" ({', '.join(parts)})" if parts else ""
 
 
 def _top(run: Run, now: float) -> Iterator[Element]:
     trainer, status = run.shown, run.shown.status
     word, progress = _state.state(trainer, now), _state.progress(trainer, now)
     who = "" if trainer.number is None else f"Trainer {trainer.number}: "
-    facts = filter(None, [progress and progress.text, status and _state.setting(status)])
+    facts = filter(None, [progress.text if progress else "", _state.setting(status) if status else ""])
     yield tag("h1", run.name)
     state = tag("strong", word.capitalize(), class_=word)
     yield tag("p", who, state, " ", "; ".join([_state.about_state(trainer, now), *facts]))
@@ -81,8 +85,9 @@ def _own_curves(run: Run) -> list[tuple[str, list[Series]]]:
         if len(modes.get(RECENT, [])) <= len(modes.get("train", [])):
             modes.pop(RECENT, None)
         spare = cycle(COLOURS[3:])
+        styles = _MODE_STYLES if "train" in modes else _MODE_STYLES | {RECENT: COLOURS[0]}
         series = [
-            Series(f"{mode}: {_words.metric(points[-1][1])}", _MODE_STYLES.get(mode) or next(spare), points)
+            Series(f"{mode}: {_words.metric(points[-1][1])}", styles.get(mode) or next(spare), points)
             for mode, points in list(modes.items())[: len(COLOURS)]
         ]
         charts.append((_name(title(*key)), series))
@@ -111,7 +116,7 @@ def _stages(whose: str, rounds: list[_load.Round]) -> Iterator[Element]:
     yield tag("h2", f"Stages{whose}")
     yield _soft(
         f"Over {_words.duration(seconds)}{several}. A starved stage waits for the one before it, and a "
-        "blocked stage for the one after it."
+        "blocked stage for the one after it. Compute counts as busy while it waits for ranks or checkpoints."
     )
     headings = ["stage", "samples/s", *_words.SHARES, "workers", "bytes/s", "queue", "latency p50", "p99"]
     rows = [_stage_row(name, whole.stages[name], name == whole.bottleneck) for name in names]
@@ -136,7 +141,7 @@ def _stage_row(name: str, figures: Figures, limits: bool) -> list[str]:
 def _over_time(names: list[str], rounds: list[_load.Round], several: str) -> Iterator[Element]:
     """The clock runs only while the loader does, so a night in the queue between launches takes no room."""
     unit, scale = next(((u, s) for u, s in _UNITS if _load.length(rounds) >= 3 * s), ("seconds", 1))
-    parts = runs_of(rounds, _MOST_COLUMNS)
+    parts = _load.periods(rounds, _MOST_COLUMNS)
     edges = pairwise(accumulate((_load.length(part) / scale for part in parts), initial=0.0))
     spans = [(start, stop, _load.load(part)) for (start, stop), part in zip(edges, parts, strict=True)]
     label = f"{unit} of work"
@@ -155,7 +160,7 @@ def _over_time(names: list[str], rounds: list[_load.Round], several: str) -> Ite
             Column(start, stop, [load.stages.get(name, {}).get(share) for share in _words.SHARES])
             for start, stop, load in spans
         ]
-        yield _charts.stack(f"Time of {_name(name)}", label, columns, _SHARE_STYLES)
+        yield _charts.stack(f"{_name(name)}: use of time", label, columns, _SHARE_STYLES)
 
 
 def _ranks(whose: str, rounds: list[_load.Round], total: int | None) -> Iterator[Element]:
@@ -177,7 +182,7 @@ def _ranks(whose: str, rounds: list[_load.Round], total: int | None) -> Iterator
         name = f"{rank}{' (straggler)' * (rank == straggler)}"
         rows.append([name, rate, *waits, _name(load.bottleneck or _words.UNKNOWN)])
     yield table(rows, listed.index(straggler) if straggler in listed else None)
-    columns, groups = [], runs_of(list(ranks), _MOST_COLUMNS // 2)
+    columns, groups = [], runs_of(list(ranks), _MOST_COLUMNS)
     for group in groups:
         # A mean would hide the one slow rank of a group.
         (rank,) = _load.slowest({rank: ranks[rank] for rank in group}, straggler, 1)

@@ -1,5 +1,7 @@
 """What a run folder's files hold. Missing values become None; a value of the wrong kind raises TypeError."""
 
+import reprlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -83,14 +85,15 @@ class Match:
 
 
 def status(record: dict[str, Any]) -> Status:
-    if (version := _required(_count(record.get("format")))) > _FORMAT:
+    if (version := _required(record, "format", _count)) > _FORMAT:
         raise NewerFormat(version)
     if record.get("state") not in STATES:
-        raise TypeError
-    error = record.get("error") or ""
+        raise _unexpected(record.get("state"), "a state")
+    if not isinstance(error := record.get("error") or "", str):
+        raise _unexpected(error, "text")
     return Status(
         state=record["state"],
-        time=_required(_number(record.get("time"))),
+        time=_required(record, "time", _number),
         started=_number(record.get("started")),
         interval=_number(record.get("interval")),
         ranks=_count(record.get("ranks")),
@@ -101,23 +104,23 @@ def status(record: dict[str, Any]) -> Status:
         steps_per_epoch=_count(record.get("steps_per_epoch")),
         limits=_figures(record.get("limits"), "epochs", "batches", "seconds"),
         verdict=_verdict(_object(record.get("verdict"))),
-        error=[printable(line) for line in str.splitlines(error[:_LONGEST_TEXT]) if line.strip()],
+        error=[printable(line) for line in error[:_LONGEST_TEXT].splitlines() if line.strip()],
     )
 
 
 def result(record: dict[str, Any]) -> Result:
     return Result(
-        mode=_required(_text(record.get("mode"))),
+        mode=_required(record, "mode", _text),
         model=_text(record.get("model")) or UNNAMED,
-        step=_required(_count(record.get("step"))),
+        step=_required(record, "step", _count),
         values=_values(record),
     )
 
 
 def interval(record: dict[str, Any]) -> Interval:
-    stages = {_required(_text(name)): _stage(row) for name, row in _object(record.get("stages")).items()}
+    stages = {_printable(name): _stage(row) for name, row in _object(record.get("stages")).items()}
     return Interval(
-        time=_required(_number(record.get("time"))),
+        time=_required(record, "time", _number),
         rank=_count(record.get("rank")) or 0,
         mode=_text(record.get("mode")) or "train",
         model=_text(record.get("model")) or UNNAMED,
@@ -134,7 +137,7 @@ def interval(record: dict[str, Any]) -> Interval:
 
 def match(record: dict[str, Any]) -> Match:
     if not isinstance(record.get("adopted"), bool):
-        raise TypeError
+        raise _unexpected(record.get("adopted"), "true or false")
     return Match(record["adopted"])
 
 
@@ -154,7 +157,7 @@ def _verdict(record: dict[str, Any]) -> Verdict:
 
 def _values(record: dict[str, Any]) -> Figures:
     return {
-        _required(_text(name)): _number(value)
+        _printable(name): _number(value)
         for name, value in record.items()
         if name not in _PLACE and not isinstance(value, list)
     }
@@ -167,7 +170,7 @@ def _figures(value: object, *names: str) -> Figures:
 
 def _object(value: object) -> dict[str, Any]:
     if value is not None and not isinstance(value, dict):
-        raise TypeError
+        raise _unexpected(value, "an object")
     return value or {}
 
 
@@ -175,7 +178,7 @@ def _number(value: Any) -> float | None:
     if value is None:
         return None
     if type(value) not in (float, int):
-        raise TypeError
+        raise _unexpected(value, "a number")
     return float(value) if -_LARGEST < value < _LARGEST else None
 
 
@@ -183,7 +186,7 @@ def _count(value: object) -> int | None:
     if (number := _number(value)) is None:
         return None
     if not number.is_integer() or not 0 <= number < 2**63:
-        raise TypeError
+        raise _unexpected(value, "a count")
     return int(number)
 
 
@@ -191,12 +194,20 @@ def _text(value: object) -> str | None:
     if value is None:
         return None
     if not isinstance(value, str):
-        raise TypeError
-    text = value if len(value) <= _LONGEST_TEXT else value[:_LONGEST_TEXT] + "..."
+        raise _unexpected(value, "text")
+    return _printable(value)
+
+
+def _printable(whole: str) -> str:
+    text = whole if len(whole) <= _LONGEST_TEXT else whole[:_LONGEST_TEXT] + "..."
     return text if text.isprintable() else printable(text)
 
 
-def _required(value: _T | None) -> _T:
-    if value is None:
-        raise TypeError
+def _required(record: dict[str, Any], key: str, convert: Callable[[object], _T | None]) -> _T:
+    if (value := convert(record.get(key))) is None:
+        raise TypeError(f"it has no {key}")
     return value
+
+
+def _unexpected(value: object, wanted: str) -> TypeError:
+    return TypeError(f"{reprlib.repr(value)} is not {wanted}")

@@ -36,7 +36,7 @@ class Screen:
             self._load, self._ranks = _load.load(telling), _load.by_rank(self._rounds)
 
     def lines(self, height: int | None = None) -> list[Text]:
-        """On a short terminal the lists shrink, then the spacing goes, then sections from the last up."""
+        """On a short terminal the lists shrink, then the spacing goes, and then the last lines."""
         for rows, spaced in ((_MOST_ROWS, True), (4, True), (4, False), (2, False)):
             makers = [self._heading(), self._verdict(), self._metrics(rows), self._trainers(rows)]
             if self._rounds:
@@ -45,8 +45,9 @@ class Screen:
             lines = [line for section in sections for line in [Text()] * spaced + section][spaced:]
             if height is None or len(lines) <= height:
                 return lines
-        more = self._text(f"({len(lines) - height + 1} more lines)", "dim")
-        return [*lines[: height - 1], more] if height > 2 else lines[:height]
+        room = height or 1
+        more = self._text(f"({len(lines) - room + 1} more lines)", "dim")
+        return [*lines[: room - 1], more] if room > 2 else lines[:room]
 
     def _window(self, rounds: list[_load.Round]) -> list[_load.Round]:
         status = self._run.shown.status

@@ -39,9 +39,9 @@ def table(run: Run, now: float, count: int) -> list[list[str]]:
             [
                 f"{trainer.number}{' (best)' * (trainer.number == run.best)}",
                 state(trainer, now),
-                _words.count(trainer.status and trainer.status.step),
+                _words.count(trainer.status.step if trainer.status else None),
                 *(_words.metric(own[-1][n]) if own and n in own[-1] else _words.UNKNOWN for n in names),
-                f"{adopted:,} of last {len(trainer.matches):,}" if trainer.matches else _words.UNKNOWN,
+                f"{adopted:,} of {len(trainer.matches):,}" if trainer.matches else _words.UNKNOWN,
             ]
         )
     return rows

@@ -42,8 +42,8 @@ def about_state(trainer: Trainer, now: float) -> str:
 
 def setting(status: Status) -> str:
     """The model, ranks and device."""
-    ranks = status.ranks and f"{status.ranks:,} rank{'s' * (status.ranks > 1)}"
-    return ", ".join(filter(None, [status.model != UNNAMED and status.model, ranks, status.device]))
+    ranks = f"{status.ranks:,} rank{'s' * (status.ranks > 1)}" if status.ranks else ""
+    return ", ".join(filter(None, [status.model * (status.model != UNNAMED), ranks, status.device]))
 
 
 def verdict(trainer: Trainer) -> Verdict | None:

@@ -14,9 +14,12 @@ import termios
 import time
 
 import pytest
+import torch
 from rich.cells import cell_len
 
 from headrace.scripts import main
+from headrace.stages import Loader
+from headrace.trainer import Model, Trainer
 from support import run_folders as folders
 from support.run_folders import ADVICE, interval, results, stage, write_run
 
@@ -53,6 +56,24 @@ def test_a_running_job_shows_its_figures(view, tmp_path):
         "Store: 75% hits, holds 2 GB, exchanges 5 MB/s.",
     ]:
         assert expected in text
+
+
+def test_what_a_real_trainer_writes_is_understood(view, tmp_path):
+    def step(module, batch):
+        if batch.epoch == 2:
+            raise ArithmeticError("planted")
+        return {"loss": module(batch["samples"]).sum(1) * 0 + 7}
+
+    net = torch.nn.Linear(1, 1)
+    trainer = Trainer({"train": Loader(torch.ones(8, 1), 2)}, run_dir=tmp_path, accumulate=2)
+    with pytest.raises(ArithmeticError):
+        trainer.train(Model(net, step, optimizer=torch.optim.SGD(net.parameters())), epochs=4)
+    text = view(tmp_path)
+    assert re.search(r"FAILED.*ArithmeticError: planted.*50% 2 of 4 epochs, step 4 of 8.*loss 7 ", text)
+    assert re.search(r"compute (< )?[\d,.]+ \d+% \d+% \d+% .*Compute waits \d+% for data", text)
+    assert "left out" not in text
+    assert main(["report", str(tmp_path)]) == 0
+    assert "compute: use of time" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_time_left_is_to_the_first_limit_and_ignores_earlier_launches(view, tmp_path):
@@ -152,15 +173,21 @@ def test_harmless_differences_change_nothing(view, tmp_path, save):
 
 
 @pytest.mark.parametrize(
-    "line",
-    [b"\0\xff", b"[1]", b"[" * 9999, b'{"mode": "train"}', b'{"mode": "train", "step": 9, "loss": "1"}'],
+    ("line", "cause"),
+    [
+        (b"\0\xff", "it is not valid JSON in UTF-8"),
+        (b"[" * 9999, "it is not valid JSON in UTF-8"),
+        (b"[1]", "it is not a JSON object"),
+        (b'{"mode": "train"}', "it has no step"),
+        (b'{"mode": "train", "step": 9, "loss": "1"}', "'1' is not a number"),
+    ],
 )
-def test_a_damaged_line_is_named_and_the_rest_shown(view, tmp_path, line):
+def test_a_damaged_line_is_named_and_the_rest_shown(view, tmp_path, line, cause):
     log = write_run(tmp_path) / "metrics.jsonl"
     log.write_bytes(log.read_bytes().replace(b"\n", b"\n" + line + b"\n", 1))
     (tmp_path / "status.json").write_bytes(line)
     text = view(tmp_path)
-    assert "metrics.jsonl line 2 is left out" in text and "status.json is damaged" in text
+    assert f"metrics.jsonl line 2 is left out: {cause}." in text and "status.json is left out" in text
     assert "loss 0.5 0.75" in text
 
 

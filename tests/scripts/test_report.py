@@ -65,7 +65,7 @@ def test_the_verdict_is_on_top_and_the_figures_follow(tmp_path, capsys):
 
 def test_shares_are_stacked_over_time(tmp_path):
     lines = [interval(stages={"read": stage(*shares)}) for shares in [(1, 0, 0), (0.5, 0.5, 0)]]
-    figure = chart(report(write_run(tmp_path, stages=lines)), "Time of read")
+    figure = chart(report(write_run(tmp_path, stages=lines)), "read: use of time")
     assert shape(figure, "busy") == "M48 164V10H187V164zM187 164V87H326V164z"
     assert shape(figure, "starved") == "M187 87V10H326V87z"
 
