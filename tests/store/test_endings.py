@@ -2,8 +2,11 @@
 
 import subprocess
 import sys
+from functools import partial
 
-from support.ranks import reports, run
+from support import ranks
+
+run, reports = partial(ranks.run, cold=True), partial(ranks.reports, cold=True)
 
 
 def test_an_exception_on_one_rank_ends_the_job_with_that_error(tmp_path):

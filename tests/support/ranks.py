@@ -9,6 +9,8 @@ import textwrap
 from contextlib import suppress
 from pathlib import Path
 
+from . import warm
+
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
 
 PRELUDE = """
@@ -23,12 +25,14 @@ def report(value):
 """
 
 
-def launch(ranks, *arguments, cwd, hosts=1, timeout=200):
-    """Run Python with `arguments` on that many ranks. One rank runs with no launcher."""
-    tests = str(Path(__file__).parents[1])
-    paths = os.pathsep.join(filter(None, [tests, os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": paths, "MPIR_CVAR_NUM_CLIQUES": str(hosts)}
-    command = [*([MPIEXEC, "-n", str(ranks)] if ranks > 1 else []), sys.executable, *map(str, arguments)]
+def launch(ranks, *arguments, cwd, hosts=1, timeout=200, cold=False):
+    """Run Python with `arguments` on that many ranks. One rank runs with no launcher.
+
+    With `cold`, each rank is a fresh interpreter, as it must be to show how a job starts or ends.
+    """
+    environment = warm.environment() | {"MPIR_CVAR_NUM_CLIQUES": str(hosts)}
+    python = [sys.executable] if cold else warm.python()
+    command = [*([MPIEXEC, "-n", str(ranks)] if ranks > 1 else []), *python, *map(str, arguments)]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, cwd=cwd, env=environment, text=True, process_group=0, **pipes) as job:
         try:

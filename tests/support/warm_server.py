@@ -1,0 +1,96 @@
+"""Keeps torch imported, and forks a process for each call of `warm_python.py`. It ends with its stdin.
+
+The forked process takes over the caller's files, environment and folder, and leaves through the interpreter's
+ordinary exit. So it is a real rank with real signals, which only starts sooner.
+"""
+
+import fcntl
+import gc
+import json
+import os
+import runpy
+import select
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch._dynamo  # which the first optimizer imports
+
+import headrace.trainer  # noqa: F401
+
+
+def serve(address):
+    """Returns only in a forked process, with that process's arguments."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    gc.freeze()  # a collection would copy every page
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(address)
+        listener.listen(64)
+        print("ready", flush=True)
+        while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
+            caller, _ = listener.accept()
+            if os.fork() == 0:
+                break
+            caller.close()
+        else:
+            os._exit(0)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    message, files, *_ = socket.recv_fds(caller, 2**20, 64)
+    if child := os.fork():
+        for file in files:
+            os.close(file)
+        supervise(child, caller)
+    caller.close()
+    return become(json.loads(message), files)
+
+
+def supervise(child, caller):
+    """Pass the caller's signals on, kill the child if the caller dies, and tell the caller how it ended."""
+
+    def relay():
+        with suppress(OSError):
+            while number := caller.recv(1):
+                os.killpg(child, number[0])
+            os.killpg(child, signal.SIGKILL)
+
+    os.setpgid(child, child)
+    threading.Thread(target=relay, daemon=True).start()
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    with suppress(OSError):
+        caller.send(str(status).encode())
+    os._exit(0)
+
+
+def become(call, files):
+    moved = [fcntl.fcntl(file, fcntl.F_DUPFD, 512) for file in files]
+    for file in files:
+        os.close(file)
+    for file, number in zip(moved, call["files"], strict=True):
+        os.dup2(file, number)
+        os.close(file)
+    os.chdir(call["folder"])
+    os.environ.clear()
+    os.environ.update(call["environment"])
+    torch.seed()
+    np.random.seed()
+    return call["arguments"]
+
+
+sys.argv = serve(sys.argv[1])
+if sys.argv[0] == "-m":
+    sys.path[0] = str(Path.cwd())
+    del sys.argv[0]
+    runpy._run_module_as_main(sys.argv[0])
+else:
+    inline = sys.argv[0] == "-c"
+    source = sys.argv.pop(1) if inline else Path(sys.argv[0]).read_bytes()
+    sys.path[0] = "" if inline else str(Path(sys.argv[0]).resolve().parent)
+    # The name keeps this module's globals alive.
+    this_module, sys.modules["__main__"] = sys.modules["__main__"], type(sys)("__main__")
+    sys.modules["__main__"].__file__ = sys.argv[0]
+    exec(compile(source, sys.argv[0], "exec"), vars(sys.modules["__main__"]))
