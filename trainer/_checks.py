@@ -1,4 +1,4 @@
-"""Checks on the numbers that users pass."""
+"""Checks on the numbers and names that users pass."""
 
 from numbers import Integral, Real
 
@@ -15,3 +15,8 @@ def check_seconds(value: object) -> None:
         raise TypeError(f"seconds={value!r} is not a number. Pass a number of 0 or more.")
     if not float(value) >= 0:
         raise ValueError(f"seconds={value} is not a length of time. Pass 0 or more.")
+
+
+def check_name(name: object, of: str) -> None:
+    if not (isinstance(name, str) and name and name.isprintable()):
+        raise ValueError(f"name={name!r} cannot label a {of}. Pass printable text.")

@@ -9,7 +9,9 @@ from ._setup import Setup
 
 def describe_trainer(setup: Setup, seeds: Mapping[str, int], algorithm: object) -> str:
     ranks = setup.team.ranks
-    title = "Trainer" if ranks.groups == 1 else f"Trainer {ranks.group} of {ranks.groups}"
+    title = f"Trainer {setup.trainer.name!r}" + (
+        f", {ranks.group} of {ranks.groups}" if ranks.groups > 1 else ""
+    )
     facts = {
         "ranks": f"{ranks.size}, on {setup.device.type}, in {setup.precision.name}",
         "algorithm": "gradient descent" if algorithm is None else _name(algorithm),

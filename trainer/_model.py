@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 
+from ._checks import check_name
 from ._export import export
 from ._layouts import Layout, choose_layout, layout_as_found
 from ._objective import Objective
@@ -54,8 +55,7 @@ class Model:
             raise TypeError(f"module is a {type(module).__name__}. Pass an instance of torch.nn.Module.")
         if not callable(step):
             raise TypeError(f"step is a {type(step).__name__}. Pass a function step(module, batch).")
-        if not (isinstance(name, str) and name and name.isprintable()):
-            raise ValueError(f"name={name!r} cannot label a model in logs. Pass printable text.")
+        check_name(name, "model")
         if distribution not in ("replicated", "sharded"):
             raise ValueError(f"distribution={distribution!r} is unknown. Pass 'replicated' or 'sharded'.")
         #: Without `torch.compile`'s wrapper, so that compiling changes no weight's name.

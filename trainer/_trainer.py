@@ -15,7 +15,7 @@ from ..store import Ranks, world
 from ._callback import Callback
 from ._callback_state import check_callbacks, hooks_in_use
 from ._checkpoint import Checkpoint
-from ._checks import check_count
+from ._checks import check_count, check_name
 from ._descent import Algorithm
 from ._description import describe_trainer
 from ._evaluation import evaluate
@@ -52,6 +52,7 @@ class Trainer:
             `update(step, optimizer)` runs a step function, and minimises its loss with the named optimizer.
         callbacks: `Callback` objects. A `Checkpoint` among them says when to save.
         progress: Whether to show progress on standard error.
+        name: What its description calls it.
         trace: Whether to write `trace.json`, which Perfetto opens, to the run folder.
     """
 
@@ -68,7 +69,10 @@ class Trainer:
         callbacks: Iterable[Callback] = (),
         progress: bool = True,
         trace: bool = False,
+        name: str = "trainer",
     ) -> None:
+        check_name(name, "trainer")
+        self.name = name
         callbacks = tuple(callbacks)
         _check_loaders(loaders)
         check_callbacks(callbacks)

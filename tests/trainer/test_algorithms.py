@@ -137,8 +137,13 @@ def test_models_that_take_turns_train_as_if_each_were_alone(tmp_path):
 
 
 def test_a_trainer_names_its_seeds_and_describes_itself():
-    trainer = make_trainer(train=Loader(points(21), 8, seed=5), seed=3, algorithm=alternate)
+    trainer = make_trainer(train=Loader(points(21), 8, seed=5), seed=3, algorithm=alternate, name="duel")
     trainer.train(adversaries(), batches=4)
     assert trainer.seeds == {"root": 3, "model": 3, "data": 5}
-    for fact in ("algorithm: alternate", "train loader: 3 batches of 8", "ModuleDict, at epoch 1, step 4"):
+    for fact in (
+        "'duel'",
+        "algorithm: alternate",
+        "train loader: 3 batches of 8",
+        "ModuleDict, at epoch 1, step 4",
+    ):
         assert fact in str(trainer)
