@@ -137,7 +137,11 @@ class Run:
             self._log(
                 logging.WARNING, "%s has no model named %r, so it keeps its weights.", found.path, model.name
             )
-        return self._course(model)
+        held = model._holds
+        course = self._course(model)
+        if model._holds != held and model.weights._repeat_loads(self.folder.path):
+            self._evaluated_again.add(model.name)  # training still resumes from the checkpoint's weights
+        return course
 
     def course_to_train(self, model: Model, loader: Loader) -> Course:
         """The model's course. The first time, all its state comes from the checkpoint, if there is one."""
