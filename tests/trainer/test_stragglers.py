@@ -1,0 +1,121 @@
+import socket
+
+import pytest
+
+from headrace.trainer._watching._stragglers import find_straggler, pace_of
+from headrace.trainer._watching._tracing import clock_shift
+from support.ranks import reports
+from support.stage_lines import line
+from support.traces import overlap, read_trace
+from support.training import read_log
+
+HELD_UP = line(ranks=0.75)
+
+
+def judge(*lines):
+    return find_straggler([pace_of(each) for each in lines])
+
+
+@pytest.mark.parametrize(
+    ("cause", "slow"),
+    [("compute", line()), ("read", line(data=0.75, read=1.0)), ("transform", line(data=0.75, transform=1.0))],
+)
+def test_a_straggler_is_named_with_its_cause_host_and_gain(cause, slow):
+    found = judge(HELD_UP, HELD_UP, slow, HELD_UP)
+    assert (found.rank, found.cause, found.gain) == (2, cause, pytest.approx(4))
+    assert f"rank 2 on {socket.gethostname()} " in found.advice
+    assert f"75% of the time, because its {cause} is slow." in found.advice
+
+
+def test_the_gain_ends_at_the_others_next_limit():
+    assert judge(line(ranks=0.9, read=0.5), line(data=0.9, read=1.0)).gain == pytest.approx(2)
+
+
+def test_further_slow_ranks_are_counted():
+    assert "1 more is nearly as slow" in judge(*[HELD_UP] * 5, line(ranks=0.02), line()).advice
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        pytest.param([line()], id="alone"),
+        pytest.param([line(data=0.8, read=1.0)] * 3, id="all wait for data"),
+        pytest.param([line(ranks=0.5)] * 3, id="a slow network"),
+        pytest.param([line(ranks=0.9, read=0.95), line(data=0.9, read=1.0)], id="reads nearly as slow"),
+        pytest.param([line(samples=200), line(ranks=0.5)], id="uneven shares"),
+        pytest.param([line(), line(samples=0, ranks=0.99)], id="an empty share"),
+        pytest.param([line(checkpoints=0.7), line(ranks=0.7)], id="rank 0 saves"),
+        pytest.param([line(), line(), line(), HELD_UP], id="one fast rank"),
+        pytest.param([line(seconds=0.1), line(seconds=0.1, ranks=0.9)], id="a hiccup"),
+    ],
+)
+def test_no_straggler(lines):
+    assert judge(*lines) is None
+
+
+def test_clocks_are_aligned_by_the_tightest_round():
+    leaders = [(0.0, 1.0), (1.0, 1.002), (2.0, 3.0)]
+    elsewhere = [(500.9, 501.0), (501.0, 501.002), (501.002, 503.0)]
+    assert clock_shift(leaders, elsewhere) == pytest.approx(-500, abs=0.002)
+    assert clock_shift(leaders, [(0.9, 1.0), (1.0, 1.001), (1.5, 3.0)]) == 0
+
+
+JOB = """
+import contextlib, io, time
+import torch
+from headrace.stages import Loader
+from headrace.trainer import Trainer, _carriers
+from support.training import Rows, classify, make_model, points
+
+def dawdle(place, where):
+    if place == where and rank == (0 if place == "transform" else 1):
+        time.sleep(0.25)
+
+def train(place, **options):
+    class Reader(Rows):
+        def read(self, indices):
+            dawdle(place, "read")
+            return super().read(indices)
+
+    def transform(batch):
+        dawdle(place, "transform")
+        return batch
+
+    def step(module, batch):
+        dawdle(place, "compute")
+        return classify(module, batch)
+
+    loader = Loader(Reader(**points(64).columns), 8, transforms=[transform], workers=1)
+    with contextlib.redirect_stderr(io.StringIO()) as shown:
+        Trainer({"train": loader}, run_dir=place, **options).train(make_model(step, plain=True), epochs=1)
+    return [shown.getvalue(), rank == 0 and json.loads(Path(place, "status.json").read_text())]
+
+train("warm")
+results = {"read": train("read"), "transform": train("transform")}
+if rank == 1:  # as on another host
+    clock = time.perf_counter
+    time.perf_counter = lambda: clock() + 1000
+_carriers._BACKENDS["cpu"] = "gloo"
+train("warm gloo")
+results["compute"] = train("compute", trace=True)
+report(results)
+"""
+
+
+def test_a_slow_rank_among_real_ranks_is_named_and_traced(tmp_path):
+    leaders, others = reports(2, JOB, tmp_path)
+    for cause, slow in (("read", 1), ("transform", 0), ("compute", 1)):
+        shown, status = leaders[cause]
+        verdict = status["verdict"]
+        assert (verdict["bottleneck"], verdict["straggler"], status["ranks"]) == ("ranks", slow, 2)
+        assert f"rank {slow} on " in verdict["advice"] and f"its {cause} is slow" in verdict["advice"]
+        assert verdict["gain"] > 1.25
+        assert shown.splitlines()[-1] == verdict["advice"] and not others[cause][0]
+        named = [x for x in read_log(tmp_path / cause, "stages.jsonl") if x["straggler"] == slow]
+        assert {(x["rank"], x["bottleneck"]) for x in named} == {(slow, cause), (1 - slow, "ranks")}
+
+    first, second = read_trace(tmp_path / "compute/trace.json").values()
+    assert all(lanes["read"] and lanes["checkpoint"] for lanes in (first, second))
+    waiting = [span for span in first["compute"] if span.name == "waiting for ranks"]
+    computing = [span for span in second["compute"] if span.name == "compute"]
+    assert overlap(waiting, computing) > 1e6
