@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from . import _probe as probe
+from . import _trace
 from ._latency import bucket_of
 from ._meters import Meter, Stopwatch
 from ._readings import COMPUTE, Reading, Usage
@@ -20,14 +21,16 @@ class ComputeMeter(Meter):
         super().__init__(COMPUTE, 1, stopwatch)
         self.stages = stages
         self.running = 1
-        self.finished = False
+        self.finished = self.watched = False
+        #: How many samples to take in quick succession, so that a short run gets a verdict too.
+        self.hurry = 0
         #: The reading after the first result, which has paid for opening files, spawning and compiling.
         self.warm_up: Reading | None = None
         self._thread = threading.current_thread()
         self._turn_began = 0.0
         self._thread_use = (time.thread_time(), probe.sleeps())
         self._batches = self._probes = self._gil_sleeps = 0
-        self._loop = self._ran = self._queued = self._gil_wait = 0.0
+        self._loop = self._ran = self._queued = self._idle = self._idle_span = self._gil_wait = 0.0
 
     @property
     def active(self) -> bool:
@@ -35,29 +38,36 @@ class ComputeMeter(Meter):
 
     def add_running(self, change: int) -> None:
         """Called on the loop's own thread: with -1 when it starts to wait, and +1 when it goes on."""
+        if _trace.active:
+            _trace.turn("waiting for data" if change < 0 else "compute")
         super().add_running(change)
         if change < 0:
             self._end_turn()
-            return
-        self._thread, self._turn_began = threading.current_thread(), self._settled
-        self._thread_use = (time.thread_time(), probe.sleeps())
+        else:
+            self._turn_began = self._settled
 
     def _end_turn(self) -> None:
-        if self._thread is threading.current_thread():
-            cpu, sleeps = self._thread_use
-            # A turn that spans a pause has the CPU time of whatever the thread did then.
-            cpu = min(time.thread_time() - cpu, self._settled - self._turn_began)
-            self.add_cpu(cpu, probe.sleeps() - sleeps)
+        # Waiting takes no CPU time and one sleep, so the thread's use is read only once per turn.
+        (cpu, sleeps), self._thread_use = self._thread_use, (time.thread_time(), probe.sleeps())
+        thread, self._thread = self._thread, threading.current_thread()
+        if thread is self._thread:
+            # The thread may have done other work too: in a pause, or as the Trio loop.
+            cpu = min(self._thread_use[0] - cpu, self._settled - self._turn_began)
+            self.add_cpu(cpu, max(0, self._thread_use[1] - sleeps - 1))
         if batches := self._items - self._batches:
             self._batches += batches
             self._latencies[bucket_of((self._settled - self._turn_began) / batches)] += batches
             self.warm_up = self.warm_up or self.read_all()
-        probe.watch(self)
+        if not self.watched:
+            probe.watch(self)
 
     def take(self, sample: probe.Sample) -> None:
         self._probes += 1
+        self.hurry -= 1
         self._ran += sample.ran
         self._queued += sample.queued
+        self._idle += sample.idle
+        self._idle_span += sample.idle_span
         self._loop += sum(cpu for thread, cpu in sample.cpu.items() if thread.name == _LOOP_THREAD)
         if sample.gil_sleeps:
             self._gil_sleeps += sample.gil_sleeps
@@ -78,6 +88,6 @@ class ComputeMeter(Meter):
 
     def read_all(self) -> Reading:
         assert self._stopwatch.cpu is not None
-        cpu = (self._stopwatch.cpu.read(), self._loop, self._ran, self._queued)
+        cpu = (self._stopwatch.cpu.read(), self._loop, self._ran, self._queued, self._idle, self._idle_span)
         usage = Usage(*cpu, self._probes, self._gil_wait, self._gil_sleeps, self._batches)
         return Reading({meter.name: meter.read() for meter in (*self.stages, self)}, usage)

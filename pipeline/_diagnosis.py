@@ -9,7 +9,7 @@ from ._readings import COMPUTE, Reading, StageStatistics, StoreStatistics
 
 #: Compute that waits for less than this share of its time has nothing to gain from the stages before it.
 _NEGLIGIBLE = 0.05
-#: A wait for ranks or checkpoints that is worth naming.
+#: A wait that is worth naming.
 _NOTABLE = 0.2
 #: A stage that spends this share of its busy time waiting for the GIL is the holder's victim.
 _VICTIM = 0.3
@@ -31,7 +31,10 @@ class Waits(NamedTuple):
     device: float | None = None
 
     def shares(self, compute: StageStatistics) -> dict[str, float]:
-        seconds = {"data": compute.starved_seconds, "ranks": self.ranks, "checkpoints": self.checkpoints}
+        data = compute.starved_seconds
+        if self.device is not None:  # a GPU that works while its host waits has not waited
+            data = min(data, max(0.0, compute.seconds - self.device - self.ranks - self.checkpoints))
+        seconds = {"data": data, "ranks": self.ranks, "checkpoints": self.checkpoints}
         whole = max(compute.seconds, sum(seconds.values()))
         return {name: part / whole if whole > 0 else 0.0 for name, part in seconds.items()}
 
@@ -65,9 +68,7 @@ def _without_warm_up(total: Reading, warm_up: Reading) -> tuple[Reading, str]:
 
 def _of_waits(load: Load, shares: Mapping[str, float]) -> Verdict | None:
     name = max(("ranks", "checkpoints"), key=shares.__getitem__)
-    # The GPU may be at work while the loop waits.
-    lost = min(shares[name], 1 - load.device)
-    if lost < max(_NOTABLE, load.stages[COMPUTE].starved):
+    if (lost := shares[name]) < max(_NOTABLE, min(shares["data"], load.stages[COMPUTE].starved)):
         return None
     gain = 1 / max(1 - lost, load.next_limit(COMPUTE, more_cores=True))
     limit, change = {
@@ -98,8 +99,11 @@ def _of_stages(load: Load, advisor: Advisor) -> Verdict:
 
 def _limit(load: Load) -> str:
     """The stage with the largest load, unless that is only waiting for another to let go of the GIL."""
-    fed = min(load.stages[COMPUTE].starved, 1 - load.device) < _NEGLIGIBLE
-    name = COMPUTE if fed else max(load.stages, key=load.of)
+    wait = min(load.stages[COMPUTE].starved, 1 - load.device)
+    fed, name = wait < _NEGLIGIBLE, max(list(load.stages)[:-1], key=load.of)
+    # A stage that delivers in bursts makes compute wait, although compute is the busier of the two.
+    if fed or load.of(name) < min(load.of(COMPUTE), wait if wait >= _NOTABLE else 1.0):
+        name = COMPUTE
     holder = load.gil_holder
     if holder is None or holder == name or load.device > 1 - _NEGLIGIBLE:
         return name

@@ -10,6 +10,8 @@ from ._compute import ComputeMeter
 from ._readings import Reading, StageStatistics
 from ._statistics import Statistics
 
+_FIRST_PROBES = 60
+
 
 class Ledger:
     def __init__(self, workers: Mapping[str, int], advisor: Callable[[], Advisor], lockstep: bool) -> None:
@@ -25,6 +27,7 @@ class Ledger:
         with self._lock:
             ended = [old for old in self._runs if old.finished]
             self._total, self._warm_up, self._facts = self._with(ended)
+            run.hurry = _FIRST_PROBES - self._total.usage.probes
             self._runs = [*(old for old in self._runs if old not in ended), run]
 
     def statistics(self) -> Statistics:

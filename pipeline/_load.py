@@ -62,13 +62,18 @@ class Load:
 
     @property
     def crowded(self) -> bool:
-        """Whether threads queue for cores that this process is not using."""
-        return self.stretch >= 1.3 and self.used_cores < 0.75 * self.cores
+        """Whether threads queue for cores that other processes have taken."""
+        return self.stretch >= 1.3 and self.free_cores < 0.75 * self.cores
+
+    @cached_property
+    def free_cores(self) -> float:
+        """Those that other processes leave, or must yield when the kernel shares them out."""
+        return min(self.cores, max(self.used_cores + (self.idle_cores or 0.0), self.cores / self.stretch))
 
     @property
-    def free_cores(self) -> float:
-        """Those that other processes leave."""
-        return max(self.used_cores, self.cores / self.stretch) if self.crowded else self.cores
+    def idle_cores(self) -> float | None:
+        usage = self.reading.usage
+        return usage.idle_seconds / usage.watched_seconds if usage.watched_seconds > 0 else None
 
     def wanted_cores(self, name: str) -> float:
         """How many of the stage's threads ran or queued for a core, on average."""
@@ -82,7 +87,9 @@ class Load:
     def gil_holder(self) -> str | None:
         """The stage that has the GIL most, if that is much of the time and most of its own computing."""
         name = max(self.stages, key=self.gil)
-        holds = self.gil(name) >= max(0.2, 0.6 * min(1.0, self.wanted_cores(name)))
+        # Beside a loop that holds the GIL, a stage that merely computes is given half of the probes.
+        part = 0.45 if self.gil(name) >= 1.5 * self.gil(COMPUTE) else 0.6
+        holds = self.gil(name) >= max(0.2, part * min(1.0, self.wanted_cores(name)))
         return name if holds and not self.fact(name, "processes") else None
 
     def lost_to_gil(self, name: str) -> float:

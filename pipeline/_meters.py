@@ -87,8 +87,9 @@ class Meter:
         self.running += change
 
     def set_starving(self, starving: bool) -> None:
-        self._settle()
-        self._starving = starving
+        if starving != self._starving:
+            self._settle()
+            self._starving = starving
 
     def set_fill(self, fill: float) -> None:
         self._settle()
@@ -108,9 +109,10 @@ class Meter:
 
     def _settle(self) -> None:
         with self._lock:
-            elapsed = max(0.0, self._stopwatch.read() - self._settled)
+            if (elapsed := self._stopwatch.read() - self._settled) <= 0:
+                return
             self._settled += elapsed
-            busy = elapsed * min(1.0, self.running / self.workers)
+            busy = elapsed if self.running >= self.workers else elapsed * (self.running / self.workers)
             self._busy += busy
             if self._starving:
                 self._starved += elapsed - busy

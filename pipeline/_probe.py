@@ -5,22 +5,23 @@ the GIL was taken. Unlike the time that it is late by, that count does not rise 
 This needs Linux. Elsewhere there are no samples, and the verdict does without.
 """
 
+import os
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from ._meters import Meter
 
 _SHORTEST_PAUSE = 0.02
-#: The pause is this many times the CPU time of a sample, so sampling takes 0.25% of a core at most.
+#: The pause is this many times the CPU time of a sample, so sampling takes 0.25% of a core.
 _THRIFT = 400
 #: A thread's time in the queue is read once it has run this long since the last time.
 _RUN_BETWEEN_READS = 0.05
+#: The kernel counts idle time in hundredths of a second.
+_IDLE_SPAN = 0.5
 
 if sys.platform == "linux":
     import resource
@@ -49,16 +50,24 @@ class Sample(NamedTuple):
     #: How long one busy thread has run, and queued for a core, since it was last looked at.
     ran: float
     queued: float
+    #: How long the process's cores stood idle, all together, and in how many seconds. Most samples have 0.
+    idle: float
+    idle_span: float
 
 
 class Watcher(Protocol):
+    #: Whether it is among those that get samples. One that is not active is dropped.
+    watched: bool
+    #: Above 0, it wants samples at the shortest pause.
+    hurry: int
+
     @property
     def active(self) -> bool: ...
 
     def take(self, sample: Sample) -> None: ...
 
 
-_watchers = weakref.WeakValueDictionary[int, Watcher]()
+_watchers: list[Watcher] = []
 _lock = threading.RLock()
 _thread: threading.Thread | None = None
 
@@ -66,36 +75,73 @@ _thread: threading.Thread | None = None
 def watch(watcher: Watcher) -> None:
     """Give `watcher` samples for as long as it is active. The thread ends when nobody is."""
     global _thread
-    _watchers[id(watcher)] = watcher
     with _lock:
-        if sys.platform == "linux" and (_thread is None or not _thread.is_alive()):
+        watcher.watched = True
+        if sys.platform != "linux":
+            return
+        _watchers.append(watcher)
+        if _thread is None or not _thread.is_alive():
             _thread = threading.Thread(target=_serve, name="headrace-probe", daemon=True)
             _thread.start()
 
 
-def _active() -> list[Watcher]:
-    return [watcher for ref in _watchers.valuerefs() if (watcher := ref()) and watcher.active]
+def _still_watching() -> list[Watcher]:
+    global _thread
+    with _lock:
+        for watcher in _watchers:
+            watcher.watched = watcher.active
+        _watchers[:] = [watcher for watcher in _watchers if watcher.watched]
+        if not _watchers:
+            _thread = None
+        return list(_watchers)
 
 
 def _serve() -> None:
-    global _thread
-    clocks, pause = _Clocks(), _SHORTEST_PAUSE
+    clocks, cores = _Clocks(), _Cores()
     clocks.advance()
+    pause = thrifty = _SHORTEST_PAUSE
+    cost = time.thread_time()
     while True:
-        cost, slept, due = time.thread_time(), sleeps(), time.perf_counter() + pause
+        slept, due = sleeps(), time.perf_counter() + pause
         time.sleep(pause)
         late, extra = time.perf_counter() - due, max(0, sleeps() - slept - 1)
-        _share(Sample(pause + late, clocks.advance(), extra, late if extra else 0.0, *clocks.queueing()))
-        with _lock:
-            if not _active():
-                _thread = None
-                return
-        pause = max(_SHORTEST_PAUSE, 0.8 * pause + 0.2 * _THRIFT * (time.thread_time() - cost))
+        if not (watchers := _still_watching()):
+            return
+        gil = (extra, late if extra else 0.0)
+        sample = Sample(pause + late, clocks.advance(), *gil, *clocks.queueing(), *cores.idling())
+        for watcher in watchers:
+            watcher.take(sample)
+        before, cost = cost, time.thread_time()
+        thrifty += 0.2 * (_THRIFT * (cost - before) - thrifty)
+        pause = _SHORTEST_PAUSE if any(x.hurry > 0 for x in watchers) else max(_SHORTEST_PAUSE, thrifty)
 
 
-def _share(sample: Sample) -> None:
-    for watcher in _active():
-        watcher.take(sample)
+def _read(path: str) -> bytes:
+    """Nothing, if the thread has just ended or the kernel keeps no such counts."""
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs more than the read)
+            return file.readall()
+    except OSError:
+        return b""
+
+
+class _Cores:
+    def __init__(self) -> None:
+        self._read_at = 0.0
+        self._idle: float | None = None
+
+    def idling(self) -> tuple[float, float]:
+        if (span := time.perf_counter() - self._read_at) < _IDLE_SPAN:
+            return 0.0, 0.0
+        self._read_at += span
+        own = {b"cpu%d" % core for core in os.sched_getaffinity(0)}
+        rows = [line.split(maxsplit=6) for line in _read("/proc/stat").splitlines()]
+        # A core that waits for a disk is free too.
+        ticks = [int(row[4]) + int(row[5]) for row in rows if row and row[0] in own]
+        if len(ticks) != len(own):  # a container may number its cores anew
+            return 0.0, 0.0
+        before, self._idle = self._idle, sum(ticks) / os.sysconf("SC_CLK_TCK")
+        return (0.0, 0.0) if before is None else (max(0.0, self._idle - before), span)
 
 
 class _Clocks:
@@ -123,11 +169,9 @@ class _Clocks:
         if thread is None or self._unread[thread] < _RUN_BETWEEN_READS:
             return 0.0, 0.0
         self._unread[thread] = 0.0
-        try:
-            ran, queued, _ = Path(f"/proc/self/task/{thread.native_id}/schedstat").read_bytes().split()
-        except OSError:  # it has just ended, or the kernel keeps no such counts
+        if not (counts := _read(f"/proc/self/task/{thread.native_id}/schedstat").split()):
             return 0.0, 0.0
-        now = (int(ran) / 1e9, int(queued) / 1e9)
+        now = (int(counts[0]) / 1e9, int(counts[1]) / 1e9)
         before = self._scheduled.get(thread, now)
         self._scheduled = {x: times for x, times in self._scheduled.items() if x in self._cpu} | {thread: now}
         return now[0] - before[0], now[1] - before[1]

@@ -126,6 +126,9 @@ class Usage:
     #: How long a sample of its threads ran, and how long they stood in the queue for a core.
     ran_seconds: float = 0.0
     queued_seconds: float = 0.0
+    #: How long its cores stood idle, all together, within the seconds that they were watched.
+    idle_seconds: float = 0.0
+    watched_seconds: float = 0.0
     probes: int = 0
     #: How long the probes that found the GIL taken waited for it, and how often they slept meanwhile.
     gil_wait_seconds: float = 0.0

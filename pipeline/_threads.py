@@ -57,15 +57,19 @@ class _Call:
         self.finished = threading.Event()
 
     def __call__(self) -> None:
-        started, slept = time.thread_time(), sleeps()
+        # A worker does nothing between two calls, so the end of one serves as the start of the next.
+        started, slept = getattr(_local, "use", None) or (time.thread_time(), sleeps())
         try:
             assert self._function is not None
             self._value = self._function()
         except BaseException as error:
             self._error = error
         self._function = None
+        ended, sleeps_now = use = time.thread_time(), sleeps()
+        if hasattr(_local, "use"):
+            _local.use = use
         if self.meter is not None:
-            self.meter.add_cpu(time.thread_time() - started, sleeps() - slept)
+            self.meter.add_cpu(ended - started, max(0, sleeps_now - slept - 1))
         self.finished.set()
         with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(self._event.set)
@@ -96,6 +100,7 @@ class _Worker:
 
     def _serve(self) -> None:
         mark_engine_thread()
+        _local.use = None
         while (call := self.calls.get()) is not None:
             call()
             del call

@@ -1,6 +1,6 @@
 """The verdict's causes and remedies that are particular to a loader."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,8 @@ from ._reader import Reader
 from ._reader_supply import ReaderSupply
 from ._supply import Options, Supply
 from ._view import leaves
+from .transforms import PerSample
+from .transforms._transform import Transform
 
 #: A chunk that is decoded this often per epoch is worth keeping.
 _REPEATED = 3
@@ -24,12 +26,17 @@ _CHEAPER = {
 
 def advisor_for(reader: Any, options: Options, supply: Supply) -> Callable[[], Advisor]:
     """What a loader's statistics call at each snapshot."""
-    fixed = LoaderAdvisor(options.ranks._cores, stream=True)
+    built_in = isinstance(options.transforms, Sequence) and all(
+        isinstance(x, Transform) and not isinstance(x, PerSample) for x in options.transforms
+    )
+    own_transforms = options.collate_fn is not None or not built_in
+    fixed = LoaderAdvisor(options.ranks._cores, stream=True, own_transforms=own_transforms)
     if not isinstance(supply, ReaderSupply):
         return lambda: fixed
     sources, caches = leaves(reader), [lease.cache for lease in supply.leases.values()]
-    fixed = LoaderAdvisor(
-        options.ranks._cores,
+    fixed = replace(
+        fixed,
+        stream=False,
         own_reader=not all(isinstance(leaf, Reader) for leaf in sources),
         all_stored=len(caches) == len(sources),
         too_large=options.store == "auto"
@@ -52,6 +59,7 @@ class LoaderAdvisor(Advisor):
     stream: bool = False
     #: Whether reading runs the user's code.
     own_reader: bool = False
+    own_transforms: bool = False
     all_stored: bool = False
     store_full: bool = False
     #: Whether `store="auto"` found no room for the data.
@@ -106,8 +114,8 @@ class LoaderAdvisor(Advisor):
         return own or self._for_processes(load, name) or super().remedy(load, name)
 
     def for_gil(self, load: Load, name: str) -> Remedy | None:
-        # Worker processes do not run the built-in readers.
-        if name == "read" and not (self.own_reader or self.stream):
+        # Built-in code lets go of the GIL for all but moments, so processes would only add their hops.
+        if not {"read": self.own_reader or self.stream, "transform": self.own_transforms}.get(name, True):
             return None
         return super().for_gil(load, name)
 
@@ -167,6 +175,10 @@ class LoaderAdvisor(Advisor):
         computes = stage.cores > 0.6 * min(now, load.free_cores)
         if computes and (now >= self.cores or load.crowded):
             return self.for_cpu(load, name) or self.for_the_rest(load, name)
+        # The processes' own time in the queue is not sampled, but with no idle core more cannot help.
+        if now >= self.cores and load.idle_cores is not None and load.idle_cores < 0.1 * self.cores:
+            gain = min(1 / floor, self.cores / max(load.used_cores, floor))
+            return Remedy("The CPU is full with other processes", "give this job cores of its own", gain)
         count = min(max(now + 1, enough(now / floor)), self.cores if computes else 4 * now)
         cause = f"All that processes={now} allows is busy"
         return Remedy(cause, f"pass processes={count}", 1 / max(floor, now / count))

@@ -65,6 +65,11 @@ def table(results: Sequence[Result]) -> str:
         rows.append(
             [contender.name, _describe(contender.setting), f"{median(contender.speeds):,.0f}", *comparison]
         )
+    return markdown(rows)
+
+
+def markdown(rows: list[list[str]]) -> str:
+    """A table whose first row is its heading."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)

@@ -1,0 +1,225 @@
+"""A loader's verdict: on planted limits that dwarf a machine's noise, and on constructed measurements."""
+
+import hashlib
+import itertools
+import pickle
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+import zarr
+
+from headrace.pipeline import Stage
+from headrace.pipeline._readings import StoreStatistics
+from headrace.stages import Loader, open_data
+from headrace.stages._advice import LoaderAdvisor
+from headrace.stages._transfer import _cuda
+from headrace.store import DataStore
+from support.late_device import LateDevice
+from support.ranks import reports
+from support.verdicts import measured
+
+ROWS = np.zeros((4096, 4), np.float32)
+DELAY = 0.06
+linux = pytest.mark.skipif(sys.platform != "linux", reason="the GIL is sampled on Linux only")
+
+
+def nap(batch=None):
+    time.sleep(DELAY)
+    return batch
+
+
+def in_python(batch=None):
+    total = 0
+    for number in range(600_000):
+        total += number
+    return batch
+
+
+class Slow:
+    def __len__(self):
+        return len(ROWS)
+
+    def read(self, indices):
+        return nap({"samples": ROWS[indices]})
+
+
+def statistics_of(loader, step=lambda: None, batches=12, probes=0):
+    with loader:
+        for count, _ in enumerate(loader):
+            step()
+            if count >= batches and loader.statistics()._usage.probes >= probes:
+                return loader.statistics()
+    raise AssertionError("the epoch was too short")
+
+
+def test_a_slow_read_is_named():
+    statistics = statistics_of(Loader(Slow(), 4, workers={"read": 1}))
+    assert statistics.bottleneck == "read"
+    assert "pass workers={'read': " in statistics.advice
+    assert statistics.stages["read"].latency["p50"] > 0.9 * DELAY
+    assert pickle.loads(pickle.dumps(statistics)).advice == statistics.advice
+
+
+def test_a_slow_transform_is_named():
+    statistics = statistics_of(Loader(ROWS, 4, transforms=[nap], workers={"transform": 1}))
+    assert statistics.bottleneck == "transform"
+    assert "pass workers={'transform': " in statistics.advice
+
+
+def test_a_slow_custom_stage_is_named():
+    statistics = statistics_of(Loader(ROWS, 4, stages=[Stage(nap, name="lookup")]))
+    assert statistics.bottleneck == "lookup"
+    assert "give its Stage workers=" in statistics.advice
+
+
+def test_a_slow_transfer_is_named(monkeypatch):
+    class SlowDevice(LateDevice):
+        def on_side_stream(self):
+            nap()
+            return super().on_side_stream()
+
+    monkeypatch.setattr(_cuda, "cuda_of", {torch.device("meta"): SlowDevice()}.get)
+    assert statistics_of(Loader(ROWS, 4, device="meta")).bottleneck == "transfer"
+
+
+def test_a_slow_loop_is_named():
+    assert statistics_of(Loader(ROWS, 4), nap).bottleneck == "compute"
+
+
+def test_without_workers_the_advice_is_to_have_some():
+    statistics = statistics_of(Loader(Slow(), 4, workers=0), batches=4)
+    assert statistics.bottleneck == "read"
+    assert "With workers=0 nothing overlaps" in statistics.advice
+
+
+@linux
+def test_a_transform_that_holds_the_gil_is_named_though_it_keeps_compute_busy():
+    def step():
+        for _ in range(20):
+            time.sleep(0)  # lets go of the GIL for a moment, as each torch operation does
+
+    statistics = statistics_of(Loader(ROWS, 4, transforms=[in_python]), step, probes=50)
+    assert statistics.bottleneck == "transform", statistics
+    assert "It holds the GIL" in statistics.advice
+    assert "pass processes=" in statistics.advice
+
+
+@linux
+def test_a_transform_that_computes_without_the_gil_is_not_said_to_hold_it():
+    def digest(batch, data=bytes(2**24)):
+        hashlib.sha512(data)
+        return batch
+
+    statistics = statistics_of(Loader(ROWS, 4, transforms=[digest], workers=1), probes=40)
+    assert statistics.bottleneck == "transform"
+    assert "GIL" not in statistics.advice
+
+
+@linux
+def test_a_loop_that_holds_the_gil_is_the_limit_itself():
+    statistics = statistics_of(Loader(ROWS, 4, transforms=[lambda batch: batch]), in_python, probes=40)
+    assert statistics.bottleneck == "compute", statistics
+    assert "processes=" not in statistics.advice
+
+
+def test_chunk_decodes_and_the_stores_hits_are_counted(tmp_path):
+    zarr.create_array(tmp_path / "rows.zarr", data=ROWS[:200] + 1, chunks=(100, 4))
+    reader = open_data(tmp_path / "rows.zarr")
+    with Loader(reader, 10, store=None, workers=0) as loader:
+        list(loader)
+        assert loader.statistics().chunk_decodes == pytest.approx(20, abs=1)
+        assert loader.statistics().store is None
+    with Loader(reader, 10, store=DataStore(), workers=0) as loader:
+        list(loader)
+        first = loader.statistics()
+        list(itertools.islice(loader, 5))
+        later = loader.statistics().since(first)
+    assert (first.chunk_decodes, later.chunk_decodes) == (1, None)
+    assert (first.store.misses, first.store.hits) == (10, 190)
+    assert later.as_dict()["store"] == {"hit_rate": 1, "memory": first.store.memory, "bytes_exchanged": 0}
+    assert ROWS[:200].nbytes <= first.store.memory < 2 * ROWS[:200].nbytes
+
+
+_SLOW_OWNER = """
+import itertools, time, trio
+from headrace.stages import Loader
+from headrace.store._samples._cache import Cache
+
+serve, delay = Cache.serve, 0
+
+async def over_a_slow_link(cache, request):
+    await trio.sleep(delay)
+    return await serve(cache, request)
+
+Cache.serve, found = over_a_slow_link, {}
+for name, shape in {"small": (64, 1000), "large": (8, 200_000)}.items():
+    with Loader(np.ones(shape, np.uint8), 8, store=DataStore("preload"), workers=0) as loader:
+        foreign = sum(int((batch.indices % 2 != rank).sum()) for batch in loader)
+        world()._meetings.meet("counting", None)
+        found[name] = loader.statistics().store.bytes_exchanged / (2 * foreign * shape[1])
+delay = 0.4
+with Loader(np.ones((1024, 8), np.uint8), 32, store=DataStore("preload"), stages=[dict]) as loader:
+    list(itertools.islice(loader, 16))
+    report(found | loader.statistics().as_dict())
+"""
+
+
+def test_a_slow_exchange_is_named_and_its_bytes_are_counted(tmp_path):
+    for report in reports(2, _SLOW_OWNER, tmp_path):
+        assert report["bottleneck"] == "exchange"
+        assert "DataStore('node')" in report["advice"]
+        assert [report["small"], report["large"]] == pytest.approx([1, 1], rel=0.05)
+
+
+def tuned(ceiling, calls=32):
+    return {"automatic": True, "ceiling": ceiling, "calls": calls}
+
+
+FILLING = {"all_stored": True, "store": StoreStatistics(hits=1, misses=9)}
+OWN = {"own_reader": True}
+HOLDS = {"cores": 0.95, "gil": 0.9}
+
+
+@pytest.mark.parametrize(
+    ("loader", "read", "advice"),
+    [
+        (
+            {},
+            {"decodes": 41},
+            "read limits this run: compute waits 62% of the time. Each chunk is decoded 41 times per epoch; "
+            "pass store=DataStore() for up to 2.6\N{MULTIPLICATION SIGN}.",
+        ),
+        ({"too_large": True}, {"decodes": 41}, "pass order=ByChunk() or keep the data with store="),
+        (FILLING | {"store_full": True}, {"decodes": 9}, "give the full DataStore more memory="),
+        (FILLING, {"decodes": 9, "facts": tuned("no gain")}, "the store is still filling"),
+        ({}, {"facts": tuned("no gain")}, "The storage is slow: more reads at once did not help; pass store"),
+        ({}, {"facts": tuned(None)}, "still being tuned"),
+        ({}, {"facts": {"automatic": False, "calls": 4}}, "pass workers={'read': 14} for up to 2.6"),
+        ({}, {"facts": {"automatic": False, "calls": 256}}, "The storage is slow: 256 reads are under way"),
+        (OWN, {"facts": tuned("not thread-safe", 1)}, "one call at a time; if a sample depends on its index"),
+        (OWN, HOLDS | {"facts": tuned("no gain", 1)}, "holds the GIL 90% of the time; pass processes=4"),
+        (OWN, {"cores": 2, "gil": 0.9, "facts": {"processes": 2}}, "allows is busy; pass processes=7"),
+        (OWN, {"cores": 7.5, "facts": {"processes": 8}}, "The CPU is full"),
+        (OWN, {"cores": 2, "facts": {"processes": 2, "transform_share": 0.9}}, "transform limits this run"),
+        ({"stream": True}, {}, "make the stream yield faster"),
+    ],
+)
+def test_the_causes_of_a_slow_read(loader, read, advice):
+    statistics = measured(LoaderAdvisor(**loader), read={"busy": 1, **read}, compute={"busy": 0.38})
+    assert advice in statistics.advice
+
+
+def test_more_processes_are_not_advised_when_others_have_taken_the_cores():
+    read = {"busy": 1, "cores": 0.2, "facts": {"processes": 2}}
+    statistics = measured(LoaderAdvisor(), rank_cores=2, read=read, compute={"busy": 0.1})
+    assert "The CPU is full" in statistics.advice
+
+
+@pytest.mark.parametrize("own", [True, False])
+def test_processes_are_advised_only_for_the_users_own_transforms(own):
+    transform = {"busy": 1, **HOLDS}
+    statistics = measured(LoaderAdvisor(own_transforms=own), read={}, transform=transform, compute={})
+    assert ("pass processes=" in statistics.advice) == own

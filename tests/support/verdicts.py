@@ -1,0 +1,37 @@
+"""Statistics of ten seconds, made up from shares of the time."""
+
+from dataclasses import replace
+
+from headrace.pipeline import StageStatistics, Statistics
+from headrace.pipeline._advisor import Advisor
+from headrace.pipeline._readings import Usage
+
+_SECONDS, _PROBES = 10, 100
+
+
+def _stage(name, busy=0, blocked=0, workers=1, cores=0, gil=0, sleeps=0, decodes=0, facts=None):
+    """`sleeps` is per second."""
+    times = [_SECONDS * share for share in (busy, 1 - busy - blocked, blocked, 0, cores)]
+    clues = {"_sleeps": sleeps * _SECONDS, "_gil_probes": gil * _PROBES, "_decoded": 1000 * decodes}
+    return StageStatistics(name, workers, 1000, 10**6, *times, **clues)
+
+
+def measured(advisor=None, *, rank_cores=8, stretch=1, idle=0, loop=0, **shares):
+    shares = {"source": {"blocked": 1}, **shares}
+    stages = {name: _stage(name, **given) for name, given in shares.items()}
+    facts = {name: given.get("facts", {}) for name, given in shares.items()}
+    in_process = (stage for name, stage in stages.items() if "processes" not in facts[name])
+    usage = Usage(
+        cpu_seconds=_SECONDS * loop + sum(stage.cpu_seconds for stage in in_process),
+        loop_seconds=_SECONDS * loop,
+        ran_seconds=1,
+        queued_seconds=stretch - 1,
+        idle_seconds=idle,
+        watched_seconds=1,
+        probes=_PROBES,
+        gil_wait_seconds=0.25,
+        gil_sleeps=100,
+        batches=100,
+    )
+    advisor = replace(advisor or Advisor(), cores=rank_cores)
+    return Statistics(stages, advisor.store, usage, _facts=facts, _advisor=advisor)
