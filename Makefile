@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BENCH_VENV ?= .venv-bench
 FOLDERS := pipeline store stages trainer scripts
 
-.PHONY: bench demo test lint types
+.PHONY: bench demo test soak lint types
 
 demo: $(VENV)/.installed
 	$(BIN)/headrace train
@@ -13,6 +13,10 @@ demo: $(VENV)/.installed
 test: $(VENV)/.developing
 	$(BIN)/python -m compileall -q $(FOLDERS) tests/support
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# The tests of faults at their full size, with their counts.
+soak: $(VENV)/.developing
+	$(BIN)/pytest tests/faults --long -s
 
 lint: $(VENV)/.developing
 	$(BIN)/ruff check .

@@ -23,3 +23,12 @@ def shared():
 def pytest_make_parametrize_id(val, argname):
     """Bytes are not spelt out: an archive holds its time, and all workers must collect the same names."""
     return argname if isinstance(val, bytes) else None
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the tests of faults at their full size")
+
+
+@pytest.fixture(scope="session")
+def long(request):
+    return request.config.getoption("--long")
