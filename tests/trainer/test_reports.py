@@ -55,7 +55,8 @@ def test_long_passes_report_at_intervals(tmp_path, monkeypatch, capsys):
     assert "epoch 1, train, batch 2 of 3: loss" in capsys.readouterr().err
 
 
-def test_progress_is_plain_lines_away_from_a_terminal(capsys):
+def test_progress_is_plain_lines_away_from_a_terminal(capsys, monkeypatch):
+    monkeypatch.setattr(_reporter, "_WORTH_SAYING", math.inf)  # a busy machine would add a verdict
     make_trainer().train(make_model(classify), epochs=1)
     assert capsys.readouterr() == ("", "")
     make_trainer(progress=True).train(make_model(), epochs=1)
