@@ -27,9 +27,9 @@ class ComputeMeter(Meter):
         #: The reading after the first result, which has paid for opening files, spawning and compiling.
         self.warm_up: Reading | None = None
         self._thread = threading.current_thread()
-        self._turn_began = 0.0
+        self._turn_began = self._busy_when_read = 0.0
         self._thread_use = (time.thread_time(), probe.sleeps())
-        self._batches = self._probes = self._gil_sleeps = 0
+        self._turns = self._batches = self._probes = self._gil_sleeps = 0
         self._loop = self._ran = self._queued = self._idle = self._idle_span = self._gil_wait = 0.0
 
     @property
@@ -47,19 +47,25 @@ class ComputeMeter(Meter):
             self._turn_began = self._settled
 
     def _end_turn(self) -> None:
-        # Waiting takes no CPU time and one sleep, so the thread's use is read only once per turn.
-        (cpu, sleeps), self._thread_use = self._thread_use, (time.thread_time(), probe.sleeps())
-        thread, self._thread = self._thread, threading.current_thread()
-        if thread is self._thread:
-            # The thread may have done other work too: in a pause, or as the Trio loop.
-            cpu = min(self._thread_use[0] - cpu, self._settled - self._turn_began)
-            self.add_cpu(cpu, max(0, self._thread_use[1] - sleeps - 1))
+        self._turns += 1
+        if self._busy - self._busy_when_read >= probe.READ_EVERY:
+            self._read_thread()
         if batches := self._items - self._batches:
             self._batches += batches
             self._latencies[bucket_of((self._settled - self._turn_began) / batches)] += batches
             self.warm_up = self.warm_up or self.read_all()
         if not self.watched:
             probe.watch(self)
+
+    def _read_thread(self) -> None:
+        (cpu, sleeps), self._thread_use = self._thread_use, (time.thread_time(), probe.sleeps())
+        thread, self._thread = self._thread, threading.current_thread()
+        if thread is self._thread:
+            # The thread may have done other work too: in a pause, or as the Trio loop.
+            cpu = min(self._thread_use[0] - cpu, self._busy - self._busy_when_read)
+            # The wait before each turn is a sleep of its own.
+            self.add_cpu(cpu, max(0, self._thread_use[1] - sleeps - self._turns))
+        self._busy_when_read, self._turns = self._busy, 0
 
     def take(self, sample: probe.Sample) -> None:
         self._probes += 1

@@ -9,10 +9,11 @@ _SHORTEST = 1e-6
 _PER_DOUBLING = 8
 #: From a microsecond to over an hour. A bucket's middle is within 5% of all that it counts.
 BUCKETS = 32 * _PER_DOUBLING
+_ENDS = [_SHORTEST * 2 ** (number / _PER_DOUBLING) for number in range(1, BUCKETS)]
 
 
 def bucket_of(seconds: float) -> int:
-    return min(BUCKETS - 1, int(_PER_DOUBLING * math.log2(max(1.0, seconds / _SHORTEST))))
+    return bisect_left(_ENDS, seconds)
 
 
 def percentile(counts: Sequence[int], share: float) -> float | None:

@@ -49,9 +49,9 @@ class Meter:
         self._stopwatch = stopwatch
         self._lock = threading.RLock()
         self._starving = True
-        self._fill = 0.0
+        self._fill = (0.0, 0.0)
         self._settled = 0.0
-        self._busy = self._starved = self._blocked = self._filled = 0.0
+        self._busy = self._starved = self._blocked = 0.0
         self._samples = self._bytes = 0
         self.cpu_seconds = 0.0
         self.facts: dict[str, Any] = {}
@@ -92,8 +92,9 @@ class Meter:
             self._starving = starving
 
     def set_fill(self, fill: float) -> None:
-        self._settle()
-        self._fill = fill
+        # Summed by its changes alone, which is cheaper than settling: `read` adds the present fill's part.
+        filled, before = self._fill
+        self._fill = (filled + (before - fill) * self._stopwatch.read(), fill)
 
     def count(self, samples: int, nbytes: int) -> None:
         self._items += 1
@@ -102,8 +103,9 @@ class Meter:
 
     def read(self) -> StageStatistics:
         with self._lock:
+            filled, fill = self._fill
             self._settle()
-            times = (self._busy, self._starved, self._blocked, self._filled, self._timed_cpu)
+            times = (self._busy, self._starved, self._blocked, filled + fill * self._settled, self._timed_cpu)
             clues = (tuple(self._latencies), self._sleeps, self.gil_probes, self.decoded)
             return StageStatistics(self.name, self.workers, self._samples, self._bytes, *times, *clues)
 
@@ -118,7 +120,6 @@ class Meter:
                 self._starved += elapsed - busy
             else:
                 self._blocked += elapsed - busy
-            self._filled += elapsed * self._fill
 
 
 #: The stage that the current task works for, to which its calls on threads are charged.

@@ -15,6 +15,8 @@ from typing import NamedTuple, Protocol
 
 from ._meters import Meter
 
+#: Asking the kernel is dear, so a thread reads its own sleeps only after this many seconds of work.
+READ_EVERY = 0.02
 _SHORTEST_PAUSE = 0.02
 #: The pause is this many times the CPU time of a sample, so sampling takes 0.25% of a core.
 _THRIFT = 400
@@ -33,6 +35,24 @@ else:
 
     def sleeps() -> int:
         return 0
+
+
+class ThreadUse:
+    """Charges the calling thread's use, since this was made or last charged, to a stage."""
+
+    def __init__(self) -> None:
+        self._cpu, self._sleeps, self._read_at = time.thread_time(), sleeps(), time.perf_counter()
+        self._calls = 0
+
+    def charge(self, meter: Meter | None) -> None:
+        before, self._cpu, slept = self._cpu, time.thread_time(), 0
+        self._calls += 1
+        if (now := time.perf_counter()) - self._read_at >= READ_EVERY:
+            earlier, self._sleeps = self._sleeps, sleeps()
+            # The wait for each call is a sleep of its own.
+            slept, self._calls, self._read_at = max(0, self._sleeps - earlier - self._calls), 0, now
+        if meter is not None:
+            meter.add_cpu(self._cpu - before, slept)
 
 
 class StageThread(threading.Thread):

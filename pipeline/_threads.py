@@ -18,7 +18,7 @@ from typing import Any, Self, TypeVar
 import trio
 
 from ._meters import current_meter
-from ._probe import StageThread, sleeps
+from ._probe import StageThread, ThreadUse
 
 T = TypeVar("T")
 Executor = Callable[[Callable[[], None]], None]
@@ -58,18 +58,14 @@ class _Call:
 
     def __call__(self) -> None:
         # A worker does nothing between two calls, so the end of one serves as the start of the next.
-        started, slept = getattr(_local, "use", None) or (time.thread_time(), sleeps())
+        use = getattr(_local, "use", None) or ThreadUse()
         try:
             assert self._function is not None
             self._value = self._function()
         except BaseException as error:
             self._error = error
         self._function = None
-        ended, sleeps_now = use = time.thread_time(), sleeps()
-        if hasattr(_local, "use"):
-            _local.use = use
-        if self.meter is not None:
-            self.meter.add_cpu(ended - started, max(0, sleeps_now - slept - 1))
+        use.charge(self.meter)
         self.finished.set()
         with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(self._event.set)
@@ -100,7 +96,7 @@ class _Worker:
 
     def _serve(self) -> None:
         mark_engine_thread()
-        _local.use = None
+        _local.use = ThreadUse()
         while (call := self.calls.get()) is not None:
             call()
             del call

@@ -11,7 +11,9 @@ from typing import Any
 from . import _fashion
 from ._workload import Source
 
-_FILES = tuple(f"pipeline/_{name}.py" for name in ("meters", "compute", "latency"))
+_FILES = tuple(f"pipeline/_{name}.py" for name in ("meters", "compute", "latency", "probe"))
+#: This thread is timed by its own clock.
+_PROBE = "headrace-probe"
 _EPOCHS, _TARGET = 6, 0.01
 
 
@@ -30,7 +32,7 @@ class _Tracer:
             sys.settrace(None)
         elif entry := self._inside.get(threading.get_ident()):
             entry[0] += 1
-        elif frame.f_code.co_filename.endswith(self._files):
+        elif frame.f_code.co_filename.endswith(self._files) and threading.current_thread().name != _PROBE:
             frame.f_trace_lines = False
             entry = self._inside[threading.get_ident()] = [0, 0.0]
             entry[1] = time.perf_counter()
@@ -95,13 +97,14 @@ def cost_of_measuring(source: Source) -> str:
         wall, cpu = epochs(_EPOCHS)
         probe = sum(probes.values()) - sum(before.values())
     share = (meters + probe) / min(wall, cpu)
+    outcome = "met" if share < _TARGET else "not shown by this bound"
     return (
         f"Measuring takes at most {share:.2%} of the loading workload's time (target {_TARGET:.0%}, "
-        f"{'met' if share < _TARGET else 'missed'}): {1000 * meters:.1f} ms of CPU in the meters and "
+        f"{outcome}): {1000 * meters:.1f} ms of CPU in the meters and "
         f"{1000 * probe:.1f} ms in the probe, in {wall:.2f} s of wall time and {cpu:.2f} s of CPU."
     )
 
 
 def _probe_seconds() -> dict[threading.Thread, float]:
-    probes = (thread for thread in threading.enumerate() if thread.name == "headrace-probe")
+    probes = (thread for thread in threading.enumerate() if thread.name == _PROBE)
     return {x: time.clock_gettime(time.pthread_getcpuclockid(x.ident)) for x in probes if x.ident}
