@@ -165,7 +165,8 @@ class StageActor(Actor):
         tuning = stage._tuning
         threads = tuning.own.most if tuning and tuning.own else stage.workers
         super().__init__(Life(owner, stage.name, threads), meter, outbox)
-        self._governor = tuning and Governor(tuning, stage.capacity, meter, outbox, stopwatch)
+        if tuning is not None:
+            self._governor = Governor(tuning, stage.capacity, meter, outbox, stopwatch)
         self._stage = stage
         self._inbox = inbox
         self._dispatcher = trio.lowlevel.ParkingLot()

@@ -139,6 +139,8 @@ class Tuning:
         self._width = width
         #: The results that may wait, beyond the stage's `capacity`.
         self.prefetch = 0
+        #: The most items that it has worked on at once, which bounds the prefetch.
+        self.widest = 0
 
     def width(self) -> int:
         return self.knobs[0].value if self._width is None else self._width()
@@ -183,10 +185,11 @@ class Governor:
         width = tuning.width()
         if tuning.automatic:
             self._skip_pause()
+            tuning.widest = max(tuning.widest, width)
             if (lack := outbox.take_lack()) is not None:
                 self._short_of_memory = lack == "bytes"
-                tuning.prefetch += max(1, tuning.prefetch // 2) if lack == "places" else 0
-            tuning.prefetch = min(tuning.prefetch, max(4, 2 * width))
+                if lack == "places":
+                    tuning.prefetch = min(tuning.prefetch + width, max(4, 2 * tuning.widest))
             outbox.places = width + self._capacity + tuning.prefetch
         if width != self._meter.workers:
             self._meter.set_workers(width)

@@ -7,7 +7,7 @@ from . import _gpu, _tuning, _two_ranks, _verdict
 from ._contest import contest
 from ._workload import CORES, NAMES, Source
 
-ALL = (*NAMES, *_two_ranks.NAMES, "verdict", "tuning", "gpu")
+ALL = (*NAMES, *_two_ranks.NAMES, "verdict", "tuning", "processes", "gpu")
 
 parser = argparse.ArgumentParser(
     prog="python -m headrace.scripts.benchmarks", description="Time Headrace and its peers in turns."
