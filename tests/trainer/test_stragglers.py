@@ -114,7 +114,8 @@ def test_a_slow_rank_among_real_ranks_is_named_and_traced(tmp_path):
         named = [x for x in read_log(tmp_path / cause, "stages.jsonl") if x["straggler"] == slow]
         assert {(x["rank"], x["bottleneck"]) for x in named} == {(slow, cause), (1 - slow, "ranks")}
 
-    first, second = read_trace(tmp_path / "compute/trace.json").values()
+    traced = read_trace(tmp_path / "compute/trace.json")
+    first, second = (traced[f"rank {rank} ({socket.gethostname()})"] for rank in (0, 1))
     assert all(lanes["read"] and lanes["checkpoint"] for lanes in (first, second))
     waiting = [span for span in first["compute"] if span.name == "waiting for ranks"]
     computing = [span for span in second["compute"] if span.name == "compute"]
