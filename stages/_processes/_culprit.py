@@ -1,5 +1,6 @@
 """Finding the part of an object that cannot be pickled."""
 
+import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -40,6 +41,8 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"[{key!r}]", item) for key, item in value.items())
     elif isinstance(value, list | tuple):
         yield from ((f"[{place}]", item) for place, item in enumerate(value))
+    elif dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
+        yield from ((f".{x.name}", getattr(value, x.name)) for x in dataclasses.fields(value))
     elif inspect.ismethod(value):
         yield ".__self__", value.__self__
     elif inspect.isfunction(value):

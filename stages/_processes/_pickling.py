@@ -1,6 +1,7 @@
 """Messages between a loader and its workers: a pickle, and its large arrays beside it."""
 
 import io
+import marshal
 import mmap
 import pickle
 import sys
@@ -8,7 +9,7 @@ import weakref
 from collections.abc import Container, Sequence
 from functools import cache
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -43,6 +44,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind is torch.Tensor:
             return _reduce_tensor(value)
+        if kind is CodeType:  # cloudpickle drops the file's name, which a traceback needs
+            return marshal.loads, (marshal.dumps(value),)
         if kind is np.memmap and self._maps:
             return _reduce_memmap(value)
         if self._known is not None and (kind is FunctionType or issubclass(kind, type)):

@@ -100,7 +100,7 @@ def _answer(shelf: Shelf, call: Callable[[], Any]) -> None:
 def _portable(error: BaseException) -> Any:
     """What arrives as `error`, or as the nearest thing that can, with its traceback in a note."""
     report = traceback.TracebackException.from_exception(error)
-    report.__notes__ = None  # type: ignore[assignment]
+    report.__notes__ = None
     where = f"in the worker process {os.getpid()}:\n{''.join(report.format()).rstrip()}"
     notes = [*getattr(error, "__notes__", ()), where]
     error.__notes__ = notes
