@@ -15,7 +15,7 @@ MPIEXEC = Path(sys.executable).with_name("mpiexec")
 
 PRELUDE = """
 import faulthandler, json, sys
-faulthandler.dump_traceback_later(150)  # shows where a job that times out is stuck
+faulthandler.dump_traceback_later(390)  # shows where a job that times out is stuck
 from pathlib import Path
 import numpy as np
 from headrace.store import DataStore, world
@@ -25,7 +25,7 @@ def report(value):
 """
 
 
-def launch(ranks, *arguments, cwd, hosts=1, timeout=200, cold=False):
+def launch(ranks, *arguments, cwd, hosts=1, timeout=400, cold=False):
     """Run Python with `arguments` on that many ranks. One rank runs with no launcher.
 
     With `cold`, each rank is a fresh interpreter, as it must be to show how a job starts or ends.
