@@ -90,7 +90,7 @@ def _of_stages(load: Load, advisor: Advisor) -> Verdict:
     else:
         remedy = advisor.remedy(load, name)
     seen = f"compute waits {compute.starved:.0%} of the time"
-    if name == load.gil_holder and (lost := load.lost_to_gil(COMPUTE)) >= _NEGLIGIBLE:
+    if name == load.gil_holder and (lost := load.lost_to_gil(COMPUTE, name)) >= _NEGLIGIBLE:
         seen = f"compute waits {compute.starved:.0%} of the time for data and {lost:.0%} for the GIL"
     name, gain = advisor.blamed(load, name), max(1.0, remedy.gain)
     advice = f"{name} limits this run: {seen}. {remedy.cause}; {remedy.change}{_up_to(gain)}."
@@ -107,7 +107,7 @@ def _limit(load: Load) -> str:
     holder = load.gil_holder
     if holder is None or holder == name or load.device > 1 - _NEGLIGIBLE:
         return name
-    lost = load.lost_to_gil(name)
+    lost = load.lost_to_gil(name, holder)
     if holder == COMPUTE:
         return COMPUTE if lost >= _VICTIM * load.of(name) and load.of(COMPUTE) >= 0.5 else name
     no_room_to_gain = not fed and load.gil(holder) >= min(0.8, load.of(name) - lost)

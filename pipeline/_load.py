@@ -92,15 +92,15 @@ class Load:
         holds = self.gil(name) >= max(0.2, part * min(1.0, self.wanted_cores(name)))
         return name if holds and not self.fact(name, "processes") else None
 
-    def lost_to_gil(self, name: str) -> float:
-        """The part of the stage's load that is waiting for the holder."""
-        stage, usage, holder = self.stages[name], self.reading.usage, self.gil_holder
-        if holder in (None, name) or not usage.gil_sleeps:
+    def lost_to_gil(self, name: str, holder: str | None) -> float:
+        """The part of the stage's load that is waiting for `holder` to let go of the GIL."""
+        stage, usage = self.stages[name], self.reading.usage
+        if holder is None or holder == name or not usage.gil_sleeps:
             return 0.0
         # A thread that waits for the GIL wakes again and again to ask for it, as the probe does.
         by_sleeps = stage._sleeps * usage.gil_wait_seconds / usage.gil_sleeps / self.reading.seconds
         not_computing = stage.busy - self.wanted_cores(name) / stage.workers
-        return max(0.0, min(by_sleeps / stage.workers, not_computing, self.gil(holder or name)))
+        return max(0.0, min(by_sleeps / stage.workers, not_computing, self.gil(holder)))
 
     @cached_property
     def stalled(self) -> dict[str, float]:
@@ -127,8 +127,7 @@ class Load:
         # Queueing for a core is left out, since the CPU's own load stands for it.
         computing = stage.cores / stage.workers
         waited = 0.0 if self.crowded else computing * (self.stretch - 1)
-        if without == self.gil_holder:
-            waited += self.lost_to_gil(name)
+        waited += self.lost_to_gil(name, without)
         least = max(stage.busy - waited, min(computing, stage.busy))
         return max(least, self.device) if name == COMPUTE else least
 
