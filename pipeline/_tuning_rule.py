@@ -15,8 +15,8 @@ _SATURATED = 0.7
 _CORES_FULL = 0.8
 #: More workers must bring this much, and fewer must keep this much.
 _WORTH_MORE, _WORTH_FEWER = 1.08, 0.96
-#: A change of rate that noise does not explain. A trial with a smaller one gets more windows, or seconds.
-_CLEAR, _WINDOWS, _ENOUGH = 1.3, 3, 1.0
+#: A change of rate that noise does not explain. A trial with a smaller one gets several windows.
+_CLEAR, _WINDOWS = 1.3, 3
 #: Calls that take less CPU time than this share of their latency are nearly all waiting.
 _WAITING = 0.05
 #: Up to here workers are cheap, so their number may quadruple in one step.
@@ -131,10 +131,10 @@ def _judge(state: State, trial: Trial, bounds: Bounds) -> State:
     seen, more, before = state.seen[-1], state.workers > trial.workers, max(trial.rate, 1e-9)
     latest = seen.rate(state.workers) / before
     if not (latest > _CLEAR if more else latest < 1 / _CLEAR):
-        if len(state.seen) < _WINDOWS and sum(window.seconds for window in state.seen) < _ENOUGH:
+        if len(state.seen) < _WINDOWS:
             return state
         # The median, so that one stall decides nothing.
-        seen = sorted(state.seen, key=lambda window: window.rate(state.workers))[len(state.seen) // 2]
+        seen = sorted(state.seen, key=lambda window: window.rate(state.workers))[_WINDOWS // 2]
     rate = seen.rate(state.workers)
     gain, best = rate / before, max(rate, before)
     state = replace(state, fastest=max(state.fastest, seen.speed))

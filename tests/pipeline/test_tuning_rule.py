@@ -88,7 +88,8 @@ def test_it_is_within_a_tenth_of_the_best_after_five_seconds(system, start, boun
 def test_it_backs_off_to_the_knee_of_storage_that_gains_nothing_from_more(start, knee):
     system = System(0.02, capacity=knee / 0.02)
     for seed in SEEDS:
-        simulation = Simulation(State(start), seed).run(system, 10).run(system, 150)
+        # The way down takes a while: with 256 calls queueing for 4 places, one window lasts 2.6 s.
+        simulation = Simulation(State(start), seed).run(system, 30).run(system, 150)
         assert 0.9 * knee < simulation.mean() < 2.6 * knee
         assert simulation.mean(system.rate) > 0.95 * system.capacity
 

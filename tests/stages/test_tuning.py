@@ -81,12 +81,12 @@ class Sleeping(Counted):
         return np.full(1, index, "f4")
 
 
-async def consume(batches, seconds, step=0.0):
-    """The samples per second that a loop over epochs gets in that time."""
-    samples, start = 0, trio.current_time()
+async def consume(batches, seconds, step=0.0, warm_up=0.0):
+    """The samples per second that a loop over epochs gets in that time, after `warm_up`."""
+    samples, start = 0, trio.current_time() + warm_up
     while True:
         async for batch in batches:
-            samples += len(batch.indices)
+            samples += len(batch.indices) * (trio.current_time() >= start)
             await trio.sleep(step)
             if trio.current_time() - start >= seconds:
                 return samples / (trio.current_time() - start)
@@ -164,10 +164,9 @@ async def test_the_prefetch_grows_past_a_slow_call_that_holds_up_the_rest(virtua
         return batch
 
     async with loader({"read": 16}).open() as batches:
-        by_hand = await consume(batches, 4, step=0.02)
+        by_hand = await consume(batches, 4, step=0.02, warm_up=2)
     async with loader("auto").open() as batches:
-        await consume(batches, 6, step=0.02)
-        assert await consume(batches, 4, step=0.02) > 1.3 * by_hand
+        assert await consume(batches, 4, step=0.02, warm_up=5) > 1.3 * by_hand
 
 
 async def test_pauses_between_epochs_do_not_count_as_slack(virtual_time):
