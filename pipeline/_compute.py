@@ -57,6 +57,10 @@ class ComputeMeter(Meter):
         if not self.watched:
             probe.watch(self)
 
+    def finish(self) -> None:
+        self.finished = True
+        probe.end_if_unwatched()
+
     def _read_thread(self) -> None:
         (cpu, sleeps), self._thread_use = self._thread_use, (time.thread_time(), probe.sleeps())
         thread, self._thread = self._thread, threading.current_thread()

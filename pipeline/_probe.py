@@ -90,40 +90,51 @@ class Watcher(Protocol):
 _watchers: list[Watcher] = []
 _lock = threading.RLock()
 _thread: threading.Thread | None = None
+#: Set when that thread is to end.
+_ending = threading.Event()
 
 
 def watch(watcher: Watcher) -> None:
     """Give `watcher` samples for as long as it is active. The thread ends when nobody is."""
-    global _thread
+    global _thread, _ending
     with _lock:
-        watcher.watched = True
-        if sys.platform != "linux":
+        if sys.platform != "linux" or not watcher.active:
             return
+        watcher.watched = True
         _watchers.append(watcher)
-        if _thread is None or not _thread.is_alive():
-            _thread = threading.Thread(target=_serve, name="headrace-probe", daemon=True)
+        if _thread is None or _ending.is_set() or not _thread.is_alive():
+            _ending = threading.Event()
+            _thread = threading.Thread(target=_serve, args=(_ending,), name="headrace-probe", daemon=True)
             _thread.start()
 
 
+def end_if_unwatched() -> None:
+    """Wait for the thread to end if nobody is active, so that a finished loop leaves no thread behind."""
+    with _lock:
+        thread = None if _still_watching() else _thread
+    if thread is not None:
+        thread.join()
+
+
 def _still_watching() -> list[Watcher]:
-    global _thread
     with _lock:
         for watcher in _watchers:
             watcher.watched = watcher.active
         _watchers[:] = [watcher for watcher in _watchers if watcher.watched]
         if not _watchers:
-            _thread = None
+            _ending.set()
         return list(_watchers)
 
 
-def _serve() -> None:
+def _serve(ending: threading.Event) -> None:
     clocks, cores = _Clocks(), _Cores()
     clocks.advance()
     pause = thrifty = _SHORTEST_PAUSE
     cost = time.thread_time()
     while True:
         slept, due = sleeps(), time.perf_counter() + pause
-        time.sleep(pause)
+        if ending.wait(pause):
+            return
         late, extra = time.perf_counter() - due, max(0, sleeps() - slept - 1)
         if not (watchers := _still_watching()):
             return

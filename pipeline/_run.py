@@ -67,7 +67,8 @@ class Run:
             self._error_at_stop = next((actor.error for actor in self._actors if actor.error), None)
             # Frees the results that nobody took.
             self._actors.clear()
-            self.finished = self.compute.finished = True
+            self.compute.finish()
+            self.finished = True
             self._stopped.set()
 
     def _note_failure(self, place: int, error: BaseException) -> None:
