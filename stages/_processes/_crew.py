@@ -16,6 +16,7 @@ from ._serve import Reply
 from ._shelf import Shelf
 from ._worker import LINES, Line, Worker, new_file
 
+STOPPED = "the loader's worker processes have been stopped"
 _REMEDY = (
     "Make it where it is used: in the reader's __enter__, which each worker process calls, or on first use. "
     "Or leave out processes=."
@@ -119,7 +120,7 @@ class Crew:
         return pieces
 
     def _end(self, workers: list[Worker]) -> None:
-        self._fail(RuntimeError("the loader's worker processes have been stopped"))
+        self._fail(RuntimeError(STOPPED))
         now = time.monotonic()
         for worker in workers:
             worker.dismiss()

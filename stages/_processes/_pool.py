@@ -1,16 +1,16 @@
-"""A loader's worker processes, which run while anyone holds them."""
+"""A loader's worker processes, which live while anyone holds them."""
 
 import os
 import threading
 import weakref
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Self, TypeVar
 
 import trio
 
 from ...pipeline._meters import Meter, current_meter
-from ._crew import Crew
+from ._crew import STOPPED, Crew
 from ._job import Recipe
 from ._serve import Reply
 
@@ -25,7 +25,10 @@ async def on_own_thread(function: Callable[..., T], *args: Any) -> T:
 
 
 class Pool:
-    """Each start sends the recipe anew, so a dataset that was changed in between arrives changed."""
+    """The workers start with the first call, since a store may have every sample already.
+
+    Each start sends the recipe anew, so a dataset that was changed in between arrives changed.
+    """
 
     recipe: Recipe
 
@@ -48,8 +51,10 @@ class Pool:
 
     def call(self, meter: Meter | None, about: str, method: str, *arguments: Any) -> Reply:
         """A worker's reply, whose CPU time is charged to `meter`. What the worker raised is raised."""
-        if (crew := self._crew) is None:
-            raise RuntimeError("the loader's worker processes have been stopped")
+        with self._lock:
+            if not self._holders:
+                raise RuntimeError(STOPPED)
+            crew = self._crew = self._crew or Crew(self.recipe, self.count)
         reply = crew.call(method, arguments, about)
         if meter is not None:
             meter.add_cpu(reply.cpu_seconds)
@@ -65,7 +70,6 @@ class Pool:
     def _acquire(self) -> None:
         with self._lock:
             self._holders += 1
-            self._crew = self._crew or Crew(self.recipe, self.count)
 
     def _release(self) -> Crew | None:
         """The crew, if this has dismissed it."""
@@ -79,13 +83,28 @@ class Pool:
 
 
 class Hold:
-    """Keeps a pool, if there is one, running until it is released, left or dropped. For use outside Trio."""
+    """Keeps a pool's workers between loops, until it is left or dropped. For use outside Trio."""
 
-    def __init__(self, pool: Pool | None) -> None:
-        self.release: Callable[[], object] = lambda: None
-        if pool is not None:
-            pool._acquire()
-            self.release = weakref.finalize(self, _let_go, pool, os.getpid())
+    def __init__(self, pool: Pool | None = None) -> None:
+        self._held: tuple[Pool, weakref.finalize[Any, Hold]] | None = None
+        self._take(pool)
+
+    @contextmanager
+    def keeping(self, pool: Pool | None) -> Iterator[None]:
+        """Hold `pool` from now on. An error lets go, so that the next loop has new workers and new copies."""
+        self._take(pool)
+        try:
+            yield
+        except GeneratorExit:  # a break
+            raise
+        except BaseException:
+            self.release()
+            raise
+
+    def release(self) -> None:
+        held, self._held = self._held, None
+        if held is not None and held[1].detach() and (crew := held[0]._release()) is not None:
+            crew.join()
 
     def __enter__(self) -> Self:
         return self
@@ -93,7 +112,14 @@ class Hold:
     def __exit__(self, *error: object) -> None:
         self.release()
 
+    def _take(self, pool: Pool | None) -> None:
+        if pool is not None and self._held is None:
+            pool._acquire()
+            self._held = pool, weakref.finalize(self, _drop, pool, os.getpid())
 
-def _let_go(pool: Pool, owner: int) -> None:
-    if os.getpid() == owner and (crew := pool._release()) is not None:
+
+def _drop(pool: Pool, owner: int) -> None:
+    crew = pool._release() if os.getpid() == owner else None
+    # The garbage collector may run on a thread whose call the crew waits for.
+    if crew is not None and threading.current_thread() is threading.main_thread():
         crew.join()
