@@ -14,7 +14,7 @@ On many ranks:      `_team` (votes and meetings), `_layouts/` (who holds which w
                     `_process_groups`, `_shared_metrics`, `_tournament/` (several trainers)
 What is kept:       `_run` (saving and resuming), `_run_folder`, `_lock`, `_found` (the checkpoint to resume),
                     `_calls` (what a rerun repeats), `_course` (one model's place), `_model_state`,
-                    `_callback_state`, `_random_state`
+                    `_callback_state`, `_random_state`, `_data_marks` (which data it was), `_own_files`
 Ready to use:       `_callbacks/`; `_export`, with `_onnx` and `_eval_mode`
 What is shown:      `_reporter`, `_logs` (the run folder's JSON lines), `_progress` (the terminal),
                     `_watching/` (stages.jsonl, status.json and the trace),

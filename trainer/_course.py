@@ -31,6 +31,8 @@ class Course:
         self.position: dict[str, Any] | None = None
         #: Whether `train` has seen this model, which then holds all its state and not just its weights.
         self.in_training = False
+        #: The optimizer groups' settings before a tournament first replaced them.
+        self.own_settings: list[dict[str, Any]] | None = None
         self._evaluation_contexts: dict[str, Context] = {}
         #: For float16, each optimizer's loss scale, and the saved states of those not yet in use.
         self._scalers: dict[str, torch.amp.GradScaler] = {}
@@ -72,6 +74,7 @@ class Course:
             "seconds": self.context.seconds,
             "phase": self.phase.value,
             "position": self.position,
+            "own_settings": self.own_settings,
             "metrics": self.context._metrics.state_dict(),
             "scalers": self._scaler_states | {name: x.state_dict() for name, x in self._scalers.items()},
         }
@@ -82,5 +85,6 @@ class Course:
         self.context.seconds = state["seconds"]
         self.phase = Phase(state["phase"])
         self.position = state["position"]
+        self.own_settings = state.get("own_settings")
         self.context._metrics.load_state_dict(state["metrics"])
         self._scalers, self._scaler_states = {}, dict(state["scalers"])

@@ -10,6 +10,7 @@ from ..stages._loader import Loader
 from ..store._checkpoints import Saved
 from ._callback import Callback
 from ._course import Course
+from ._data_marks import Marks, data_differences
 from ._model import Model
 from ._model_state import ModelState, recipe_differences, setting_differences, weight_differences
 from ._random_state import derived_seed, restore_random_state, seed_torch
@@ -28,6 +29,7 @@ class Found:
         }
         #: This rank's own buffers of each model.
         self.buffers: dict[str, dict[str, torch.Tensor]] = (saved.local or {}).get("buffers", {})
+        self.precision: str | None = saved.leading.get("precision")
         self._settings: dict[str, Any] = saved.leading["settings"]
         self._callbacks: dict[str, Any] = saved.leading["callbacks"]
         self._random_state = None if saved.local is None else saved.local["random"]
@@ -54,7 +56,7 @@ class Found:
         else:  # the checkpoint is of another number of ranks
             seed_torch(derived_seed(seed, rank, self._step), device)
 
-    def model_differences(self, model: Model, loader: Loader) -> Iterator[str]:
+    def model_differences(self, model: Model, loader: Loader, data: Marks | None) -> Iterator[str]:
         saved = self.models[model.name]
         yield from weight_differences(model, saved)
         yield from recipe_differences(model, saved)
@@ -63,6 +65,8 @@ class Found:
                 loader.load_state_dict(position)
         except ValueError as error:
             yield f"the training loader differs ({str(error).rstrip('.')})"
+        else:
+            yield from data_differences(data or {}, saved.leading.get("data") or {})
 
     def trainer_differences(
         self, settings: Mapping[str, Any], callbacks: Mapping[str, Callback]

@@ -1,14 +1,20 @@
 """metrics.jsonl and stages.jsonl: strict JSON, one whole object per line."""
 
 import json
+import logging
 import math
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
+from ..store._checkpoints._disk import explained
+from ..store._checkpoints._format import sync_folder
 from ._context import Context
 from ._course import Course
+
+logger = logging.getLogger("headrace.trainer")
 
 #: Lines of the model with this name, the default, do not name their model.
 _UNNAMED = "model"
@@ -26,23 +32,40 @@ class JsonLines:
         return [line for line in lines if line.endswith(b"\n")]
 
     def append(self, line: bytes, *, durable: bool = False) -> None:
-        with self.path.open("a+b") as file:
-            if file.tell():
-                file.seek(-1, os.SEEK_END)
-                if file.read(1) != b"\n":
-                    file.truncate(sum(map(len, self.read())))
-            file.write(line)
+        with self._explained():
+            with self.path.open("a+b", buffering=0) as file:
+                end = file.tell()
+                if end and os.pread(file.fileno(), 1, end - 1) != b"\n":
+                    end = file.truncate(sum(map(len, self.read())))
+                try:
+                    while line:
+                        line = line[file.write(line) :]
+                except OSError:
+                    with suppress(OSError):  # a full disk takes the start of a line
+                        file.truncate(end)
+                    raise
+                if durable:
+                    os.fsync(file.fileno())
             if durable:
-                file.flush()
-                os.fsync(file.fileno())
+                sync_folder(self.path.parent)  # for the name, which a killed launch may have made
 
     def replace(self, lines: list[bytes]) -> None:
         draft = self.path.with_name(f".{self.path.name}.partial")
-        with draft.open("wb") as file:
-            file.writelines(lines)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path)
+        with self._explained():
+            try:
+                with draft.open("wb") as file:
+                    file.writelines(lines)
+                    file.flush()
+                    os.fsync(file.fileno())
+            except OSError:
+                with suppress(OSError):
+                    draft.unlink()
+                raise
+            draft.replace(self.path)
+            sync_folder(self.path.parent)
+
+    def _explained(self) -> AbstractContextManager[None]:
+        return explained(f"writing {self.path}", "Its earlier lines and the checkpoints are intact.")
 
 
 class MetricsLog:
@@ -72,6 +95,13 @@ class MetricsLog:
         lines = self._file.read()
         kept = [line for number, line in enumerate(lines, 1) if not self._is_ahead(line, number, course)]
         if kept != lines:
+            if course.context.step == 0:
+                logger.warning(
+                    "No checkpoint holds the training of %r that %s tells of, so it starts again from step "
+                    "0, and those lines are dropped.",
+                    course.model.name,
+                    self._file.path,
+                )
             self._file.replace(kept)
             self._inherited = None
 
@@ -81,7 +111,7 @@ class MetricsLog:
         try:
             record = json.loads(line)
             return record.get("model", _UNNAMED) == course.model.name and course.is_behind(record)
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise ValueError(
                 f"Line {number} of {self._file.path} is not a line of metrics, so the log cannot be matched "
                 "to the checkpoint. Remove that line, or choose another run folder."

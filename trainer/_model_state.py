@@ -18,8 +18,8 @@ _SCHEDULED = {"initial_lr": ("lr",), "base_momentum": ("momentum", "betas")}
 class ModelState(NamedTuple):
     #: Equal on all ranks: `parameters` and `optimizer`.
     replicated: dict[str, Any]
-    #: The first rank's counts: `buffers` (with modules' extra state), `scheduler`, `frozen`, `recipe`
-    #: and `course`.
+    #: The first rank's counts: `buffers` (with modules' extra state), `scheduler`, `frozen`, `recipe`,
+    #: `data` and `course`.
     leading: dict[str, Any]
 
     @property
@@ -27,7 +27,7 @@ class ModelState(NamedTuple):
         return {**self.replicated["parameters"], **self.leading["buffers"]}
 
 
-def capture_model(model: Model, course: dict[str, Any]) -> ModelState:
+def capture_model(model: Model, course: dict[str, Any], data: dict[str, Any] | None) -> ModelState:
     model.weights._finish_reconciling()
     state = model._layout.module_state()
     parameter_names = {name for name, _ in model.module.named_parameters(remove_duplicate=False)}
@@ -40,6 +40,7 @@ def capture_model(model: Model, course: dict[str, Any]) -> ModelState:
         "scheduler": None if model.scheduler is None else model.scheduler.state_dict(),
         "frozen": model.weights._freezing.state_dict(),
         "recipe": _recipe(model),
+        "data": data,
         "course": course,
     }
     return ModelState(replicated, leading)
@@ -71,17 +72,23 @@ def note_optimizer_has_stepped(model: Model) -> None:
             vars(optimizer)["_opt_called"] = True
 
 
-def overridden_settings(model: Model, saved: ModelState) -> Iterator[str]:
-    """The optimizer's saved settings that differ from the script's, other than by a scheduler's doing."""
+def optimizer_settings(model: Model) -> list[dict[str, Any]]:
     groups = [] if model.optimizer is None else model.optimizer.param_groups
+    return [{name: _plain(value) for name, value in group.items() if name != "params"} for group in groups]
+
+
+def overridden_settings(model: Model, saved: ModelState) -> Iterator[str]:
+    """The optimizer's saved settings that differ from the script's, unless by a scheduler or a tournament."""
+    groups, own = optimizer_settings(model), saved.leading["course"].get("own_settings") or []
     for number, here in enumerate(groups):
         there = saved.replicated["optimizer"]["param_groups"][number]
-        shared = [name for name in here if name in there and name != "params"]
+        before_adopting = own[number] if number < len(own) else there
+        shared = [name for name in here if name in there]
         scheduled = [name for origin, names in _SCHEDULED.items() if origin in shared for name in names]
         place = f" in optimizer group {number}" if len(groups) > 1 else ""
         for name in shared:
-            asked, kept = _plain(here[name]), _plain(there[name])
-            if name not in scheduled and asked != kept:
+            asked, kept = here[name], _plain(there[name])
+            if name not in scheduled and asked not in (kept, _plain(before_adopting.get(name, kept))):
                 yield f"{name} of {kept!r}{place}, not {asked!r}"
 
 

@@ -47,7 +47,8 @@ def predict(
             passes = partial(call_step, setup, model, share, step or _default_step)
             returned = model._layout.run(passes, borrowed=share.borrowed) if share.size else None
             if delivery.size:
-                rows.append(delivery.indices, _as_arrays(returned, delivery.size))
+                with destination.writing():
+                    rows.append(delivery.indices, _as_arrays(returned, delivery.size))
             context._metrics.add({}, delivery.size)
 
         with closing(rows), closing(each_batch(setup, context, loader, None, work)) as steps:

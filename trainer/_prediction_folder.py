@@ -3,10 +3,11 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..store._checkpoints._disk import explained
 from ..store._checkpoints._format import sync_folder
 from ._lock import locked
 from ._team import Team
@@ -34,6 +35,9 @@ class Destination:
     def attributes(self, arrays: list[str], **facts: int) -> dict[str, Any]:
         return {_MARK: {**self._owner, "arrays": arrays, **facts}}
 
+    def writing(self) -> AbstractContextManager[None]:
+        return explained(f"writing the predictions for {self.path}", "Any earlier ones there are intact.")
+
     @contextmanager
     def staged(self) -> Iterator[None]:
         with ExitStack() as stack:
@@ -45,7 +49,6 @@ class Destination:
 
     def _prepare(self, stack: ExitStack) -> None:
         self._refuse_foreign()
-        self._work.mkdir(parents=True, exist_ok=True)
         try:
             stack.enter_context(locked(self._work))
         except RuntimeError:

@@ -7,6 +7,7 @@ of one chunk at a time from everyone's files. So no file has two writers, and no
 import logging
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,25 +56,28 @@ class Rows:
         arrays = [np.ascontiguousarray(indices, np.int64), *(outputs[name] for name in kinds)]
         for file, array in zip(self._files, arrays, strict=True):
             file.write(array.data)
+            file.flush()
         self.count += len(indices)
 
     def close(self) -> None:
         for file in self._files:
-            file.close()
+            with suppress(OSError):  # it would only repeat a failure of `append`
+                file.close()
 
     def write_index(self) -> None:
         """The samples in ascending order, above the place of each in the files."""
         if self.count:
             indices = np.fromfile(_path(self.folder, self._rank, "indices"), np.int64)
             places = indices.argsort()
-            np.stack([indices[places], places]).tofile(_path(self.folder, self._rank, "index"))
+            _path(self.folder, self._rank, "index").write_bytes(np.stack([indices[places], places]).data)
 
 
 def write_group(rows: Rows, to: Destination, team: Team, size: int, step: int, signals: Signals) -> bool:
     """Write and publish the group, unless a signal comes first. All ranks call this together."""
     import zarr
 
-    rows.write_index()
+    with to.writing():
+        rows.write_index()
     everyones = team.meet("comparing their outputs", (rows.count, rows.kinds))
     counts = {rank: count for rank, (count, _) in enumerate(everyones) if count}
     if not counts:
@@ -84,12 +88,13 @@ def write_group(rows: Rows, to: Destination, team: Team, size: int, step: int, s
     arrays = kinds | ({MASK: Kind("bool", ())} if missing else {})
 
     def create() -> None:
-        group = zarr.create_group(
-            to.draft, attributes=to.attributes(list(arrays), step=step, skipped=missing)
-        )
-        for name, kind in arrays.items():
-            shape, chunks = (size, *kind.shape), (_chunk_rows(kind, size), *kind.shape)
-            group.create_array(name, shape=shape, dtype=kind.dtype, chunks=chunks, fill_value=_blank(kind))
+        attributes = to.attributes(list(arrays), step=step, skipped=missing)
+        with to.writing():
+            group = zarr.create_group(to.draft, attributes=attributes)
+            for name, kind in arrays.items():
+                shape, chunks = (size, *kind.shape), (_chunk_rows(kind, size), *kind.shape)
+                blank = _blank(kind)
+                group.create_array(name, shape=shape, dtype=kind.dtype, chunks=chunks, fill_value=blank)
 
     team.by_leader("creating the predictions' arrays", create)
     for number, (name, kind) in enumerate(arrays.items()):
@@ -106,7 +111,8 @@ def write_group(rows: Rows, to: Destination, team: Team, size: int, step: int, s
                 else:
                     path, shape = _path(rows.folder, rank, number), (counts[rank], *kind.shape)
                     chunk[samples - start] = np.memmap(path, kind.dtype, "r", shape=shape)[places]
-            array[start : start + len(chunk)] = chunk
+            with to.writing():
+                array[start : start + len(chunk)] = chunk
     if team.confer([signals.received is not None], "writing predictions")[0]:
         return False
     to.publish()

@@ -19,6 +19,7 @@ from ._callback import Callback
 from ._callback_state import stateful_callbacks
 from ._calls import Calls
 from ._course import Course
+from ._data_marks import Marks, marks_of
 from ._found import Found
 from ._limits import Limits
 from ._model import Model
@@ -50,12 +51,18 @@ class Run:
         *,
         seed: int,
         accumulate: int,
+        precision: str,
+        loader: Loader | None,
     ) -> None:
         self.folder = folder
         self.calls = Calls()
         self._device = device
         self._team = team
         self._settings = {"seed": seed, "accumulate": accumulate}
+        self._precision = precision
+        #: The training loader, until its data has been looked at.
+        self._unmarked = None if folder.path is None else loader
+        self._data: Marks | None = None
         self.model_seed = team.ranks._mixed(seed)
         self._callbacks = stateful_callbacks(callbacks)
         self._courses: dict[tuple[str, torch.nn.Module], Course] = {}
@@ -91,6 +98,7 @@ class Run:
 
     def skip_training(self, model: Model, limits: Limits, arguments: str) -> Course | None:
         """If the checkpoint is beyond this call of `train`, give the model its weights and its course."""
+        self._mark_data()
         found = self._found
         if found is None or model.name not in found.models:
             return None
@@ -189,7 +197,7 @@ class Run:
         for course in self._courses.values():
             if course.in_training:
                 course.context._metrics.roll_back()
-                models[course.model.name] = capture_model(course.model, course.state_dict())
+                models[course.model.name] = capture_model(course.model, course.state_dict(), self._data)
                 if not self._team.leads:
                     buffers[course.model.name] = course.buffers.state_dict()
         return sum(model.leading["course"]["step"] for model in models.values()), {
@@ -198,20 +206,37 @@ class Run:
                 "models": {name: model.leading for name, model in models.items()},
                 "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
                 "settings": self._settings,
+                "precision": self._precision,
                 "calls": self.calls.record,
             },
             "local": {"random": capture_random_state(self._device)}
             | ({"buffers": buffers} if buffers else {}),
         }
 
+    def _mark_data(self) -> None:
+        """At each launch's first call of `train`, since a script may change its arrays between calls."""
+        loader, self._unmarked = self._unmarked, None
+        if loader is not None:
+            own = marks_of(loader) if self._team.leads else None
+            self._data = self._team.from_leader(own, "looking at the training data")
+
     def _take(self, saved: Saved) -> None:
-        found = Found(saved)
+        try:
+            found, calls = Found(saved), dict(saved.leading["calls"])
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise ValueError(
+                f"{saved.path} was not written by a Trainer ({error!r:.80}), so the run cannot resume from "
+                "it. Move it out of its folder, or choose another run folder."
+            ) from error
         found.restore_callbacks(self._callbacks)
-        self.calls.follow(saved.leading["calls"])
+        self.calls.follow(calls)
         self._found = found
 
     def _resume(self, found: Found, models: dict[str, Model], loader: Loader) -> None:
         found.refuse(self._differences(found, models, loader))
+        if not self._started and found.precision not in (None, self._precision):
+            message = "The run was saved with precision=%r, and goes on with %r."
+            self._log(logging.WARNING, message, found.precision, self._precision)
         repeated = self._skipped.keys() | self._evaluated_again
         if repeated and not self._started:
             found.restore_callbacks(self._callbacks)
@@ -228,7 +253,7 @@ class Run:
     def _differences(self, found: Found, models: dict[str, Model], loader: Loader) -> Iterator[str]:
         saved = [model for name, model in models.items() if name in found.models]
         for model in saved:
-            yield from found.model_differences(model, loader)
+            yield from found.model_differences(model, loader, self._data)
         if not saved and not any(course.in_training for course in self._courses.values()):
             [name] = models
             yield f"the model is named {name!r} here but the checkpoint has {list(found.models)}"

@@ -3,17 +3,20 @@
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from ..store import Ranks
-from ..store._checkpoints import CheckpointFolder, Saved
+from ..store._checkpoints import CheckpointFolder, Saved, _names
 from ._callback import Callback
 from ._checkpoint import Checkpoint, distributed_folder
 from ._lock import locked
 from ._logs import JsonLines, encode
+from ._own_files import check_own_files
 from ._team import Team
+
+_TRAINERS = "trainers.json"
 
 
 def own_folder(run_dir: Path, ranks: Ranks) -> Path:
@@ -25,20 +28,30 @@ def common_folder(own: Path, ranks: Ranks) -> Path:
     return own if ranks.groups == 1 else own.parent
 
 
-def _claim(run_dir: Path, ranks: Ranks) -> None:
-    """Record how many trainers the run has, or refuse if it holds the work of another number."""
-    record = JsonLines(run_dir / "trainers.json")
-    saved = json.loads(record.path.read_bytes())["trainers"] if record.path.exists() else 1
+def _recorded_trainers(path: Path) -> int:
+    if not path.exists():
+        return 1
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
+        if type(count := json.loads(path.read_bytes())["trainers"]) is int:
+            return count
+    raise ValueError(
+        f"{path} does not give the number of trainers, so the run cannot resume. Restore it, as in "
+        '{"trainers": 2}, or choose another run folder.'
+    )
+
+
+def _is_unclaimed(run_dir: Path, ranks: Ranks) -> bool:
+    """Whether this job's number of trainers is yet to be recorded. Refuses the work of another number."""
+    saved = _recorded_trainers(run_dir / _TRAINERS)
     if saved == ranks.groups:
-        return
+        return False
     inside = "" if saved == 1 else "trainer-*/"
     if any(run_dir.glob(f"{inside}checkpoints/*.zarr")) or any(run_dir.glob(f"{inside}metrics.jsonl")):
         raise ValueError(
             f"{run_dir} holds a run whose number of trainers is {saved}, but this job has {ranks.groups}, "
             f"so it cannot resume. Run with {saved}, or choose another run folder to start a new run."
         )
-    if ranks.group == 0:
-        record.replace([encode({"trainers": ranks.groups})])
+    return True
 
 
 class RunFolder:
@@ -103,7 +116,6 @@ class RunFolder:
     @contextmanager
     def _taken(self, path: Path, found: Callable[[Saved], None]) -> Iterator[None]:
         with ExitStack() as stack:
-            self._check_trainers(path)
             self._team.by_leader("locking the run folder", lambda: self._lock(path, stack))
             checkpoints = self._open(path, found)
             self._saved_at, self._newest_seen = time.monotonic(), None
@@ -115,18 +127,21 @@ class RunFolder:
                 stack.callback(self._finish_saving, checkpoints)
                 yield
 
-    def _check_trainers(self, path: Path) -> None:
-        def claim() -> None:
-            run_dir = common_folder(path, self._team.ranks)
-            run_dir.mkdir(parents=True, exist_ok=True)
-            _claim(run_dir, self._team.ranks)
-
-        if self._checkpoints is None:
-            self._team.by_leader("counting the run's trainers", claim)
-
     def _lock(self, path: Path, stack: ExitStack) -> None:
-        path.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(locked(path))
+        ranks = self._team.ranks
+        run_dir = common_folder(path, ranks)
+        for folder in dict.fromkeys([run_dir, path]):
+            check_own_files(folder)
+        # The trainers of a split job share the run's lock, which keeps out a job that is not split.
+        stack.enter_context(locked(run_dir, shared=path != run_dir))
+        unclaimed = self._checkpoints is None and _is_unclaimed(run_dir, ranks)
+        if path != run_dir:
+            stack.enter_context(locked(path))
+        if unclaimed and ranks.group == 0:
+            JsonLines(run_dir / _TRAINERS).replace([encode({"trainers": ranks.groups})])
+        # A run that was killed in its last save's clean-up never saves again.
+        with suppress(OSError):
+            _names.clear_leftovers(path / "checkpoints")
         if self._checkpoints is None or self._newest_seen is None:
             return
         if (newest := _newest(self._checkpoints)) and newest != self._newest_seen:

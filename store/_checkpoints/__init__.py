@@ -13,6 +13,7 @@ _snapshot     copying this rank's share of those arrays into a kept buffer
 _writer       making a snapshot durable
 _reader       reading and checking one checkpoint
 _damage       what a load does about a damaged one
+_disk         durable folders, and what a failed write says
 _format       Zarr's metadata and chunk files, with their checksums
 """
 

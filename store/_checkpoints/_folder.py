@@ -31,6 +31,8 @@ logger = logging.getLogger("headrace.checkpoint")
 
 _NO_OTHER_WRITERS = Collectives(None)
 _NOTICEABLE_SECONDS = 0.5
+#: Shorter waits are reported once they add up to this long, and to this share of the time.
+_NOTICEABLE_TOTAL, _NOTICEABLE_SHARE = 1.0, 0.1
 
 
 class CheckpointFolder:
@@ -60,6 +62,7 @@ class CheckpointFolder:
         self._buffers: defaultdict[str, SnapshotBuffer] = defaultdict(SnapshotBuffer)
         self._write: Future[None] | None = None
         self._reported_slow = False
+        self._made, self._waited = time.monotonic(), 0.0
 
     @waiting("checkpoints")
     def save(self, step: int, *, replicated: object, leading: object, local: object) -> None:
@@ -134,7 +137,10 @@ class CheckpointFolder:
     def _report_if_slow(self, step: int) -> None:
         if self._write is None or self._reported_slow or self._meetings.rank != 0:
             return
-        if futures.wait([self._write], timeout=_NOTICEABLE_SECONDS).not_done:
+        began = time.monotonic()
+        late = futures.wait([self._write], timeout=_NOTICEABLE_SECONDS).not_done
+        self._waited += time.monotonic() - began
+        if late or self._waited > max(_NOTICEABLE_TOTAL, _NOTICEABLE_SHARE * (began - self._made)):
             self._reported_slow = True
             logger.warning(
                 "Saves are slower than their interval: training waits at step %d for the previous "

@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+from ._disk import make_folder
 from ._format import sync_folder
 
 MAX_STEP = 10**12 - 1
@@ -41,9 +42,11 @@ def partial_path(folder: Path, step: int) -> Path:
 
 def prepare(folder: Path) -> None:
     """Create the folder durably, or clear what killed saves left in it."""
-    for missing in reversed([path for path in (folder, *folder.parents) if not path.exists()]):
-        missing.mkdir(exist_ok=True)
-        sync_folder(missing.parent)
+    make_folder(folder)
+    clear_leftovers(folder)
+
+
+def clear_leftovers(folder: Path) -> None:
     for name in _matching(folder, _LEFTOVER):
         _delete(folder / name[0])
 

@@ -1,8 +1,7 @@
 """Making this rank's share of a snapshot durable, on the background loop."""
 
-import errno
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,18 +10,12 @@ import trio
 
 from ...pipeline._threads import Threads
 from . import _format, _names
+from ._disk import explained
 from ._snapshot import Snapshot
 from ._team import Team
 
 #: Enough for one chunk to be checksummed and written while others wait in fsync.
 THREADS = 4
-
-_REMEDIES = {
-    errno.ENOSPC: "The disk is full: free some space or keep fewer checkpoints",
-    errno.EDQUOT: "The disk quota is used up: free some space or keep fewer checkpoints",
-    errno.EROFS: "The file system is read-only: use a run folder that can be written",
-    errno.EACCES: "The folder is read-only to this user: change its permissions or use another run folder",
-}
 
 
 @dataclass(frozen=True)
@@ -42,7 +35,11 @@ class Write:
         return _names.partial_path(self.folder, self.step)
 
     async def on_each_rank(self, function: Callable[..., object], *args: Any) -> None:
-        await self.threads.run(self.team.own, self._explaining()(function), *args)
+        def explaining() -> None:
+            with self._explaining():
+                function(*args)
+
+        await self.threads.run(self.team.own, explaining)
 
     async def on_rank_0(self, function: Callable[..., object], *args: Any) -> None:
         await self.on_each_rank(function if self.team.rank == 0 else lambda *_: None, *args)
@@ -85,14 +82,6 @@ class Write:
         if failures:
             raise failures[0]
 
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            remedy = _REMEDIES.get(error.errno or 0, "Check the folder and its disk")
-            raise OSError(
-                error.errno,
-                f"saving the checkpoint of step {self.step} in {self.folder} failed: {error.strerror}. "
-                f"{remedy}. Earlier checkpoints are intact.",
-            ) from error
+    def _explaining(self) -> AbstractContextManager[None]:
+        doing = f"saving the checkpoint of step {self.step} in {self.folder}"
+        return explained(doing, "Earlier checkpoints are intact.")

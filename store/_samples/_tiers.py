@@ -41,13 +41,22 @@ class File:
 
     def __init__(self, folder: Path, host: Collectives) -> None:
         self.folder = folder
-        name = None
+        name, failure = None, None
         if host.rank == 0:
-            folder.mkdir(parents=True, exist_ok=True)
-            self.descriptor, name = tempfile.mkstemp(prefix="headrace-", dir=folder)
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                self.descriptor, name = tempfile.mkstemp(prefix="headrace-", dir=folder)
+            except OSError as error:
+                failure = OSError(
+                    error.errno,
+                    f"the store could not make its file in {folder} ({error.strerror}). Make that a folder "
+                    "that can be written, or give the DataStore another spill folder",
+                )
         try:
-            found = (name, shutil.disk_usage(folder).free if name else 0)
-            path, self.free = host.meet("opening the store's file", found)[0]
+            found = (name, shutil.disk_usage(folder).free if name else 0, failure)
+            path, self.free, failure = host.meet("opening the store's file", found)[0]
+            if failure is not None:
+                raise failure
             assert path is not None
             if name is None:
                 self.descriptor = os.open(path, os.O_RDWR)

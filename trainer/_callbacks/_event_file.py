@@ -6,6 +6,7 @@ TensorBoard's own writer only appends. It leaves hiding repeated steps to the re
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,9 @@ from tensorboard.backend.event_processing.event_file_loader import RawEventFileL
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
+
+from ...store._checkpoints._disk import explained, make_folder
+from ...store._checkpoints._format import sync_folder
 
 #: A record's length and two checksums.
 _FRAME_BYTES = 16
@@ -67,13 +71,15 @@ class EventFile:
     def _rewrite(self, events: list[Any]) -> None:
         """Under a later name, since a running TensorBoard reads files once, in the order of their names."""
         before = 0 if self._path is None else int(self._path.name.split(".")[3])
-        self._folder.mkdir(parents=True, exist_ok=True)
         draft = self._folder / ".partial"
-        draft.unlink(missing_ok=True)
+        with _explained(draft):
+            make_folder(self._folder)
+            draft.unlink(missing_ok=True)
         self._size = _append(draft, [Event(wall_time=time.time(), file_version="brain.Event:2"), *events])
         _sync(draft)
         stamp = max(int(time.time()), before + 1)
         self._path = draft.rename(self._folder / f"events.out.tfevents.{stamp:010}.headrace")
+        _sync(self._path)  # its new name, before the older files go
 
 
 def _content(event: Any) -> tuple[int, bytes]:
@@ -82,7 +88,7 @@ def _content(event: Any) -> tuple[int, bytes]:
 
 def _append(path: Path, events: Iterable[Any]) -> int:
     """The file's new size."""
-    with path.open("ab") as file:
+    with _explained(path), path.open("ab") as file:
         writer = RecordWriter(file)
         for event in events:
             writer.write(event.SerializeToString())
@@ -90,5 +96,10 @@ def _append(path: Path, events: Iterable[Any]) -> int:
 
 
 def _sync(path: Path) -> None:
-    with path.open("ab") as file:
+    with _explained(path), path.open("ab") as file:
         os.fsync(file.fileno())
+        sync_folder(path.parent)
+
+
+def _explained(path: Path) -> AbstractContextManager[None]:
+    return explained(f"writing TensorBoard's events in {path.parent}", "The checkpoints are intact.")

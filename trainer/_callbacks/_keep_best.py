@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("headrace.trainer")
 
+_ASIDE = ".saving"
+
 
 class KeepBest(Follower):
     """Keeps the checkpoints of each model's best validations in `run_dir/best/MODEL/METRIC/`.
@@ -88,7 +90,7 @@ class KeepBest(Follower):
 
     def _save(self, setup: "Setup", folder: Path, value: float) -> None:
         """Write it aside: a resumed run may be behind the folder's latest, and a save there would refuse."""
-        team, aside = setup.team, folder / ".saving"
+        team, aside = setup.team, folder / _ASIDE
         step, trees = setup.run.capture()
         trees["local"]["score"] = value  # the smallest part, so that ranking reads little
         team.by_leader("clearing a cut-off save", lambda: shutil.rmtree(aside, ignore_errors=True))
@@ -106,10 +108,12 @@ class KeepBest(Follower):
             new.path.rename(_names.partial_path(folder, new.step))
             _names.publish(folder, new.step)
             _names.prune(folder, new.step, keep=None)
-        shutil.rmtree(aside)
 
     def _remove_worse(self, folder: Path) -> None:
         _names.remove(folder, self._ranked(self._scores(folder))[self._keep :])
+        # What a kill has left would otherwise stay until a better validation, which may never come.
+        _names.clear_leftovers(folder)
+        shutil.rmtree(folder / _ASIDE, ignore_errors=True)
 
     def _ranked(self, scores: dict[Entry, float]) -> list[Entry]:
         return sorted(scores, key=lambda entry: (self._cost(scores[entry]), entry.step))

@@ -6,6 +6,7 @@ that all its players recorded is replayed from here. Any other has changed nothi
 """
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ Entry = dict[str, Any]
 
 #: A checkpoint follows each adoption. The older one serves if that checkpoint is damaged.
 _ADOPTIONS_KEPT = 2
-_KEYS = {"round", "players", "model", "step", "adopted"}
+_KINDS = {"round": int, "players": int, "model": str, "step": int, "adopted": bool}
 
 
 class Journal:
@@ -59,14 +60,18 @@ class Journal:
         return [(self._entry(number, line), line) for number, line in lines if not line.isspace()]
 
     def _entry(self, number: int, line: bytes) -> Entry:
-        try:
+        with suppress(ValueError, KeyError, TypeError, RecursionError):
             entry = json.loads(line)
-            return {key: entry[key] for key in _KEYS}
-        except (ValueError, KeyError, TypeError):
-            raise ValueError(
-                f"Line {number} of {self._log.path} is not a round, so the tournament cannot resume. Restore "
-                "that file, or choose another run folder."
-            ) from None
+            if all(_is_of(kind, entry[key]) for key, kind in _KINDS.items()):
+                return {key: entry[key] for key in _KINDS}
+        raise ValueError(
+            f"Line {number} of {self._log.path} is not a round, so the tournament cannot resume. Restore "
+            "that file, or choose another run folder."
+        )
+
+
+def _is_of(kind: type, value: Any) -> bool:
+    return type(value) is kind and (kind is not int or 0 <= value <= _names.MAX_STEP)
 
 
 def last_finished_round(latest: list[Entry | None]) -> int:

@@ -11,6 +11,7 @@ from ...store._ranks._peers import Peers
 from .._context import Context
 from .._course import Course
 from .._model import Model
+from .._model_state import optimizer_settings
 from .._setup import Setup
 from .._signals import Signals
 from ._adoption import adopt, mutate
@@ -60,6 +61,7 @@ class Rounds:
             return None
         number, adopted = played
         if adopted is not None:
+            course.own_settings = course.own_settings or optimizer_settings(self._model)
             adopt(self._model, adopted)
             if (mutation := self._tournament._mutate) is not None:
                 mutate(self._model, mutation, [self._seed, number, 1 + self._trainer], self._setup.device)
