@@ -1,4 +1,4 @@
-"""The entry points, and the checks on what they are given."""
+"""The entry points."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..stages._loader import Loader
-from ..stages._supply import require_mpi
-from ..store import Ranks, world
+from ._arguments import check_ends, check_loaders, check_model, check_optimizer, choose_device, common_ranks
 from ._callback import Callback
 from ._callback_state import check_callbacks, hooks_in_use
 from ._checkpoint import Checkpoint
@@ -30,10 +28,8 @@ from ._run_folder import RunFolder, own_folder
 from ._setup import Setup
 from ._signals import Signals
 from ._team import Team
-from ._tournament import Tournament, among_trainers
+from ._tournament import among_trainers
 from ._training import Training
-
-_MODES = ("train", "validation", "test", "tournament", "predict")
 
 
 class Trainer:
@@ -74,7 +70,7 @@ class Trainer:
         check_name(name, "trainer")
         self.name = name
         callbacks = tuple(callbacks)
-        _check_loaders(loaders)
+        check_loaders(loaders)
         check_callbacks(callbacks)
         check_count("seed", seed, least=0)
         check_count("accumulate", accumulate, least=1)
@@ -84,12 +80,19 @@ class Trainer:
             )
         if not (algorithm is None or callable(algorithm)):
             raise TypeError(f"algorithm is {algorithm!r}. Pass a function algorithm(context, update).")
-        team = Team(_common_ranks(loaders))
+        team = Team(common_ranks(loaders))
         folder = None if run_dir is None else own_folder(Path(run_dir).expanduser().resolve(), team.ranks)
-        chosen = team.ranks._own_device(_choose_device(device))
+        chosen = team.ranks._own_device(choose_device(device))
         seed, accumulate = int(seed), int(accumulate)
         run = Run(
-            RunFolder(folder, callbacks, team), callbacks, chosen, team, seed=seed, accumulate=accumulate
+            RunFolder(folder, callbacks, team),
+            callbacks,
+            chosen,
+            team,
+            seed=seed,
+            accumulate=accumulate,
+            precision=precision,
+            loader=loaders.get("train"),
         )
         reporter = Reporter(folder, team, progress=progress, device=chosen, trace=trace)
         mixed = Precision(precision, chosen)
@@ -129,16 +132,13 @@ class Trainer:
         """
         setup, limits = self._setup, Limits(epochs, batches, seconds)
         loader = self._loader("train")
-        self._check_optimizer(model)
-        if epochs is None and batches is None and seconds is None and not self._may_be_stopped():
-            raise ValueError(
-                "train was given no limit, so it would never end. Pass epochs, batches or seconds."
-            )
+        check_optimizer(model, setup.loaders)
+        check_ends(limits, setup.callbacks)
         setup.reporter.announce(loader, setup.device)
         steps = loader._steps and -(-loader._steps // setup.accumulate)
         plan = {"limits": limits.numbers, "steps_per_epoch": steps}
         with (
-            Signals() as signals,
+            Signals(setup.team) as signals,
             self._prepared("starting to train", "train", limits.given),
             setup.reporter.call(model, "train", signals, setup.run.folder.wait, **plan),
             among_trainers(setup, model, limits, signals),
@@ -202,14 +202,14 @@ class Trainer:
 
     @contextmanager
     def _one_pass(self, doing: str, model: Model, mode: str, facts: dict[str, Any]) -> Iterator[Signals]:
-        _check_model(model)
+        check_model(model)
         if self._loader(mode) in self._setup.in_use:
             raise RuntimeError(
                 f"The {mode!r} loader is in the middle of a pass, and {doing} on it now would lose its "
                 "place. Do that from on_epoch_end, or give this mode a Loader of its own."
             )
         # Within a call of `train`, that call's handlers stay in place and this pass finishes.
-        signals, nested = Signals(), Signals.in_use
+        signals, nested = Signals(self._setup.team), Signals.in_use
         with (
             nullcontext() if nested else signals,
             self._prepared(f"about to start {doing}", mode, facts),
@@ -246,62 +246,3 @@ class Trainer:
                 "a mode that it has."
             )
         return loaders[mode]
-
-    def _check_optimizer(self, model: Model) -> None:
-        _check_model(model)
-        if model.optimizer is None:
-            raise ValueError(f"{model.name!r} has no optimizer, so it cannot train. Pass Model an optimizer.")
-        optimized = {id(each) for group in model.optimizer.param_groups for each in group["params"]}
-        if optimized.isdisjoint(map(id, model.module.parameters())):
-            raise ValueError(
-                f"The optimizer of {model.name!r} holds none of its module's parameters, so training would "
-                "not change the module. Make it from module.parameters(), after copying or replacing layers."
-            )
-        if isinstance(model.scheduler, ReduceLROnPlateau) and "validation" not in self._setup.loaders:
-            raise ValueError(
-                "ReduceLROnPlateau follows the validation loss, but the trainer has no 'validation' loader. "
-                "Add one, or choose another scheduler."
-            )
-
-    def _may_be_stopped(self) -> bool:
-        return any(not isinstance(callback, Checkpoint | Tournament) for callback in self._setup.callbacks)
-
-
-def _check_model(model: Model) -> None:
-    if not isinstance(model, Model):
-        raise TypeError(f"model is a {type(model).__name__}. Wrap a module as Model(module, step).")
-
-
-def _check_loaders(loaders: Mapping[str, Loader]) -> None:
-    if not isinstance(loaders, Mapping):
-        raise TypeError(f"loaders is a {type(loaders).__name__}. Pass a dict such as {{'train': loader}}.")
-    for mode, loader in loaders.items():
-        if mode not in _MODES:
-            raise ValueError(f"{mode!r} is not a mode, so its loader would go unused. Use one of {_MODES}.")
-        if not isinstance(loader, Loader):
-            raise TypeError(
-                f"The {mode!r} loader is a {type(loader).__name__}, whose place cannot be saved. "
-                "Pass headrace.stages.Loader(dataset, batch_size)."
-            )
-
-
-def _common_ranks(loaders: Mapping[str, Loader]) -> Ranks:
-    groups = {loader._ranks: mode for mode, loader in loaders.items()}
-    if len(groups) > 1:
-        one, other, *_ = groups.values()
-        raise ValueError(
-            f"The {one!r} and {other!r} loaders are shared by different ranks, but a trainer has one group "
-            "of ranks. Give all its loaders the same ranks=, and make another Trainer for the rest."
-        )
-    ranks = next(iter(groups)) if groups else world()
-    require_mpi(ranks, "a Trainer on several ranks", "keep your own loop and use only the Loader")
-    return ranks
-
-
-def _choose_device(device: str | torch.device) -> torch.device:
-    if device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    chosen = torch.device(device)
-    if chosen.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"device={device!r} was asked for, but torch finds no GPU. Pass 'auto' or 'cpu'.")
-    return chosen
