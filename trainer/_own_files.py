@@ -9,7 +9,7 @@ from pathlib import Path
 
 #: What a trainer reads or writes, with the drafts of each. Whatever else the user keeps there is left alone.
 _OWN = re.compile(
-    r"\.lock|\..*\.partial|(metrics|stages|tournament)\.jsonl|(status|trace|trainers|standings)\.json"
+    r"\.lock(-gate)?|\..*\.partial|(metrics|stages|tournament)\.jsonl|(status|trace|trainers|standings)\.json"
     r"|checkpoints|adoptions|best|tensorboard|trainer-[0-9]+",
     re.IGNORECASE,
 )

@@ -33,6 +33,11 @@ def load_tally_state(tally: Any, state: Mapping[str, Any]) -> None:
         tally.load_state_dict(copy.deepcopy(state))
     for name, part in parts.items():
         part._update_count, values = state[name]
+        if unknown := values.keys() - part.metric_state.keys():
+            raise ValueError(
+                f"The checkpoint gives {type(part).__name__} the state {min(map(repr, unknown)):.80}, which "
+                "it does not have. Resume with the metric as it was, or give the new one another name."
+            )
         for key, value in values.items():
             setattr(part, key, copy.deepcopy(value))
 

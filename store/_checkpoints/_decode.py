@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from numpy.lib.format import descr_to_dtype
 
-from ._encode import COLLECTIONS, FACTORIES, MAPPINGS
+from ._encode import COLLECTIONS, FACTORIES, MAPPINGS, MAX_DEPTH, MAX_TIES, has_absurd_rows, most_named_bytes
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+
+#: A level of a state is at most two calls of `decode`, and a leaf such as a complex number a few more.
+_MOST_CALLS = 2 * MAX_DEPTH + 8
 
 #: The offset and length of an array's bytes.
 Span = tuple[int, int]
@@ -22,8 +25,18 @@ class Decoder:
         self._index = index
         self._data = data
         self._tied: dict[Hashable, Any] = {}
+        self._depth = 0
+        self._bytes_left = most_named_bytes(sum(length for _, length in data))
 
     def decode(self, node: Any) -> Any:
+        self._depth += 1
+        if self._depth > _MOST_CALLS:
+            raise ValueError(f"its state is nested over {MAX_DEPTH} levels deep")
+        value = self._value(node)
+        self._depth -= 1
+        return value
+
+    def _value(self, node: Any) -> Any:
         if isinstance(node, list):
             return [self.decode(item) for item in node]
         if not isinstance(node, dict):
@@ -81,6 +94,7 @@ class Decoder:
 
     def _array(self, tag: str, node: dict[str, Any]) -> Any:
         entry, span = self._index[node[tag]], self._span(node[tag])
+        self._count(node[tag], entry)
         value: Any
         if tag == "array":
             value = self._data[span].numpy().view(self._numpy_dtype(node)).reshape(entry["shape"])
@@ -91,6 +105,16 @@ class Decoder:
         if not entry["nbytes"]:
             return value
         return self._tied.setdefault((tag, span, "parameter" in node, "requires_grad" in node), value)
+
+    def _count(self, name: str, entry: dict[str, Any]) -> None:
+        self._bytes_left -= entry["nbytes"]
+        if self._bytes_left < 0:
+            raise ValueError(f"it names its tensors, such as {name!r:.80}, over {MAX_TIES:,} times each")
+        shape = entry["shape"]
+        if not all(type(size) is int and 0 <= size < 2**63 for size in shape):
+            raise ValueError(f"{name!r:.80} has {shape!r:.80} in place of a shape")
+        if not entry["nbytes"] and has_absurd_rows(shape):
+            raise ValueError(f"{name!r:.80} has no values, but claims the shape {shape!r:.80}")
 
     def _sparse(self, node: dict[str, Any]) -> torch.Tensor:
         indices, values = self.decode(node["sparse"])

@@ -2,7 +2,9 @@
 
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,9 @@ from numpy.typing import NDArray
 
 ALIGNMENT = 64
 MAX_DEPTH = 64
+MAX_TIES = 1024
+_HARMLESS_BYTES = 1 << 30
+_MOST_EMPTY_ROWS = 1 << 26
 
 COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter, "default": defaultdict}
@@ -24,6 +29,16 @@ Array = torch.Tensor | NDArray[Any]
 TreePath = tuple[Any, ...]
 
 
+def most_named_bytes(stored: int) -> int:
+    """The limit on the bytes of all names together, since whoever takes a state may copy each."""
+    return max(_HARMLESS_BYTES, MAX_TIES * stored)
+
+
+def has_absurd_rows(empty_shape: Sequence[int]) -> bool:
+    """An array of the shape (2**40, 0) takes no memory until something lists its rows."""
+    return any(rows > _MOST_EMPTY_ROWS for rows in accumulate(empty_shape, mul))
+
+
 class Encoded:
     """One state tree. Its `arrays` are still the caller's own: nothing has been copied."""
 
@@ -34,6 +49,9 @@ class Encoded:
         self._name = name
         self._offsets: dict[Hashable, int] = {}
         self.tree = self._encode(state, ())
+        stored = sum(array.nbytes for _, array in self.arrays)
+        if sum(entry["nbytes"] for entry in self.index.values()) > most_named_bytes(stored):
+            raise self._refusal((), f"holds the same tensors over {MAX_TIES:,} times", "Hold each once")
 
     def _encode(self, value: Any, path: TreePath) -> Any:
         # Exact types only: a subclass (an enum, a named tuple) could not come back as it was.
@@ -139,6 +157,8 @@ class Encoded:
 
     def _place(self, array: Array, dtype: str, path: TreePath, identity: Hashable = None) -> str:
         """Enter `array` in the index and give its name. Arrays of one identity share their bytes."""
+        if not array.nbytes and has_absurd_rows(array.shape):
+            raise self._refusal(path, f"has no values but the shape {tuple(array.shape)}", "Leave it out")
         offset = self._offsets.get(identity)
         if offset is None:
             offset = 0

@@ -1,6 +1,5 @@
 """Reading one checkpoint, with every size checked before memory is taken for it."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._ranks._host import usable_memory
 from . import _format
 from ._decode import Decoder, Span
 from ._format import Bytes, Damage
@@ -35,6 +35,15 @@ class Group(NamedTuple):
     save_id: str | None
 
 
+class _Part(NamedTuple):
+    """A part whose metadata has been checked."""
+
+    array: Path
+    attributes: dict[str, Any]
+    size: int
+    chunk_size: int
+
+
 class StoredPart(NamedTuple):
     """A part that has been read but not decoded, which can be sent to another rank."""
 
@@ -50,11 +59,12 @@ class StoredPart(NamedTuple):
 def read_checkpoint(path: Path, *, rank: int, ranks: int, distributed: bool = False) -> Saved:
     """Raises `Damage` if files changed after the save, and ValueError if they are whole but unusable."""
     step, saved_ranks, *_ = read_group(path, distributed=distributed)
+    names = ["replicated", "leading", *[_format.local_part(rank)] * (saved_ranks == ranks)]
     with _refusing(path), torch.inference_mode(False):
-        replicated = _decode(*_read_part(path / "replicated", step))
-        leading = _decode(*_read_part(path / "leading", step))
-        local = _decode(*_read_part(path / _format.local_part(rank), step)) if saved_ranks == ranks else None
-    return Saved(step, path, saved_ranks, replicated, leading, local)
+        parts = [_open_part(path / name, step) for name in names]
+        _check_memory(sum(part.size for part in parts))
+        replicated, leading, *local = (_decode(part.attributes, _read_spans(part)) for part in parts)
+    return Saved(step, path, saved_ranks, replicated, leading, local[0] if local else None)
 
 
 def read_group(path: Path, *, distributed: bool) -> Group:
@@ -74,8 +84,9 @@ def read_group(path: Path, *, distributed: bool) -> Group:
 
 
 def read_stored_part(array: Path, step: int) -> StoredPart:
-    attributes, data = _read_part(array, step)
-    return StoredPart(attributes, {span: tensor.numpy() for span, tensor in data.items()})
+    part = _open_part(array, step)
+    _check_memory(part.size)
+    return StoredPart(part.attributes, {span: tensor.numpy() for span, tensor in _read_spans(part).items()})
 
 
 @contextmanager
@@ -98,11 +109,12 @@ def _read_group(path: Path) -> Group:
         )
     _format.verify_metadata(path, group)
     attributes = group["attributes"]
+    _check_understood(path, group, _format.group_document(0, 0) | {"attributes": attributes})
     own = (_count(attributes["rank"]), str(attributes["save"])) if "rank" in attributes else (None, None)
     return Group(_count(attributes["step"]), _count(attributes["ranks"]), *own)
 
 
-def _read_part(array: Path, step: int) -> tuple[dict[str, Any], dict[Span, torch.Tensor]]:
+def _open_part(array: Path, step: int) -> _Part:
     document = _format.read_metadata(array)
     _format.verify_metadata(array, document)
     attributes = document["attributes"]
@@ -110,8 +122,19 @@ def _read_part(array: Path, step: int) -> tuple[dict[str, Any], dict[Span, torch
         raise Damage(f"{array.name} was copied from another place")
     size = _count(document["shape"][0])
     chunk_size = _count(document["chunk_grid"]["configuration"]["chunk_shape"][0])
-    _check_sizes(array, size, chunk_size)
-    return attributes, _read_spans(array, _spans(attributes["tensors"], size), chunk_size)
+    if not 0 < chunk_size <= _format.MAX_CHUNK_BYTES:
+        raise ValueError(f"{array.name} claims chunks of {chunk_size:,} bytes, outside the format's limits")
+    _check_understood(array, document, _format.array_document(size, chunk_size, attributes))
+    return _Part(array, attributes, size, chunk_size)
+
+
+def _check_understood(node: Path, document: _format.Document, expected: _format.Document) -> None:
+    """Zarr has a reader fail on a codec or an extension that it does not apply, unless that is optional."""
+    for key in document | expected:
+        value = document.get(key)
+        optional = key not in expected and isinstance(value, dict) and value.get("must_understand") is False
+        if value != expected.get(key) and not optional:
+            raise ValueError(f"{node.name} has {value!r:.80} as its {key!r:.40}, which this format does not")
 
 
 def _decode(attributes: dict[str, Any], data: dict[Span, torch.Tensor]) -> Any:
@@ -128,14 +151,9 @@ def _count(value: object) -> int:
     return value
 
 
-def _check_sizes(array: Path, size: int, chunk_size: int) -> None:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if size > memory:
-        raise ValueError(f"{array.name} claims {size:,} bytes, more than this machine's {memory:,} of memory")
-    if not 0 < chunk_size <= _format.MAX_CHUNK_BYTES:
-        raise ValueError(f"{array.name} claims chunks of {chunk_size:,} bytes, outside the format's limits")
-    for index in range(-(-size // chunk_size)):
-        _format.verify_chunk_size(_format.chunk_path(array, index), chunk_size)
+def _check_memory(size: int) -> None:
+    if size > (memory := usable_memory()):
+        raise ValueError(f"it claims {size:,} bytes, more than this machine gives the job ({memory:,})")
 
 
 def _spans(index: dict[str, Any], size: int) -> list[Span]:
@@ -149,8 +167,12 @@ def _spans(index: dict[str, Any], size: int) -> list[Span]:
     return spans
 
 
-def _read_spans(array: Path, spans: list[Span], chunk_size: int) -> dict[Span, torch.Tensor]:
+def _read_spans(part: _Part) -> dict[Span, torch.Tensor]:
     """Each span gets memory of its own, so that keeping one tensor does not keep the whole checkpoint."""
+    array, attributes, size, chunk_size = part
+    spans = _spans(attributes["tensors"], size)
+    for index in range(-(-size // chunk_size)):
+        _format.verify_chunk_size(_format.chunk_path(array, index), chunk_size)
     data = {}
     loaded, chunk = -1, torch.empty(0)
     for offset, length in spans:

@@ -4,6 +4,7 @@ import logging
 import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from ...store._checkpoints import Saved, _names
 from ...store._checkpoints._format import Damage
 from ...store._checkpoints._reader import read_checkpoint
+from ...store._ranks._host import usable_memory
 from ._tensors import some
 
 logger = logging.getLogger("headrace.trainer")
@@ -22,6 +24,10 @@ _NESTS = ("state_dict", "model", "model_state_dict", "model_state", "module", "n
 
 #: Where the objects come from whose state is a tuple.
 _ODD_STATES = ("numpy.", "functools.", "random.", "torch._C.")
+
+#: A tensor with a stride of 0 may be this much larger than its bytes in the file.
+_MOST_EXPANDED_BYTES = 1 << 28
+_MOST_NESTS = 16
 
 _SAVE_AGAIN = (
     "If you trust the file, read it with torch.load(path, weights_only=False), and save the module's "
@@ -35,12 +41,37 @@ def read_tensors(path: Path, key: str | None, own_name: str) -> tuple[Path, dict
         raise FileNotFoundError(f"{str(path)!r} does not exist, so no weights were loaded. Check the path.")
     if path.is_dir():
         saved = _read_folder(path)
-        path, state = saved.path, _model_state(saved, key, own_name)
+        try:
+            path, state = saved.path, _model_state(saved, key, own_name)
+        except (LookupError, TypeError) as error:
+            raise ValueError(
+                f"{str(saved.path)!r} is not a checkpoint of a trainer's models, so no weights were loaded. "
+                "Pass one from a run folder's checkpoints/ or best/."
+            ) from error
     else:
+        _check_file(path)
         state = _unnested(path, _read_file(path), key)
-    return path, {
-        name: x for name, x in state.items() if isinstance(name, str) and isinstance(x, torch.Tensor)
-    }
+    tensors = {name: x for name, x in state.items() if isinstance(name, str) and isinstance(x, torch.Tensor)}
+    for name, x in tensors.items():
+        if x.layout is torch.strided and x.nbytes > x.untyped_storage().nbytes() + _MOST_EXPANDED_BYTES:
+            raise ValueError(
+                f"{name!r:.80} in {str(path)!r} claims {x.nbytes:,} bytes that the file does not hold, so no "
+                "weights were loaded. Save it again from contiguous tensors."
+            )
+    return path, tensors
+
+
+def _check_file(path: Path) -> None:
+    if not path.is_file():
+        raise ValueError(f"{str(path)!r} is a pipe or a device, so no weights were loaded. Pass a file.")
+    size = path.stat().st_size
+    with suppress(zipfile.BadZipFile, ValueError, NotImplementedError), zipfile.ZipFile(path) as archive:
+        size = max(size, sum(member.file_size for member in archive.infolist()))
+    if size > (memory := usable_memory()):
+        raise ValueError(
+            f"{str(path)!r} claims {size:,} bytes, more than this machine gives the job ({memory:,}), so no "
+            "weights were loaded. Save only the tensors that you need, or ask for more memory."
+        )
 
 
 def _read_file(path: Path) -> Any:
@@ -83,7 +114,9 @@ def _stand_ins(path: Path) -> list[Any]:
     return [(_Skipped if name.startswith(_ODD_STATES) else _AsDict, name) for name in names]
 
 
-def _unnested(path: Path, state: Any, key: str | None) -> Mapping[Any, Any]:
+def _unnested(path: Path, state: Any, key: str | None, depth: int = 0) -> Mapping[Any, Any]:
+    if depth > _MOST_NESTS:
+        raise ValueError(f"{str(path)!r} holds dicts nested without end, and no weights. Pass another file.")
     if hasattr(state, "_modules"):
         raise ValueError(
             f"{str(path)!r} holds a whole module, which cannot be read without running code, so no weights "
@@ -99,13 +132,13 @@ def _unnested(path: Path, state: Any, key: str | None) -> Mapping[Any, Any]:
     if key is None and not usual and any(isinstance(x, torch.Tensor) for x in state.values()):
         return state
     if key is None and len(usual) == 1:
-        return _unnested(path, state[usual[0]], None)
+        return _unnested(path, state[usual[0]], None, depth + 1)
     if key not in nested:
         raise ValueError(
             f"Cannot tell where the weights are in {str(path)!r}{'' if key is None else f' from key={key!r}'}"
             f", whose dicts are: {some(nested)}. Pass key= to choose, or none for a bare state dict."
         )
-    return _unnested(path, state[key], None)
+    return _unnested(path, state[key], None, depth + 1)
 
 
 def _read_folder(path: Path) -> Saved:
