@@ -1,13 +1,14 @@
 """The names of the arrays in a group, and which of them are data."""
 
 import logging
+import os
 import posixpath
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._files import h5py
+from ._files import check_named_file, h5py
 
 log = logging.getLogger("headrace.stages")
 
@@ -48,7 +49,7 @@ def find(group: Any, name: str) -> Entry | None:
     steps = name.strip("/").split("/")
     node = group
     for count, step in enumerate(steps, 1):
-        node = node.get(step) if step else None
+        node = _child(node, step) if step else None
         if isinstance(node, h5py().Dataset):
             members = tuple(steps[count:])
             return Entry("/".join(steps[:count]), members) if members in _leaves(node.dtype) else None
@@ -59,7 +60,14 @@ def find(group: Any, name: str) -> Entry | None:
 
 def subgroups(group: Any) -> list[str]:
     kind = h5py().Group
-    return [name for name in _names(group) if isinstance(group.get(name), kind)]
+    return [name for name in _names(group) if isinstance(_child(group, name), kind)]
+
+
+def _child(group: Any, name: str) -> Any:
+    links, encoded = group.id.links, name.encode(errors="surrogateescape")
+    if name != "." and links.exists(encoded) and links.get_info(encoded).type == h5py().h5l.TYPE_EXTERNAL:
+        check_named_file(group, os.fsdecode(links.get_val(encoded)[0]))
+    return group.get(name)
 
 
 def _names(group: Any) -> list[str]:
@@ -70,7 +78,7 @@ def _names(group: Any) -> list[str]:
 def _datasets(group: Any, prefix: str, above: set[Any], source: str) -> Iterator[tuple[str, Any]]:
     """Unlike h5py's `visit`, this follows soft and external links."""
     for name in _names(group):
-        node = group.get(name)
+        node = _child(group, name)
         if node is None:
             if isinstance(group.get(name, getlink=True), h5py().HardLink):
                 raise OSError(f"the object {prefix + name!r} cannot be opened")

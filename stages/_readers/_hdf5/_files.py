@@ -1,10 +1,11 @@
 """Files held open between reads, but only so many."""
 
 import os
+import stat
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -22,6 +23,25 @@ _held: deque["weakref.ref[Held[Any]]"] = deque()
 
 def h5py() -> ModuleType:
     return require("h5py", extra="hdf5")
+
+
+def check_named_file(node: Any, name: str) -> None:
+    """HDF5 opens whatever a link or a dataset names, and would wait on a pipe with its lock held."""
+    path, folder = Path(name), Path(node.file.filename).parent
+    for place in (path, folder / path, folder / path.name, Path(path.name)):
+        with suppress(OSError):
+            if not (stat.S_ISREG(mode := place.stat().st_mode) or stat.S_ISDIR(mode)):
+                raise ValueError(
+                    f"{node.name!r} in {quoted(node.file.filename)} refers to {quoted(place)}, which is a "
+                    "pipe or a device and may never give data. Write the file again without that."
+                )
+
+
+def check_stored_elsewhere(dataset: Any) -> None:
+    for name, _, _ in dataset.external or ():
+        check_named_file(dataset, name)
+    for name in {source.file_name for source in dataset.virtual_sources()} if dataset.is_virtual else ():
+        check_named_file(dataset, name)
 
 
 class Held(Generic[T]):

@@ -10,7 +10,7 @@ from ..._columns import Array, Column, Indices, native
 from .._named import Fields, NamedReader, listed
 from .._variable import ArrayVariable, Variable
 from ._catalog import Entry, catalog, find
-from ._files import File, Held, h5py
+from ._files import File, Held, check_stored_elsewhere, h5py
 from ._rows import check_matlab, check_size, conventions_of, is_plain, meant, stored_rows
 
 #: From this size on, a dataset's own bytes cost more than finding out how to read them outside the lock.
@@ -136,6 +136,7 @@ class _OnePerGroup(Variable):
     def _whole(self, dataset: Any, path: str, what: str) -> Array:
         check_size(what, dataset.shape, dataset.dtype)
         check_matlab(dataset, what)
+        check_stored_elsewhere(dataset)
         if (dataset.nbytes < _DIRECT_BYTES and not dataset.is_virtual) or not dataset.shape:
             return np.asarray(dataset[...], dataset.dtype.base)
         return np.asarray(stored_rows(self._groups.file, path, dataset).take(np.arange(len(dataset))))

@@ -18,7 +18,7 @@ from .._binary import Layout, MappedVariable
 from .._conventions import unpacked
 from .._variable import ArrayVariable, Variable
 from ._chunks import Chunked, runs
-from ._files import File, Held, h5py
+from ._files import File, Held, check_stored_elsewhere, h5py
 from ._filters import Filter, can_undo
 
 _MOST_SAMPLE_BYTES = 2**32
@@ -36,6 +36,7 @@ def stored_rows(file: File, name: str, dataset: Any) -> Variable:
     if not dataset.shape:
         return ArrayVariable(np.zeros(()))  # The reader refuses it, as it does any single value.
     check_size(what, dataset.shape[1:], dataset.dtype)
+    check_stored_elsewhere(dataset)
     settings = dataset.id.get_create_plist()
     filters = [Filter(*settings.get_filter(place)[:3:2]) for place in range(settings.get_nfilters())]
     if _is_laid_out_as_numpy(dataset) and not settings.get_external_count():
@@ -140,7 +141,8 @@ def conventions_of(dataset: Any) -> dict[str, Any]:
 def is_plain(identifier: Any) -> bool:
     """Whether a dataset, given by its low-level id, means just what it stores, and stores it itself."""
     library = h5py()
-    if identifier.get_create_plist().get_layout() == library.h5d.VIRTUAL:
+    settings = identifier.get_create_plist()
+    if settings.get_layout() == library.h5d.VIRTUAL or settings.get_external_count():
         return False
     names = (*_CONVENTIONS, *_MATLAB_KINDS) if library.h5a.get_num_attrs(identifier) else ()
     return not any(library.h5a.exists(identifier, name.encode()) for name in names)

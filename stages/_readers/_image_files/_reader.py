@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -93,10 +94,17 @@ class _Files(Variable):
 
 
 def _load(path: Path) -> EncodedImage:
-    with path.open("rb", buffering=0) as file:
-        if (size := os.fstat(file.fileno()).st_size) > _MOST_BYTES:
+    with open(path, "rb", buffering=0, opener=_without_waiting) as file:
+        if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
+            raise ValueError(f"{quoted(path)} is a pipe or a device, and not an image's file")
+        if (size := status.st_size) > _MOST_BYTES:
             raise ValueError(f"{quoted(path)} has {size:,} bytes, and an image may have {_MOST_BYTES:,}")
         return EncodedImage(file.readall(), _printable(path))
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    """Opening a pipe would otherwise wait for a writer."""
+    return os.open(path, flags | os.O_NONBLOCK)
 
 
 def _printable(path: Path) -> str:

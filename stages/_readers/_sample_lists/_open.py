@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ....store._ranks import once_per_job
+from ....store._ranks._host import usable_memory
 from ..._columns import Indices
 from ..._images import image_kind
 from ..._reader import Reader
@@ -20,6 +21,9 @@ from .._npy import is_npy, open_npy
 from ._chosen import Chosen
 from ._text import Kind, Line, SampleList, is_number, parse_labels, parse_list
 from ._trainers import list_for
+
+#: What a sample's row, its label and the check for repeats take while a list is opened.
+_BYTES_PER_SAMPLE = 64
 
 
 def open_sample_list(
@@ -38,11 +42,22 @@ def open_sample_list(
     if loaded.label_file is not None and (fields is None or fields.get("labels", "labels") == "labels"):
         labels = _Labels(path, folder, loaded.label_file)
         fields = {field: names for field, names in (fields or {}).items() if field != "labels"} or None
-    opened = [(folder / line.file, _open_line(folder, line, loaded.kind, fields, labels)) for line in lines]
+    excess = _excess(source, sum(line.included for line in lines))
+    opened = [(folder / x.file, _open_line(folder, x, loaded.kind, fields, labels, excess)) for x in lines]
     files = [(file, reader) for file, reader in opened if reader is not None]
     if not files:
         raise ValueError(f"{source} includes no samples, so there is nothing to read. Add some.")
     return join_files([file for file, _ in files], [reader for _, reader in files])
+
+
+def _excess(source: str, samples: int) -> ValueError | None:
+    """Raised once a line is known to fit its file, since a wrong count is the likelier fault."""
+    if samples <= (most := usable_memory() // _BYTES_PER_SAMPLE):
+        return None
+    return ValueError(
+        f"{source} includes {samples:,} samples, and this machine's memory can list {most:,}. Open its "
+        "files themselves, which needs no list of their samples."
+    )
 
 
 def _load(path: Path, version: int, most: int | None) -> SampleList | Listing:
@@ -111,7 +126,12 @@ def _head(path: Path) -> bytes:
 
 
 def _open_line(
-    folder: Path, line: Line, kind: Kind, fields: Fields | None, labels: _Labels | None
+    folder: Path,
+    line: Line,
+    kind: Kind,
+    fields: Fields | None,
+    labels: _Labels | None,
+    excess: Exception | None,
 ) -> Reader | None:
     """The samples that one line includes, if any."""
     path = folder / line.file
@@ -135,6 +155,9 @@ def _open_line(
         return Chosen(reader, np.arange(len(names)), _labels_of(line, names, labels))
     else:
         reader = open_hdf5(path, fields, samples="rows")
+    _check_total(line, len(reader), "rows")
+    if excess is not None:
+        raise excess
     rows = _chosen_rows(line, kind, len(reader))
     return Chosen(reader, rows, _labels_of(line, map(str, rows), labels))
 
@@ -168,7 +191,6 @@ def _chosen_groups(line: Line, kind: Kind, groups: Sequence[str]) -> list[str]:
 
 
 def _chosen_rows(line: Line, kind: Kind, length: int) -> Indices:
-    _check_total(line, length, "rows")
     parts = []
     for item in line.written:
         if not isinstance(item, str):

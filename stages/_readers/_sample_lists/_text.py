@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from ....store._ranks._host import usable_memory
 from .._binary import quoted
 
 
@@ -31,6 +32,8 @@ _KINDS = {
 _FIRST_LINE = re.compile(rb"\s*(SINGLE.SAMPLE|MULTI.SAMPLE|CONDUIT.HDF5)[-\w]*[ \t]*(\r|\n|$)", re.IGNORECASE)
 _COUNT = re.compile("[0-9]{1,18}")
 _LABEL = re.compile("[-+]?[0-9]{1,18}")
+#: Parsing takes many times the text's size.
+_MEMORY_SHARE = 32
 
 
 class Span(NamedTuple):
@@ -166,5 +169,12 @@ def parse_labels(path: Path) -> dict[str, int]:
 
 def _lines(path: Path) -> list[tuple[int, str]]:
     """The lines that are not blank, with their numbers. Bytes that are not UTF-8 still name their files."""
+    if not path.is_file():
+        raise ValueError(f"{quoted(path)} is a folder, a pipe or a device, and not text. Name a file.")
+    if (size := path.stat().st_size) > (most := usable_memory() // _MEMORY_SHARE):
+        raise ValueError(
+            f"{quoted(path)} has {size:,} bytes, over {most:,} (1/{_MEMORY_SHARE} of this machine's memory), "
+            "and it is parsed whole. Split it, or write its ids as ranges."
+        )
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         return [(number, text) for number, line in enumerate(file, 1) if (text := line.strip())]
