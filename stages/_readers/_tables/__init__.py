@@ -6,6 +6,8 @@ _csv             from a text file to a reader
 _rows            from bytes to rows of cells, with the delimiter found
 _header          which rows above the data are titles, and which is the header
 _footer          totals and notes below the data
+_subtotals       sums between the rows
+_lone_column     one column that looks like several, and the reverse
 _spelling        how numbers and missing values are written
 _cells           from a column of cells to numbers, booleans or text
 _parquet         from a file or a folder of parts to a reader

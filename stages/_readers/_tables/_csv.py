@@ -15,9 +15,11 @@ from .._named import Fields, _wanted_names, listed
 from ._cells import Converter
 from ._footer import without_footer
 from ._header import split_header
+from ._lone_column import check_not_decimals, check_not_spaced
 from ._reader import TableReader, first_true, labels_column
 from ._rows import Options, Rows, read_rows, read_text
 from ._spelling import MISSING, shown
+from ._subtotals import without_subtotals
 
 __all__ = ["Options", "read_csv"]
 
@@ -51,13 +53,17 @@ def _parsed(
     rows: Rows, fields: Fields | None, options: Options, classes: Sequence[str] | None
 ) -> TableReader:
     missing = {"", *(MISSING if options.missing is None else options.missing)}
-    every_line = rows.lines
+    every_row, every_line = rows, rows.lines
+    if len(rows) and options.delimiter is None and options.decimal is None and not options.header:
+        check_not_decimals(rows)
     header, rows = split_header(rows, options, missing) if len(rows) else (None, rows)
     if not len(rows):
         raise ValueError(f"{rows.source} has no rows of data, so it has no samples. Export it again.")
     width = len(header or rows.row(0))
     if options.skip_lines is None:
-        rows = without_footer(rows, width, missing)
+        rows = without_footer(without_subtotals(rows, missing), width, missing)
+    if options.delimiter is None and width == 1:
+        check_not_spaced(every_row.part(int(every_line.searchsorted(rows.lines[0])) - (header is not None)))
     places = _places(rows, header or [""] * width, named=header is not None)
     _check_widths(rows, width, max(places.values()) + 1, named=header is not None)
     if width == 1:

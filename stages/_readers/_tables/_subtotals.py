@@ -1,0 +1,99 @@
+"""Finds rows between the data that add up the rows above them."""
+
+import logging
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+import pyarrow.compute as pc
+
+from ..._columns import Array
+from ._header import filled, numeric_places
+from ._rows import SAMPLE_ROWS, Rows
+from ._spelling import is_number, readings, shown
+
+_log = logging.getLogger("headrace.stages")
+
+_WORDS = "(sub[- ]?|sous-|grand )?total[es]?|sum|(zwischen)?summe|gesamt|ergebnis|(sub)?totaal|somme|suma"
+#: `Subtotal`, `Total East`, or `East Total` as Excel writes it.
+_LABEL = rf"(?i)^(({_WORDS})\b.{{0,40}}|.{{1,40}} ({_WORDS}):?)$"
+_MOST_COLUMNS = 20
+#: How many rows are tried before a whole column is added up.
+_TRIAL = 6
+#: How many groups a subtotal of subtotals may span.
+_MOST_GROUPS = 100
+
+
+def without_subtotals(rows: Rows, missing: Collection[str]) -> Rows:
+    """`rows`, less those that are certainly subtotals. Doubtful ones are an error."""
+    sample = [rows.row(index) for index in range(min(len(rows), SAMPLE_ROWS))]
+    numeric = numeric_places(sample, missing)[:_MOST_COLUMNS]
+    text = sorted({place for row in sample for place in filled(row)} - set(numeric))[:_MOST_COLUMNS]
+    if not numeric or not text:
+        return rows
+    named, blank = np.zeros(len(rows), bool), np.ones(len(rows), bool)
+    for cells in (rows.column(place) for place in text if _holds_words(sample, place)):
+        named |= np.asarray(pc.match_substring_regex(cells, _LABEL))
+        blank &= np.asarray(pc.equal(cells, ""))
+    for marked in (named, blank):
+        found = np.flatnonzero(marked).tolist()
+        # A lone row with no label may be a sum by chance, and totals below all the data are a footer.
+        if len(found) <= (marked is blank) or not _has_data_after(rows, found[0], marked):
+            continue
+        if sums := next(filter(None, (_sums_among(rows, found, place) for place in numeric)), None):
+            return _without(rows, sums, certain=marked is named and sums == found)
+    return rows
+
+
+def _holds_words(sample: list[list[str]], place: int) -> bool:
+    return any(place < len(row) and row[place] and not is_number(row[place]) for row in sample)
+
+
+def _has_data_after(rows: Rows, first: int, marked: Array) -> bool:
+    after = (np.flatnonzero(~marked[first:]) + first)[:SAMPLE_ROWS].tolist()
+    return any(is_number(cell) for index in after for cell in rows.row(index))
+
+
+def _sums_among(rows: Rows, found: list[int], place: int) -> list[int]:
+    """Those of the rows `found` that hold sums in this column, if most of the first few do."""
+    checked = _checked(rows, found, place)
+    terms = list(islice(checked, _TRIAL))
+    if 2 * sum(count is not None for count in terms) <= len(terms) or max(x or 0 for x in terms) < 2:
+        return []
+    return [index for index, count in zip(found, [*terms, *checked], strict=True) if count is not None]
+
+
+def _checked(rows: Rows, found: list[int], place: int) -> Iterator[int | None]:
+    """For each row, how many numbers other than 0 it is the sum of, or None if it is no sum."""
+    # At the top and after each found row: the column's sum so far under either decimal mark, and its terms.
+    marks, start = [np.zeros(3)], 0
+    for index in found:
+        *above, cell = rows.part(start, index + 1).column(place).to_pylist()
+        numbers = [(x[0], x[-1], bool(x[0])) for x in map(readings, above) if x and np.isfinite(x).all()]
+        now, start = marks[-1] + np.reshape(numbers, (-1, 3)).sum(0), index + 1
+        spans = now - np.array([*marks[: -_MOST_GROUPS - 1 : -1], marks[0]])
+        marks.append(now)
+        totals = readings(cell) or [np.nan]
+        digits = re.search(r"[.,]([0-9]+)$", cell)
+        rounding = 0.51 * 10.0 ** -len(digits[1]) if digits else 0
+        fits = np.isclose(spans[:, :2], [totals[0], totals[-1]], rtol=1e-9, atol=rounding).any(1)
+        yield int(spans[fits.argmax(), 2]) if fits.any() else None
+
+
+def _without(rows: Rows, sums: list[int], *, certain: bool) -> Rows:
+    # Statistical tables have `Total` as a category, in rows that are as full as any other.
+    first, above = rows.row(sums[0]), rows.row(max(0, sums[0] - 1))
+    category = "total" in map(str.lower, first) and len(filled(first)) >= len(filled(above))
+    lines = rows.lines[sums].tolist()
+    if category or not certain:
+        raise ValueError(
+            f"{rows.describe(sums[0])} holds the sum of the rows above it, so it may be a subtotal and no "
+            f"sample; {len(sums):,} row(s) are like that. Pass skip_lines="
+            f"{sorted([*rows.skipped, *lines]) if len(lines) <= 50 else shown(lines)} to leave them out, or "
+            f"{rows.skip_option()} to keep them."
+        )
+    _log.warning("left out %d row(s) of subtotals, starting with %s", len(sums), rows.describe(sums[0]))
+    kept = np.delete(np.arange(len(rows)), sums)
+    return replace(rows, cells=rows.cells.take(kept), lines=rows.lines[kept]).skipping(lines)

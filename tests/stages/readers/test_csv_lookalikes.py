@@ -1,0 +1,98 @@
+"""Tables that look like something else: subtotals like samples, decimal commas and spaces like columns."""
+
+import re
+
+import pytest
+
+from headrace.stages import open_data
+
+
+@pytest.fixture
+def table(tmp_path):
+    def read(text, **options):
+        (tmp_path / "table.csv").write_text(text)
+        reader = open_data(tmp_path / "table.csv", **options)
+        return {name: list(column) for name, column in reader.read(range(len(reader))).items()}
+
+    return read
+
+
+SALES = "region,year,sales\nEast,2023,1.5\nEast,2024,2\n{},3.5\nWest,2023,4\nWest,2024,0.25\n{},4.25\n"
+CLEAN = {"region": ["East", "East", "West", "West"], "year": [2023, 2024] * 2, "sales": [1.5, 2, 4, 0.25]}
+
+
+@pytest.mark.parametrize("end", ["", "Grand Total,,7.75\n", "Total,,7.75\n\nSource: a survey\n"])
+@pytest.mark.parametrize("labels", [("Subtotal,",) * 2, ("East Total,", "West Total,"), ("Total,",) * 2])
+@pytest.mark.parametrize("german", [False, True])
+def test_named_subtotals_are_left_out(labels, end, german, table, caplog):
+    text = SALES.format(*labels) + end
+    assert table(text.replace(",", ";").replace(".", ",") if german else text) == CLEAN
+    assert re.search(r"subtotals, starting with line 4", caplog.text)
+
+
+def test_a_subtotal_of_subtotals_is_left_out(table):
+    more = "North Total,,7.75\nSouth,2023,1\nSouth Total,,1\n"
+    assert table(SALES.format("East Total,", "West Total,") + more)["sales"] == [1.5, 2, 4, 0.25, 1]
+
+
+@pytest.mark.parametrize("label", ["Total,2024", ","])
+def test_sums_that_may_be_samples_are_an_error_whose_options_work(label, table):
+    text = SALES.format(label, label)
+    with pytest.raises(ValueError, match=r"line 4 .* subtotal.*skip_lines=\[4, 7\].*skip_lines=\[\]"):
+        table(text)
+    assert table(text, skip_lines=[4, 7]) == CLEAN
+    assert len(table(text, skip_lines=[])["sales"]) == 6
+
+
+@pytest.mark.parametrize("name", ["Total", "Total Recall", "subtotal", ""])
+def test_a_name_alone_makes_no_subtotal(name, table):
+    assert table(f"a,b\nx,1\ny,2\n{name},7\nz,4\n{name},9\nw,5\n")["b"] == [1, 2, 7, 4, 9, 5]
+
+
+@pytest.mark.parametrize(
+    "numbers",
+    [["1,5", "2,05", "3,25"], ["1,5", "-0,5"], ["1,5", "2", "3,5"], [f"7,{n}1" for n in range(1, 120)]],
+)
+def test_decimal_commas_in_a_lone_column_are_not_taken_for_two(numbers, table):
+    with pytest.raises(ValueError, match="decimal=','"):
+        table("\n".join(numbers))
+    assert table("\n".join(numbers), decimal=",") == {"0": [float(x.replace(",", ".")) for x in numbers]}
+
+
+def test_two_columns_of_whole_numbers_are_read_with_a_warning_until_that_is_settled(table, caplog):
+    assert table("1,5\n2,7\n", delimiter=",") == table("1, 5\n2, 7\n") == {"0": [1, 2], "1": [5, 7]}
+    assert table("a,b\n1,05\n")["b"] == table("1.5,5\n")["1"] == [5]
+    assert not caplog.text
+    assert table("1,5\n2,7\n") == {"0": [1, 2], "1": [5, 7]}
+    assert "decimal=','" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name kind mass\nowl bird 3.5\ncat mammal NA\nemu bird 40\n",
+        'name kind mass\nowl "big bird" 3.5\ncat mammal 4\n',
+        "a/1.jpg 0\nb/2.jpg 1\nb/3.jpg 2\n",
+        "name  kind\nowl   bird\ncat   mammal\n",
+    ],
+)
+def test_words_between_spaces_are_not_taken_for_one_column(text, table):
+    with pytest.raises(ValueError, match=r"delimiter=' '|header=True"):
+        table(text)
+    with pytest.raises(ValueError, match="delimiter=' '"):
+        table(text, header=True)
+    assert len(table(text, header=True, delimiter=" ")) > 1
+    assert len(table(text, header=True, delimiter=",")) == 1
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["room", "Room 12", "Hall 13"],
+        ["room name", "Room 12", "Room 13"],
+        ["full name", "Ada King", "Mary Ross"],
+        ["the text", "it cost 5", "not at all good"],
+    ],
+)
+def test_a_lone_column_of_text_stays_one(lines, table):
+    assert table("\n".join(lines)) == {lines[0]: lines[1:]}
