@@ -6,6 +6,7 @@ import torch
 
 from headrace.store._checkpoints import CheckpointFolder, _format, _snapshot
 from headrace.store._checkpoints._reader import read_checkpoint
+from support.strangers import rewrite
 
 
 @pytest.fixture
@@ -35,14 +36,6 @@ def cut(path):
 
 def remove(path):
     path.unlink()
-
-
-def rewrite(node, change):
-    """Change metadata and give it a right checksum."""
-    document = _format.read_metadata(node)
-    change(document)
-    (node / "zarr.json").unlink()
-    _format.write_metadata(node, document)
 
 
 @pytest.mark.parametrize("harm", [flip, cut, remove])

@@ -1,0 +1,99 @@
+"""Files that format 1 wrote, which every release must open. Mend the code, never the files."""
+
+import json
+import shutil
+
+import pytest
+
+from headrace.scripts import main
+from headrace.stages import open_data
+from headrace.trainer import Model
+from support import format_1, ranks
+from support.format_1 import STORED
+from support.training import read_log
+
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+STATES = json.loads((STORED / "loaders.json").read_text())
+SAVED_STEP = 6
+
+
+def near(value):
+    """Processors and rank counts differ in the order of their sums."""
+    if isinstance(value, dict):
+        return {key: near(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [near(item) for item in value]
+    return pytest.approx(value, rel=1e-4, abs=1e-5) if isinstance(value, float) else value
+
+
+def check_log(run_dir):
+    lines = read_log(run_dir)
+    pairs = zip(lines, EXPECTED["metrics"], strict=True)
+    assert [{key: line[key] for key in old} for line, old in pairs] == near(EXPECTED["metrics"])
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return shutil.copytree(STORED, tmp_path / "copy")
+
+
+def test_the_run_resumes_on_one_rank(copy):
+    result, (first, second) = format_1.train(copy / "run", epochs=3), (x["run"] for x in EXPECTED["ranks"])
+    assert [batch[0::2] for batch in result["batches"]] == first["batches"][SAVED_STEP:]
+    assert [batch[1::2] for batch in result["batches"]] == second["batches"][SAVED_STEP:]
+    assert (result["weights"], result["state"]) == (near(first["weights"]), first["state"])
+    check_log(copy / "run")
+
+
+def test_the_run_and_the_tournament_resume_on_two_ranks(copy):
+    program = """
+        from support.format_1 import compete, train
+        report({"run": train("run", epochs=3), "tournament": compete("tournament", 8)})
+    """
+    for rank, (result, old) in enumerate(
+        zip(ranks.reports(2, program, copy), EXPECTED["ranks"], strict=True)
+    ):
+        rest = {key: old["run"][key][SAVED_STEP:] for key in ("batches", "draws")}
+        assert result == near(old | {"run": old["run"] | rest})
+        rounds = zip(
+            read_log(copy / f"tournament/trainer-{rank}", "tournament.jsonl"),
+            EXPECTED["rounds"][rank],
+            strict=True,
+        )
+        assert [{key: line[key] for key in was} for line, was in rounds] == near(EXPECTED["rounds"][rank])
+    check_log(copy / "run")
+
+
+def test_the_weights_load_alone():
+    model = Model(format_1.network(), format_1.classify)
+    assert len(model.weights.load(STORED / "run").loaded) == 5
+    final = EXPECTED["ranks"][0]["run"]["weights"]
+    # The buffer, and the bias that was frozen before the save.
+    assert [model.module.scale.item(), *model.module[1].bias.tolist()] == near([final[0], *final[13:16]])
+
+
+def test_the_logs_make_a_report(copy, capsys):
+    assert main(["report", str(copy / "run")]) == 0
+    assert "largest" in (copy / "run/report.html").read_text()
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_a_loaders_state_leads_to_the_same_batches(name):
+    with format_1.LOADERS[name]() as loader:
+        loader.load_state_dict(STATES[name]["state"])
+        assert format_1.take(loader, 5) == STATES[name]["next"]
+        assert loader.state_dict().get("skipped") == ([3, 9] if name == "skip_bad" else None)
+
+
+def test_the_converted_stores_hold_their_table():
+    assert format_1.table_values(STORED / "columns.zarr") == {
+        "kind": ["owl", "emu", "owl"],
+        "wing": [31.5, 20, -0.25],
+        "mass": [450, 36000, 470],
+        "note": ["a", "é", "ccc"],
+    }
+    samples = [[31.5, 450], [20, 36000], [-0.25, 470]]
+    assert format_1.table_values(STORED / "fields.zarr") == {"samples": samples, "labels": [1, 0, 1]}
+    reader = open_data(STORED / "fields.zarr")
+    assert (reader.fields["labels"].classes, reader.slice_points("samples")) == (("emu", "owl"), [0, 1, 2])
