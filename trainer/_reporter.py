@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 #: The longest that an interval of stages.jsonl grows to.
 _SECONDS_PER_STAGE_REPORT = 60.0
-#: A limit that has cost fewer seconds than this is not worth a line on the terminal.
+#: A limit that has cost fewer seconds than this is not worth advice on the terminal.
 _WORTH_SAYING = 0.5
 _CPU = torch.device("cpu")
 
@@ -51,6 +51,7 @@ class Reporter:
         self._metrics = MetricsLog(folder / "metrics.jsonl") if folder and team.leads else None
         self._log = RunLog(folder, team, device, trace=trace, longest_interval=_SECONDS_PER_STAGE_REPORT)
         self._progress = progress and team.leads and team.ranks.group == 0
+        self._said_all_is_well = False
 
     def announce(self, loader: Loader, device: torch.device) -> None:
         if not self._team.leads:
@@ -87,9 +88,8 @@ class Reporter:
         with self._log.call(facts, lambda: signals.received is not None):
             yield
             saved()
-        verdict = self._log.verdict if self._progress and plan else None
-        if verdict and verdict["bottleneck"] != "compute" and self._log.lost_seconds >= _WORTH_SAYING:
-            say(verdict["advice"])
+        if plan and self._team.leads and self._log.verdict is not None:
+            self._conclude(self._log.verdict["bottleneck"], self._log.verdict["advice"])
 
     def watch(self, loader: Loader, context: Context) -> StageWatch:
         return self._log.watch(loader, context)
@@ -140,6 +140,19 @@ class Reporter:
             self._metrics.write(context)
         if self._progress:
             show(self._title(context, context.epoch), context.metrics)
+
+    def _conclude(self, bottleneck: str, advice: str) -> None:
+        logger.info("Over the whole call, %s", advice)
+        lost = self._log.lost_seconds
+        all_is_well = bottleneck == "compute" or lost < _WORTH_SAYING
+        if bottleneck == "compute":
+            advice = f"data loading is not the limit; {advice}"
+        elif all_is_well:
+            advice = f"waiting for {bottleneck} limits this run, but has cost only {lost:.2f} s."
+        # A script may call `train` for every few steps.
+        if self._progress and not (all_is_well and self._said_all_is_well):
+            say(advice)
+        self._said_all_is_well = all_is_well
 
     def _title(self, context: Context, epoch: int) -> str:
         trainer = "trainer 0, " if self._team.ranks.groups > 1 else ""

@@ -16,12 +16,13 @@ def test_the_command_on_two_ranks(tmp_path):
     done = run(2, program, tmp_path)
     assert done.returncode == 1, done.stderr
     assert [done.stdout.count(text) for text in ("Run folder", "Final validation")] == [1, 1]
-    first, second, *verdict, missing, refused = done.stderr.splitlines()
+    first, second, verdict, missing, refused = done.stderr.splitlines()
     assert first.startswith("epoch 1, train") and second.startswith("epoch 1, validation")
     assert "missing.npz" in missing and "--seed 0, not 1" in refused
     [run_dir] = (tmp_path / "runs").iterdir()
-    # It is printed only if waiting has cost time, which depends on the machine's load.
-    assert verdict in ([], [read_log(run_dir, "status.json")[0]["verdict"]["advice"]])
+    judged = read_log(run_dir, "status.json")[0]["verdict"]
+    # Whether waiting has cost enough for advice depends on the machine's load.
+    assert verdict.endswith(judged["advice"]) or verdict.startswith(f"waiting for {judged['bottleneck']} ")
     assert main(["train", "--epochs", "1", "--run-dir", str(tmp_path / "alone")]) == 0
     assert read_log(run_dir) == [pytest.approx(line, abs=0.01) for line in read_log(tmp_path / "alone")]
 

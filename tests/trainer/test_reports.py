@@ -8,6 +8,8 @@ import termios
 import pytest
 
 from headrace.trainer import _progress, _reporter
+from headrace.trainer._watching import RunLog
+from support import stage_lines
 from support.training import classify, make_model, make_trainer, read_log
 
 
@@ -55,14 +57,40 @@ def test_long_passes_report_at_intervals(tmp_path, monkeypatch, capsys):
     assert "epoch 1, train, batch 2 of 3: loss" in capsys.readouterr().err
 
 
-def test_progress_is_plain_lines_away_from_a_terminal(capsys, monkeypatch):
-    monkeypatch.setattr(_reporter, "_WORTH_SAYING", math.inf)  # a busy machine would add a verdict
+def test_progress_is_plain_lines_away_from_a_terminal(capsys):
     make_trainer().train(make_model(classify), epochs=1)
     assert capsys.readouterr() == ("", "")
     make_trainer(progress=True).train(make_model(), epochs=1)
-    lines = capsys.readouterr().err.split("\n")
-    assert [line.split(":")[0] for line in lines] == ["epoch 1, train", "epoch 1, validation", ""]
-    assert all(line.isprintable() for line in lines)
+    *lines, verdict = capsys.readouterr().err.splitlines()
+    assert [line.split(":")[0] for line in lines] == ["epoch 1, train", "epoch 1, validation"]
+    assert " this run" in verdict
+
+
+@pytest.mark.parametrize(
+    ("limit", "gain", "waited", "shown"),
+    [
+        ("compute", 3, 0, ["data loading is not the limit; ADVICE"]),
+        ("read", 1.01, 0.02, ["waiting for read limits this run, but has cost only 0.20 s."]),
+        ("read", 1.01, 0.9, ["ADVICE", "ADVICE"]),
+        ("transform", 2, 0, ["ADVICE", "ADVICE"]),
+    ],
+)
+def test_training_ends_with_a_verdict(capsys, caplog, monkeypatch, limit, gain, waited, shown):
+    whole = stage_lines.line(seconds=10, data=waited) | {
+        "bottleneck": limit,
+        "gain": gain,
+        "advice": "ADVICE",
+    }
+    judge = RunLog._judge
+    monkeypatch.setattr(
+        RunLog, "_judge", lambda log, watch, _: judge(log, watch, whole | {"straggler": None})
+    )
+    trainer, model = make_trainer(progress=True), make_model()
+    with caplog.at_level(logging.INFO, "headrace.trainer"):
+        trainer.train(model, batches=1)
+        trainer.train(model, batches=2)
+    assert capsys.readouterr().err.splitlines() == shown
+    assert caplog.messages.count("Over the whole call, ADVICE") == 2
 
 
 def test_progress_is_a_bar_on_a_terminal(monkeypatch):

@@ -142,7 +142,9 @@ class RunLog:
     def _judge(self, watch: StageWatch, whole: Line) -> None:
         mode, fields = watch.context.mode, self._status.fields
         self.verdict = {"mode": mode} | {x: whole[x] for x in ("bottleneck", "gain", "advice", "straggler")}
-        self.lost_seconds = seconds_of(whole) * (1 - 1 / max(1.0, whole["gain"]))
+        # The gain is small where a second stage is as slow, and the waits are small where the GIL is lost.
+        share = max(1 - 1 / max(1.0, whole["gain"]), sum(whole["waits"].values()))
+        self.lost_seconds = seconds_of(whole) * share
         # The test after training does not take the place of the verdict on the training.
         earlier = fields["verdict"]
         if mode == "train" or not (isinstance(earlier, dict) and earlier.get("mode") == "train"):
