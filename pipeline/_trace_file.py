@@ -20,8 +20,11 @@ _Slice = tuple[int, int, str]
 def write_trace(path: Path, processes: Mapping[str, Sequence[Span]]) -> None:
     """Replace `path` by a trace with a group of lanes for each name. All spans are by one clock."""
     draft = path.with_name(f".{path.name}.partial")
-    draft.write_text(json.dumps({"traceEvents": list(_events(processes))}, separators=(",", ":")))
-    draft.replace(path)
+    try:
+        draft.write_text(json.dumps({"traceEvents": list(_events(processes))}, separators=(",", ":")))
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)  # on a full disk, a checkpoint needs the room
 
 
 def _events(processes: Mapping[str, Sequence[Span]]) -> Iterator[dict[str, Any]]:

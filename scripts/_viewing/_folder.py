@@ -139,6 +139,8 @@ class _Reader:
     def _tail(self, path: Path, size: int) -> tuple[bytes, int] | None:
         """The file's last bytes, and where they start."""
         try:
+            if path.is_fifo():  # opening it would wait for ever
+                raise OSError(0, "it is a pipe")
             with path.open("rb") as file:
                 start = max(0, file.seek(0, os.SEEK_END) - size)
                 file.seek(start)

@@ -139,6 +139,11 @@ def test_only_the_end_of_a_long_log_is_read(view, tmp_path):
     assert "loss 0.5 0.75" in view(tmp_path)
 
 
+def test_a_pipe_in_place_of_a_log_is_not_waited_for(view, tmp_path):
+    os.mkfifo(tmp_path / "stages.jsonl")
+    assert "stages.jsonl cannot be read: it is a pipe." in view(tmp_path)
+
+
 def test_a_folder_without_logs(view, tmp_path):
     assert "WAITING for the first logs" in view(tmp_path)
     write_run(tmp_path / "sky")

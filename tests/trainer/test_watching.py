@@ -88,6 +88,14 @@ def test_logs_that_cannot_be_written_do_not_end_the_run(tmp_path, caplog):
     assert caplog.text.count("could not be written") == 1
 
 
+def test_a_damaged_status_is_replaced_and_a_failed_trace_leaves_no_draft(tmp_path):
+    (tmp_path / "status.json").write_text("[" * 100_000)
+    block = hooks(on_train_begin=lambda _: (tmp_path / "trace.json").mkdir())
+    make_trainer(tmp_path, block, trace=True).train(make_model(), batches=1)
+    assert status(tmp_path)["state"] == "finished"
+    assert not list(tmp_path.glob("*.partial"))
+
+
 def test_intervals_grow_from_a_second_to_a_minute(tmp_path, monkeypatch):
     now, intervals = [0.0], []
     clock = SimpleNamespace(monotonic=lambda: now[0], time=lambda: now[0])

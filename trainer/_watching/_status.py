@@ -39,7 +39,7 @@ class Status:
 
     def inherited(self) -> dict[str, Any]:
         """The lasting fields of the file, if there is a sound one."""
-        with suppress(OSError, ValueError, KeyError, TypeError):
+        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
             if self._path is not None and (earlier := json.loads(self._path.read_bytes()))["format"] == 1:
                 return {key: earlier[key] for key in _LASTING}
         return {}
