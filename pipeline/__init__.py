@@ -10,6 +10,9 @@ _threads      worker threads for plain functions
 _life         an actor's start and stop, around a user's object
 _tasks        running coroutines side by side, without exception groups
 _background   the thread that runs Trio for plain `for` loops
+_interruption what a signal changes
+_retries      trying a call again
+_stalls       logging work that takes too long
 _buffers      large arrays whose memory is used again
 _cargo        the size and name of an item
 _meters       timing while a run goes on

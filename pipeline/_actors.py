@@ -1,35 +1,33 @@
 """The Trio tasks behind a pipeline's source and stages."""
 
 import inspect
-import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import count
-from types import AsyncGeneratorType, GeneratorType
+from types import GeneratorType
 from typing import Any
 
 import trio
 
 from . import _trace
 from ._cargo import Cargo, describe, measure
+from ._interruption import calm
 from ._life import Life
 from ._mailbox import Mailbox, Slot
 from ._meters import Meter, Stopwatch, current_meter
+from ._retries import with_retries
 from ._stage import OpenedStage, Stage
-from ._tasks import is_async, plain_nursery, sole_error
+from ._stalls import STARTING, Stalls
+from ._tasks import closed_in_time, is_async, plain_nursery, sole_error
 from ._threads import PATIENCE, Threads
 from ._tuning import Governor
-
-_log = logging.getLogger("headrace.pipeline")
 
 Source = Iterable[Any] | AsyncIterable[Any]
 
 _END = object()
-_FIRST_PAUSE = 0.1
-_LONGEST_PAUSE = 10.0
 
 
 class EndOfItems(Exception):
@@ -44,6 +42,7 @@ class Actor(ABC):
         self.meter = meter
         self.outbox = outbox
         self._governor: Governor | None = None
+        self._stalls = Stalls(meter)
         #: Told of each failure at once, ahead of its turn.
         self.on_failure: Callable[[BaseException], None] = lambda error: None
         #: What the actor raised while starting or stopping, as against on an item.
@@ -51,8 +50,11 @@ class Actor(ABC):
 
     async def act(self) -> None:
         current_meter.set(self.meter)
+        calm()
+        self._stalls.begin(STARTING, trio.current_time(), None)
         try:
-            await self.life.live(self._work)
+            async with self._stalls.watched():
+                await self.life.live(self._work)
         except BaseException as error:
             # An object that is told of a failure may raise it again.
             if (own := sole_error(error)) is not self.life.failure:
@@ -105,13 +107,8 @@ class SourceActor(Actor):
         if not isinstance(self._source, AsyncIterable):
             await self._send_all(await self._open_plain(self._source, threads))
             return
-        iterator = aiter(self._source)
-        try:
+        async with closed_in_time(iterator := aiter(self._source), PATIENCE):
             await self._send_all(partial(anext, iterator, _END))
-        finally:
-            if isinstance(iterator, AsyncGeneratorType):
-                with trio.move_on_after(PATIENCE, shield=True):
-                    await iterator.aclose()
 
     async def _open_plain(self, source: Iterable[Any], threads: Threads) -> Callable[[], Awaitable[Any]]:
         if type(source) in (list, tuple, range):
@@ -127,12 +124,14 @@ class SourceActor(Actor):
         return partial(threads.run, next, iterator, _END)
 
     async def _send_all(self, draw: Callable[[], Awaitable[Any]]) -> None:
+        self._stalls.end(STARTING)
         for number in count():
             await self._wait_for_room()
             if self._demand is not None:
                 await self._demand.acquire()
             self.meter.add_running(+1)
             started = trio.current_time()
+            self._stalls.begin(number, started, None)
             try:
                 item = await draw()
             except trio.Cancelled:
@@ -141,6 +140,7 @@ class SourceActor(Actor):
                 self._fail(self.outbox.reserve(), error, f"item {number}")
                 return
             finally:
+                self._stalls.end(number)
                 self.meter.add_running(-1)
             if item is _END:
                 return
@@ -175,6 +175,7 @@ class StageActor(Actor):
     async def _work(self, threads: Threads) -> None:
         self._function = self.life.entered if isinstance(self._stage, OpenedStage) else self._stage.work
         self._is_async = is_async(self._function)
+        self._stalls.end(STARTING)
         async with plain_nursery() as nursery:
             with self._dispatching, self._governor.governing() if self._governor else nullcontext():
                 await self._dispatch(nursery, threads)
@@ -208,6 +209,7 @@ class StageActor(Actor):
 
     async def _process(self, threads: Threads, item: Any, number: int, slot: Slot) -> None:
         started = trio.current_time()
+        self._stalls.begin(number, started, item)
         try:
             self._send(slot, await self._call_with_retries(threads, item, number), number, started)
         except EndOfItems:
@@ -219,20 +221,16 @@ class StageActor(Actor):
             self._fail(slot, error, describe(item, number))
             self._dispatching.cancel()
         finally:
+            self._stalls.end(number)
             self.meter.add_running(-1)
             self._dispatcher.unpark()
 
     async def _call_with_retries(self, threads: Threads, item: Any, number: int) -> Any:
-        pause = _FIRST_PAUSE
-        for _ in range(self._stage.retries):
-            try:
-                return await self._call(threads, item)
-            except Exception as error:
-                name, what = self._stage.name, describe(item, number)
-                _log.warning("the stage %r raised %r on %s; trying again in %g s", name, error, what, pause)
-            await trio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
-        return await self._call(threads, item)
+        stage = self._stage
+        if not stage.retries:
+            return await self._call(threads, item)
+        call, what = partial(self._call, threads, item), partial(describe, item, number)
+        return await with_retries(call, stage.retries, f"the stage {stage.name!r}", what)
 
     async def _call(self, threads: Threads, item: Any) -> Any:
         stage = self._stage

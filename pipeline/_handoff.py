@@ -1,16 +1,21 @@
 """The compute actor for a consumer outside Trio: it hands results from the background loop to a thread."""
 
-import os
+import time
 from collections.abc import Callable
-from queue import SimpleQueue
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import trio
 
 from . import _background as background
+from ._interruption import LOOK_EVERY, hurry, interrupted, look_up
 from ._mailbox import Slot
 from ._run import Run
 from ._threads import on_engine_thread
+
+#: After a signal, the longest wait for a run to stop. A coroutine that never awaits would make it endless.
+_SECONDS_TO_STOP = 1.5
 
 
 class Handoff:
@@ -22,14 +27,18 @@ class Handoff:
         self._queue: SimpleQueue[Slot | Callable[[], None] | None] = SimpleQueue()
         self._taken = trio.Semaphore(0)
         self._ended = False
-        self._process = os.getpid()
         self._job = background.submit(self._serve)
         self._job.future.add_done_callback(lambda _, queue=self._queue: queue.put(None))  # type: ignore[misc]
 
     @property
     def alive(self) -> bool:
         """False once the run has ended, and in a forked child, which has none of its threads."""
-        return self._process == os.getpid() and not self._job.future.done()
+        return self._job.alive
+
+    @property
+    def ready(self) -> bool:
+        """Whether `next` would not wait."""
+        return not (self.run.lockstep or self._queue.empty())
 
     async def _serve(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -49,7 +58,10 @@ class Handoff:
             self._job.call_soon(self.run.ask)
         self.run.compute.add_running(-1)
         try:
-            slot = self._next_slot()
+            slot = self._next_slot(look_up)
+        except KeyboardInterrupt:
+            hurry()
+            raise
         finally:
             self.run.compute.add_running(+1)
         if slot is None:
@@ -60,9 +72,14 @@ class Handoff:
         self._job.call_soon(self._taken.release)
         return slot.item
 
-    def _next_slot(self) -> Slot | None:
+    def _next_slot(self, look: Callable[[float], None]) -> Slot | None:
+        began = time.monotonic()
         while not self._ended:
-            message = self._queue.get()
+            try:
+                message = self._queue.get(timeout=LOOK_EVERY)
+            except Empty:
+                # Made below, so that what it raises does not have `Empty` for its context.
+                message = partial(look, time.monotonic() - began)
             if isinstance(message, Slot):
                 return message
             if message is None:
@@ -80,6 +97,9 @@ class Handoff:
         self.cancel()
         # The garbage collector can close a forgotten loop from any thread, and after the loop has gone.
         if self.alive and not on_engine_thread():
-            while self._next_slot() is not None:
+            while self._next_slot(self._give_up_if_interrupted) is not None:
                 pass
         self.run.raise_error_at_stop()
+
+    def _give_up_if_interrupted(self, waited: float) -> None:
+        self._ended |= interrupted() and waited > _SECONDS_TO_STOP

@@ -6,6 +6,7 @@ from copy import copy
 from typing import Any
 
 from ._checks import whole_number
+from ._retries import check_timeout
 from ._tuning import Tuning
 
 
@@ -41,8 +42,7 @@ class Stage:
     ) -> None:
         if not callable(work):
             raise TypeError(f"a stage's work must be a function or a callable object, not {work!r}")
-        if timeout is not None and not timeout > 0:
-            raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}")
+        check_timeout(timeout)
         self.work = work
         self.name = name or _name_of(work)
         self.workers = whole_number("workers", workers, 1)

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Sequence
 
 from . import _convert, _inspect, _monitor, _report, _train
-from ._ranks import fail_together, heard_once
+from ._ranks import among_ranks, fail_together, heard_once
 from ._terminal import printable
 
 _SUBCOMMANDS = (_train, _monitor, _report, _inspect, _convert)
@@ -23,6 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options.run(options)
     except KeyboardInterrupt:
+        if among_ranks():
+            raise  # which ends the job with one line, without waiting for the other ranks
         return fail_together("headrace: interrupted", 130)
     except Exception as error:
         if not _is_mistake(error):

@@ -54,6 +54,11 @@ class PlainFeed(Feed):
         self._wait_for(1 + looking_ahead)
         return self._hand_out(last=looking_ahead and len(self._arrived) == 1)
 
+    @property
+    def ready(self) -> bool:
+        """Whether `take` would not wait, even to mark a stream's last batch."""
+        return len(self._arrived) + self.handoff.ready > (self._steps is None)
+
     def peek(self) -> Delivery | None:
         self._wait_for(1)
         if not self._arrived:

@@ -8,6 +8,7 @@ import contextvars
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -17,12 +18,14 @@ import trio
 
 from ..pipeline._life import Life
 from ..pipeline._meters import current_meter
+from ..pipeline._stalls import clue
 from ..pipeline._tasks import is_async, sole_error
 from ..pipeline._threads import Threads, inline_executor
 from ..pipeline._tuning import Knob
 from ..store._samples._amplification import Amplification
 from ._columns import Indices
 from ._lanes import Lanes, Request, TaskLanes, ThreadLanes
+from ._persistence import ONCE, InTurn, NeverBegun, Persistence, name_samples, on_thread
 from ._reader import Reader, chunks_of, name_of
 from ._rows import Rows, checked_rows, read_batch, read_sample, reads_batches, whole_samples
 from ._unreadable import blame
@@ -33,6 +36,9 @@ _REMEDY = (
     "Pass store=DataStore() with enough memory or a spill folder; or, for data larger than those, "
     "order=ByChunk()."
 )
+
+#: How many calls are made at once, and with what time-out and retries.
+_Manner = tuple[Knob, Persistence]
 
 _open = trio.lowlevel.RunVar[dict[object, "Fetcher"]]("fetchers")
 
@@ -79,7 +85,7 @@ class Fetcher:
         self.ended = trio.Event()
         self._life = Life(reader, "read", 1)
         self._is_async = reads_async(reader)
-        self._lanes: dict[Knob, Lanes] = {}
+        self._lanes: dict[_Manner, Lanes] = {}
         self._ready = trio.Event()
         self._error: BaseException | None = None
         self._error_seen = False
@@ -103,6 +109,7 @@ class Fetcher:
             threads.limiter.total_tokens = math.inf  # the lanes keep the count
         self._threads = threads
         async with trio.open_nursery() as self._nursery:
+            self._in_turn = InTurn(self._nursery)
             self._ready.set()
             await trio.sleep_forever()
 
@@ -113,7 +120,7 @@ class Fetcher:
         if self._error is not None and not self._error_seen:
             raise self._error
 
-    async def fetch(self, calls: list[Indices], knob: Knob) -> list[Rows]:
+    async def fetch(self, calls: list[Indices], knob: Knob, persistence: Persistence = ONCE) -> list[Rows]:
         """The rows for each array of indices. What the reader raises has a note that names the sample.
 
         All fetches with the same `knob` together make as many calls at once as it says.
@@ -129,14 +136,14 @@ class Fetcher:
                 self._fetches.add(scope)
                 try:
                     fetch = self._by_batch if reads_batches(self.reader) else self._by_sample
-                    return await fetch(calls, knob)
+                    return await fetch(calls, (knob, persistence))
                 finally:
                     self._fetches.remove(scope)
         self._error_seen = True
         raise self._error or RuntimeError(f"the reader {type(self.reader).__name__} has been closed")
 
-    async def _by_sample(self, calls: list[Indices], knob: Knob) -> list[Rows]:
-        request = await self._call_with_each(np.concatenate(calls).tolist(), knob)
+    async def _by_sample(self, calls: list[Indices], manner: _Manner) -> list[Rows]:
+        request = await self._call_with_each(np.concatenate(calls).tolist(), manner)
         if request.failure is not None:
             index, error = request.failure
             self._name_sample(error, index)
@@ -144,38 +151,57 @@ class Fetcher:
         samples = iter(request.results)
         return [whole_samples(list(islice(samples, len(indices)))) for indices in calls]
 
-    async def _by_batch(self, calls: list[Indices], knob: Knob) -> list[Rows]:
-        request = await self._call_with_each(calls, knob)
+    async def _by_batch(self, calls: list[Indices], manner: _Manner) -> list[Rows]:
+        request = await self._call_with_each(calls, manner)
         if request.failure is not None:
             indices, error = request.failure
-            if (index := await self._find_culprit(indices, type(error), knob)) is not None:
+            if (index := await self._find_culprit(indices, type(error), manner)) is not None:
                 self._name_sample(error, index)
             raise error
         return request.results
 
-    async def _call_with_each(self, arguments: list[Any], knob: Knob) -> Request:
-        if knob not in self._lanes:
-            self._lanes[knob] = self._new_lanes(knob)
+    async def _call_with_each(self, arguments: list[Any], manner: _Manner) -> Request:
+        if manner not in self._lanes:
+            self._lanes[manner] = self._new_lanes(*manner)
         request = Request(arguments)
-        await self._lanes[knob].serve(request)
+        with clue(partial(self._describe, request)):
+            await self._lanes[manner].serve(request)
         return request
 
-    def _new_lanes(self, knob: Knob) -> Lanes:
-        if not self._is_async:
-            call = partial(read_batch if reads_batches(self.reader) else read_sample, self.reader)
-            return ThreadLanes(call, knob, self._nursery, self._threads)
-        # The sample's own coroutine is awaited directly: at this rate, each frame counts.
-        wait = self._await_batch if reads_batches(self.reader) else self.reader.__getitem__
-        return TaskLanes(wait, knob, self._nursery)
+    def _describe(self, request: Request) -> str:
+        under_way = request.under_way()
+        return f"{name_of(self.reader)} is reading {name_samples(np.hstack(under_way))}" if under_way else ""
+
+    def _new_lanes(self, knob: Knob, persistence: Persistence) -> Lanes:
+        if self._is_async:
+            # The sample's own coroutine is awaited directly: at this rate, each frame counts.
+            call = self._await_batch if reads_batches(self.reader) else self.reader.__getitem__
+        else:
+            plain = partial(read_batch if reads_batches(self.reader) else read_sample, self.reader)
+            if persistence == ONCE:
+                return ThreadLanes(plain, knob, self._nursery, self._threads)
+            call = partial(on_thread, self._threads, knob, plain)
+        if persistence != ONCE:
+            name = name_of(self.reader)
+            attempt = partial(persistence.attempt, call, name)
+            if one_at_a_time(self.reader):
+                attempt = partial(self._in_turn.attempt, call, persistence, name)
+            call = partial(persistence.repeat, attempt, name)
+        return TaskLanes(call, knob, self._nursery)
 
     async def _await_batch(self, indices: Indices) -> Rows:
         return checked_rows(self.reader, await self.reader.read(indices.copy()), len(indices))
 
-    async def _find_culprit(self, indices: Indices, kind: type[BaseException], knob: Knob) -> int | None:
+    async def _find_culprit(self, indices: Indices, kind: type[BaseException], manner: _Manner) -> int | None:
         """The first of `indices` that fails in the same way alone, found by halving."""
+        knob, persistence = manner
+        if persistence.timeout and issubclass(kind, TimeoutError) and len(indices) > 1:
+            return None  # each halving would take a whole time-out
         while len(indices) > 1:
             for half in (indices[: len(indices) // 2], indices[len(indices) // 2 :]):
-                failure = (await self._call_with_each([half], knob)).failure
+                failure = (
+                    await self._call_with_each([half], (knob, replace(persistence, retries=0)))
+                ).failure
                 if failure is not None and isinstance(failure[1], kind):
                     indices = half
                     break
@@ -184,5 +210,7 @@ class Fetcher:
         return int(indices[0])
 
     def _name_sample(self, error: BaseException, index: int) -> None:
+        if isinstance(error, NeverBegun):
+            return
         place = self.reader._locate(index) if isinstance(self.reader, Reader) else None
         blame(error, index, place or type(self.reader).__name__)

@@ -28,6 +28,7 @@ class Request:
     """Calls to be made, one per argument. Each lane takes the next one that nobody has started."""
 
     def __init__(self, arguments: list[Any]) -> None:
+        self._arguments = arguments
         self.results: list[Any] = [None] * len(arguments)
         #: The argument of the first call that raised, and what it raised.
         self.failure: tuple[Any, BaseException] | None = None
@@ -39,6 +40,10 @@ class Request:
     def fail(self, argument: Any, error: BaseException) -> None:
         self.failure = self.failure or (argument, error)
         self.todo.clear()
+
+    def under_way(self) -> list[Any]:
+        begun = self._arguments[: len(self._arguments) - len(self.todo)]
+        return [argument for argument, result in zip(begun, self.results, strict=False) if result is None]
 
     def end_call(self) -> bool:
         """Count a call that has ended, on any thread. Whether that settles the request."""
@@ -113,6 +118,7 @@ class TaskLanes(Lanes):
 
     async def _work(self, request: Request) -> None:
         place, argument = request.todo.popleft()
+        current_meter.set(request.meter)
         started = self._clock()
         try:
             request.results[place] = await self._call(argument)

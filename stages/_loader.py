@@ -23,6 +23,8 @@ from ._batch_stages import BatchStage, Collate
 from ._feeds import PlainFeed, TrioEpochs, TrioFeed
 from ._orders import ByChunk, ByLength, Weighted
 from ._pace import Pace
+from ._parking import park, unpark
+from ._persistence import persistence_for
 from ._processes import Hold, Pool, supply_on_processes
 from ._reader_supply import ReaderSupply
 from ._schedule import Position
@@ -60,6 +62,8 @@ class Loader:
         device: Where to put the tensors. On a GPU they are ready for the stream that is current in the loop.
         drop_last: Whether to leave out a last batch that is short.
         skip_bad: How many distinct unreadable samples may be left out. Each is named in the log.
+        timeout: Seconds after which one call to the reader counts as having raised `TimeoutError`.
+        retries: How often a call to the reader that raises is made again, after a pause that doubles.
         workers: How many reads and transforms run at once: one number, or `{"read": n, "transform": m}`.
             With 0, everything runs on the loop's own thread when a batch is asked for, for debugging.
         processes: How many worker processes run your reader, the transforms and `collate_fn`, for code that
@@ -84,6 +88,8 @@ class Loader:
         device: torch.device | str | int | None = None,
         drop_last: bool = False,
         skip_bad: int = 0,
+        timeout: float | None = None,
+        retries: int = 0,
         workers: WorkersSetting = "auto",
         processes: int = 0,
         memory: int = DEFAULT_MEMORY,
@@ -91,7 +97,7 @@ class Loader:
     ) -> None:
         self._parked: PlainFeed | None = None
         #: Keeps the worker processes for the next loop, also where that needs a new run.
-        self._hold = Hold(None)
+        self._hold = Hold()
         #: The feed of the latest loop that has not ended.
         self._looping: PlainFeed | None = None
         self._ranks = ranks = ranks or world()
@@ -111,6 +117,7 @@ class Loader:
             store=store,
             drop_last=bool(drop_last),
             skip_bad=whole_number("skip_bad", skip_bad, 0),
+            persistence=persistence_for(timeout, retries, stream=is_stream(reader), inline=counts.inline),
             workers=counts,
             processes=whole_number("processes", processes, 0),
             ranks=ranks,
@@ -123,6 +130,7 @@ class Loader:
         self._transfer = Transfer(ranks.size, memory, collated=collated)
         advisor = advisor_for(self._reader, options, supply)
         wired = [*supply.stages, *custom, self._transfer.stage()]
+        del supply.stages  # they refer to the supply, and a cycle would keep a dropped loader's store
         self._wiring = Wiring(
             supply.source_name, wired, memory=memory, advisor=advisor, lockstep=counts.inline
         )
@@ -166,10 +174,8 @@ class Loader:
 
     def peek(self) -> Any:
         """The batch that the next loop would begin with. The loader does not move."""
-        with Hold(self._pool):
-            batch = self._next_batch()
-            self._hold = Hold(self._pool)
-        return batch
+        with self._hold.keeping(self._pool):
+            return self._next_batch()
 
     def _next_batch(self) -> Any:
         self._use_device(None)
@@ -183,7 +189,7 @@ class Loader:
             return deepcopy(first.batch)
         # A user's stage that is a context manager must not be entered twice over.
         if any(isinstance(stage, BatchStage) for stage in self._wiring.stages):
-            self.close()
+            self._rest()
         run = Run(self._wiring, [self._supply.schedule.parcel(start, 1)], time.perf_counter)
         with closing(Handoff(run)) as shipments:
             (first,) = next(shipments).deliveries
@@ -202,7 +208,7 @@ class Loader:
         """Make the next loop continue where `state` was taken, and drop what was prefetched."""
         self._cursor.load(state)
         if self._supply.rewinds:
-            self.close()
+            self._rest()
 
     def statistics(self) -> Statistics:
         """A snapshot of every stage's throughput over all loops so far, with the stage that limits it."""
@@ -210,10 +216,14 @@ class Loader:
 
     def close(self) -> None:
         """Drop what was prefetched, leave the reader and end worker processes. A later loop starts anew."""
-        feed, self._parked = self._parked, None
         with self._hold:
-            if feed is not None:
-                feed.handoff.close()
+            self._rest()
+
+    def _rest(self) -> None:
+        """`close`, but worker processes stay, since they take seconds to start."""
+        feed, self._parked = self._parked, None
+        if feed is not None:
+            feed.handoff.close()
 
     def __enter__(self) -> Self:
         return self
@@ -225,12 +235,13 @@ class Loader:
         self, device: torch.device | None = None, *, mark_last: bool = True
     ) -> Generator[Delivery, None, None]:
         """One epoch, or the rest of one. `device` is for a loader that was given none."""
-        with Hold(self._pool):
-            try:
-                yield from self._epoch(device, mark_last)
-            finally:
-                self._hold.release()
-            self._hold = Hold(self._pool)
+        with self._hold.keeping(self._pool):
+            yield from self._epoch(device, mark_last)
+
+    @property
+    def _next_is_ready(self) -> bool:
+        """Whether the loop of `_deliveries` would get its next batch without waiting."""
+        return self._looping is not None and self._looping.ready
 
     def _epoch(self, device: torch.device | None, mark_last: bool) -> Generator[Delivery, None, None]:
         self._use_device(device)
@@ -255,8 +266,9 @@ class Loader:
                 self._looping = None
             if last and self._steps is not None and not feed.run.lockstep:
                 feed.run.stopwatch.pause()
-                self.close()
+                self._rest()
                 self._parked = feed
+                park(feed.handoff)
             else:
                 feed.handoff.close()
 
@@ -264,17 +276,17 @@ class Loader:
         feed = self._parked
         # A stream's run may have reached its end, with the batches still waiting in the feed.
         usable = feed is not None and (feed.handoff.alive or (self._steps is None and feed.run.finished))
-        if feed is not None and usable and feed.position == start:
+        if feed is not None and unpark(feed.handoff) and usable and feed.position == start:
             self._parked = None
             feed.run.stopwatch.resume()
             return feed
-        self.close()
+        self._rest()
         run = self._new_run(start, time.perf_counter)
         return PlainFeed(run, self._transfer.route, start, self._steps, self._options.pace)
 
     def _new_run(self, start: Position, clock: Callable[[], float]) -> Run:
         if self._supply.exclusive:
-            self.close()
+            self._rest()
             feed, self._looping = self._looping, None
             if feed is not None:
                 feed.handoff.close()
@@ -288,7 +300,7 @@ class Loader:
         self._supply.transform.defers = device is not None and self._transforms_come_last
         if self._parked is not None and self._parked.route.device != device:
             if self._supply.rewinds:
-                self.close()
+                self._rest()
             else:
                 self._parked.route.device = device
 

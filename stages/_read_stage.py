@@ -12,6 +12,7 @@ import trio
 
 from ..pipeline import _background as background
 from ..pipeline._cargo import Cargo, size_of
+from ..pipeline._interruption import patience
 from ..pipeline._tasks import gather
 from ..pipeline._threads import PATIENCE
 from ..store._samples._cache import Cache
@@ -22,6 +23,7 @@ from ._fetcher import attached
 from ._pace import Pace
 from ._packing import landing_for, unpack
 from ._parcel import Convoy, Parcel
+from ._persistence import ONCE, Persistence
 from ._reader import Reader
 from ._rows import Rows, reads_batches
 from ._view import Plan, leaves, plan_reads
@@ -85,7 +87,12 @@ class Gathering(Cargo):
 
 @asynccontextmanager
 async def reading(
-    reader: Any, leases: Mapping[int, Lease], workers: Workers, pace: Pace, unfinished: bool
+    reader: Any,
+    leases: Mapping[int, Lease],
+    workers: Workers,
+    pace: Pace,
+    unfinished: bool,
+    persistence: Persistence = ONCE,
 ) -> AsyncIterator[Callable[[Parcel], Awaitable[Any]]]:
     """Hold the reader open for one run, and yield the read stage's work.
 
@@ -110,7 +117,7 @@ async def reading(
         for leaf in leaves(reader):
             if (lease := leases.get(id(leaf))) is None:
                 fetcher = await stack.enter_async_context(attached(leaf))
-                fetches[id(leaf)] = partial(fetcher.fetch, knob=workers.knob(leaf))
+                fetches[id(leaf)] = partial(fetcher.fetch, knob=workers.knob(leaf), persistence=persistence)
             else:
                 await stack.enter_async_context(background.holding(partial(_in_use, lease.cache)))
                 fetches[id(leaf)] = partial(_from_cache, lease.cache)
@@ -139,5 +146,5 @@ async def _in_use(cache: Cache) -> AsyncIterator[None]:
             yield
         finally:
             # Reads that this run began are kept, and the reader is left only after them.
-            with trio.move_on_after(PATIENCE, shield=True):
+            with trio.move_on_after(patience(PATIENCE), shield=True):
                 await cache.filling.settle()

@@ -1,5 +1,6 @@
 """A loader's first stages over a reader."""
 
+import weakref
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
@@ -61,18 +62,24 @@ class ReaderSupply(Supply):
             options.workers,
             chunk_wise=isinstance(options.order, ByChunk),
             tolerant=options.skip_bad > 0,
-            make_source=self._make_source,
+            make_source=self._source_for,
         )
         self.stages = (self._skipping_stages if options.skip_bad else self._stages)(leases, self.transform)
 
     def parcels(self, start: Position) -> AsyncIterator[Parcel]:
         return self.schedule.parcels(start, self._options.pace.batches_per_parcel)
 
+    def _source_for(self, *args: Any) -> ReaderSource:
+        source = self._make_source(*args)
+        source.persistence = self._options.persistence
+        return source
+
     def _make_source(self, *args: Any) -> ReaderSource:
         return ReaderSource(*args)
 
     def _reading(self, leases: Mapping[int, Lease], unfinished: bool) -> AbstractAsyncContextManager[Any]:
-        return reading(self._reader, leases, self._options.workers, self._options.pace, unfinished)
+        options = self._options
+        return reading(self._reader, leases, options.workers, options.pace, unfinished, options.persistence)
 
     def _read_stage(self, opener: Callable[[], Any], spare: int = 0) -> Stage:
         workers, pace, share = self._options.workers, self._options.pace, self.schedule.share
@@ -104,7 +111,8 @@ class ReaderSupply(Supply):
         skipping = Skipping(
             options.skip_bad, len(self._reader), read, transform, options.workers.most_transforms
         )
-        self.cursor.on_load = skipping.remember
+        remembering = weakref.proxy(skipping)  # which refers to this supply, and so to the cursor
+        self.cursor.on_load = lambda skipped: remembering.remember(skipped)
         stages: list[Stage] = [
             self._read_stage(skipping.reading, _exchanges(leases) * ASKED_AHEAD),
             options.workers.tuned_transform(OpenedStage(skipping.transforming, "transform", 1)),

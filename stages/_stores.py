@@ -18,8 +18,10 @@ from ._columns import Indices
 from ._encoded import Undecodable, decoded, is_encoded
 from ._fetcher import Fetcher, attached
 from ._packing import HEADER, layout_of, pack
+from ._persistence import ONCE
 from ._reader import Reader, chunks_of, name_of
 from ._rows import Rows
+from ._services import sweep
 from ._unreadable import fault_of, with_its_sample
 from ._view import leaves, plan_reads
 from ._workers import Workers
@@ -31,6 +33,8 @@ _INDICES_AT_ONCE = 2**16
 
 class ReaderSource:
     """A reader, as the store sees it."""
+
+    persistence = ONCE
 
     def __init__(self, reader: Any, workers: Workers, ranks: Ranks, decoded: bool = False) -> None:
         self.name, self.length, self.chunks = name_of(reader), len(reader), chunks_of(reader)
@@ -54,7 +58,7 @@ class ReaderSource:
         if self._serves_others and self._holder is None:
             self._holder = background.submit(background.hold, self.held_open)
         async with self.held_open() as fetcher:
-            (rows,) = await fetcher.fetch([indices], self._knob)
+            (rows,) = await fetcher.fetch([indices], self._knob, self.persistence)
         if self._decodes:
             rows = await trio.to_thread.run_sync(_decoded, rows, indices, limiter=self._decoders)
         layout = layout_of(rows)
@@ -100,6 +104,7 @@ def lease_caches(
 ) -> dict[int, Lease]:
     """The cache of each leaf that has one, by the leaf's `id`. All ranks call this together."""
     leases: dict[int, Lease] = {}
+    sweep(ranks)  # first, since a service may hold leases
     if store is None:
         return leases
     registry(ranks).sweep()
@@ -112,7 +117,7 @@ def lease_caches(
                     lease.cache, _wanted(reader, leaf), lambda error: tolerant and fault_of(error) is not None
                 )
         elif isinstance(leaf, Reader) and leaf._on_storage and not workers.inline:
-            lease = _automatic(leaf, ReaderSource(leaf, workers, ranks), ranks, chunk_wise)
+            lease = _automatic(leaf, make_source(leaf, workers, ranks), ranks, chunk_wise)
         if lease is not None:
             lease.cache.chunk_wise |= chunk_wise and lease.cache.source.chunks is not None
             leases[id(leaf)] = lease

@@ -10,6 +10,7 @@ from ..store import Ranks
 from ._batch_stages import Batching, Collate, Transforming
 from ._cursor import Cursor
 from ._pace import Pace
+from ._persistence import Persistence
 from ._schedule import Position
 from ._stores import StoreSetting
 from ._workers import Workers
@@ -32,6 +33,7 @@ class Options:
     store: StoreSetting
     drop_last: bool
     skip_bad: int
+    persistence: Persistence
     workers: Workers
     processes: int
     ranks: Ranks

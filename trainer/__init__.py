@@ -5,7 +5,7 @@ Its parts:          `_weights/`, `initializers`, `_optimizers` and `_schedulers`
                     `_branches` (a module per piece, on ranks of its own if asked), `_evaluation_module`
 What runs it:       `_trainer` (the entry points), `_training` (the loop), `_descent` (one batch's updates),
                     `_window` (one step's gradient), `_forward`, `_evaluation`, `_precision`, `_setup`,
-                    `_limits`, `_signals`, `_checks`
+                    `_limits`, `_signals`, `_batches` (giving up on a stuck reader), `_arguments`, `_checks`
 The numbers:        `_objective` (scaled terms and L2), `_metrics` (exact means), `_missing` (why NaN),
                     `_tallies` and `_tally_state` (other metrics), `_rank_mean`
 Predictions:        `_prediction`, `_prediction_rows` (into the reader's order), `_prediction_folder`

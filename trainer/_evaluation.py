@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..stages._batch import Delivery
 from ..stages._loader import Loader
+from ._batches import until_stuck
 from ._callback_state import overrides, stateful_callbacks
 from ._context import Context
 from ._eval_mode import eval_mode
@@ -17,7 +19,7 @@ from ._layouts import Layout
 from ._missing import refuse_missing_values
 from ._random_state import derived_seed, preserved_random_state, seed_torch
 from ._replicas import Buffers
-from ._setup import Setup, restart
+from ._setup import Setup, resting_after, restart
 from ._signals import Signals
 from ._team import Poll
 
@@ -33,11 +35,11 @@ def evaluate(
     # Ranks wait for each other after each batch only if a callback may have called `stop`.
     may_stop = not setup.team.several or setup.has_hook(*_EARLY_HOOKS)
     with on_leaders_buffers(setup, buffers), evaluating(setup, context):
-        with closing(_batches(setup, context, batches)) as steps:
+        with closing(_batches(setup, context, batches, signals)) as steps:
             for done in steps:
-                if done == batches or (may_stop and setup.team.vote([context._stopping], "evaluating")[0]):
+                if signalled.cast(signals.received is not None) or done == batches:
                     break
-                if signalled.cast(signals.received is not None):
+                if may_stop and setup.team.vote([context._stopping], "evaluating")[0]:
                     break
         return None if signalled.result() else _finish(setup, context)
 
@@ -48,7 +50,7 @@ def validate(setup: Setup, context: Context, buffers: Buffers, signals: Signals)
         undo = _undo_callbacks(setup, context.model._layout)
         signalled = Poll(setup.team, "validating")
         with evaluating(setup, context):
-            with closing(_batches(setup, context, None)) as steps:
+            with closing(_batches(setup, context, None, signals)) as steps:
                 for _ in steps:
                     if signalled.cast(signals.received is not None):
                         break
@@ -79,33 +81,45 @@ def evaluating(setup: Setup, context: Context) -> Iterator[None]:
         yield
 
 
-def _batches(setup: Setup, context: Context, limit: int | None) -> Generator[int, None, None]:
+def _batches(
+    setup: Setup, context: Context, limit: int | None, signals: Signals
+) -> Generator[int, None, None]:
     """Evaluate the loader's first epoch, and yield the number of batches done after each."""
 
     def work(share: Share, _: Delivery) -> None:
         count(context, share, run_step(setup, context, share, context.model.step, training=False))
 
-    return each_batch(setup, context, setup.loaders[context.mode], limit, work)
+    return each_batch(setup, context, setup.loaders[context.mode], limit, work, signals)
 
 
 def each_batch(
-    setup: Setup, context: Context, loader: Loader, limit: int | None, work: Callable[[Share, Delivery], None]
+    setup: Setup,
+    context: Context,
+    loader: Loader,
+    limit: int | None,
+    work: Callable[[Share, Delivery], None],
+    signals: Signals,
 ) -> Generator[int, None, None]:
-    reporter = setup.reporter
+    """After a signal it may yield without a batch, so the caller must then drop what it has."""
+    reporter, unheard = setup.reporter, replace(setup, callbacks=())
+    # A rank that gives up a stream cannot know for how many batches the others go on.
+    may_give_up = signals.listening and not (setup.team.several and loader._steps is None)
     restart(loader)
     total = min(filter(None, (limit, loader._steps)), default=None)
     with (
-        closing(loader),
+        resting_after(loader),
         closing(reporter.watch(loader, context)) as watch,
         reporter.following(context, watch, total, epoch=context.epoch) as report,
         setup.deliveries(loader) as deliveries,
     ):
         done = 0
-        for done, delivery in enumerate(deliveries, 1):
-            work(begin_batch(setup, context, delivery), delivery)
+        taken = until_stuck(deliveries, signals, total) if may_give_up else ((x, True) for x in deliveries)
+        for done, (delivery, real) in enumerate(taken, 1):
+            heard = setup if real else unheard
+            work(begin_batch(heard, context, delivery), delivery)
             context._metrics.end_batch()
             context._metrics.commit()
-            setup.call("on_batch_end", context)
+            heard.call("on_batch_end", context)
             report(done)
             yield done
     if not done:

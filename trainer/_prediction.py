@@ -51,7 +51,7 @@ def predict(
                     rows.append(delivery.indices, _as_arrays(returned, delivery.size))
             context._metrics.add({}, delivery.size)
 
-        with closing(rows), closing(each_batch(setup, context, loader, None, work)) as steps:
+        with closing(rows), closing(each_batch(setup, context, loader, None, work, signals)) as steps:
             for _ in steps:
                 if signalled.cast(signals.received is not None):
                     break

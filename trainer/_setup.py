@@ -1,5 +1,6 @@
 """What a trainer lends to its loops."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ import torch
 
 from ..stages._batch import Delivery
 from ..stages._loader import Loader
+from ..store import world
 from ._callback import Callback
 from ._callback_state import hooks_in_use
 from ._context import Context
@@ -47,7 +49,7 @@ class Setup:
         self.in_use.add(loader)
         try:
             with closing(loader._deliveries(self.device)) as deliveries:
-                yield self.reporter.timed(deliveries)
+                yield self.reporter.timed(_with_pulse(deliveries))
         finally:
             self.in_use.discard(loader)
 
@@ -66,6 +68,24 @@ class Setup:
         context.trainer = self.trainer
         for callback in self.callbacks:
             getattr(callback, hook)(context)
+
+
+def _with_pulse(deliveries: Iterator[Delivery]) -> Iterator[Delivery]:
+    """Tell the roll call of each batch, so that it can tell a rank that is busy from one that is stuck."""
+    ending = world()._ending
+    for delivery in deliveries:
+        if ending is not None:
+            ending.roll_call.pulse = time.monotonic()
+        yield delivery
+
+
+@contextmanager
+def resting_after(loader: Loader) -> Iterator[None]:
+    """Leave nothing prefetching. The loader's worker processes stay for the next pass or call."""
+    try:
+        yield
+    finally:
+        loader._rest()
 
 
 def restart(loader: Loader) -> None:

@@ -1,12 +1,13 @@
 """The training loop: epochs, validation, stopping and saving, for one model."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, nullcontext
 
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from ..pipeline._interruption import hurry
 from ..stages._batch import Delivery
 from ._course import Course, Phase
 from ._descent import Algorithm, Descent
@@ -15,7 +16,7 @@ from ._limits import Limits
 from ._missing import refuse_missing_values
 from ._random_state import preserved_random_state
 from ._reporter import StageWatch
-from ._setup import Setup, restart
+from ._setup import Setup, resting_after, restart
 from ._signals import Signals
 from ._tournament import rounds_of
 
@@ -43,6 +44,8 @@ class Training:
         self._rounds = rounds_of(setup)
         # The outcome of the last vote.
         self._enough = self._signalled = False
+        #: Whether the next batch begins a step, and some rank may have to wait for its share.
+        self._may_wait = True
 
     def run(self) -> None:
         setup, course, context = self._setup, self._course, self._context
@@ -55,7 +58,7 @@ class Training:
                 logger.info("%r is at its limit already, at step %d.", self._model.name, context.step)
             return
         self._begin(resumed)
-        with torch.enable_grad(), closing(self._loader):
+        with torch.enable_grad(), resting_after(self._loader):
             with closing(self._descent):
                 self._train_epochs()
             setup.reporter.collect_stages()
@@ -93,7 +96,7 @@ class Training:
             setup.deliveries(self._loader) as deliveries,
         ):
             delivery = None
-            for delivery in deliveries:
+            for delivery in self._unless_stuck(deliveries):
                 if window_ends := self._descent.train_batch(delivery):
                     self._count_step(delivery)
                 setup.call("on_batch_end", context)
@@ -102,10 +105,29 @@ class Training:
                     self._after_step()
                     if self._should_leave() and not delivery.last:
                         break
+        if delivery is None and self._signalled:
+            return
         if delivery is None:
             self._end_without_batches()
         context._metrics.complete()
         refuse_missing_values(self._loader, context)
+
+    def _unless_stuck(self, deliveries: Iterator[Delivery]) -> Iterator[Delivery]:
+        """No rank begins a step before all have their batch, so the last can be saved if one never does."""
+        self._may_wait = True
+        while True:
+            if self._may_wait:
+                delivery, gave_up = self._signals.next_unless_stuck(deliveries)
+                if self._team.vote([gave_up], "waiting for every rank's batch")[0]:
+                    self._signalled = True
+                    hurry()
+                    return
+            else:
+                delivery = next(deliveries, None)
+            if delivery is None:
+                return
+            self._may_wait = False
+            yield delivery
 
     def _end_without_batches(self) -> None:
         """A stream that was resumed in mid-epoch may turn out to have no more."""
@@ -124,8 +146,9 @@ class Training:
             setup.run.folder.due_after_step(self._context.step),
             setup.reporter.wants_stages,
             self._descent.layout_is_stale(),
+            not (self._loader._next_is_ready or self._course.epoch_is_closing),
         )
-        *reasons, save, collect, stale = self._team.vote(own, "ending a step")
+        *reasons, save, collect, stale, self._may_wait = self._team.vote(own, "ending a step")
         self._accept(reasons)
         self._descent.doubt_layout(stale or self._course.epoch_is_closing)  # the epoch's hooks come next
         if collect:

@@ -3,8 +3,10 @@
 import argparse
 import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -12,14 +14,14 @@ from headrace.stages import Loader
 from headrace.store import Ranks
 from headrace.trainer import Callback, Context, Model, Trainer
 
-from .._ranks import by_first_rank, from_rank, leads
+from .._ranks import by_first_rank, from_rank, leads, stopping_together
 from .._reading import Array
 from .._terminal import say
 from ._data import Data, choose_data, fingerprint, split_off, training_rows
 from ._inputs import Inputs, is_pixels
 from ._models import Recipe, find_recipe
 from ._pictures import Pictures
-from ._run_dir import claim, new_run_dir
+from ._run_dir import check_resumable, new_run_dir, record_experiment
 from ._targets import Classification, Regression
 from ._trainers import new_tournament, own_parts, own_ranks
 
@@ -34,6 +36,17 @@ class _Results(Callback):
         self.by_mode[context.mode] = context.metrics
 
     on_evaluate_end = on_epoch_end
+
+
+class _Recording(Callback):
+    """Writes only while the trainer has locked the folder, which another job may be using."""
+
+    def __init__(self, write: Callable[[], None]) -> None:
+        self._write = write
+
+    def on_train_begin(self, context: Context) -> None:
+        if leads():
+            self._write()
 
 
 class _Divergence(Callback):
@@ -74,18 +87,23 @@ def train(options: argparse.Namespace) -> None:
         "--seed": options.seed,
     }
     preparation = {"samples": inputs.describe(), data.target: task.describe()}
-    by_first_rank(lambda: claim(run_dir, settings, preparation))
+    by_first_rank(lambda: check_resumable(run_dir, settings))
     say(f"Data: {data.name('samples')}, {len(data.reader):,} samples of shape {inputs.shape}, {task}")
     say(f"Run folder: {run_dir} (to resume, repeat the command with --run-dir {shlex.quote(str(run_dir))})")
 
     results = _Results()
     # In a tournament, a trainer that has diverged takes over another's model.
-    callbacks = [tournament or _Divergence(), results]
+    callbacks = [
+        tournament or _Divergence(),
+        results,
+        _Recording(partial(record_experiment, run_dir, settings, preparation)),
+    ]
     trainer = Trainer(loaders, run_dir=run_dir, seed=options.seed, callbacks=callbacks, trace=options.trace)
     trainer.train(model, epochs=options.epochs or recipe.epochs)
-    for mode in loaders:
-        if mode not in ("train", "tournament", *results.by_mode):
-            trainer.evaluate(model, mode)
+    with nullcontext() if tournament is None else stopping_together():
+        for mode in loaders:
+            if mode not in ("train", "tournament", *results.by_mode):
+                trainer.evaluate(model, mode)
     final = {mode: results.by_mode[mode] for mode in loaders if mode in results.by_mode}
     if tournament is not None and (best := tournament.best) is not None:
         if not math.isfinite(tournament.scores[best]["loss"]):

@@ -23,18 +23,30 @@ def new_run_dir(data: str, model: str) -> Path:
     return folder
 
 
-def claim(folder: Path, settings: Mapping[str, object], preparation: Mapping[str, object]) -> None:
-    """Record the experiment in `folder`, unless checkpoints there come from one with other `settings`."""
+def check_resumable(folder: Path, settings: Mapping[str, object]) -> None:
+    """Refuse `folder` if checkpoints there come from an experiment with other `settings`."""
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file, so it cannot hold a run. Give --run-dir a folder.")
     record = folder / _RECORD
-    if record.exists() and any(
-        any(folder.glob(f"{inside}checkpoints/*.zarr")) for inside in ("", "trainer-*/")
-    ):
+    if record.is_symlink() or (record.exists() and not record.is_file()):
+        raise ValueError(f"{record} is a link or a pipe, which no run leaves, so it is not used. Remove it.")
+    if _is_resumed(folder):
         _check_same(folder, json.loads(record.read_text(encoding="utf-8"))["settings"], settings)
-        return
-    folder.mkdir(parents=True, exist_ok=True)
-    record.write_text(json.dumps({"settings": settings, **preparation}) + "\n", encoding="utf-8")
+
+
+def record_experiment(
+    folder: Path, settings: Mapping[str, object], preparation: Mapping[str, object]
+) -> None:
+    if not _is_resumed(folder):
+        draft = folder / f".{_RECORD}.partial"
+        draft.unlink(missing_ok=True)
+        draft.write_text(json.dumps({"settings": settings, **preparation}) + "\n", encoding="utf-8")
+        draft.replace(folder / _RECORD)
+
+
+def _is_resumed(folder: Path) -> bool:
+    found = (path for inside in ("", "trainer-*/") for path in folder.glob(f"{inside}checkpoints/*.zarr"))
+    return (folder / _RECORD).exists() and any(found)
 
 
 def _check_same(folder: Path, saved: Mapping[str, object], settings: Mapping[str, object]) -> None:

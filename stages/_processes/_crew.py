@@ -18,8 +18,8 @@ from ._worker import LINES, Line, Worker, new_file
 
 STOPPED = "the loader's worker processes have been stopped"
 _REMEDY = (
-    "Make it where it is used: in the reader's __enter__, which each worker process calls, or on first use. "
-    "Or leave out processes=."
+    "Make it in the reader's __enter__, which each worker process calls. If it is made on first use, set it "
+    "back to None after reading a sample in this process. Or leave out processes=."
 )
 _SAMPLE_REMEDY = "Let samples hold only what can be pickled, or leave out processes=."
 
@@ -60,6 +60,11 @@ class Crew:
             with self._changed:
                 del worker.busy[line]
                 self._changed.notify_all()
+
+    def whereabouts(self, about: str) -> str:
+        with self._changed:
+            busy = (worker for worker in self._workers if about in worker.busy.values())
+            return "; ".join(worker.whereabouts() for worker in busy)
 
     def dismiss(self) -> None:
         self._dismissed.set()
@@ -109,7 +114,7 @@ class Crew:
 
     def _packed(self, recipe: Recipe) -> list[memoryview]:
         try:
-            pieces, self._classes = pack((recipe, sys.argv, torch.get_default_dtype()), (), maps=True)
+            pieces, self._classes = pack((recipe, sys.argv, torch.get_default_dtype()), (), lasting=True)
         except Exception as error:
             roots = {
                 "reader": recipe.reader,

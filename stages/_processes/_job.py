@@ -1,9 +1,10 @@
 """What a worker process can be asked to do."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,14 @@ from .._columns import Indices
 from .._global_random import READER, STORE, WINDOW_ROWS, keys_of, seed_globals, seeds_of
 from .._joins import Concat, Merge
 from .._parcel import Convoy, Parcel
+from .._persistence import ONCE, Persistence
 from .._random import Words, random_words
 from .._reader import Reader
 from .._rows import Rows, read_batch, read_sample, reads_batches, whole_samples
 from .._unreadable import blame
 from .._view import View, leaves, plan_reads
 from .._windows import Windows
+from ._attempts import Attempts
 from ._shelf import Status
 
 
@@ -34,6 +37,7 @@ class Recipe:
     seed: int
     #: The places, among the reader's leaves, of those that workers read.
     read_leaves: Sequence[int]
+    persistence: Persistence
 
 
 class Job:
@@ -42,6 +46,7 @@ class Job:
         self._batching = Batching(
             recipe.reader, recipe.transforms, recipe.seed, recipe.collate_fn, seeds_globals=True
         )
+        self._persistence, self._attempts = recipe.persistence, Attempts(recipe.persistence, status)
         self._leaves = leaves(recipe.reader)
         # A user's `read` may pad to the longest row of its call, so its calls must not depend on the parcels.
         self._by_batch = any(reads_batches(leaf) and not isinstance(leaf, Reader) for leaf in self._leaves)
@@ -98,12 +103,12 @@ class Job:
     def _rows(self, leaf: Any, indices: Indices, keys: Words) -> Rows:
         if reads_batches(leaf):
             return self._batch(leaf, indices, keys)
-        samples, begin = [], self._status.begin
+        samples, begin, once = [], self._status.begin, self._persistence == ONCE
         for index, seeds in zip(indices.tolist(), seeds_of(keys), strict=True):
             begin(index)
-            seed_globals(seeds)
             try:
-                samples.append(read_sample(leaf, index))
+                read = partial(_seeded, seeds, read_sample, leaf, index)
+                samples.append(read() if once else self._attempts.repeat(read, leaf, index))
             except Exception as error:
                 blame(error, index, type(leaf).__name__)
                 raise
@@ -112,24 +117,31 @@ class Job:
 
     def _batch(self, leaf: Any, indices: Indices, keys: Words) -> Rows:
         self._status.begin(Status.NO_SAMPLE)
-        seed_globals(seeds_of(keys[:1])[0])
+        read = partial(_seeded, seeds_of(keys[:1])[0], read_batch, leaf, indices)
         try:
-            return read_batch(leaf, indices)
+            return self._attempts.repeat(read, leaf, indices)
         except Exception as error:
-            if (index := _first_to_fail(leaf, indices, type(error))) is not None:
+            if (index := self._first_to_fail(leaf, indices, type(error))) is not None:
                 place = leaf._locate(index) if isinstance(leaf, Reader) else None
                 blame(error, index, place or type(leaf).__name__)
             raise
 
+    def _first_to_fail(self, leaf: Any, indices: Indices, kind: type[Exception]) -> int | None:
+        """The first of `indices` that fails in the same way alone, found by halving."""
+        if len(indices) == 1:
+            return int(indices[0])
+        if self._persistence.timeout and issubclass(kind, TimeoutError):
+            return None  # each halving would take a whole time-out
+        for half in np.array_split(indices, 2):
+            try:
+                self._attempts.once(partial(read_batch, leaf, half), leaf, half)
+            except Exception as error:
+                if isinstance(error, kind):
+                    return self._first_to_fail(leaf, half, kind)
+        return None
 
-def _first_to_fail(leaf: Any, indices: Indices, kind: type[Exception]) -> int | None:
-    """The first of `indices` that fails in the same way alone, found by halving."""
-    if len(indices) == 1:
-        return int(indices[0])
-    for half in np.array_split(indices, 2):
-        try:
-            read_batch(leaf, half)
-        except Exception as error:
-            if isinstance(error, kind):
-                return _first_to_fail(leaf, half, kind)
-    return None
+
+def _seeded(seeds: Any, read: Callable[[Any, Any], Any], leaf: Any, argument: Any) -> Any:
+    """Each attempt draws the same random numbers."""
+    seed_globals(seeds)
+    return read(leaf, argument)

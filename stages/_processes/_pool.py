@@ -10,6 +10,8 @@ from typing import Any, Self, TypeVar
 import trio
 
 from ...pipeline._meters import Meter, current_meter
+from ...pipeline._stalls import clue
+from ...pipeline._threads import on_engine_thread
 from ._crew import STOPPED, Crew
 from ._job import Recipe
 from ._serve import Reply
@@ -65,7 +67,8 @@ class Pool:
 
     async def ask(self, about: str, method: str, *arguments: Any) -> Reply:
         """`call`, for the current stage."""
-        return await on_own_thread(self.call, current_meter.get(), about, method, *arguments)
+        with clue(lambda: crew.whereabouts(about) if (crew := self._crew) else ""):
+            return await on_own_thread(self.call, current_meter.get(), about, method, *arguments)
 
     def _acquire(self) -> None:
         with self._lock:
@@ -121,5 +124,5 @@ class Hold:
 def _drop(pool: Pool, owner: int) -> None:
     crew = pool._release() if os.getpid() == owner else None
     # The garbage collector may run on a thread whose call the crew waits for.
-    if crew is not None and threading.current_thread() is threading.main_thread():
+    if crew is not None and not on_engine_thread():
         crew.join()

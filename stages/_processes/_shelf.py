@@ -75,12 +75,13 @@ class Phase(IntEnum):
 class Status:
     """What a worker is doing, where its parent can see that even after its death."""
 
-    PHASE, SAMPLE, STOP = range(3)
+    #: `DEADLINE` is 0, or when to give up on it, in milliseconds of the monotonic clock.
+    PHASE, SAMPLE, STOP, DEADLINE = range(4)
     #: In place of a sample's index.
     NO_SAMPLE = -1
 
     def __init__(self, descriptor: int) -> None:
-        os.ftruncate(descriptor, 3 * _WORD)
+        os.ftruncate(descriptor, 4 * _WORD)
         self._memory = mmap.mmap(descriptor, 0)
         self.words = memoryview(self._memory).cast("q")
 

@@ -50,7 +50,9 @@ def supply_on_processes(reader: Any, options: Options) -> tuple[Supply, Pool] | 
     stream, pool = is_stream(reader), Pool(options.processes)
     read_leaves = [] if stream else _leaves_for_workers(reader, isinstance(options.store, DataStore))
     known = reader if read_leaves or (not stream and image_fields(reader)) else None
-    pool.recipe = Recipe(known, list(options.transforms), options.collate_fn, options.seed, read_leaves)
+    pool.recipe = Recipe(
+        known, list(options.transforms), options.collate_fn, options.seed, read_leaves, options.persistence
+    )
     transforms = bool(options.transforms or options.collate_fn)
     if not (read_leaves or transforms):
         return None
@@ -154,7 +156,7 @@ class _PoolSource(ReaderSource):
         async with self._pool.held():
             yield self
 
-    async def fetch(self, calls: list[Indices], knob: object) -> list[Rows]:
+    async def fetch(self, calls: list[Indices], *manner: object) -> list[Rows]:
         return [await self._spread(indices) for indices in calls]
 
     async def _spread(self, indices: Indices) -> Rows:

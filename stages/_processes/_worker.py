@@ -11,6 +11,7 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
+from ...pipeline._interruption import patience
 from ...pipeline._threads import EXIT_PATIENCE, PATIENCE
 from . import _boot
 from ._serve import BELL
@@ -40,6 +41,7 @@ class Worker:
 
     def __init__(self, name: str, setup: Shelf, resources: ExitStack) -> None:
         self._lines: list[Line] = []
+        self._overdue = False
         #: What the requests under way are about, the oldest first.
         self.busy: dict[Line, str] = {}
         with ExitStack() as its_ends:
@@ -67,6 +69,9 @@ class Worker:
                 try:
                     return bool(line.bell.recv(1))
                 except TimeoutError:
+                    if 0 < self._status.words[Status.DEADLINE] < 1000 * time.monotonic():
+                        self._overdue = True
+                        self._process.kill()
                     if self._process.poll() is not None:
                         break
         return False
@@ -80,9 +85,18 @@ class Worker:
         if code < 0:
             names = {number.value: number.name for number in signal.Signals}
             fate = f"was killed by {names.get(-code, f'signal {-code}')}"
-        if code == -signal.SIGKILL:
+        if self._overdue:
+            fate, remedy = (
+                "was killed after its timeout",
+                "The call could not be interrupted, nor tried again.",
+            )
+        elif code == -signal.SIGKILL:
             remedy = "Most often the system has run out of memory: use fewer processes, or ask for more."
         return f"{self._name} {fate} {self._occupation()}. {remedy}"
+
+    def whereabouts(self) -> str:
+        """For a busy worker."""
+        return f"{self._name} is stuck {self._occupation()}"
 
     def _occupation(self) -> str:
         phase, sample = self._status.words[Status.PHASE], self._status.words[Status.SAMPLE]
@@ -100,7 +114,7 @@ class Worker:
 
     def end(self, dismissed: float) -> None:
         """Wait for it to end, and kill it if it has nothing to leave or takes too long."""
-        limits = {Phase.IMPORTING: 0.0, Phase.OPENING: PATIENCE, Phase.WORKING: PATIENCE}
+        limits = {Phase.IMPORTING: 0.0, Phase.OPENING: patience(PATIENCE), Phase.WORKING: patience(PATIENCE)}
         while self._process.poll() is None:
             limit = limits.get(Phase(self._status.words[Status.PHASE]), EXIT_PATIENCE)
             if time.monotonic() - dismissed >= limit:

@@ -8,6 +8,9 @@ _post         requests and replies between two ranks
 _wire         those messages as MPI sends them
 _once         work that rank 0 does for all
 _endings      ending the job: together, or at once when a rank fails
+_roll_call    naming the rank that keeps others waiting, and spreading word of a signal
+_whereabouts  what a rank's script is doing
+_watcher      a process that names the rank that has died
 _host         this host's cores and memory
 """
 

@@ -3,24 +3,23 @@
 None of them blocks inside MPI, where a rank would burn a core and never notice that another has gone.
 """
 
-import logging
 import os
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._waits import waiting
+from ._roll_call import Circle, Wait
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request
 
 T = TypeVar("T")
-
-_log = logging.getLogger("headrace.ranks")
 
 #: MPI counts are 32-bit, so larger arrays go in pieces of this many bytes.
 LARGEST_MESSAGE = 2**30
@@ -29,9 +28,11 @@ _EAGER_SECONDS = 0.002
 #: A transfer advances only while it is polled, so polling stays eager for as long as a slow one would take.
 _SLOW_BYTES_PER_SECOND = 2e8
 _LONGEST_SLEEP = 0.005
-_WARN_AFTER_SECONDS = 60.0
 _WAITING = waiting("ranks")
 _ALONE = "For work on one rank only, give its loaders ranks=world().alone."
+
+#: Requests that nobody waits for any more. They keep their buffers alive, which MPI may still use.
+_abandoned: list["Request"] = []
 
 
 def pieces(array: NDArray[Any]) -> list[NDArray[Any]]:
@@ -65,7 +66,9 @@ class Pending:
         self._doing = doing
         self._nbytes = nbytes
         self._number = owner.started + ahead
-        self._warn_at = _WARN_AFTER_SECONDS
+
+    def __del__(self, keep: Callable[[Any], None] = _abandoned.extend) -> None:
+        keep(self._requests)
 
     def test(self) -> bool:
         """Whether it has finished."""
@@ -76,26 +79,27 @@ class Pending:
     def wait(self, meanwhile: Callable[[], object] | None = None) -> None:
         """Return once it has finished. Raises `RuntimeError` if a rank has ended without taking part.
 
-        `meanwhile` is for a wait that may rightly be long: it is called now and then, in place of a warning.
+        `meanwhile` is for a wait that may rightly be long: it is called now and then.
         """
         eager_seconds = _EAGER_SECONDS + self._nbytes / _SLOW_BYTES_PER_SECOND
-        with _WAITING:
-            poll_until(self.test, eager_seconds, lambda waited: self._check(waited, meanwhile))
+        if self.test():
+            return
+        with _WAITING, self._owner.noting(self._doing, self._number, patient=meanwhile is not None):
+            poll_until(self.test, eager_seconds, lambda _: self._check(meanwhile))
 
-    def _check(self, waited: float, meanwhile: Callable[[], object] | None) -> None:
+    def _check(self, meanwhile: Callable[[], object] | None) -> None:
         owner = self._owner
         if (joined := owner.neighbours_last()) is not None and joined < self._number:
+            circle = owner.circle
+            other, own = (
+                (circle.before, circle.own) if circle else ((owner.rank - 1) % owner.size, owner.rank)
+            )
             raise RuntimeError(
-                f"rank {(owner.rank - 1) % owner.size} has ended, so rank {owner.rank} would wait for ever "
+                f"rank {other} has ended, so rank {own} would wait for ever "
                 f"while {self._doing}. Every rank must make the same loaders and trainer calls. {_ALONE}"
             )
         if meanwhile is not None:
             meanwhile()
-        elif waited > self._warn_at:
-            self._warn_at *= 4
-            _log.warning(
-                "Rank %d has waited %.0f s for the others while %s.", owner.rank, waited, self._doing
-            )
 
 
 class Collectives:
@@ -114,6 +118,20 @@ class Collectives:
 
             self._in_place = IN_PLACE
         self._neighbours_last: int | None = None
+        #: Its ranks, as the roll call knows them.
+        self.circle: Circle | None = None
+
+    def noting(self, doing: str, number: int | None, *, patient: bool) -> AbstractContextManager[None]:
+        """Goes around a wait, so that the rank that makes it long is named."""
+        if self.circle is None:
+            return nullcontext()
+        return self.circle.roll_call.waiting(Wait(self.circle, doing, number, patient))
+
+    @contextmanager
+    def outside(self, doing: str) -> Iterator[None]:
+        """Goes around a wait for the same ranks in another library. It is a decorator too."""
+        with _WAITING, self.noting(doing, None, patient=False):
+            yield
 
     def start_sum(self, array: NDArray[Any], doing: str) -> Pending:
         """Replace `array` by its sum over the ranks. Leave it alone until the result has been waited for."""

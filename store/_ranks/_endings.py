@@ -5,17 +5,21 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
 from ...pipeline._background import before_exit
+from ...pipeline._interruption import hurry
 from ._collectives import Collectives, poll_until
 from ._post import Post
+from ._roll_call import RollCall
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request
@@ -27,7 +31,12 @@ _SECONDS_TO_FOLLOW = 5.0
 #: The same after a signal, when the others have a step to finish and a checkpoint to write.
 _SECONDS_TO_SAVE = 300.0
 _WARN_AFTER_SECONDS = 60.0
+#: When several ranks have the same to say, each of the first few waits this much longer than the one before.
+_SECONDS_PER_TURN, _TURNS = 0.3, 3
+_INTERRUPTED = 128 + signal.SIGINT
 _TOP = ("__main__", "runpy")
+#: On a rank, `os._exit` itself is replaced.
+exit_now = os._exit
 
 
 class _Exit(SystemExit):
@@ -48,8 +57,13 @@ def _exit(status: object = None, /) -> NoReturn:
 
 
 class Ending:
-    def __init__(self, comm: "Intracomm") -> None:
+    """`explained` tells the host's watcher that the ranks' end needs no word from it."""
+
+    def __init__(self, comm: "Intracomm", explained: Callable[[], None]) -> None:
         self._comm = comm
+        self.explained = explained
+        self.roll_call = RollCall(comm.Dup(), explained, self._abort_now)
+        self._notices_read = 0
         self._collectives: list[Collectives] = []
         self._posts: list[Post] = []
         self._process = os.getpid()
@@ -74,12 +88,16 @@ class Ending:
         if message := self._comm.Improbe():
             number = np.zeros(1, int)
             message.Recv(number)
+            self._notices_read += 1
             self._heard = self._heard or signal.Signals(int(number[0]))
         return self._heard
 
     def include(self, collectives: Sequence[Collectives], post: Post | None = None) -> None:
         """Have a group's operations and post end with the job. All its ranks do this, the world's first."""
-        self._collectives += [each for each in collectives if each.comm is not None]
+        for each in collectives:
+            if each.comm is not None:
+                each.circle = self.roll_call.enrol(each.comm, partial(getattr, each, "started"))
+                self._collectives.append(each)
         self._posts += [] if post is None else [post]
 
     def install(self) -> None:
@@ -92,8 +110,31 @@ class Ending:
             self._finish()
             finalize()
 
-        sys.exit, MPI.Finalize = _exit, finish_and_finalize
+        sys.exit, os._exit, MPI.Finalize = _exit, self._exit_abruptly, finish_and_finalize  # type: ignore[assignment]
         before_exit(self._finish)
+        self.roll_call.start()
+
+    def abort(self, status: int, message: str) -> NoReturn:
+        """End the job. If several ranks do so at about the same time, only one gives its message."""
+        time.sleep(_SECONDS_PER_TURN * min(self._comm.rank, _TURNS))
+        if self.roll_call.job_is_ending:
+            time.sleep(_SECONDS_TO_FOLLOW)
+        self._abort_now(status, message)
+
+    def _abort_now(self, status: int, message: str) -> NoReturn:
+        _log.error("%s", message)
+        self._abort(status)
+
+    def _exit_abruptly(self, status: int) -> NoReturn:
+        """`os._exit` on a rank. After the real one, the launcher kills the rest and may report success."""
+        from mpi4py import MPI
+
+        if os.getpid() == self._process and not MPI.Is_finalized():
+            if status or threading.current_thread() is not threading.main_thread():
+                message = f"Rank {self._comm.rank} called os._exit({status}), which ends the job."
+                self._abort_now(status or 1, message)
+            MPI.Finalize()
+        exit_now(status)
 
     def _fail(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if os.getpid() != self._process:
@@ -102,13 +143,17 @@ class Ending:
         if isinstance(sys.stderr, io.StringIO):
             # torch.distributed's hook collects what this one prints until it returns, which it never does.
             sys.stderr = sys.__stderr__
+        if isinstance(error, KeyboardInterrupt):
+            self.abort(_INTERRUPTED, f"Stopped by SIGINT on rank {self._comm.rank}.")
         try:
             error.add_note(f"on rank {self._comm.rank} of {self._comm.size}, which ends the job")
             self._print_exception(kind, error, trace)
         finally:
-            self._abort(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
+            self._abort(1)
 
     def _abort(self, status: int) -> NoReturn:
+        self.roll_call.job_is_ending = True
+        self.explained()
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
@@ -117,8 +162,10 @@ class Ending:
         from mpi4py import MPI
 
         with suppress(Exception):
+            # The reason has been given, and the library would add a line of its own.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
             MPI.COMM_WORLD.Abort(status)
-        os._exit(status)  # Abort can return
+        exit_now(status)  # Abort can return
 
     def _finish(self) -> None:
         """Serve this rank's samples until every rank has ended."""
@@ -130,16 +177,38 @@ class Ending:
         if self._main_has_failed():
             _log.error("Rank %d has failed, which ends the job.", self._comm.rank)
             self._abort(1)
+        if _Exit.status in self._signalled:
+            hurry()
         for post in self._posts:
             post.stop_asking()
-        notices = self._pass_signal_on() + [each.leave() for each in self._collectives]
-        poll_until(self._comm.Ibarrier().Test, 0, self._while_waiting)
+        self.roll_call.has_ended = True
+        signals, farewells = self._pass_signal_on(), [each.leave() for each in self._collectives]
+        try:
+            poll_until(self._comm.Ibarrier().Test, 0, self._while_waiting)
+        except KeyboardInterrupt:
+            self.abort(_INTERRUPTED, f"Stopped by SIGINT on rank {self._comm.rank}, which had ended.")
+        self.explained()
+        self.roll_call.stop()
         for post in self._posts:
             post.stop()
         poll_until(self._all_notices_read, 0, lambda waited: None)
-        while self._comm.Iprobe():
+        self._receive_the_rest(len(signals))
+        unsent = [request for sender in (self.roll_call, *self._posts) for request in sender.unsent]
+        MPI.Request.Waitall(signals + farewells + unsent)
+
+    def _receive_the_rest(self, notices_sent: int) -> None:
+        """MPI may be finalized only when every message has been received. No rank sends any more."""
+        from mpi4py import MPI
+
+        def drain() -> int:
             self.signal_elsewhere()
-        MPI.Request.Waitall(notices)
+            others = self.roll_call.drain() + sum(post.drain() for post in self._posts)
+            return others + notices_sent - self._notices_read
+
+        under_way = np.ones(1, np.int64)
+        while under_way[0]:
+            under_way[0] = drain()
+            poll_until(self._comm.Iallreduce(MPI.IN_PLACE, under_way).Test, 0, lambda waited: None)
 
     def _pass_signal_on(self) -> "list[Request]":
         received, ranks = self._signalled.get(_Exit.status, (0, ()))
@@ -171,4 +240,5 @@ class Ending:
             and self._collectives[0].neighbours_last() is None
         ):
             self._warned = True
-            _log.warning("Rank %d ended a minute ago; the job goes on until the others have ended.", rank)
+            before = (rank - 1) % self._comm.size
+            _log.warning("Rank %d ended a minute ago, but rank %d has not, so the job goes on.", rank, before)

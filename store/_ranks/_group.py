@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import torch
 
+from . import _watcher
 from ._collectives import Collectives
 from ._endings import Ending
 from ._host import usable_cores
@@ -173,12 +174,14 @@ def _mpi_world() -> Ranks:
     # A launcher may have bound each rank to its own cores already.
     sharing = sum(not own_cores.isdisjoint(cores) for cores in host.allgather(own_cores))
     ranks = Ranks(comm, host.rank, host.size, max(1, len(own_cores) // sharing))
+    members = host.gather(_watcher.describe_process(comm.rank))
+    explained = _watcher.start(members) if members else lambda: None
     host.Free()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(torch.get_num_threads(), ranks._cores))
     assert ranks._post is not None
-    ranks._once = Once(ranks._post, ranks.rank, ranks.size)
-    ending = Ending(comm.Dup())
+    ranks._once = Once(ranks._post, ranks._meetings)
+    ending = Ending(comm.Dup(), explained)
     ranks._end_with(ending)
     ending.install()
     return ranks

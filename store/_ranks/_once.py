@@ -10,6 +10,7 @@ from typing import Any
 import trio
 
 from ...pipeline import _background as background
+from ._collectives import Collectives
 from ._post import Post
 
 _SERVICE = -1
@@ -19,13 +20,14 @@ _Call = tuple[Callable[..., Any], tuple[Hashable, ...], int]
 
 
 class Once:
-    def __init__(self, post: Post, rank: int, size: int) -> None:
-        self._post, self._rank, self._size = post, rank, size
+    def __init__(self, post: Post, everyone: Collectives) -> None:
+        self._post, self._everyone = post, everyone
+        self._rank, self._size = everyone.rank, everyone.size
         self._made: Counter[Hashable] = Counter()
         self._results: dict[_Call, Future[Any]] = {}
         self._taken: Counter[_Call] = Counter()
         self._lock = threading.Lock()
-        if rank == 0:
+        if everyone.rank == 0:
             post.offer(_SERVICE, self._serve, urgent=False)
 
     def __call__(self, function: Callable[..., Any], arguments: tuple[Hashable, ...]) -> Any:
@@ -33,7 +35,7 @@ class Once:
         call = (function, arguments, self._made[function, arguments])
         if self._rank == 0:
             return self._result(call)
-        with suppress(Exception):
+        with suppress(Exception), self._everyone.noting("rank 0 looks at the data", 0, patient=True):
             return background.run(self._post.ask, 0, _SERVICE, call)
         # It may work here, on a disk that rank 0 lacks. If not, the error is this rank's own.
         return function(*arguments)

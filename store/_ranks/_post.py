@@ -5,6 +5,7 @@ The actor lives on the background loop. It polls and sleeps, and never waits ins
 
 import itertools
 import logging
+import os
 import pickle
 import threading
 import traceback
@@ -16,6 +17,8 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from ...pipeline import _background as background
+from ...pipeline._interruption import patience
+from ...pipeline._stalls import clue
 from ...pipeline._tasks import is_cancellation
 from ._collectives import poll_until
 from ._wire import Arrival, Bytes, Inbox, send
@@ -54,7 +57,11 @@ class Post:
         self._questions: dict[int, _Question] = {}
         self._numbers = itertools.count()
         self._tickets = itertools.count()
-        self._sending: list[Request] = []
+        self.unsent: list[Request] = []
+        self._inbox = Inbox(comm, lambda ticket: getattr(self._questions.get(ticket), "places", None))
+        #: The values sent, less those received.
+        self._balance = 0
+        self._stopped = False
         self._asking = True
         self._urgent = False
         self._starting = threading.Lock()
@@ -88,7 +95,8 @@ class Post:
         ticket = next(self._tickets)
         question = self._questions[ticket] = _Question(places)
         self._send(rank, ticket, (number, request, None))
-        await question.answered.wait()
+        with clue(lambda: f"rank {rank} has not answered"):
+            await question.answered.wait()
         if question.failure is not None:
             raise question.failure
         return question.answer
@@ -97,18 +105,27 @@ class Post:
         self._asking = False
 
         def give_up(waited: float) -> None:
-            if waited > _SECONDS_TO_DRAIN:
+            if waited > patience(_SECONDS_TO_DRAIN):
                 self._questions.clear()
 
         poll_until(lambda: not self._questions, 0, give_up)
 
     def stop(self) -> None:
+        self._stopped = True
         if self._job is not None:
             self._job.cancel()
             wait([self._job.future], _SECONDS_TO_DRAIN)
 
+    def drain(self) -> int:
+        """After `stop`, drop what has come. Gives the values sent less those received."""
+        self._balance -= len(self._inbox.poll())
+        return self._balance
+
     def _send(self, rank: int, ticket: int, message: object, direct: Sequence[Bytes] = ()) -> None:
-        self._sending += send(self._comm, rank, ticket, message, direct)
+        if self._stopped:
+            return
+        self._balance += 1
+        self.unsent += send(self._comm, rank, ticket, message, direct)
         self._nap.deadline = min(self._nap.deadline, trio.current_time() + _SHORTEST_PAUSE)
 
     async def _serve(self) -> None:
@@ -120,22 +137,21 @@ class Post:
                 raise
             # Other ranks would wait for this one's samples for ever.
             _log.exception("Rank %d can no longer exchange samples, which ends the job.", self._comm.rank)
-            self._comm.Abort(1)
+            os._exit(1)  # on a rank, this aborts the whole job and not only this communicator's ranks
 
     async def _poll(self, nursery: trio.Nursery) -> None:
         from mpi4py import MPI
 
-        inbox = Inbox(self._comm, lambda ticket: getattr(self._questions.get(ticket), "places", None))
-        pause = _SHORTEST_PAUSE
-        while not MPI.Is_finalized():
+        inbox, pause = self._inbox, _SHORTEST_PAUSE
+        while not (self._stopped or MPI.Is_finalized()):
             arrived = self._take_in(inbox, nursery)
-            if self._sending or inbox.under_way:
+            if self.unsent or inbox.under_way:
                 for _ in range(_STEPS_PER_POLL):
                     self._comm.Iprobe()
                 arrived |= self._take_in(inbox, nursery)
-            if self._sending and MPI.Request.Testsome(self._sending):
-                self._sending = [request for request in self._sending if request]
-            awaiting = self._questions or self._sending or inbox.under_way
+            if self.unsent and MPI.Request.Testsome(self.unsent):
+                self.unsent = [request for request in self.unsent if request]
+            awaiting = self._questions or self.unsent or inbox.under_way
             longest = _PAUSE_AWAITING if awaiting else _PAUSE_SERVING if self._urgent else _PAUSE_IDLE
             pause = _SHORTEST_PAUSE if arrived else min(_GROWTH * pause, longest)
             with trio.move_on_after(pause) as self._nap:
@@ -143,6 +159,7 @@ class Post:
 
     def _take_in(self, inbox: Inbox, nursery: trio.Nursery) -> bool:
         arrivals = inbox.poll()
+        self._balance -= len(arrivals)
         for arrival in arrivals:
             self._deliver(arrival, nursery)
         return bool(arrivals)
