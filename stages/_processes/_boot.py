@@ -4,6 +4,7 @@ import ctypes
 import faulthandler
 import gc
 import importlib
+import io
 import json
 import os
 import signal
@@ -25,6 +26,8 @@ def _main(parent: int, package: str, path: list[str], descriptors: list[int]) ->
         signal.siginterrupt(number, False)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, IGNORED)
     faulthandler.enable()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # or a batch job's log would lack a worker's last words
+        sys.stdout.reconfigure(line_buffering=True)
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     sys.path[:] = path

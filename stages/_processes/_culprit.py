@@ -28,7 +28,7 @@ def unpicklable(roots: Mapping[str, Any], error: Exception, remedy: str) -> Type
 
 def _fails(value: Any) -> bool:
     try:
-        pack(value, (), maps=True)
+        pack(value, (), lasting=True)
     except Exception:
         return True
     return False

@@ -13,14 +13,20 @@ from collections import namedtuple
 from contextlib import suppress
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
 from headrace.stages import Loader, concat, merge, subset, windows
 from headrace.stages import transforms as T
+from headrace.stages._processes import Hold
+from headrace.stages._processes._pickling import pack, unpack
 from headrace.store import DataStore
+from headrace.trainer import Trainer
 from support.loading import AsyncBySample, ByBatch, BySample, plain
+from support.training import hooks, make_model, read_log, weights
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these tests look into /proc")
 
@@ -181,11 +187,11 @@ def test_errors_arrive_as_themselves_and_a_death_is_named():
             return super().__getitem__(index)
 
     def peek_at(step):
-        # Unlike `load_state_dict`, this keeps the worker.
-        loader._cursor.load(loader.state_dict() | {"step": step})
+        loader.load_state_dict(loader.state_dict() | {"step": step})
         return loader.peek()
 
-    with Loader(Fatal(20), 4, shuffle=False, collate_fn=collate, processes=1) as loader:
+    loader = Loader(Fatal(20), 4, shuffle=False, collate_fn=collate, processes=1)
+    with Hold() as hold, hold.keeping(loader._pool), loader:  # or each error would cost a new worker
         batch = peek_at(0)
         assert type(batch) is Pair
         assert (batch.halves.dtype, batch.halves[:, 1].tolist()) == (torch.bfloat16, [0.5, 1.5, 2.5, 3.5])
@@ -200,6 +206,84 @@ def test_errors_arrive_as_themselves_and_a_death_is_named():
             peek_at(4)
 
 
+def test_a_dataset_as_users_write_it_and_a_worker_that_exits(tmp_path, capfd, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file["x"] = np.arange(8) * 10
+
+    class Lazy(torch.utils.data.Dataset):
+        def __init__(self):
+            self.file, self.windows = None, torch.arange(10**6).unfold(0, 10**5, 1)  # 720 GB if copied
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            self.file = self.file or h5py.File(tmp_path / "data.h5")
+            if index == 5:
+                print("last words")
+                os._exit(0)
+            return self.file["x"][index], self.windows[index, -1]
+
+    loader = Loader(dataset := Lazy(), 2, shuffle=False, processes=1)
+    dataset[0]
+    with dataset.file, pytest.raises(TypeError, match=r"reader\.file, a File, .* set it back to None"):
+        loader.peek()
+    dataset.file = None
+    assert [x.tolist() for x in loader.peek()] == [[0, 10], [99_999, 100_000]]
+    with pytest.raises(RuntimeError, match=r"process 1 of 1 .* exited with status 0 .* reading sample 5"):
+        list(loader)
+    assert capfd.readouterr().out == "last words\n"
+
+
+@pytest.mark.parametrize("mapped", [False, True], ids=["in memory", "mapped"])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[:, :-1],
+        lambda x: x.T,
+        lambda x: sliding_window_view(x, 50, axis=0),
+        lambda x: sliding_window_view(x[::-1, 1:], 50, axis=0)[3:, ::-2],
+        lambda x: np.broadcast_to(x[7], (5000, 20)),
+    ],
+    ids=["columns", "transposed", "windows", "reversed windows", "broadcast"],
+)
+def test_a_datasets_views_are_neither_expanded_nor_copied_for_each_worker(tmp_path, view, mapped):
+    np.save(tmp_path / "x.npy", whole := np.random.default_rng(0).random((1000, 20)))
+    array = view(np.asarray(np.load(tmp_path / "x.npy", mmap_mode="r" if mapped else None)))
+    (pickle, *shared), _ = pack(array, (), lasting=True)
+    assert pickle.nbytes < 1000
+    assert sum(piece.nbytes for piece in shared) <= (0 if mapped else whole.nbytes)
+    assert np.array_equal(unpack([bytearray(piece) for piece in (pickle, *shared)]), view(whole))
+
+
+def test_a_trainer_keeps_its_workers_through_validations_calls_and_a_resume(tmp_path):
+    class Jittered:
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return {"samples": torch.rand(4) + index, "labels": index % 3, "pid": os.getpid()}
+
+    pids = {"train": set(), "validation": set()}
+    note = hooks(on_batch_end=lambda context: pids[context.mode].update(context.batch["pid"].tolist()))
+
+    def train(name, *limits):
+        trainer = Trainer(loaders, run_dir=tmp_path / name, callbacks=[note], progress=False)
+        model = make_model()
+        for batches in limits:
+            trainer.train(model, batches=batches)
+        return weights(model), read_log(tmp_path / name)
+
+    with Loader(Jittered(), 8, processes=1) as one, Loader(Jittered(), 8, seed=1, processes=1) as other:
+        loaders, start = {"train": one, "validation": other}, one.state_dict()
+        whole = train("whole", 9)
+        one.load_state_dict(start)
+        train("parts", 2, 4)
+        assert train("parts", 9) == whole
+        assert len(pids["train"]) == len(pids["validation"]) == 1
+
+
 @pytest.mark.parametrize("store", [None, DataStore], ids=["no store", "store"])
 def test_bad_samples_are_skipped_and_a_store_keeps_the_first_draws(store):
     def make(**options):
@@ -212,8 +296,12 @@ def test_bad_samples_are_skipped_and_a_store_keeps_the_first_draws(store):
     assert by_position(first, "samples")[:, 0].tolist() == [x for x in range(24) if x != 7]
     assert {*by_position(first, "noise pid"), *by_position(second, "where")} <= children()
     assert np.array_equal(by_position(first, "noise"), by_position(second, "noise")) == bool(store)
-    for _ in loader:
-        break  # which alone must end the worker
+    workers = children()
+    for _ in range(2):
+        for batch in loader:
+            assert {*batch["where"].tolist()} <= workers == children()
+            break
+    loader.close()
 
 
 async def test_a_stream_is_transformed_by_one_worker_in_all_its_epochs():
@@ -258,6 +346,13 @@ def test_no_process_starts_with_nothing_to_do():
     with Loader(AsyncBySample(4), 2, processes=2) as loader:
         assert len(list(loader)) == 2
         assert children() == before
+
+
+def test_a_full_store_starts_no_workers():
+    reader, store = BySample(8), DataStore("preload")
+    with Loader(reader, 2, store=store), Loader(reader, 2, store=store, processes=2) as loader:
+        before = children(), shared_memory()
+        assert len([batch for batch in loader if (children(), shared_memory()) == before]) == 4
 
 
 SCRIPT = """

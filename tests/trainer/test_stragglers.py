@@ -31,6 +31,10 @@ def test_the_gain_ends_at_the_others_next_limit():
     assert judge(line(ranks=0.9, read=0.5), line(data=0.9, read=1.0)).gain == pytest.approx(2)
 
 
+def test_the_wait_is_the_share_that_the_others_own_lines_show():
+    assert "86% of the time" in judge(line(seconds=11.0, ranks=0.86), line()).advice
+
+
 def test_further_slow_ranks_are_counted():
     assert "1 more is nearly as slow" in judge(*[HELD_UP] * 5, line(ranks=0.02), line()).advice
 
@@ -65,7 +69,7 @@ import contextlib, io, time
 import torch
 from headrace.stages import Loader
 from headrace.trainer import Trainer, _carriers
-from support.training import Rows, classify, make_model, points
+from support.training import Rows, classify, make_model, points, weights
 
 def dawdle(place, where):
     if place == where and rank == (0 if place == "transform" else 1):
@@ -90,8 +94,15 @@ def train(place, **options):
         Trainer({"train": loader}, run_dir=place, **options).train(make_model(step, plain=True), epochs=1)
     return [shown.getvalue(), rank == 0 and json.loads(Path(place, "status.json").read_text())]
 
+def weights_with(processes):
+    model, double = make_model(), lambda batch: batch | {"samples": batch["samples"] * 2}
+    with Loader(points(21), 8, transforms=[double], store=DataStore(), processes=processes) as loader:
+        Trainer({"train": loader, "validation": loader}, progress=False).train(model, epochs=2)
+    return weights(model)
+
 train("warm")
 results = {"read": train("read"), "transform": train("transform")}
+results["weights"] = [weights_with(processes=0), weights_with(processes=1)]
 if rank == 1:  # as on another host
     clock = time.perf_counter
     time.perf_counter = lambda: clock() + 1000
@@ -104,6 +115,8 @@ report(results)
 
 def test_a_slow_rank_among_real_ranks_is_named_and_traced(tmp_path):
     leaders, others = reports(2, JOB, tmp_path)
+    on_threads, on_processes = leaders["weights"]
+    assert on_threads == on_processes
     for cause, slow in (("read", 1), ("transform", 0), ("compute", 1)):
         shown, status = leaders[cause]
         verdict = status["verdict"]
