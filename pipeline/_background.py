@@ -4,31 +4,43 @@
 import concurrent.futures.thread  # noqa: F401
 import os
 import threading
+import time
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Future, wait
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 import trio
 
+from ._interruption import LOOK_EVERY, hurry, interrupted, look_up
+from ._tasks import is_cancellation
 from ._threads import EXIT_PATIENCE, PATIENCE, mark_engine_thread
 
 T = TypeVar("T")
+
+#: After a signal, how long the program's end waits for the loop.
+_HURRIED_PATIENCE = 2.0
 
 
 class Job(Generic[T]):
     """A coroutine running on the background loop. Any thread may use it."""
 
-    def __init__(self, token: trio.lowlevel.TrioToken) -> None:
+    def __init__(self, loop: "_Loop") -> None:
         self.future: Future[T] = Future()
-        self._token = token
+        self._loop = loop
         self._scope = trio.CancelScope()
+
+    @property
+    def alive(self) -> bool:
+        """False once it has ended, and in a forked child, which has none of its threads."""
+        return self._loop.in_use and not self.future.done()
 
     def call_soon(self, function: Callable[[], object]) -> None:
         """Call `function` on the loop, unless the loop has ended. Safe in finalizers and signal handlers."""
-        with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(function)
+        if self._loop.in_use:
+            with suppress(trio.RunFinishedError):
+                self._loop.token.run_sync_soon(function)
 
     def cancel(self) -> None:
         """Cancel the coroutine without waiting. Its future then raises `CancelledError`."""
@@ -55,9 +67,9 @@ class Job(Generic[T]):
         try:
             with self._scope:
                 self.future.set_result(await function(*args))
-        except trio.Cancelled:
-            raise
         except BaseException as error:
+            if is_cancellation(error):
+                raise
             self.future.set_exception(error)
         finally:
             if not self.future.done():
@@ -66,6 +78,8 @@ class Job(Generic[T]):
 
 class _Loop:
     def __init__(self) -> None:
+        #: Finalizers ask this first: while the interpreter is torn down, a module's globals may be None.
+        self.in_use = True
         self._started = threading.Event()
         self.thread = threading.Thread(target=trio.run, args=(self._main,), name="headrace-loop", daemon=True)
         self.thread.start()
@@ -94,16 +108,24 @@ def submit(function: Callable[..., Awaitable[T]], *args: Any) -> Job[T]:
             _loop = _Loop()
         loop = _loop
         _users.add(threading.current_thread())
-    job = Job[T](loop.token)
-    loop.token.run_sync_soon(job._start, loop.nursery, function, args)
+    job = Job[T](loop)
+    try:
+        loop.token.run_sync_soon(job._start, loop.nursery, function, args)
+    except trio.RunFinishedError:  # the program is ending
+        job.future.set_exception(CancelledError())
     return job
 
 
 def run(function: Callable[..., Awaitable[T]], *args: Any) -> T:
     """Run `function(*args)` on the background loop and wait for it. Ctrl-C cancels it."""
-    job = submit(function, *args)
+    job, began = submit(function, *args), time.monotonic()
     try:
+        while not wait([job.future], LOOK_EVERY).done:
+            look_up(time.monotonic() - began)
         return job.future.result()
+    except KeyboardInterrupt:
+        hurry()
+        raise
     finally:
         job.cancel()
 
@@ -164,12 +186,14 @@ def _shut_down() -> None:
         if (loop := _loop) is not None:
             loop.token.run_sync_soon(loop.nursery.cancel_scope.cancel)
             # Actors bound their own stop, so this limit is met only if a coroutine blocks the loop.
-            loop.thread.join(timeout=PATIENCE + EXIT_PATIENCE)
-            _loop = None
+            loop.thread.join(_HURRIED_PATIENCE if interrupted() else PATIENCE + EXIT_PATIENCE)
+            _loop, loop.in_use = None, False
 
 
 def _forget_parent() -> None:
     global _lock, _loop
+    if _loop is not None:
+        _loop.in_use = False
     _lock, _loop = threading.RLock(), None
     _exit_hooks.clear()
 

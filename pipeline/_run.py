@@ -1,6 +1,7 @@
 """One pass through a pipeline's stages, and the totals over all passes."""
 
 import math
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -44,6 +45,7 @@ class Run:
         self._failure: BaseException | None = None
         self._failure_delivered = False
         self._error_at_stop: BaseException | None = None
+        self._interrupt: KeyboardInterrupt | None = None
         self._waiting = trio.CancelScope()
         self._stopping = trio.Event()
         self._stopped = trio.Event()
@@ -70,8 +72,16 @@ class Run:
             self.compute.finish()
             self.finished = True
             self._stopped.set()
+        if self._interrupt is not None:
+            self._failure_delivered = True
+            raise self._interrupt
 
     def _note_failure(self, place: int, error: BaseException) -> None:
+        # On the main thread's loop, Trio raises Ctrl-C in whichever task is running. It must not wait for its
+        # turn among results that the consumer may never take.
+        if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+            self._interrupt = error
+            self._stopping.set()
         for actor in self._actors[:place]:
             actor.life.stop()
         if self._failure is None:
@@ -110,7 +120,7 @@ class Run:
         finally:
             self.compute.add_running(+1)
         if slot is None:
-            raise StopAsyncIteration
+            raise self._interrupt or StopAsyncIteration
         if slot.error is not None:
             raise slot.error
         return slot.item
@@ -148,7 +158,8 @@ class Wiring:
         self.stages = stages
         self.memory = memory
         self.lockstep = lockstep
-        workers = {source_name: 1, **{stage.name: stage.workers for stage in stages}, COMPUTE: 1}
+        calls = {stage.name: stage._tuning.calls if stage._tuning else stage.workers for stage in stages}
+        workers = {source_name: 1, **calls, COMPUTE: 1}
         self._ledger = Ledger(workers, advisor, lockstep)
 
     def new_run(self, source: Source, clock: Callable[[], float]) -> Run:

@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import (
-    asynccontextmanager,
-)
+from contextlib import asynccontextmanager
 from functools import partial
+from types import AsyncGeneratorType
 from typing import Any, TypeVar
 
 import trio
+
+from ._interruption import patience
 
 T = TypeVar("T")
 
@@ -50,6 +51,31 @@ async def plain_nursery() -> AsyncIterator[trio.Nursery]:
             errors,
             first,
         )  # or the traceback would hold itself, and every frame in it, until a full collection
+
+
+@asynccontextmanager
+async def closed_in_time(iterator: object, seconds: float) -> AsyncIterator[None]:
+    """Close an async generator after the block, even when cancelled, and give that so many seconds.
+
+    The scope is opened before the block, since those that the generator has open must lie inside it.
+    """
+    failure: BaseException | None = None
+    with trio.CancelScope() as scope:
+        try:
+            yield
+        except Exception as error:
+            failure = error
+            raise
+        finally:
+            if isinstance(iterator, AsyncGeneratorType):
+                scope.shield, scope.deadline = True, trio.current_time() + patience(seconds)
+                try:
+                    await iterator.aclose()
+                except BaseExceptionGroup as group:  # a nursery wraps even the request to close
+                    if (rest := group.split(GeneratorExit)[1]) is not None:
+                        raise rest from None
+    if failure is not None:  # running out of time must not hide it
+        raise failure
 
 
 async def gather(calls: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:

@@ -4,6 +4,7 @@ Trio's own thread cache gives a call any thread and keeps idle ones alive. An ac
 its context manager is entered, used and left on one thread, and its threads end when it does.
 """
 
+import gc
 import logging
 import math
 import threading
@@ -17,6 +18,7 @@ from typing import Any, Self, TypeVar
 
 import trio
 
+from ._interruption import interrupted, patience
 from ._meters import current_meter
 from ._probe import StageThread, ThreadUse
 
@@ -28,11 +30,19 @@ _log = logging.getLogger("headrace.pipeline")
 #: Seconds that an actor stopped early waits for calls under way, and for its context manager to exit.
 PATIENCE = 1.5
 EXIT_PATIENCE = 10.0
+#: A thread that has had no call for this many seconds is one that tuning no longer wants.
+_SURPLUS_AFTER = 10.0
 
 #: Where set, plain functions go to this executor in place of worker threads.
 inline_executor: ContextVar[Executor | None] = ContextVar("inline_executor", default=None)
 
 _local = threading.local()
+
+# The collector calls these with its phase and a new dict. The first keeps the dict for the thread that
+# collects, and the second keeps the latest of all in `args`. A function written in Python would swallow a
+# Ctrl-C that came during the collection.
+_latest_collection = BaseException("stop", {})
+gc.callbacks.extend([partial(setattr, _local), _latest_collection.__init__])  # type: ignore[misc]
 
 
 def mark_engine_thread() -> None:
@@ -40,8 +50,11 @@ def mark_engine_thread() -> None:
 
 
 def on_engine_thread() -> bool:
-    """Whether waiting for a pipeline from this thread could be waiting for oneself."""
-    return getattr(_local, "engine", False)
+    """Whether waiting for a pipeline from this thread could be waiting for oneself.
+
+    Inside the garbage collector it always could: that interrupts any thread, whatever locks it holds.
+    """
+    return getattr(_local, "engine", False) or getattr(_local, "start", None) is _latest_collection.args[1]
 
 
 class _Call:
@@ -55,6 +68,7 @@ class _Call:
         self._value: Any = None
         self._error: BaseException | None = None
         self.finished = threading.Event()
+        self.finished_at = math.inf
 
     def __call__(self) -> None:
         # A worker does nothing between two calls, so the end of one serves as the start of the next.
@@ -66,6 +80,7 @@ class _Call:
             self._error = error
         self._function = None
         use.charge(self.meter)
+        self.finished_at = time.monotonic()
         self.finished.set()
         with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(self._event.set)
@@ -150,6 +165,13 @@ class Threads:
             self._workers.append(worker)
         worker.latest, worker.thread.meter = call, call.meter
         worker.calls.put(call)
+        self._end_surplus()
+
+    def _end_surplus(self) -> None:
+        """Calls go to the first idle thread, so the last ones are the surplus. The first always stays."""
+        workers, cutoff = self._workers, time.monotonic() - _SURPLUS_AFTER
+        while len(workers) > 1 and (call := workers[-1].latest) is not None and call.finished_at < cutoff:
+            workers.pop().calls.put(None)
 
     async def __aenter__(self) -> Self:
         return self
@@ -178,10 +200,10 @@ class Threads:
     def _stop(self, leave: _Call, report: _Call) -> None:
         """Leave the context manager after the last call, however late. `report` lets the actor go on."""
         calls = [worker.latest for worker in self._workers if worker.latest is not None]
-        self._wait(calls, PATIENCE, report, "a call")
+        self._wait(calls, lambda: patience(PATIENCE), report, "a call")
         if self._entered:
             self._start(leave)
-            self._wait([leave], EXIT_PATIENCE, report, "its __exit__")
+            self._wait([leave], lambda: EXIT_PATIENCE, report, "its __exit__")
         for worker in self._workers:
             worker.calls.put(None)
         for worker in self._workers:
@@ -190,14 +212,15 @@ class Threads:
         if not report.finished.is_set():
             report()
 
-    def _wait(self, calls: list[_Call], patience: float, report: _Call, what: str) -> None:
+    def _wait(self, calls: list[_Call], limit: Callable[[], float], report: _Call, what: str) -> None:
         deadline = math.inf
         for call in calls:
             while not call.finished.wait(None if report.finished.is_set() else 0.1):
                 if self.hurried:
-                    deadline = min(deadline, time.monotonic() + patience)
+                    deadline = min(deadline, time.monotonic() + limit())
                 if time.monotonic() > deadline:
-                    _log.warning("The stage %r has stopped, but %s is still running.", self._name, what)
+                    if not interrupted():
+                        _log.warning("The stage %r has stopped, but %s is still running.", self._name, what)
                     report()
 
 

@@ -6,9 +6,12 @@ _orders        which sample stands where; _permutation and _random are their ari
 _schedule      an order cut into batches, and batches into parcels (_parcel), at the _pace that suits
 _cursor        a loader's position and state
 _feeds         running pipelines, handing out batches
+_parking       a limit on the runs that wait between epochs
+_services      what a loader answers other ranks about, and for how long
 _workers       how much each stage does at once
 
 _read_stage    fills parcels, through a _fetcher per reader (_lanes for `__getitem__`, _rows for results)
+_persistence   time-outs and retries of a reader's calls
 _stores        which readers go through a store; _packing turns their rows into its records
 _skipping      leaving out _unreadable samples; _skips_agreed tells the other ranks
 transforms     operations on batches

@@ -87,10 +87,10 @@ class Parcel(Cargo):
         return len(self.indices), size_of(self.columns)
 
     def describe(self) -> str:
-        if (count := len(self.global_sizes)) > 1:
-            return f"epoch {self.epoch}, steps {self.step} to {self.step + count - 1}"
+        last = self.step + len(self.global_sizes) - 1
+        steps = f"steps {self.step} to {last}" if last > self.step else f"step {self.step}"
         shown = ", ".join(map(str, self.indices[:8].tolist())) + (", …" if len(self.indices) > 8 else "")
-        return f"epoch {self.epoch}, step {self.step} (samples {shown})"
+        return f"epoch {self.epoch}, {steps} (samples {shown})"
 
 
 @dataclass

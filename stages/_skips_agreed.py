@@ -17,6 +17,7 @@ from ..pipeline._tasks import gather
 from ..store import Ranks
 from ._batch import Shipment
 from ._schedule import Position
+from ._services import Service
 from ._unreadable import Skipped
 
 #: A rank whose own loop has made no batch for this long tries out those that it is asked about.
@@ -34,58 +35,58 @@ class _Batch:
     gathering: trio.Lock = field(default_factory=trio.Lock)
 
 
-class SkipsAgreed:
-    """All ranks make one together."""
+TryOut = Callable[[Position], Awaitable[list[Skipped]]]
 
-    def __init__(self, ranks: Ranks, try_out: Callable[[Position], Awaitable[list[Skipped]]]) -> None:
-        assert ranks._post is not None
-        self._ranks, self._post = ranks, ranks._post
-        self._try_out = try_out
-        self._batches: OrderedDict[Position, _Batch] = OrderedDict()
-        self._last_made = -math.inf
-        self._number = self._post.new_number()
-        self._post.offer(self._number, self._serve)
-        ranks._meetings.meet("making a Loader that skips samples", None)
+
+class SkipsAgreed:
+    """The stage's work. All ranks make one together. `try_out` must not refer to it."""
+
+    def __init__(self, ranks: Ranks, try_out: TryOut) -> None:
+        self._skips = _Skips(ranks, self, try_out)
 
     async def __call__(self, shipment: Shipment) -> Shipment:
         (delivery,) = shipment.deliveries
         position = Position(delivery.epoch, delivery.step)
-        everyones = await background.call(self._report, position, delivery.skipped)
+        everyones = await background.call(self._skips.report, position, delivery.skipped)
         delivery.global_size -= len(everyones) - len(delivery.skipped)
         delivery.skipped = everyones
         return shipment
 
-    async def _report(self, position: Position, own: list[Skipped]) -> list[Skipped]:
+
+class _Skips(Service):
+    def __init__(self, ranks: Ranks, user: SkipsAgreed, try_out: TryOut) -> None:
+        self._try_out = try_out
+        self._batches: OrderedDict[Position, _Batch] = OrderedDict()
+        self._last_made = -math.inf
+        super().__init__(ranks, user, "making a Loader that skips samples")
+
+    async def close(self) -> None:
+        for batch in self._batches.values():
+            batch.own_known.set()
+
+    async def report(self, position: Position, own: list[Skipped]) -> list[Skipped]:
         batch, self._last_made = self._batch(position), trio.current_time()
         if batch.own != own:  # on a later pass over the same epoch, a sample has newly failed
             batch.own, batch.everyones = own, None
         batch.own_known.set()
-        shares = await self._ask(position.step % self._ranks.size, position, True)
+        shares = await self.ask(position.step % self._size, (position, True))
         return sorted(
-            skipped
-            for rank, share in enumerate(shares)
-            for skipped in (own if rank == self._ranks.rank else share)
+            skipped for rank, share in enumerate(shares) for skipped in (own if rank == self._rank else share)
         )
 
-    async def _ask(self, rank: int, position: Position, for_all: bool) -> list[list[Skipped]]:
-        if rank == self._ranks.rank:
-            return (await self._serve((position, for_all)))[0]
-        shares: list[list[Skipped]] = await self._post.ask(rank, self._number, (position, for_all))
-        return shares
-
-    async def _serve(self, request: tuple[Position, bool]) -> tuple[list[list[Skipped]], tuple[()]]:
+    async def answer(self, request: tuple[Position, bool]) -> list[list[Skipped]]:
         """Every rank's skipped samples, or only this one's."""
         position, for_all = request
         batch = self._batch(position)
         if not for_all:
-            return [await self._own(position, batch)], ()
+            return [await self._own(position, batch)]
         async with batch.gathering:
             if (everyones := batch.everyones) is None:
                 answers = await gather(
-                    [partial(self._ask, rank, position, False) for rank in range(self._ranks.size)]
+                    [partial(self.ask, rank, (position, False)) for rank in range(self._size)]
                 )
                 everyones = batch.everyones = [share for (share,) in answers]
-        return everyones, ()
+        return everyones
 
     async def _own(self, position: Position, batch: _Batch) -> list[Skipped]:
         while not batch.own_known.is_set() and trio.current_time() < self._last_made + _IDLE_SECONDS:

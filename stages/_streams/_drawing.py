@@ -11,7 +11,6 @@ from contextlib import (
 from copy import copy, deepcopy
 from functools import partial
 from itertools import islice
-from types import AsyncGeneratorType
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,8 @@ import torch
 import trio
 from torch.utils.data import IterableDataset
 
-from ...pipeline._threads import PATIENCE, Threads
+from ...pipeline._tasks import closed_in_time, is_cancellation
+from ...pipeline._threads import EXIT_PATIENCE, PATIENCE, Threads
 
 #: Takes a count. Gives that many samples, or fewer at the end, and the source's state after them.
 Draw = Callable[[int], Awaitable[tuple[list[Any], Any]]]
@@ -55,7 +55,7 @@ async def drawing(
     """
     async with AsyncExitStack() as stack:
         if isinstance(source, AbstractAsyncContextManager):
-            await stack.enter_async_context(source)
+            await stack.enter_async_context(_entered(source))
         thread = await stack.enter_async_context(Threads("read", 1))
         thread.hurried = True
         await thread.run(_wait_for, turn)
@@ -68,7 +68,7 @@ async def drawing(
 
         async def begin() -> Draw:
             if isinstance(source, AsyncIterable):
-                stack.push_async_callback(_close, iterator := aiter(source))
+                await stack.enter_async_context(closed_in_time(iterator := aiter(source), PATIENCE))
                 return partial(_draw_async, source, iterator)
             stack.callback((plain := _PlainPass(source, turn)).stopped.set)
             await thread.enter(plain)
@@ -113,10 +113,19 @@ async def _draw_async(source: Any, iterator: AsyncIterator[Any], count: int) -> 
     return samples, state_of(source)
 
 
-async def _close(iterator: object) -> None:
-    if isinstance(iterator, AsyncGeneratorType):
-        with trio.move_on_after(PATIENCE, shield=True):
-            await iterator.aclose()
+@asynccontextmanager
+async def _entered(source: AbstractAsyncContextManager[Any]) -> AsyncIterator[None]:
+    """When the loop is left early, the source may still await as it is left, for a limited time."""
+    with trio.CancelScope() as scope:
+        async with source:
+            try:
+                yield
+            except BaseException as error:
+                if isinstance(error, GeneratorExit) or is_cancellation(error):
+                    scope.shield, scope.deadline = True, trio.current_time() + EXIT_PATIENCE
+                # A nursery in the source would make a failure of the request to close.
+                if not isinstance(error, GeneratorExit):
+                    raise
 
 
 def _kept(sample: Any) -> Any:

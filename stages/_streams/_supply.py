@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import reprlib
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, nullcontext
@@ -20,6 +21,7 @@ from .._parcel import Convoy, Form, Parcel
 from .._permutation import Permutation
 from .._random import Purpose, derive_key
 from .._schedule import Position
+from .._services import sweep
 from .._supply import Options, Supply, exchange_stage, require_mpi
 from ._drawing import drawing, has_one_place, has_state, state_of
 from ._tally import Tally
@@ -46,9 +48,12 @@ class _Share(Convoy):
 
 
 class StreamCursor(Cursor):
-    def __init__(self, identity: Mapping[str, Any], first: list[Bookmark], stateful: bool, rank: int) -> None:
+    def __init__(
+        self, identity: Mapping[str, Any], first: list[Bookmark], stateful: bool, rank: int, most_taken: int
+    ) -> None:
         super().__init__(None, identity, 0, speaks=False)
         self._first, self._stateful, self._rank = first, stateful, rank
+        self._most_taken = most_taken
         #: Every rank's place after the last batch handed out, and after the latest pass's end.
         self.bookmarks = self.at_end = first
         #: Whether the source may have run ahead of its bookmark.
@@ -81,6 +86,13 @@ class StreamCursor(Cursor):
                 f"the state holds the places of {len(sources)} streams, and there are {len(self._first)} "
                 "now, one per rank. Resume on as many ranks as before."
             )
+        for place in sources:
+            whole = isinstance(place, Mapping) and place.keys() == self._first[0].keys()
+            if not (whole and isinstance(place["taken"], int) and 0 <= place["taken"] <= self._most_taken):
+                raise ValueError(
+                    f"the state's sources hold {reprlib.repr(place)}, which is no place in this stream. Pass "
+                    "what Loader.state_dict() returned, unchanged."
+                )
         self.bookmarks = self._first if self.next_start == (0, 0) else list(sources)
         self.ahead = True
 
@@ -111,8 +123,9 @@ class StreamSupply(Supply):
         self.transform = options.transforming(None)
         ranks._meetings.agree("making a Loader", {**identity, "having a state_dict": has_state(source)})
         first = ranks._meetings.meet("making a Loader", _bookmark(state_of(source)))
-        self.cursor = StreamCursor(identity, first, has_state(source), ranks.rank)
-        self._tally = Tally(ranks) if ranks.size > 1 else None
+        self.cursor = StreamCursor(identity, first, has_state(source), ranks.rank, options.shuffle_buffer)
+        sweep(ranks)
+        self._tally = Tally(ranks, self) if ranks.size > 1 else None
         self.stages = [
             *([exchange_stage(self._counted)] if self._tally else []),
             options.workers.tuned_transform(Stage(self.transform, name="transform")),
@@ -125,7 +138,7 @@ class StreamSupply(Supply):
         # A new epoch after a break goes on within the block, so that none of it is lost or repeated.
         place = own | {"dry": own["dry"] and start.step > 0} if rewinding else _bookmark(own["state"])
         shares = self._pass(loop := next(self._loops), start, place, rewinding)
-        return shares if self._tally is None else _leaving(self._tally, loop, shares)
+        return shares if self._tally is None else self._leaving(self._tally, loop, shares)
 
     async def _pass(
         self, loop: int, start: Position, place: Bookmark, rewinding: bool
@@ -156,6 +169,7 @@ class StreamSupply(Supply):
                             return
                         yield share
                     step += 1
+                del samples, batches  # or two blocks would be held while the next is drawn
                 state, began = after, Position(start.epoch, step)
 
     def _in_batches(self, samples: list[Any], start: Position) -> list[list[Any]]:
@@ -204,22 +218,26 @@ class StreamSupply(Supply):
             self.cursor.end_at(parcel.bookmarks)
         return False
 
+    async def _leaving(
+        self, tally: Tally, loop: int, shares: AsyncGenerator[_Share, None]
+    ) -> AsyncIterator[_Share]:
+        """The shares, after which the other ranks are told not to wait for this one.
 
-async def _leaving(tally: Tally, loop: int, shares: AsyncGenerator[_Share, None]) -> AsyncIterator[_Share]:
-    """The shares, after which the other ranks are told not to wait for this one."""
-    uncounted: list[trio.Event] = []
-    try:
-        async with aclosing(shares):
-            async for share in shares:
-                uncounted = [event for event in (*uncounted, share.counted) if not event.is_set()]
-                yield share
-    except Exception:
-        # Reports that come after leaving count as the stream's end, which would hide this error.
-        for event in uncounted:
-            await event.wait()
-        raise
-    finally:
-        await tally.leave(loop)
+        A method, so that the supply lives, and the tally is offered, until they have been told.
+        """
+        uncounted: list[trio.Event] = []
+        try:
+            async with aclosing(shares):
+                async for share in shares:
+                    uncounted = [event for event in (*uncounted, share.counted) if not event.is_set()]
+                    yield share
+        except Exception:
+            # Reports that come after leaving count as the stream's end, which would hide this error.
+            for event in uncounted:
+                await event.wait()
+            raise
+        finally:
+            await tally.leave(loop)
 
 
 def _bookmark(state: Any, taken: int = 0, began: tuple[int, int] = (0, 0), *, dry: bool = False) -> Bookmark:

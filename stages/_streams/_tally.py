@@ -14,6 +14,7 @@ from ...pipeline import _background as background
 from ...pipeline._tasks import gather
 from ...pipeline._threads import PATIENCE
 from ...store import Ranks
+from .._services import Service
 
 _log = logging.getLogger("headrace.ranks")
 
@@ -26,19 +27,21 @@ class _Step:
     complete: trio.Event = field(default_factory=trio.Event)
 
 
-class Tally:
+class Tally(Service):
     """All ranks make one together. Loops are numbered, so each rank must begin the same ones."""
 
-    def __init__(self, ranks: Ranks) -> None:
-        assert ranks._post is not None
-        self._rank, self._size, self._post = ranks.rank, ranks.size, ranks._post
+    def __init__(self, ranks: Ranks, user: object) -> None:
         self._steps: dict[tuple[float, int], _Step] = {}
         #: The latest loop that each rank has left. It reports nothing more for that one.
         self._left = [-1.0] * ranks.size
-        self._number = self._post.new_number()
-        self._post.offer(self._number, self._serve)
-        ranks._meetings.meet("making a Loader over a stream", None)
-        background.before_exit(partial(background.run, self.leave, math.inf))
+        super().__init__(ranks, user, "making a Loader over a stream")
+
+    async def before_exit(self) -> None:
+        await self.leave(math.inf)
+
+    async def close(self) -> None:
+        for rank in range(self._size):
+            await self.answer((rank, math.inf, None, None))
 
     async def share(self, loop: int, step: int, report: object) -> dict[int, Any]:
         """The reports of all ranks that have not left this loop, by rank."""
@@ -52,18 +55,15 @@ class Tally:
             await background.call(gather, everyone)
 
     async def _tell(self, rank: int, loop: float, step: int | None, report: object) -> Any:
-        request = (self._rank, loop, step, report)
-        if rank == self._rank:
-            return (await self._serve(request))[0]
-        return await self._post.ask(rank, self._number, request)
+        return await self.ask(rank, (self._rank, loop, step, report))
 
-    async def _serve(self, request: tuple[int, float, int | None, Any]) -> tuple[Any, tuple[()]]:
+    async def answer(self, request: tuple[int, float, int | None, Any]) -> dict[int, Any]:
         rank, loop, step, report = request
         if step is None or self._left[rank] >= loop:
             self._left[rank] = max(self._left[rank], loop)
             for key in list(self._steps):
                 self._finish_if_complete(key)
-            return {}, ()
+            return {}
         gathered = self._steps.setdefault((loop, step), _Step())
         gathered.reports[rank] = report
         self._finish_if_complete((loop, step))
@@ -76,7 +76,7 @@ class Tally:
                 "Rank %d has waited a minute for rank %d's stream. All ranks must loop or peek.", rank, absent
             )
         await gathered.complete.wait()
-        return gathered.reports, ()
+        return gathered.reports
 
     def _finish_if_complete(self, key: tuple[float, int]) -> None:
         reports = self._steps[key].reports

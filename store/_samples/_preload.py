@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 
 import numpy as np
+import trio
 from tqdm import tqdm
 
 from ...pipeline import _background as background
@@ -18,6 +19,8 @@ _log = logging.getLogger("headrace.store")
 
 _BLOCK_BYTES = 4 * 2**20
 _BLOCK_SAMPLES = 4096
+#: The most that is being read at once, unless one sample is larger.
+_BYTES_UNDER_WAY = 256 * 2**20
 
 
 def preload(cache: Cache, wanted: Iterable[Indices], tolerated: Callable[[Exception], bool]) -> None:
@@ -86,15 +89,20 @@ async def _in_blocks(
     taken, size = 0, 1
     before = sum(cache.shelves.used)
 
-    async def work() -> None:
+    def added() -> int:
+        return sum(cache.shelves.used) - before
+
+    async def work(enough: Callable[[], object] = lambda: False) -> None:
         nonlocal taken, size
-        while taken < len(indices) and not cache.shelves.full:
+        while taken < len(indices) and not cache.shelves.full and not enough():
             block = indices[taken : taken + size]
             taken += len(block)
+            await trio.lowlevel.checkpoint()  # samples that are held already need no wait
             await load(block)
             show(len(block))
-            fitting = _BLOCK_BYTES * taken // max(1, sum(cache.shelves.used) - before)
-            size = max(1, min(2 * size, fitting, _BLOCK_SAMPLES))
+            size = max(1, min(2 * size, _BLOCK_BYTES * taken // max(1, added()), _BLOCK_SAMPLES))
 
     async with cache.source.held_open():
-        await gather([work] * (cache.source.calls + 1))
+        await work(enough=added)
+        # The first read has shown what one takes: a sample, or a whole chunk.
+        await gather([work] * max(1, min(cache.source.calls + 1, _BYTES_UNDER_WAY // max(1, added()))))

@@ -1,9 +1,10 @@
 """One cache per reader and settings. Every rank makes the same calls here, so their registries stay alike."""
 
 import itertools
+import sys
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -20,8 +21,13 @@ from ._tiers import Budget, Disk, PrivateMemory, SharedMemory, Tier
 class Lease:
     """Keeps a cache alive. When all ranks' leases have gone, so does the cache."""
 
-    def __init__(self, cache: Cache) -> None:
-        self.cache = cache
+    def __init__(self, entry: "_Entry") -> None:
+        self.cache, self._entry = entry.cache, entry
+
+    # Not `weakref.finalize`, which would hold the reader, and so a loader that the reader refers to.
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not finalizing() and self.cache.ranks.size == 1:
+            self.cache.close()
 
 
 @dataclass
@@ -37,7 +43,8 @@ class _Entry:
 class Registry:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._entries: dict[int, _Entry] = {}
+        #: With no other rank to serve, only its lease keeps an entry.
+        self._entries: MutableMapping[int, _Entry] = {} if ranks.size > 1 else weakref.WeakValueDictionary()
         self._new_number = itertools.count().__next__ if ranks._post is None else ranks._post.new_number
         self._default_budget = Budget(usable_memory() // ranks.local_size // 2)
 
@@ -50,11 +57,11 @@ class Registry:
 
     def existing(self, reader: object, settings: Settings | None) -> Lease | None:
         """The reader's cache with these settings, or with any if they are None."""
-        for number, entry in list(self._entries.items()):
+        for entry in list(self._entries.values()):
             if entry.reader is reader and settings in (None, entry.settings):
                 lease = entry.lease()
                 if lease is not None or self._ranks.size > 1:
-                    return lease or self._lease(number)
+                    return lease or _lease(entry)
         return None
 
     def fits(self, source: Source, record_bytes: int) -> bool:
@@ -71,7 +78,7 @@ class Registry:
             number, source, ranks, ownership, self._shelves(source, ownership, store, per_host), per_host
         )
         expected = min(ownership.samples * record_bytes, (store._budget or self._default_budget).limit)
-        self._entries[number] = _Entry(reader, store._settings, cache, expected)
+        entry = self._entries[number] = _Entry(reader, store._settings, cache, expected)
         if ranks._post is not None:
             ranks._post.offer(number, cache.serve)
             chunks = None if source.chunks is None else (len(source.chunks), zlib.crc32(source.chunks.data))
@@ -81,7 +88,7 @@ class Registry:
                 "the chunks' count and sum": chunks,
             }
             ranks._meetings.agree("making a store", facts)
-        return self._lease(number)
+        return _lease(entry)
 
     def _ownership(self, source: Source) -> Ownership:
         return Ownership(source.length, source.chunks, self._ranks.rank, self._ranks.size)
@@ -100,18 +107,16 @@ class Registry:
             shared_index(source.length, host) if per_host else private_index(ownership.samples), tiers, budget
         )
 
-    def _lease(self, number: int) -> Lease:
-        entry = self._entries[number]
-        lease = Lease(entry.cache)
-        entry.lease = weakref.ref(lease)
-        if self._ranks.size == 1:
-            weakref.finalize(lease, self._drop, number).atexit = False
-        return lease
-
     def _drop(self, number: int) -> None:
         self._entries.pop(number).cache.close()
         if self._ranks._post is not None:
             self._ranks._post.withdraw(number)
+
+
+def _lease(entry: _Entry) -> Lease:
+    lease = Lease(entry)
+    entry.lease = weakref.ref(lease)
+    return lease
 
 
 @cache
