@@ -16,7 +16,7 @@ from ..._columns import Array, Indices
 from .._variable import Variable
 from ._nodes import Node
 from ._remote import reason
-from ._shards import shard_with_gap
+from ._shards import has_odd_shards, shard_with_gap, with_another_fill_value
 
 if TYPE_CHECKING:
     import tensorstore
@@ -46,6 +46,9 @@ class ZarrVariable(Variable):
                 f"{self._array.chunks}), past the limit of 8 GiB. Write it with smaller ones."
             )
         self._engine = _open_engine(node, strict) if self.dtype.kind in "biufc" else None
+        self._refilled = None
+        if strict and self._engine is None and has_odd_shards(node):
+            self._refilled = _open_array(with_another_fill_value(node, self._array), strict)
 
     def take(self, indices: Indices) -> Array:
         if not len(indices):
@@ -56,6 +59,10 @@ class ZarrVariable(Variable):
         try:
             if self._engine is not None:
                 found = self._engine[chosen].read(order="C").result()
+            elif self._refilled is not None:
+                found = np.asarray(self._array.oindex[chosen])
+                if not np.array_equal(found, self._refilled.oindex[chosen], self.dtype.kind in "fcmM"):
+                    raise ValueError("NOT_FOUND: it belongs in a shard")
             elif self._strict and (key := shard_with_gap(self._node, self._array, indices, self._axis)):
                 raise ValueError(f"NOT_FOUND: it belongs in the shard {key}")
             else:
@@ -98,6 +105,7 @@ def _open_array(node: Node, strict: bool) -> "zarr.Array[Any]":
         with warnings.catch_warnings():
             # Advice for whoever writes such an array.
             warnings.filterwarnings("ignore", "Numcodecs codecs are not in the Zarr version 3")
+            warnings.filterwarnings("ignore", "Combining a `sharding_indexed` codec")
             place = StorePath(Adapter(node.storage, node.prefix, strict))
             return zarr.Array.from_dict(place, deepcopy(node.metadata))
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -10,6 +10,9 @@ from typing import Any, Literal
 
 from ._storage import Storage
 
+_GROUP_MEMBERS = ("zarr_format", "node_type", "attributes", "consolidated_metadata")
+_LISTS_OF_EXTENSIONS = ("codecs", "index_codecs")
+
 
 @dataclass(frozen=True)
 class Node:
@@ -42,15 +45,16 @@ def node_at(storage: Storage, prefix: str) -> Node | None:
         try:
             metadata = _parsed(text)
             attributes = dict(metadata.get("attributes") or {})
-            return Node(storage, prefix, 3, metadata["node_type"] == "array", metadata, attributes)
-        except (ValueError, KeyError, TypeError) as error:
+            _check_understood(metadata)
+            return Node(storage, prefix, 3, metadata["node_type"] == "array", _in_full(metadata), attributes)
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             return Node(storage, prefix, 3, is_array=True, fault=error)
     for key in (".zarray", ".zgroup"):
         if (text := storage.get(prefix + key)) is not None:
             attached = storage.get(f"{prefix}.zattrs") or b"{}"
             try:
                 return Node(storage, prefix, 2, key == ".zarray", _parsed(text), _parsed(attached))
-            except (ValueError, TypeError) as error:
+            except (ValueError, TypeError, RecursionError) as error:
                 return Node(storage, prefix, 2, is_array=True, fault=error)
     return None
 
@@ -62,6 +66,30 @@ def descendants(group: Node) -> Iterator[Node]:
             yield child
             if not child.is_array:
                 yield from descendants(child)
+
+
+def _check_understood(metadata: dict[str, Any]) -> None:
+    """An unknown member may change what the data mean. zarr-python checks those of arrays."""
+    if metadata["zarr_format"] != 3 or metadata["node_type"] not in ("array", "group"):
+        raise ValueError(f"a node of type {metadata['node_type']} and format {metadata['zarr_format']}")
+    for name, value in metadata.items() if metadata["node_type"] == "group" else ():
+        if name not in _GROUP_MEMBERS and not (
+            isinstance(value, dict) and value.get("must_understand") is False
+        ):
+            raise ValueError(f"the extension {name} must be understood")
+
+
+def _in_full(members: dict[str, Any]) -> dict[str, Any]:
+    """A name alone may stand for an extension with no settings, which zarr-python does not know."""
+    full = dict(members)
+    for key, value in members.items():
+        if key in _LISTS_OF_EXTENSIONS and isinstance(value, list):
+            full[key] = [{"name": x} if isinstance(x, str) else _in_full(dict(x)) for x in value]
+        elif key == "chunk_key_encoding" and isinstance(value, str):
+            full[key] = {"name": value}
+        elif key == "configuration" and isinstance(value, dict):
+            full[key] = _in_full(value)
+    return full
 
 
 def _parsed(text: bytes) -> dict[str, Any]:

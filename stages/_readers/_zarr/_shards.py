@@ -1,6 +1,7 @@
 """Finds chunks that a shard lacks, for which zarr-python gives the fill value and no sign."""
 
 import math
+from dataclasses import replace
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,25 @@ if TYPE_CHECKING:
 
 #: What the index of a shard gives as the offset of a chunk that is not stored.
 _ABSENT = 2**64 - 1
+
+
+def has_odd_shards(node: Node) -> bool:
+    """Whether the shards are transposed, nested or compressed whole, or their index is transposed."""
+    codecs = node.metadata.get("codecs", [])
+    if not any(codec["name"] == "sharding_indexed" for codec in codecs):
+        return False
+    if len(codecs) > 1:
+        return True
+    settings = codecs[0]["configuration"]
+    inner = {codec["name"] for codec in settings["codecs"]}
+    return "sharding_indexed" in inner or settings["index_codecs"][0]["name"] != "bytes"
+
+
+def with_another_fill_value(node: Node, array: "zarr.Array[Any]") -> Node:
+    """What reads differently there is a gap. That holds for shards of any form, but takes a second read."""
+    one, zero = np.ones((), array.dtype)[()], np.zeros((), array.dtype)[()]
+    value = array.metadata.dtype.to_json_scalar(zero if array.fill_value == one else one, zarr_format=3)
+    return replace(node, metadata=node.metadata | {"fill_value": value})
 
 
 def shard_with_gap(node: Node, array: "zarr.Array[Any]", rows: Indices, axis: int) -> str | None:
