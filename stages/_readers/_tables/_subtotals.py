@@ -37,10 +37,10 @@ def without_subtotals(rows: Rows, missing: Collection[str]) -> Rows:
     for cells in (rows.column(place) for place in text if _holds_words(sample, place)):
         named |= np.asarray(pc.match_substring_regex(cells, _LABEL))
         blank &= np.asarray(pc.equal(cells, ""))
-    for marked in (named, blank):
+    for marked in (named, named | blank):
         found = np.flatnonzero(marked).tolist()
         # A lone row with no label may be a sum by chance, and totals below all the data are a footer.
-        if len(found) <= (marked is blank) or not _has_data_after(rows, found[0], marked):
+        if len(found) <= (marked is not named) or not _has_data_after(rows, found[0], marked):
             continue
         if sums := next(filter(None, (_sums_among(rows, found, place) for place in numeric)), None):
             return _without(rows, sums, certain=marked is named and sums == found)
@@ -57,12 +57,13 @@ def _has_data_after(rows: Rows, first: int, marked: Array) -> bool:
 
 
 def _sums_among(rows: Rows, found: list[int], place: int) -> list[int]:
-    """Those of the rows `found` that hold sums in this column, if most of the first few do."""
+    """Those of the rows `found` that hold sums in this column, if most of them do."""
     checked = _checked(rows, found, place)
     terms = list(islice(checked, _TRIAL))
     if 2 * sum(count is not None for count in terms) <= len(terms) or max(x or 0 for x in terms) < 2:
         return []
-    return [index for index, count in zip(found, [*terms, *checked], strict=True) if count is not None]
+    sums = [index for index, count in zip(found, [*terms, *checked], strict=True) if count is not None]
+    return sums if 2 * len(sums) > len(found) else []
 
 
 def _checked(rows: Rows, found: list[int], place: int) -> Iterator[int | None]:

@@ -96,3 +96,8 @@ def test_words_between_spaces_are_not_taken_for_one_column(text, table):
 )
 def test_a_lone_column_of_text_stays_one(lines, table):
     assert table("\n".join(lines)) == {lines[0]: lines[1:]}
+
+
+def test_the_option_for_unnamed_subtotals_leaves_out_the_grand_total_too(table):
+    with pytest.raises(ValueError, match=r"skip_lines=\[4, 7, 8\]"):
+        table(SALES.format(",", ",") + "Total,,7.75\n")
