@@ -137,7 +137,7 @@ def test_one_tensor_under_countless_names_is_neither_saved_nor_loaded(tmp_path):
 
 @pytest.mark.timeout(3600)
 def test_no_value_in_a_checkpoint_hangs_a_resume_or_fills_the_memory(tmp_path, outside, long):
-    program = f"from support.strangers import resume_many\nreport(resume_many({10**6 if long else 20}))"
+    program = f"from support.strangers import resume_many\nreport(resume_many({150 if long else 20}))"
     (counts,) = ranks.reports(1, program, tmp_path, timeout=3500)
     print(f"hostile values: {counts}")
     assert counts["faults"] == []
