@@ -88,9 +88,8 @@ class Pool:
 class Hold:
     """Keeps a pool's workers between loops, until it is left or dropped. For use outside Trio."""
 
-    def __init__(self, pool: Pool | None = None) -> None:
+    def __init__(self) -> None:
         self._held: tuple[Pool, weakref.finalize[Any, Hold]] | None = None
-        self._take(pool)
 
     @contextmanager
     def keeping(self, pool: Pool | None) -> Iterator[None]:
