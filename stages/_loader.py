@@ -264,7 +264,7 @@ class Loader:
         finally:
             if self._looping is feed:
                 self._looping = None
-            if last and self._steps is not None and not feed.run.lockstep:
+            if last and self._steps is not None and not feed.run.lockstep and feed.handoff.alive:
                 feed.run.stopwatch.pause()
                 self._rest()
                 self._parked = feed

@@ -6,8 +6,8 @@ None of them blocks inside MPI, where a rank would burn a core and never notice 
 import os
 import pickle
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -121,17 +121,11 @@ class Collectives:
         #: Its ranks, as the roll call knows them.
         self.circle: Circle | None = None
 
-    def noting(self, doing: str, number: int | None, *, patient: bool) -> AbstractContextManager[None]:
+    def noting(self, doing: str, number: int, *, patient: bool) -> AbstractContextManager[None]:
         """Goes around a wait, so that the rank that makes it long is named."""
         if self.circle is None:
             return nullcontext()
         return self.circle.roll_call.waiting(Wait(self.circle, doing, number, patient))
-
-    @contextmanager
-    def outside(self, doing: str) -> Iterator[None]:
-        """Goes around a wait for the same ranks in another library. It is a decorator too."""
-        with _WAITING, self.noting(doing, None, patient=False):
-            yield
 
     def start_sum(self, array: NDArray[Any], doing: str) -> Pending:
         """Replace `array` by its sum over the ranks. Leave it alone until the result has been waited for."""

@@ -31,8 +31,6 @@ _SECONDS_TO_FOLLOW = 5.0
 #: The same after a signal, when the others have a step to finish and a checkpoint to write.
 _SECONDS_TO_SAVE = 300.0
 _WARN_AFTER_SECONDS = 60.0
-#: When several ranks have the same to say, each of the first few waits this much longer than the one before.
-_SECONDS_PER_TURN, _TURNS = 0.3, 3
 _INTERRUPTED = 128 + signal.SIGINT
 _TOP = ("__main__", "runpy")
 #: On a rank, `os._exit` itself is replaced.
@@ -116,9 +114,8 @@ class Ending:
 
     def abort(self, status: int, message: str) -> NoReturn:
         """End the job. If several ranks do so at about the same time, only one gives its message."""
-        time.sleep(_SECONDS_PER_TURN * min(self._comm.rank, _TURNS))
-        if self.roll_call.job_is_ending:
-            time.sleep(_SECONDS_TO_FOLLOW)
+        self.roll_call.last_words = status, message
+        time.sleep(_SECONDS_TO_FOLLOW)  # which passes only if rank 0 does not answer
         self._abort_now(status, message)
 
     def _abort_now(self, status: int, message: str) -> NoReturn:

@@ -174,8 +174,7 @@ def _mpi_world() -> Ranks:
     # A launcher may have bound each rank to its own cores already.
     sharing = sum(not own_cores.isdisjoint(cores) for cores in host.allgather(own_cores))
     ranks = Ranks(comm, host.rank, host.size, max(1, len(own_cores) // sharing))
-    members = host.gather(_watcher.describe_process(comm.rank))
-    explained = _watcher.start(members) if members else lambda: None
+    explained = _watcher.start(host, comm.rank)
     host.Free()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(torch.get_num_threads(), ranks._cores))

@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import trio
@@ -35,7 +35,9 @@ class Once:
         call = (function, arguments, self._made[function, arguments])
         if self._rank == 0:
             return self._result(call)
-        with suppress(Exception), self._everyone.noting("rank 0 looks at the data", 0, patient=True):
+        # Each rank can name only the one before it.
+        noted = self._everyone.noting("rank 0 looks at the data", 0, patient=True)
+        with suppress(Exception), noted if self._rank == 1 else nullcontext():
             return background.run(self._post.ask, 0, _SERVICE, call)
         # It may work here, on a disk that rank 0 lacks. If not, the error is this rank's own.
         return function(*arguments)

@@ -89,6 +89,8 @@ class RollCall:
         #: Whether some rank has said why the job is ending, and is about to end it.
         self.job_is_ending = False
         self._ending_passed_on = False
+        #: A status and a message for rank 0 to end the job with. It takes the first that it gets.
+        self.last_words: tuple[int, str] | None = None
         self.unsent: list[Request] = []
         self._balance = 0
         self._stopped = threading.Event()
@@ -154,6 +156,10 @@ class RollCall:
     def _take(self, kind: str, *content: Any) -> None:
         if kind == "ending":
             self.job_is_ending = True
+        elif kind == "last words" and not self.job_is_ending:
+            self.job_is_ending = True
+            self._pass_news_on()
+            self._abort(*content)
         elif kind == "alarm" and (circle := self._circles.get(content[0])):
             circle.alarm = max(circle.alarm, content[1], key=lambda alarm: alarm[0])
         elif kind == "question":
@@ -164,6 +170,9 @@ class RollCall:
 
     def _pass_news_on(self) -> None:
         circles = list(self._circles.values())
+        if self.last_words is not None:
+            self._send(0, "last words", *self.last_words)
+            self.last_words = None
         if self.job_is_ending and not self._ending_passed_on:
             self._ending_passed_on = True
             self._on_ending()
@@ -176,7 +185,7 @@ class RollCall:
                     self._send(rank, "alarm", circle.key, alarm)
 
     def _notice_torch_wait(self) -> None:
-        """A sharded model waits inside torch, where only the stack shows it."""
+        """Sharded models and GPU gradients wait inside torch, where only the stack shows it."""
         team, pulse = self.team, self.pulse
         if team and time.monotonic() - pulse > WARN_AFTER_SECONDS / 2 and in_torch_distributed():
             if not self.waits:
@@ -218,7 +227,7 @@ class RollCall:
                 other,
             )
         elif answer.ended and wait.number is None:
-            self._abort(1, f"{waited}. Rank {other} has ended without taking part, which ends the job.")
+            self.last_words = 1, f"{waited}. Rank {other} has ended without taking part, which ends the job."
         elif _is_at_fault(answer, wait):
             _log.warning("%s. Rank %d has not come: it %s.", waited, other, answer.doing)
         elif wait.circle.leads and wait.rounds > 1 and not wait.patient:

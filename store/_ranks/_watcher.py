@@ -11,6 +11,10 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
 
 _MPICH_FILES = "/dev/shm/mpich_shm_"
 
@@ -18,7 +22,22 @@ _MPICH_FILES = "/dev/shm/mpich_shm_"
 Member = tuple[int, int, str, list[str]]
 
 
-def describe_process(rank: int) -> Member | None:
+def start(host: "Intracomm", rank: int) -> Callable[[], None]:
+    """Have the host's ranks watched. Any of them calls the result once their end has been explained."""
+    members = host.gather(_describe_process(rank))
+    path = host.bcast(_spawn(members) if members else None)
+    pipe = -1
+    with suppress(OSError):
+        pipe = os.open(path or "", os.O_WRONLY | os.O_NONBLOCK)
+
+    def explained() -> None:
+        with suppress(OSError):
+            os.write(pipe, b"!")
+
+    return explained
+
+
+def _describe_process(rank: int) -> Member | None:
     try:
         with open("/proc/self/maps", errors="replace") as maps:  # noqa: PTH123
             files = {line.split(maxsplit=5)[-1].rstrip() for line in maps}
@@ -28,34 +47,27 @@ def describe_process(rank: int) -> Member | None:
     return rank, os.getpid(), namespace, [file for file in files if file.startswith(_MPICH_FILES)]
 
 
-def start(members: list[Member | None]) -> Callable[[], None]:
-    """Watch a host's ranks, of which this is the first. Call the result once their end has been explained."""
+def _spawn(members: list[Member | None]) -> str | None:
+    """The path of the watcher's input, if there can be a watcher."""
     if not all(member and members[0] and member[2] == members[0][2] for member in members):
-        return lambda: None
-    with ExitStack() as stack:
-        try:
-            handles = {}
-            for member in filter(None, members):
-                stack.callback(os.close, handle := os.pidfd_open(member[1]))
-                handles[handle] = member
-            theirs, ours = os.pipe()
-            stack.callback(os.close, theirs)
-            subprocess.run(
-                [sys.executable, "-I", "-S", __file__, json.dumps(list(handles.items()))],
-                stdin=theirs,
-                stdout=subprocess.DEVNULL,
-                pass_fds=list(handles),
-                start_new_session=True,
-                check=False,
-            )
-        except (AttributeError, OSError):  # it needs Linux 5.3
-            return lambda: None
-
-    def explained() -> None:
-        with suppress(OSError):
-            os.write(ours, b"!")
-
-    return explained
+        return None
+    with ExitStack() as stack, suppress(AttributeError, OSError):  # it needs Linux 5.3
+        handles = {}
+        for member in filter(None, members):
+            stack.callback(os.close, handle := os.pidfd_open(member[1]))
+            handles[handle] = member
+        theirs, ours = os.pipe()
+        stack.callback(os.close, theirs)
+        subprocess.run(
+            [sys.executable, "-I", "-S", __file__, json.dumps(list(handles.items()))],
+            stdin=theirs,
+            stdout=subprocess.DEVNULL,
+            pass_fds=list(handles),
+            start_new_session=True,
+            check=False,
+        )
+        return f"/proc/{os.getpid()}/fd/{ours}"
+    return None
 
 
 def _watch(members: dict[int, Member]) -> None:

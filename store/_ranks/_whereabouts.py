@@ -6,6 +6,8 @@ import traceback
 from types import FrameType
 
 _LIBRARIES = {"headrace", "torch", "numpy", "trio", *sys.stdlib_module_names}
+#: A wait in gloo or NCCL has no frame of its own, so it shows as one of these modules standing still.
+_CALLERS_OF_TORCH = ("torch.distributed", "headrace.trainer._gradients")
 _WAITS = {
     "headrace.pipeline._handoff": "waits for a batch",
     "headrace.store._checkpoints": "saves or loads a checkpoint",
@@ -24,7 +26,7 @@ def whereabouts() -> str:
 
 
 def in_torch_distributed() -> bool:
-    return any(name.startswith("torch.distributed") for name, _ in _frames()[:2])
+    return any(name.startswith(_CALLERS_OF_TORCH) for name, _ in _frames()[:2])
 
 
 def _frames() -> list[tuple[str, FrameType]]:

@@ -1,0 +1,189 @@
+"""A rank dies, freezes or leaves: the job says which. Exceptions and exits are in store/test_endings.py."""
+
+import logging
+import os
+import re
+import signal
+import threading
+import time
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch import distributed
+
+from headrace.pipeline import _stalls
+from headrace.stages import Loader
+from headrace.store import DataStore, world
+from headrace.store._checkpoints import _format
+from headrace.store._ranks import _roll_call
+from headrace.trainer import Checkpoint, Tournament, Trainer, _carriers
+from support import stuck
+from support.ranks import run
+from support.scenarios import check_scenarios, meet
+from support.training import at, make_model, make_trainer, points
+
+DYING = """
+import ctypes, os, signal
+from support.stuck import shared_memory_of
+from support.training import at, make_model, make_trainer
+Path(f"segments-{rank}").write_text("\\n".join(shared_memory_of([os.getpid()])))
+dying = at("on_batch_end", lambda _: rank == 1 and eval(sys.argv[1]), step=2)
+make_trainer("run", dying).train(make_model(), epochs=9)
+"""
+
+
+@pytest.mark.parametrize(
+    ("death", "news"),
+    [
+        ("os.kill(os.getpid(), signal.SIGKILL)", r"Rank 1 \(pid \d+\) was the first to die"),
+        ("ctypes.string_at(0)", r"Rank 1 \(pid \d+\) was the first to die"),
+        ("os._exit(0)", "rank 1 has ended, so rank 0 would wait for ever while ending a step"),
+        ("os._exit(3)", r"Rank 1 called os._exit\(3\)"),
+    ],
+)
+def test_a_rank_that_dies_is_named(tmp_path, death, news):
+    done = run(2, DYING, tmp_path, death, timeout=100)
+    assert done.returncode != 0
+    assert len(re.findall(news, done.stderr)) == 1, done.stderr
+    assert done.stderr.count("first to die") == ("first to die" in news)
+    stuck.assert_nothing_is_left(tmp_path, (tmp_path / "segments-1").read_text().splitlines())
+
+
+@contextmanager
+def naming(folder, pattern):
+    """Gives a function that returns once some rank has logged `pattern`."""
+    named = folder.with_suffix(".named")
+
+    class Listener(BufferingHandler):
+        def emit(self, record):
+            super().emit(record)
+            if re.search(pattern, record.getMessage()):
+                named.touch()
+
+    def until_named():
+        deadline = time.monotonic() + 60
+        while not named.exists():
+            assert time.monotonic() < deadline, f"no rank has logged {pattern!r}"
+            time.sleep(0.01)
+
+    logging.getLogger("headrace").addHandler(listener := Listener(10**6))
+    meet()
+    with patch.object(_roll_call, "WARN_AFTER_SECONDS", 0.3):
+        yield until_named
+    meet()
+    logging.getLogger("headrace").removeHandler(listener)
+    assert named.exists()
+
+
+def on_rank_1(action, hook="on_batch_begin", step=2):
+    return at(hook, lambda _: world().rank == 1 and action(), step=step, mode="train")
+
+
+def an_endless_step(folder):
+    news = (
+        r"while summing gradients\. Rank 1 has not come: it is in until_named, at line \d+ of .*absent_ranks"
+    )
+    with naming(folder, news) as until_named:
+        make_trainer(None, on_rank_1(until_named)).train(make_model(), epochs=1)
+
+
+def an_endless_step_under_gloo(folder):
+    with naming(folder, r"while in torch\.distributed\. Rank 1 has not come") as until_named:
+        with patch.dict(_carriers._BACKENDS, cpu="gloo"):
+            make_trainer(None, on_rank_1(until_named)).train(make_model(), epochs=1)
+        assert distributed.is_initialized()
+
+
+def a_wait_inside_torch(folder):
+    """As a sharded model has."""
+    with naming(folder, r"while in torch\.distributed\. Rank 1 has not come") as until_named:
+        summing = at("on_batch_begin", lambda _: distributed.all_reduce(torch.ones(1)), step=2)
+        make_trainer(None, on_rank_1(until_named), summing).train(make_model(), epochs=1)
+
+
+def a_stuck_reader(folder):
+    with naming(folder, "Rank 1 has not come: it waits for a batch") as until_named:
+
+        class Stuck(stuck.Points):
+            def __getitem__(self, index):
+                if index == 41:
+                    until_named()
+                return super().__getitem__(index)
+
+        make_trainer(train=stuck.ordered(Stuck())).train(make_model(), epochs=1)
+
+
+def a_stuck_disk(folder):
+    with naming(folder, r"while saving.*Rank 1 has not come") as until_named:
+        sync = _format.sync_folder
+
+        def slow_sync(*arguments):
+            if world().rank == 1:
+                until_named()
+            sync(*arguments)
+
+        with patch.object(_format, "sync_folder", slow_sync):
+            make_trainer(folder, Checkpoint(steps=1)).train(make_model(), batches=2)
+
+
+def a_stuck_trainer(folder):
+    ranks = world().split(world().size)
+    with naming(folder, r"while waiting for the other trainers\. Rank 1 has not come") as until_named:
+        loaders = {mode: Loader(points(16), 4, ranks=ranks) for mode in ("train", "tournament")}
+        callbacks = [Tournament(steps=3), on_rank_1(until_named)]
+
+        Trainer(loaders, callbacks=callbacks, progress=False).train(make_model(), epochs=1)
+
+
+def freezing(until_named):
+    """Stop rank 1, from rank 0, and wake it once it has been named."""
+    frozen = meet(os.getpid())[1]
+    if world().rank == 0:
+        os.kill(frozen, signal.SIGSTOP)
+        threading.Thread(target=lambda: (until_named(), os.kill(frozen, signal.SIGCONT))).start()
+
+
+def a_frozen_rank(folder):
+    with (
+        naming(folder, "Rank 1 does not answer") as until_named,
+        patch.object(_roll_call, "_SECONDS_TO_ANSWER", 0.5),
+    ):
+        freezing(until_named)
+        make_trainer().train(make_model(), epochs=1)
+
+
+def a_frozen_owner(folder):
+    loader = Loader(stuck.Points(), 8, store=DataStore())
+    with (
+        naming(folder, "'exchange' has stalled .*samples .*rank 1 has not answered") as until_named,
+        patch.object(_stalls, "STALL_SECONDS", 0.3),
+    ):
+        freezing(until_named)
+        assert len(list(loader)) == 8
+
+
+def test_a_rank_that_keeps_the_others_waiting_is_named_and_the_job_goes_on(tmp_path, long):
+    scenarios = (an_endless_step, an_endless_step_under_gloo, a_wait_inside_torch, a_stuck_reader)
+    scenarios += (a_stuck_disk, a_stuck_trainer, a_frozen_rank, a_frozen_owner)
+    check_scenarios(ranks := 4 if long else 2, tmp_path, *scenarios)
+    print(f"{len(scenarios)} kinds of absence named, on {ranks} ranks")
+
+
+def test_a_rank_that_leaves_the_loop_alone_ends_a_wait_in_gloo(tmp_path):
+    program = """
+    from headrace.store._ranks import _roll_call
+    from headrace.trainer import _carriers
+    from support.training import at, make_model, make_trainer
+    _carriers._BACKENDS["cpu"], _roll_call.WARN_AFTER_SECONDS = "gloo", 1
+    failing = at("on_batch_begin", lambda _: 1 / (1 - rank), step=2)
+    try:
+        make_trainer(None, failing).train(make_model(), epochs=1)
+    except ZeroDivisionError:
+        pass
+    """
+    done = run(2, program, tmp_path, timeout=100)
+    assert done.returncode == 1
+    assert "while in torch.distributed. Rank 1 has ended without taking part" in done.stderr
