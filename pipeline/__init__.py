@@ -19,6 +19,7 @@ _meters       timing while a run goes on
 _compute      the meter of the loop that takes the results
 _probe        samples of the GIL and of the queue for a core
 _latency      latencies in fixed buckets
+_collector    sparing calls in flight the garbage collector
 _readings     what the meters have counted
 _ledger       the totals over all runs
 _statistics   snapshots of those totals

@@ -38,10 +38,9 @@ class Advisor:
         """What the user calls the work that limits that stage."""
         return name
 
-    def concurrency(self, load: Load, name: str) -> int | None:
-        """How many calls the user lets the stage make at once, or None if that is not theirs to set."""
-        settable = name != next(iter(load.stages)) and not load.fact(name, "automatic")
-        return load.stages[name].workers if settable else None
+    def has_workers(self, load: Load, name: str) -> bool:
+        """Whether the user can set how many calls the stage makes at once."""
+        return name != next(iter(load.stages))
 
     def more_workers(self, load: Load, name: str, count: int) -> str:
         return f"give its Stage workers={count}"
@@ -75,6 +74,8 @@ class Advisor:
         if self.cores == 1:
             change = f"give the rank more than its one core and {self.on_processes(name, 2)}"
             floor, count = max(load.next_limit(name, more_cores=True), load.used_cores / 2), 2
+        elif load.full and floor > 0.9:
+            return None  # processes would find no core to run on
         return Remedy(cause, change, 1 / max(floor, wanted / count))
 
     def for_stall(self, load: Load, name: str) -> Remedy | None:
@@ -110,21 +111,24 @@ class Advisor:
         return Remedy(cause, change, 1 / load.next_limit(name, more_cores=True))
 
     def for_concurrency(self, load: Load, name: str) -> Remedy | None:
-        if (now := self.concurrency(load, name)) is None or load.fact(name, "ceiling") is not None:
+        if not self.has_workers(load, name) or load.fact(name, "ceiling") not in (None, "most"):
             return None
+        now = load.stages[name].workers
         floor, needed = load.next_limit(name), load.stages[name].busy * now
         computes = self.computes(load, name)
         count = min(max(now + 1, enough(needed / floor)), self.cores if computes else MOST_WORKERS)
         if count <= now:
             return None
         cause = f"It {'computes' if computes else 'mostly waits'}, with only {now} at a time"
+        if load.still_tuning(name):
+            cause += ", which is still being tuned"
         return Remedy(cause, self.more_workers(load, name, count), 1 / max(floor, needed / count))
 
     def for_the_rest(self, load: Load, name: str) -> Remedy:
         ceiling, cause = load.fact(name, "ceiling"), f"It is busy {load.stages[name].busy:.0%} of the time"
         if ceiling == "no gain":
             cause = "More workers did not help"
-        elif ceiling is None and load.fact(name, "automatic"):
+        elif load.still_tuning(name):
             cause = "Its workers are still being tuned"
             return Remedy(cause, f"let it run longer or {self.cheaper(load, name)}", self.without(load, name))
         return Remedy(cause, self.cheaper(load, name), self.without(load, name))
@@ -132,7 +136,7 @@ class Advisor:
     def computes(self, load: Load, name: str) -> bool:
         """Whether the stage's calls mostly compute, as against wait."""
         stage = load.stages[name]
-        at_once = min(self.concurrency(load, name) or stage.workers, self.cores)
+        at_once = min(stage.workers, self.cores)
         return load.wanted_cores(name) > 0.6 * stage.busy * at_once
 
     def without(self, load: Load, name: str) -> float:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from . import _probe as probe
 from . import _trace
 from ._latency import bucket_of
-from ._meters import Meter, Stopwatch
+from ._meters import Meter, Stopwatch, advanced
 from ._readings import COMPUTE, Reading, Usage
 
 _LOOP_THREAD = "headrace-loop"
@@ -20,14 +20,14 @@ class ComputeMeter(Meter):
     def __init__(self, stopwatch: Stopwatch, stages: Sequence[Meter]) -> None:
         super().__init__(COMPUTE, 1, stopwatch)
         self.stages = stages
-        self.running = 1
+        self.running, self._times = 1, (0.0, 0.0, 0.0, 0.0, 1.0, True)
         self.finished = self.watched = False
         #: How many samples to take in quick succession, so that a short run gets a verdict too.
         self.hurry = 0
         #: The reading after the first result, which has paid for opening files, spawning and compiling.
         self.warm_up: Reading | None = None
         self._thread = threading.current_thread()
-        self._turn_began = self._busy_when_read = 0.0
+        self._busy_when_read = 0.0
         self._thread_use = (time.thread_time(), probe.sleeps())
         self._turns = self._batches = self._probes = self._gil_sleeps = 0
         self._loop = self._ran = self._queued = self._idle = self._idle_span = self._gil_wait = 0.0
@@ -40,19 +40,20 @@ class ComputeMeter(Meter):
         """Called on the loop's own thread: with -1 when it starts to wait, and +1 when it goes on."""
         if _trace.active:
             _trace.turn("waiting for data" if change < 0 else "compute")
-        super().add_running(change)
+        self.running += change
+        before = self._times
+        self._times = advanced(before, self._stopwatch.read(), float(self.running > 0), True)
         if change < 0:
-            self._end_turn()
-        else:
-            self._turn_began = self._settled
+            self._end_turn(began=before[0])
 
-    def _end_turn(self) -> None:
+    def _end_turn(self, began: float) -> None:
         self._turns += 1
-        if self._busy - self._busy_when_read >= probe.READ_EVERY:
-            self._read_thread()
+        now, busy = self._times[:2]
+        if busy - self._busy_when_read >= probe.READ_EVERY:
+            self._read_thread(busy)
         if batches := self._items - self._batches:
             self._batches += batches
-            self._latencies[bucket_of((self._settled - self._turn_began) / batches)] += batches
+            self._latencies[bucket_of((now - began) / batches)] += batches
             self.warm_up = self.warm_up or self.read_all()
         if not self.watched:
             probe.watch(self)
@@ -61,15 +62,15 @@ class ComputeMeter(Meter):
         self.finished = True
         probe.end_if_unwatched()
 
-    def _read_thread(self) -> None:
+    def _read_thread(self, busy: float) -> None:
         (cpu, sleeps), self._thread_use = self._thread_use, (time.thread_time(), probe.sleeps())
         thread, self._thread = self._thread, threading.current_thread()
         if thread is self._thread:
             # The thread may have done other work too: in a pause, or as the Trio loop.
-            cpu = min(self._thread_use[0] - cpu, self._busy - self._busy_when_read)
+            cpu = min(self._thread_use[0] - cpu, busy - self._busy_when_read)
             # The wait before each turn is a sleep of its own.
             self.add_cpu(cpu, max(0, self._thread_use[1] - sleeps - self._turns))
-        self._busy_when_read, self._turns = self._busy, 0
+        self._busy_when_read, self._turns = busy, 0
 
     def take(self, sample: probe.Sample) -> None:
         self._probes += 1

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ._advisor import Advisor, Remedy
-from ._load import Load
+from ._load import MOST_GAIN, Load
 from ._readings import COMPUTE, Reading, StageStatistics, StoreStatistics
 
 #: Compute that waits for less than this share of its time has nothing to gain from the stages before it.
@@ -14,6 +14,7 @@ _NOTABLE = 0.2
 #: A stage that spends this share of its busy time waiting for the GIL is the holder's victim.
 _VICTIM = 0.3
 _FEWEST_BATCHES = 3
+_WORTH_NAMING = 1.05
 
 
 class Verdict(NamedTuple):
@@ -85,7 +86,10 @@ def _of_stages(load: Load, advisor: Advisor) -> Verdict:
     if name == COMPUTE:
         return _of_compute(load, advisor)
     if advisor.lockstep:
-        gain = 1 / max(compute.busy, compute.starved / advisor.cores, load.used_cores / load.free_cores)
+        # Only the stages that tune themselves will make several calls at once.
+        serial = (x for x in load.stages if load.fact(x, "automatic") is None or load.fact(x, "ceiling"))
+        busiest = max(load.stages[x].busy for x in serial)
+        gain = 1 / max(busiest, load.used_cores / load.free_cores, load.loop_cores, 1 / MOST_GAIN)
         remedy = Remedy("With workers=0 nothing overlaps", "leave that setting out", gain)
     else:
         remedy = advisor.remedy(load, name)
@@ -125,7 +129,7 @@ def _of_compute(load: Load, advisor: Advisor) -> Verdict:
     *stages, compute = load.stages.values()
     gain = 1 / load.next_limit(COMPUTE, cores_saved=load.used_cores - sum(stage.cores for stage in stages))
     greedy = max(stages, key=lambda stage: stage.cores)
-    seen, change = f"it waits for data {compute.starved:.0%} of the time", "make the loop or the model faster"
+    seen, change = f"it waits for data {compute.starved:.0%} of the time", None
     if load.device > compute.busy:
         seen = f"the GPU is busy {load.device:.0%} of the time"
     elif load.crowded and load.wanted_cores(COMPUTE) > 0.6 * compute.busy:
@@ -137,10 +141,22 @@ def _of_compute(load: Load, advisor: Advisor) -> Verdict:
         gain = max(load.stretch, load.cores / max(load.cores - greedy.cores, 0.25 * load.cores))
     elif load.gil_holder == COMPUTE and compute.starved >= _NEGLIGIBLE:
         seen += ", and its own Python code keeps the stages from running"
-    return Verdict(COMPUTE, gain, f"compute limits this run: {seen}; {change}{_up_to(gain)}.")
+    if change is not None:
+        return Verdict(COMPUTE, gain, f"compute limits this run: {seen}; {change}{_up_to(gain)}.")
+    # How much faster the loop can be made is not known, so this gain is room and no forecast.
+    room = "The data has little speed to spare"
+    if gain >= _WORTH_NAMING:
+        room = f"The data could arrive about {_figure(gain)} times as fast"
+    return Verdict(
+        COMPUTE, gain, f"compute limits this run: {seen}; only a faster loop or model helps. {room}."
+    )
 
 
 def _up_to(gain: float) -> str:
-    if gain < 1.05:
+    if gain < _WORTH_NAMING:
         return ", though the next limit is close behind"
-    return f" for up to {gain:.{0 if gain >= 10 else 1}f}\N{MULTIPLICATION SIGN}"
+    return f" for up to {_figure(gain)}\N{MULTIPLICATION SIGN}"
+
+
+def _figure(gain: float) -> str:
+    return f"{gain:.{0 if gain >= 10 else 1}f}"

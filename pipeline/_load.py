@@ -14,7 +14,7 @@ from typing import Any
 from ._readings import COMPUTE, Reading, StageStatistics, StoreStatistics
 
 #: Beyond this, costs that were too small to measure decide.
-_MOST_GAIN = 100.0
+MOST_GAIN = 100.0
 _FEWEST_PROBES = 8
 
 
@@ -34,6 +34,9 @@ class Load:
 
     def fact(self, name: str, key: str) -> Any:
         return self.facts.get(name, {}).get(key)
+
+    def still_tuning(self, name: str) -> bool:
+        return bool(self.fact(name, "automatic")) and self.fact(name, "ceiling") is None
 
     @cached_property
     def loop_cores(self) -> float:
@@ -117,11 +120,11 @@ class Load:
         loads = [self._at_best(name, without) for name in self.stages if name != without]
         if not more_cores:
             loads.append((self.used_cores - cores_saved) / self.free_cores)
-        return min(1.0, max(1 / _MOST_GAIN, self.loop_cores, *loads))
+        return min(1.0, max(1 / MOST_GAIN, self.loop_cores, *loads))
 
     def _at_best(self, name: str, without: str) -> float:
         stage = self.stages[name]
-        if self.fact(name, "automatic") and self.fact(name, "ceiling") is None:
+        if self.still_tuning(name):
             # It will be given more workers, so only the GIL and the cores bound it.
             return self.gil(name) if name == self.gil_holder else 0.0
         # Queueing for a core is left out, since the CPU's own load stands for it.

@@ -39,27 +39,44 @@ class Stopwatch:
             self.cpu.resume()
 
 
+#: When a state began; the seconds busy, starved and blocked until then; and the state itself, which is the
+#: share of the workers that run, and whether the others starve.
+Times = tuple[float, float, float, float, float, bool]
+
+
+def advanced(times: Times, now: float, share: float, starving: bool) -> Times:
+    """The times when a new state begins."""
+    then, busy, starved, blocked, ran, was_starving = times
+    worked = (now - then) * ran
+    if was_starving:
+        return now, busy + worked, starved + (now - then - worked), blocked, share, starving
+    return now, busy + worked, starved, blocked + (now - then - worked), share, starving
+
+
 class Meter:
-    """Divides a stage's time among its states. Workers that are not running are starved, or else blocked."""
+    """Divides a stage's time among its states. Workers that are not running are starved, or else blocked.
+
+    One thread at a time changes the state. It does so with cold caches, where each call and each lock costs
+    microseconds, so it only replaces a tuple, and `read` does the rest.
+    """
 
     def __init__(self, name: str, workers: int, stopwatch: Stopwatch) -> None:
         self.name = name
+        #: The items that it may work on at once.
         self.workers = workers
         self.running = 0
-        self._stopwatch = stopwatch
-        self._lock = threading.RLock()
-        self._starving = True
-        self._fill = (0.0, 0.0)
-        self._settled = 0.0
-        self._busy = self._starved = self._blocked = 0.0
-        self._samples = self._bytes = 0
         self.cpu_seconds = 0.0
         self.facts: dict[str, Any] = {}
         self.gil_probes = 0.0
         #: The samples in the chunks that it has decoded.
         self.decoded = 0
+        self._stopwatch = stopwatch
+        self._lock = threading.RLock()
+        self._times: Times = (0.0, 0.0, 0.0, 0.0, 0.0, True)
+        self._fill = (0.0, 0.0)
+        self._reported = (0.0, 0.0, 0.0, 0.0)
+        self._samples = self._bytes = self._sleeps = self._items = 0
         self._timed_cpu = 0.0
-        self._sleeps = self._items = 0
         self._latencies = [0] * BUCKETS
 
     def record(self, started: float, ended: float) -> None:
@@ -67,8 +84,8 @@ class Meter:
         self._latencies[bucket_of(ended - started)] += 1
 
     def set_workers(self, workers: int) -> None:
-        self._settle()
         self.workers = workers
+        self.add_running(0)
 
     def add_cpu(self, seconds: float, sleeps: int = 0) -> None:
         with self._lock:
@@ -83,18 +100,19 @@ class Meter:
         self.facts = self.facts | facts
 
     def add_running(self, change: int) -> None:
-        self._settle()
-        self.running += change
+        self.running = running = self.running + change
+        share = 1.0 if running >= self.workers else running / self.workers
+        self._times = advanced(self._times, self._stopwatch.read(), share, self._times[5])
 
     def set_starving(self, starving: bool) -> None:
-        if starving != self._starving:
-            self._settle()
-            self._starving = starving
+        if starving != (times := self._times)[5]:
+            self._times = advanced(times, self._stopwatch.read(), times[4], starving)
 
     def set_fill(self, fill: float) -> None:
-        # Summed by its changes alone, which is cheaper than settling: `read` adds the present fill's part.
+        # Summed by its changes alone: `read` adds the present fill's part.
         filled, before = self._fill
-        self._fill = (filled + (before - fill) * self._stopwatch.read(), fill)
+        if fill != before:
+            self._fill = (filled + (before - fill) * self._stopwatch.read(), fill)
 
     def count(self, samples: int, nbytes: int) -> None:
         self._items += 1
@@ -103,23 +121,16 @@ class Meter:
 
     def read(self) -> StageStatistics:
         with self._lock:
-            filled, fill = self._fill
-            self._settle()
-            times = (self._busy, self._starved, self._blocked, filled + fill * self._settled, self._timed_cpu)
+            times, (filled, fill) = self._times, self._fill
+            now, *seconds, _, _ = advanced(times, self._stopwatch.read(), 0.0, True)
+            # A change may have been under way at the last reading, and counts must never shrink.
+            busy, starved, blocked, filled = map(max, self._reported, (*seconds, filled + fill * now))
+            self._reported = (busy, starved, blocked, filled)
+            # Several of a reader's calls may serve one item, and it is the calls that its user sets.
+            workers = self.facts.get("calls", self.workers)
+            counts = (self._samples, self._bytes, *self._reported, self._timed_cpu)
             clues = (tuple(self._latencies), self._sleeps, self.gil_probes, self.decoded)
-            return StageStatistics(self.name, self.workers, self._samples, self._bytes, *times, *clues)
-
-    def _settle(self) -> None:
-        with self._lock:
-            if (elapsed := self._stopwatch.read() - self._settled) <= 0:
-                return
-            self._settled += elapsed
-            busy = elapsed if self.running >= self.workers else elapsed * (self.running / self.workers)
-            self._busy += busy
-            if self._starving:
-                self._starved += elapsed - busy
-            else:
-                self._blocked += elapsed - busy
+            return StageStatistics(self.name, workers, *counts, *clues)
 
 
 #: The stage that the current task works for, to which its calls on threads are charged.

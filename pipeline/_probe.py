@@ -16,10 +16,12 @@ from typing import NamedTuple, Protocol
 from ._meters import Meter
 
 #: Asking the kernel is dear, so a thread reads its own sleeps only after this many seconds of work.
-READ_EVERY = 0.02
+READ_EVERY = 0.05
 _SHORTEST_PAUSE = 0.02
-#: The pause is this many times the CPU time of a sample, so sampling takes 0.25% of a core.
-_THRIFT = 400
+#: The pause is this many times the CPU time of a sample, so sampling takes 0.15% of a core.
+_THRIFT = 650
+#: Where some thread had to be forced off the GIL, the verdict needs more samples, so some come sooner.
+_EAGER_SAMPLES, _EAGER_THRIFT = 8, 130
 #: A thread's time in the queue is read once it has run this long since the last time.
 _RUN_BETWEEN_READS = 0.05
 #: The kernel counts idle time in hundredths of a second.
@@ -129,8 +131,8 @@ def _still_watching() -> list[Watcher]:
 def _serve(ending: threading.Event) -> None:
     clocks, cores = _Clocks(), _Cores()
     clocks.advance()
-    pause = thrifty = _SHORTEST_PAUSE
-    cost = time.thread_time()
+    pause, cost, eager = _SHORTEST_PAUSE, 0.0, 0
+    cpu = time.thread_time()
     while True:
         slept, due = sleeps(), time.perf_counter() + pause
         if ending.wait(pause):
@@ -142,9 +144,11 @@ def _serve(ending: threading.Event) -> None:
         sample = Sample(pause + late, clocks.advance(), *gil, *clocks.queueing(), *cores.idling())
         for watcher in watchers:
             watcher.take(sample)
-        before, cost = cost, time.thread_time()
-        thrifty += 0.2 * (_THRIFT * (cost - before) - thrifty)
-        pause = _SHORTEST_PAUSE if any(x.hurry > 0 for x in watchers) else max(_SHORTEST_PAUSE, thrifty)
+        before, cpu = cpu, time.thread_time()
+        cost += 0.2 * (cpu - before - cost)
+        eager = _EAGER_SAMPLES if extra and late >= sys.getswitchinterval() else eager - 1
+        thrift = 0 if any(x.hurry > 0 for x in watchers) else _EAGER_THRIFT if eager > 0 else _THRIFT
+        pause = max(_SHORTEST_PAUSE, thrift * cost)
 
 
 def _read(path: str) -> bytes:

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 import trio
 import trio.testing
 
+from ._collector import expect_calls
 from ._mailbox import Mailbox
 from ._meters import Meter, Stopwatch
 from ._tuning_rule import Bounds, State, Window, decide
@@ -142,6 +143,10 @@ class Tuning:
         #: The most items that it has worked on at once, which bounds the prefetch.
         self.widest = 0
 
+    @property
+    def calls(self) -> int:
+        return max(knob.value for knob in self.knobs)
+
     def width(self) -> int:
         return self.knobs[0].value if self._width is None else self._width()
 
@@ -169,6 +174,7 @@ class Governor:
         try:
             yield
         finally:
+            expect_calls(self, 0)
             for knob in self._tuning.knobs:
                 knob.outlets = [outlet for outlet in knob.outlets if outlet is not self._outbox]
 
@@ -193,7 +199,7 @@ class Governor:
             outbox.places = width + self._capacity + tuning.prefetch
         if width != self._meter.workers:
             self._meter.set_workers(width)
-        self._tell_verdict()
+        self._report()
 
     def _time_paused(self) -> float:
         return self.clock() - self._stopwatch.read()
@@ -204,10 +210,10 @@ class Governor:
             for knob in self._tuning.knobs:
                 knob.restart(self.clock())
 
-    def _tell_verdict(self) -> None:
-        knobs = self._tuning.knobs
-        ceiling = next((knob.ceiling for knob in knobs if knob.ceiling), None)
-        facts = (max(knob.value for knob in knobs), ceiling or ("memory" if self._short_of_memory else None))
+    def _report(self) -> None:
+        ceiling = next((knob.ceiling for knob in self._tuning.knobs if knob.ceiling), None)
+        facts = (self._tuning.calls, ceiling or ("memory" if self._short_of_memory else None))
         if facts != self._facts:
             self._facts = facts
+            expect_calls(self, facts[0])
             self._meter.note(automatic=self._tuning.automatic, calls=facts[0], ceiling=facts[1])

@@ -29,7 +29,7 @@ class Bounds(NamedTuple):
     most: int
     cores: int
     #: What to call the limit `most`, once it is reached.
-    reason: str | None = None
+    reason: str = "most"
     #: Whether to stop at one worker for each core, unless the calls prove to be nearly all waiting.
     computes: bool = False
 
@@ -74,7 +74,7 @@ class Trial(NamedTuple):
 @dataclass(frozen=True)
 class State:
     workers: int
-    #: Why more workers would not help, if that is known.
+    #: Why it has no more workers, if that is known. It holds until a trial shows otherwise.
     ceiling: str | None = None
     trial: Trial | None = None
     #: The trial's windows so far or, with no trial, those of the present slack.
@@ -152,7 +152,7 @@ def _judge(state: State, trial: Trial, bounds: Bounds) -> State:
         return _settle(state, state.workers, rate, rest=False)
     in_proportion = gain > 0.85 * state.workers / trial.workers
     factor = max(2, min(4, _FEW / state.workers)) if in_proportion else 2
-    return _try_more(replace(state, climbed=True), seen, bounds, factor)
+    return _try_more(replace(state, climbed=True, ceiling=None), seen, bounds, factor)
 
 
 def _try_more(state: State, window: Window, bounds: Bounds, factor: float) -> State:
@@ -165,7 +165,7 @@ def _try_more(state: State, window: Window, bounds: Bounds, factor: float) -> St
     if target < 1.2 * workers or window.cores > _CORES_FULL * bounds.cores:
         at_most = bounds.most < 1.2 * workers and window.cores <= _CORES_FULL * bounds.cores
         return _try_fewer(replace(state, ceiling=bounds.reason if at_most else "cores"), window, rate)
-    return replace(state, workers=target, ceiling=None, trial=Trial(workers, rate, window), seen=())
+    return replace(state, workers=target, trial=Trial(workers, rate, window), seen=())
 
 
 def _try_fewer(state: State, window: Window, rate: float) -> State:

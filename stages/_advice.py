@@ -76,11 +76,9 @@ class LoaderAdvisor(Advisor):
         # Worker processes read and transform in one trip.
         return "transform" if (load.fact(name, "transform_share") or 0) > 0.5 else name
 
-    def concurrency(self, load: Load, name: str) -> int | None:
-        if name in ("exchange", "transfer") or (name == "read" and self.stream):
-            return None
-        count = super().concurrency(load, name)
-        return count and (load.fact(name, "calls") or count)
+    def has_workers(self, load: Load, name: str) -> bool:
+        fixed = name in ("exchange", "transfer") or (name == "read" and self.stream)
+        return not fixed and super().has_workers(load, name)
 
     def more_workers(self, load: Load, name: str, count: int) -> str:
         if name not in ("read", "transform"):
@@ -133,8 +131,8 @@ class LoaderAdvisor(Advisor):
         if ceiling == "not thread-safe":
             cause = "The reader is not thread-safe, so it makes one call at a time"
             return self._by_store(load, cause) or remedy._replace(cause=cause, change="make it thread-safe")
-        if (ceiling is not None or not load.fact(name, "automatic")) and not self.in_memory:
-            calls = load.fact(name, "calls")
+        if not load.still_tuning(name) and not self.in_memory:
+            calls = load.stages[name].workers
             tried = (
                 "more reads at once did not help" if ceiling == "no gain" else f"{calls} reads are under way"
             )

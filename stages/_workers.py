@@ -103,7 +103,7 @@ class Workers:
 
     def parcels(self, leaf: Any, batch_size: int, batches: int, calls: int, *, stored: bool) -> int:
         """The parcels, of so many batches, that must be in the read stage to keep `calls` going."""
-        if one_at_a_time(leaf):
+        if self.inline or one_at_a_time(leaf):
             return 1
         if not self.automatic:
             return calls if reads_batches(leaf) else math.ceil(calls / batch_size) + 1

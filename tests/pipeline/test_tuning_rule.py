@@ -141,6 +141,7 @@ def test_storage_that_turns_slow_is_noticed_during_a_long_rest():
         (System(0.002, cpu=0.002, cores=1), READS, "no gain"),
         (System(0.004, cpu=0.004), TRANSFORMS, "cores"),
         (System(0.02), Bounds(12, 4, "memory"), "memory"),
+        (System(0.02), TRANSFORMS, "most"),
         (System(0.02, demand=10), READS, None),
     ],
 )
@@ -151,3 +152,15 @@ def test_it_says_why_it_stopped(system, bounds, ceiling):
         if state.resting:
             break
     assert state.ceiling == ceiling
+
+
+def test_a_later_trial_keeps_the_reason_until_it_shows_another():
+    def ceilings(system, windows):
+        nonlocal state
+        for _ in range(windows):
+            state = decide(state, system.window(state.workers, noise=1), READS)
+            yield state.ceiling
+
+    state = State(25)
+    assert set(list(ceilings(System(0.02, capacity=500), 300))[10:]) == {"no gain"}
+    assert None in ceilings(System(0.02), 1000)

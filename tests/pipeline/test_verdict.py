@@ -8,6 +8,7 @@ import trio
 
 from headrace.pipeline import Pipeline, Stage
 from headrace.pipeline._latency import BUCKETS
+from headrace.pipeline._meters import Meter, Stopwatch
 from support.verdicts import measured
 
 AUTO = {"automatic": True, "ceiling": "no gain"}
@@ -163,3 +164,27 @@ def test_cpu_time_is_charged_to_the_stage_that_used_it():
     list(pipeline)
     stages = pipeline.statistics().stages
     assert stages["burn"].cpu_seconds >= 0.1 > 2 * stages["nap"].cpu_seconds
+
+
+@pytest.mark.parametrize(("busy", "room"), [(0.25, "arrive about 4.0 times as fast"), (0.99, "little speed")])
+def test_no_gain_is_promised_for_a_faster_loop(busy, room):
+    advice = measured(fetch={"busy": busy}, compute={"busy": 1}).advice
+    assert room in advice
+    assert "up to" not in advice
+
+
+def test_processes_are_not_advised_where_no_core_is_left_for_them():
+    parse = {"busy": 1, "workers": 2, "cores": 1.9, "gil": 0.7}
+    assert "The CPU is full" in measured(rank_cores=2, parse=parse, compute={"busy": 0.1}).advice
+
+
+def test_counts_do_not_shrink_when_a_reading_overtakes_a_change():
+    now = [0.0]
+    meter = Meter("work", 1, Stopwatch(lambda: now[0]))
+    now[0] = 3
+    early = meter.read()
+    now[0] = 2  # the stage read the clock, and lost the GIL before it could note the change
+    meter.add_running(+1)
+    now[0] = 5
+    late = meter.read()
+    assert (early.starved_seconds, late.starved_seconds, late.busy_seconds) == (3, 3, 3)

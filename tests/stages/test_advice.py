@@ -95,6 +95,27 @@ def test_without_workers_the_advice_is_to_have_some():
     assert "With workers=0 nothing overlaps" in statistics.advice
 
 
+@pytest.mark.parametrize(("ceiling", "gain"), [(None, 10), ("not thread-safe", 1 / 0.9)])
+def test_without_workers_the_gain_is_not_bound_by_the_cores_if_reads_wait(ceiling, gain):
+    read = {"busy": 0.9, "facts": {"automatic": False, "ceiling": ceiling}}
+    statistics = measured(LoaderAdvisor(lockstep=True), rank_cores=2, read=read, compute={"busy": 0.1})
+    assert statistics.gain == pytest.approx(gain)
+
+
+@pytest.mark.parametrize(("workers", "calls"), [({"read": 11}, 11), (3, 3), (0, 1)])
+def test_the_workers_of_read_are_the_calls_that_the_user_sets(workers, calls):
+    with Loader(list(ROWS[:64]), 16, workers=workers) as loader:
+        assert loader.statistics().stages["read"].workers == calls
+        list(loader)
+        assert loader.statistics().stages["read"].workers == calls
+
+
+def test_a_waiting_transform_that_tuning_has_taken_to_its_bound_is_told_to_go_further():
+    transform = {"busy": 1, "workers": 8, "facts": tuned("most")}
+    advice = measured(LoaderAdvisor(), read={}, transform=transform, compute={"busy": 0.25}).advice
+    assert "with only 8 at a time; pass workers={'transform': 40} for up to 4.0" in advice
+
+
 @linux
 def test_a_transform_that_holds_the_gil_is_named_though_it_keeps_compute_busy():
     def step():
@@ -174,8 +195,8 @@ def test_a_slow_exchange_is_named_and_its_bytes_are_counted(tmp_path):
         assert [report["small"], report["large"]] == pytest.approx([1, 1], rel=0.05)
 
 
-def tuned(ceiling, calls=32):
-    return {"automatic": True, "ceiling": ceiling, "calls": calls}
+def tuned(ceiling):
+    return {"automatic": True, "ceiling": ceiling}
 
 
 FILLING = {"all_stored": True, "store": StoreStatistics(hits=1, misses=9)}
@@ -196,11 +217,17 @@ HOLDS = {"cores": 0.95, "gil": 0.9}
         (FILLING | {"store_full": True}, {"decodes": 9}, "give the full DataStore more memory="),
         (FILLING, {"decodes": 9, "facts": tuned("no gain")}, "the store is still filling"),
         ({}, {"facts": tuned("no gain")}, "The storage is slow: more reads at once did not help; pass store"),
-        ({}, {"facts": tuned(None)}, "still being tuned"),
-        ({}, {"facts": {"automatic": False, "calls": 4}}, "pass workers={'read': 14} for up to 2.6"),
-        ({}, {"facts": {"automatic": False, "calls": 256}}, "The storage is slow: 256 reads are under way"),
-        (OWN, {"facts": tuned("not thread-safe", 1)}, "one call at a time; if a sample depends on its index"),
-        (OWN, HOLDS | {"facts": tuned("no gain", 1)}, "holds the GIL 90% of the time; pass processes=4"),
+        (
+            {},
+            {"workers": 4, "facts": tuned(None)},
+            "being tuned; if the storage can serve more, pass workers=",
+        ),
+        ({}, {"workers": 256, "facts": tuned(None)}, "still being tuned"),
+        ({}, {"workers": 512, "facts": tuned("most")}, "The storage is slow: 512 reads are under way"),
+        ({}, {"workers": 4}, "pass workers={'read': 14} for up to 2.6"),
+        ({}, {"workers": 256}, "The storage is slow: 256 reads are under way"),
+        (OWN, {"facts": tuned("not thread-safe")}, "one call at a time; if a sample depends on its index"),
+        (OWN, HOLDS | {"facts": tuned("no gain")}, "holds the GIL 90% of the time; pass processes=4"),
         (OWN, {"cores": 2, "gil": 0.9, "facts": {"processes": 2}}, "allows is busy; pass processes=7"),
         (OWN, {"cores": 7.5, "facts": {"processes": 8}}, "The CPU is full"),
         (OWN, {"cores": 2, "facts": {"processes": 2, "transform_share": 0.9}}, "transform limits this run"),

@@ -77,9 +77,11 @@ def find_straggler(paces: Sequence[Pace]) -> Straggler | None:
         if cause == "compute"
         else "Check the load, storage and network of that host"
     )
+    # Of their own intervals, as their lines have it: those may be longer than the straggler's.
+    share = median_low(pace.waiting_for_ranks / pace.seconds if pace.seconds else 0.0 for pace in others)
     advice = (
         f"rank {rank} on {slow.host} holds up the others: they wait for it "
-        f"{min(1.0, waited / slow.seconds):.0%} of the time, because its {cause} is slow{company}. "
+        f"{share:.0%} of the time, because its {cause} is slow{company}. "
         f"{remedy}; at the others' pace the run would be up to {gain:.1f}\N{MULTIPLICATION SIGN} as fast."
     )
     return Straggler(rank, cause, gain, advice)
