@@ -41,12 +41,13 @@ print(f"Medians of {options.rounds} rounds.", flush=True)
 try:
     for name in names:
         run = _two_ranks.contest if name in _two_ranks.NAMES else contest
-        run = _verdict.contest if name == "verdict" else run
         source = Source(options.data, options.samples)
         if name == "gpu":
             source = _gpu.choose_source(options.photos, options.samples, on_cpu=options.cpu)
         if name == "tuning":
             result = _tuning.measure(source, options.photos)
+        elif name == "verdict":
+            result = _verdict.measure(source)
         else:
             result = run(name, source, options.rounds, options.seconds)
         print(f"\n{result}", flush=True)

@@ -1,107 +1,116 @@
-"""What the statistics cost on the fastest workload. They have no off switch, so their calls are traced."""
+"""What the statistics cost on the fastest workload.
 
+They have no off switch, and 1% is below a machine's noise. So each call into their files is timed, as a
+profiler would, which gives their share of the CPU time. And in every other turn each call is made to last
+many times as long, with the GIL held: the throughput that this loses, divided, is what they cost.
+"""
+
+import inspect
 import sys
 import threading
 import time
-from collections import defaultdict
-from statistics import median
-from types import CodeType, FrameType
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.stages import Loader
 
 from . import _fashion
+from ._turns import run
 from ._workload import Source
 
-_FILES = tuple(f"pipeline/_{name}.py" for name in ("meters", "compute", "latency", "probe"))
+_FILES = tuple(f"pipeline/_{name}.py" for name in ("meters", "compute", "probe"))
+#: These run within other timed calls or on the probe's thread, where a wrapper would add to the time.
+_INNER = ("read", "read_all", "add_cpu", "take")
 #: This thread is timed by its own clock.
 _PROBE = "headrace-probe"
-_EPOCHS, _TARGET = 6, 0.01
+_WARM_UP, _ROUNDS, _REPEATS, _TARGET = 2.0, 20, 20, 0.01
+#: A call that took longer than this has lost its core or the GIL on the way.
+_INTERRUPTED = 200e-6
 
 
-class _Tracer:
-    """Times each entry into some files' code until it returns, on any thread."""
-
-    def __init__(self, files: tuple[str, ...]) -> None:
-        self.on = True
-        #: The seconds of each entry, by its function and the number of Python calls within it.
-        self.entries: defaultdict[tuple[CodeType, int], list[float]] = defaultdict(list)
-        self._files = files
-        self._inside: dict[int, list[float]] = {}
-
-    def on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if not self.on:
-            sys.settrace(None)
-        elif entry := self._inside.get(threading.get_ident()):
-            entry[0] += 1
-        elif frame.f_code.co_filename.endswith(self._files) and threading.current_thread().name != _PROBE:
-            frame.f_trace_lines = False
-            entry = self._inside[threading.get_ident()] = [0, 0.0]
-            entry[1] = time.perf_counter()
-            return self._on_return
-        return None
-
-    def _on_return(self, frame: FrameType, event: str, argument: Any) -> Any:
-        now = time.perf_counter()
-        if event == "return":
-            calls, started = self._inside.pop(threading.get_ident())
-            self.entries[frame.f_code, int(calls)].append(now - started)
-        return self._on_return
-
-    def seconds(self, per_entry: float, per_call: float) -> float:
-        """Less the tracer's own time. Medians leave out the entries in which a thread lost its turn."""
-        return sum(
-            len(times) * max(0.0, median(times) - per_entry - calls * per_call)
-            for (_, calls), times in list(self.entries.items())
-        )
+def _methods() -> Iterator[tuple[type, str]]:
+    """Those through which the rest of the code enters the files."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("headrace.") and (module.__file__ or "").endswith(_FILES):
+            for _, owner in inspect.getmembers(module, inspect.isclass):
+                if owner.__module__ == name:
+                    own = (key for key, value in vars(owner).items() if inspect.isfunction(value))
+                    yield from ((owner, key) for key in list(own) if key[0] != "_" and key not in _INNER)
 
 
-def _tracers_own_time() -> tuple[float, float]:
-    def empty() -> None:
-        pass
+def _nothing(*args: Any, **options: Any) -> None:
+    pass
 
-    def outer() -> None:
-        empty()
 
-    tracer = _Tracer((__file__,))
-    sys.settrace(tracer.on_call)
-    for _ in range(1000):
-        empty()
-        outer()
-    sys.settrace(None)
-    alone, nested = (median(tracer.entries[key]) for key in [(empty.__code__, 0), (outer.__code__, 1)])
-    return alone, nested - alone
+@contextmanager
+def _timed(owner: type, name: str, times: list[float], repeats: int) -> Iterator[None]:
+    method: Callable[..., Any] = getattr(owner, name)
+    clock = time.perf_counter
+
+    def timed(*args: Any, **options: Any) -> Any:
+        # The wrapper's own time is taken off, and that is longer the first time.
+        for _ in range(2):
+            first = clock()
+            _nothing(*args, **options)
+            started = clock()
+        result = method(*args, **options)
+        ended = clock()
+        times.append(seconds := ended - started - (started - first))
+        while seconds < _INTERRUPTED and clock() < ended + repeats * seconds:
+            pass
+        return result
+
+    setattr(owner, name, timed)
+    try:
+        yield
+    finally:
+        setattr(owner, name, method)
+
+
+def _total(times: list[float]) -> float:
+    whole = [seconds for seconds in times if abs(seconds) < _INTERRUPTED]
+    return float(np.mean(whole)) * len(times) if whole else 0.0
+
+
+class _Turn(NamedTuple):
+    seconds: float
+    cpu: float
+    #: The CPU time of the calls, and of the probe.
+    calls: float
+    probe: float
+
+
+def _epoch(loader: Loader, repeats: int) -> _Turn:
+    times: dict[tuple[type, str], list[float]] = {method: [] for method in _methods()}
+    with ExitStack() as stack:
+        for method, own in times.items():
+            stack.enter_context(_timed(*method, own, repeats))
+        probes, wall, cpu = _probe_seconds(), time.perf_counter(), time.process_time()
+        for _ in loader:
+            pass
+        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    probe = sum(seconds - probes.get(thread, 0.0) for thread, seconds in _probe_seconds().items())
+    return _Turn(wall, cpu, sum(map(_total, times.values())), probe)
 
 
 def cost_of_measuring(source: Source) -> str:
-    """An upper bound, since traced code runs slower. Call this before any loader has run."""
-    own_time, tracer, loader = _tracers_own_time(), _Tracer(_FILES), _fashion.headrace_loader(source)
-    probes: dict[threading.Thread, float] = {}
-
-    def epochs(count: int) -> tuple[float, float]:
-        wall, cpu = time.perf_counter(), time.process_time()
-        for _ in range(count):
-            for _ in loader:
-                pass
-            probes.update(_probe_seconds())
-        return time.perf_counter() - wall, time.process_time() - cpu
-
-    threading.settrace(tracer.on_call)
-    sys.settrace(tracer.on_call)
-    with loader:
-        epochs(1)
-        tracer.entries.clear()
-        epochs(_EPOCHS)
-        meters, tracer.on = tracer.seconds(*own_time), False
-        threading.settrace(None)
-        epochs(1)
-        before = dict(probes)
-        wall, cpu = epochs(_EPOCHS)
-        probe = sum(probes.values()) - sum(before.values())
-    share = (meters + probe) / min(wall, cpu)
-    outcome = "met" if share < _TARGET else "not shown by this bound"
+    turns: dict[int, list[_Turn]] = {0: [], _REPEATS: []}
+    with _fashion.headrace_loader(source) as loader:
+        run(loader, _nothing, _WARM_UP)
+        for number in range(_ROUNDS):
+            for repeats in sorted(turns, reverse=number % 2 == 1):
+                turns[repeats].append(_epoch(loader, repeats))
+    plain, slowed = turns.values()
+    seconds, cpu, calls, probe = np.sum(plain, axis=0)
+    lost = np.divide([turn.seconds for turn in slowed], [turn.seconds for turn in plain]) - 1
+    low, cost, high = np.percentile(lost, [25, 50, 75]) / _REPEATS + probe / seconds
     return (
-        f"Measuring takes at most {share:.2%} of the loading workload's time (target {_TARGET:.0%}, "
-        f"{outcome}): {1000 * meters:.1f} ms of CPU in the meters and "
-        f"{1000 * probe:.1f} ms in the probe, in {wall:.2f} s of wall time and {cpu:.2f} s of CPU."
+        f"Measuring costs {cost:.2%} of the loading workload's throughput (middle half {low:.2%} to "
+        f"{high:.2%}; target {_TARGET:.0%}, {'met' if cost < _TARGET else 'missed'}), and takes "
+        f"{(calls + probe) / cpu:.2%} of its CPU time."
     )
 
 

@@ -1,9 +1,9 @@
 """`workers="auto"` after five seconds, against the best of several settings by hand."""
 
-import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +13,14 @@ from headrace.stages import Loader, open_data, subset
 from headrace.stages import transforms as T
 
 from . import _fashion
+from ._contest import markdown
 from ._gpu import _jpeg_files
 from ._training import lenet, step
+from ._turns import ratios, run, speed, take_turns
 from ._workload import CORES, Source
 
 _LATENCY, _TARGET = 0.02, 0.9
-#: Seconds of warming up and of timing: in the sweep, for its winner, and for auto.
-_SWEEP, _BY_HAND, _AUTO = (1.0, 1.0), (2.0, 2.5), (5.0, 3.0)
+_WARM_UP, _TUNING, _ROUNDS = 0.5, 5.0, 5
 _ROW = np.zeros(256, np.float32)
 
 
@@ -30,6 +31,8 @@ class _Work(NamedTuple):
     #: Pairs of reads and transforms.
     sweep: Sequence[tuple[int, int]]
     compute: Callable[[Any], object] = lambda batch: None
+    #: The seconds of a turn.
+    turn: float = 0.8
 
 
 class _Remote:
@@ -50,7 +53,9 @@ class _Awaiting(_Remote):
 
 
 def _waiting(name: str, reader: type[_Remote], reads: Sequence[int]) -> _Work:
-    return _Work(name, lambda workers: Loader(reader(), 64, workers=workers), [(n, 1) for n in reads])
+    # With hundreds of calls at once, a new loop takes a second to fill its queues.
+    sweep = [(count, 1) for count in reads]
+    return _Work(name, lambda workers: Loader(reader(), 64, workers=workers), sweep, turn=1.8)
 
 
 def _decoding(photos: str) -> _Work:
@@ -61,7 +66,7 @@ def _decoding(photos: str) -> _Work:
         reader = subset(open_data(files), indices=np.arange(100_000) % len(files))
         return Loader(reader, 16, transforms=transforms, workers=workers)
 
-    sweep = [(1, max(1, CORES // 2)), (1, CORES), (CORES + 1, CORES + 1), (CORES, 2 * CORES)]
+    sweep = [(1, CORES), (CORES + 1, CORES + 1), (CORES, 2 * CORES)]
     return _Work("Decode-bound: JPEG files", loader, sweep)
 
 
@@ -73,15 +78,15 @@ def _training(source: Source) -> _Work:
         step(network, batch)["loss"].backward()  # type: ignore[no-untyped-call]
         optimizer.step()
 
-    sweep = [(1, 1), (1, CORES), (CORES + 1, CORES), (4 * CORES, 2 * CORES)]
+    sweep = [(1, 1), (CORES + 1, CORES), (4 * CORES, 2 * CORES)]
     return _Work(
         "Compute-bound: LeNet", lambda workers: _fashion.headrace_loader(source, workers), sweep, train
     )
 
 
 def _works(source: Source, photos: str | None) -> Iterator[_Work]:
-    yield _waiting("Latency-bound: a reader that sleeps", _Sleeping, (64, 128, 256, 512))
-    yield _waiting("Latency-bound: an async reader", _Awaiting, (256, 512, 1024, 2048))
+    yield _waiting("Latency-bound: a reader that sleeps", _Sleeping, (128, 256, 512))
+    yield _waiting("Latency-bound: an async reader", _Awaiting, (256, 512, 1024))
     if photos is None:
         print("tuning: decode-bound work is skipped: it needs --photos DIR.", file=sys.stderr)
     else:
@@ -89,40 +94,29 @@ def _works(source: Source, photos: str | None) -> Iterator[_Work]:
     yield _training(source)
 
 
-def _speed(work: _Work, workers: Any, warm_up: float, seconds: float) -> float:
-    """The samples per second of a new loader, once it has run for `warm_up` seconds."""
-    samples, start = 0, None
-    with work.loader(workers) as loader:
-        began = time.perf_counter()
-        for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
-            work.compute(batch)
-            now = time.perf_counter()
-            if start is None:
-                start = now if now - began >= warm_up else None
-                continue
-            samples += len(batch.indices)
-            if now - start >= seconds:
-                return samples / (now - start)
-    raise AssertionError("the epochs never end")
+def _best_by_hand(work: _Work) -> dict[str, int]:
+    def trial(setting: dict[str, int]) -> float:
+        with work.loader(setting) as loader:
+            return speed(loader, work.compute, 2 * work.turn)
+
+    return max(({"read": read, "transform": transform} for read, transform in work.sweep), key=trial)
 
 
-def _row(work: _Work) -> str:
+def _row(work: _Work) -> list[str]:
     print(f"tuning: {work.name}", file=sys.stderr, flush=True)
-    settings = [{"read": read, "transform": transform} for read, transform in dict.fromkeys(work.sweep)]
-    best = max(settings, key=lambda setting: _speed(work, setting, *_SWEEP))
-    # The winner is timed again, since it may have won by luck; and on both sides of auto, to cancel drift.
-    before, auto, after = (
-        _speed(work, best, *_BY_HAND),
-        _speed(work, "auto", *_AUTO),
-        _speed(work, best, *_BY_HAND),
-    )
-    by_hand = (before + after) / 2
-    verdict = f"{auto / by_hand:.2f} | {_TARGET:g}, {'met' if auto / by_hand >= _TARGET else 'missed'}"
+    best = _best_by_hand(work)
+    # The winner is timed again, since it may have won by luck.
+    with work.loader(best) as by_hand, work.loader("auto") as automatic:
+        run(by_hand, work.compute, _WARM_UP)
+        run(automatic, work.compute, _TUNING)
+        speeds = take_turns([by_hand, automatic], work.compute, _ROUNDS, work.turn)
+    ratio, spread = ratios(speeds[1], speeds[0])
     setting = f"read {best['read']}, transform {best['transform']}"
-    return f"| {work.name} | {setting} | {before:,.0f} and {after:,.0f} | {auto:,.0f} | {verdict} |"
+    outcome = f"{_TARGET:g}, {'met' if ratio >= _TARGET else 'missed'}"
+    return [work.name, setting, *(f"{median(own):,.0f}" for own in speeds), f"{ratio:.2f}", spread, outcome]
 
 
 def measure(source: Source, photos: str | None) -> str:
-    head = ["Work", "Best by hand", "Its samples/s", "Auto's samples/s", "Ratio", "Target"]
-    lines = [f"| {' | '.join(head)} |", "| --- " * len(head) + "|", *map(_row, _works(source, photos))]
-    return '`workers="auto"` after 5 s, against a sweep of settings by hand\n\n' + "\n".join(lines)
+    head = ["Work", "Best by hand", "Its batches/s", "Auto's batches/s", "Ratio", "Middle half", "Target"]
+    title = f'`workers="auto"` after {_TUNING:g} s, against a sweep of settings by hand ({_ROUNDS} rounds)'
+    return f"{title}\n\n{markdown([head, *map(_row, _works(source, photos))])}"

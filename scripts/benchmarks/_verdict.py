@@ -1,16 +1,12 @@
-"""The gain that the verdict predicts for planted limits, beside the gain from doing as it says.
-
-It runs in a process of its own, so that the cost of measuring can be traced on threads that start later.
-"""
+"""The gain that the verdict predicts for planted limits, beside the gain from doing as it says."""
 
 import ast
 import re
-import subprocess
 import sys
 import tempfile
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,15 +14,16 @@ import numpy as np
 import torch
 import zarr
 
-from headrace.pipeline import Statistics
 from headrace.stages import Loader, open_data
 from headrace.store import DataStore
 
 from ._contest import markdown
 from ._measuring import cost_of_measuring
+from ._turns import Step, ratios, run, take_turns
 from ._workload import Source
 
-_BATCH, _WARM_UP, _SECONDS, _TARGET = 32, 2.0, 3.0, 0.25
+_BATCH, _TARGET = 32, 0.25
+_WARM_UP, _JUDGING, _ROUNDS = 1.5, 3.0, 3
 _ROWS = np.random.default_rng(0).integers(0, 16, (8192, 1024), np.uint8)
 
 
@@ -59,12 +56,12 @@ def _in_c(batch: Any) -> Any:
     return batch
 
 
-def _on_a_device(seconds: float) -> Callable[[], object]:
+def _on_a_device(seconds: float) -> Step:
     """A step that, like one on a GPU, takes time and no core."""
-    return lambda: time.sleep(seconds)
+    return lambda batch: time.sleep(seconds)
 
 
-def _small_operations() -> None:
+def _small_operations(batch: Any) -> None:
     values = torch.ones(64, 64)
     for _ in range(600):
         values = (values @ values).tanh()
@@ -74,19 +71,22 @@ class _Plant(NamedTuple):
     title: str
     reader: Any
     options: dict[str, Any]
-    step: Callable[[], object]
+    step: Step
+    #: The seconds of a turn, which must be twice what a new loop takes to settle.
+    turn: float = 0.9
 
 
 def _plants(folder: Path) -> Iterator[_Plant]:
-    zarr.create_array(str(folder / "rows.zarr"), data=_ROWS, chunks=(256, 1024))
+    # With few chunks, the batches that are read together share them all, and reading is no limit.
+    zarr.create_array(str(folder / "rows.zarr"), data=np.tile(_ROWS, (8, 1)), chunks=(256, 1024))
     chunked = open_data(folder / "rows.zarr")
     yield _Plant("Too few reads", _Remote(), {"workers": {"read": 2}}, _on_a_device(0.02))
     yield _Plant("A serial reader", _Tape(), {}, _on_a_device(0.01))
-    yield _Plant("Chunks decoded again", chunked, {"store": None}, _on_a_device(0.004))
+    yield _Plant("Chunks decoded again", chunked, {"store": None}, _on_a_device(0.004), turn=2.4)
     one_thread = {"transforms": [_in_c], "workers": {"transform": 1}}
     yield _Plant("Too few transforms", _ROWS, one_thread, _on_a_device(0.002))
     yield _Plant("The GIL starves the loop", _ROWS, {"transforms": [_in_python]}, _on_a_device(0.002))
-    yield _Plant("The GIL slows the loop", _ROWS, {"transforms": [_in_python]}, _small_operations)
+    yield _Plant("The GIL slows the loop", _ROWS, {"transforms": [_in_python]}, _small_operations, turn=3.6)
 
 
 def _advised(advice: str) -> dict[str, Any]:
@@ -97,57 +97,36 @@ def _advised(advice: str) -> dict[str, Any]:
     return {found[1]: ast.literal_eval(found[2])} if found else {}
 
 
-def _run(plant: _Plant, changes: dict[str, Any]) -> tuple[float, Statistics]:
-    """The batches per second once it has settled, and the statistics of that time."""
-    with Loader(plant.reader, _BATCH, **plant.options | changes) as loader:
-        batches = (batch for _ in range(sys.maxsize) for batch in loader)
-        next(batches)
-
-        def speed(seconds: float) -> float:
-            started, count = time.perf_counter(), 0
-            while (elapsed := time.perf_counter() - started) < seconds:
-                next(batches)
-                plant.step()
-                count += 1
-            return count / elapsed
-
-        speed(_WARM_UP)
-        earlier = loader.statistics()
-        result = speed(_SECONDS), loader.statistics().since(earlier)
-        batches.close()
-        return result
-
-
 def _row(plant: _Plant) -> list[str]:
-    before, statistics = _run(plant, {})
-    print(f"{plant.title}: {statistics.advice}", file=sys.stderr, flush=True)
-    known = [plant.title, statistics.bottleneck]
-    if not (changes := _advised(statistics.advice)):
-        return [*known, "none", f"{statistics.gain:.2f}", "", "", "missed"]
-    real = _run(plant, changes)[0] / before
+    with Loader(plant.reader, _BATCH, **plant.options) as planted:
+        run(planted, plant.step, _WARM_UP)
+        earlier = planted.statistics()
+        run(planted, plant.step, _JUDGING)
+        statistics = planted.statistics().since(earlier)
+        print(f"{plant.title}: {statistics.advice}", file=sys.stderr, flush=True)
+        known = [plant.title, statistics.bottleneck]
+        if not (changes := _advised(statistics.advice)):
+            return [*known, "none", f"{statistics.gain:.2f}", "", "", "", "missed"]
+        with Loader(plant.reader, _BATCH, **plant.options | changes) as cured:
+            run(cured, plant.step, _WARM_UP)
+            before, after = take_turns([planted, cured], plant.step, _ROUNDS, plant.turn)
+    real, spread = ratios(after, before)
     error = statistics.gain / real - 1
     ((name, value),) = changes.items()
     setting = f"{name}={'DataStore()' if name == 'store' else value}"
     outcome = f"{_TARGET:.0%}, {'met' if abs(error) <= _TARGET else 'missed'}"
-    return [*known, setting, f"{statistics.gain:.2f}", f"{real:.2f}", f"{error:+.0%}", outcome]
+    return [*known, setting, f"{statistics.gain:.2f}", f"{real:.2f}", spread, f"{error:+.0%}", outcome]
 
 
-def contest(name: str, source: Source, rounds: int, seconds: float) -> str:
-    command = [sys.executable, "-m", __name__, source.folder, str(source.samples or 0)]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=False)
-    if done.returncode:
-        raise ChildProcessError(f"{name} failed with the error above")
-    return done.stdout.strip()
-
-
-def _main(data: str, samples: str) -> None:
+def measure(source: Source) -> str:
+    cost = cost_of_measuring(source)
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    cost = cost_of_measuring(Source(data, int(samples) or None))
-    with tempfile.TemporaryDirectory() as folder:
-        rows = [_row(plant) for plant in _plants(Path(folder))]
-    heading = ["Planted limit", "Named", "Advice", "Predicted gain", "Real gain", "Error", "Target"]
-    print(f"The verdict: predicted and real gain\n\n{markdown([heading, *rows])}\n\n{cost}")
-
-
-if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            rows = [_row(plant) for plant in _plants(Path(folder))]
+    finally:
+        torch.set_num_threads(threads)
+    gains = ["Predicted gain", "Real gain", "Middle half", "Error", "Target"]
+    table = markdown([["Planted limit", "Named", "Advice", *gains], *rows])
+    return f"The verdict: predicted and real gain ({_ROUNDS} rounds)\n\n{table}\n\n{cost}"
