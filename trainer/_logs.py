@@ -83,11 +83,10 @@ class MetricsLog:
         if self._inherited is None:
             self._inherited = set(self._file.read())
         model = {} if context.model.name == _UNNAMED else {"model": context.model.name}
-        line = encode(
-            {"mode": context.mode, **model, "epoch": context.epoch, "step": context.step, **context.metrics}
-        )
-        # A finished script that is run again repeats its evaluations, with the same results.
-        if line not in self._inherited:
+        place = {"mode": context.mode, **model, "epoch": context.epoch, "step": context.step}
+        line, start = encode({**place, **context.metrics}), encode(place).removesuffix(b"}\n")
+        # A finished script that is run again repeats its evaluations, perhaps on another number of ranks.
+        if not any(each.startswith(start) and _repeats(line, each) for each in self._inherited):
             self._file.append(line, durable=True)
 
     def rewind(self, course: Course) -> None:
@@ -116,6 +115,22 @@ class MetricsLog:
                 f"Line {number} of {self._file.path} is not a line of metrics, so the log cannot be matched "
                 "to the checkpoint. Remove that line, or choose another run folder."
             ) from None
+
+
+def _repeats(line: bytes, earlier: bytes) -> bool:
+    with suppress(ValueError, RecursionError):
+        return _equal_up_to_rounding(json.loads(line), json.loads(earlier))
+    return False
+
+
+def _equal_up_to_rounding(one: Any, other: Any) -> bool:
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_equal_up_to_rounding(one[x], other[x]) for x in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_equal_up_to_rounding, one, other))
+    if isinstance(one, float) and isinstance(other, float):
+        return math.isclose(one, other, rel_tol=1e-5)
+    return bool(one == other)
 
 
 def encode(record: Mapping[str, Any]) -> bytes:

@@ -12,7 +12,7 @@ from headrace.store import DataStore, world
 from headrace.store._checkpoints import CheckpointFolder
 from headrace.trainer import Model, Tournament, Trainer
 from support.scenarios import check_scenarios, contents, on_leader, warnings_logged
-from support.training import Rows, make_model, make_trainer, points, weights
+from support.training import Rows, make_model, make_trainer, points, read_log, weights
 
 DATA = points(21).columns
 
@@ -200,3 +200,9 @@ def test_a_checkpoint_of_something_else_is_named(tmp_path):
     checkpoints.wait()
     with pytest.raises(ValueError, match=r"step-0+1.zarr was not written by a Trainer"):
         train(tmp_path)
+
+
+def test_an_evaluation_repeated_with_other_rounding_is_logged_once(tmp_path):
+    for loss in (1.0, 1.0 + 2e-7, 1.01):
+        make_trainer(tmp_path).evaluate(make_model(lambda module, batch, loss=loss: {"loss": loss}))
+    assert [line["loss"] for line in read_log(tmp_path)] == pytest.approx([1.0, 1.01])

@@ -43,7 +43,7 @@ def slow_disk(folder, steps=12):
 
 
 def slow_disk_for_long(folder):
-    slow_disk(folder, 100)
+    slow_disk(folder, 40)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

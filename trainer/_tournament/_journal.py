@@ -71,7 +71,7 @@ class Journal:
 
 
 def _is_of(kind: type, value: Any) -> bool:
-    return type(value) is kind and (kind is not int or 0 <= value <= _names.MAX_STEP)
+    return type(value) is kind and (not isinstance(value, int) or 0 <= value <= _names.MAX_STEP)
 
 
 def last_finished_round(latest: list[Entry | None]) -> int:
