@@ -19,7 +19,7 @@ from ._layouts import Layout
 from ._missing import refuse_missing_values
 from ._random_state import derived_seed, preserved_random_state, seed_torch
 from ._replicas import Buffers
-from ._setup import Setup, resting_after, restart
+from ._setup import Setup, restart, resting_after
 from ._signals import Signals
 from ._team import Poll
 

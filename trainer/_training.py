@@ -16,7 +16,7 @@ from ._limits import Limits
 from ._missing import refuse_missing_values
 from ._random_state import preserved_random_state
 from ._reporter import StageWatch
-from ._setup import Setup, resting_after, restart
+from ._setup import Setup, restart, resting_after
 from ._signals import Signals
 from ._tournament import rounds_of
 

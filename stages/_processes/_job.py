@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,6 +24,8 @@ from .._view import View, leaves, plan_reads
 from .._windows import Windows
 from ._attempts import Attempts
 from ._shelf import Status
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,7 @@ class Job:
         return None
 
 
-def _seeded(seeds: Any, read: Callable[[Any, Any], Any], leaf: Any, argument: Any) -> Any:
+def _seeded(seeds: Any, read: Callable[[Any, Any], T], leaf: Any, argument: Any) -> T:
     """Each attempt draws the same random numbers."""
     seed_globals(seeds)
     return read(leaf, argument)

@@ -108,7 +108,7 @@ class Ending:
             self._finish()
             finalize()
 
-        sys.exit, os._exit, MPI.Finalize = _exit, self._exit_abruptly, finish_and_finalize  # type: ignore[assignment]
+        sys.exit, os._exit, MPI.Finalize = _exit, self._exit_abruptly, finish_and_finalize
         before_exit(self._finish)
         self.roll_call.start()
 
@@ -190,7 +190,7 @@ class Ending:
             post.stop()
         poll_until(self._all_notices_read, 0, lambda waited: None)
         self._receive_the_rest(len(signals))
-        unsent = [request for sender in (self.roll_call, *self._posts) for request in sender.unsent]
+        unsent = self.roll_call.unsent + [request for post in self._posts for request in post.unsent]
         MPI.Request.Waitall(signals + farewells + unsent)
 
     def _receive_the_rest(self, notices_sent: int) -> None:

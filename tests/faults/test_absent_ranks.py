@@ -117,7 +117,7 @@ def a_stuck_reader(folder):
 
 
 def a_stuck_disk(folder):
-    with naming(folder, r"while saving.*Rank 1 has not come") as until_named:
+    with naming(folder, r"while .*checkpoint.*Rank 1 has not come") as until_named:
         sync = _format.sync_folder
 
         def slow_sync(*arguments):
