@@ -122,9 +122,8 @@ def main(use, kind):
         trainer._setup.loaders["validation"] = loader
         trainer.train(make_model(), epochs=1)
     else:
-        make_trainer("run", train=loader, accumulate=4 if use == "accumulate" else 1).train(
-            make_model(), epochs=1
-        )
+        model = make_model(plain=True)  # batch norm refuses the one sample that each of four ranks has
+        make_trainer("run", train=loader, accumulate=4 if use == "accumulate" else 1).train(model, epochs=1)
 
 
 def wait_for(condition, job):
