@@ -178,7 +178,7 @@ def holdings():
         with Loader(open_data("rows.zarr"), 16, store=store) as loader:
             total = sum(batch["samples"].sum().item() for batch in loader)
         together()
-        kept = next(reversed(_entries().values())).cache.shelves.used
+        kept = list(_entries().values())[-1].cache.shelves.used
         found[name] = {"kept": sum(kept), "stages": list(loader.statistics().stages), "total": total}
     return found
 

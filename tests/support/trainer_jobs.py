@@ -1,6 +1,5 @@
 """What the ranks run in each launch of tests/trainer/test_ranks.py. Each suite has a folder of its own."""
 
-import faulthandler
 import json
 import logging
 import runpy
@@ -44,7 +43,6 @@ SCENARIOS = {
 @contextmanager
 def within(suite):
     """Also gives torch.distributed back as it was, since suites start it among different ranks."""
-    faulthandler.dump_traceback_later(150)
     Path(suite).mkdir(exist_ok=True)
     with chdir(suite), rank_sharding.small_units(), warnings.catch_warnings():
         if suite == "sharding":  # FSDP warns where it may lose a gradient
