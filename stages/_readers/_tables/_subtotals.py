@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -20,8 +21,10 @@ _WORDS = "(sub[- ]?|sous-|grand )?total[es]?|sum|(zwischen)?summe|gesamt|ergebni
 #: `Subtotal`, `Total East`, or `East Total` as Excel writes it.
 _LABEL = rf"(?i)^(({_WORDS})\b.{{0,40}}|.{{1,40}} ({_WORDS}):?)$"
 _MOST_COLUMNS = 20
-#: How many rows are tried before a whole column is added up.
-_TRIAL = 6
+#: How many rows are tried, and then how many more, before a whole column is added up.
+_TRIALS = (6, 60)
+_PLAIN = r"^-?[0-9]{1,30}([.,][0-9]+)?([eE][-+]?[0-9]{1,2})?$"
+_MAYBE_THOUSANDS = r"^-?[1-9][0-9]{0,2}[.,][0-9]{3}$"
 #: How many groups a subtotal of subtotals may span.
 _MOST_GROUPS = 100
 
@@ -42,7 +45,8 @@ def without_subtotals(rows: Rows, missing: Collection[str]) -> Rows:
         # A lone row with no label may be a sum by chance, and totals below all the data are a footer.
         if len(found) <= (marked is not named) or not _has_data_after(rows, found[0], marked):
             continue
-        if sums := next(filter(None, (_sums_among(rows, found, place) for place in numeric)), None):
+        by_column = (_sums_among(rows, found, place, named=marked is named) for place in numeric)
+        if sums := next(filter(None, by_column), None):
             return _without(rows, sums, certain=marked is named and sums == found)
     return rows
 
@@ -56,14 +60,17 @@ def _has_data_after(rows: Rows, first: int, marked: Array) -> bool:
     return any(is_number(cell) for index in after for cell in rows.row(index))
 
 
-def _sums_among(rows: Rows, found: list[int], place: int) -> list[int]:
+def _sums_among(rows: Rows, found: list[int], place: int, *, named: bool) -> list[int]:
     """Those of the rows `found` that hold sums in this column, if most of them do."""
-    checked = _checked(rows, found, place)
-    terms = list(islice(checked, _TRIAL))
-    if 2 * sum(count is not None for count in terms) <= len(terms) or max(x or 0 for x in terms) < 2:
-        return []
-    sums = [index for index, count in zip(found, [*terms, *checked], strict=True) if count is not None]
-    return sums if 2 * len(sums) > len(found) else []
+    checked, terms = _checked(rows, found, place), list[int | None]()
+    for more in (*_TRIALS, None):
+        terms += islice(checked, more)
+        counts = [count for count in terms if count is not None]
+        # In a column of small counts, most rows equal a sum of no number or of one by chance.
+        telling = counts if named or len(counts) == len(terms) else [x for x in counts if x > 1]
+        if 2 * len(telling) <= len(terms) or max(counts) < 2:
+            return []
+    return [index for index, count in zip(found, terms, strict=True) if count is not None]
 
 
 def _checked(rows: Rows, found: list[int], place: int) -> Iterator[int | None]:
@@ -71,9 +78,8 @@ def _checked(rows: Rows, found: list[int], place: int) -> Iterator[int | None]:
     # At the top and after each found row: the column's sum so far under either decimal mark, and its terms.
     marks, start = [np.zeros(3)], 0
     for index in found:
-        *above, cell = rows.part(start, index + 1).column(place).to_pylist()
-        numbers = [(x[0], x[-1], bool(x[0])) for x in map(readings, above) if x and np.isfinite(x).all()]
-        now, start = marks[-1] + np.reshape(numbers, (-1, 3)).sum(0), index + 1
+        cells = rows.part(start, index + 1).column(place)
+        now, start, cell = marks[-1] + _added_up(cells[:-1]), index + 1, cells[-1].as_py()
         spans = now - np.array([*marks[: -_MOST_GROUPS - 1 : -1], marks[0]])
         marks.append(now)
         totals = readings(cell) or [np.nan]
@@ -81,6 +87,22 @@ def _checked(rows: Rows, found: list[int], place: int) -> Iterator[int | None]:
         rounding = 0.51 * 10.0 ** -len(digits[1]) if digits else 0
         fits = np.isclose(spans[:, :2], [totals[0], totals[-1]], rtol=1e-9, atol=rounding).any(1)
         yield int(spans[fits.argmax(), 2]) if fits.any() else None
+
+
+def _added_up(cells: Any) -> Array:
+    """The cells' sum under either decimal mark, and how many are numbers other than 0."""
+    # Any table with a few blank labels comes here with whole columns, so the usual spellings stay in Arrow.
+    is_plain = pc.match_substring_regex(cells, _PLAIN)
+    plain = cells.filter(is_plain)
+    values = np.asarray(pc.cast(pc.replace_substring(plain, ",", "."), "float64"))
+    grouped = np.where(np.asarray(pc.match_substring_regex(plain, _MAYBE_THOUSANDS)), 1000 * values, values)
+    comma = np.asarray(pc.match_substring(plain, ","))
+    by_mark = np.where(comma, grouped, values), np.where(comma, values, grouped)
+    total = np.array([*map(np.sum, by_mark), np.count_nonzero(values)])
+    for other in pc.value_counts(cells.filter(pc.invert(is_plain))).to_pylist():
+        if (x := readings(other["values"])) and np.isfinite(x).all():
+            total += other["counts"] * np.array([x[0], x[-1], bool(x[0])])
+    return total
 
 
 def _without(rows: Rows, sums: list[int], *, certain: bool) -> Rows:

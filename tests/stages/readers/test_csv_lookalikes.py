@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from headrace.stages import open_data
@@ -101,3 +102,19 @@ def test_a_lone_column_of_text_stays_one(lines, table):
 def test_the_option_for_unnamed_subtotals_leaves_out_the_grand_total_too(table):
     with pytest.raises(ValueError, match=r"skip_lines=\[4, 7, 8\]"):
         table(SALES.format(",", ",") + "Total,,7.75\n")
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_small_counts_beside_a_column_with_blanks_are_no_subtotals(seed, table):
+    rng = np.random.default_rng(seed)
+    lines = [
+        ",".join([*map(str, counts), "" if rng.random() < 0.5 else rng.choice(["red", "blue"])])
+        for counts in rng.poisson(0.3, (40, 15))
+    ]
+    assert len(table("\n".join([",".join("abcdefghijklmnop"), *lines]))["a"]) == 40
+
+
+@pytest.mark.parametrize("marks", [".,", ",."])
+def test_subtotals_add_up_every_spelling(marks, table):
+    text = "name;sales\na;1,250\nb;2,000.5\nc;NA\nd;+1\ne;-2.5e1\nSubtotal;3,226.5\nf;1.5\n"
+    assert table(text.translate(str.maketrans(".,", marks)))["name"] == list("abcdef")
