@@ -15,6 +15,7 @@ _OWN = re.compile(
 )
 #: The reader checks what is inside a checkpoint, and each trainer its own folder.
 _NOT_ENTERED = re.compile(r"step-[0-9_]+\.(zarr|partial|removed|damaged(-[0-9]+)?)|trainer-[0-9]+")
+_IN_CHECKPOINTS = re.compile(r"step-.*|\..*", re.IGNORECASE)
 _HARMLESS_BYTES = 64 << 20
 
 
@@ -30,7 +31,12 @@ def check_own_files(folder: Path) -> None:
             if stat.S_ISDIR(status.st_mode) and not (
                 _NOT_ENTERED.fullmatch(path.name) and (path.parent == folder or path.suffix)
             ):
-                waiting += _children(path)
+                waiting += [child for child in _children(path) if _is_used(child, folder)]
+
+
+def _is_used(path: Path, folder: Path) -> bool:
+    """Beside the checkpoints, users keep links such as `latest`."""
+    return path.parent != folder / "checkpoints" or bool(_IN_CHECKPOINTS.fullmatch(path.name))
 
 
 def _children(folder: Path) -> Iterator[Path]:

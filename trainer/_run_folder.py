@@ -171,4 +171,4 @@ class RunFolder:
 
 def _newest(checkpoints: CheckpointFolder) -> list[Path]:
     """The newest checkpoint, if there is one."""
-    return sorted(checkpoints.path.glob("*.zarr"))[-1:]
+    return sorted(checkpoints.path.glob("step-*.zarr"))[-1:]

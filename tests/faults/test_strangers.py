@@ -62,6 +62,8 @@ def test_what_is_planted_in_a_run_folder_is_refused(name, kind, run, outside):
 
 def test_the_users_own_links_are_left_alone(run, outside):
     (run / "data").symlink_to(outside)
+    for name in ("latest", "latest.zarr"):
+        (run / "checkpoints" / name).symlink_to(run / CHECKPOINT)
     Path("linked").symlink_to(run)
     assert len(format_1.train("linked", batches=7)["batches"]) == 1
 
