@@ -4,9 +4,11 @@ import itertools
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 _RECORD = "experiment.json"
+_MOST_BYTES = 1 << 30
 
 
 def new_run_dir(data: str, model: str) -> Path:
@@ -31,7 +33,7 @@ def check_resumable(folder: Path, settings: Mapping[str, object]) -> None:
     if record.is_symlink() or (record.exists() and not record.is_file()):
         raise ValueError(f"{record} is a link or a pipe, which no run leaves, so it is not used. Remove it.")
     if _is_resumed(folder):
-        _check_same(folder, json.loads(record.read_text(encoding="utf-8"))["settings"], settings)
+        _check_same(folder, _recorded_settings(record), settings)
 
 
 def record_experiment(
@@ -42,6 +44,17 @@ def record_experiment(
         draft.unlink(missing_ok=True)
         draft.write_text(json.dumps({"settings": settings, **preparation}) + "\n", encoding="utf-8")
         draft.replace(folder / _RECORD)
+
+
+def _recorded_settings(record: Path) -> Mapping[str, object]:
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
+        small = record.stat().st_size <= _MOST_BYTES
+        if small and isinstance(settings := json.loads(record.read_bytes())["settings"], dict):
+            return settings
+    raise ValueError(
+        f"{record} is damaged, so the run's options cannot be compared with these. Restore it, or remove it "
+        "and repeat that run's options."
+    )
 
 
 def _is_resumed(folder: Path) -> bool:

@@ -1,4 +1,5 @@
 import fcntl
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from headrace.scripts import _reading, main
 from headrace.scripts._training import _data
 from headrace.scripts._training._models import find_recipe
+from headrace.trainer._lock import locked
 from support.command import experiment, refused, train
 
 RNG = np.random.default_rng(0)
@@ -274,3 +276,28 @@ def test_bad_options_end_with_status_2(options):
     with pytest.raises(SystemExit) as stop:
         main(["train", *options.split()])
     assert stop.value.code == 2
+
+
+def test_a_second_job_leaves_the_record_of_one_that_has_no_checkpoint_yet(refusal):
+    np.savez("data.npz", samples=X, labels=SIDE)
+    Path("run").mkdir()
+    Path("run/experiment.json").write_text('{"settings": {}}')
+    with locked(Path("run")):
+        assert "in use" in refusal("data.npz --run-dir run")
+    assert experiment() == {"settings": {}}
+
+
+def test_a_record_that_no_run_wrote_is_refused(refusal):
+    np.savez("data.npz", samples=X, labels=SIDE)
+    train("data.npz --epochs 1")
+    record, command = Path("run/experiment.json"), "data.npz --run-dir run"
+    for text in ("", "[]", '{"settings": 1}', "[" * 100_000):
+        record.write_text(text)
+        assert "experiment.json is damaged" in refusal(command)
+    os.truncate(record, 1 << 40)
+    assert "experiment.json is damaged" in refusal(command)
+    for plant in (lambda: record.symlink_to("../outside"), lambda: os.mkfifo(record)):
+        record.unlink()
+        plant()
+        assert "is a link or a pipe" in refusal(command)
+    assert not Path("outside").exists()
