@@ -13,7 +13,7 @@ from headrace.trainer import _signals
 from support import stuck
 from support.ranks import run
 from support.scenarios import check_scenarios, meet, on_leader, warnings_logged
-from support.training import make_model, make_trainer, read_log, weights
+from support.training import at, make_model, make_trainer, read_log, weights
 
 SAVED = "Stopped by {} at step 10. The run is saved"
 UNSAVED = "Stopped by {} without saving"
@@ -125,9 +125,29 @@ def stops_and_resumes(folder):
         assert train(mode) == unbroken
 
 
+def slow_work_is_not_cut_off(folder):
+    """A step and a save that each outlast every limit on waiting for data."""
+    _signals._SECONDS_TO_GIVE_UP = _signals._SECONDS_TO_TERMINATE = 0.05
+    rename = os.rename
+
+    def slow_rename(source, target):
+        time.sleep(0.4 if str(target).endswith(".zarr") else 0)
+        rename(source, target)
+
+    def slow_step(context):
+        signal.raise_signal(SIGTERM)
+        time.sleep(0.4 if world().rank == world().size - 1 else 0)
+
+    os.rename = slow_rename
+    with warnings_logged() as messages, pytest.raises(SystemExit, match="75"):
+        make_trainer(folder, at("on_backward_end", slow_step, step=1)).train(make_model(), epochs=2)
+    assert len(messages) == 1 and "at step 2. The run is saved" in messages[0]
+    assert (folder / "checkpoints/step-000000000002.zarr").is_dir()
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_what_was_saved_resumes_bit_for_bit(tmp_path, ranks):
-    check_scenarios(ranks, tmp_path, stops_and_resumes)
+    check_scenarios(ranks, tmp_path, stops_and_resumes, slow_work_is_not_cut_off)
 
 
 def test_a_signal_in_the_last_evaluation_of_a_tournament_ends_all_trainers(tmp_path):
