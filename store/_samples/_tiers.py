@@ -3,6 +3,7 @@
 import mmap
 import os
 import shutil
+import sys
 import tempfile
 import weakref
 from abc import ABC, abstractmethod
@@ -111,11 +112,16 @@ class Tier(ABC):
         """`wanted`, whose starts are offsets in this tier, with its data."""
 
 
+#: MAP_NORESERVE, which Python names only from 3.13. Without it, Linux joins neighbouring stores into one
+#: reservation, and refuses to fork once that exceeds the host's memory.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
 class PrivateMemory(Tier):
     def __init__(self, size: int, budget: Budget) -> None:
         super().__init__(0, size, budget)
         # Address space only: a page takes memory when it is first written.
-        pages = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        pages = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
         with suppress(AttributeError, OSError):  # where there are huge pages, they speed up random reads
             pages.madvise(mmap.MADV_HUGEPAGE)
         self._data = np.frombuffer(pages, np.uint8)

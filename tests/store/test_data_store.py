@@ -3,8 +3,10 @@
 import errno
 import gc
 import logging
+import os
 import resource
 import signal
+import subprocess
 import threading
 import weakref
 from collections import Counter, namedtuple
@@ -246,3 +248,11 @@ def test_a_dropped_store_frees_its_memory_without_the_collector():
 def test_bad_arguments_are_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_stores_that_may_grow_large_do_not_stop_a_fork():
+    half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    loaders = [Loader(ByBatch(4), 4, store=DataStore(memory=half)) for _ in range(4)]
+    assert all(len(loader.peek()["samples"]) == 4 for loader in loaders)
+    # With a function to call in the child, this is a real fork and not a vfork.
+    assert subprocess.run(["true"], preexec_fn=os.getpid).returncode == 0
