@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,9 @@ settings.load_profile("seeded")
 
 # The tests' models are tiny, and several tests run at once.
 torch.set_num_threads(1)
+
+# A shell starts background jobs with Ctrl-C ignored, and the jobs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
