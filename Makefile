@@ -10,9 +10,10 @@ demo: $(VENV)/.installed
 	$(BIN)/headrace train
 
 # The tests start many interpreters, which may not be allowed to cache bytecode themselves.
+# They also wait a lot, so there are more workers than a small machine has cores.
 test: $(VENV)/.developing
 	$(BIN)/python -m compileall -q $(FOLDERS) tests/support
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 4 --dist loadfile
 
 # The tests of faults at their full size, with their counts.
 soak: $(VENV)/.developing
