@@ -31,7 +31,7 @@ from support.stuck import shared_memory_of
 from support.training import at, make_model, make_trainer
 Path(f"segments-{rank}").write_text("\\n".join(shared_memory_of([os.getpid()])))
 dying = at("on_batch_end", lambda _: rank == 1 and eval(sys.argv[1]), step=2)
-make_trainer("run", dying).train(make_model(), epochs=9)
+make_trainer("run", dying).train(make_model(plain=True), epochs=9)
 """
 
 
@@ -87,13 +87,13 @@ def an_endless_step(folder):
         r"while summing gradients\. Rank 1 has not come: it is in until_named, at line \d+ of .*absent_ranks"
     )
     with naming(folder, news) as until_named:
-        make_trainer(None, on_rank_1(until_named)).train(make_model(), epochs=1)
+        make_trainer(None, on_rank_1(until_named)).train(make_model(plain=True), epochs=1)
 
 
 def an_endless_step_under_gloo(folder):
     with naming(folder, r"while in torch\.distributed\. Rank 1 has not come") as until_named:
         with patch.dict(_carriers._BACKENDS, cpu="gloo"):
-            make_trainer(None, on_rank_1(until_named)).train(make_model(), epochs=1)
+            make_trainer(None, on_rank_1(until_named)).train(make_model(plain=True), epochs=1)
         assert distributed.is_initialized()
 
 
@@ -101,7 +101,7 @@ def a_wait_inside_torch(folder):
     """As a sharded model has."""
     with naming(folder, r"while in torch\.distributed\. Rank 1 has not come") as until_named:
         summing = at("on_batch_begin", lambda _: distributed.all_reduce(torch.ones(1)), step=2)
-        make_trainer(None, on_rank_1(until_named), summing).train(make_model(), epochs=1)
+        make_trainer(None, on_rank_1(until_named), summing).train(make_model(plain=True), epochs=1)
 
 
 def a_stuck_reader(folder):
@@ -113,7 +113,7 @@ def a_stuck_reader(folder):
                     until_named()
                 return super().__getitem__(index)
 
-        make_trainer(train=stuck.ordered(Stuck())).train(make_model(), epochs=1)
+        make_trainer(train=stuck.ordered(Stuck())).train(make_model(plain=True), epochs=1)
 
 
 def a_stuck_disk(folder):
@@ -126,7 +126,7 @@ def a_stuck_disk(folder):
             sync(*arguments)
 
         with patch.object(_format, "sync_folder", slow_sync):
-            make_trainer(folder, Checkpoint(steps=1)).train(make_model(), batches=2)
+            make_trainer(folder, Checkpoint(steps=1)).train(make_model(plain=True), batches=2)
 
 
 def a_stuck_trainer(folder):
@@ -135,7 +135,7 @@ def a_stuck_trainer(folder):
         loaders = {mode: Loader(points(16), 4, ranks=ranks) for mode in ("train", "tournament")}
         callbacks = [Tournament(steps=3), on_rank_1(until_named)]
 
-        Trainer(loaders, callbacks=callbacks, progress=False).train(make_model(), epochs=1)
+        Trainer(loaders, callbacks=callbacks, progress=False).train(make_model(plain=True), epochs=1)
 
 
 def freezing(until_named):
@@ -152,7 +152,7 @@ def a_frozen_rank(folder):
         patch.object(_roll_call, "_SECONDS_TO_ANSWER", 0.5),
     ):
         freezing(until_named)
-        make_trainer().train(make_model(), epochs=1)
+        make_trainer().train(make_model(plain=True), epochs=1)
 
 
 def a_frozen_owner(folder):
@@ -180,7 +180,7 @@ def test_a_rank_that_leaves_the_loop_alone_ends_a_wait_in_gloo(tmp_path):
     _carriers._BACKENDS["cpu"], _roll_call.WARN_AFTER_SECONDS = "gloo", 1
     failing = at("on_batch_begin", lambda _: 1 / (1 - rank), step=2)
     try:
-        make_trainer(None, failing).train(make_model(), epochs=1)
+        make_trainer(None, failing).train(make_model(plain=True), epochs=1)
     except ZeroDivisionError:
         pass
     """
