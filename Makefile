@@ -15,9 +15,9 @@ test: $(VENV)/.developing
 	$(BIN)/python -m compileall -q $(FOLDERS) tests/support
 	$(BIN)/pytest -n 4 --dist loadfile
 
-# The tests of faults at their full size, with their counts.
+# Every test, and those of faults at their full size, with their counts.
 soak: $(VENV)/.developing
-	$(BIN)/pytest tests/faults --long -s
+	$(BIN)/pytest --long -s
 
 lint: $(VENV)/.developing
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import signal
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
@@ -36,3 +37,25 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def long(request):
     return request.config.getoption("--long")
+
+
+#: Slow tests, mostly variations of quicker ones. They wait for `--long`, to keep `make test` short.
+ONLY_WHEN_LONG = (
+    "test_leaks.py::*[[]two ranks*",
+    "test_load.py::*[[]2]",
+    "test_kills.py::*[[]tournament-*",
+    "test_kills.py::*[[]changing-*",
+    "test_interrupts.py::test_what_was_saved_resumes_bit_for_bit[[]2]",
+    "test_strangers.py::test_all_ranks_refuse_what_is_planted",
+    "test_unreliable_readers.py::*[[]2]",
+    "test_slow_saves.py::*[[]2]",
+    "test_other_runs.py::*[[]2]",
+    "test_install.py::*[[]git_url]",
+    "test_longer_examples.py::*under_torchrun*",
+)
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in () if config.getoption("--long") else items:
+        if any(fnmatchcase(item.nodeid, f"*/{pattern}") for pattern in ONLY_WHEN_LONG):
+            item.add_marker(pytest.mark.skip(reason="only with --long"))
