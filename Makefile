@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH_VENV ?= .venv-bench
+PHOTOS ?= $(wildcard ../shared/photos)
 FOLDERS := pipeline store stages trainer scripts
 
 .PHONY: bench demo test soak lint types
@@ -31,11 +32,12 @@ types: $(VENV)/.developing
 
 # For example: make bench ARGS="loading --rounds 9"
 bench: $(BENCH_VENV)/.installed
-	$(BENCH_VENV)/bin/python -m headrace.scripts.benchmarks $(ARGS)
+	$(BENCH_VENV)/bin/python -m headrace.scripts.benchmarks $(PHOTOS:%=--photos %) $(ARGS)
 
 $(BENCH_VENV)/.installed: pyproject.toml
 	test -x $(BENCH_VENV)/bin/pip || $(PYTHON) -m venv $(BENCH_VENV)
-	$(BENCH_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 spdl mpich --editable ".[images]"
+	$(BENCH_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 spdl==0.8.0 grain==0.2.19 \
+		nvidia-dali-cuda130 matplotlib psutil --editable ".[hdf5,images,mpich]"
 	touch $@
 
 $(VENV)/.installed: pyproject.toml

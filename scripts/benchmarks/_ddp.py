@@ -13,7 +13,7 @@ from torch.nn import functional
 from headrace.trainer import Model, Trainer
 
 from . import _fashion
-from ._contest import Result, table
+from ._results import Comparison, Result
 from ._training import lenet, step
 from ._two_ranks import now, timed
 from ._workload import CORES, Source
@@ -56,7 +56,7 @@ class _Turns:
         return step(module, batch)
 
 
-def measure(source: Source, rounds: int, seconds: float) -> str:
+def measure(source: Source, rounds: int, seconds: float) -> list[Comparison]:
     comm, threads = MPI.COMM_WORLD, max(1, CORES // 2)
     with tempfile.TemporaryDirectory() as folder:
         meeting = Path(comm.bcast(folder), "gloo").as_uri()
@@ -74,4 +74,4 @@ def measure(source: Source, rounds: int, seconds: float) -> str:
         Result("DDP on gloo, vectorised DataLoader", {"workers": workers}, 1.2, speeds)
         for workers, speeds in zip(_WORKERS, peers, strict=True)
     ]
-    return f"Training LeNet on 2 CPU ranks: global batches of 64\n\n{table(results)}"
+    return [Comparison("Training LeNet on 2 ranks: global batches of 64, on the CPU", results)]

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from headrace.stages import Loader
 from headrace.store import DataStore
 
-from ._contest import Result, table
+from ._results import Comparison, Result
 from ._two_ranks import timed
 from ._workload import Source
 
@@ -25,7 +25,7 @@ class _Filled:
         return {"samples": np.repeat(indices.astype(np.uint8)[:, None], _SAMPLE, axis=1)}
 
 
-def measure(source: Source, rounds: int, seconds: float) -> str:
+def measure(source: Source, rounds: int, seconds: float) -> list[Comparison]:
     """A turn is an epoch. Each rank ends up with its share of each batch, of which half was the other's."""
     samples = max(_BATCH, (source.samples or _SAMPLES) // _BATCH * _BATCH)
     loader = Loader(_Filled(samples), _BATCH, store=DataStore("preload"))
@@ -42,7 +42,7 @@ def measure(source: Source, rounds: int, seconds: float) -> str:
         for _ in range(len(loader)):
             MPI.COMM_WORLD.Alltoall(sent, received)
 
-    _, *times = [(timed(headrace), timed(alltoall)) for _ in range(1 + max(1, rounds // 4))]
+    _, *times = [(timed(headrace), timed(alltoall)) for _ in range(1 + max(1, rounds // 2))]
     ours, bare = [[samples / each for each in column] for column in zip(*times, strict=True)]
     results = [Result("Headrace", {}, None, ours), Result("Bare Alltoall", {}, 0.5, bare)]
-    return f"Exchange on 2 ranks: 1 MB samples in global batches of {_BATCH}\n\n{table(results)}"
+    return [Comparison(f"Exchange on 2 ranks: 1 MB samples in global batches of {_BATCH}", results)]

@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, Self
 
+from ._usage import usage
 from ._workload import Facts, Setting, Source, load
 
 
@@ -21,12 +22,15 @@ class Process:
     """Entering it starts the contender and runs the warm-up epoch."""
 
     facts: Facts
+    #: The most that it held at the end of a turn, in bytes.
+    memory = 0
 
     def __init__(
         self, workload: str, contender: str, setting: Setting, source: Source, seconds: float
     ) -> None:
         self.contender, self.setting = contender, setting
         self._job = json.dumps([workload, contender, setting, asdict(source), seconds])
+        self._samples = 0
 
     def __enter__(self) -> Self:
         command = [sys.executable, "-m", __name__, self._job]
@@ -35,6 +39,7 @@ class Process:
         )
         try:
             self.facts = self._answer()
+            self._first = self._last = usage(self._child.pid)
         except BaseException:
             self.close()
             raise
@@ -46,7 +51,16 @@ class Process:
     def turn(self) -> float:
         """Samples per second, from where the last turn ended."""
         os.killpg(self._child.pid, signal.SIGCONT)
-        return float(self._answer())
+        samples, seconds = self._answer()
+        self._samples += samples
+        self._last = usage(self._child.pid)
+        self.memory = max(self.memory, self._last.memory)
+        return float(samples / seconds)
+
+    @property
+    def cpu(self) -> float:
+        """The CPU seconds per sample in its turns."""
+        return (self._last.cpu - self._first.cpu) / self._samples
 
     def close(self) -> None:
         if self._child.returncode is None:
@@ -82,7 +96,7 @@ def _serve(workload: str, name: str, setting: Setting, source: dict[str, Any], s
         samples += size
         if time.perf_counter() - start >= seconds:
             loaded.settle()
-            answer(samples / (time.perf_counter() - start))
+            answer([samples, time.perf_counter() - start])
             samples, start = 0, time.perf_counter()
 
     while (count := epoch(tick, inspect=False)["samples"]) == facts["samples"]:

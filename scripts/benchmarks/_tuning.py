@@ -13,8 +13,8 @@ from headrace.stages import Loader, open_data, subset
 from headrace.stages import transforms as T
 
 from . import _fashion
-from ._contest import markdown
 from ._gpu import _jpeg_files
+from ._results import markdown, outcome
 from ._training import lenet, step
 from ._turns import ratios, run, speed, take_turns
 from ._workload import CORES, Source
@@ -84,13 +84,13 @@ def _training(source: Source) -> _Work:
     )
 
 
-def _works(source: Source, photos: str | None) -> Iterator[_Work]:
+def _works(source: Source) -> Iterator[_Work]:
     yield _waiting("Latency-bound: a reader that sleeps", _Sleeping, (128, 256, 512))
     yield _waiting("Latency-bound: an async reader", _Awaiting, (256, 512, 1024))
-    if photos is None:
+    if source.photos is None:
         print("tuning: decode-bound work is skipped: it needs --photos DIR.", file=sys.stderr)
     else:
-        yield _decoding(photos)
+        yield _decoding(source.photos)
     yield _training(source)
 
 
@@ -112,11 +112,11 @@ def _row(work: _Work) -> list[str]:
         speeds = take_turns([by_hand, automatic], work.compute, _ROUNDS, work.turn)
     ratio, spread = ratios(speeds[1], speeds[0])
     setting = f"read {best['read']}, transform {best['transform']}"
-    outcome = f"{_TARGET:g}, {'met' if ratio >= _TARGET else 'missed'}"
-    return [work.name, setting, *(f"{median(own):,.0f}" for own in speeds), f"{ratio:.2f}", spread, outcome]
+    target = outcome(f"{_TARGET:g}", ratio >= _TARGET)
+    return [work.name, setting, *(f"{median(own):,.0f}" for own in speeds), f"{ratio:.2f}", spread, target]
 
 
-def measure(source: Source, photos: str | None) -> str:
+def measure(source: Source, rounds: int, seconds: float) -> list[str]:
     head = ["Work", "Best by hand", "Its batches/s", "Auto's batches/s", "Ratio", "Middle half", "Target"]
     title = f'`workers="auto"` after {_TUNING:g} s, against a sweep of settings by hand ({_ROUNDS} rounds)'
-    return f"{title}\n\n{markdown([head, *map(_row, _works(source, photos))])}"
+    return [f"{title}\n\n{markdown([head, *map(_row, _works(source))])}"]

@@ -1,7 +1,7 @@
 """Workloads on two MPI ranks. All contenders live in one job, and take their turns in it."""
 
-import importlib
 import json
+import pickle
 import shutil
 import subprocess
 import sys
@@ -10,20 +10,19 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from ._workload import Source
+from ._results import Comparison
+from ._workload import Source, module
 
-#: Each is a file `_NAME.py` whose `measure(source, rounds, seconds)` returns a table.
-NAMES = ("exchange", "ddp")
+_FINDINGS = "findings.pickle"
 
 
-def contest(name: str, source: Source, rounds: int, seconds: float) -> str:
+def contest(name: str, source: Source, rounds: int, seconds: float) -> list[Comparison]:
     launcher = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
     job = json.dumps([name, asdict(source), rounds, seconds])
     command = [launcher, "-n", "2", sys.executable, "-m", __name__, job]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=False)
-    if done.returncode:
+    if subprocess.run(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, check=False).returncode:
         raise ChildProcessError(f"{name} failed with the error above")
-    return done.stdout.strip()
+    return list(pickle.loads(Path(source.scratch, _FINDINGS).read_bytes()))
 
 
 def now() -> float:
@@ -43,7 +42,7 @@ def timed(work: Callable[[], object]) -> float:
 if __name__ == "__main__":
     from headrace.store import world
 
-    workload, folder, *length = json.loads(sys.argv[1])
-    result = importlib.import_module(f"._{workload}", __package__).measure(Source(**folder), *length)
+    workload, fields, *length = json.loads(sys.argv[1])
+    findings = module(workload).measure(Source(**fields), *length)
     if world().rank == 0:
-        print(result)
+        Path(fields["scratch"], _FINDINGS).write_bytes(pickle.dumps(findings))

@@ -17,8 +17,8 @@ import zarr
 from headrace.stages import Loader, open_data
 from headrace.store import DataStore
 
-from ._contest import markdown
 from ._measuring import cost_of_measuring
+from ._results import markdown, outcome
 from ._turns import Step, ratios, run, take_turns
 from ._workload import Source
 
@@ -114,11 +114,11 @@ def _row(plant: _Plant) -> list[str]:
     error = statistics.gain / real - 1
     ((name, value),) = changes.items()
     setting = f"{name}={'DataStore()' if name == 'store' else value}"
-    outcome = f"{_TARGET:.0%}, {'met' if abs(error) <= _TARGET else 'missed'}"
-    return [*known, setting, f"{statistics.gain:.2f}", f"{real:.2f}", spread, f"{error:+.0%}", outcome]
+    target = outcome(f"{_TARGET:.0%}", abs(error) <= _TARGET)
+    return [*known, setting, f"{statistics.gain:.2f}", f"{real:.2f}", spread, f"{error:+.0%}", target]
 
 
-def measure(source: Source) -> str:
+def measure(source: Source, rounds: int, seconds: float) -> list[str]:
     cost = cost_of_measuring(source)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -129,4 +129,4 @@ def measure(source: Source) -> str:
         torch.set_num_threads(threads)
     gains = ["Predicted gain", "Real gain", "Middle half", "Error", "Target"]
     table = markdown([["Planted limit", "Named", "Advice", *gains], *rows])
-    return f"The verdict: predicted and real gain ({_ROUNDS} rounds)\n\n{table}\n\n{cost}"
+    return [f"The verdict: predicted and real gain ({_ROUNDS} rounds)\n\n{table}", cost]

@@ -1,12 +1,33 @@
-"""A workload is a file `_NAME.py` that defines `WORKLOAD`, and whose name is in `NAMES` or is `gpu`."""
+"""What a workload is, and the list of them.
+
+It is a file `_NAME.py`, with a line in `WORKLOADS`. The file defines either `WORKLOAD`, whose contenders take
+turns in processes of their own, or `measure(source, rounds, seconds)`, which returns `Comparison`s and texts.
+"""
 
 import importlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-NAMES = ("loading", "training")
+
+class Needs(NamedTuple):
+    photos: bool = False
+    two_ranks: bool = False
+
+
+WORKLOADS = {
+    "loading": Needs(),
+    "waiting": Needs(),
+    "processes": Needs(),
+    "training": Needs(),
+    "ddp": Needs(two_ranks=True),
+    "exchange": Needs(two_ranks=True),
+    "verdict": Needs(),
+    "tuning": Needs(),
+    "gpu": Needs(photos=True),
+}
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 #: Numbers that describe an epoch's work. `samples` is always among them.
@@ -23,6 +44,10 @@ class Source:
     folder: str
     samples: int | None
     device: str = "cpu"
+    #: A folder of JPEG files.
+    photos: str | None = None
+    #: An empty folder that all contenders see, and that goes when the workload ends.
+    scratch: str = ""
 
 
 class Epoch(Protocol):
@@ -50,8 +75,14 @@ class Workload:
     tolerances: Mapping[str, float]
     #: Waits for work that is only queued, which would otherwise go on off the clock when a turn has ended.
     settle: Callable[[], None] = lambda: None
+    #: Runs once, before any contender starts: for writing files into the scratch folder.
+    set_up: Callable[[Source], None] = lambda source: None
+
+
+def module(name: str) -> ModuleType:
+    return importlib.import_module(f"._{name}", __package__)
 
 
 def load(name: str) -> Workload:
-    workload: Workload = importlib.import_module(f"._{name}", __package__).WORKLOAD
+    workload: Workload = module(name).WORKLOAD
     return workload

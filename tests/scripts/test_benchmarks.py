@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from headrace.scripts.benchmarks import _gpu
-from headrace.scripts.benchmarks._contest import Result, check_same_work, table
+from headrace.scripts.benchmarks._contest import check_same_work
 from headrace.scripts.benchmarks._process import Process
-from headrace.scripts.benchmarks._workload import NAMES, Source, load
+from headrace.scripts.benchmarks._results import Comparison, Result
+from headrace.scripts.benchmarks._workload import Source, load
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def source(tmp_path):
     return Source(str(tmp_path), None)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["loading", "training"])
 def test_contenders_that_need_no_peer_do_the_same_work(name, source):
     workload = load(name)
     ours, *others = [
@@ -42,6 +43,7 @@ def test_a_contender_takes_turns_in_its_own_process(source):
         assert (process.facts["samples"], process.facts["batches"]) == (2000, 32)
         assert process.turn() > 0
         assert process.turn() > 0
+        assert process.memory > 50e6  # torch alone is larger
 
 
 @pytest.mark.parametrize("facts", [{"samples": 9, "loss": 1}, {"samples": 10, "loss": float("nan")}])
@@ -50,14 +52,21 @@ def test_other_work_is_refused(facts):
         check_same_work("peer", facts, {"samples": 10, "loss": 1}, {"loss": 0.5})
 
 
+def last_row(comparison):
+    return [cell.strip() for cell in str(comparison).splitlines()[-1].strip("|").split("|")]
+
+
 def test_ratios_are_taken_within_rounds():
-    results = [
-        Result("Headrace", {}, None, [100, 400, 90]),
-        Result("peer", {"workers": 2}, 2.5, [50, 100, 60]),
-    ]
-    row = table(results).splitlines()[-1]
-    cells = [cell.strip() for cell in row.strip("|").split("|")]
-    assert cells == ["peer", "workers=2", "60", "2.00", "1.75 to 3.00", "2.5, missed"]
+    ours = Result("Headrace", {}, None, [100, 400, 90])
+    peer = Result("peer", {"workers": 2}, 2.5, [50, 100, 60], 1.234, 1234e6)
+    cells = ["peer", "workers=2", "60.0", "2.00", "1.75 to 3.00", "2.5, missed", "1.23", "1,230"]
+    assert last_row(Comparison("Speed", [ours, peer])) == cells
+
+
+def test_a_shorter_time_is_a_ratio_above_one():
+    results = [Result("Headrace", {}, None, [10, 20]), Result("peer", {}, 4, [50, 100])]
+    cells = last_row(Comparison("Pause", results, "ms", less_is_better=True))
+    assert cells == ["peer", "75.0", "5.00", "5.00 to 5.00", "4, met"]
 
 
 def test_the_gpu_workload_says_what_it_lacks(tmp_path, monkeypatch, capsys):

@@ -1,0 +1,98 @@
+"""An async reader that waits 20 ms per sample, as one that asks an object store does."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import torch
+import trio
+from numpy.typing import NDArray
+
+from headrace.stages import Loader
+
+from ._workload import Contender, Epoch, Facts, Source, Tick, Workload
+
+LATENCY = 0.02
+_BATCH, _SAMPLES, _IN_FLIGHT = 64, 65_536, 512
+_ROWS = np.arange(251 * 256, dtype=np.float32).reshape(251, 256)
+
+
+class Remote:
+    def __init__(self, samples: int | None = None) -> None:
+        self._samples = samples or _SAMPLES
+
+    def __len__(self) -> int:
+        return self._samples
+
+    @staticmethod
+    def row(index: int) -> NDArray[np.float32]:
+        row: NDArray[np.float32] = _ROWS[index % len(_ROWS)]
+        return row
+
+
+class Awaiting(Remote):
+    async def __getitem__(self, index: int) -> NDArray[np.float32]:
+        await trio.sleep(LATENCY)
+        return self.row(index)
+
+
+def _draining(batches: Callable[[], Iterable[torch.Tensor]]) -> Epoch:
+    def epoch(tick: Tick, *, inspect: bool) -> Facts:
+        count, total = 0, 0.0
+        for batch in batches():
+            count += len(batch)
+            if inspect:
+                total += float(batch.double().sum())
+            tick(len(batch))
+        return {"samples": count, "sum of values": total}
+
+    return epoch
+
+
+def _headrace(source: Source) -> Epoch:
+    loader = Loader(Awaiting(source.samples), _BATCH)
+    return _draining(lambda: (batch["samples"] for batch in loader))
+
+
+def _spdl(source: Source, thread_queue: bool) -> Epoch:
+    from spdl.pipeline import PipelineBuilder
+
+    samples = len(Remote(source.samples))
+
+    def orders() -> Iterator[list[int]]:
+        for epoch in itertools.count():
+            order = np.random.default_rng(epoch).permutation(samples).tolist()
+            yield from (order[start : start + _BATCH] for start in range(0, samples, _BATCH))
+
+    async def read(index: int) -> NDArray[np.float32]:
+        await asyncio.sleep(LATENCY)
+        return Remote.row(index)
+
+    async def read_batch(indices: list[int]) -> torch.Tensor:
+        return torch.from_numpy(np.stack(await asyncio.gather(*map(read, indices))))
+
+    pipeline = (
+        PipelineBuilder()
+        .add_source(orders())
+        .pipe(read_batch, concurrency=_IN_FLIGHT // _BATCH, output_order="input")
+        .add_sink(32)
+        .build(num_threads=1, use_thread_output_queue=thread_queue)
+    )
+    pipeline.start()
+    return _draining(lambda: (pipeline.get_item() for _ in range(0, samples, _BATCH)))
+
+
+WORKLOAD = Workload(
+    "An async reader: it waits 20 ms per sample, in batches of 64",
+    [
+        Contender("Headrace", _headrace),
+        Contender(
+            f"SPDL, batched by hand, {_IN_FLIGHT} in flight",
+            _spdl,
+            [{"thread_queue": False}, {"thread_queue": True}],
+            1,
+        ),
+    ],
+    tolerances={},
+)
