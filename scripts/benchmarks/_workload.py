@@ -19,7 +19,10 @@ class Needs(NamedTuple):
 
 WORKLOADS = {
     "loading": Needs(),
+    "zarr": Needs(),
+    "hdf5": Needs(),
     "waiting": Needs(),
+    "paths": Needs(photos=True),
     "processes": Needs(),
     "training": Needs(),
     "ddp": Needs(two_ranks=True),
