@@ -70,15 +70,10 @@ class Actor(ABC):
     def learn_of(self, failure: BaseException) -> None:  # noqa: B027
         """Note that the pipeline has failed, here or elsewhere."""
 
-    async def _wait_for_room(self) -> None:
-        self.meter.set_starving(False)
-        await self.outbox.wait_for_room()
-
     def _send(self, slot: Slot, item: object, number: int, started: float) -> None:
         ended = trio.current_time()
         samples, nbytes = measure(item)
-        self.meter.count(samples, nbytes)
-        self.meter.record(started, ended)
+        self.meter.record(ended - started, samples, nbytes)
         if self._governor is not None:
             self._governor.record(ended - started, samples)
         if _trace.active:
@@ -125,8 +120,9 @@ class SourceActor(Actor):
 
     async def _send_all(self, draw: Callable[[], Awaitable[Any]]) -> None:
         self._stalls.end(STARTING)
+        self.meter.set_starving(False)
         for number in count():
-            await self._wait_for_room()
+            await self.outbox.wait_for_room()
             if self._demand is not None:
                 await self._demand.acquire()
             self.meter.add_running(+1)
@@ -189,8 +185,10 @@ class StageActor(Actor):
         for number in count():
             while self.meter.running >= self._workers_for(number):
                 await self._dispatcher.park()
-            await self._wait_for_room()
-            self.meter.set_starving(True)
+            if self.outbox.full:
+                self.meter.set_starving(False)
+                await self.outbox.wait_for_room()
+                self.meter.set_starving(True)
             incoming = await self._inbox.receive()
             if incoming is None:
                 return

@@ -29,7 +29,7 @@ class ComputeMeter(Meter):
         self._thread = threading.current_thread()
         self._busy_when_read = 0.0
         self._thread_use = (time.thread_time(), probe.sleeps())
-        self._turns = self._batches = self._probes = self._gil_sleeps = 0
+        self._turns = self._items = self._batches = self._probes = self._gil_sleeps = 0
         self._loop = self._ran = self._queued = self._idle = self._idle_span = self._gil_wait = 0.0
 
     @property
@@ -45,6 +45,12 @@ class ComputeMeter(Meter):
         self._times = advanced(before, self._stopwatch.read(), float(self.running > 0), True)
         if change < 0:
             self._end_turn(began=before[0])
+
+    def count(self, samples: int, nbytes: int) -> None:
+        """Count an item that the loop has taken."""
+        self._items += 1
+        self._samples += samples
+        self._bytes += nbytes
 
     def _end_turn(self, began: float) -> None:
         self._turns += 1

@@ -41,7 +41,7 @@ class Mailbox:
         self._meter = meter
         self._slots: deque[Slot] = deque()
         self._bytes = 0
-        self._ready = 0
+        self._ready = self._metered = 0
         self._expected_bytes = 0
         self._closed = False
         self._sender = trio.lowlevel.ParkingLot()
@@ -56,10 +56,14 @@ class Mailbox:
         lack, self._lack = self._lack, None
         return lack
 
-    async def wait_for_room(self) -> None:
-        while self._slots and (
+    @property
+    def full(self) -> bool:
+        return bool(self._slots) and (
             len(self._slots) >= self.places or self._bytes + self._expected_bytes > self._max_bytes
-        ):
+        )
+
+    async def wait_for_room(self) -> None:
+        while self.full:
             self._full_of = "places" if len(self._slots) >= self.places else "bytes"
             await self._sender.park()
 
@@ -105,16 +109,20 @@ class Mailbox:
             return None
         slot = self._slots.popleft()
         self._bytes -= slot.nbytes
-        self._count_ready(-1)
+        self._ready -= 1
+        self._meter_fill()
+        self._sender.unpark()
         return slot
 
     def _mark_ready(self, slot: Slot) -> None:
         slot.ready = True
-        self._count_ready(+1)
-        if self._slots[0].ready:
-            self._receiver.unpark()
-
-    def _count_ready(self, change: int) -> None:
-        self._ready += change
-        self._meter.set_fill(min(1.0, self._ready / self.places))
+        self._ready += 1
+        # A result that the receiver is waiting for spends no time here.
+        if not (self._slots[0].ready and self._receiver.unpark()):
+            self._meter_fill()
         self._sender.unpark()
+
+    def _meter_fill(self) -> None:
+        if self._ready != self._metered:
+            self._metered = self._ready
+            self._meter.set_fill(min(1.0, self._ready / self.places))

@@ -75,13 +75,15 @@ class Meter:
         self._times: Times = (0.0, 0.0, 0.0, 0.0, 0.0, True)
         self._fill = (0.0, 0.0)
         self._reported = (0.0, 0.0, 0.0, 0.0)
-        self._samples = self._bytes = self._sleeps = self._items = 0
+        self._samples = self._bytes = self._sleeps = 0
         self._timed_cpu = 0.0
         self._latencies = [0] * BUCKETS
 
-    def record(self, started: float, ended: float) -> None:
-        """Count one item's latency, by the run's clock."""
-        self._latencies[bucket_of(ended - started)] += 1
+    def record(self, seconds: float, samples: int, nbytes: int) -> None:
+        """Count an item that took so long."""
+        self._latencies[bucket_of(seconds)] += 1
+        self._samples += samples
+        self._bytes += nbytes
 
     def set_workers(self, workers: int) -> None:
         self.workers = workers
@@ -111,13 +113,7 @@ class Meter:
     def set_fill(self, fill: float) -> None:
         # Summed by its changes alone: `read` adds the present fill's part.
         filled, before = self._fill
-        if fill != before:
-            self._fill = (filled + (before - fill) * self._stopwatch.read(), fill)
-
-    def count(self, samples: int, nbytes: int) -> None:
-        self._items += 1
-        self._samples += samples
-        self._bytes += nbytes
+        self._fill = (filled + (before - fill) * self._stopwatch.read(), fill)
 
     def read(self) -> StageStatistics:
         with self._lock:

@@ -23,7 +23,7 @@ from ._workload import Source
 
 _FILES = tuple(f"pipeline/_{name}.py" for name in ("meters", "compute", "probe"))
 #: These run within other timed calls or on the probe's thread, where a wrapper would add to the time.
-_INNER = ("read", "read_all", "add_cpu", "take")
+_INNER = ("read", "read_all", "add_cpu", "take", "advance", "queueing", "idling")
 #: This thread is timed by its own clock.
 _PROBE = "headrace-probe"
 _WARM_UP, _ROUNDS, _REPEATS, _TARGET = 2.0, 20, 20, 0.01
