@@ -20,7 +20,7 @@ from ._rows import gives_plain_rows
 from ._schedule import Position, make_schedule
 from ._skipping import Skipping
 from ._skips_agreed import SkipsAgreed
-from ._stores import ReaderSource, _record_bytes, describe_store, lease_caches
+from ._stores import ReaderSource, describe_store, lease_caches, record_size
 from ._supply import ASKED_AHEAD, Options, Supply, exchange_stage, require_mpi
 from ._view import leaves
 
@@ -54,7 +54,7 @@ class ReaderSupply(Supply):
         # Held from here on, since a store that preloads already tunes them.
         self._knobs = [options.workers.knob(leaf) for leaf in leaves(reader)]
         for leaf in leaves(reader):
-            options.workers.fit_chunks(leaf, _record_bytes(leaf), options.pace.memory // 4)
+            options.workers.fit_chunks(leaf, record_size(leaf), options.pace.memory // 4)
         self.leases = leases = lease_caches(
             reader,
             options.store,

@@ -126,20 +126,20 @@ def lease_caches(
 
 def _given(leaf: Any, source: ReaderSource, store: DataStore, ranks: Ranks) -> Lease:
     caches = registry(ranks)
-    lease = caches.existing(leaf, store._settings) or caches.add(leaf, source, store, _record_bytes(leaf))
+    lease = caches.existing(leaf, store._settings) or caches.add(leaf, source, store, record_size(leaf))
     store._leases.add(lease)
     return lease
 
 
 def _automatic(leaf: Reader, source: ReaderSource, ranks: Ranks, chunk_wise: bool) -> Lease | None:
-    caches, size = registry(ranks), _record_bytes(leaf)
+    caches, size = registry(ranks), record_size(leaf)
     if lease := caches.existing(leaf, None):
         return lease
     # A chunk-wise order needs the chunks in use kept, above all when the whole does not fit.
     return caches.add(leaf, source, DataStore(), size) if chunk_wise or caches.fits(source, size) else None
 
 
-def _record_bytes(leaf: Any) -> int:
+def record_size(leaf: Any) -> int:
     """What a sample takes, or at least takes."""
     if isinstance(leaf, Reader) and leaf._sample_bytes is not None:
         return HEADER + leaf._sample_bytes

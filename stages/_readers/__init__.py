@@ -1,19 +1,26 @@
 """The built-in readers.
 
-_open       `open_data`: from a path, glob or list to a reader
-_formats    the table that picks a file's format
-_idx, _npy, _npz, _zarr    one format each
-_image_files    image folders, `path label` lists and lone images
-_tar        WebDataset shards; _braces expands their patterns
-_hdf5       HDF5, netCDF-4 and MATLAB 7.3
-_sample_lists   LBANN's lists of files and their samples
-_natural    the order of numbered names
-_many       several files as one reader
-_memory     arrays, tensors and lists that are already in memory
-_synthetic  seeded data that needs no storage
-_named      the reader over named variables: field mapping, packing, class numbers and `chunks`
-_variable   what a format gives to that reader; _conventions unpacks it as netCDF's attributes say
-_binary     raw arrays in files: mapped, or loaded whole
+From a name to a reader:
+_open          `open_data`; _braces expands its patterns, and _natural orders the matches
+_formats       the table that picks a file's format
+_many          several files as one reader, with one numbering of classes
+
+The formats:
+_idx, _npy, _npz, _zarr, _hdf5
+_image_files   image folders, `path label` lists and lone images
+_tables        CSV, TSV and Parquet
+_tar           WebDataset shards
+_sample_lists  LBANN's lists of files and their samples
+_memory        arrays, tensors and lists that are already in memory
+_synthetic     seeded data that needs no storage
+
+What they share:
+_variable      one stored array, which is what a format provides
+_named         the reader over named variables: fields, packing, class numbers and `chunks`
+_binary        raw arrays in files: mapped, or loaded whole
+_conventions   netCDF's and xarray's attributes and dimensions
+_files         a file's first bytes, and whether it has changed
+_messages      paths and names in messages
 """
 
 from ._memory import arrays_reader

@@ -2,7 +2,6 @@
 
 import math
 import mmap
-import os
 from dataclasses import dataclass
 from functools import lru_cache
 from io import BufferedIOBase
@@ -11,10 +10,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ...store._ranks._host import usable_memory
 from .._columns import Array, Indices
+from ._files import FileVersion
 from ._variable import Variable, gather
 
-_RUN_BYTES = 2**20
+#: Where a format has no chunks, rows that take about this much count as one.
+RUN_BYTES = 2**20
 #: A map holds a file descriptor, and a process often has only 256 or 1,024.
 _MOST_MAPS = 128
 
@@ -41,43 +43,36 @@ class Layout:
         )
 
 
-def quoted(path: str | Path) -> str:
-    """A path for a message, with control characters escaped."""
-    return repr(str(path))
-
-
 class MappedVariable(Variable):
     """An array at `offset` in a file. It holds the path, not the map, so it pickles without its data."""
 
     def __init__(self, path: Path, offset: int, layout: Layout) -> None:
         self.shape, self.dtype = layout.shape, layout.dtype
-        self.chunk_rows = max(1, _RUN_BYTES // max(1, self.row_size * self.dtype.itemsize))
-        self._path, self._offset, self._layout = path.absolute(), offset, layout
-        status = path.stat()
-        self._size = status.st_size
-        self._version = (status.st_ino, status.st_mtime_ns, status.st_size)
+        self.chunk_rows = max(1, RUN_BYTES // max(1, self.row_size * self.dtype.itemsize))
+        self._file, self._offset, self._layout = FileVersion.of(path), offset, layout
 
     def take(self, indices: Indices) -> Array:
-        mapped = _map(self._path, self._version)
+        mapped = _map(self._file)
         # Touching a page past the file's end would kill the process with SIGBUS.
-        if (size := mapped.size()) != self._size:
+        if (size := mapped.size()) != self._file.size:
             raise OSError(
-                f"{quoted(self._path)} changed from {self._size:,} to {size:,} bytes after it was opened, "
-                "so its rows cannot be trusted. Open it again once it is complete."
+                f"{self._file.source} changed from {self._file.size:,} to {size:,} bytes after it was "
+                "opened, so its rows cannot be trusted. Open it again once it is complete."
             )
         return gather(self._layout.view(mapped, self._offset), indices)
 
 
 @lru_cache(_MOST_MAPS)
-def _map(path: Path, version: tuple[int, ...]) -> mmap.mmap:
-    """`version` keeps a file that was replaced and opened again from getting the old map."""
-    with path.open("rb") as file:
+def _map(version: FileVersion) -> mmap.mmap:
+    with version.path.open("rb") as file:
+        # Another file of the same size would be read under the old one's header.
+        version.check_unchanged(file.fileno())
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def load(source: str, stream: BufferedIOBase, layout: Layout) -> Array:
     """The rest of `stream`, which must be exactly the array."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = usable_memory()
     if layout.nbytes > memory:
         raise ValueError(
             f"{source} unpacks to {layout.nbytes:,} bytes, more than this machine's {memory:,} bytes of "
@@ -86,7 +81,7 @@ def load(source: str, stream: BufferedIOBase, layout: Layout) -> Array:
     data = np.empty(layout.nbytes, np.uint8)
     filled = 0
     # In pieces, because a decompressor's `readinto` makes a second copy of all that it is asked for.
-    while count := stream.readinto(data[filled : filled + _RUN_BYTES].data):
+    while count := stream.readinto(data[filled : filled + RUN_BYTES].data):
         filled += count
     if filled < layout.nbytes:
         raise layout.mismatch(source, f"it holds {filled:,}")

@@ -1,12 +1,27 @@
-"""The attributes by which netCDF and xarray mark missing values and pack floats into small integers."""
+"""What netCDF and xarray have in common: named dimensions, marks for missing values, and packed floats."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._columns import Array, Column, Indices
-from ._variable import Variable
+from ._messages import listed
+from ._variable import Derived, Variable
+
+
+def check_first_dimensions(source: str, dimensions: Mapping[str, Sequence[object]]) -> None:
+    """A map of 12 latitudes is as long as a series of 12 months, and has nothing to do with it."""
+    along: dict[str, list[str]] = {}
+    for array, names in dimensions.items():
+        if names and names[0]:
+            along.setdefault(str(names[0]), []).append(array)
+    if len(along) > 1:
+        found = "; ".join(f"{dimension!r} in {listed(arrays)}" for dimension, arrays in along.items())
+        raise ValueError(
+            f"the arrays in {source} differ in their first dimension ({found}), so their rows are not the "
+            "same samples. Choose those of one, with open_data(..., fields=...)."
+        )
 
 
 def unpacked(variable: Variable, attributes: Mapping[str, Any]) -> Variable:
@@ -25,19 +40,18 @@ def unpacked(variable: Variable, attributes: Mapping[str, Any]) -> Variable:
     return _Unpacked(variable, meant, marks, scale, offset)
 
 
-class _Unpacked(Variable):
+class _Unpacked(Derived):
     def __init__(
         self, stored: Variable, meant: np.dtype[Any], marks: list[Any], scale: Any, offset: Any
     ) -> None:
-        self.shape, self.chunk_rows = stored.shape, stored.chunk_rows
-        self.whole_chunks, self.on_storage = stored.whole_chunks, stored.on_storage
+        super().__init__(stored)
         self.dtype = meant.newbyteorder("=")
         if marks or scale is not None or offset is not None:
             self.dtype = _float_type(self.dtype, scale, offset)
         if stored.dtype.kind == "f":  # A float32 array cannot hold a float64 attribute's 1e20 exactly.
             with np.errstate(over="ignore"):
                 marks = [stored.dtype.type(mark) for mark in marks]
-        self._stored, self._meant, self._marks = stored, meant, marks
+        self._meant, self._marks = meant, marks
         self._scale, self._offset = scale, offset
 
     def take(self, indices: Indices) -> Column:

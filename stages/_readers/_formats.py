@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._reader import Reader
-from ._binary import quoted
+from ._files import head_of
 from ._hdf5 import is_hdf5, open_hdf5
 from ._idx import is_idx, open_idx
 from ._image_files import (
@@ -19,15 +19,14 @@ from ._image_files import (
     open_image_folder,
     open_image_list,
 )
-from ._named import Fields, listed
+from ._messages import listed, quoted
+from ._named import Fields
 from ._npy import is_npy, open_npy
 from ._npz import is_npz, open_npz
 from ._sample_lists import is_sample_list, open_sample_list
 from ._tables import is_csv, is_parquet, open_csv, open_parquet
 from ._tar import is_tar, open_tar
 from ._zarr import is_zarr, open_zarr, open_zarr_url
-
-_HEAD_BYTES = 1024
 
 
 class Format(NamedTuple):
@@ -82,7 +81,7 @@ def open_path(
 
 
 def _format_of(path: Path) -> Format:
-    head = b"" if path.is_dir() else _head(path)
+    head = b"" if path.is_dir() else _checked_head(path)
     for candidate in FORMATS:
         if candidate.matches(path, head):
             return candidate
@@ -104,13 +103,11 @@ def _commonest(folder: Path) -> str:
     return f"*{max(suffixes, key=suffixes.__getitem__, default='.npy')}"
 
 
-def _head(path: Path) -> bytes:
+def _checked_head(path: Path) -> bytes:
     if not path.is_file():
         raise ValueError(
             f"{quoted(path)} is a pipe or a device, which cannot be read at random. Save the data to a file."
         )
-    with path.open("rb") as file:
-        head = file.read(_HEAD_BYTES)
-    if not head:
+    if not (head := head_of(path)):
         raise ValueError(f"{quoted(path)} is empty (0 bytes), so it has no samples. Copy or write it again.")
     return head

@@ -13,8 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from .._reader import Reader
-from ._binary import Layout, MappedVariable, load, quoted
-from ._named import Fields, NamedReader, listed
+from ._binary import Layout, MappedVariable, load
+from ._messages import listed, quoted
+from ._named import Fields, NamedReader
 from ._variable import ArrayVariable, Variable
 
 _log = logging.getLogger("headrace.stages")

@@ -9,8 +9,7 @@ import numpy as np
 from .._columns import Columns, Indices
 from .._joins import Concat, concat
 from .._reader import Reader, name_of
-from ._binary import quoted
-from ._named import listed
+from ._messages import listed, quoted
 
 
 def join_files(paths: Sequence[Path | str], readers: Sequence[Reader]) -> Reader:
@@ -63,14 +62,11 @@ class _Files(Reader):
 
     def __init__(self, source: str, readers: Sequence[Reader]) -> None:
         self._source, self._joined = source, Concat(readers)
-        self.fields, self.chunks, self._packed = (
-            self._joined.fields,
-            self._joined.chunks,
-            self._joined._packed,
-        )
+        self.fields, self.chunks = self._joined.fields, self._joined.chunks
+        self._packed = self._joined._packed
         self._on_storage = any(reader._on_storage for reader in readers)
         self._encodes = any(reader._encodes for reader in readers)
-        self._sample_bytes = readers[0]._sample_bytes
+        self._sample_bytes = _mean_bytes(readers)
         self._whole_chunks = any(reader._whole_chunks for reader in readers)
 
     def __len__(self) -> int:
@@ -83,6 +79,14 @@ class _Files(Reader):
         ((reader, (row,)),) = self._joined._route(np.array([index]))
         place: str | None = reader._locate(int(row))
         return place
+
+
+def _mean_bytes(readers: Sequence[Reader]) -> int | None:
+    """Weighted, since the store decides by it whether all the files fit."""
+    known = [
+        (reader._sample_bytes, len(reader)) for reader in readers if reader._sample_bytes and len(reader)
+    ]
+    return sum(size * count for size, count in known) // sum(count for _, count in known) if known else None
 
 
 class _Renumbered(Reader):

@@ -9,6 +9,7 @@ import numpy as np
 from .._columns import Array, Column, Columns, Indices, native
 from .._parcel import Form
 from .._reader import Field, Reader
+from ._messages import listed
 from ._variable import ArrayVariable, Variable, Variables
 
 #: For each field, the name of its variable, or the names of several to pack side by side.
@@ -18,7 +19,6 @@ _TEXT = "SUT"
 _NUMBERS = "biufc"
 #: Keeps `chunks` small for billions of rows: past this, each run is several whole chunks.
 _MOST_CHUNKS = 2**20
-_MOST_NAMES_SHOWN = 30
 
 
 class Channels(tuple[str, ...]):
@@ -114,14 +114,7 @@ class _Stacked(_Packed):
         return np.stack([part.take(indices) for part in self._parts], axis=1, dtype=self.dtype)
 
 
-def listed(names: Iterable[str]) -> str:
-    """Names for a message: quoted, with control characters escaped, and not too many."""
-    quoted = list(map(repr, names))
-    rest = len(quoted) - _MOST_NAMES_SHOWN
-    return ", ".join(quoted[:_MOST_NAMES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
-
-
-def _wanted_names(fields: Fields) -> list[str]:
+def wanted_names(fields: Fields) -> list[str]:
     """The variables that `fields` names, each once."""
     example = "such as {'samples': ['a', 'b'], 'labels': 'c'}"
     if not isinstance(fields, Mapping) or not fields:
@@ -138,7 +131,7 @@ def _wanted_names(fields: Fields) -> list[str]:
 
 
 def _open_used(source: str, variables: Variables, fields: Fields) -> dict[str, Variable]:
-    wanted = _wanted_names(fields)
+    wanted = wanted_names(fields)
     if unknown := [name for name in wanted if name not in variables]:
         raise ValueError(
             f"{source} has no array named {listed(unknown)}. It holds {listed(variables)}; "

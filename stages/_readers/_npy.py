@@ -8,7 +8,8 @@ from typing import IO
 from numpy.lib import format as npy_format
 
 from .._reader import Reader
-from ._binary import Layout, MappedVariable, quoted
+from ._binary import Layout, MappedVariable
+from ._messages import quoted
 from ._named import Fields, NamedReader
 from ._variable import lone
 

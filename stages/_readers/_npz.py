@@ -12,8 +12,9 @@ from zipfile import ZIP_STORED, BadZipFile, ZipFile, ZipInfo, is_zipfile
 import numpy as np
 
 from .._reader import Reader
-from ._binary import MappedVariable, load, quoted
-from ._named import Fields, NamedReader, _wanted_names
+from ._binary import MappedVariable, load
+from ._messages import quoted
+from ._named import Fields, NamedReader, wanted_names
 from ._npy import HEADER_FAULTS, parse_header, read_header
 from ._variable import ArrayVariable, Variable, Variables, lone, members
 
@@ -47,7 +48,7 @@ def open_npz(path: Path, fields: Fields | None) -> Reader:
 
 def _variables(path: Path, archive: ZipFile, fields: Fields | None) -> Variables:
     stored = _members(archive)
-    wanted = [] if fields is None else _wanted_names(fields)
+    wanted = [] if fields is None else wanted_names(fields)
     # `arr_0` is what np.savez calls a nameless array.
     if list(stored) == ["arr_0"] and "arr_0" not in wanted:
         return lone(_open_member(path, archive, stored["arr_0"]))

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from .._reader import Reader
-from ._binary import quoted
 from ._braces import expand_braces
 from ._formats import open_path
 from ._image_files import named_as_images, open_images
 from ._many import join_files, with_classes
 from ._memory import arrays_reader
-from ._named import Channels, Fields, listed
+from ._messages import listed, quoted
+from ._named import Channels, Fields
 from ._natural import natural
 from ._sample_lists import first_trainers_list
 

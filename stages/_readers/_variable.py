@@ -57,18 +57,25 @@ class ArrayVariable(Variable):
         return gather(self._array, indices)
 
 
-class _Member(Variable):
+class Derived(Variable):
+    """A variable whose rows are computed from those of `stored`, and so cost as much to read."""
+
+    def __init__(self, stored: Variable) -> None:
+        self._stored, self.shape = stored, stored.shape
+        self.chunk_rows, self.whole_chunks = stored.chunk_rows, stored.whole_chunks
+        self.on_storage = stored.on_storage
+
+
+class _Member(Derived):
     """One column of a structured variable."""
 
     def __init__(self, records: Variable, name: str) -> None:
-        self.shape = records.shape + records.dtype[name].shape
-        self.dtype = records.dtype[name].base
-        self.chunk_rows, self.on_storage = records.chunk_rows, records.on_storage
-        self.whole_chunks = records.whole_chunks
-        self._records, self._name = records, name
+        super().__init__(records)
+        self.shape += records.dtype[name].shape
+        self.dtype, self._name = records.dtype[name].base, name
 
     def take(self, indices: Indices) -> Array:
-        column: Array = np.asarray(self._records.take(indices))[self._name].copy()
+        column: Array = np.asarray(self._stored.take(indices))[self._name].copy()
         return column
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ._files import check_named_file, h5py
 
-log = logging.getLogger("headrace.stages")
+_log = logging.getLogger("headrace.stages")
 
 #: Where MATLAB keeps the contents of cells and objects.
 _INTERNAL = {"#refs#", "#subsystem#"}
@@ -82,7 +82,7 @@ def _datasets(group: Any, prefix: str, above: set[Any], source: str) -> Iterator
         if node is None:
             if isinstance(group.get(name, getlink=True), h5py().HardLink):
                 raise OSError(f"the object {prefix + name!r} cannot be opened")
-            log.warning("%r in %s is a link to something missing, so it is left out.", prefix + name, source)
+            _log.warning("%r in %s is a link to something missing, so it is left out.", prefix + name, source)
         elif isinstance(node, h5py().Dataset):
             yield prefix + name, node
         elif isinstance(node, h5py().Group) and node.id not in above:

@@ -12,7 +12,8 @@ from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 from ..._extras import require
-from .._binary import quoted
+from .._files import FileVersion
+from .._messages import quoted
 
 T = TypeVar("T")
 
@@ -77,19 +78,8 @@ class Descriptor:
         return os.pread(self._number, size, offset)
 
 
-class File:
-    """One version of a file. It pickles as its path."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.source = path.absolute(), quoted(path)
-        self._version = _version(self.path)
-
-    def check_unchanged(self) -> None:
-        if _version(self.path) != self._version:
-            raise OSError(
-                f"{self.source} changed after it was opened, so its samples cannot be trusted. "
-                "Open it again once it is complete."
-            )
+class File(FileVersion):
+    """An HDF5 file. It holds no handle, so it can be pickled."""
 
     def open(self, name: str = "/") -> Any:
         """The h5py object at `name`, which keeps the file open for as long as it lives."""
@@ -120,9 +110,3 @@ class File:
                 f"{what} cannot be read, and may be cut off or damaged (HDF5 says {str(error)[:300]!r}). "
                 "Copy or write it again."
             ) from error
-
-
-def _version(path: Path) -> tuple[int, int]:
-    # Not the inode: the reader may be unpickled on a host that has the file on another mount.
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from ..._columns import Array, Column, Indices, native
-from .._named import Fields, NamedReader, listed
+from .._messages import listed
+from .._named import Fields, NamedReader
 from .._variable import ArrayVariable, Variable
 from ._catalog import Entry, catalog, find
 from ._files import File, Held, check_stored_elsewhere, h5py
-from ._rows import check_matlab, check_size, conventions_of, is_plain, meant, stored_rows
+from ._rows import check_size, stored_rows
+from ._values import check_matlab, conventions_of, is_plain, meant
 
 #: From this size on, a dataset's own bytes cost more than finding out how to read them outside the lock.
 _DIRECT_BYTES = 2**18

@@ -1,13 +1,11 @@
 """What netCDF-4 adds to HDF5: named dimensions, and text stored as a row of characters."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ..._columns import Array, Indices
-from .._named import listed
-from .._variable import Variable
+from .._variable import Derived, Variable
 
 #: How netCDF starts the name of a dimension that has no coordinates.
 _BARE = b"This is a netCDF dimension but not a netCDF variable"
@@ -19,22 +17,12 @@ def with_dimensions(variable: Variable, stored: Variable, dataset: Any) -> Varia
         return variable
     if dataset.dtype == "S1" and len(scales) > 1 and scales[-1].attrs.get("NAME", b"").startswith(_BARE):
         return _Words(stored)
-    variable.dimensions = tuple(map(_name, scales))
+    variable.dimensions = dimensions_of(dataset)
     return variable
 
 
-def check_first_dimensions(source: str, datasets: Mapping[str, Any]) -> None:
-    """Arrays can be equally long by chance."""
-    along: dict[str, list[str]] = {}
-    for name, dataset in datasets.items():
-        if scales := _scales(dataset):
-            along.setdefault(_name(scales[0]), []).append(name)
-    if len(along) > 1:
-        found = "; ".join(f"{listed(names)} along {dimension!r}" for dimension, names in along.items())
-        raise ValueError(
-            f"the arrays in {source} run along different dimensions ({found}), so their rows are not the "
-            "same samples. Choose those of one, with open_data(..., fields=...)."
-        )
+def dimensions_of(dataset: Any) -> tuple[str, ...]:
+    return tuple(str(scale.name).rpartition("/")[2] for scale in _scales(dataset))
 
 
 def _scales(dataset: Any) -> list[Any]:
@@ -45,17 +33,12 @@ def _scales(dataset: Any) -> list[Any]:
     return scales if all("_Netcdf4Dimid" in scale.attrs for scale in scales) else []
 
 
-def _name(scale: Any) -> str:
-    return str(scale.name).rpartition("/")[2]
-
-
-class _Words(Variable):
+class _Words(Derived):
     """Characters, joined along their last axis."""
 
     def __init__(self, stored: Variable) -> None:
+        super().__init__(stored)
         self.shape, self.dtype = stored.shape[:-1], np.dtypes.StringDType()
-        self.chunk_rows, self.whole_chunks = stored.chunk_rows, stored.whole_chunks
-        self._stored = stored
 
     def take(self, indices: Indices) -> Array:
         letters = np.ascontiguousarray(self._stored.take(indices))

@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 
 from ..._reader import Reader
-from .._binary import quoted
-from .._named import Fields, NamedReader, _wanted_names, listed
+from .._conventions import check_first_dimensions
+from .._files import head_of
+from .._messages import listed, quoted
+from .._named import Fields, NamedReader, wanted_names
 from .._natural import natural
 from .._variable import Variable
 from ._catalog import Entry, catalog, find, subgroups
 from ._files import File, h5py
 from ._groups import GroupReader, holds
-from ._netcdf import check_first_dimensions, with_dimensions
-from ._rows import check_matlab, conventions_of, meant, stored_rows
+from ._netcdf import dimensions_of, with_dimensions
+from ._rows import stored_rows
+from ._values import check_matlab, conventions_of, meant
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 #: Formats that go by the same names, but are not HDF5: how each starts, what it is, and the way out.
@@ -79,27 +82,22 @@ def top_groups(path: Path) -> list[str]:
 
 def open_groups(path: Path, names: Sequence[str], fields: Fields | None) -> Reader:
     """The given top-level groups, as one sample each."""
-    file = File(path)
+    file = File.of(path)
     with file.opened() as root:
         return GroupReader(file, root, names, fields)
 
 
 def _checked(path: Path) -> File:
-    head = _head(path)
+    head = head_of(path)
     for start, kind, remedy in _RELATIVES:
         if re.match(start, head):
             raise ValueError(f"{quoted(path)} is {kind}, which is not HDF5 and cannot be read. {remedy}")
-    return File(path)
-
-
-def _head(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(32)
+    return File.of(path)
 
 
 def _sample_groups(parent: Any, fields: Fields | None, *, sure: bool) -> list[str]:
     """The groups that are samples, in natural order. None are, if the samples are rows."""
-    wanted = [] if fields is None else _wanted_names(fields)
+    wanted = [] if fields is None else wanted_names(fields)
     if not sure and wanted and all(find(parent, name) for name in wanted):
         return []
     names = sorted(subgroups(parent), key=natural)
@@ -147,7 +145,9 @@ def _row_reader(file: File, parent: Any, fields: Fields | None) -> Reader:
             raise ValueError(" ".join([str(error), *_length_advice(file, parent)])) from None
         raise
     if not chosen:
-        check_first_dimensions(file.source, {name: parent[entries[name].path] for name in fields})
+        check_first_dimensions(
+            file.source, {name: dimensions_of(parent[entries[name].path]) for name in fields}
+        )
     if len(reader) and any(None in field.shape for field in reader.fields.values()):
         reader._sample_bytes = _mean_bytes(reader)
     return reader
@@ -163,8 +163,8 @@ def _mean_bytes(reader: Reader) -> int:
 def _entries(file: File, parent: Any, fields: Fields | None) -> tuple[dict[str, Entry], Fields]:
     """The arrays by name, and `fields` or else the default ones."""
     if fields is not None:
-        found = {name: entry for name in _wanted_names(fields) if (entry := find(parent, name))}
-        if len(found) == len(_wanted_names(fields)):
+        found = {name: entry for name in wanted_names(fields) if (entry := find(parent, name))}
+        if len(found) == len(wanted_names(fields)):
             return found, fields
     entries, data = catalog(parent, file.source)
     data = [name for name in data if parent[entries[name].path].shape] or data
@@ -175,7 +175,7 @@ def _entries(file: File, parent: Any, fields: Fields | None) -> tuple[dict[str, 
 
 
 def _length_advice(file: File, parent: Any) -> Iterator[str]:
-    if _head(file.path).startswith(b"MATLAB"):
+    if head_of(file.path).startswith(b"MATLAB"):
         yield (
             "MATLAB's axes arrive in reverse order, so its last axis counts samples: "
             "save X.' for a matrix with a sample in each row, and labels as a row vector."

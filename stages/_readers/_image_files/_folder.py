@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .._binary import quoted
-from .._named import Fields, listed
+from .._messages import listed, quoted
+from .._named import Fields
 from ._reader import ImageReader, Listing, Paths
 from ._reuse import Sources, listing_of
 from ._walk import Entry, by_name, files_under, has_images, is_image_file
@@ -54,7 +54,7 @@ def _list_folder(sources: Sources, root: Path, labelled: bool, given: tuple[str,
     names = [name for name, count in counts.items() if count]
     if not names:
         images.add(walk(root))
-        return Listing(images.finished(), images.paths.mean_bytes())
+        return Listing(images.finished())
     if len(names) == 1 and not given:
         _refuse_wrapper(root / names[0])
     _check_loose(root, [e for e in inside if not e.is_dir() and is_image_file(e)], len(images.paths))
@@ -65,7 +65,7 @@ def _list_folder(sources: Sources, root: Path, labelled: bool, given: tuple[str,
     classes = names if given else _classes_of_training(root, names, sources)
     numbers = {name: number for number, name in enumerate(classes)}
     labels = np.repeat(np.array([numbers[name] for name in names], np.int64), [counts[n] for n in names])
-    return Listing(images.finished(), images.paths.mean_bytes(), labels, classes)
+    return Listing(images.finished(), labels, classes)
 
 
 class _Images:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._columns import Indices
 from ..._images import SUFFIXES
-from .._binary import quoted
+from .._messages import quoted
 from .._named import Fields
 from ._labels import class_number, is_numeric
 from ._reader import ImageReader, Listing, Paths
@@ -107,9 +107,9 @@ def _read_list(sources: Sources, path: Path, root: Path) -> Listing:
         codes.append(seen.setdefault(label, len(seen)))
     _check_root(path, paths)
     if "" in seen:
-        return Listing(paths, paths.mean_bytes())
+        return Listing(paths)
     numbers, classes = _numbered(path, list(seen))
-    return Listing(paths, paths.mean_bytes(), numbers[np.asarray(codes)], classes)
+    return Listing(paths, numbers[np.asarray(codes)], classes)
 
 
 def _exists(root: Path, name: str) -> bool:

@@ -4,16 +4,14 @@ import contextlib
 import os
 import stat
 from array import array
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from ..._columns import Column, Indices
 from ..._images import SUFFIXES, EncodedImage, image_kind, require_decoders
-from ..._reader import Field
-from .._binary import quoted
+from .._messages import quoted
 from .._named import Fields, NamedReader
 from .._variable import ArrayVariable, Variable
 
@@ -25,10 +23,12 @@ _FILES_MEASURED = 64
 class Paths:
     """Paths under `root` in two buffers, since a million strings would take several times the memory."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, relative: Iterable[str] = ()) -> None:
         self.root = root
         self._text = bytearray()
         self._bounds = array("q", [0])
+        for each in relative:
+            self.append(each)
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -49,14 +49,15 @@ class Paths:
         return max(1, sum(sizes) // max(1, len(sizes)))
 
 
-@dataclass(frozen=True, eq=False)
 class Listing:
     """What one rank finds out for all."""
 
-    paths: Paths
-    mean_bytes: int
-    labels: Indices | None = None
-    classes: Sequence[str] | None = None
+    def __init__(
+        self, paths: Paths, labels: Indices | None = None, classes: Sequence[str] | None = None
+    ) -> None:
+        self.paths, self.labels = paths, labels
+        self.classes = None if classes is None else tuple(classes)
+        self.mean_bytes = paths.mean_bytes()
 
 
 class ImageReader(NamedReader):
@@ -67,12 +68,9 @@ class ImageReader(NamedReader):
         variables: dict[str, Variable] = {"samples": _Files(listing.paths)}
         if listing.labels is not None:
             variables["labels"] = ArrayVariable(listing.labels)
+            variables["labels"].classes = listing.classes
         super().__init__(quoted(path), {name: _given(each) for name, each in variables.items()}, fields)
         self._listing, self._sample_bytes = listing, listing.mean_bytes
-        if listing.classes is not None:
-            labels = Field((), np.dtype(np.int64), tuple(listing.classes))
-            named = [field for field, name in (fields or {"labels": "labels"}).items() if name == "labels"]
-            self.fields = {**self.fields, **dict.fromkeys(named, labels)}
 
     def _locate(self, index: int) -> str:
         return _printable(self._listing.paths[index])
@@ -118,9 +116,7 @@ def is_image(path: Path, head: bytes) -> bool:
 
 def open_image(path: Path, fields: Fields | None) -> ImageReader:
     """One image as one sample, so that a glob or a list of them is a data set."""
-    paths = Paths(path.absolute().parent)
-    paths.append(path.name)
-    return ImageReader(path, Listing(paths, paths.mean_bytes()), fields)
+    return ImageReader(path, Listing(Paths(path.absolute().parent, [path.name])), fields)
 
 
 def named_as_images(paths: Sequence[Path | str]) -> bool:
@@ -130,7 +126,6 @@ def named_as_images(paths: Sequence[Path | str]) -> bool:
 def open_images(files: Sequence[Path | str], fields: Fields | None) -> ImageReader:
     """Many images as one reader, without opening any."""
     absolute = [os.fspath(Path(file).absolute()) for file in files]
-    paths = Paths(root := Path(os.path.commonpath(absolute)).parent)
-    for file in absolute:
-        paths.append(file[len(os.fspath(root)) :].lstrip(os.sep))
-    return ImageReader(root, Listing(paths, paths.mean_bytes()), fields)
+    root = Path(os.path.commonpath(absolute)).parent
+    paths = Paths(root, (file[len(os.fspath(root)) :].lstrip(os.sep) for file in absolute))
+    return ImageReader(root, Listing(paths), fields)

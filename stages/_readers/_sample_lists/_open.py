@@ -12,11 +12,12 @@ from ....store._ranks._host import usable_memory
 from ..._columns import Indices
 from ..._images import image_kind
 from ..._reader import Reader
-from .._binary import quoted
+from .._files import head_of
 from .._hdf5 import is_hdf5, open_groups, open_hdf5, top_groups
 from .._image_files._reader import ImageReader, Listing, Paths
 from .._many import join_files
-from .._named import Fields, _wanted_names, listed
+from .._messages import listed, quoted
+from .._named import Fields, wanted_names
 from .._npy import is_npy, open_npy
 from ._chosen import Chosen
 from ._text import Kind, Line, SampleList, is_number, parse_labels, parse_list
@@ -32,7 +33,7 @@ def open_sample_list(
     path = list_for(path, trainer)
     source = quoted(path)
     if fields is not None:
-        _wanted_names(fields)
+        wanted_names(fields)
     loaded = once_per_job(_load, path.absolute(), path.stat().st_mtime_ns, max_files)
     if isinstance(loaded, Listing):
         return ImageReader(path, loaded, fields)
@@ -74,16 +75,13 @@ def _load(path: Path, version: int, most: int | None) -> SampleList | Listing:
             f"none of the files in {quoted(path)} exists, starting with {quoted(folder / names[0])}. "
             "Correct its base folder."
         )
-    if not image_kind(head := _head(first)) and (is_npy(first, head) or is_hdf5(first, head)):
+    if not image_kind(head := head_of(first)) and (is_npy(first, head) or is_hdf5(first, head)):
         raise ValueError(
             f"{quoted(path)} is a SINGLE-SAMPLE list, whose files are images, but {quoted(first)} holds "
             "arrays. List its rows or groups in a MULTI-SAMPLE list."
         )
     labels = _Labels(path, folder, parsed.label_file or "").of([name] for name in names)
-    paths = Paths(folder)
-    for name in names:
-        paths.append(name)
-    return Listing(paths, paths.mean_bytes(), labels)
+    return Listing(Paths(folder, names), labels)
 
 
 def _found(what: str, path: Path, name: str, folders: Sequence[Path]) -> Path:
@@ -120,11 +118,6 @@ class _Labels:
         )
 
 
-def _head(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(1024)
-
-
 def _open_line(
     folder: Path,
     line: Line,
@@ -141,7 +134,7 @@ def _open_line(
         )
     if not line.included:
         return None
-    head = _head(path)
+    head = head_of(path)
     if is_npy(path, head):
         reader = open_npy(path, fields)
     elif not is_hdf5(path, head):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ....store._ranks._host import usable_memory
-from .._binary import quoted
+from .._messages import quoted
 
 
 class Kind(NamedTuple):

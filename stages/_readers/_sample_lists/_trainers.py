@@ -5,7 +5,8 @@ import re
 from numbers import Integral
 from pathlib import Path
 
-from .._binary import quoted
+from .._files import head_of
+from .._messages import quoted
 from ._text import is_sample_list
 
 
@@ -14,8 +15,7 @@ def first_trainers_list(path: Path) -> Path | None:
     first = _numbered(path, 0)
     if not os.path.isfile(first):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
         return None
-    with first.open("rb") as file:
-        return first if is_sample_list(first, file.read(1024)) else None
+    return first if is_sample_list(first, head_of(first)) else None
 
 
 def list_for(path: Path, trainer: int | None) -> Path:

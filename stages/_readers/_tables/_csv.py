@@ -10,8 +10,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 import pyarrow.compute as pc
 
-from .._binary import quoted
-from .._named import Fields, _wanted_names, listed
+from .._messages import listed, quoted
+from .._named import Fields, wanted_names
 from ._cells import Converter
 from ._footer import without_footer
 from ._header import split_header
@@ -20,8 +20,6 @@ from ._reader import TableReader, first_true, labels_column
 from ._rows import Options, Rows, read_rows, read_text
 from ._spelling import MISSING, shown
 from ._subtotals import without_subtotals
-
-__all__ = ["Options", "read_csv"]
 
 _log = logging.getLogger("headrace.stages")
 
@@ -39,8 +37,8 @@ def read_csv(
     # With `classes`, the labels are text even if they look like numbers.
     key = source, hash(text), repr((options, None if classes is None else labels_column(fields) or ""))
     known = _readers.get(key)
-    held = {name: x for each in known._columns.values() for name, x in each.items()} if known else {}
-    if known and fields is not None and held.keys() >= set(_wanted_names(fields)):
+    held = known._used if known else {}
+    if known and fields is not None and held.keys() >= set(wanted_names(fields)):
         columns = {name: partial(held.__getitem__, name) for name in held}
         reader = TableReader(source, columns, fields, classes, lines=known._lines, label_remedy=_LABEL_REMEDY)
     else:

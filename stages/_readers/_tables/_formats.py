@@ -65,7 +65,8 @@ def open_csv(
             "data). To pass over lines above it, give skip_lines."
         )
     require("pyarrow", extra="tables")
-    from ._csv import Options, read_csv
+    from ._csv import read_csv
+    from ._rows import Options
 
     options = Options(
         delimiter=delimiter,

@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from ..._columns import Column, Indices
-from .._binary import quoted
-from .._named import Fields, listed
+from .._messages import listed, quoted
+from .._named import Fields
+from .._natural import natural
 from ._formats import parquet_parts
 from ._parquet_column import ColumnPath, Images, is_file_struct, open_column
 from ._reader import TableColumn, TableReader, first_true, labels_column
@@ -39,7 +40,7 @@ def read_parquet(path: Path, fields: Fields | None, classes: Sequence[str] | Non
     if fields is None:
         fields = {name: name for name in columns if not _PANDAS_INDEX.fullmatch(name)}
     reader = TableReader(quoted(path), columns, fields, classes)
-    used = {name: column for each in reader._columns.values() for name, column in each.items()}
+    used = reader._used
     reader._encodes = any(isinstance(column, Images) for column in used.values())
     if len(reader):
         reader.chunks = groups.starts[:-1]
@@ -64,10 +65,7 @@ def _part_paths(folder: Path) -> list[Path]:
             f"{quoted(folder)} is a Delta table, whose files may hold deleted rows. "
             "Export it as plain Parquet."
         )
-    # Numbers are padded for sorting, so that part 2 comes before part 10.
-    paths = sorted(
-        parquet_parts(folder), key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path))
-    )
+    paths = sorted(parquet_parts(folder), key=lambda path: natural(str(path)))
     splits = sorted({name for path in paths for name in _SPLIT.findall(path.name.lower())})
     if len(splits) > 1:
         raise ValueError(

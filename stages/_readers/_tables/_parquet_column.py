@@ -172,9 +172,8 @@ class _Tensors(_Numbers):
 
 
 def _is_list(kind: Any) -> bool:
-    return isinstance(kind, (pa.ListType, pa.LargeListType, pa.FixedSizeListType)) and not pa.types.is_map(
-        kind
-    )
+    lists = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+    return isinstance(kind, lists) and not pa.types.is_map(kind)
 
 
 def _plain_type(kind: Any) -> Any:

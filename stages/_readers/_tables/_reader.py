@@ -10,7 +10,8 @@ import numpy as np
 
 from ..._columns import Column, Indices
 from ..._reader import Field
-from .._named import Fields, NamedReader, listed
+from .._messages import listed
+from .._named import Fields, NamedReader
 from .._variable import ArrayVariable, Variable
 
 _log = logging.getLogger("headrace.stages")
@@ -46,6 +47,11 @@ class TableReader(NamedReader):
             self._check_labels(label_remedy)
         if classes is not None:
             self._number_by(tuple(classes))
+
+    @property
+    def _used(self) -> dict[str, TableColumn]:
+        """The columns of all fields, by name."""
+        return {name: column for each in self._columns.values() for name, column in each.items()}
 
     def _locate(self, index: int) -> str:
         return f"{row_name(index, self._lines)} of {self._source}"

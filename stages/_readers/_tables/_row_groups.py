@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .._binary import quoted
+from .._files import FileVersion
 
 #: Without a store, each shuffled batch needs most row groups again.
 _CACHE_BYTES = 2**28
@@ -21,10 +21,10 @@ class Part:
     """One file. It holds no open handle, so there may be thousands, and it can be pickled."""
 
     def __init__(self, path: Path) -> None:
-        self.source, self._path = quoted(path), path.absolute()
-        self.version = self._version()
+        self.file = FileVersion.of(path)
+        self.source = self.file.source
         try:
-            with pq.ParquetFile(self._path) as file:
+            with pq.ParquetFile(self.file.path) as file:
                 self.metadata, self.schema = file.metadata, file.schema_arrow
         except (pa.ArrowException, OSError) as error:
             raise ValueError(
@@ -39,12 +39,11 @@ class Part:
 
     def read(self, group: int, name: str) -> Any:
         """A top-level column of a row group, as one Arrow array."""
-        if self._version() != self.version:
-            raise OSError(
-                f"{self.source} changed after it was opened, so its rows cannot be trusted. Open it again."
-            )
+        self.file.check_unchanged()
         try:
-            with pq.ParquetFile(self._path, metadata=self.metadata, page_checksum_verification=True) as file:
+            with pq.ParquetFile(
+                self.file.path, metadata=self.metadata, page_checksum_verification=True
+            ) as file:
                 column = file.read_row_group(group, [name], use_threads=False).column(name)
         except (pa.ArrowException, OSError) as error:
             raise ValueError(
@@ -55,10 +54,6 @@ class Part:
         if column.num_chunks > 1:
             column = column.cast(_large(column.type))
         return column.combine_chunks()
-
-    def _version(self) -> tuple[Path, int, int, int]:
-        status = self._path.stat()
-        return self._path, status.st_ino, status.st_mtime_ns, status.st_size
 
 
 def _large(kind: Any) -> Any:
@@ -90,7 +85,7 @@ class RowGroups:
     def read(self, number: int, path: tuple[str, ...]) -> Any:
         """A column, or a member of a struct column."""
         part, group = self._groups[number]
-        array = _cache.get((part.version, group, path[0]), lambda: part.read(group, path[0]))
+        array = _cache.get((part.file, group, path[0]), lambda: part.read(group, path[0]))
         for member in path[1:]:
             array = array.flatten()[array.type.get_field_index(member)]
         return array

@@ -2,7 +2,6 @@
 
 import csv
 import gzip
-import os
 import re
 import unicodedata
 import zlib
@@ -17,8 +16,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ....store._ranks._host import usable_memory
 from ..._columns import Indices
-from .._binary import quoted
+from .._messages import quoted
 from ._spelling import is_number, shown
 
 #: In the order that breaks a tie: the earlier ones are rarer inside cells.
@@ -131,7 +131,7 @@ def read_text(path: Path, encoding: str) -> str:
 
 
 def _bytes(path: Path) -> bytes:
-    limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _MEMORY_SHARE
+    limit = usable_memory() // _MEMORY_SHARE
     size, pieces = 0, []
     with path.open("rb") as file:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file

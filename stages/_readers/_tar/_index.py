@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from ..._columns import Array, Indices
-from .._binary import Layout, quoted
+from .._binary import Layout
+from .._messages import quoted
 from .._npy import read_header
 from ._archive import MOST_MEMBER_BYTES, Stream, unpacked
 

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from ..._reader import Reader
-from .._binary import quoted
-from .._named import Fields, NamedReader, listed
+from .._binary import RUN_BYTES
+from .._messages import listed, quoted
+from .._named import Fields, NamedReader
 from ._index import Index, kind_of
 from ._members import IMAGE_EXTENSIONS, Images, Member, member
 from ._shard import Shard, open_shard
 
 _log = logging.getLogger("headrace.stages")
-_RUN_BYTES = 2**20
 #: More come from file names with dots, such as `cat.4812.jpg`, which would all be members of one sample.
 _MOST_MEMBERS = 100
 
@@ -33,7 +33,7 @@ class _TarReader(NamedReader):
         self._encodes = any(isinstance(variable, Images) for variable in used)
         self._sample_bytes = max(1, sum(variable.mean_bytes for variable in used))
         # A compressed archive is unpacked whole for any one sample, so one rank should own all of it.
-        rows = len(self) if shard.index.unpacked_bytes else max(1, _RUN_BYTES // self._sample_bytes)
+        rows = len(self) if shard.index.unpacked_bytes else max(1, RUN_BYTES // self._sample_bytes)
         self.chunks = np.arange(0, len(self), rows, dtype=np.int64)
 
     def _locate(self, index: int) -> str:

@@ -10,7 +10,8 @@ from typing import Any
 
 from ....store._ranks import once_per_job
 from ..._columns import Indices
-from .._binary import quoted
+from .._files import FileVersion
+from .._messages import quoted
 from ._archive import unpacked
 from ._index import build_index
 
@@ -48,13 +49,13 @@ class _Scratch:
 
 #: By process id, since a forked child must not write into its parent's file.
 _scratches: weakref.WeakValueDictionary[int, _Scratch] = weakref.WeakValueDictionary()
-_shards: "weakref.WeakValueDictionary[tuple[Path, tuple[int, int]], Shard]" = weakref.WeakValueDictionary()
+_shards: "weakref.WeakValueDictionary[FileVersion, Shard]" = weakref.WeakValueDictionary()
 
 
 class Shard:
-    def __init__(self, path: Path) -> None:
-        self.path, self._version = path, _version(path.stat())
-        self.index = once_per_job(build_index, path, self._version[0])
+    def __init__(self, file: FileVersion) -> None:
+        self._file = file
+        self.index = once_per_job(build_index, file.path, file.size)
         self._copy: tuple[_Scratch, int] | None = None
         self._lock = threading.Lock()
 
@@ -72,35 +73,24 @@ class Shard:
             scratch, start = self._unpacked(self.index.unpacked_bytes)
             return _read_at(scratch.descriptor, offsets + start, sizes)
         # Opened for each call, so that no number of shards can use up the descriptors.
-        with self.path.open("rb", buffering=0) as file:
+        with self._file.path.open("rb", buffering=0) as file:
             pieces = _read_at(file.fileno(), offsets, sizes)
-            self._check_unchanged(os.fstat(file.fileno()))
+            self._file.check_unchanged(file.fileno())
         return pieces
 
     def _unpacked(self, size: int) -> tuple[_Scratch, int]:
         with self._lock:
             if self._copy is None:
-                self._check_unchanged(self.path.stat())
+                self._file.check_unchanged()
                 scratch = _scratches.get(os.getpid()) or _scratches.setdefault(os.getpid(), _Scratch())
-                self._copy = scratch, scratch.add(self.path, size)
+                self._copy = scratch, scratch.add(self._file.path, size)
             return self._copy
-
-    def _check_unchanged(self, status: os.stat_result) -> None:
-        if _version(status) != self._version:
-            raise OSError(
-                f"{quoted(self.path)} changed after it was opened, so its index cannot be trusted. "
-                "Open it again once it is complete."
-            )
 
 
 def open_shard(path: Path) -> Shard:
     """Readers of the same file, such as one for each choice of fields, share its index and unpacked copy."""
-    key = (path.absolute(), _version(path.stat()))
-    return _shards.get(key) or _shards.setdefault(key, Shard(key[0]))
-
-
-def _version(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns
+    file = FileVersion.of(path)
+    return _shards.get(file) or _shards.setdefault(file, Shard(file))
 
 
 def _read_at(descriptor: int, offsets: Indices, sizes: Indices) -> list[bytes]:

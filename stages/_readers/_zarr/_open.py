@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from ..._reader import Reader
-from .._named import Fields, NamedReader, _wanted_names, listed
+from .._conventions import check_first_dimensions
+from .._messages import listed
+from .._named import Fields, NamedReader, wanted_names
 from .._variable import Variable, Variables, lone, members
 from ._array import ZarrVariable
 from ._nodes import Node, descendants, node_at
 from ._remote import Remote
 from ._storage import METADATA, Archive, Folder, Storage
-from ._xarray import axis_of, check_first_dimensions, data_arrays, decoded, dimensions_of
+from ._xarray import axis_of, data_arrays, decoded, dimensions_of
 
 #: The version of the attribute `headrace`, in which `headrace convert` describes the fields.
 _VERSION = 1
@@ -57,7 +59,7 @@ def _open(
         variables = _converted(root, strict is not False)
     else:
         arrays = (
-            _data_arrays(root, dimension) if fields is None else _named_arrays(root, _wanted_names(fields))
+            _data_arrays(root, dimension) if fields is None else _named_arrays(root, wanted_names(fields))
         )
         variables = {
             name: open_ for node in arrays for name, open_ in _columns(node, bool(strict), dimension).items()
@@ -75,9 +77,8 @@ def _variable(node: Node, strict: bool, dimension: str | int | None = None) -> V
 
 def _columns(node: Node, strict: bool, dimension: str | int | None) -> Variables:
     open_: Callable[[], Variable] = partial(_variable, node, strict, dimension)
-    structured = isinstance(node.metadata.get("dtype"), list) or "struct" in str(
-        node.metadata.get("data_type")
-    )
+    in_v2, in_v3 = node.metadata.get("dtype"), node.metadata.get("data_type")
+    structured = isinstance(in_v2, list) or "struct" in str(in_v3)
     return members(open_, open_().dtype, f"{node.path}/") if structured else {node.path: open_}
 
 
@@ -87,7 +88,7 @@ def _data_arrays(root: Node, dimension: str | int | None) -> list[Node]:
     except LookupError as error:
         raise ValueError(str(error)) from None
     if dimension is None:
-        check_first_dimensions(root.name, arrays)
+        check_first_dimensions(root.name, {node.path: dimensions_of(node) for node in arrays})
     # What lacks a named dimension, such as a map of the land, has no row per sample.
     return [node for node in arrays if dimension in dimensions_of(node)] or arrays
 

@@ -6,7 +6,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from zipfile import ZIP_STORED, BadZipFile, ZipFile
 
-from .._binary import quoted
+from .._files import FileVersion
+from .._messages import quoted
 from .._npz import data_offset
 
 METADATA = ("zarr.json", ".zarray", ".zgroup")
@@ -60,12 +61,10 @@ class Archive(Storage):
     """A zip file. zarr-python appends a key again when it changes, and `zipfile` gives the last one."""
 
     def __init__(self, path: Path) -> None:
-        self._given, self._path = path, path.absolute()
-        status = path.stat()
-        self._version = (status.st_ino, status.st_mtime_ns, status.st_size)
+        self._given, self._file = path, FileVersion.of(path)
         self._nodes = {
             key.parent.parts
-            for key in map(PurePosixPath, _opened(self._path, self._version).namelist())
+            for key in map(PurePosixPath, _opened(self._file).namelist())
             if key.name in METADATA and key.parts[0] != "__MACOSX"
         }
         # Zipping a store's folder puts that folder's name before each key.
@@ -91,7 +90,8 @@ class Archive(Storage):
                 f"{self.name()} holds {len(self._tops)} Zarr stores side by side, such as {self._tops[0]!r} "
                 f"and {self._tops[1]!r}. Unzip it and name one, or join them with a glob."
             )
-        archive = _opened(self._path, self._version)
+        self._file.check_unchanged()
+        archive = _opened(self._file)
         try:
             member = archive.getinfo("/".join((*self._root, key)))
         except KeyError:
@@ -101,8 +101,9 @@ class Archive(Storage):
                 return archive.read(member)
             # zipfile seeks by reading from the start, which would cost a whole shard for each chunk.
             if member.compress_type != ZIP_STORED:
-                return _unzipped(self._path, self._version, member.filename)[part]
-            return _read_part(self._path, part, data_offset(self._path, member), member.file_size)
+                return _unzipped(self._file, member.filename)[part]
+            path = self._file.path
+            return _read_part(path, part, data_offset(path, member), member.file_size)
         except MemoryError:
             raise
         except Exception as error:  # Each of zipfile's decompressors has exceptions of its own.
@@ -116,14 +117,14 @@ class Archive(Storage):
 
 
 @lru_cache(_MOST_OPEN_ARCHIVES)
-def _opened(path: Path, version: tuple[int, ...]) -> ZipFile:
+def _opened(file: FileVersion) -> ZipFile:
     """An archive that falls out of this cache closes itself once nothing reads from it."""
-    return ZipFile(path)
+    return ZipFile(file.path)
 
 
 @lru_cache(_MOST_UNZIPPED_SHARDS)
-def _unzipped(path: Path, version: tuple[int, ...], name: str) -> bytes:
-    return _opened(path, version).read(name)
+def _unzipped(file: FileVersion, name: str) -> bytes:
+    return _opened(file).read(name)
 
 
 def _read_part(path: Path, part: slice, offset: int, size: int) -> bytes:

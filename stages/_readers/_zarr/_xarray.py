@@ -9,8 +9,8 @@ import numpy as np
 
 from ..._columns import Array, Indices
 from .._conventions import unpacked
-from .._named import listed
-from .._variable import Variable
+from .._messages import listed
+from .._variable import Derived, Variable
 from ._array import ZarrVariable
 from ._nodes import Node
 
@@ -31,20 +31,6 @@ def data_arrays(nodes: Sequence[Node]) -> list[Node]:
             described.add(node.path)
     arrays = [node for node in nodes if node.is_array]
     return [node for node in arrays if node.path not in described] or arrays
-
-
-def check_first_dimensions(source: str, arrays: Sequence[Node]) -> None:
-    """A map of 12 latitudes is as long as a series of 12 months, and has nothing to do with it."""
-    along: dict[str, list[str]] = {}
-    for node in arrays:
-        if (dimensions := dimensions_of(node)) and dimensions[0]:
-            along.setdefault(str(dimensions[0]), []).append(node.path)
-    if len(along) > 1:
-        found = "; ".join(f"{dimension!r} in {listed(names)}" for dimension, names in along.items())
-        raise ValueError(
-            f"the arrays in {source} differ in their first dimension ({found}), so their rows are not the "
-            "same samples. Choose among them, with open_data(..., fields=...)."
-        )
 
 
 def axis_of(node: Node, dimension: str | int | None) -> int:
@@ -90,14 +76,10 @@ def _from_base64(text: str) -> float | str:
         return text
 
 
-class _Booleans(Variable):
+class _Booleans(Derived):
     """Booleans that were stored as bytes, for netCDF's sake."""
 
-    whole_chunks = True
-
-    def __init__(self, stored: ZarrVariable) -> None:
-        self.shape, self.dtype, self.chunk_rows = stored.shape, np.dtype(bool), stored.chunk_rows
-        self._stored = stored
+    dtype = np.dtype(bool)
 
     def take(self, indices: Indices) -> Array:
-        return self._stored.take(indices).astype(bool)
+        return np.asarray(self._stored.take(indices), bool)

@@ -369,7 +369,7 @@ def test_netcdf_characters_are_words(path):
 
 def test_netcdf_dimensions_of_equal_length_are_told_apart(path):
     write_netcdf(path, u=(["time", "y"], np.eye(4)), w=(["y", "time"], np.eye(4)))
-    with pytest.raises(ValueError, match="'u' along 'time'; 'w' along 'y'"):
+    with pytest.raises(ValueError, match="'time' in 'u'; 'y' in 'w'"):
         open_data(path)
     with pytest.raises(ValueError, match="cannot be channels"):
         open_data(path, fields={"samples": ["u", "w"]}, stack=True)

@@ -122,3 +122,12 @@ def test_nested_columns_of_a_named_structured_array(tmp_path):
     assert list(open_data(tmp_path / "a.npz").fields) == ["t/n", "t/at/x", "t/at/yz", "other"]
     reader = open_data(tmp_path / "a.npz", fields={"samples": ["t/at/x", "t/at/yz"]})
     assert reader[0]["samples"].tolist() == [2.5, 3, 4]
+
+
+def test_a_file_replaced_by_one_of_the_same_size_is_not_read_under_the_old_header(tmp_path):
+    np.save(path := tmp_path / "a.npy", np.arange(4, dtype=np.int32))
+    os.utime(path, (1, 1))
+    reader = open_data(path)
+    np.save(path, np.arange(4, dtype=np.float32))
+    with pytest.raises(OSError, match="changed after it was opened"):
+        reader[1]
