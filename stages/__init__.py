@@ -1,6 +1,6 @@
 """From a reader to batches.
 
-_loader        `Loader`, which joins the stages
+_loader        `Loader`, which joins the stages; _from_torch answers `DataLoader`'s arguments
 _supply        its stages up to the last transform: _reader_supply for a reader, _streams for a stream
 _orders        which sample stands where; _permutation and _random are their arithmetic
 _schedule      an order cut into batches, and batches into parcels (_parcel), at the _pace that suits

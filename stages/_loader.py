@@ -4,7 +4,7 @@ import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, closing, nullcontext
 from copy import deepcopy
-from typing import Any, Self
+from typing import Any, Never, Self
 
 import torch
 import trio
@@ -21,6 +21,7 @@ from ._advice import advisor_for
 from ._batch import Delivery
 from ._batch_stages import BatchStage, Collate
 from ._feeds import PlainFeed, TrioEpochs, TrioFeed
+from ._from_torch import refuse_arguments
 from ._orders import ByChunk, ByLength, Weighted
 from ._pace import Pace
 from ._parking import park, unpark
@@ -94,7 +95,9 @@ class Loader:
         processes: int = 0,
         memory: int = DEFAULT_MEMORY,
         ranks: Ranks | None = None,
+        **refused: Never,
     ) -> None:
+        refuse_arguments(refused)
         self._parked: PlainFeed | None = None
         #: Keeps the worker processes for the next loop, also where that needs a new run.
         self._hold = Hold()
@@ -124,6 +127,7 @@ class Loader:
             # A user's stage has its workers, retries and timeout per batch, and skipping is per batch too.
             pace=Pace(grouping=not (custom or counts.inline or skip_bad), memory=memory),
         )
+        self._dataset = reader
         self._reader = reader if is_stream(reader) else as_reader(reader)
         supply, self._pool = _supply_for(self._reader, options)
         self._supply, self._cursor, self._steps = supply, supply.cursor, supply.steps
@@ -134,6 +138,11 @@ class Loader:
         self._wiring = Wiring(
             supply.source_name, wired, memory=memory, advisor=advisor, lockstep=counts.inline
         )
+
+    @property
+    def dataset(self) -> Any:
+        """The reader as it was given, under the name that torch's `DataLoader` has for it."""
+        return self._dataset
 
     @property
     def batch_size(self) -> int:
