@@ -7,7 +7,9 @@
 - `_inspect` and `_inspecting`: the options and the work of `headrace inspect`
 - `_convert` and `_converting`: likewise for `headrace convert`
 - `_monitor`, `_report` and `_viewing`: the options and the work of `headrace monitor` and `headrace report`
-- `_options` and `_reading`: the options that subcommands share, and their way of opening and reading data
+- `_options`: the options that subcommands share
+- `_reading` and `_fields`: their way of opening and reading data, and of choosing its inputs and target
+- `_terminal`: printing users' text safely
 - `examples`: short scripts to copy
 - `benchmarks`: Headrace beside its peers
 """

@@ -2,11 +2,8 @@
 
 import argparse
 from collections.abc import Callable
-from pathlib import Path
 
-from ._options import add_format_options, number
-
-_LARGEST_SIZE = 4096
+from ._options import add_format_options, image_side, path
 
 
 def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -17,16 +14,20 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         "Without --samples, --labels and --responses, every field is kept under its own name.",
     )
     parser.set_defaults(run=_run)
-    size = number(int, lambda side: 1 <= side <= _LARGEST_SIZE, f"a whole number from 1 to {_LARGEST_SIZE}")
 
     add = parser.add_argument
     add("data", metavar="DATA", help="a file, a folder, a glob in quotes, or a URL")
-    add("out", type=lambda text: Path(text).expanduser(), metavar="OUT.zarr", help="must not exist yet")
+    add("out", type=path(), metavar="OUT.zarr", help="must not exist yet")
     add("--samples", metavar="NAME", help="what to store as 'samples'; several, with commas, are packed")
     target = parser.add_mutually_exclusive_group().add_argument
     target("--labels", metavar="NAME", help="the array or column of classes to store as 'labels'")
     target("--responses", metavar="NAME", help="the array or column to store as 'responses', or several")
-    add("--size", type=size, metavar="N", help="scale each image's shorter side to N, and keep the centre")
+    add(
+        "--size",
+        type=image_side,
+        metavar="N",
+        help="scale each image's shorter side to N, and keep the centre",
+    )
     add_format_options(parser)
 
 

@@ -2,9 +2,8 @@
 
 import argparse
 from collections.abc import Callable
-from pathlib import Path
 
-from ._options import add_format_options, add_image_size
+from ._options import add_format_options, add_image_size, path
 
 
 def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -24,17 +23,11 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--check", action="store_true", help="read and decode every sample, and name all that fail")
     add(
         "--picture",
-        type=_png_path,
+        type=path(".png"),
         metavar="FILE.png",
         help="save one batch of images, augmented for training",
     )
     add_image_size(parser)
-
-
-def _png_path(text: str) -> Path:
-    if not text.lower().endswith(".png"):
-        raise argparse.ArgumentTypeError(f"{text!r} does not end in .png")
-    return Path(text).expanduser()
 
 
 def _run(options: argparse.Namespace) -> None:

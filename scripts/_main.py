@@ -15,7 +15,7 @@ _SUBCOMMANDS = (_train, _monitor, _report, _inspect, _convert)
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command with the given arguments, or the process's own, and return its exit status."""
     parser = argparse.ArgumentParser(prog="headrace", description="Keeps PyTorch training fed.")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    subparsers = parser.add_subparsers(title="commands", dest="command", required=True)
     for subcommand in _SUBCOMMANDS:
         subcommand.add_to(subparsers.add_parser)
     with heard_once():

@@ -2,7 +2,8 @@
 
 import argparse
 from collections.abc import Callable
-from pathlib import Path
+
+from ._options import add_run_folder
 
 
 def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -14,16 +15,6 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser.set_defaults(run=_run)
     add_run_folder(parser)
     parser.add_argument("--once", action="store_true", help="print once and exit, as when output is piped")
-
-
-def add_run_folder(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="the job's run folder")
-    parser.add_argument(
-        "--trainer",
-        type=int,
-        metavar="N",
-        help="whose stages and ranks to show, in a tournament (default: one that failed, the best, or 0)",
-    )
 
 
 def _run(options: argparse.Namespace) -> None:

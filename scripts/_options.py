@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 _Number = TypeVar("_Number", int, float)
@@ -23,6 +24,32 @@ def number(
     return number
 
 
+image_side = number(
+    int, lambda side: 1 <= side <= _LARGEST_IMAGE_SIZE, f"a whole number from 1 to {_LARGEST_IMAGE_SIZE}"
+)
+
+
+def path(*endings: str) -> Callable[[str], Path]:
+    """Asking for an ending keeps a slip of the shell's completion from overwriting data or a log."""
+
+    def path(text: str) -> Path:
+        if endings and not text.lower().endswith(endings):
+            raise argparse.ArgumentTypeError(f"{text!r} does not end in {endings[0]}")
+        return Path(text).expanduser()
+
+    return path
+
+
+def add_run_folder(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_dir", type=path(), metavar="RUN_DIR", help="the job's run folder")
+    parser.add_argument(
+        "--trainer",
+        type=int,
+        metavar="N",
+        help="whose stages and ranks to show, in a tournament (default: one that failed, the best, or 0)",
+    )
+
+
 def add_format_options(parser: argparse.ArgumentParser) -> None:
     """`--option`, which gives `options.option` as pairs of a name and a value."""
     parser.add_argument(
@@ -38,7 +65,7 @@ def add_format_options(parser: argparse.ArgumentParser) -> None:
 def add_image_size(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--image-size",
-        type=number(int, lambda side: 1 <= side <= _LARGEST_IMAGE_SIZE, f"from 1 to {_LARGEST_IMAGE_SIZE}"),
+        type=image_side,
         metavar="N",
         help="crop images to N by N pixels (default: 224, or 32 for mlp and lenet; less for small images)",
     )

@@ -1,4 +1,7 @@
-"""The command under `mpiexec`: one rank speaks and makes folders, and a mistake is printed once."""
+"""The command under `mpiexec`: one rank speaks and makes folders, and a mistake is printed once.
+
+It talks over mpi4py's `COMM_WORLD`, as any script may: the library's own communicators are private.
+"""
 
 import atexit
 import io

@@ -15,6 +15,7 @@ Array: TypeAlias = NDArray[Any]
 Reader: TypeAlias = Any
 Names: TypeAlias = Mapping[str, str | list[str]]
 
+_CHANNEL_COUNTS = (1, 3, 4)
 _BLOCK_VALUES = 2**22
 #: The guess for a length that differs between samples, which makes a block a few photographs.
 _UNKNOWN_LENGTH = 512
@@ -31,6 +32,15 @@ def open_named(source: Any, names: Names | None, options: Mapping[str, Any]) -> 
         if re.search(r"\b(?!fields=|skip_bad=)[a-z_]+=", message):
             message += " On the command line, write an option as --option NAME=VALUE."
         raise ValueError(message) from error
+
+
+def channels_last(shape: tuple[int | None, ...]) -> bool:
+    """Whether an image of this shape is evidently (height, width, channels)."""
+    return (
+        len(shape) == 3
+        and shape[2] in _CHANNEL_COUNTS
+        and (shape[0] is None or shape[0] > max(_CHANNEL_COUNTS))
+    )
 
 
 def in_blocks(reader: Reader) -> Iterator[Array]:

@@ -2,9 +2,8 @@
 
 import argparse
 from collections.abc import Callable
-from pathlib import Path
 
-from ._monitor import add_run_folder
+from ._options import add_run_folder, path
 
 
 def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -16,15 +15,11 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser.set_defaults(run=_run)
     add_run_folder(parser)
     parser.add_argument(
-        "--output", type=_html_path, metavar="FILE.html", help="where to write (default: RUN_DIR/report.html)"
+        "--output",
+        type=path(".html", ".htm"),
+        metavar="FILE.html",
+        help="where to write (default: RUN_DIR/report.html)",
     )
-
-
-def _html_path(text: str) -> Path:
-    # Also keeps a slip of the shell's completion from overwriting a log.
-    if not text.lower().endswith((".html", ".htm")):
-        raise argparse.ArgumentTypeError(f"{text!r} does not end in .html")
-    return Path(text).expanduser()
 
 
 def _run(options: argparse.Namespace) -> None:

@@ -1,5 +1,7 @@
 """Text for the terminal."""
 
+import sys
+
 from ._ranks import leads
 
 
@@ -8,7 +10,13 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
+def show(text: str) -> None:
+    """Print a line, with what the output cannot encode spelled out."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
 def say(text: str = "") -> None:
-    """Print a line, on the first rank only."""
+    """`show`, on the first rank only. Asking for the rank loads torch."""
     if leads():
-        print(printable(text), flush=True)
+        show(text)

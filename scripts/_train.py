@@ -3,9 +3,8 @@
 import argparse
 import math
 from collections.abc import Callable
-from pathlib import Path
 
-from ._options import add_format_options, add_image_size, number
+from ._options import add_format_options, add_image_size, number, path
 
 #: The name under which the file of `--model FILE.py:FUNCTION` is imported.
 USER_MODULE = "headrace_user_model"
@@ -51,7 +50,7 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--trace", action="store_true", help="write trace.json, which Perfetto opens, to the run folder")
     add(
         "--run-dir",
-        type=lambda text: Path(text).expanduser(),
+        type=path(),
         metavar="DIR",
         help="for logs and checkpoints; a run found there is resumed (default: a new folder in runs/)",
     )

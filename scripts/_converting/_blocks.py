@@ -8,8 +8,7 @@ import numpy as np
 
 from headrace.stages import Loader, transforms
 
-from .._reading import Array, Reader, in_blocks, readable
-from .._training._inputs import channels_last
+from .._reading import Array, Reader, channels_last, in_blocks, readable
 
 _IMAGES_PER_BLOCK = 32
 #: The most that is read at once so that a compressed chunk of the source is not unpacked several times.

@@ -10,9 +10,9 @@ from tqdm import tqdm
 
 from headrace.store import world
 
+from .._fields import choose_data, named_targets
 from .._reading import Reader, open_named
 from .._terminal import say
-from .._training._data import choose_data, named_targets
 from ._arrays import ArrayWriter
 from ._blocks import blocks
 from ._staging import check_free, staged, write_metadata
@@ -51,7 +51,7 @@ def _open(options: argparse.Namespace) -> Reader:
         if not named_targets(path, settings):
             names = samples.split(",")
             return open_named(path, {"samples": names if len(names) > 1 else samples}, settings)
-    return choose_data(path, samples, options.labels, options.responses, settings, 0).reader
+    return choose_data(path, path, samples, options.labels, options.responses, settings).reader
 
 
 def _copy(reader: Reader, size: int | None, folders: dict[str, Path]) -> None:

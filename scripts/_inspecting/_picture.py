@@ -10,10 +10,10 @@ import numpy as np
 
 from headrace.stages import Loader
 
+from .._fields import Data
 from .._ranks import by_first_rank
 from .._reading import Array, Reader
 from .._terminal import printable, say
-from .._training._data import Data
 from .._training._models import find_recipe
 from .._training._pictures import Pictures
 

@@ -6,11 +6,10 @@ import numpy as np
 
 from headrace.stages import transforms
 
-from .._reading import Array
-from ._data import Data, numeric_shape
+from .._fields import Data
+from .._reading import Array, channels_last
+from ._data import numeric_shape
 from ._scaling import check_finite, measure
-
-_CHANNEL_COUNTS = (1, 3, 4)
 
 
 class Inputs:
@@ -64,15 +63,6 @@ class Inputs:
         if self._channels_last:
             samples = np.ascontiguousarray(np.moveaxis(samples, -1, 1))
         return {**batch, "samples": samples.reshape(len(samples), *self.shape)}
-
-
-def channels_last(shape: tuple[int | None, ...]) -> bool:
-    """Whether an image of this shape is evidently (height, width, channels)."""
-    return (
-        len(shape) == 3
-        and shape[2] in _CHANNEL_COUNTS
-        and (shape[0] is None or shape[0] > max(_CHANNEL_COUNTS))
-    )
 
 
 def is_pixels(data: Data) -> bool:

@@ -31,6 +31,8 @@ class Recipe:
     image_size: int = 224
     #: Whether the network is large enough to gain from augmenting any image, small ones and arrays too.
     always_augments: bool = False
+    #: Whether a sample meets each weight once, so that their number tells the cost of a step.
+    dense: bool = False
 
 
 def mlp(shape: tuple[int, ...], outputs: int) -> nn.Module:
@@ -54,7 +56,7 @@ def lenet(shape: tuple[int, ...], outputs: int) -> nn.Module:
 
 
 _BUILT_IN = {
-    "mlp": Recipe("mlp", mlp, image_size=32),
+    "mlp": Recipe("mlp", mlp, image_size=32, dense=True),
     "lenet": Recipe(
         "lenet", lenet, partial(torch.optim.SGD, momentum=0.9), 0.01, 5, wants_images=True, image_size=32
     ),

@@ -6,9 +6,10 @@ import numpy as np
 
 from headrace.stages import transforms
 
-from .._reading import Array
-from ._data import Data, some_samples
-from ._inputs import channels_last, is_pixels
+from .._fields import Data
+from .._reading import Array, channels_last
+from ._data import some_samples
+from ._inputs import is_pixels
 
 #: Images that all have one size, of at most this, are used as they are.
 _SMALL_SIDE = 64

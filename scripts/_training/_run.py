@@ -2,9 +2,10 @@
 
 import argparse
 import math
+import os
 import shlex
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -14,16 +15,20 @@ from headrace.stages import Loader
 from headrace.store import Ranks
 from headrace.trainer import Callback, Context, Model, Trainer
 
+from .._fields import Data, choose_data
 from .._ranks import by_first_rank, from_rank, leads, stopping_together
 from .._reading import Array
 from .._terminal import say
-from ._data import Data, choose_data, fingerprint, split_off, training_rows
+from ._data import digits, fingerprint, split_off, training_rows
 from ._inputs import Inputs, is_pixels
 from ._models import Recipe, find_recipe
 from ._pictures import Pictures
 from ._run_dir import check_resumable, new_run_dir, record_experiment
 from ._targets import Classification, Regression
 from ._trainers import new_tournament, own_parts, own_ranks
+
+#: Below this many weights times samples, a dense network's step takes about a millisecond.
+_SMALL_STEP = 2**23
 
 
 class _Results(Callback):
@@ -66,7 +71,8 @@ def train(options: argparse.Namespace) -> None:
     torch.manual_seed(options.seed + ranks.group)
     recipe = find_recipe(options.model)
     names = (options.samples, options.labels, options.responses)
-    data = choose_data(options.data, *names, dict(options.option), options.skip_bad)
+    title, source = ("digits", digits()) if options.data is None else (options.data, options.data)
+    data = choose_data(title, source, *names, dict(options.option), options.skip_bad)
     training = training_rows(len(data.reader), options.validation)
     inputs = _inputs(data, training, recipe, options.image_size)
     task = Classification(data) if data.target == "labels" else Regression(data, training)
@@ -99,7 +105,8 @@ def train(options: argparse.Namespace) -> None:
         _Recording(partial(record_experiment, run_dir, settings, preparation)),
     ]
     trainer = Trainer(loaders, run_dir=run_dir, seed=options.seed, callbacks=callbacks, trace=options.trace)
-    trainer.train(model, epochs=options.epochs or recipe.epochs)
+    with _threads_for(recipe, network, options.batch_size):
+        trainer.train(model, epochs=options.epochs or recipe.epochs)
     with nullcontext() if tournament is None else stopping_together():
         for mode in loaders:
             if mode not in ("train", "tournament", *results.by_mode):
@@ -111,6 +118,19 @@ def train(options: argparse.Namespace) -> None:
         final = from_rank(best * ranks.size, final)
         say(f"Best of {ranks.groups} trainers: {run_dir / f'trainer-{best}'}")
     _report(final, loaders["train"])
+
+
+@contextmanager
+def _threads_for(recipe: Recipe, network: torch.nn.Module, batch_size: int) -> Iterator[None]:
+    """One thread for small steps. On a busy machine, several would mostly wait for each other."""
+    before = torch.get_num_threads()
+    small = recipe.dense and batch_size * sum(x.numel() for x in network.parameters()) < _SMALL_STEP
+    if small and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _inputs(data: Data, training: Array, recipe: Recipe, size: int | None) -> Inputs | Pictures:

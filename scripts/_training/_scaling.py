@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .._fields import Data
 from .._reading import Array
-from ._data import Data, blocks
+from ._data import blocks
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from .._fields import Data
 from .._reading import Array
-from ._data import Data, blocks, numeric_shape
+from ._data import blocks, numeric_shape
 from ._scaling import check_finite, finite_blocks, measure
 
 Transform: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]

@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from .._terminal import printable
+from .._terminal import show
 from ._folder import read_run, runs_inside
 from ._page import page
 
@@ -30,5 +30,4 @@ def report(folder: Path, trainer: int | None, output: Path) -> None:
         ) from None
     for note in run.notes:
         print(f"headrace: {note}", file=sys.stderr)
-    encoding = sys.stdout.encoding
-    print(f"Wrote {printable(str(output))}".encode(encoding, "backslashreplace").decode(encoding))
+    show(f"Wrote {output}")

@@ -1,7 +1,9 @@
 import fcntl
+import io
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ import torch
 from headrace.scripts import _reading, main
 from headrace.scripts._training import _data
 from headrace.scripts._training._models import find_recipe
-from headrace.trainer._lock import locked
+from headrace.trainer._resuming._lock import locked
 from support.command import experiment, refused, train
 
 RNG = np.random.default_rng(0)
@@ -78,6 +80,32 @@ def test_a_resumed_run_says_that_it_keeps_its_learning_rate(caplog):
     assert "keeps" not in caplog.text
     train("--epochs 2 --lr 0.5")
     assert "keeps its lr of 0.001, not 0.5" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "asked", "threads"), [("", False, 1), ("", True, 2), ("--batch-size 1024", False, 2)]
+)
+def test_small_steps_take_one_thread_unless_more_are_asked_for(options, asked, threads, monkeypatch, request):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2") if asked else monkeypatch.delenv("OMP_NUM_THREADS", False)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    seen = set()
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: seen.add(torch.get_num_threads())):
+        train(f"--epochs 1 {options}")
+    assert (seen, torch.get_num_threads()) == ({threads}, 2)
+
+
+def test_no_command_lists_the_commands(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([])
+    assert "train,monitor,report,inspect,convert" in capsys.readouterr().err
+
+
+def test_a_name_that_the_output_cannot_encode_is_spelled_out(monkeypatch):
+    np.savez("données.npz", samples=X, labels=SIDE)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    train("données.npz --epochs 1")
+    assert rb"donn\xe9es.npz" in sys.stdout.buffer.getvalue()
 
 
 def test_a_diverged_run_fails(refusal):
