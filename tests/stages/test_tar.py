@@ -283,3 +283,10 @@ def test_notes_neither_hide_nor_make_class_folders():
     assert list(open_data(write("cats.tar", files)).fields) == ["samples"]
     with pytest.raises(ValueError, match="labels would be lost"):
         open_data(write("pets.tar", {**files, "pets/owl/3.png": image(3)}))
+
+
+def test_the_size_of_a_sample_is_the_mean_over_all_shards():
+    """The store decides by it whether they fit."""
+    write("0.tar", {"a.txt": b"x" * 10})
+    write("1.tar", {f"{n}.txt": b"x" * 1010 for n in range(9)})
+    assert open_data("*.tar")._sample_bytes == 910

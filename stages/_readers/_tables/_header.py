@@ -13,6 +13,8 @@ _log = logging.getLogger("headrace.stages")
 
 Row = list[str]
 
+_ENOUGH_FOR_A_RANGE = 4
+
 
 def split_header(rows: Rows, options: Options, missing: Collection[str]) -> tuple[Row | None, Rows]:
     """The header's cells, if there is one, and the rows below it."""
@@ -142,12 +144,33 @@ def _doubt_of_data(first: Row, rest: list[Row], numeric: list[int], missing: Col
     for mark in sorted(_marks_of_names(first, numeric), reverse=True):
         if 4 * below_marks[mark] < len(rest):
             return f"its numbers {mark}, unlike those of the other rows"
+    if _stands_apart(first, rest, numeric):
+        return "its numbers are in order, and each is far from all those below it"
     for place in set(filled(first)) - set(numeric):
         below = [row[place] for row in rest if place < len(row)]
         # The first of a few classes in a sorted file comes again at once; a column's name never does.
         if first[place] not in below and below and 3 * len(set(below)) <= len(below):
             return f"it has numbers, but {first[place]!r} is unlike the values that repeat below it"
     return None
+
+
+def _stands_apart(first: Row, rest: list[Row], numeric: list[int]) -> bool:
+    """Whether the first row is like a header of wavelengths or quantiles, above what was measured at them."""
+    tops = []
+    for place in numeric:
+        top = _values([first], place)
+        below = _values(rest, place)
+        if not top or len(below) < _ENOUGH_FOR_A_RANGE:
+            return False
+        spread = max(below) - min(below)
+        if min(below) - spread <= top[0] <= max(below) + spread:
+            return False
+        tops += top
+    return len(set(tops)) == len(tops) > 1 and tops in (sorted(tops), sorted(tops, reverse=True))
+
+
+def _values(sample: list[Row], place: int) -> list[float]:
+    return [value for row in sample if place < len(row) for value in readings(row[place])[:1]]
 
 
 def _marks_of_names(row: Row, numeric: list[int]) -> set[str]:

@@ -3,6 +3,7 @@
 import csv
 import logging
 import re
+from statistics import mode
 
 import pyarrow.compute as pc
 
@@ -41,22 +42,27 @@ def check_not_spaced(rows: Rows) -> None:
     if any("\n" in line for line in lines):  # a quoted cell
         return
     first, *rest = (next(csv.reader([line[:4096]], delimiter=" ", skipinitialspace=True)) for line in lines)
-    widths = {len(words) for words in rest}
-    if len(widths) != 1 or (width := widths.pop()) < 2 or len(first) not in (width, max(2, width - 1)):
+    width = mode(map(len, rest)) if rest else 0
+    if width < 2 or len(first) not in (width, max(2, width - 1)):
+        return
+    # A cell of several words, such as `New York`, makes its row longer.
+    even = [words for words in rest if len(words) == width]
+    if min(map(len, rest)) < width or 2 * len(even) <= len(rest):
         return
     if all(map(is_number, lines[1:])):  # `1 234`
         return
-    columns = [set(column) for column in zip(*rest, strict=True)]
+    columns = [set(column) for column in zip(*even, strict=True)]
     numbers = [column for column in columns if all(map(is_number, column.difference(MISSING) or [""]))]
     # `Room 12` and `5 kg` differ in one word only.
     varied = sum(len(column) > 1 for column in columns) > 1 or len(rest) == 1
     message = (
-        f"every row of {rows.source} has {width} words between spaces, as in {shown(lines[-1])}, so they may "
-        "be columns. Pass delimiter=' ' to split at spaces, or delimiter=',' for one column of text."
+        f"{'every row' if even == rest else 'nearly every row'} of {rows.source} has {width} words between "
+        f"spaces, as in {shown(' '.join(even[-1]))}, so they may be columns. Pass delimiter=' ' to split at "
+        "spaces, or delimiter=',' for one column of text."
     )
-    if (numbers and varied) or all(re.search(r"\S  +\S", line) for line in lines):
+    if even == rest and ((numbers and varied) or all(re.search(r"\S  +\S", line) for line in lines)):
         raise ValueError(message)
-    if len(rest) > 1:
+    if len(even) > 1:
         _log.warning("%s It is read as one.", message)
 
 

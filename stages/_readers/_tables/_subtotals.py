@@ -20,6 +20,7 @@ _log = logging.getLogger("headrace.stages")
 _WORDS = "(sub[- ]?|sous-|grand )?total[es]?|sum|(zwischen)?summe|gesamt|ergebnis|(sub)?totaal|somme|suma"
 #: `Subtotal`, `Total East`, or `East Total` as Excel writes it.
 _LABEL = rf"(?i)^(({_WORDS})\b.{{0,40}}|.{{1,40}} ({_WORDS}):?)$"
+_AVERAGE = r"(?i)^(.{1,40} )?(average|avg|mean|median|mittelwert|moyenne|promedio):?$"
 _MOST_COLUMNS = 20
 #: How many rows are tried, and then how many more, before a whole column is added up.
 _TRIALS = (6, 60)
@@ -27,6 +28,7 @@ _PLAIN = r"^-?[0-9]{1,30}([.,][0-9]+)?([eE][-+]?[0-9]{1,2})?$"
 _MAYBE_THOUSANDS = r"^-?[1-9][0-9]{0,2}[.,][0-9]{3}$"
 #: How many groups a subtotal of subtotals may span.
 _MOST_GROUPS = 100
+_MOST_LINES_SHOWN = 50
 
 
 def without_subtotals(rows: Rows, missing: Collection[str]) -> Rows:
@@ -36,9 +38,10 @@ def without_subtotals(rows: Rows, missing: Collection[str]) -> Rows:
     text = sorted({place for row in sample for place in filled(row)} - set(numeric))[:_MOST_COLUMNS]
     if not numeric or not text:
         return rows
-    named, blank = np.zeros(len(rows), bool), np.ones(len(rows), bool)
+    named, averages, blank = np.zeros(len(rows), bool), np.zeros(len(rows), bool), np.ones(len(rows), bool)
     for cells in (rows.column(place) for place in text if _holds_words(sample, place)):
         named |= np.asarray(pc.match_substring_regex(cells, _LABEL))
+        averages |= np.asarray(pc.match_substring_regex(cells, _AVERAGE))
         blank &= np.asarray(pc.equal(cells, ""))
     for marked in (named, named | blank):
         found = np.flatnonzero(marked).tolist()
@@ -48,7 +51,25 @@ def without_subtotals(rows: Rows, missing: Collection[str]) -> Rows:
         by_column = (_sums_among(rows, found, place, named=marked is named) for place in numeric)
         if sums := next(filter(None, by_column), None):
             return _without(rows, sums, certain=marked is named and sums == found)
+    _warn_of_names(rows, named | averages)
     return rows
+
+
+def _warn_of_names(rows: Rows, marked: Array) -> None:
+    """For averages, subtotals above their rows, and subtotals of rows that have been filtered out."""
+    found = np.flatnonzero(marked).tolist()
+    if found and _has_data_after(rows, found[0], marked):
+        _log.warning(
+            "%s is named like a summary, but is not clearly a sum of the rows above, so it is read as a "
+            "sample; %d row(s) are like that. Pass %s to leave them out, or %s to keep them.",
+            *(rows.describe(found[0]), len(found), _skip_option(rows, found), rows.skip_option()),
+        )
+
+
+def _skip_option(rows: Rows, indices: list[int]) -> str:
+    if len(indices) <= _MOST_LINES_SHOWN:
+        return rows.skip_option(*indices)
+    return f"skip_lines={shown(rows.lines[indices].tolist())}"
 
 
 def _holds_words(sample: list[list[str]], place: int) -> bool:
@@ -109,14 +130,12 @@ def _without(rows: Rows, sums: list[int], *, certain: bool) -> Rows:
     # Statistical tables have `Total` as a category, in rows that are as full as any other.
     first, above = rows.row(sums[0]), rows.row(max(0, sums[0] - 1))
     category = "total" in map(str.lower, first) and len(filled(first)) >= len(filled(above))
-    lines = rows.lines[sums].tolist()
     if category or not certain:
         raise ValueError(
             f"{rows.describe(sums[0])} holds the sum of the rows above it, so it may be a subtotal and no "
-            f"sample; {len(sums):,} row(s) are like that. Pass skip_lines="
-            f"{sorted([*rows.skipped, *lines]) if len(lines) <= 50 else shown(lines)} to leave them out, or "
-            f"{rows.skip_option()} to keep them."
+            f"sample; {len(sums):,} row(s) are like that. Pass {_skip_option(rows, sums)} to leave them "
+            f"out, or {rows.skip_option()} to keep them."
         )
     _log.warning("left out %d row(s) of subtotals, starting with %s", len(sums), rows.describe(sums[0]))
     kept = np.delete(np.arange(len(rows)), sums)
-    return replace(rows, cells=rows.cells.take(kept), lines=rows.lines[kept]).skipping(lines)
+    return replace(rows, cells=rows.cells.take(kept), lines=rows.lines[kept]).skipping(rows.lines[sums])

@@ -118,3 +118,34 @@ def test_small_counts_beside_a_column_with_blanks_are_no_subtotals(seed, table):
 def test_subtotals_add_up_every_spelling(marks, table):
     text = "name;sales\na;1,250\nb;2,000.5\nc;NA\nd;+1\ne;-2.5e1\nSubtotal;3,226.5\nf;1.5\n"
     assert table(text.translate(str.maketrans(".,", marks)))["name"] == list("abcdef")
+
+
+@pytest.mark.parametrize(
+    ("rows", "lines"),
+    [
+        ("E,1 E,3 E_Average,2 W,4 W,6 W_Average,5 N,4", [4, 7]),
+        ("Total_East,3 a,1 b,2 Total_West,9 c,4 d,5", [2, 5]),
+        ("E,7 E_Total,7 W,4 W_Total,4 N,3", [3, 5]),
+        ("E,1 E,2 Subtotal,4 W,4", [4]),
+    ],
+)
+def test_summaries_that_cannot_be_checked_are_named_in_the_log(rows, lines, table, caplog):
+    text = "\n".join(["region,sales", *rows.split()]).replace("_", " ")
+    assert len(table(text, skip_lines=[])["sales"]) == len(rows.split())
+    assert not caplog.text
+    assert len(table(text)["sales"]) == len(rows.split())
+    assert f"skip_lines={lines} to leave them out" in caplog.text
+
+
+@pytest.mark.parametrize("top", ["450,532,650", "0.05,0.5,0.95"])
+def test_a_header_of_numbers_far_from_the_data_is_not_taken_for_a_sample(top, table):
+    body = "12,18,23\n17,13,21\n14,16,19\n15,20,18\n"
+    with pytest.raises(ValueError, match="header=True"):
+        table(f"{top}\n{body}")
+    assert list(table(f"{top}\n{body}", header=True)) == top.split(",")
+    assert table(f"11,19,25\n{body}")["0"] == [11, 12, 17, 14, 15]
+
+
+def test_words_between_spaces_with_a_longer_row_are_named_in_the_log(table, caplog):
+    assert len(table("name city age\nAnn Paris 3\nBob New York 4\nCy Oslo 5\nDi Rome 6\n")) == 1
+    assert "delimiter=' '" in caplog.text
