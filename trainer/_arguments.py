@@ -10,8 +10,9 @@ from ..stages._supply import require_mpi
 from ..store import Ranks, world
 from ._callback import Callback
 from ._checkpoint import Checkpoint
-from ._limits import Limits
+from ._loops._limits import Limits
 from ._model import Model
+from ._optimizers import parameters_of
 from ._tournament import Tournament
 
 _MODES = ("train", "validation", "test", "tournament", "predict")
@@ -21,7 +22,7 @@ def check_optimizer(model: Model, loaders: Mapping[str, Loader]) -> None:
     check_model(model)
     if model.optimizer is None:
         raise ValueError(f"{model.name!r} has no optimizer, so it cannot train. Pass Model an optimizer.")
-    optimized = {id(each) for group in model.optimizer.param_groups for each in group["params"]}
+    optimized = set(map(id, parameters_of(model.optimizer)))
     if optimized.isdisjoint(map(id, model.module.parameters())):
         raise ValueError(
             f"The optimizer of {model.name!r} holds none of its module's parameters, so training would "

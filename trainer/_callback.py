@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from ._context import Context
 
 if TYPE_CHECKING:
-    from ._setup import Setup
+    from ._loops._setup import Setup
 
 
 class Callback:
@@ -38,7 +38,7 @@ class Callback:
     def on_evaluate_end(self, context: Context) -> None:
         """After a validation or an evaluation, with its result in `context.metrics`."""
 
-    def _join(self, setup: "Setup") -> None:
+    def _join_trainer(self, setup: "Setup") -> None:
         """A trainer has been made with this callback."""
 
     def _before_save(self, context: Context) -> None:

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from ..stages._columns import Indices
-from ._metrics import Metrics
+from ._metrics._means import Metrics
+from ._metrics._values import Term
 from ._model import Model
-from ._values import Term
 
 if TYPE_CHECKING:
     from ._trainer import Trainer

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from ..stages._loader import Loader
-from ._course import Course
-from ._setup import Setup
+from ._loops._setup import Setup
+from ._resuming._course import Course
 
 
 def describe_trainer(setup: Setup, seeds: Mapping[str, int], algorithm: object) -> str:

@@ -8,12 +8,12 @@ from typing import Any, Literal
 import torch
 
 from ._checks import check_name
-from ._export import export
+from ._exporting._files import export
 from ._layouts import Layout, choose_layout, layout_as_found
-from ._objective import Objective
+from ._metrics._objective import Objective
 from ._optimizers import GivenOptimizers, join_optimizers, members, parameters_of
+from ._parallel._team import Team
 from ._schedulers import GivenSchedulers, join_schedulers, scheduler_kind
-from ._team import Team
 from ._weights import Initializer, Weights
 
 

@@ -18,22 +18,22 @@ class Optimizers(Optimizer):
     """Its groups are those of its members in order, and its state dict is that of one such optimizer."""
 
     def __init__(self, named: dict[str, Optimizer]) -> None:
-        self.named = named
+        self._named = named
         # Sets up torch's hooks, as `__init__` would, without making groups and a state of its own.
         self.__setstate__({"defaults": {}})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"named": self.named, "defaults": {}}
+        return {"_named": self._named, "defaults": {}}
 
     def __getitem__(self, name: str) -> Optimizer:
-        return self.named[name]
+        return self._named[name]
 
     def __repr__(self) -> str:
         return f"<Optimizers {kind_of(self)}>"
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
-        return [group for member in self.named.values() for group in member.param_groups]
+        return [group for member in self._named.values() for group in member.param_groups]
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
@@ -42,28 +42,28 @@ class Optimizers(Optimizer):
 
     @property
     def state(self) -> ChainMap[torch.Tensor, Any]:  # type: ignore[override]
-        return _States(list(self.named.values()))
+        return _States(list(self._named.values()))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise TypeError(
-            f"The model has the optimizers {list(self.named)}, so it is unclear which is to get the group. "
+            f"The model has the optimizers {list(self._named)}, so it is unclear which is to get the group. "
             "Call model.optimizer[name].add_param_group."
         )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for member in self.named.values():
+        for member in self._named.values():
             member.zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
         if closure is not None:
             raise TypeError("Several optimizers cannot share a closure. Call model.optimizer[name].step.")
-        for member in self.named.values():
+        for member in self._named.values():
             member.step()
 
     def state_dict(self) -> dict[str, Any]:
         whole: dict[str, Any] = {"state": {}, "param_groups": []}
         first = 0
-        for name, member in self.named.items():
+        for name, member in self._named.items():
             own = _renumbered(member.state_dict(), first)
             whole["state"] |= {key: own["state"].pop(key) for key in _numbers(own) if key in own["state"]}
             whole["param_groups"] += own.pop("param_groups")
@@ -74,7 +74,7 @@ class Optimizers(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         first = 0
-        for name, (member, groups) in zip(self.named, self._dealt(state_dict["param_groups"]), strict=True):
+        for name, (member, groups) in zip(self._named, self._dealt(state_dict["param_groups"]), strict=True):
             own = state_dict.get("others", {}).get(name, {}) | {"param_groups": groups}
             kept = {key: state_dict["state"][key] for key in _numbers(own) if key in state_dict["state"]}
             member.load_state_dict(_renumbered(own | {"state": own.get("state", {}) | kept}, -first))
@@ -83,11 +83,11 @@ class Optimizers(Optimizer):
     def _dealt(self, groups: Sequence[dict[str, Any]]) -> list[tuple[Optimizer, list[dict[str, Any]]]]:
         if len(groups) != len(self.param_groups):
             raise ValueError(
-                f"{len(groups)} parameter groups do not fit the optimizers {list(self.named)}, which have "
+                f"{len(groups)} parameter groups do not fit the optimizers {list(self._named)}, which have "
                 f"{len(self.param_groups)}. Make the optimizers as they were when the state was saved."
             )
         left = iter(groups)
-        return [(member, list(islice(left, len(member.param_groups)))) for member in self.named.values()]
+        return [(member, list(islice(left, len(member.param_groups)))) for member in self._named.values()]
 
 
 class _States(ChainMap[torch.Tensor, Any]):
@@ -142,13 +142,13 @@ def join_optimizers(given: GivenOptimizers, module: torch.nn.Module) -> Optimize
 
 def members(optimizer: Optimizer | None) -> dict[str, Optimizer]:
     if isinstance(optimizer, Optimizers):
-        return optimizer.named
+        return optimizer._named
     return {} if optimizer is None else {DEFAULT: optimizer}
 
 
 def kind_of(optimizer: Optimizer) -> str:
     if isinstance(optimizer, Optimizers):
-        return ", ".join(f"{name}: {type(member).__name__}" for name, member in optimizer.named.items())
+        return ", ".join(f"{name}: {type(member).__name__}" for name, member in optimizer._named.items())
     return type(optimizer).__name__
 
 
@@ -158,6 +158,15 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def holds(optimizer: Optimizer, parameter: torch.Tensor) -> bool:
     return any(each is parameter for each in parameters_of(optimizer))
+
+
+def load_in_place(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """torch's `load_state_dict` replaces the groups, though the script may hold on to them."""
+    groups = optimizer.param_groups
+    optimizer.load_state_dict(state)
+    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+        group.update(loaded)
+    optimizer.param_groups = groups
 
 
 def _check_optimizer(label: str, optimizer: object) -> None:

@@ -13,23 +13,23 @@ GivenSchedulers = LRScheduler | Mapping[str, LRScheduler] | Sequence[LRScheduler
 
 class Schedulers(LRScheduler):
     def __init__(self, named: dict[str, LRScheduler]) -> None:
-        self.named = named
+        self._named = named
 
     def step(self, loss: Any = None) -> None:
-        for member in self.named.values():
+        for member in self._named.values():
             if isinstance(member, ReduceLROnPlateau):
                 member.step(loss)
             else:
                 member.step()
 
     def get_last_lr(self) -> list[Any]:
-        return [rate for member in self.named.values() for rate in member.get_last_lr()]
+        return [rate for member in self._named.values() for rate in member.get_last_lr()]
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: member.state_dict() for name, member in self.named.items()}
+        return {name: member.state_dict() for name, member in self._named.items()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for name, member in self.named.items():
+        for name, member in self._named.items():
             member.load_state_dict(state_dict[name])
 
 
@@ -60,9 +60,15 @@ def join_schedulers(given: GivenSchedulers, optimizer: Optimizer | None, by: str
     return (_FollowingTheLoss if following else Schedulers)(named) if named else None
 
 
+def each_scheduler(scheduler: LRScheduler | None) -> list[LRScheduler]:
+    if isinstance(scheduler, Schedulers):
+        return list(scheduler._named.values())
+    return [] if scheduler is None else [scheduler]
+
+
 def scheduler_kind(scheduler: LRScheduler) -> str:
     if isinstance(scheduler, Schedulers):
-        return ", ".join(f"{name}: {type(member).__name__}" for name, member in scheduler.named.items())
+        return ", ".join(f"{name}: {type(member).__name__}" for name, member in scheduler._named.items())
     return type(scheduler).__name__
 
 

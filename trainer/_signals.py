@@ -15,7 +15,7 @@ from ..store import world
 from ..store._ranks._endings import exit_now
 from ..store._ranks._peers import Peers
 from ..store._ranks._roll_call import Circle
-from ._team import Team
+from ._parallel._team import Team
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class Signals:
         self._heard: signal.Signals | None = None
         self._peers: Peers | None = None
         self._outcome_for_all: str | None = None
-        self._interrupted = False
+        self._interrupted = self._outer_in_use = False
         self._previous: dict[signal.Signals, Any] = {}
         self._ending = world()._ending
 
@@ -85,7 +85,8 @@ class Signals:
         """The first signal so far. Among trainers, asking also passes it on or listens for theirs."""
         if self._peers is not None and (number := self._peers.alarm(self._own)):
             self.hear(signal.Signals(number))
-        self.hear(self._elsewhere())
+        if self._ending is not None:
+            self.hear(self._elsewhere())
         return self._own or self._heard
 
     def hear(self, received: signal.Signals | None) -> None:

@@ -11,25 +11,25 @@ import torch
 from ..stages._loader import Loader
 from ._arguments import check_ends, check_loaders, check_model, check_optimizer, choose_device, common_ranks
 from ._callback import Callback
-from ._callback_state import check_callbacks, hooks_in_use
 from ._checkpoint import Checkpoint
 from ._checks import check_count, check_name
-from ._descent import Algorithm
 from ._description import describe_trainer
-from ._evaluation import evaluate
-from ._forward import Step
-from ._limits import Limits
+from ._hooks import check_callbacks, hooks_in_use
+from ._loops._descent import Algorithm
+from ._loops._evaluation import evaluate
+from ._loops._forward import Step
+from ._loops._limits import Limits
+from ._loops._precision import Precision
+from ._loops._setup import Setup
+from ._loops._training import Training
 from ._model import Model
-from ._precision import Precision
-from ._prediction import predict
-from ._reporter import Reporter
-from ._run import Run
-from ._run_folder import RunFolder, own_folder
-from ._setup import Setup
+from ._parallel._team import Team
+from ._predictions._pass import predict
+from ._resuming._run import Run
+from ._resuming._run_folder import RunFolder, own_folder
 from ._signals import Signals
-from ._team import Team
 from ._tournament import among_trainers
-from ._training import Training
+from ._watching import Reporter
 
 
 class Trainer:
@@ -48,8 +48,8 @@ class Trainer:
             `update(step, optimizer)` runs a step function, and minimises its loss with the named optimizer.
         callbacks: `Callback` objects. A `Checkpoint` among them says when to save.
         progress: Whether to show progress on standard error.
-        name: What its description calls it.
         trace: Whether to write `trace.json`, which Perfetto opens, to the run folder.
+        name: What its description calls it.
     """
 
     def __init__(
@@ -101,7 +101,7 @@ class Trainer:
             self, dict(loaders), callbacks, chosen, mixed, seed, accumulate, run, reporter, team
         )
         for callback in callbacks:
-            callback._join(self._setup)
+            callback._join_trainer(self._setup)
 
     @property
     def seeds(self) -> dict[str, int]:
@@ -139,17 +139,18 @@ class Trainer:
         plan = {"limits": limits.numbers, "steps_per_epoch": steps}
         with (
             Signals(setup.team) as signals,
-            self._prepared("starting to train", "train", limits.given),
+            self._prepared("starting to train", "train", limits.common),
             setup.reporter.call(model, "train", signals, setup.run.folder.wait, **plan),
             among_trainers(setup, model, limits, signals),
         ):
-            # Rank 0's, since each rank may have its own seconds.
-            arguments = setup.team.meet("naming the call", ", ".join([repr(model.name), *limits.arguments]))[
-                0
-            ]
-            course = setup.run.skip_training(model, limits, arguments)
-            if course is None:
-                course = setup.run.course_to_train(model, loader)
+            own_arguments = ", ".join([repr(model.name), *limits.arguments])
+            arguments = setup.team.meet("naming the call", own_arguments)[0]  # the ranks' seconds may differ
+            resumes = setup.run.resumes(model)
+            skipped = setup.run.skip_training(model, limits, arguments)
+            course = skipped or setup.run.course_to_train(model, loader)
+            if resumes:
+                setup.reporter.resumed(course.context, setup.run.folder.path)
+            if skipped is None:
                 model._layout.equalise(training=True)
                 Training(setup, course, self._algorithm, limits, signals).run()
             recorded = setup.run.folder.held_by_script

@@ -18,7 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 from headrace.stages import Loader, open_data
 from headrace.store import world
-from headrace.trainer import Branches, Evaluation, Mean, Model, Trainer, _prediction_rows
+from headrace.trainer import Branches, Evaluation, Mean, Model, Trainer
+from headrace.trainer._predictions import _rows as _prediction_rows
 from support.training import Rows, hooks, points, read_log
 
 #: In batches of 5, the shares are uneven and the last batch leaves a rank with no sample.

@@ -13,8 +13,9 @@ import torch
 
 from headrace.stages import Loader
 from headrace.store import world
-from headrace.trainer import Checkpoint, Model, Trainer, _progress, _reporter
-from headrace.trainer._lock import locked
+from headrace.trainer import Checkpoint, Model, Trainer
+from headrace.trainer._resuming._lock import locked
+from headrace.trainer._watching import _progress, _reporter
 from support.training import Rows, at, classify, hooks, make_model, make_trainer, points, read_log, weights
 
 rank = world().rank

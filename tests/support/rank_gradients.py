@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from headrace.stages import Loader
 from headrace.store import DataStore, world
-from headrace.trainer import Mean, Model, Trainer, _buckets, _carriers
+from headrace.trainer import Mean, Model, Trainer
+from headrace.trainer._parallel import _buckets, _carriers
 from support.adversaries import adversaries, alternate
 from support.training import at, classify, hooks, make_model, points
 

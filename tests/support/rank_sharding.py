@@ -15,8 +15,9 @@ from torch.utils.checkpoint import checkpoint
 
 from headrace.stages import Loader
 from headrace.store import world
-from headrace.trainer import ClipGradients, Mean, Model, Trainer, _carriers
+from headrace.trainer import ClipGradients, Mean, Model, Trainer
 from headrace.trainer._layouts import _sharded_units
+from headrace.trainer._parallel import _carriers
 from support.rank_gradients import batch_mean, weighted
 from support.training import at, classify, hooks, points
 

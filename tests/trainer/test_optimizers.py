@@ -11,7 +11,7 @@ from support.weights import assert_close, network, sgd, small_model, train, two_
 
 def test_two_optimizers_and_schedulers_train_as_a_plain_loop_does():
     plain = two_optimizers()
-    optimizers, schedulers = plain.optimizer.named.values(), plain.scheduler.named.values()
+    optimizers, schedulers = plain.optimizer._named.values(), plain.scheduler._named.values()
     for batch in Loader(points(64), 8):
         plain.module.zero_grad()
         classify(plain.module, batch)["loss"].mean().backward()

@@ -7,8 +7,8 @@ import termios
 
 import pytest
 
-from headrace.trainer import _progress, _reporter
-from headrace.trainer._watching import RunLog
+from headrace.trainer._watching import _progress, _reporter
+from headrace.trainer._watching._run_log import RunLog
 from support import stage_lines
 from support.training import classify, make_model, make_trainer, read_log
 
@@ -64,6 +64,17 @@ def test_progress_is_plain_lines_away_from_a_terminal(capsys):
     *lines, verdict = capsys.readouterr().err.splitlines()
     assert [line.split(":")[0] for line in lines] == ["epoch 1, train", "epoch 1, validation"]
     assert " this run" in verdict
+
+
+def test_a_resumed_run_says_so_once_even_with_nothing_left_to_do(tmp_path, capsys):
+    def resumed(*totals):
+        trainer, model = make_trainer(tmp_path, progress=True), make_model()
+        for epochs in totals:
+            trainer.train(model, epochs=epochs)
+        return [line for line in capsys.readouterr().err.splitlines() if "Resumed" in line]
+
+    assert resumed(1, 2) == []
+    assert resumed(1, 2) == resumed(1, 2, 3) == [f"Resumed {tmp_path} at step 6; epochs finished: 2"]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from headrace.trainer import Model
-from headrace.trainer._lock import locked
+from headrace.trainer._resuming._lock import locked
 from support.rank_reruns import SCENARIOS, Crash, crash
 from support.training import at, classify, make_model, make_trainer, read_log, weights
 

@@ -68,7 +68,8 @@ JOB = """
 import contextlib, io, time
 import torch
 from headrace.stages import Loader
-from headrace.trainer import Trainer, _carriers
+from headrace.trainer import Trainer
+from headrace.trainer._parallel import _carriers
 from support.training import Rows, classify, make_model, points, weights
 
 def dawdle(place, where):

@@ -7,7 +7,7 @@ import torch
 from .._callback import Callback
 from .._context import Context
 from .._optimizers import parameters_of
-from ._tensors import local
+from ._tensors import held_values
 
 #: Keeps a zero norm from dividing, as in `torch.nn.utils.clip_grad_norm_`.
 _EPSILON = 1e-6
@@ -36,7 +36,7 @@ class ClipGradients(Callback):
         for parameter in parameters:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.coalesce()  # or a row's parts would be clamped one by one
-        gradients = [local(each.grad) for each in parameters if each.grad is not None]
+        gradients = [held_values(each.grad) for each in parameters if each.grad is not None]
         if self._by_norm:
             # Also with no gradients here, since the norm may be over other ranks' too.
             norm = context.model._layout.gradient_norm(parameters, 2.0)

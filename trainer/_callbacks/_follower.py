@@ -4,7 +4,7 @@ from typing import Literal
 
 from .._callback import Callback
 from .._context import Context
-from .._course import Course, Phase
+from .._resuming._course import Course, Phase
 
 Direction = Literal["min", "max"]
 
@@ -61,6 +61,6 @@ class Follower(Callback):
 
 
 def course_of(context: Context) -> Course:
-    model = context.model
-    courses = context.trainer._setup.run.courses
-    return next(x for x in courses if x.model.module is model.module and x.model.name == model.name)
+    course = context.trainer._setup.run.course_of(context.model)
+    assert course is not None
+    return course

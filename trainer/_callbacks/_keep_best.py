@@ -21,7 +21,7 @@ from ._follower import Direction, Follower, course_of
 from ._names import folder_name
 
 if TYPE_CHECKING:
-    from .._setup import Setup
+    from .._loops._setup import Setup
 
 logger = logging.getLogger("headrace.trainer")
 
@@ -64,7 +64,7 @@ class KeepBest(Follower):
                 folder,
             )
 
-    def _join(self, setup: "Setup") -> None:
+    def _join_trainer(self, setup: "Setup") -> None:
         self._run_dir = setup.run.folder.path
         if self._run_dir is None:
             raise ValueError("KeepBest was given but no run_dir, so nothing could be kept. Pass run_dir.")
@@ -75,7 +75,7 @@ class KeepBest(Follower):
 
     def _on_validation(self, context: Context, value: float) -> None:
         setup = context.trainer._setup
-        self._join(setup)  # several trainers may have been given this callback
+        self._join_trainer(setup)  # several trainers may have been given this callback
         folder, team = self._folder(context.model), setup.team
         wanted: list[bool] = []
         team.by_leader("ranking a validation", lambda: wanted.append(self._deserves_place(folder, value)))

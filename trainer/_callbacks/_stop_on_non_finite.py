@@ -15,9 +15,9 @@ from torch.nn.parameter import is_lazy
 from ...stages._columns import Indices
 from .._callback import Callback
 from .._context import Context
+from .._metrics._values import Term
 from .._optimizers import parameters_of
-from .._values import Term
-from ._tensors import local
+from ._tensors import held_values
 
 #: How many optimizer steps late a device's results are read, so that it still has work while the host waits.
 _LAG = {"cuda": 3}
@@ -169,7 +169,7 @@ def _is_finite(loss: Term) -> torch.Tensor:
 
 
 def _gradients_are_finite(optimizer: torch.optim.Optimizer) -> torch.Tensor:
-    gradients = [local(each.grad) for each in parameters_of(optimizer) if each.grad is not None]
+    gradients = [held_values(each.grad) for each in parameters_of(optimizer) if each.grad is not None]
     # The largest magnitude passes NaN on, and unlike a sum of squares it cannot overflow.
     return torch.nn.utils.get_total_norm([each for each in gradients if each.numel()], math.inf).isfinite()
 
@@ -182,6 +182,6 @@ def _non_finite_tensors(module: torch.nn.Module) -> Iterator[str]:
     for name, tensor in chain(module.named_parameters(), module.named_buffers()):
         has_values = not (is_lazy(tensor) or tensor.is_meta)
         if has_values and (tensor.is_floating_point() or tensor.is_complex()):
-            values = local(tensor)
+            values = held_values(tensor)
             if not (values.float() if values.itemsize == 1 else values).isfinite().all():
                 yield name

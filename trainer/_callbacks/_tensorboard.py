@@ -13,12 +13,12 @@ from ...stages._extras import require
 from .._callback import Callback
 from .._checks import check_count
 from .._context import Context
-from .._values import Term
+from .._metrics._values import Term
 from ._follower import course_of
 from ._names import folder_name
 
 if TYPE_CHECKING:
-    from .._setup import Setup
+    from .._loops._setup import Setup
     from ._event_file import EventFile
 
 logger = logging.getLogger("headrace.trainer")
@@ -78,7 +78,7 @@ class TensorBoard(Callback):
         if not context.trainer._setup.run.catching_up:
             self._write_metrics(context)
 
-    def _join(self, setup: "Setup") -> None:
+    def _join_trainer(self, setup: "Setup") -> None:
         self._files = {}  # those of an earlier trainer may be gone
         if setup.run.folder.path is None:
             raise ValueError(

@@ -2,10 +2,10 @@
 
 import torch
 
+from .._layouts._sharded_values import local
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
+
+def held_values(tensor: torch.Tensor) -> torch.Tensor:
     """A plain, dense view of them: a DTensor's shard, or a sparse tensor's values."""
-    tensor = tensor.detach()
-    if hasattr(tensor, "to_local"):  # importing DTensor to ask would slow every start
-        tensor = tensor.to_local()
+    tensor = local(tensor)
     return tensor._values() if tensor.is_sparse else tensor

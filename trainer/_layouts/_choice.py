@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ...store import world
-from .._team import Team
+from .._parallel._team import Team
 from ._layout import Layout
 from ._sharded import Sharded, is_sharded
 from ._subgrids import SubGrids, spread_branches, spread_over

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 import torch
 from torch.nn.parameter import is_lazy
 
-from .._gradients import GradientSums
-from .._optimizers import parameters_of
-from .._replicas import Buffers, copy_optimizer_state, copy_parameters, describe_model
-from .._team import Team
-from .._values import Number, Term
+from .._metrics._values import Number, Term
+from .._optimizers import load_in_place, parameters_of
+from .._parallel._gradients import GradientSums
+from .._parallel._replicas import Buffers, copy_optimizer_state, copy_parameters, describe_model
+from .._parallel._team import Team
 
 if TYPE_CHECKING:
     from .._model import Model
@@ -69,7 +69,7 @@ class Layout:
         return passes()
 
     def tied(self, loss: Term) -> Term:
-        """The loss of the step just run, such that its backward pass does all that other ranks wait for."""
+        """If `coupled`: the step's loss, such that its backward pass does all that other ranks wait for."""
         return loss
 
     def whole_module(self) -> AbstractContextManager[torch.nn.Module]:
@@ -128,18 +128,14 @@ class Layout:
         return None if optimizer is None else optimizer.state_dict()
 
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
-        optimizer = self.model.optimizer
-        assert optimizer is not None
-        groups = optimizer.param_groups  # which loading replaces, though the script may hold them
-        optimizer.load_state_dict(state)
-        for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-            group.update(loaded)
-        optimizer.param_groups = groups
+        assert self.model.optimizer is not None
+        load_in_place(self.model.optimizer, state)
 
     def saveable_so_far(self) -> dict[str, Any]:
         """This rank's state without the lazy tensors, which have no values yet. One rank may ask alone."""
         module = {name: x for name, x in self.model.module.state_dict().items() if not is_lazy(x)}
-        return {"module": module, "optimizer": self.optimizer_state()}
+        optimizer = self.model.optimizer
+        return {"module": module, "optimizer": None if optimizer is None else optimizer.state_dict()}
 
     def _optimized(self) -> list[torch.Tensor]:
         return [] if self.model.optimizer is None else parameters_of(self.model.optimizer)

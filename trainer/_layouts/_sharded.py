@@ -5,12 +5,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch.nn.parameter import is_lazy
 
-from .._process_groups import registered_group
-from .._replicas import describe_model
-from .._team import Team
-from .._values import Number
+from .._metrics._values import Number
+from .._parallel._process_groups import registered_group
+from .._parallel._replicas import describe_model
+from .._parallel._team import Team
 from ._layout import Layout, Sums
 from ._sharded_units import check_shardable
 from ._sharded_values import gathered, is_shard, local, map_shards, scattered, total_norm
@@ -123,8 +122,7 @@ class Sharded(Layout):
         super().load_optimizer_state(state | {"state": parts})
 
     def saveable_so_far(self) -> dict[str, Any]:
-        module = {name: x for name, x in self.model.module.state_dict().items() if not is_lazy(x)}
-        return dict(map_shards(local, {"module": module, "optimizer": super().optimizer_state()}))
+        return dict(map_shards(local, super().saveable_so_far()))
 
     def _shard(self, mesh: Any) -> None:
         """FSDP replaces the parameters, so the optimizer is given the new ones."""

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from .._model import Model
-from .._model_state import note_optimizer_has_stepped
 from .._random_state import preserved_random_state, seed_torch
-from .._schedulers import Schedulers
+from .._resuming._model_state import note_optimizer_has_stepped
+from .._schedulers import each_scheduler
 from ._callback import Mutation
 
 #: Where torch's schedulers keep rates: on themselves, with one for each group, and in the optimizer's groups.
@@ -66,8 +66,7 @@ def _rates(scheduler: Any) -> dict[str, list[Any]]:
 
 
 def _schedulers(model: Model) -> Iterator[Any]:
-    given = model.scheduler
-    pending = list(given.named.values()) if isinstance(given, Schedulers) else [given] if given else []
+    pending = each_scheduler(model.scheduler)
     while pending:
         yield (scheduler := pending.pop())
         pending += getattr(scheduler, "_schedulers", ())  # those of SequentialLR and ChainedScheduler

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ...store._checkpoints import CheckpointFolder, _names
-from .._logs import JsonLines, encode
-from .._team import Team
+from .._json_lines import JsonLines, encode
+from .._parallel._team import Team
 
 Entry = dict[str, Any]
 

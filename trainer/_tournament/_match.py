@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from ...store._checkpoints._swap import swap_states
 from ...store._ranks._peers import Peers
 from .._context import Context
-from .._course import Course
-from .._evaluation import _copy_to_host, evaluate, on_leaders_buffers
-from .._reporter import Reporter
-from .._setup import Setup
+from .._loops._evaluation import copy_to_host, evaluate, on_leaders_buffers
+from .._loops._setup import Setup
+from .._resuming._course import Course
 from .._signals import Signals
+from .._watching import Reporter
 from ._adoption import training_state
 from ._selection import Scores, beats
 
@@ -37,7 +37,7 @@ class Referee:
         """The partner calls this too. A signal waits until it is over."""
         layout = course.model._layout
         with on_leaders_buffers(self._setup, course.buffers):
-            weights = _copy_to_host(layout.module_state())
+            weights = copy_to_host(layout.module_state())
             offered = self._swap(partner, weights)
             own = self._score(course, Signals())
             layout.load_module_state(offered)

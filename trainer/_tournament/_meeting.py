@@ -9,12 +9,12 @@ from typing import Any
 from torch.nn.parameter import is_lazy
 
 from ...store._ranks._peers import Peers
-from .._limits import Limits
-from .._logs import JsonLines, encode
+from .._json_lines import JsonLines, encode
+from .._loops._limits import Limits
+from .._loops._setup import Setup
 from .._model import Model
-from .._model_state import _recipe
-from .._run_folder import common_folder
-from .._setup import Setup
+from .._resuming._model_state import recipe_of
+from .._resuming._run_folder import common_folder
 from .._signals import Signals
 from ._callback import Tournament
 from ._rounds import Rounds
@@ -41,7 +41,7 @@ def among_trainers(setup: Setup, model: Model, limits: Limits, signals: Signals)
         signals.share_with(peers, f"in a tournament. It is saved in {folder}; start it again to go on.")
     _wait_for_all(peers, signals)
     peers.everyone.agree("beginning a tournament", _facts(tournament, model, folder))
-    call = setup.run.calls.name_training(f"{model.name!r}, {limits.given}")
+    call = setup.run.calls.name_training(f"{model.name!r}, {limits.common}")
     tournament.scores, tournament.best = [], None
     tournament._rounds = Rounds(tournament, setup, peers, model, call, signals)
     try:
@@ -52,7 +52,7 @@ def among_trainers(setup: Setup, model: Model, limits: Limits, signals: Signals)
     if None not in scores:
         _rank(tournament, [each for each in scores if each is not None])
         if peers.everyone.rank == 0:
-            _announce(tournament, model, folder, aloud=setup.reporter._progress)
+            _announce(tournament, model, folder, aloud=setup.reporter.shows_progress)
 
 
 def _wait_for_all(peers: Peers, signals: Signals) -> None:
@@ -97,7 +97,7 @@ def _facts(tournament: Tournament, model: Model, folder: Path | None) -> dict[st
         if not is_lazy(value) and hasattr(value, "shape")
     }
     settings = {"run_dir": folder and str(folder), "the model's name": model.name}
-    return settings | {"metrics": list(tournament._metrics.items())} | _recipe(model) | shapes
+    return settings | {"metrics": list(tournament._metrics.items())} | recipe_of(model) | shapes
 
 
 def _rank(tournament: Tournament, scores: list[Scores]) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 
 from ...store._ranks._peers import Peers
 from .._context import Context
-from .._course import Course
+from .._loops._setup import Setup
 from .._model import Model
-from .._model_state import optimizer_settings
-from .._setup import Setup
+from .._resuming._course import Course
+from .._resuming._model_state import optimizer_settings
 from .._signals import Signals
 from ._adoption import adopt, mutate
 from ._callback import Tournament
@@ -72,8 +72,7 @@ class Rounds:
         """Wait until no trainer plays. Gives the final model's scores, unless a signal has cut that short."""
         run = self._setup.run
         run.folder.wait()  # so that no trainer's checkpoint is ever a whole call ahead of this one's
-        courses = (course for course in run.courses if course.model.module is self._model.module)
-        course = next((course for course in courses if course.model.name == self._model.name), None)
+        course = run.course_of(self._model)
         scores = None if course is None else self._referee.score(course, self._signals)
         while True:
             players, signalled = self._gather(playing=False)

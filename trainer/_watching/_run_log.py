@@ -11,7 +11,7 @@ import torch
 
 from ...stages._loader import Loader
 from .._context import Context
-from .._team import Team
+from .._parallel._team import Team
 from ._merging import Line, seconds_of
 from ._stage_log import MOST_RANKS, StageLog
 from ._status import Status

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._logs import JsonLines, encode
+from .._json_lines import JsonLines, encode
 from ._merging import Line, merge, seconds_of
 
 MOST_BYTES = 8 * 2**20

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .._logs import encode
+from .._json_lines import encode
 
 #: What stays true of a run from one launch to the next, such as when a finished run is started again.
 _LASTING = ("epoch", "step", "steps_per_epoch", "limits", "verdict")

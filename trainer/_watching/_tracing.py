@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...pipeline._trace import MOST_SPANS, Recording
 from ...pipeline._trace_file import Span, write_trace
-from .._team import Team
+from .._parallel._team import Team
 
 logger = logging.getLogger("headrace.trainer")
 

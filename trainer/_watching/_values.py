@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 
-from .._metrics import Metrics
+from .._metrics._means import Metrics
 
 
 class IntervalValues:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 
-from ..._replicas import Buffers, Tensors, copy_optimizer_state, describe_model
-from ..._team import Team
-from ..._values import Term
+from ..._metrics._values import Term
+from ..._parallel._replicas import Buffers, Tensors, copy_optimizer_state, describe_model
+from ..._parallel._team import Team
 from .._layout import Layout, Sums
 from ._exchange import Chain
 from ._grids import check_disjoint, own_subgrid, spread_branches
@@ -229,10 +229,6 @@ class SubGrids(Layout):
         absent = {key for key, each in self._keyed(state).items() if self.replicas(each) is None}
         held = {key: value for key, value in state["state"].items() if key not in absent}
         super().load_optimizer_state(state | {"state": held})
-
-    def saveable_so_far(self) -> dict[str, Any]:
-        optimizer = super().optimizer_state()
-        return {"module": self.model.module.state_dict(), "optimizer": optimizer}
 
     def _from_home(self, home: _Home, value: T) -> T:
         return from_rank(self.team, home.root, value, f"collecting the branch {home.prefix[:-1]!r}")

@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from ..._gradients import GradientSums
-from ..._team import Team
-from ..._values import Number
+from ..._metrics._values import Number
+from ..._parallel._gradients import GradientSums
+from ..._parallel._team import Team
 
 Parameters = Callable[[], list[torch.Tensor]]
 

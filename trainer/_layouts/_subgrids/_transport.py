@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ....store import Ranks
 from ....store._ranks._collectives import Pending, pieces
-from ..._team import Team
+from ..._parallel._team import Team
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -103,4 +103,6 @@ def _bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
 def _private_comm(ranks: Ranks) -> "Intracomm":
     """On the group's other communicators, a message between two ranks means that one has ended."""
     assert ranks._meetings.comm is not None
-    return ranks._meetings.comm.Dup()
+    comm, request = ranks._meetings.comm.Idup()
+    ranks._meetings.ahead_of_next([request], "connecting the sub-grids", 0).wait()
+    return comm

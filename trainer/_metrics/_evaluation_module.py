@@ -1,0 +1,118 @@
+"""`Evaluation`: a layer that turns one value per sample into their scaled mean over the global batch."""
+
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.module_tracker import ModuleTracker
+
+from ...stages._supply import require_mpi
+from ...store import Ranks, world
+from .._checks import check_count
+from ._rank_mean import RankMean
+from ._values import checked_scale, widened
+
+
+class _Local(threading.local):
+    #: Whether this thread's Evaluations keep to their own rank, and the samples it has, if that is known.
+    active = False
+    size: int | None = None
+
+
+_local = _Local()
+
+
+class LocalMeans:
+    """Within it, an `Evaluation` is the scaled mean of what it is given, and no other rank takes part."""
+
+    def __init__(self, size: int | None = None) -> None:
+        self._size = size
+
+    def __enter__(self) -> None:
+        self._outer = _local.active, _local.size
+        _local.active, _local.size = True, self._size
+
+    def __exit__(self, *_: object) -> None:
+        _local.active, _local.size = self._outer
+
+
+class Evaluation(torch.nn.Module):
+    """The scaled mean of one value per sample, over the samples of all ranks.
+
+    In a loop of your own, every rank calls it for every batch, also with no samples. It returns this rank's
+    part of the mean, so each sample's gradient is `scale / global_size`, to be summed over the ranks.
+
+    In a trainer's step and in an exported model, it returns the scaled mean of the values it is given. The
+    trainer weighs the ranks against each other, with the same result.
+
+    Args:
+        scale: Multiplies the output, and so the gradient.
+        deterministic: Sums in double precision, and makes `value` the same on any number of ranks.
+        ranks: The ranks that share each batch in a loop of your own; by default all.
+    """
+
+    def __init__(
+        self, scale: float = 1.0, *, deterministic: bool = False, ranks: Ranks | None = None
+    ) -> None:
+        super().__init__()
+        self.scale = checked_scale("scale", scale)
+        self.deterministic = deterministic
+        # A copy of the module shares a function, whereas it could not copy the ranks.
+        self._ranks = world if ranks is None else lambda: ranks
+        self._mean: RankMean | None = None
+        self._divisor = 1
+
+    def forward(self, values: torch.Tensor, global_size: int | None = None) -> torch.Tensor:
+        """With `global_size`, which is `batch.global_size`, this call waits for no other rank."""
+        if values.ndim == 0 or any(length != 1 for length in values.shape[1:]):
+            raise ValueError(
+                f"Evaluation was given shape {tuple(values.shape)}, so the mean is ambiguous. Give it one "
+                "value per sample: use reduction='none', and sum or average over the other axes."
+            )
+        values = values.reshape(-1).double() if self.deterministic else widened(values.reshape(-1))
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            return values.mean() * self.scale
+        if _local.active:
+            self._keep_local(values.shape[0])
+        else:
+            self._start_sum(values, global_size)
+        return values.sum() / self._divisor * self.scale
+
+    def value(self, *, scaled: bool = True) -> float:
+        """The last batch's mean over all ranks. It waits for their sum; one rank may read alone."""
+        if self._mean is None:
+            raise RuntimeError(
+                "This Evaluation has not summed a batch in a loop of your own, so it has no value. Under a "
+                "Trainer, return its output from step and read context.metrics."
+            )
+        return self._mean.read() * (self.scale if scaled else 1.0)
+
+    def extra_repr(self) -> str:
+        return f"scale={self.scale}" + (", deterministic=True" if self.deterministic else "")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_mean": None}  # type: ignore[no-untyped-call]
+
+    def _keep_local(self, size: int) -> None:
+        if _local.size is not None and size != _local.size:
+            raise ValueError(
+                f"Evaluation was given {size} values for a batch of {_local.size} samples, so ranks and "
+                "batches would be weighed wrongly. Give it one per sample, or return Mean(total, weight)."
+            )
+        self._mean, self._divisor = None, size
+
+    # Unlike torch.compiler.disable, it does not import the compiler until it is called.
+    @torch._disable_dynamo  # type: ignore[attr-defined]
+    def _start_sum(self, values: torch.Tensor, global_size: int | None) -> None:
+        if ModuleTracker().is_bw:  # activation checkpointing repeats a call that has been summed
+            return
+        ranks = self._ranks()
+        require_mpi(ranks, "an Evaluation on several ranks", "multiply a mean loss by batch.loss_scale")
+        if global_size is None:
+            count = np.array([len(values)], np.int64)
+            ranks._meetings.start_sum(count, "counting an Evaluation's samples").wait()
+            global_size = int(count[0])
+        check_count("global_size", global_size, least=len(values))
+        self._divisor = max(global_size, 1)
+        self._mean = RankMean(ranks, values, global_size, exact=self.deterministic)

@@ -1,0 +1,91 @@
+"""The checkpoint that a launch found, and whether it is of this run."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ...stages._loader import Loader
+from ...store._checkpoints import Saved
+from .._callback import Callback
+from .._model import Model
+from .._random_state import derived_seed, restore_random_state, seed_torch
+from ._course import Course
+from ._data_marks import Marks, data_differences
+from ._model_state import ModelState, recipe_differences, setting_differences, weight_differences
+
+_DIFFERENCES_SHOWN = 5
+
+
+class Found:
+    """What the checkpoint holds. A model leaves `models` once all its state is in memory."""
+
+    def __init__(self, saved: Saved) -> None:
+        self.path = saved.path
+        self.models = {
+            name: ModelState(saved.replicated["models"][name], leading)
+            for name, leading in saved.leading["models"].items()
+        }
+        #: This rank's own buffers of each model.
+        self.buffers: dict[str, dict[str, torch.Tensor]] = (saved.local or {}).get("buffers", {})
+        self.precision: str | None = saved.leading.get("precision")
+        self._settings: dict[str, Any] = saved.leading["settings"]
+        self._callbacks: dict[str, Any] = saved.leading["callbacks"]
+        self._random_state = None if saved.local is None else saved.local["random"]
+        self._step = sum(each.leading["course"]["step"] for each in self.models.values())
+
+    def course(self, model: Model) -> Course:
+        course, leading = Course(model), self.models[model.name].leading
+        course.load_state_dict(leading["course"])
+        course.buffers.load_state_dict(self.buffers.get(model.name, {}), leading["buffers"])
+        return course
+
+    def restore_callbacks(self, callbacks: Mapping[str, Callback]) -> None:
+        for name, callback in callbacks.items():
+            if name in self._callbacks:
+                # A copy, since the callback may change it before it is restored again.
+                callback.load_state_dict(copy.deepcopy(self._callbacks[name]))
+
+    def release_callbacks(self) -> None:
+        self._callbacks = dict.fromkeys(self._callbacks)
+
+    def restore_random_state(self, device: torch.device, seed: int, rank: int) -> None:
+        if self._random_state is not None:
+            restore_random_state(self._random_state, device)
+        else:  # the checkpoint is of another number of ranks
+            seed_torch(derived_seed(seed, rank, self._step), device)
+
+    def model_differences(self, model: Model, loader: Loader, data: Marks | None) -> Iterator[str]:
+        saved = self.models[model.name]
+        yield from weight_differences(model, saved)
+        yield from recipe_differences(model, saved)
+        try:
+            if (position := saved.leading["course"]["position"]) is not None:
+                loader.load_state_dict(position)
+        except ValueError as error:
+            yield f"the training loader differs ({str(error).rstrip('.')})"
+        else:
+            yield from data_differences(data or {}, saved.leading.get("data") or {})
+
+    def trainer_differences(
+        self, settings: Mapping[str, Any], callbacks: Mapping[str, Callback]
+    ) -> Iterator[str]:
+        yield from setting_differences(settings, self._settings)
+        for name in sorted(callbacks.keys() - self._callbacks.keys()):
+            yield f"the callback {name} has no state in the checkpoint"
+        for name in sorted(self._callbacks.keys() - callbacks.keys()):
+            yield f"the callback {name!r} is only in the checkpoint"
+
+    def refuse(self, differences: Iterable[str]) -> None:
+        """Raise, unless there are none."""
+        listed = list(differences)
+        if not listed:
+            return
+        shown = "; ".join(listed[:_DIFFERENCES_SHOWN])
+        if len(listed) > _DIFFERENCES_SHOWN:
+            shown += f"; and {len(listed) - _DIFFERENCES_SHOWN} more"
+        raise ValueError(
+            f"Cannot resume from {self.path}, which is of a different run: {shown}. "
+            "Undo the change to go on with that run, or choose another run folder to start a new one."
+        )

@@ -1,0 +1,303 @@
+"""A trainer's state: saving it, and taking it back at the right call of a script that is run again.
+
+A checkpoint already holds the effect of all that the script did before the call that saved it. So the earlier
+calls of `train` are skipped, and the first one that is not puts back whatever the script has changed since.
+"""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from ...stages._loader import Loader
+from ...store._checkpoints import Saved
+from ...store._checkpoints._encode import Encoded
+from ...store._waits import waiting
+from .._callback import Callback
+from .._hooks import stateful_callbacks
+from .._loops._limits import Limits
+from .._model import Model
+from .._parallel._team import Team
+from .._random_state import capture_random_state, derived_seed, seed_torch
+from ._calls import Calls
+from ._course import Course
+from ._data_marks import Marks, marks_of
+from ._found import Found
+from ._model_state import (
+    capture_model,
+    note_optimizer_has_stepped,
+    overridden_settings,
+    restore_optimizer,
+    restore_weights,
+    state_so_far,
+    weight_differences,
+)
+from ._run_folder import RunFolder
+
+logger = logging.getLogger("headrace.trainer")
+
+
+class Run:
+    """The courses of a trainer's models. Without a folder, nothing is saved or restored."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        callbacks: Sequence[Callback],
+        device: torch.device,
+        team: Team,
+        *,
+        seed: int,
+        accumulate: int,
+        precision: str,
+        loader: Loader | None,
+    ) -> None:
+        self.folder = folder
+        self.calls = Calls()
+        self._device = device
+        self._team = team
+        self._settings = {"seed": seed, "accumulate": accumulate}
+        self._precision = precision
+        #: The training loader, until its data has been looked at.
+        self._unmarked = None if folder.path is None else loader
+        self._data: Marks | None = None
+        self.model_seed = team.ranks._mixed(seed)
+        self._callbacks = stateful_callbacks(callbacks)
+        self._courses: dict[tuple[str, torch.nn.Module], Course] = {}
+        self._found: Found | None = None
+        #: Whether any call of `train` has not been skipped.
+        self._started = False
+        #: The models whose latest call of `train` was skipped.
+        self._skipped: dict[str, Model] = {}
+        #: The models that were evaluated as in the earlier launch, before any call of `train`.
+        self._evaluated_again: set[str] = set()
+
+    def describe(self) -> dict[str, Any]:
+        """What the ranks must have in common."""
+        stateful = {"the list of callbacks with state": list(self._callbacks)}
+        return self.folder.describe() | self._settings | stateful
+
+    def held(self) -> AbstractContextManager[None]:
+        return self.folder.held(self._take)
+
+    @property
+    def courses(self) -> list[Course]:
+        return list(self._courses.values())
+
+    def course_of(self, model: Model) -> Course | None:
+        return self._courses.get((model.name, model.module))
+
+    @property
+    def is_new(self) -> bool:
+        """Whether nothing has been trained, in this launch or in one that left a checkpoint."""
+        return self._found is None and not self._started
+
+    @property
+    def catching_up(self) -> bool:
+        """Whether the script is still behind the checkpoint."""
+        return bool(self._skipped) and not self._started
+
+    def resumes(self, model: Model) -> bool:
+        """Whether the checkpoint has this model, and its training has not gone on from there yet."""
+        return self._found is not None and model.name in self._found.models
+
+    def skip_training(self, model: Model, limits: Limits, arguments: str) -> Course | None:
+        """If the checkpoint is beyond this call of `train`, give the model its weights and its course."""
+        self._mark_data()
+        found = self._found
+        if found is None or model.name not in found.models:
+            return None
+        model._take_up(self._team, self._device, self.model_seed)
+        course = found.course(model)
+        repeated = self.folder.held_by_script and self.calls.repeats_training(arguments)
+        if not (repeated or limits.passed(course)):
+            return None
+        if repeated and any(weight_differences(model, found.models[model.name])):
+            # The script may be about to change the module's shape, as it did before.
+            self._log(
+                logging.WARNING, "%r does not fit %s yet, so it keeps its weights.", model.name, found.path
+            )
+        else:
+            self._course(model, again=True)
+        level = logging.INFO if limits.counted_out(course.context) else logging.WARNING
+        self._log(
+            level,
+            "train(%s) is skipped, since an earlier launch went on from it to step %d. "
+            "To train from there, pass other limits.",
+            arguments,
+            course.context.step,
+        )
+        self._skipped[model.name], model._holds = model, None
+        model._enter_train_mode()
+        note_optimizer_has_stepped(model)
+        if not self._started:
+            found.restore_random_state(self._device, self.model_seed, self._team.ranks.rank)
+        return course
+
+    def repeated_result(self, model: Model, arguments: str) -> dict[str, float] | None:
+        """The result of an evaluation that follows a skipped call, whose weights are gone."""
+        result = self.calls.earlier_result(arguments) if self.folder.held_by_script else None
+        if result is None or self.catching_up:
+            return result
+        # A script that only evaluates begins like this too, and it wants the checkpoint's result.
+        self._evaluated_again.add(model.name)
+        return None
+
+    def course_to_evaluate(self, model: Model) -> Course:
+        """The model's course. The first time, its weights come from the checkpoint, if there is one."""
+        found = self._found
+        if found and model.name not in found.models and self.course_of(model) is None:
+            self._log(
+                logging.WARNING, "%s has no model named %r, so it keeps its weights.", found.path, model.name
+            )
+        held = model._holds
+        course = self._course(model)
+        if model._holds != held and model.weights._repeat_loads(self.folder.path):
+            self._evaluated_again.add(model.name)  # training still resumes from the checkpoint's weights
+        return course
+
+    def course_to_train(self, model: Model, loader: Loader) -> Course:
+        """The model's course. The first time, all its state comes from the checkpoint, if there is one."""
+        if self._found is not None:
+            self._resume(self._found, self._skipped | {model.name: model}, loader)
+        course = self._course(model)
+        course.context.model, course.in_training = model, True
+        return course
+
+    def prepare_random_state(self) -> bool:
+        """Seed or restore the generators at the first call not skipped; True if they were restored."""
+        if self._started:
+            return False
+        self._started, rank = True, self._team.ranks.rank
+        if self._found is None:
+            seed_torch(derived_seed(self.model_seed, rank), self._device)
+            return False
+        self._found.restore_random_state(self._device, self.model_seed, rank)
+        self._found.release_callbacks()
+        return True
+
+    def check_saveable(self, model: Model) -> None:
+        """Raise now what the first save would raise about a value that it cannot hold."""
+
+        def encode() -> None:
+            Encoded("model", state_so_far(model))
+            for name, callback in self._callbacks.items():
+                Encoded(f"{name}.state_dict()", callback.state_dict())
+
+        if self.folder.path is not None:
+            self._team.by_leader("checking that the state can be saved", encode)
+
+    @waiting("checkpoints")
+    def save(self) -> None:
+        """Snapshot every model now, and write in the background."""
+        if self.folder.path is not None:
+            step, trees = self.capture()
+            self.folder.save(step, **trees)
+
+    def capture(self) -> tuple[int, dict[str, Any]]:
+        """The step that names a checkpoint taken now, and its three trees. All ranks call this together."""
+        # Models that this launch has not trained yet are carried over as they were found.
+        found = self._found
+        models, buffers = (dict(found.models), dict(found.buffers)) if found else ({}, {})
+        for course in self._courses.values():
+            if course.in_training:
+                course.context._metrics.roll_back()
+                models[course.model.name] = capture_model(course.model, course.state_dict(), self._data)
+                if not self._team.leads:
+                    buffers[course.model.name] = course.buffers.state_dict()
+        return sum(model.leading["course"]["step"] for model in models.values()), {
+            "replicated": {"models": {name: model.replicated for name, model in models.items()}},
+            "leading": {
+                "models": {name: model.leading for name, model in models.items()},
+                "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
+                "settings": self._settings,
+                "precision": self._precision,
+                "calls": self.calls.record,
+            },
+            "local": {"random": capture_random_state(self._device)}
+            | ({"buffers": buffers} if buffers else {}),
+        }
+
+    def _mark_data(self) -> None:
+        """At each launch's first call of `train`, since a script may change its arrays between calls."""
+        loader, self._unmarked = self._unmarked, None
+        if loader is not None:
+            own = marks_of(loader) if self._team.leads else None
+            self._data = self._team.from_leader(own, "looking at the training data")
+
+    def _take(self, saved: Saved) -> None:
+        try:
+            found, calls = Found(saved), dict(saved.leading["calls"])
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise ValueError(
+                f"{saved.path} was not written by a Trainer ({error!r:.80}), so the run cannot resume from "
+                "it. Move it out of its folder, or choose another run folder."
+            ) from error
+        found.restore_callbacks(self._callbacks)
+        self.calls.follow(calls)
+        self._found = found
+
+    def _resume(self, found: Found, models: dict[str, Model], loader: Loader) -> None:
+        found.refuse(self._differences(found, models, loader))
+        if not self._started and found.precision not in (None, self._precision):
+            message = "The run was saved with precision=%r, and goes on with %r."
+            self._log(logging.WARNING, message, found.precision, self._precision)
+        repeated = self._skipped.keys() | self._evaluated_again
+        if repeated and not self._started:
+            found.restore_callbacks(self._callbacks)
+        for name, model in models.items():
+            if saved := found.models.get(name):
+                course = self._course(model, again=name in repeated)
+                if settings := list(overridden_settings(model, saved)):
+                    self._log(logging.WARNING, "The resumed run keeps its %s.", "; ".join(settings))
+                restore_optimizer(model, saved)
+                course.context.model, course.in_training = model, True
+                del found.models[name]
+        self._skipped, self._evaluated_again = {}, set()
+
+    def _differences(self, found: Found, models: dict[str, Model], loader: Loader) -> Iterator[str]:
+        saved = [model for name, model in models.items() if name in found.models]
+        for model in saved:
+            yield from found.model_differences(model, loader, self._data)
+        if not saved and not any(course.in_training for course in self._courses.values()):
+            [name] = models
+            yield f"the model is named {name!r} here but the checkpoint has {list(found.models)}"
+        yield from found.trainer_differences(self._settings, self._callbacks)
+
+    def _course(self, model: Model, *, again: bool = False) -> Course:
+        """With `again`, the saved weights are restored even if they have been before."""
+        model._take_up(self._team, self._device, self.model_seed)
+        key = model.name, model.module
+        taken = key not in self._courses and any(name == model.name for name, _ in self._courses)
+        if taken and self.folder.path is not None:
+            raise ValueError(
+                f"This trainer already has another module under the name {model.name!r}, and checkpoints "
+                "tell models apart by name. Pass each Model its own name=."
+            )
+        if again or key not in self._courses:
+            self._courses[key] = self._new_course(model, again=again)
+        return self._courses[key]
+
+    def _new_course(self, model: Model, *, again: bool) -> Course:
+        found = self._found
+        if found is None or model.name not in found.models:
+            return Course(model)
+        found.refuse(weight_differences(model, found.models[model.name]))
+        course = found.course(model)
+        if again or model._holds != (self.folder.path, course.context.step):
+            restore_weights(model, found.models[model.name])
+            self.note_held_weights(course)
+        self._log(
+            logging.INFO, "Restored %r at step %d from %s.", model.name, course.context.step, found.path
+        )
+        return course
+
+    def note_held_weights(self, course: Course) -> None:
+        if self.folder.path is not None:
+            course.model._holds = (self.folder.path, course.context.step)
+
+    def _log(self, level: int, message: str, *values: object) -> None:
+        if self._team.leads:
+            logger.log(level, message, *values)
