@@ -21,8 +21,6 @@ _SAMPLES_PER_READ = 1 << 20
 
 #: A row for each batch, of a total and a weight.
 Table = NDArray[np.float64]
-#: The parts of a `Term`, safe from later changes to its values.
-_Kept = tuple[Number, int, Number]
 
 
 class Metrics:
@@ -36,14 +34,14 @@ class Metrics:
         self._samples = 0
         self._sums: dict[str, tuple[float, float]] = {}
         #: The latest batches' samples and values, which are not in the sums yet.
-        self._waiting: list[tuple[int, dict[str, _Kept]]] = []
+        self._waiting: list[tuple[int, dict[str, Term]]] = []
         self._waiting_samples = 0
         #: The batches since `commit`, and the sums without them once any is in the sums.
         self._uncommitted = 0
         self._committed: tuple[int, dict[str, tuple[float, float]]] | None = None
 
     def add(self, terms: Mapping[str, Term], samples: int) -> None:
-        self._waiting.append((samples, {name: _keep(term) for name, term in terms.items()}))
+        self._waiting.append((samples, {name: term.detached() for name, term in terms.items()}))
         self._waiting_samples += samples
         self._uncommitted += 1
 
@@ -135,13 +133,7 @@ class Metrics:
                 self._sums[name] = (summed_total + total, summed_weight + weight)
 
 
-def _keep(term: Term) -> _Kept:
-    """On the CPU, reading one number waits for nothing, and is cheaper than copying a tensor."""
-    values, repeats, weight = term
-    return (values.item(), repeats, weight) if values.is_cpu and not values.ndim else term.detached()
-
-
-def _tables(batches: list[dict[str, _Kept]]) -> dict[str, Table]:
+def _tables(batches: list[dict[str, Term]]) -> dict[str, Table]:
     """Each value's total and weight in each batch."""
     tables = {}
     for name in dict.fromkeys(name for terms in batches for name in terms):
@@ -151,7 +143,7 @@ def _tables(batches: list[dict[str, _Kept]]) -> dict[str, Table]:
     return tables
 
 
-def _totals_and_weights(name: str, terms: Iterable[_Kept]) -> Iterator[tuple[float, float]]:
+def _totals_and_weights(name: str, terms: Iterable[Term]) -> Iterator[tuple[float, float]]:
     """Each batch's total and weight. A batch of zero weight has the total zero."""
     values, repeats, weights = zip(*terms, strict=True)
     for total, times, weight in zip(_sums(values), repeats, _sums(weights), strict=True):
