@@ -3,22 +3,20 @@
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from itertools import repeat
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from headrace.stages import Loader, merge, open_data, subset
-from headrace.stages import transforms as T
 from headrace.trainer import Model, Trainer
 
 from ._fashion import Pair
+from ._photos import Photos, as_tensor, jpeg_files, recipe
 from ._workload import CORES, Contender, Epoch, Facts, Source, Tick, Workload
 
-_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CLASSES = 1000
 
 
@@ -33,7 +31,7 @@ class _Job:
         self.steps = max(1, source.samples // self.batch) if source.samples else steps
         self.samples = self.steps * self.batch
         # A small folder is gone through several times in an epoch. The labels are made up.
-        self.files = _jpeg_files(source.folder)[: self.samples]
+        self.files = jpeg_files(source.folder)[: self.samples]
         self.choices = np.arange(self.samples) % len(self.files)
         self.labels = np.arange(self.samples) % _CLASSES
         torch.manual_seed(0)
@@ -41,6 +39,11 @@ class _Job:
         self.network: nn.Module = resnet50().to(self.device, memory_format=torch.channels_last)
         self.optimizer = torch.optim.SGD(self.network.parameters(), lr=1e-3, momentum=0.9)
         self._seen: list[tuple[torch.Size, torch.Tensor]] = []
+
+    def dataset(self) -> Photos:
+        return Photos(
+            [self.files[choice] for choice in self.choices], self.labels.tolist(), self.side, as_tensor
+        )
 
     def epochs(self, train: Callable[[bool], object]) -> Epoch:
         """`train` is told whether to stop after one epoch, or go on until the process is ended."""
@@ -74,22 +77,14 @@ def why_not(folder: str | None, *, on_cpu: bool) -> str | None:
 def choose_source(folder: str, samples: int | None, *, on_cpu: bool) -> Source:
     """Check the folder before any contender starts, and say what the figures will be from."""
     where = "the CPU, at a size whose figures mean nothing" if on_cpu else torch.cuda.get_device_name()
-    print(f"\ngpu: {len(_jpeg_files(folder)):,} JPEG files, on {where}", flush=True)
+    print(f"\ngpu: {len(jpeg_files(folder)):,} JPEG files, on {where}", flush=True)
     return Source(folder, samples, "cpu" if on_cpu else "cuda")
-
-
-def _jpeg_files(folder: str) -> list[Path]:
-    files = sorted(path for path in Path(folder).rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
-    if not files:
-        raise ValueError(f"there is no JPEG file under {folder!r}. Give --photos a folder of photographs.")
-    return files
 
 
 def _headrace(source: Source) -> Epoch:
     job = _Job(source)
     reader = merge(subset(open_data(job.files), indices=job.choices), {"labels": job.labels})
-    augment = [T.RandomResizedCrop(job.side), T.RandomHorizontalFlip()]
-    loader = Loader(reader, job.batch, transforms=[*augment, T.ToFloat(), T.Normalize(_MEAN, _DEVIATION)])
+    loader = Loader(reader, job.batch, transforms=recipe(job.side))
 
     def step(network: nn.Module, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
         return job.loss(network, batch["samples"], batch["labels"])
@@ -112,30 +107,10 @@ def _plain_loop(job: _Job, batches: Callable[[], Iterable[Pair]]) -> Epoch:
     return job.epochs(train)
 
 
-class _Photos(Dataset[tuple[torch.Tensor, int]]):
-    def __init__(self, job: _Job) -> None:
-        from torchvision.transforms import v2
-
-        self._files, self._choices, self._labels = job.files, job.choices, job.labels
-        augment = [v2.RandomResizedCrop(job.side), v2.RandomHorizontalFlip()]
-        to_float = v2.ToDtype(torch.float32, scale=True)
-        self._transform = v2.Compose([*augment, to_float, v2.Normalize(_MEAN, _DEVIATION)])
-
-    def __len__(self) -> int:
-        return len(self._labels)
-
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        from PIL import Image
-        from torchvision.transforms.v2.functional import pil_to_tensor
-
-        with Image.open(self._files[self._choices[index]]) as picture:
-            return self._transform(pil_to_tensor(picture.convert("RGB"))), int(self._labels[index])
-
-
 def _resident(source: Source) -> Epoch:
     job = _Job(source)
     samples, labels = (
-        x.to(job.device) for x in next(iter(DataLoader(_Photos(job), job.batch, shuffle=True)))
+        x.to(job.device) for x in next(iter(DataLoader(job.dataset(), job.batch, shuffle=True)))
     )
     return _plain_loop(job, lambda: repeat((samples, labels), job.steps))
 
@@ -144,7 +119,7 @@ def _dataloader(source: Source, workers: int) -> Epoch:
     job = _Job(source)
     pin = job.device.type == "cuda"
     loader = DataLoader(
-        _Photos(job), job.batch, shuffle=True, num_workers=workers, pin_memory=pin, persistent_workers=True
+        job.dataset(), job.batch, shuffle=True, num_workers=workers, pin_memory=pin, persistent_workers=True
     )
     return _plain_loop(job, lambda: loader)
 

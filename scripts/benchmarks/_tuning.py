@@ -13,7 +13,7 @@ from headrace.stages import Loader, open_data, subset
 from headrace.stages import transforms as T
 
 from . import _fashion
-from ._gpu import _jpeg_files
+from ._photos import jpeg_files
 from ._results import markdown, outcome
 from ._training import lenet, step
 from ._turns import ratios, run, speed, take_turns
@@ -59,7 +59,7 @@ def _waiting(name: str, reader: type[_Remote], reads: Sequence[int]) -> _Work:
 
 
 def _decoding(photos: str) -> _Work:
-    files = _jpeg_files(photos)
+    files = jpeg_files(photos)
     transforms = [T.RandomResizedCrop(224), T.RandomHorizontalFlip(), T.ToFloat()]
 
     def loader(workers: Any) -> Loader:
