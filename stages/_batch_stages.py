@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from ..pipeline import Stage
@@ -17,7 +16,6 @@ from ._parcel import Convoy, Parcel
 from ._rows import Rows
 from ._tensors import to_samples, without_rows
 from ._unreadable import with_its_sample
-from ._view import image_fields, locate
 from .transforms._chain import Chain
 from .transforms._functions import adopt
 
@@ -32,23 +30,13 @@ class Batching:
 
     def __init__(
         self,
-        reader: Any,
         transforms: Iterable[Any],
         seed: int,
         collate_fn: Collate | None,
         *,
         seeds_globals: bool = False,
     ) -> None:
-        #: The fields whose rows may be encoded, or have been decoded by the store. The chain stacks those.
-        self._images = image_fields(reader)
-        self._chain = Chain(
-            transforms,
-            seed,
-            ragged=collate_fn is not None,
-            images=self._images,
-            locate=partial(locate, reader),
-            seeds_globals=seeds_globals,
-        )
+        self._chain = Chain(transforms, seed, ragged=collate_fn is not None, seeds_globals=seeds_globals)
         self.transforms = self._chain.transforms
         self._collate_fn, self._seed, self._seeds_globals = collate_fn, seed, seeds_globals
         self.only_cuts = not (self._chain or collate_fn)
@@ -61,7 +49,7 @@ class Batching:
     def _batches(self, parcel: Parcel, defer: bool) -> list[Parcel]:
         if not parcel.columns:  # a rank whose stream has never given a sample
             return [parcel]
-        if self._chain or self._images or any(map(is_encoded, parcel.columns.values())):
+        if self._chain or any(map(is_encoded, parcel.columns.values())):
             parcel.columns, parcel.form = Rows(parcel.columns, parcel.form).by_field()
             try:
                 return self._chain(parcel, defer=defer)

@@ -48,7 +48,7 @@ class ReaderSupply(Supply):
             "drop_last": options.drop_last,
         }
         self.cursor = Cursor(self.steps, identity, options.skip_bad, speaks=ranks.rank == 0)
-        self.transform = options.transforming(reader)
+        self.transform = options.transforming()
         facts = {**identity, "store": describe_store(options.store), "skip_bad": options.skip_bad}
         ranks._meetings.agree("making a Loader", facts)
         # Held from here on, since a store that preloads already tunes them.

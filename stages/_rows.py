@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from ._columns import Column, Columns, Indices, join, native, stack, take
 from ._parcel import Form, tuple_fields
 from ._reader import Reader
-from .transforms._images import pictures_to_arrays
+from .transforms._planes import pictures_to_arrays
 
 
 class Rows(NamedTuple):

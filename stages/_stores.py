@@ -15,8 +15,9 @@ from ..store._samples._preload import preload
 from ..store._samples._records import Records, copy_soon
 from ..store._samples._registry import Lease, registry
 from ._columns import Indices
-from ._encoded import Undecodable, decoded, is_encoded
+from ._encoded import Undecodable
 from ._fetcher import Fetcher, attached
+from ._images import as_raw_images
 from ._packing import HEADER, layout_of, pack
 from ._persistence import ONCE
 from ._reader import Reader, chunks_of, name_of
@@ -74,9 +75,8 @@ class ReaderSource:
 
 
 def _decoded(rows: Rows, indices: Indices) -> Rows:
-    """Decoded rows stay in lists, so that the store needs no layout for each size of image."""
     try:
-        columns = {name: list(decoded(x)) if is_encoded(x) else x for name, x in rows.columns.items()}
+        columns = {name: as_raw_images(x) for name, x in rows.columns.items()}
     except Undecodable as error:
         raise with_its_sample(error, rows.columns, indices) from None
     return Rows(columns, rows.form)

@@ -39,8 +39,8 @@ class Options:
     ranks: Ranks
     pace: Pace
 
-    def transforming(self, reader: Any) -> Transforming:
-        return Transforming(Batching(reader, self.transforms, self.seed, self.collate_fn), self.pace)
+    def transforming(self) -> Transforming:
+        return Transforming(Batching(self.transforms, self.seed, self.collate_fn), self.pace)
 
 
 class Supply(ABC):

@@ -79,12 +79,6 @@ def image_fields(reader: Any) -> set[str]:
     return {name for leaf in encoding for name, field in leaf.fields.items() if len(field.shape) == 3}
 
 
-def locate(reader: Any, index: int) -> str | None:
-    """Where one of any reader's samples is stored, if a leaf can tell."""
-    reads = plan_reads(reader, checked_indices([index], len(reader))).reads
-    return next((leaf._locate(int(rows[0])) for leaf, rows in reads if isinstance(leaf, Reader)), None)
-
-
 def _read_now(leaf: Any, indices: Indices) -> Rows:
     if reads_async(leaf):
         raise TypeError(

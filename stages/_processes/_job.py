@@ -45,9 +45,7 @@ class Recipe:
 class Job:
     def __init__(self, recipe: Recipe, status: Status, contexts: ExitStack) -> None:
         self._reader, self._seed, self._status = recipe.reader, recipe.seed, status
-        self._batching = Batching(
-            recipe.reader, recipe.transforms, recipe.seed, recipe.collate_fn, seeds_globals=True
-        )
+        self._batching = Batching(recipe.transforms, recipe.seed, recipe.collate_fn, seeds_globals=True)
         self._persistence, self._attempts = recipe.persistence, Attempts(recipe.persistence, status)
         self._leaves = leaves(recipe.reader)
         # A user's `read` may pad to the longest row of its call, so its calls must not depend on the parcels.

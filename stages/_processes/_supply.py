@@ -30,7 +30,7 @@ from .._rows import Rows, reads_batches, whole_samples
 from .._stores import ReaderSource
 from .._streams import StreamSupply, is_stream
 from .._supply import Options, Supply
-from .._view import image_fields, leaves
+from .._view import leaves
 from ._job import Recipe
 from ._pool import Pool, on_own_thread
 from ._worker import LINES
@@ -46,10 +46,10 @@ def supply_on_processes(reader: Any, options: Options) -> tuple[Supply, Pool] | 
             "be used. Leave out one of them."
         )
     # This checks the transforms, and lists them if they come from an iterator.
-    options = replace(options, transforms=options.transforming(None).batching.transforms)
+    options = replace(options, transforms=options.transforming().batching.transforms)
     stream, pool = is_stream(reader), Pool(options.processes)
     read_leaves = [] if stream else _leaves_for_workers(reader, isinstance(options.store, DataStore))
-    known = reader if read_leaves or (not stream and image_fields(reader)) else None
+    known = reader if read_leaves else None
     pool.recipe = Recipe(
         known, list(options.transforms), options.collate_fn, options.seed, read_leaves, options.persistence
     )

@@ -120,7 +120,7 @@ class StreamSupply(Supply):
             "order": f"a stream with shuffle_buffer={options.shuffle_buffer}",
             "drop_last": options.drop_last,
         }
-        self.transform = options.transforming(None)
+        self.transform = options.transforming()
         ranks._meetings.agree("making a Loader", {**identity, "having a state_dict": has_state(source)})
         first = ranks._meetings.meet("making a Loader", _bookmark(state_of(source)))
         self.cursor = StreamCursor(identity, first, has_state(source), ranks.rank, options.shuffle_buffer)

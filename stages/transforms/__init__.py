@@ -2,20 +2,16 @@
 
 Each operation, or close family, has a file named after it. The rest:
 
-    _transform   the base class of the built-in operations
-    _images      what the geometric ones share
-    _augment     what the augmentations share
-    _arguments   checks of probabilities, ranges and sizes
-    _fill        the value of added or blanked pixels
-    _functions   a user's plain function of a batch
-    _fusion      which neighbours run as one operation
-    _elementwise the base class of those that can run on the device
-    _window      the base class of those that cut out a rectangle and scale it
-    _resample    scaling arrays of any type
-    _image_path  the leading transforms as one pass over each image file
-    _canvas      one image in that pass
-    _sizes       the check that a batch's images have one size
-    _chain       a loader's list of transforms, checked and run on parcels
+    _transform    the base class of the built-in operations
+    _elementwise  the base class of those that can run on the device
+    _window       the base class of those that cut out a rectangle and scale it
+    _arguments    probabilities, ranges and sizes
+    _fill         the value of added or blanked pixels
+    _planes       images as arrays
+    _resample     scaling arrays of any type
+    _blocks       arithmetic on a few rows at a time
+    _functions    a user's plain function of a batch
+    _chain        running a loader's list of transforms
 """
 
 from ._center_crop import CenterCrop

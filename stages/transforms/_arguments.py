@@ -1,9 +1,11 @@
-"""Checks of the kinds of argument that several transforms take."""
+"""The kinds of argument that several transforms take."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
+
+from .._columns import Array
 
 
 def probability(p: float) -> float:
@@ -60,3 +62,8 @@ def spread(
     if not (math.isfinite(reach) and 0 <= reach <= high):
         raise ValueError(f"{name}={value!r} is no range. Give a number from 0 to {high:g}, or (least, most).")
     return max(centre - reach, low), centre + reach
+
+
+def between(ends: tuple[float, float], uniform: Array) -> Array:
+    """Draws from 0..1 moved to a range."""
+    return ends[0] + (ends[1] - ends[0]) * uniform

@@ -6,9 +6,9 @@ from typing import TypeAlias
 import numpy as np
 
 from .._columns import Array
-from ._arguments import spread
-from ._augment import between, blocks, put_rounded
-from ._images import as_planes
+from ._arguments import between, spread
+from ._blocks import blocks, put_rounded
+from ._planes import as_planes
 from ._to_float import full_scale
 from ._transform import Transform
 

@@ -8,10 +8,9 @@ import numpy as np
 from ...pipeline._checks import whole_number
 from .._columns import Array
 from .._random import random_words, unit_floats
-from ._arguments import interval, positive_interval, probability
-from ._augment import between, require_one_size
+from ._arguments import between, interval, positive_interval, probability
 from ._fill import Fill, check_fill, fit_fill
-from ._images import as_planes
+from ._planes import as_planes, require_one_size
 from ._transform import Transform
 
 #: Sizes drawn for each sample, as in torchvision. The first that fits is used, if any does.

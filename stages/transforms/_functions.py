@@ -9,7 +9,7 @@ import torch
 
 from .._columns import stack
 from .._parcel import Parcel
-from ._images import pictures_to_arrays
+from ._planes import pictures_to_arrays
 
 
 def name_of(function: object) -> str:

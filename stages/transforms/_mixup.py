@@ -9,9 +9,9 @@ from ...pipeline._checks import whole_number
 from .._columns import Array
 from .._parcel import Parcel
 from .._random import Draws
-from ._augment import blocks, put_rounded
+from ._blocks import blocks, put_rounded
 from ._to_float import full_scale
-from ._transform import Transform, _numeric_column, check_row_count
+from ._transform import Transform, check_row_count, numeric_column
 
 
 class MixUp(Transform):
@@ -99,7 +99,7 @@ class MixUp(Transform):
 
 
 def _one_array(parcel: Parcel, name: str) -> Array:
-    column = _numeric_column(parcel, name)
+    column = numeric_column(parcel, name)
     check_row_count(parcel, name, column)
     if isinstance(column, list):
         shapes = list(dict.fromkeys(row.shape for row in column))[:2]

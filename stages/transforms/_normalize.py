@@ -7,7 +7,7 @@ import numpy as np
 from .._arithmetic import Operation
 from .._columns import Array
 from ._elementwise import Elementwise
-from ._images import refuse_channels_last
+from ._planes import refuse_channels_last
 
 
 class Normalize(Elementwise):

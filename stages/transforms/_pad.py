@@ -8,7 +8,7 @@ import numpy as np
 from .._columns import Array
 from ._arguments import pixel_counts
 from ._fill import Fill, check_fill, fit_fill
-from ._images import as_lines, as_planes
+from ._planes import as_lines, as_planes
 from ._transform import Transform
 
 PaddingMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric"]

@@ -6,10 +6,10 @@ from enum import Enum
 import numpy as np
 
 from .._columns import Array
-from ._arguments import interval, pair, positive_interval, spread
-from ._augment import between, blocks, put_rounded, require_one_size
+from ._arguments import between, interval, pair, positive_interval, spread
+from ._blocks import blocks, put_rounded
 from ._fill import Fill, check_fill, fit_fill
-from ._images import as_planes
+from ._planes import as_planes, is_mask, require_one_size
 from ._transform import Transform
 
 
@@ -58,9 +58,8 @@ class RandomAffine(Transform):
         planes = as_planes(field, rows)
         sources = self._sources(uniform, *planes.shape[2:])
         fill = fit_fill(self.fill, field, planes)
-        image = "samples" if "samples" in self.fields else self.fields[0]
-        is_mask = rows.dtype.kind == "b" or (rows.dtype.kind in "iu" and field != image)
-        warp = _warp_bilinear if self.interpolation == "bilinear" and not is_mask else _warp_nearest
+        blends = self.interpolation == "bilinear" and not is_mask(field, rows.dtype, self.fields)
+        warp = _warp_bilinear if blends else _warp_nearest
         for block in blocks(planes):
             warp(planes[block], sources[block], fill)
         return rows

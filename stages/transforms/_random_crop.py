@@ -6,10 +6,9 @@ import numpy as np
 
 from .._columns import Array
 from ._arguments import pixel_counts
-from ._augment import require_one_size
 from ._fill import Fill, check_fill
-from ._images import as_planes
 from ._pad import PaddingMode, add_border, check_mode
+from ._planes import as_planes, require_one_size
 from ._transform import Transform
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._columns import Array
 from ._arguments import probability
-from ._images import as_lines, as_planes
+from ._planes import as_lines, as_planes
 from ._transform import Transform
 
 

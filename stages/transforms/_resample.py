@@ -58,17 +58,18 @@ def _resample_bytes(planes: Array, size: Size, how: Filter) -> Array:
     count, channels = planes.shape[:2]
     # NumPy makes the copy, because torch would share it out among its threads.
     if channels == 3 and planes.strides[1] == 1:
-        tensor = _tensor(planes.transpose(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        pixels = _contiguous(planes.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
     else:
-        tensor = _tensor(planes).view(-1, channels if channels <= 4 else 1, *planes.shape[2:])
+        pixels = _contiguous(planes).reshape(-1, channels if channels <= 4 else 1, *planes.shape[2:])
+    tensor = torch.from_numpy(pixels)
     resized = torch.nn.functional.interpolate(tensor, size, mode=how.kernel, antialias=how.antialias)
     return resized.numpy().reshape(count, channels, *size)
 
 
-def _tensor(array: Array) -> torch.Tensor:
+def _contiguous(array: Array) -> Array:
     # An axis of length 1 may have a negative stride in a contiguous array, and torch refuses that.
     usable = array.flags.carray and min(array.strides) > 0
-    return torch.from_numpy(array if usable else array.copy())
+    return array if usable else array.copy()
 
 
 def _resample_rows(values: Array, length: int, how: Filter) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._arithmetic import Operation
 from .._columns import Array
-from ._augment import blocks
+from ._blocks import blocks
 from ._elementwise import Elementwise
 from ._transform import Transform
 
@@ -17,7 +17,7 @@ class Scale(Elementwise):
     """Multiply by `factor`. Integers become float32 of the same values first."""
 
     def __init__(self, factor: float, *, fields: str | Sequence[str] = "samples") -> None:
-        if not _is_finite_number(factor):
+        if not (isinstance(factor, Real) and math.isfinite(factor)):
             raise ValueError(f"factor={factor!r} is not a finite number. To change a size, use Resize.")
         self.factor = float(factor)
         super().__init__(fields)
@@ -57,7 +57,3 @@ class SampleNormalize(Transform):
             values /= np.where(deviation == 0, 1, deviation)
             result[block] = values
         return result.reshape(rows.shape)
-
-
-def _is_finite_number(value: object) -> bool:
-    return isinstance(value, Real) and math.isfinite(value)

@@ -10,7 +10,7 @@ import numpy as np
 from .._columns import Array, Column, stack
 from .._parcel import Parcel
 from .._random import Draws
-from ._images import pictures_to_arrays
+from ._planes import pictures_to_arrays
 
 
 class Transform(ABC):
@@ -41,7 +41,7 @@ class Transform(ABC):
 
     def _run(self, parcel: Parcel, draws: Draws) -> None:
         """Replace this transform's fields in `parcel`."""
-        columns = {name: _numeric_column(parcel, name) for name in self.fields}
+        columns = {name: numeric_column(parcel, name) for name in self.fields}
         arrays = {name: column for name, column in columns.items() if isinstance(column, np.ndarray)}
         ragged = len(arrays) < len(columns)
         if self._draws or ragged:
@@ -82,7 +82,7 @@ def check_row_count(parcel: Parcel, name: str, column: Column) -> None:
         )
 
 
-def _numeric_column(parcel: Parcel, name: str) -> Column:
+def numeric_column(parcel: Parcel, name: str) -> Column:
     if name not in parcel.columns:
         raise ValueError(
             f"there is no field {name!r} to transform: the batch has {list(parcel.columns)}. "

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...pipeline._buffers import allocate
 from .._columns import Array
-from ._images import as_planes, check_same_size
+from ._planes import as_planes, check_same_size, is_mask
 from ._resample import Filter, Size, resample
 from ._transform import Transform
 
@@ -61,13 +61,8 @@ class Windowed(Transform):
         self.fields += tuple(name for name in dict.fromkeys(self.masks) if name not in self.fields)
 
     def _filter(self, field: str, dtype: np.dtype[Any]) -> Filter:
-        """Blending two class numbers would give a third, so a mask takes its nearest neighbour."""
-        if self.masks is None:
-            image = "samples" if "samples" in self.fields else self.fields[0]
-            is_mask = dtype.kind == "b" or (dtype.kind in "iu" and field != image)
-        else:
-            is_mask = field in self.masks
-        return _NEAREST if is_mask else Filter(self.interpolation, self.antialias)
+        masked = is_mask(field, dtype, self.fields) if self.masks is None else field in self.masks
+        return _NEAREST if masked else Filter(self.interpolation, self.antialias)
 
     def _check_together(self, arrays: dict[str, Array]) -> None:
         self._check_sizes({name: as_planes(name, rows).shape[2:] for name, rows in arrays.items()})

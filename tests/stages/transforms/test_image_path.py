@@ -6,7 +6,7 @@ from PIL import Image
 
 from headrace.stages import transforms as T
 from headrace.stages._encoded import Undecodable
-from headrace.stages._images import EncodedImage
+from headrace.stages._images import EncodedImage, as_raw_images
 from headrace.stages._random import Draws
 from headrace.stages.transforms._chain import Chain
 from support.pictures import encoded, exif_of, mean_error, planes_of, scene
@@ -37,6 +37,7 @@ def test_fusing_decoding_first_and_grouping_change_no_value(transforms):
     expected = transformed(transforms, samples=FILES)["samples"]
     arrays = [file.decode() for file in FILES]
     np.testing.assert_array_equal(transformed(transforms, samples=arrays)["samples"], expected)
+    np.testing.assert_array_equal(transformed(transforms, samples=as_raw_images(FILES))["samples"], expected)
     for row, array in enumerate(arrays):  # A stacked array goes through the transforms one by one.
         (alone,) = Chain(transforms, 0)(parcel_of({"samples": array[None].copy()}, positions=np.array([row])))
         np.testing.assert_array_equal(alone.columns["samples"][0], expected[row])
@@ -111,8 +112,7 @@ def test_sizes_that_differ_name_both_samples():
     )
     with pytest.raises(ValueError, match=message):
         transformed([T.Resize(20)], samples=FILES)
-    chain = Chain([T.Resize(20)], 0, images=["samples"], locate=lambda index: f"{index - 1000}.img")
     with pytest.raises(ValueError, match=message):
-        chain(parcel_of({"samples": [file.decode() for file in FILES]}))
+        transformed([T.Resize(20)], samples=as_raw_images(FILES))
     (batch,) = Chain([], 0, ragged=True)(parcel_of({"samples": FILES[:2]}))
     assert [row.shape for row in batch.columns["samples"]] == [(3, 40, 56), (3, 41, 53)]

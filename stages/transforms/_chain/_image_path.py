@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from ...pipeline._buffers import allocate
-from .._columns import Array, Column, stack
-from .._encoded import Undecodable
-from .._images import EncodedImage
-from .._parcel import Parcel
-from .._random import Draws
+from ....pipeline._buffers import allocate
+from ..._columns import Array, Column, stack
+from ..._encoded import Undecodable
+from ..._images import EncodedImage
+from ..._parcel import Parcel
+from ..._random import Draws
+from .._random_crop import RandomCrop
+from .._random_horizontal_flip import RandomHorizontalFlip
+from .._to_float import ToFloat
+from .._transform import Transform
+from .._window import Windowed
 from ._canvas import Canvas
 from ._fusion import Step, ToNormalized
-from ._random_crop import RandomCrop
-from ._random_horizontal_flip import RandomHorizontalFlip
-from ._to_float import ToFloat
-from ._transform import Transform
-from ._window import Windowed
 
 
 class ImagePath:
@@ -38,12 +38,10 @@ class ImagePath:
             self._geometry.append(step)
         self.steps = list(self._geometry)
         self._finish: Transform | None = None
-        for step in plan[len(self.steps) :][:1]:
-            if isinstance(step.transform, ToFloat | ToNormalized) and {*step.transform.fields} <= {
-                *self.fields
-            }:
-                self._finish = step.transform
-                self.steps.append(step)
+        following = plan[len(self.steps)].transform if len(self.steps) < len(plan) else None
+        if isinstance(following, ToFloat | ToNormalized) and set(following.fields) <= set(self.fields):
+            self._finish = following
+            self.steps.append(plan[len(self.steps)])
         self._one_size = any(_fixes_size(step.transform) for step in self._geometry)
 
     def takes(self, parcel: Parcel) -> bool:
@@ -80,7 +78,7 @@ class ImagePath:
 
 
 def holds_images(column: object) -> bool:
-    """Whether `column` lists image files, or what they decode to."""
+    """Whether `column` lists images: files, or arrays of bytes with a channel axis."""
     return isinstance(column, list) and all(
         isinstance(row, EncodedImage) or (type(row) is np.ndarray and row.dtype == np.uint8 and row.ndim == 3)
         for row in column

@@ -1,6 +1,6 @@
-"""A loader's list of transforms, checked once and run on each parcel."""
+"""A loader's list of transforms, run on each parcel."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby, product, takewhile
@@ -9,55 +9,42 @@ from typing import Any
 
 import numpy as np
 
-from .._columns import Column, stack
-from .._encoded import Undecodable, decoded, is_encoded
-from .._global_random import keys_of, seed_globals, seeds_of
-from .._parcel import Parcel
-from .._random import Draws
-from ._elementwise import Elementwise
-from ._functions import name_of, refuse_coroutine, run_function
+from ..._columns import Column, stack
+from ..._encoded import Undecodable, decoded, is_encoded
+from ..._global_random import keys_of, seed_globals, seeds_of
+from ..._parcel import Parcel
+from ..._random import Draws
+from .._elementwise import Elementwise
+from .._functions import name_of, run_function
+from .._per_sample import PerSample
+from .._planes import pictures_to_arrays
+from .._transform import Transform
 from ._fusion import Step, plan
 from ._image_path import ImagePath, holds_images
-from ._images import pictures_to_arrays
-from ._per_sample import PerSample
-from ._sizes import Locate, refuse_mixed_sizes
-from ._transform import Transform
+from ._refusals import checked
+from ._sizes import refuse_mixed_sizes
 
 
 class Chain:
     """Runs `transforms` in order. It keeps no state, so several threads may call it at once.
 
-    Unless `ragged`, a batch's images must come out at one size. Those are the fields that arrive encoded and,
-    for a store that keeps them decoded, the fields in `images`, whose files `locate` names.
+    Unless `ragged`, the fields that arrive encoded must come out at one size in each batch.
 
     With `seeds_globals`, the global random generators are seeded before each call of a user's function. Then
     only one thread may call it.
     """
 
     def __init__(
-        self,
-        transforms: Iterable[Any],
-        seed: int,
-        ragged: bool = False,
-        *,
-        images: Collection[str] = (),
-        locate: Locate = lambda index: None,
-        seeds_globals: bool = False,
+        self, transforms: Iterable[Any], seed: int, *, ragged: bool = False, seeds_globals: bool = False
     ) -> None:
-        if isinstance(transforms, str) or not isinstance(transforms, Iterable):
-            _refuse_torchvision(transforms, "transforms")
-            raise TypeError(f"transforms={transforms!r} is not a list. Write transforms=[...], even for one.")
-        self.transforms = tuple(transforms)
-        for place, transform in enumerate(self.transforms):
-            _check(transform, f"transforms[{place}]")
+        self.transforms = checked(transforms)
         self._steps = plan(self.transforms)
         self._image_path = ImagePath(self._steps)
         closing = list(takewhile(lambda step: isinstance(step.transform, Elementwise), self._steps[::-1]))
         #: The last steps, which a device can do, and those before them.
         self._tail, self._head = closing[::-1], self._steps[: len(self._steps) - len(closing)]
         self._head_path = ImagePath(self._head)
-        self._seed, self._ragged, self._images, self._locate = seed, ragged, images, locate
-        self._seeds_globals = seeds_globals
+        self._seed, self._ragged, self._seeds_globals = seed, ragged, seeds_globals
 
     def __len__(self) -> int:
         return len(self.transforms)
@@ -93,7 +80,7 @@ class Chain:
             results += self._run_steps(steps[count:], [part for _, part in alike])
         if not self._ragged:
             for given, result in zip(parcel.split(), results, strict=True):
-                refuse_mixed_sizes(given, result, self._images, self._locate)
+                refuse_mixed_sizes(given, result)
         return results
 
     def _decode(self, batch: Parcel, path: ImagePath) -> int:
@@ -102,9 +89,7 @@ class Chain:
             if not (name in path.fields and holds_images(column)):
                 batch.columns[name] = _plain(column)
         if not path.takes(batch):
-            batch.columns |= {
-                name: _plain(batch.columns[name]) for name in path.fields if name in batch.columns
-            }
+            batch.columns |= {name: _plain(x) for name, x in batch.columns.items() if name in path.fields}
             return 0
         with self._noted(range(path.steps[-1].places.stop), batch):
             path.run(batch, self._seed)
@@ -163,36 +148,3 @@ def _mixes_types(column: Column) -> bool:
 
 def _plain(column: Column) -> Column:
     return decoded(column) if is_encoded(column) else stack(column)
-
-
-def _check(transform: Any, where: str) -> None:
-    _refuse_torchvision(transform, where)
-    if isinstance(transform, type):
-        raise TypeError(
-            f"{where} is the class {transform.__name__}, not an instance of it. "
-            f"Add parentheses, with any arguments: {transform.__name__}()."
-        )
-    if not (isinstance(transform, Transform | PerSample) or callable(transform)):
-        raise TypeError(
-            f"{where} is {transform!r}, which cannot be called. Use a transform from "
-            "headrace.stages.transforms, or a function that takes a batch as a dict and returns it."
-        )
-    refuse_coroutine(transform, where)
-
-
-def _refuse_torchvision(transform: Any, where: str) -> None:
-    if str(getattr(transform, "__module__", "")).partition(".")[0] != "torchvision":
-        return
-    from . import __all__ as built_in
-
-    name = name_of(transform)
-    ours = "ToFloat" if name in ("ToTensor", "to_tensor", "ToDtype", "ConvertImageDtype") else name
-    remedy = (
-        f"Use headrace.stages.transforms.{ours} instead."
-        if ours in built_in
-        else "List transforms from headrace.stages.transforms instead, or call it from PerSample(fn)."
-    )
-    raise TypeError(
-        f"{where} is torchvision's {name}, which works on one sample's tensor or PIL image, not on a batch "
-        f"of NumPy arrays. {remedy}"
-    )

@@ -1,4 +1,4 @@
-"""What image transforms share. An image's last two axes are its height and width."""
+"""Images as arrays. An image's last two axes are its height and width."""
 
 import sys
 from typing import Any
@@ -40,6 +40,18 @@ def check_same_size(sizes: dict[str, Any]) -> None:
             f"the fields differ in height and width, {sizes}, so one crop cannot show the same part of "
             "each. Bring them to one size first."
         )
+
+
+def require_one_size(arrays: dict[str, Array]) -> None:
+    """`check_same_size` for the rows of several fields."""
+    if len({rows.shape[-2:] for rows in arrays.values()}) > 1:
+        check_same_size({name: as_planes(name, rows).shape[2:] for name, rows in arrays.items()})
+
+
+def is_mask(field: str, dtype: np.dtype[Any], fields: tuple[str, ...]) -> bool:
+    """Whether it holds class numbers, of which a blend would be a third class."""
+    image = "samples" if "samples" in fields else fields[0]
+    return dtype.kind == "b" or (dtype.kind in "iu" and field != image)
 
 
 def as_planes(field: str, images: Array) -> Array:

@@ -1,6 +1,6 @@
-"""Neighbouring transforms that run faster as one. To add a rule, write a function and list it in `_RULES`.
+"""The steps that compute a list of transforms.
 
-A rule looks only at the list of transforms, never at the data, so that every batch gets the same arithmetic.
+They depend only on the list, never on the data, so that every batch gets the same arithmetic.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,16 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ...pipeline._buffers import allocate
-from .._arithmetic import Operation
-from .._columns import Array
-from ._elementwise import Elementwise
-from ._normalize import Normalize
-from ._to_float import ToFloat, full_scale
-from ._transform import Transform
+from ....pipeline._buffers import allocate
+from ..._arithmetic import Operation
+from ..._columns import Array
+from .._blocks import blocks
+from .._elementwise import Elementwise
+from .._normalize import Normalize
+from .._to_float import ToFloat, full_scale
 
-#: Values converted at a time: few enough that the second and third passes find them in the core's cache.
-_BLOCK = 2**17
 #: NumPy copies runs shorter than its buffer, such as one channel of a small image, before working on them.
 _BUFFER = 256
 
@@ -46,11 +44,10 @@ class ToNormalized(Elementwise):
             return self.normalize._compute(field, self.to_float._compute(field, rows, uniform), uniform)
         write = self.writer(field, rows, white)
         floats = allocate(rows.shape, np.dtype(np.float32))
-        count = max(1, _BLOCK * len(rows) // max(rows.size, 1))
         with np.errstate():  # restores this thread's buffer size
             np.setbufsize(_BUFFER)
-            for start in range(0, len(rows), count):
-                write(floats[start : start + count], rows[start : start + count])
+            for block in blocks(rows):
+                write(floats[block], rows[block])
         return floats
 
     def writer(self, field: str, rows: Array, white: int) -> Callable[[Array, Array], None]:
@@ -75,24 +72,12 @@ class ToNormalized(Elementwise):
         return (mean * white).astype(np.float32), (1 / (std * white)).astype(np.float32)
 
 
-def _to_normalized(transforms: Sequence[Any]) -> tuple[Transform, int] | None:
-    match transforms:
-        case [ToFloat() as first, Normalize() as second, *_] if set(first.fields) == set(second.fields):
-            return ToNormalized(first, second), 2
-    return None
-
-
-#: Each is given the transforms that remain, and returns what replaces the first few, and how many those are.
-_RULES: list[Callable[[Sequence[Any]], tuple[Transform, int] | None]] = [_to_normalized]
-
-
 def plan(transforms: Sequence[Any]) -> list[Step]:
-    """The steps that compute `transforms`."""
-    steps = []
-    place = 0
-    while place < len(transforms):
-        matches = (found for rule in _RULES if (found := rule(transforms[place:])))
-        transform, count = next(matches, (transforms[place], 1))
-        steps.append(Step(transform, range(place, place + count)))
-        place += count
+    steps: list[Step] = []
+    for place, transform in enumerate(transforms):
+        match steps[-1].transform if steps else None, transform:
+            case ToFloat() as first, Normalize() as second if set(first.fields) == set(second.fields):
+                steps[-1] = Step(ToNormalized(first, second), range(place - 1, place + 1))
+            case _:
+                steps.append(Step(transform, range(place, place + 1)))
     return steps

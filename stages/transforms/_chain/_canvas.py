@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from .._columns import Array
-from .._extras import require
-from .._images import EncodedImage, OpenImage, Pixels
-from ._images import as_planes
-from ._resample import Filter, Size, resample
-from ._window import Window
+from ..._columns import Array
+from ..._extras import require
+from ..._images import EncodedImage, OpenJpeg, Pixels
+from .._planes import as_planes
+from .._resample import Filter, Size, resample
+from .._window import Window
 
 #: A JPEG is decoded smaller only while this many pixels remain, along each axis, for each one wanted.
 #: Its own scaling is a coarser filter than ours, and with 2 a finely patterned photograph was 3 levels off.
@@ -17,14 +17,18 @@ _OVERSAMPLING = 3
 
 
 class Canvas:
-    """Crops only narrow a window on an image that is not yet decoded. No method changes the given row."""
+    """Crops only narrow a window on a JPEG that is not yet decoded. No method changes the given row."""
 
     def __init__(self, field: str, row: EncodedImage | Array) -> None:
-        self._content: OpenImage | Array
+        self._content: OpenJpeg | Array
         self.size: Size
+        self._leading: tuple[int, ...]
         if isinstance(row, EncodedImage):
-            self._content = row.open()
-            self.size, self._leading, self.dtype = self._content.size, (3,), np.dtype(np.uint8)
+            self._leading, self.dtype = (3,), np.dtype(np.uint8)
+            if isinstance(opened := row.open(), OpenJpeg):
+                self._content, self.size = opened, opened.size
+            else:
+                self.replace(_planes(opened))
         else:
             self._leading, self.dtype = row.shape[:-2], row.dtype
             self.replace(as_planes(field, row[None]))
@@ -35,7 +39,7 @@ class Canvas:
 
     def planes(self) -> Array:
         """The pixels as (1, planes, height, width), perhaps strided or read-only."""
-        if isinstance(self._content, OpenImage):
+        if isinstance(self._content, OpenJpeg):
             whole = _planes(self._content.pixels().values)
             self._content = Window(*self._corner, *self.size, self.size).cut(whole)
         return self._content
@@ -46,7 +50,7 @@ class Canvas:
 
     def show(self, window: Window, how: Filter) -> None:
         """Keep only `window`, at its size."""
-        if isinstance(image := self._content, OpenImage) and window.lies_within(self.size):
+        if isinstance(image := self._content, OpenJpeg) and window.lies_within(self.size):
             self._corner = (self._corner[0] + window.top, self._corner[1] + window.left)
             self.size = (window.height, window.width)
             if self.size == window.size:
