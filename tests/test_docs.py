@@ -1,4 +1,4 @@
-"""Runs each page's Python blocks in order, in one namespace, in an empty folder."""
+"""Runs each page's Python blocks in order, in one namespace, in an empty folder, and follows its links."""
 
 import re
 import sys
@@ -9,6 +9,11 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 BLOCK = re.compile(r"^(?P<skip><!-- not run -->\n)?```python\n(?P<code>.*?)^```", re.MULTILINE | re.DOTALL)
+FENCED = re.compile(r"^```.*?^```", re.MULTILINE | re.DOTALL)
+TEXTS = {
+    page: page.read_text(encoding="utf-8")
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+}
 
 
 def blocks(text):
@@ -17,11 +22,45 @@ def blocks(text):
     return ["\n" * text.count("\n", 0, match.start("code")) + match["code"] for match in found]
 
 
-PAGES = {
-    page: code
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-    if (code := blocks(page.read_text(encoding="utf-8")))
-}
+def links(text):
+    """The file and the anchor of each relative link and image."""
+    prose = re.sub(r"`[^`\n]*`", "", FENCED.sub("", text))
+    targets = re.findall(r'(?:\]\(|src=")([^)"\s]+)', prose)
+    return [tuple(target.partition("#")[::2]) for target in targets if "://" not in target]
+
+
+def anchors(text):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", FENCED.sub("", text), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+PAGES = {page: code for page, text in TEXTS.items() if (code := blocks(text))}
+
+
+def test_links_and_anchors_are_found_outside_code():
+    text = '# `A(b)`, c_d\n[`x`](a.md#b) `f[0](g)` [y](https://z) <img src="i.png">\n'
+    text += "```\n# e [](f)\n```\n[z](#c)"
+    assert links(text) == [("a.md", "b"), ("i.png", ""), ("", "c")]
+    assert anchors(text) == {"ab-c_d"}
+
+
+def test_every_link_resolves():
+    def resolves(target, anchor):
+        return target.exists() and (not anchor or anchor in anchors(TEXTS[target]))
+
+    broken = [
+        f"{page.name}: {file}#{anchor}"
+        for page, text in TEXTS.items()
+        for file, anchor in links(text)
+        if not resolves((page.parent / file).resolve() if file else page, anchor)
+    ]
+    assert broken == []
+
+
+def test_the_readme_leads_to_every_page():
+    readme, *pages = TEXTS
+    assert set(pages) - {ROOT / file for file, _ in links(TEXTS[readme])} == set()
 
 
 def test_blocks_are_found_unless_marked():
