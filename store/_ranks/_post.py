@@ -97,9 +97,12 @@ class Post:
         self._send(rank, ticket, (number, request, None))
         with clue(lambda: f"rank {rank} has not answered"):
             await question.answered.wait()
-        if question.failure is not None:
+        if question.failure is None:
+            return question.answer
+        try:
             raise question.failure
-        return question.answer
+        finally:
+            del question  # or the failure would hold itself, and the asker's loader, until a collection
 
     def stop_asking(self) -> None:
         self._asking = False

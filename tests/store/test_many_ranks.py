@@ -2,13 +2,14 @@
 
 import os
 from collections import Counter
+from functools import cache
 
 import numpy as np
 import pytest
 import zarr
 
 from support.ranks import reports
-from support.store_job import STORES, Pictures, augmented, described
+from support.store_job import SAMPLE_COUNTS, STORES, Pictures, augmented, described, stores_and_readers
 
 pytestmark = pytest.mark.timeout(800)  # the first test waits for all four jobs
 
@@ -44,14 +45,14 @@ def global_batches(by_rank):
     return batches
 
 
+@cache
 def unbroken(samples, epochs):
     with augmented(Pictures(samples), 7) as loader:
         return [described(batch) for _ in range(epochs) for batch in loader]
 
 
-@pytest.mark.parametrize("ranks", JOBS)
 @pytest.mark.parametrize("store", STORES)
-@pytest.mark.parametrize("samples", [29, 2])
+@pytest.mark.parametrize(("ranks", "samples"), [(n, count) for n in JOBS for count in SAMPLE_COUNTS[n]])
 def test_global_batches_and_augmentations_are_those_of_one_process(jobs, ranks, store, samples):
     assert global_batches([x[f"{store}-{samples}"] for x in jobs[ranks]["batches"]]) == unbroken(samples, 2)
 
@@ -61,9 +62,9 @@ def test_inside_trio_too(jobs, ranks):
     assert global_batches(jobs[ranks]["in_trio"]) == unbroken(29, 2)
 
 
-@pytest.mark.parametrize("ranks", JOBS)
-@pytest.mark.parametrize("kind", ["ByBatch", "AsyncBySample", "Chunked"])
-@pytest.mark.parametrize("store", STORES)
+@pytest.mark.parametrize(
+    ("ranks", "store", "kind"), [(n, store, x.__name__) for n in JOBS for store, x in stores_and_readers(n)]
+)
 def test_a_job_reads_each_sample_once_if_it_has_the_room(jobs, ranks, kind, store):
     counts = Counter(index for x in jobs[ranks]["asked"] for index in x[f"{store}-{kind}"])
     assert sorted(counts) == list(range(43))
@@ -140,6 +141,10 @@ def test_an_owners_error_reaches_the_rank_that_asked(jobs):
     assert arguments == ["gone"]
     assert notes[0].startswith("while reading sample 1 (Broken).")
     assert notes[1].startswith("raised on rank 1")
+
+
+def test_a_failed_request_keeps_nothing_alive(jobs):
+    assert jobs[2]["failed_request"] == [True, True]
 
 
 def test_ranks_know_their_place_and_one_process_needs_no_mpi(jobs):

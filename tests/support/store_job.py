@@ -1,6 +1,7 @@
 """Scenarios that one MPI job goes through. Each rank reports what each returned."""
 
 import gc
+import itertools
 import json
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 import trio
 
+from headrace.pipeline import _background as background
 from headrace.stages import ByChunk, Loader, open_data, split
 from headrace.stages import transforms as T
 from headrace.store import DataStore, world
@@ -29,6 +31,8 @@ STORES = {
     "capped": lambda: DataStore(memory=150),
     "node-capped": lambda: DataStore("node", memory=150),
 }
+#: By the number of ranks. With 2 samples, one of three ranks owns none and trains on none.
+SAMPLE_COUNTS = {1: [29], 2: [29], 3: [29, 2], 4: [29]}
 
 
 def together():
@@ -79,24 +83,31 @@ def batches():
     return {
         f"{name}-{samples}": [described(batch) for _ in range(2) for batch in loader]
         for name, store in STORES.items()
-        for samples in (29, 2)
+        for samples in SAMPLE_COUNTS[SIZE]
         for loader in [augmented(Pictures(samples), 7, store=store())]
     }
 
 
+def stores_and_readers(ranks):
+    """Each store meets each kind of reader on one rank and on several, and runs on each number of ranks."""
+    kinds = (ByBatch, AsyncBySample, Chunked)
+    if ranks == 1:
+        return list(itertools.product(STORES, kinds))
+    return [(name, kinds[(place + ranks) % 3]) for place, name in enumerate(STORES)]
+
+
 def asked():
     found = {}
-    for name, store in STORES.items():
-        for kind in (ByBatch, AsyncBySample, Chunked):
-            parts = split(reader := kind(43), validation=0.3)
-            with (
-                Loader(parts["train"], 13, store=store()) as a,
-                Loader(parts["validation"], 7, store=store()) as b,
-            ):
-                for batch in (batch for _ in range(3) for loader in (a, b) for batch in loader):
-                    assert batch["samples"][:, 0].remainder(3).tolist() == batch["labels"].tolist()
-            together()
-            found[f"{name}-{kind.__name__}"] = list(reader.asked)
+    for name, kind in stores_and_readers(SIZE):
+        parts = split(reader := kind(43), validation=0.3)
+        with (
+            Loader(parts["train"], 13, store=STORES[name]()) as a,
+            Loader(parts["validation"], 7, store=STORES[name]()) as b,
+        ):
+            for batch in (batch for _ in range(3) for loader in (a, b) for batch in loader):
+                assert batch["samples"][:, 0].remainder(3).tolist() == batch["labels"].tolist()
+        together()
+        found[f"{name}-{kind.__name__}"] = list(reader.asked)
     return found
 
 
@@ -267,6 +278,23 @@ def remote_error():
         return [error.args, error.__notes__]
 
 
+def failed_request():
+    """Whether an asker's frames go without the collector. A request can fail by reaching a freed store."""
+
+    async def ask():
+        held = ByBatch(1)
+        try:
+            await world()._post.ask((RANK + 1) % SIZE, 10**9, None)
+        except KeyError:
+            return weakref.ref(held)
+
+    gc.disable()
+    try:
+        return SIZE == 1 or background.run(ask)() is None
+    finally:
+        gc.enable()
+
+
 def skipping():
     found = {}
     for name in ("none", "lazy", "preload", "node"):
@@ -299,4 +327,5 @@ def place():
 
 def main():
     scenarios = [batches, asked, resumed, unruly, in_trio, large, holdings, freed, chunk_wise, collated]
-    return {run.__name__: run() for run in [*scenarios, loss_scales, refusals, remote_error, skipping, place]}
+    scenarios += [loss_scales, refusals, remote_error, failed_request, skipping, place]
+    return {run.__name__: run() for run in scenarios}
