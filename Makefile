@@ -10,11 +10,13 @@ FOLDERS := pipeline store stages trainer scripts
 demo: $(VENV)/.installed
 	$(BIN)/headrace train
 
-# The tests start many interpreters, which may not be allowed to cache bytecode themselves.
-# They also wait a lot, so there are more workers than a small machine has cores.
-test: $(VENV)/.developing
-	$(BIN)/python -m compileall -q $(FOLDERS) tests/support
-	$(BIN)/pytest -n 4 --dist loadfile
+# The tests start many interpreters, which must not each compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
+# The tests wait a lot, so there are more workers than a small machine has cores.
+# Files go out in the order that tests/conftest.py gives them.
+test: $(VENV)/.compiled
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder
 
 # Every test, and those of faults at their full size, with their counts.
 soak: $(VENV)/.developing
@@ -45,6 +47,13 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install --quiet torch==2.13.0 --editable .
 	touch $@
 
-$(VENV)/.developing: $(VENV)/.installed
-	$(BIN)/pip install --quiet --editable '.[all,mpich,test,lint]'
+# Compiling all that is installed would take longer than installing it, and most is never imported.
+$(VENV)/.developing: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable '.[all,mpich,test,lint]'
+	touch $@ $(VENV)/.installed
+
+# What the tests import is compiled once here, and not by all the workers side by side.
+$(VENV)/.compiled: $(VENV)/.developing
+	$(BIN)/pytest --collect-only -qqq
 	touch $@

@@ -1,16 +1,22 @@
+import gc
+import os
 import signal
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import settings
+
+from support import warm
+
+#: The folders with the slowest files. Started late, one of those would leave the other workers idle.
+STARTED_FIRST = ("tests/store/", "tests/trainer/", "tests/faults/", "tests/scripts/")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
-# The tests' models are tiny, and several tests run at once.
-torch.set_num_threads(1)
+# Several jobs run at once, so idle threads of torch and NumPy must not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # A shell starts background jobs with Ctrl-C ignored, and the jobs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -31,7 +37,11 @@ def pytest_make_parametrize_id(val, argname):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="run the tests of faults at their full size")
+    parser.addoption("--long", action="store_true", help="run every test, and those of faults at full size")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: runs only with --long")
 
 
 @pytest.fixture(scope="session")
@@ -39,23 +49,30 @@ def long(request):
     return request.config.getoption("--long")
 
 
-#: Slow tests, mostly variations of quicker ones. They wait for `--long`, to keep `make test` short.
-ONLY_WHEN_LONG = (
-    "test_leaks.py::*[[]two ranks*",
-    "test_load.py::*[[]2]",
-    "test_kills.py::*[[]tournament-*",
-    "test_kills.py::*[[]changing-*",
-    "test_interrupts.py::test_what_was_saved_resumes_bit_for_bit[[]2]",
-    "test_strangers.py::test_all_ranks_refuse_what_is_planted",
-    "test_unreliable_readers.py::*[[]2]",
-    "test_slow_saves.py::*[[]2]",
-    "test_other_runs.py::*[[]2]",
-    "test_install.py::*[[]git_url]",
-    "test_longer_examples.py::*under_torchrun*",
-)
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    warm.server_address()  # one for all the workers
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports make stays to the end, so the collector need never go through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):
-    for item in () if config.getoption("--long") else items:
-        if any(fnmatchcase(item.nodeid, f"*/{pattern}") for pattern in ONLY_WHEN_LONG):
+    items.sort(key=lambda item: not item.nodeid.startswith(STARTED_FIRST))
+    for item in items:
+        if item.get_closest_marker("long") and not config.getoption("--long"):
             item.add_marker(pytest.mark.skip(reason="only with --long"))
+
+
+def pytest_collection_finish():
+    import torch  # here, since the process that hands tests to workers has no use for it
+
+    torch.set_num_threads(1)  # the tests' models are tiny, and several tests run at once

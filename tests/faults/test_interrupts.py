@@ -75,10 +75,10 @@ def test_a_signal_ends_the_job_with_one_message(tmp_path, case):
     interrupt(tmp_path, *case)
 
 
+@pytest.mark.long
 @pytest.mark.timeout(1200)
-def test_it_takes_under_five_seconds(tmp_path, long):
-    if not long:
-        pytest.skip("needs --long, and a machine that is not busy")
+def test_it_takes_under_five_seconds(tmp_path):
+    """It needs a machine that is not busy."""
     seconds = {}
     for number, case in enumerate(QUICK + LONG):
         (folder := tmp_path / str(number)).mkdir()

@@ -89,16 +89,16 @@ def rounded(value):
     [
         ("shared", [1], 6, 120),
         ("shared", [2], 2, 30),
-        ("changing", [1, 2, 3], 2, 20),
-        ("distributed", [2], 0, 15),
-        ("tournament", [2], 2, 15),
+        # Each of these is also killed once in trainer/test_ranks.py or store/checkpoints/test_killed_rank.py.
+        pytest.param("changing", [1, 2, 3], None, 20, marks=pytest.mark.long),
+        pytest.param("distributed", [2], None, 15, marks=pytest.mark.long),
+        pytest.param("tournament", [2], None, 15, marks=pytest.mark.long),
     ],
 )
 def test_a_run_killed_at_random_moments_ends_as_an_unbroken_one(
     tmp_path, long, kind, rank_counts, quick, full
 ):
-    if not (wanted := full if long else quick):
-        pytest.skip("only with --long")
+    wanted = full if long else quick
     rng, counts = random.Random(f"{kind} {rank_counts}"), Counter()
     assert not start(tmp_path, kind, rank_counts[0])
     unbroken = outcome(tmp_path)

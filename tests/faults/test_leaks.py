@@ -12,6 +12,7 @@ import trio
 
 from headrace.pipeline import Pipeline, Stage, _threads
 from headrace.stages import Loader
+from support.dropping import ACROSS_RANKS, KINDS
 from support.ranks import run
 
 pytestmark = pytest.mark.timeout(3000)
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.timeout(3000)
 JOB = """
 from support import dropping
 faulthandler.cancel_dump_traceback_later()
-report(dropping.everything(*map(int, sys.argv[1:])))
+report(dropping.everything(*json.loads(sys.argv[1])))
 loops = [iter(make()) for make in dropping.KINDS.values()]
 for loop in loops:
     next(loop)
@@ -42,7 +43,8 @@ next(at_its_last_batch)
 def job(request, tmp_path_factory, long):
     ranks, folder = request.param, tmp_path_factory.mktemp("leaks")
     rounds, with_processes = (85, 5) if long else (5, 2 - ranks)
-    done = run(ranks, JOB, folder, rounds, with_processes, timeout=2900 if long else 400)
+    names = list(KINDS) if long or ranks == 1 else ACROSS_RANKS
+    done = run(ranks, JOB, folder, json.dumps([names, rounds, with_processes]), timeout=2900 if long else 400)
     assert done.returncode == 0, done.stderr
     found = [json.loads(path.read_text()) for path in folder.glob("report-*.json")]
     assert len(found) == ranks

@@ -1,7 +1,6 @@
 import json
 import signal
 import subprocess
-import sys
 import tracemalloc
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from PIL import Image
 from headrace.scripts import _reading, main
 from headrace.scripts._converting import _blocks, _run
 from headrace.stages import open_data
+from support import warm
 
 RNG = np.random.default_rng(0)
 
@@ -172,7 +172,7 @@ main(["convert", "in.npy", "out.zarr"])
 
 def test_a_killed_conversion_leaves_nothing_that_opens_and_can_be_run_again(capsys):
     np.save("in.npy", RNG.normal(size=(100, 100)))
-    assert subprocess.run([sys.executable, "-c", KILLED_AFTER_A_SHARD]).returncode == -signal.SIGKILL
+    assert subprocess.run([*warm.python(), "-c", KILLED_AFTER_A_SHARD]).returncode == -signal.SIGKILL
     (left,) = Path().glob("out.zarr*")
     assert [file.relative_to(left).as_posix() for file in left.rglob("*") if file.is_file()] == [
         "samples/c/0/0"

@@ -286,8 +286,8 @@ def test_a_signal_restores_the_terminal(tmp_path, number):
     with Terminal(write_run(tmp_path, state="running")) as terminal:
         terminal.until("Store:")
         terminal.process.send_signal(number)
-        restoring = terminal.until("Store:")
-        assert LEAVE in restoring and "\x1b[?25h" in restoring
+        # A frame that the signal interrupted may be written again first.
+        assert "\x1b[?25h" in terminal.until(LEAVE) + terminal.until("Store:")
         assert terminal.process.wait() == 0
 
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from headrace.stages import Loader
 from headrace.stages._orders._order import Shuffled
 from headrace.stages._random import derive_key, random_words
+from support import warm
 from support.loading import ByBatch
 
 # These values are part of the stored format. A change to them breaks every saved run.
@@ -85,6 +86,6 @@ before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 batch = next(iter(Loader(split(synthetic(3_000_000_000, (4,)), validation=0.1)["train"], 256)))
 print(batch.indices.max(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 """
-    highest, kilobytes = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
+    highest, kilobytes = map(int, subprocess.check_output([*warm.python(), "-c", program]).split())
     assert highest > 2**31
     assert kilobytes < 100_000

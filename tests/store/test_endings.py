@@ -2,11 +2,8 @@
 
 import subprocess
 import sys
-from functools import partial
 
-from support import ranks
-
-run, reports = partial(ranks.run, cold=True), partial(ranks.reports, cold=True)
+from support.ranks import reports, run
 
 
 def test_an_exception_on_one_rank_ends_the_job_with_that_error(tmp_path):
@@ -17,22 +14,21 @@ def test_an_exception_on_one_rank_ends_the_job_with_that_error(tmp_path):
         raise KeyError("gone")
     time.sleep(3600)
     """
-    done = run(2, program, tmp_path)
+    done = run(2, program, tmp_path, cold=True)
     assert done.returncode != 0
     assert "last words" in done.stdout
     assert "KeyError: 'gone'\non rank 1 of 2, which ends the job" in done.stderr
 
 
 def test_so_it_does_when_a_library_has_replaced_the_exception_hook(tmp_path):
-    done = run(
-        2, "import time; sys.excepthook = sys.__excepthook__; 1 / 0 if rank else time.sleep(3600)", tmp_path
-    )
+    program = "import time; sys.excepthook = sys.__excepthook__; 1 / 0 if rank else time.sleep(3600)"
+    done = run(2, program, tmp_path, cold=True)
     assert done.returncode != 0
     assert "ZeroDivisionError" in done.stderr
 
 
 def test_a_failing_exit_on_one_rank_ends_the_job_with_that_status(tmp_path):
-    done = run(2, "import time; sys.exit(3) if rank else time.sleep(3600)", tmp_path)
+    done = run(2, "import time; sys.exit(3) if rank else time.sleep(3600)", tmp_path, cold=True)
     assert done.returncode == 3
     assert "Rank 1 exited with status 3" in done.stderr
 
@@ -57,7 +53,7 @@ def test_a_rank_that_has_ended_still_serves_its_samples(tmp_path):
     time.sleep(6)  # longer than a failed rank waits before it ends the job
     print(sum(batch["samples"][:, 0].tolist() == batch.indices.tolist() for batch in loader))
     """
-    done = run(2, program, tmp_path)
+    done = run(2, program, tmp_path, cold=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "50\n", "")
 
 

@@ -96,6 +96,8 @@ KINDS = {
     "skip_bad, stored": lambda: Loader(Spoilt(), BATCH, skip_bad=4, store=DataStore()),
     "groups": lambda: Loader(Plain(), BATCH, ranks=world().split(world().size)._subgroup(0)),
 }
+#: Between them, these use all that a loader holds only on several ranks.
+ACROSS_RANKS = ["stream", "lazy", "node", "skip_bad, stored", "groups"]
 
 
 def leave(loader, turn):
@@ -163,7 +165,7 @@ def with_processes(rounds):
     return {name: count - before[name] for name, count in after.items() if count > before[name]}
 
 
-def freed_at_once():
+def freed_at_once(names):
     """The kinds whose reader outlives its closed loader, when the collector does not run."""
     kept = []
     gc.disable()
@@ -172,9 +174,9 @@ def freed_at_once():
         "skip_bad": lambda: Loader(Plain(), BATCH, skip_bad=4),
         "skip_bad, stored": lambda: Loader(Plain(), BATCH, skip_bad=4, store=DataStore()),
     }
-    for name, make in kinds.items():
+    for name in names:
         others = set(alive)
-        with make() as loader:
+        with kinds[name]() as loader:
             next(iter(loader))
         del loader
         for _ in range(500):
@@ -223,16 +225,17 @@ async def in_a_notebook(make):
     return found == expected == await asyncio.to_thread(lambda: indices(itertools.islice(there, 3)))
 
 
-def everything(rounds, process_rounds):
+def everything(names, rounds, process_rounds):
     logging.getLogger("headrace.loader").setLevel(logging.ERROR)  # the skipped samples
     if world().rank == 0:
         np.save("rows.npy", np.zeros((SAMPLES, 256)))
     census.everyones(None)
     gc.freeze()  # or each collection would go through all of torch
-    found = {"churn": {name: churn(make, rounds) for name, make in KINDS.items()}}
-    found["kept"] = freed_at_once()
-    found["zipped"] = {name: zipped(make) for name, make in KINDS.items() if "stream" not in name}
-    found["asyncio"] = {name: asyncio.run(in_a_notebook(make)) for name, make in KINDS.items()}
+    kinds = {name: KINDS[name] for name in names}
+    found = {"churn": {name: churn(make, rounds) for name, make in kinds.items()}}
+    found["kept"] = freed_at_once(names)
+    found["zipped"] = {name: zipped(make) for name, make in kinds.items() if "stream" not in name}
+    found["asyncio"] = {name: asyncio.run(in_a_notebook(make)) for name, make in kinds.items()}
     found["processes"] = with_processes(process_rounds)
     found["surplus"] = owning_their_loaders(rounds)
     return found

@@ -16,6 +16,7 @@ from headrace.store import DataStore, world
 from headrace.trainer import Mean, Model, Trainer
 from headrace.trainer._parallel import _buckets, _carriers
 from support.adversaries import adversaries, alternate
+from support.scenarios import on_leader
 from support.training import at, classify, hooks, make_model, points
 
 rank = world().rank
@@ -32,7 +33,7 @@ def fit(ranks, model, *callbacks, samples=22, batch_size=7, store=None, epochs=2
 
 def same_as_alone(new_model, *callbacks, tolerance=1e-4, **options):
     together, metrics = fit(world(), new_model(), *callbacks, **options)
-    alone, expected = fit(world().alone, new_model(), *callbacks, **options)
+    alone, expected = on_leader(lambda: fit(world().alone, new_model(), *callbacks, **options))
     replicas = world()._meetings.meet("comparing", [each.tolist() for each in together])
     assert all(replica == replicas[0] for replica in replicas)
     torch.testing.assert_close(together, alone, rtol=0, atol=tolerance)
@@ -205,8 +206,9 @@ def ranks_have_their_own_seeds():
     assert len(np.unique(everyones)) == world().size
 
 
-ON_ANY_COUNT = [every_store_mode, fewer_samples_than_ranks, every_kind_of_loss]
+ON_ANY_COUNT = [every_store_mode, fewer_samples_than_ranks]
 ON_THREE = [
+    every_kind_of_loss,
     alternating_optimizers,
     mixed_precision,
     awkward_gradients,

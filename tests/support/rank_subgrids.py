@@ -15,21 +15,12 @@ from headrace.stages import Loader
 from headrace.store import world
 from headrace.store._ranks import _collectives
 from headrace.trainer import Branches, Callback, Checkpoint, ClipGradients, Mean, Model, Slice, Trainer
+from support.scenarios import on_leader
+from support.training import Rows
 
 REFERENCE = [(0, [2, 3, 6, 7], 29.7472191513), (1, [0, 2, 3, 4], 65.7593945831)]
 EXAMPLE = Path(__file__).parents[2] / "scripts" / "examples" / "surrogate.py"
 CLOSE = {"rtol": 1e-9, "atol": 1e-11}
-
-
-class Rows:
-    def __init__(self, values):
-        self.values = values
-
-    def __len__(self):
-        return len(self.values)
-
-    def read(self, indices):
-        return {"samples": self.values[indices]}
 
 
 class Join(nn.Module):
@@ -72,7 +63,7 @@ def make_model(build=two_branches, step=error, *, seed=0):
 
 def make_trainer(ranks=None, *callbacks, rows=15, **options):
     """By default the batches have 7, 7 and 1 samples: uneven shares, and then ranks with none."""
-    reader = Rows(np.random.default_rng(0).normal(size=(rows, 7)))
+    reader = Rows(samples=np.random.default_rng(0).normal(size=(rows, 7)))
     loaders = {mode: Loader(reader, 7, ranks=ranks) for mode in ("train", "test")}
     return Trainer(loaders, callbacks=callbacks, progress=False, **options)
 
@@ -83,16 +74,16 @@ def state(model):
 
 def same_as_alone(build=two_branches, step=error, *, callbacks=list, **options):
     """Ranks other than 0 start with other weights, as they do in a script that sets no seed."""
-    found = []
-    for ranks in (world(), world().alone):
-        model, trainer = (
-            make_model(build, step, seed=ranks.rank),
-            make_trainer(ranks, *callbacks(), **options),
-        )
+
+    def trained(ranks):
+        model = make_model(build, step, seed=ranks.rank)
+        trainer = make_trainer(ranks, *callbacks(), **options)
         trainer.train(model, epochs=2)
-        found.append([*state(model), trainer.evaluate(model)])
-    torch.testing.assert_close(*found, **CLOSE)
-    return found[0]
+        return [*state(model), trainer.evaluate(model)]
+
+    together = trained(world())
+    torch.testing.assert_close(together, on_leader(trained, world().alone), **CLOSE)
+    return together
 
 
 def reference_values():
@@ -105,7 +96,7 @@ def reference_values():
 
         module = nn.Sequential(nn.Embedding.from_pretrained(torch.zeros(1, 105), False), Slice(axis, points))
         model = Model(module, step, optimizer=torch.optim.SGD(module.parameters(), lr=1))
-        loaders = {mode: Loader(Rows(values), 14) for mode in ("train", "test")}
+        loaders = {mode: Loader(Rows(samples=values), 14) for mode in ("train", "test")}
         trainer = Trainer(loaders, accumulate=3, progress=False)
         assert trainer.evaluate(model) == {"loss": pytest.approx(expected, rel=1e-6), "samples": 29}
         trainer.train(model, epochs=1)

@@ -238,7 +238,7 @@ def same_for_any_layout(name, make, reader):
 
 
 def on_sub_grids():
-    reader = rank_subgrids.Rows(torch.randn(15, 7, generator=torch.manual_seed(0)).double().numpy())
+    reader = Rows(samples=torch.randn(15, 7, generator=torch.manual_seed(0)).double().numpy())
     same_for_any_layout("on-subgrids", rank_subgrids.make_model, reader)
 
 

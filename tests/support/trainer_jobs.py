@@ -33,7 +33,7 @@ SCENARIOS = {
         "replicas": rank_gradients.ON_ANY_COUNT + rank_gradients.ON_THREE,
     },
     4: {
-        "replicas": [rank_gradients.every_store_mode, rank_gradients.fewer_samples_than_ranks],
+        "replicas": rank_gradients.ON_ANY_COUNT,
         "subgrids": rank_subgrids.ON_ANY_COUNT,
         "tournaments": tournaments.COMBINATIONS,
     },

@@ -13,6 +13,9 @@ from headrace.trainer import Callback, Model, Trainer
 class Rows:
     """A reader of the given columns."""
 
+    #: With the usual eight calls at once, a test's short run would spend its time reading epochs ahead.
+    thread_safe = False
+
     def __init__(self, **columns):
         self.columns = columns
 

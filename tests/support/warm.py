@@ -2,13 +2,14 @@
 
 import atexit
 import os
+import socket
 import subprocess
 import sys
 import tempfile
-from functools import cache
 from pathlib import Path
 
 HERE = Path(__file__).parent
+_ADDRESS = "WARM_PYTHON_ADDRESS"
 
 
 def environment():
@@ -17,22 +18,31 @@ def environment():
     return os.environ | {"PYTHONPATH": paths}
 
 
-@cache
 def python():
     """Use it in place of `[sys.executable]`, before a script, `-m` or `-c`.
 
     Its own process id is not the job's.
     """
-    folder = tempfile.TemporaryDirectory()
-    address = str(Path(folder.name, "socket"))
-    server = subprocess.Popen(
-        [sys.executable, HERE / "warm_server.py", address],
-        env=environment(),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        start_new_session=True,
-    )
-    atexit.register(folder.cleanup)
-    atexit.register(server.communicate)
-    assert server.stdout.readline() == b"ready\n"
-    return [sys.executable, "-I", "-S", str(HERE / "warm_python.py"), address]
+    return [sys.executable, "-I", "-S", str(HERE / "warm_python.py"), server_address()]
+
+
+def server_address():
+    """The first call starts the server, for this process and those that it starts later, until it exits."""
+    if _ADDRESS not in os.environ:
+        folder = tempfile.TemporaryDirectory()
+        address = str(Path(folder.name, "socket"))
+        # Callers queue here while the server is still importing.
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+            listener.bind(address)
+            listener.listen(64)
+            server = subprocess.Popen(
+                [sys.executable, HERE / "warm_server.py", str(listener.fileno())],
+                env=environment(),
+                stdin=subprocess.PIPE,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,
+            )
+        atexit.register(folder.cleanup)
+        atexit.register(server.communicate)
+        os.environ[_ADDRESS] = address
+    return os.environ[_ADDRESS]

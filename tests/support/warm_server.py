@@ -6,6 +6,7 @@ ordinary exit. So it is a real rank with real signals, which only starts sooner.
 
 import fcntl
 import gc
+import importlib
 import json
 import os
 import runpy
@@ -17,21 +18,31 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-import torch
-import torch._dynamo  # which the first optimizer imports
+#: What many jobs would import. The first optimizer imports `torch._dynamo`.
+PRELOADED = (
+    "headrace.trainer",
+    "numpy.ma",
+    "pytest",
+    "tensorstore",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "unittest.mock",
+    "zarr",
+)
 
-import headrace.trainer  # noqa: F401
+
+def preload():
+    gc.disable()
+    for name in PRELOADED:
+        importlib.import_module(name)
+    gc.freeze()  # a collection would copy every page
+    gc.enable()
 
 
-def serve(address):
+def serve(descriptor):
     """Returns only in a forked process, with that process's arguments."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    gc.freeze()  # a collection would copy every page
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        listener.bind(address)
-        listener.listen(64)
-        print("ready", flush=True)
+    with socket.socket(fileno=descriptor) as listener:
         while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
             caller, _ = listener.accept()
             if os.fork() == 0:
@@ -76,12 +87,15 @@ def become(call, files):
     os.chdir(call["folder"])
     os.environ.clear()
     os.environ.update(call["environment"])
-    torch.seed()
-    np.random.seed()
+    if "OMP_NUM_THREADS" in os.environ:  # torch read it before the fork
+        sys.modules["torch"].set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    sys.modules["torch"].seed()
+    sys.modules["numpy"].random.seed()
     return call["arguments"]
 
 
-sys.argv = serve(sys.argv[1])
+preload()
+sys.argv = serve(int(sys.argv[1]))
 if sys.argv[0] == "-m":
     sys.path[0] = str(Path.cwd())
     del sys.argv[0]

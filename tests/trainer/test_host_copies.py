@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from headrace.scripts._training._data import choose_data
+from headrace.scripts._fields import choose_data
 from headrace.scripts._training._targets import Regression
 from headrace.stages import Loader
 from headrace.stages._transfer._sender import Sender
@@ -33,7 +33,8 @@ def test_an_unused_parameter_is_packed_without_making_a_tensor_on_the_host():
 
 def test_the_commands_regression_copies_its_scale_once(tmp_path):
     np.savez(tmp_path / "data.npz", samples=np.eye(4), responses=np.arange(4.0))
-    task = Regression(choose_data(str(tmp_path / "data.npz"), None, None, None, {}, 0), np.ones(4, bool))
+    data = choose_data("data", str(tmp_path / "data.npz"), None, None, None, {})
+    task = Regression(data, np.ones(4, bool))
     batch = dict.fromkeys(["samples", "responses"], torch.ones(4, 1, device="meta"))
     with Operations() as seen:
         for _ in range(3):

@@ -4,21 +4,22 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from functools import partial
 
 import pytest
 
+from support import warm
 from support.training import Average, at, make_model, make_trainer, read_log, weights
 
 SIGNALS = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
 
 SCRIPT = """
-import signal, sys
+import os, signal, sys
 from headrace.trainer import Checkpoint
 from support.training import Average, at, make_model, make_trainer
 
 def wait(context):
-    print("waiting", flush=True)
+    print(os.getpid(), flush=True)
     {waiting}
 
 trainer = make_trainer(sys.argv[1], Checkpoint(steps={every}), Average(), at({hook!r}, wait, step={step}))
@@ -27,17 +28,19 @@ trainer.train(make_model(), epochs=3)
 
 
 def start(run_dir, hook, step, waiting="sys.stdin.readline()", every=1):
-    """A job that has reached the hook at that step, and waits there for a line of input."""
+    """A job that waits for a line of input in the hook at that step. Its `send` takes a signal."""
     job = subprocess.Popen(
-        [sys.executable, "-c", SCRIPT.format(hook=hook, step=step, waiting=waiting, every=every), run_dir],
-        env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1"},
+        [*warm.python(), "-c", SCRIPT.format(hook=hook, step=step, waiting=waiting, every=every), run_dir],
+        env=warm.environment() | {"OMP_NUM_THREADS": "1"},
         cwd=run_dir,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
     )
-    assert job.stdout.readline() == "waiting\n", job.communicate()[1]
+    line = job.stdout.readline()
+    assert line, job.communicate()[1]
+    job.send = partial(os.kill, int(line))
     return job
 
 
@@ -57,9 +60,9 @@ def test_a_killed_job_resumes_bit_for_bit_and_its_lock_blocks_nobody(tmp_path, u
     with start(tmp_path, "on_epoch_end", 3) as job:
         with pytest.raises(RuntimeError, match="in use by another trainer"):
             finish(tmp_path)
-        job.kill()
+        job.send(signal.SIGKILL)
     with start(tmp_path, "on_batch_begin", 7) as job:
-        job.kill()
+        job.send(signal.SIGKILL)
     assert job.returncode == -signal.SIGKILL
     first_steps = []
     assert finish(tmp_path, at("on_train_begin", lambda c: first_steps.append(c.step))) == unbroken
@@ -68,7 +71,7 @@ def test_a_killed_job_resumes_bit_for_bit_and_its_lock_blocks_nobody(tmp_path, u
 
 def test_ctrl_c_ends_a_script_with_one_message(tmp_path, unbroken):
     with start(tmp_path, "on_backward_end", 3, every=3) as job:
-        job.send_signal(signal.SIGINT)
+        job.send(signal.SIGINT)
         errors = job.communicate("\n")[1]
     assert job.returncode == 130
     assert errors.startswith("Stopped by SIGINT at step 4. The run is saved") and errors.count("\n") == 1

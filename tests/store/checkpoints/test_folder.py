@@ -2,7 +2,6 @@ import errno
 import os
 import signal
 import subprocess
-import sys
 import threading
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch
 
 from headrace.store._checkpoints import CheckpointFolder, _folder
 from headrace.store._checkpoints._reader import read_checkpoint
+from support import warm
 
 
 def save(folder, step, value=0):
@@ -146,7 +146,7 @@ save(CheckpointFolder(f"{sys.argv[1]}/exit"), 1, 13)
 
 
 def test_a_kill_at_any_moment_loses_nothing_and_an_exit_finishes_the_write(tmp_path):
-    command = [sys.executable, "-c", KILLED_SAVES, tmp_path]
+    command = [*warm.python(), "-c", KILLED_SAVES, tmp_path]
     *killed, last = map(int, subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.split())
     assert set(killed) == {-signal.SIGKILL} and last == 0
     values = []
