@@ -3,6 +3,7 @@
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Sequence
+from functools import cache
 from itertools import accumulate
 from operator import mul
 from typing import Any
@@ -47,10 +48,10 @@ class Encoded:
         self.arrays: list[tuple[int, Array]] = []
         self.index: dict[str, dict[str, Any]] = {}
         self._name = name
+        self._stored = 0
         self._offsets: dict[Hashable, int] = {}
         self.tree = self._encode(state, ())
-        stored = sum(array.nbytes for _, array in self.arrays)
-        if sum(entry["nbytes"] for entry in self.index.values()) > most_named_bytes(stored):
+        if sum(entry["nbytes"] for entry in self.index.values()) > most_named_bytes(self._stored):
             raise self._refusal((), f"holds the same tensors over {MAX_TIES:,} times", "Hold each once")
 
     def _encode(self, value: Any, path: TreePath) -> Any:
@@ -106,7 +107,10 @@ class Encoded:
 
     def _mapping(self, value: Any, path: TreePath) -> Any:
         pairs = [
-            [self._encode(key, (*path, key, "key")), self._encode(item, (*path, key))]
+            [
+                key if type(key) is str else self._encode(key, (*path, key, "key")),
+                self._encode(item, (*path, key)),
+            ]
             for key, item in value.items()
         ]
         node: dict[str, Any] = {_TAGS[type(value)]: pairs}
@@ -157,14 +161,16 @@ class Encoded:
 
     def _place(self, array: Array, dtype: str, path: TreePath, identity: Hashable = None) -> str:
         """Enter `array` in the index and give its name. Arrays of one identity share their bytes."""
-        if not array.nbytes and has_absurd_rows(array.shape):
-            raise self._refusal(path, f"has no values but the shape {tuple(array.shape)}", "Leave it out")
+        nbytes, shape = array.nbytes, [*array.shape]
+        if not nbytes and has_absurd_rows(shape):
+            raise self._refusal(path, f"has no values but the shape {tuple(shape)}", "Leave it out")
         offset = self._offsets.get(identity)
         if offset is None:
             offset = 0
-            if array.nbytes:
+            if nbytes:
                 offset = self.size + -self.size % ALIGNMENT
-                self.size = offset + array.nbytes
+                self.size = offset + nbytes
+                self._stored += nbytes
                 self.arrays.append((offset, array))
             if identity is not None:
                 self._offsets[identity] = offset
@@ -173,7 +179,7 @@ class Encoded:
         while name in self.index:
             repeats += 1
             name = f"{plain_name}~{repeats}"
-        self.index[name] = {"dtype": dtype, "shape": [*array.shape], "offset": offset, "nbytes": array.nbytes}
+        self.index[name] = {"dtype": dtype, "shape": shape, "offset": offset, "nbytes": nbytes}
         return name
 
     def _refusal(self, path: TreePath, problem: str, remedy: str) -> TypeError:
@@ -181,5 +187,6 @@ class Encoded:
         return TypeError(f"{place} {problem}, so the checkpoint was not saved. {remedy}.")
 
 
+@cache
 def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

@@ -52,7 +52,7 @@ class StoredPart(NamedTuple):
 
     def decode(self) -> Any:
         with torch.inference_mode(False):
-            data = {span: _new_bytes(span[1]).copy_(torch.from_numpy(x)) for span, x in self.data.items()}
+            data = {span: new_bytes(span[1]).copy_(torch.from_numpy(x)) for span, x in self.data.items()}
             return _decode(self.attributes, data)
 
 
@@ -141,7 +141,7 @@ def _decode(attributes: dict[str, Any], data: dict[Span, torch.Tensor]) -> Any:
     return Decoder(attributes["tensors"], data).decode(attributes["tree"])
 
 
-def _new_bytes(length: int) -> torch.Tensor:
+def new_bytes(length: int) -> torch.Tensor:
     return torch.empty(length, dtype=torch.uint8, device="cpu")
 
 
@@ -176,7 +176,7 @@ def _read_spans(part: _Part) -> dict[Span, torch.Tensor]:
     data = {}
     loaded, chunk = -1, torch.empty(0)
     for offset, length in spans:
-        target = data[offset, length] = _new_bytes(length)
+        target = data[offset, length] = new_bytes(length)
         done = 0
         while done < length:
             index, start = divmod(offset + done, chunk_size)

@@ -14,6 +14,9 @@ CHUNK_BYTES = 8 << 20
 # torch cannot copy its bit-level types, so narrow values are copied as integers of their width.
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
 
+#: A tensor's offset, type and shape.
+_Place = tuple[int, torch.dtype, torch.Size]
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -28,6 +31,8 @@ class SnapshotBuffer:
 
     def __init__(self) -> None:
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+        #: The last state's places in it. Making them anew would add a third to the pause.
+        self._views: dict[_Place, torch.Tensor] = {}
 
     def take(self, state: Encoded, attributes: Document, rank: int = 0, ranks: int = 1) -> Snapshot:
         """Copy chunks `rank`, `rank + ranks`, … of `state`. The snapshot holds until the next call."""
@@ -36,15 +41,16 @@ class SnapshotBuffer:
         chunk_size = -(-state.size // count) if count else 1
         own = range(rank, count, ranks)
         size = len(own) * chunk_size
-        gpus = {array.device for _, array in state.arrays if torch.is_tensor(array) and array.is_cuda}
+        gpus = {x.device for _, x in state.arrays if isinstance(x, torch.Tensor) and x.is_cuda}
         with torch.inference_mode():
             if len(self._memory) < size:
                 self._memory = torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=bool(gpus))
+                self._views = {}
             rows = self._memory[:size].view(len(own), chunk_size)
-            for offset, array in state.arrays:
-                if ranks == 1:
-                    _copy_whole(array, self._memory[offset : offset + array.nbytes])
-                else:
+            if ranks == 1:
+                self._copy_all(state.arrays, non_blocking=bool(gpus))
+            else:
+                for offset, array in state.arrays:
                     _copy_share(array, offset, rows, own)
         for gpu in gpus:
             torch.cuda.current_stream(gpu).synchronize()
@@ -52,11 +58,30 @@ class SnapshotBuffer:
         chunks = dict(zip(own, rows.numpy(), strict=True))
         return Snapshot(array_document(state.size, chunk_size, attributes), chunks)
 
+    def _copy_all(self, arrays: list[tuple[int, Array]], *, non_blocking: bool) -> None:
+        """Tensors go in one call, which gives up the GIL once. Only CUDA's copies are waited for later."""
+        views, sources = {}, []
+        for offset, array in arrays:
+            if isinstance(array, torch.Tensor) and (array.is_cuda or array.is_cpu):
+                sources.append(source := _copyable(array))
+                place = offset, source.dtype, source.shape
+                view = self._views.get(place)
+                views[place] = _viewed_as(source, self._memory[offset:]) if view is None else view
+            else:
+                _copy_whole(array, self._memory[offset : offset + array.nbytes])
+        self._views = views
+        if sources:
+            torch._foreach_copy_(list(views.values()), sources, non_blocking)
+
+
+def _viewed_as(source: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
+    return memory[: source.nbytes].view(source.dtype).view(source.shape)
+
 
 def _copy_whole(array: Array, target: torch.Tensor) -> None:
     if isinstance(array, torch.Tensor):
         source = _copyable(array)
-        target.view(source.dtype).view(source.shape).copy_(source, non_blocking=source.is_cuda)
+        _viewed_as(source, target).copy_(source, non_blocking=source.is_cuda)
     else:
         np.copyto(target.numpy().view(array.dtype).reshape(array.shape), array)
 
@@ -68,14 +93,14 @@ def _copy_share(array: Array, offset: int, rows: torch.Tensor, own: range) -> No
     indices = touched[(own.start - touched.start) % own.step :: own.step]
     if not indices:
         return
-    source = _flat_bytes(array)
+    source = flat_bytes(array)
     for index in indices:
         start = index * chunk_size - offset
         piece = source[max(start, 0) : start + chunk_size]
         _copy_whole(piece, rows[own.index(index), max(-start, 0) :][: len(piece)])
 
 
-def _flat_bytes(array: Array) -> Array:
+def flat_bytes(array: Array) -> Array:
     """The bytes in C order, since a chunk may end inside a value. A view, if they lie in that order."""
     if not isinstance(array, torch.Tensor):
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -84,4 +109,5 @@ def _flat_bytes(array: Array) -> Array:
 
 
 def _copyable(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.resolve_neg().view(_INTEGERS[tensor.itemsize]) if tensor.itemsize in _INTEGERS else tensor
+    integer = _INTEGERS.get(tensor.itemsize)
+    return tensor if integer is None else tensor.resolve_neg().view(integer)

@@ -9,8 +9,8 @@ import torch
 from .._ranks._peers import Peers
 from ._decode import Decoder
 from ._encode import Encoded
-from ._reader import _new_bytes
-from ._snapshot import _flat_bytes
+from ._reader import new_bytes
+from ._snapshot import flat_bytes
 
 
 def swap_states(peers: Peers, group: int, state: object, doing: str) -> Any:
@@ -23,8 +23,8 @@ def swap_states(peers: Peers, group: int, state: object, doing: str) -> Any:
     peers.swap(group, [own_head], [head], doing)
     index, tree = json.loads(head.tobytes())
     spans = sorted({(entry["offset"], entry["nbytes"]) for entry in index.values()})
-    data = {span: _new_bytes(span[1]) for span in spans}
-    flat = (_flat_bytes(array) for _, array in own.arrays)
+    data = {span: new_bytes(span[1]) for span in spans}
+    flat = (flat_bytes(array) for _, array in own.arrays)
     outgoing = [each.cpu().numpy() if isinstance(each, torch.Tensor) else each for each in flat]
     peers.swap(group, outgoing, [each.numpy() for each in data.values()], doing)
     return Decoder(index, data).decode(tree)
