@@ -1,6 +1,7 @@
 """Rows as the store's records, and back.
 
 A record is the number of its layout, then the bytes of each array field, then a pickle of any other fields.
+The bytes that a value offers as a `PickleBuffer` stand outside the pickle, and are lent rather than copied.
 Records pass only between the ranks of one job, and are never stored beyond it.
 """
 
@@ -9,6 +10,7 @@ import hashlib
 import io
 import math
 import pickle
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +26,8 @@ from ._rows import Rows, interleave
 HEADER = 8
 #: From this size, a row is copied on its own, straight to its place.
 _COPIED_SINGLY = 2**14
+#: Smaller rows go by way of a buffer of this size, which stays in the cache and needs no fresh pages.
+_GATHERED_AT_ONCE = 2**18
 #: From this size, a row is worth a message of its own, which lands in its place.
 _SENT_SINGLY = 2**17
 
@@ -61,14 +65,14 @@ def pack(rows: Rows, layout: Layout, count: int) -> Records:
         for values in zip(*(x for x in rows.columns.values() if not _is_plain(x)), strict=True)
     ]
     lengths = size + (
-        np.array([len(tail) for tail in tails], np.int64) if tails else np.zeros(count, np.int64)
+        np.array([sum(map(len, tail)) for tail in tails], np.int64) if tails else np.zeros(count, np.int64)
     )
     records = Records.blank(np.arange(count), lengths)
     if not tails:
         np.concatenate(arrays, axis=1, out=records.data.reshape(count, size))
         return records
     for record, head, tail in zip(records.each(), np.concatenate(arrays, axis=1), tails, strict=True):
-        record[:size], record[size:] = head, np.frombuffer(tail, np.uint8)
+        np.concatenate([head, *tail], out=record)
     return records
 
 
@@ -91,7 +95,7 @@ def unpack(parts: Sequence[Records], layouts: dict[int, Layout], landing: Landin
     parts = [landing.restored(part) if landing and part.cut else part for part in parts]
     numbers = np.empty(sum(len(part.rows) for part in parts), np.int64)
     for part in parts:
-        numbers[part.rows] = part.block(0, HEADER).view(np.int64)[:, 0]
+        numbers[part.rows] = part.block(HEADER).view(np.int64)
     answers = []
     for number in np.unique(numbers).tolist():
         places = (numbers == number).cumsum() - 1
@@ -121,7 +125,7 @@ def _unpack(parts: Sequence[Records], layout: Layout, landing: Landing | None) -
     if lists:
         for part in parts:
             for row, record in zip(part.rows.tolist(), part.each(), strict=True):
-                for objects, value in zip(lists, pickle.loads(record[offset:].data), strict=True):
+                for objects, value in zip(lists, _unpickled(record[offset:].data), strict=True):
                     objects[row] = value
     return Rows(columns, layout.form)
 
@@ -133,7 +137,10 @@ def _copy_field(parts: Sequence[Records], offset: int, target: Bytes) -> int:
             for row, start in zip(part.rows.tolist(), (part.starts + offset).tolist(), strict=True):
                 target[row] = part.data[start : start + size]
         elif size:
-            target[part.rows] = part.block(offset, size)
+            items, step = target.view(f"V{size}")[:, 0], _GATHERED_AT_ONCE // size
+            for first in range(0, len(part.rows), step):
+                some = slice(first, first + step)
+                items[part.rows[some]] = part.items(size)[part.starts[some] + offset]
     return size
 
 
@@ -149,8 +156,17 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
         return tensor.detach().clone().__reduce_ex__(5)  # type: ignore[no-untyped-call]
 
 
-def _pickled(values: tuple[Any, ...]) -> memoryview:
-    pickler = pickle.Pickler(stream := io.BytesIO(), protocol=5)
+def _pickled(values: tuple[Any, ...]) -> list[memoryview]:
+    """How many buffers are lent, their sizes, those buffers, and the pickle."""
+    lent: list[memoryview] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        # Arrays are copied, since the user's code may change them.
+        if immutable := isinstance(buffer.raw().obj, bytes):
+            lent.append(buffer.raw())
+        return not immutable
+
+    pickler = pickle.Pickler(stream := io.BytesIO(), protocol=5, buffer_callback=stays_inside)
     pickler.dispatch_table = {**copyreg.dispatch_table, torch.Tensor: _reduce_tensor}
     try:
         pickler.dump(values)
@@ -159,4 +175,14 @@ def _pickled(values: tuple[Any, ...]) -> memoryview:
             f"the store cannot keep this reader's samples ({error}). Return arrays, numbers, text and "
             "containers of those, or pass store=None."
         ) from error
-    return stream.getbuffer()
+    sizes = struct.pack(f"={1 + len(lent)}I", len(lent), *map(len, lent))
+    return [memoryview(sizes), *lent, stream.getbuffer()]
+
+
+def _unpickled(tail: memoryview) -> Any:
+    (count,) = struct.unpack_from("=I", tail)
+    at, lent = 4 + 4 * count, []
+    for size in struct.unpack_from(f"={count}I", tail, 4):
+        lent.append(tail[at : at + size])
+        at += size
+    return pickle.loads(tail[at:], buffers=lent)

@@ -30,6 +30,8 @@ from ._workers import Workers
 StoreSetting: TypeAlias = DataStore | Literal["auto"] | None
 
 _INDICES_AT_ONCE = 2**16
+#: A call costs a third as much as decoding a chunk of 1 MB, so small chunks share one.
+_BYTES_READ_TOGETHER = 4 * 2**20
 
 
 class ReaderSource:
@@ -39,6 +41,8 @@ class ReaderSource:
 
     def __init__(self, reader: Any, workers: Workers, ranks: Ranks, decoded: bool = False) -> None:
         self.name, self.length, self.chunks = name_of(reader), len(reader), chunks_of(reader)
+        built_in = isinstance(reader, Reader) and reader._whole_chunks
+        self.read_together = _BYTES_READ_TOGETHER // record_size(reader) if built_in else 0
         self._knob = workers.knob(reader)
         self.layouts: dict[int, Any] = {}
         self._reader = reader

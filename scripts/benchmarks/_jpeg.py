@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils.dlpack import from_dlpack
 
 from . import _photos
 from ._fashion import Pair
@@ -75,7 +76,7 @@ def _dali(source: Source, threads: int) -> Epoch:
 
     def batches() -> Iterator[Pair]:
         while True:
-            samples, labels = (torch.from_dlpack(output.as_tensor()) for output in pipeline.run())
+            samples, labels = (from_dlpack(output.as_tensor()) for output in pipeline.run())
             yield samples, labels
 
     return draining(batches(), files)

@@ -1,12 +1,13 @@
 """Memory with a million image paths: a folder of 1,000 classes, cropped to 224 px in batches of 64.
 
-Each class folder is a link to the same 1,000 links to the photos, so the paths are distinct and cost no disk.
+Each class folder is a link to the same 1,000 photos, so the paths are distinct and cost no disk.
 Contenders run one at a time, each in a new process.
 """
 
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -117,7 +118,11 @@ def _link_photos(source: Source) -> tuple[Path, int]:
     root.mkdir()
     files.mkdir()
     for number in range(_PER_CLASS):
-        (files / f"n01440764_{number:05}.JPEG").symlink_to(photos[number % len(photos)])
+        file = files / f"n01440764_{number:05}.JPEG"
+        if number < len(photos):
+            shutil.copyfile(photos[number], file)
+        else:
+            file.hardlink_to(files / f"n01440764_{number % len(photos):05}.JPEG")
     classes = max(2, (source.samples or _PATHS) // _PER_CLASS)
     for number in range(classes):
         (root / f"n{number:08}").symlink_to(files)

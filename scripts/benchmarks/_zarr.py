@@ -19,7 +19,8 @@ def _path(source: Source) -> str:
 
 def _write(source: Source) -> None:
     group = zarr.open_group(_path(source), mode="w")
-    for name, array in zip(FIELDS, _fashion.arrays(source), strict=True):
+    arrays: tuple[Any, Any] = _fashion.arrays(source)
+    for name, array in zip(FIELDS, arrays, strict=True):
         group.create_array(name, data=array, chunks=(CHUNK_ROWS, *array.shape[1:]))
 
 

@@ -19,7 +19,7 @@ class Scale(Elementwise):
     def __init__(self, factor: float, *, fields: str | Sequence[str] = "samples") -> None:
         if not (isinstance(factor, Real) and math.isfinite(factor)):
             raise ValueError(f"factor={factor!r} is not a finite number. To change a size, use Resize.")
-        self.factor = float(factor)
+        self.factor: float = float(factor)
         super().__init__(fields)
 
     def _compute(self, field: str, rows: Array, uniform: Array) -> Array:

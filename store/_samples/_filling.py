@@ -23,6 +23,8 @@ class _Fill:
     """One read. It belongs to the store, so it is kept even if the loader that caused it stops."""
 
     units: Indices
+    #: Whether its units share a call only to save time.
+    shared: bool
     done: trio.Event = field(default_factory=trio.Event)
     #: The stage that caused it, which is charged for it.
     meter: Meter | None = field(default_factory=current_meter.get)
@@ -43,6 +45,7 @@ class Filling:
         self._numbers = count(1)
         # Chunks can be far larger than the batch that asks for them, so only a few are in flight.
         self._limiter = trio.CapacityLimiter(float("inf") if source.chunks is None else source.calls)
+        self._read_together = source.read_together
         self._cannot_keep: OSError | None = None
 
     async def fill(self, indices: Indices) -> int:
@@ -72,14 +75,18 @@ class Filling:
             await fill.done.wait()
 
     def _in_groups(self, units: Indices, wanted: int) -> list[Indices]:
-        """Groups of about as many samples as are wanted, or of one chunk where that is more."""
+        """Groups of about as many samples as are wanted, or as are worth a call, or of one chunk."""
+        if not len(units):
+            return []
         sizes = self._ownership.sizes_of(units)
-        _, firsts = np.unique((sizes.cumsum() - sizes) // wanted, return_index=True)
-        return np.split(units, firsts[1:]) if len(units) else []
+        # Reading chunks together must leave work for every call.
+        size = max(wanted, min(self._read_together, int(sizes.sum()) // self._source.calls))
+        _, firsts = np.unique((sizes.cumsum() - sizes) // size, return_index=True)
+        return np.split(units, firsts[1:])
 
     def _start(self, units: Indices) -> _Fill:
         number = next(self._numbers)
-        self._fills[number] = _Fill(units)
+        self._fills[number] = _Fill(units, shared=len(units) > 1 and self._read_together > 0)
         self._state[units // self._ownership.size] = number
         background.submit(self._run, number)
         return self._fills[number]
@@ -98,6 +105,8 @@ class Filling:
         except BaseException as error:
             if self._source.chunks is None or error is self._cannot_keep or not isinstance(error, Exception):
                 fill.error = error
+            elif fill.shared:
+                self._read_together = 0  # One bad chunk must not keep its neighbours off the shelves.
             else:
                 # The sample at fault may be one that no loader wants.
                 state = _UNREADABLE

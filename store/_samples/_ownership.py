@@ -29,7 +29,7 @@ class Ownership:
 
     def slot_of(self, indices: Indices) -> Indices:
         """A number from 0 up to `samples` for each of this rank's own indices."""
-        if self._bounds is None:
+        if self._bounds is None or self.size == 1:
             return indices // self.size
         units = self.unit_of(indices)
         slots: Indices = self._first_slots[units // self.size] + indices - self._bounds[units]

@@ -15,7 +15,7 @@ Bytes: TypeAlias = NDArray[np.uint8]
 Indices: TypeAlias = NDArray[np.int64]
 
 #: Copying less than this takes less time than a hop to a thread.
-_COPY_ON_LOOP = 2**19
+_COPY_ON_LOOP = 2**20
 
 
 class Records(NamedTuple):
@@ -51,15 +51,18 @@ class Records(NamedTuple):
         spans = zip(self.starts.tolist(), self.lengths.tolist(), strict=True)
         return [self.data[start : start + length] for start, length in spans]
 
-    def block(self, offset: int, size: int) -> Bytes:
-        """A copy of `size` bytes from `offset` into each record, one row per record."""
-        windows: Bytes = np.ndarray((len(self.data) - size + 1, size), np.uint8, self.data.data, 0, (1, 1))
-        return windows[self.starts + offset]
+    def items(self, size: int) -> NDArray[np.void]:
+        """A view with an item of `size` bytes at every byte of `data`, for gathering by offset."""
+        return np.ndarray(len(self.data) - size + 1, f"V{size}", self.data.data, 0, (1,))
+
+    def block(self, size: int) -> Bytes:
+        """A copy of each record's first `size` bytes, one after another."""
+        return self.items(size)[self.starts].view(np.uint8)
 
     def packed(self) -> "Records":
         """A copy of these records, one after another."""
         even = (self.lengths == self.lengths[0]).all()
-        data = self.block(0, int(self.lengths[0])).reshape(-1) if even else np.concatenate(self.each())
+        data = self.block(int(self.lengths[0])) if even else np.concatenate(self.each())
         return Records(self.rows, data, self.lengths.cumsum() - self.lengths, self.lengths)
 
 
@@ -103,6 +106,8 @@ class Source(Protocol):
     length: int
     #: The first index of each chunk, from 0, or None if samples are read singly.
     chunks: Indices | None
+    #: How many samples of several chunks to read in one call, if they are wanted at the same time.
+    read_together: int
     #: What it takes to understand the records, by a number that is the same on every rank.
     layouts: dict[int, Any]
 

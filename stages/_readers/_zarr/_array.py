@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ....pipeline._buffers import allocate
 from ..._columns import Array, Indices
 from .._variable import Variable
 from ._nodes import Node
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 #: A chunk is decoded whole, and a failed allocation inside TensorStore would abort the process.
 _MOST_CHUNK_BYTES = 2**33
+_MOST_RUNS = 16
 
 
 class ZarrVariable(Variable):
@@ -53,10 +55,12 @@ class ZarrVariable(Variable):
     def take(self, indices: Indices) -> Array:
         if not len(indices):
             return np.empty((0, *(size or 0 for size in self.shape[1:])), self.dtype)
-        consecutive = (np.diff(indices) == 1).all()
-        rows = slice(int(indices[0]), int(indices[-1]) + 1) if consecutive else indices
+        breaks = np.flatnonzero(np.diff(indices) != 1) + 1
+        rows = indices if len(breaks) else slice(int(indices[0]), int(indices[-1]) + 1)
         chosen: Any = (*[slice(None)] * self._axis, rows)
         try:
+            if self._engine is not None and self._are_few_runs(indices, breaks):
+                return self._read_runs(self._engine, np.split(indices, breaks))
             if self._engine is not None:
                 found = self._engine[chosen].read(order="C").result()
             elif self._refilled is not None:
@@ -72,6 +76,26 @@ class ZarrVariable(Variable):
             raise
         except Exception as error:  # Each codec has exceptions of its own.
             raise self._explained(reason(error)) from None
+
+    def _are_few_runs(self, indices: Indices, breaks: Indices) -> bool:
+        """Whether the rows are a few runs, of which no two share a chunk."""
+        if not 0 < len(breaks) < _MOST_RUNS or self._axis or not self.chunk_rows:
+            return False
+        return bool((indices[breaks] // self.chunk_rows > indices[breaks - 1] // self.chunk_rows).all())
+
+    def _read_runs(self, engine: "tensorstore.TensorStore", runs: list[Indices]) -> Array:
+        """Side by side. TensorStore takes twice as long for the same rows as a list of indices."""
+        import tensorstore
+
+        result = allocate((sum(map(len, runs)), *engine.shape[1:]), self.dtype.newbyteorder("="))
+        targets = np.split(result, np.cumsum([len(run) for run in runs[:-1]]))
+        copies = [
+            tensorstore.array(target, copy=False, write=True).write(engine[int(run[0]) : int(run[-1]) + 1])
+            for run, target in zip(runs, targets, strict=True)
+        ]
+        for copy in copies:
+            copy.result()
+        return result
 
     def _explained(self, cause: str) -> Exception:
         status = cause.partition(":")[0]
