@@ -18,6 +18,7 @@ _cargo        the size and name of an item
 _meters       timing while a run goes on
 _compute      the meter of the loop that takes the results
 _probe        samples of the GIL and of the queue for a core
+_loop_time    how much of its time a Trio loop is at work
 _latency      latencies in fixed buckets
 _collector    sparing calls in flight the garbage collector
 _readings     what the meters have counted

@@ -1,8 +1,8 @@
 """What the meters have counted. Counts only grow, so an interval is the difference of two readings."""
 
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from itertools import zip_longest
 from typing import Any, NamedTuple, Self, TypeVar
 
 from ._latency import percentile
@@ -16,10 +16,14 @@ _LEVELS = ("name", "workers", "memory")
 def plus(later: _Counts, other: _Counts, sign: int = 1) -> _Counts:
     """The sum, or with -1 the difference. What is a level and no count keeps its later value."""
 
+    combine = operator.add if sign > 0 else operator.sub
+
     def add(own: Any, more: Any) -> Any:
-        if isinstance(own, tuple):
-            return tuple(a + sign * b for a, b in zip_longest(own, more, fillvalue=0))
-        return own + sign * more
+        if not more:
+            return own
+        if isinstance(own, tuple):  # the latencies, of which an unused meter has none
+            return tuple(map(combine, own or (0,) * len(more), more))
+        return combine(own, more)
 
     names = (count.name for count in fields(later) if count.name not in _LEVELS)
     return replace(later, **{name: add(getattr(later, name), getattr(other, name)) for name in names})

@@ -5,6 +5,7 @@ There is no timer and no task. A call that ends moves the tuning on, so an idle 
 
 import gc
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,8 @@ _SECONDS, _CALLS = 0.15, 6
 _PAUSE = 0.05
 #: A full garbage collection stops every thread for tenths of a second, which spoils a shorter window.
 _SPOILT = 1.0
+#: If no call ends for this many seconds, and this many usual latencies, the process was probably suspended.
+_FROZEN, _FROZEN_LATENCIES = 0.3, 4
 
 
 def loop_clock() -> Callable[[], float]:
@@ -55,6 +58,7 @@ class Knob:
         self._changed = self._opened = self._busy = self._cpu = 0.0
         self._calls = self._samples = self._waits = self._collections = 0
         self._open = False
+        self._latest_end, self._frozen = 0.0, math.inf
 
     @property
     def ceiling(self) -> str | None:
@@ -76,6 +80,11 @@ class Knob:
         # No lock, since threads would queue up on it. A count lost in a race is only a little noise.
         if self.bounds is None:
             return
+        before, self._latest_end = self._latest_end, ended
+        if ended - before > self._frozen and ended - started > self._frozen:
+            # Only once in a row, since the calls may really have become that slow.
+            self._frozen = math.inf
+            self.restart(ended)
         if not self._open:
             if started >= self._changed:
                 self._open_window(ended)
@@ -104,6 +113,7 @@ class Knob:
                 self.restart(now)
                 return
             window = Window(now - self._opened, self._samples, self._busy, self._cpu, self._awaited())
+            self._frozen = max(_FROZEN, _FROZEN_LATENCIES * self._busy / max(1, self._calls))
             self._state = decide(self._state, window, bounds)
             if self._state.workers == self.value:
                 self._open_window(now)
@@ -140,8 +150,6 @@ class Tuning:
         self._width = width
         #: The results that may wait, beyond the stage's `capacity`.
         self.prefetch = 0
-        #: The most items that it has worked on at once, which bounds the prefetch.
-        self.widest = 0
 
     @property
     def calls(self) -> int:
@@ -191,12 +199,11 @@ class Governor:
         width = tuning.width()
         if tuning.automatic:
             self._skip_pause()
-            tuning.widest = max(tuning.widest, width)
             if (lack := outbox.take_lack()) is not None:
                 self._short_of_memory = lack == "bytes"
-                if lack == "places":
-                    tuning.prefetch = min(tuning.prefetch + width, max(4, 2 * tuning.widest))
-            outbox.places = width + self._capacity + tuning.prefetch
+                if lack == "places" and tuning.prefetch < (most := max(4, 2 * width)):
+                    tuning.prefetch = min(tuning.prefetch + width, most)
+        outbox.places = width + self._capacity + tuning.prefetch
         if width != self._meter.workers:
             self._meter.set_workers(width)
         self._report()

@@ -13,6 +13,8 @@ from typing import NamedTuple
 _SATURATED = 0.7
 #: The share of its cores above which a stage has no use for more workers.
 _CORES_FULL = 0.8
+#: The shares of its time at work above which a loop has no room for more coroutines, and below which it has.
+_LOOP_FULL, _LOOP_FREE = 0.92, 0.75
 #: More workers must bring this much, and fewer must keep this much.
 _WORTH_MORE, _WORTH_FEWER = 1.08, 0.96
 #: A change of rate that noise does not explain. A trial with a smaller one gets several windows.
@@ -32,6 +34,8 @@ class Bounds(NamedTuple):
     reason: str = "most"
     #: Whether to stop at one worker for each core, unless the calls prove to be nearly all waiting.
     computes: bool = False
+    #: Whether the calls are coroutines. Their CPU time is then the time that the loop was at work.
+    on_loop: bool = False
 
 
 class Window(NamedTuple):
@@ -96,6 +100,12 @@ class State:
 
 def decide(state: State, window: Window, bounds: Bounds) -> State:
     """The state after one more window, which was measured with `state.workers`."""
+    if bounds.on_loop and _is_limit(state.workers, window):
+        was_full = state.ceiling == "cores" and state.trial is None
+        if window.cores > (_LOOP_FREE if was_full else _LOOP_FULL):
+            return _keep_the_loop_full(state, window)
+        if was_full and state.surprises < _WINDOWS:
+            return replace(state, surprises=state.surprises + 1)
     if state.trial is not None:
         return _judge(replace(state, seen=(*state.seen, window)), state.trial, bounds)
     if not _is_limit(state.workers, window):
@@ -114,6 +124,13 @@ def decide(state: State, window: Window, bounds: Bounds) -> State:
 
 def _is_limit(workers: int, window: Window) -> bool:
     return window.awaited and window.in_use >= _SATURATED * workers
+
+
+def _keep_the_loop_full(state: State, window: Window) -> State:
+    """Spare tasks only queue for the loop, so it takes no trial to keep some, and to drop a great excess."""
+    needed = window.rate(state.workers) / max(state.fastest, window.speed, 1e-9)
+    workers = math.ceil(2 * needed) if state.workers > 4 * needed else state.workers
+    return State(max(1, workers), "cores", fastest=state.fastest, calm=state.calm)
 
 
 def _trim(state: State) -> State:

@@ -14,6 +14,8 @@ Column: TypeAlias = Array | list[Any]
 Columns: TypeAlias = dict[str, Column]
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+#: Rows up to this many bytes are copied without letting go of the GIL.
+_SMALL_ROW = 2**14
 
 
 def native(array: Array) -> Array:
@@ -55,6 +57,8 @@ def stack(column: Column) -> Column:
         if array is None:
             return column
         arrays.append(array)
+    if len({(array.shape, array.dtype) for array in arrays}) == 1:
+        return native(_stack_alike(arrays))
     # An empty Python list has no type of its own, so it takes that of the other rows.
     typed = next((array.dtype for array in arrays if array.size), arrays[0].dtype)
     arrays = [array if array.size else array.astype(typed) for array in arrays]
@@ -63,7 +67,17 @@ def stack(column: Column) -> Column:
     return [native(array.copy()) for array in arrays]
 
 
+def _stack_alike(rows: list[Array]) -> Array:
+    first = rows[0]
+    if 0 < first.nbytes <= _SMALL_ROW and all(row.flags.c_contiguous for row in rows):
+        # NumPy would let go of the GIL for each row, and queue for it behind every reading thread.
+        return np.frombuffer(bytearray().join(rows), first.dtype).reshape(len(rows), *first.shape)  # type: ignore[arg-type]
+    return np.array(rows)
+
+
 def _numeric(row: Any) -> Array | None:
+    if type(row) is np.ndarray:
+        return row if row.dtype.kind in "biufc" else None
     if isinstance(row, torch.Tensor):
         try:
             return row.numpy()

@@ -1,6 +1,7 @@
 """Making many calls to a reader at once, with no task or thread hop for each."""
 
 import itertools
+import math
 import time
 from abc import ABC, abstractmethod
 from collections import deque
@@ -11,12 +12,13 @@ from typing import Any
 
 import trio
 
+from ..pipeline._loop_time import seconds_at_work
 from ..pipeline._meters import Meter, current_meter
 from ..pipeline._threads import Threads
 from ..pipeline._tuning import Knob, loop_clock
 
-#: A thread reports its CPU time to the knob this often.
-_REPORT = 0.01
+#: A thread reports its CPU time to the knob this often. Each of many threads does so less often.
+_REPORT, _LONGEST_REPORT = 0.01, 0.2
 #: Its stage is charged when it comes back to the loop, so it does after this much CPU time, or time.
 _STINT_CPU, _STINT = 0.1, 3.0
 #: From this many threads on, one that runs out of calls waits a moment for more. Were they all to come back
@@ -115,21 +117,36 @@ class TaskLanes(Lanes):
     def __init__(self, call: Callable[[Any], Awaitable[Any]], knob: Knob, nursery: trio.Nursery) -> None:
         super().__init__(knob, nursery, loop_clock())
         self._call = call
+        # Beside a virtual clock, a loop is never idle.
+        on_loop = knob.bounds and knob.bounds.on_loop and self._clock is time.perf_counter
+        self._report_at = 0.0 if on_loop else math.inf
+        self._at_work = seconds_at_work() if on_loop else 0.0
 
     async def _work(self, request: Request) -> None:
-        place, argument = request.todo.popleft()
         current_meter.set(request.meter)
-        started = self._clock()
-        try:
-            request.results[place] = await self._call(argument)
-        except trio.Cancelled:
-            raise
-        except BaseException as error:
-            request.fail(argument, error)
-        else:
-            self._knob.record(started, self._clock(), _samples_in(argument))
-        if request.end_call():
-            request.done.set()
+        knob, todo, clock = self._knob, request.todo, self._clock
+        now = clock()
+        while todo:
+            (place, argument), started = todo.popleft(), now
+            try:
+                request.results[place] = await self._call(argument)
+            except trio.Cancelled:
+                raise
+            except BaseException as error:
+                request.fail(argument, error)
+            else:
+                if (now := clock()) > self._report_at:
+                    self._report(now)
+                knob.record(started, now, _samples_in(argument))
+            if request.end_call():
+                request.done.set()
+            if not self._count <= knob.value <= self._limit:
+                return
+
+    def _report(self, now: float) -> None:
+        before, self._at_work = self._at_work, seconds_at_work()
+        self._knob.add_cpu(self._at_work - before)
+        self._report_at = now + _REPORT / 4
 
 
 class ThreadLanes(Lanes):
@@ -165,6 +182,7 @@ class ThreadLanes(Lanes):
         knob = self._knob
         began = reported = now = time.perf_counter()
         first_cpu = cpu = time.thread_time()
+        interval = min(_REPORT * max(1, knob.value / _MANY), _LONGEST_REPORT)
         while self._count <= knob.value <= self._limit and now - began < _STINT:
             if cpu - first_cpu > _STINT_CPU or (taken := self._take(meter) or self._linger(meter)) is None:
                 break
@@ -174,7 +192,7 @@ class ThreadLanes(Lanes):
                 request.results[place] = self._call(argument)
             except BaseException as error:
                 request.fail(argument, error)
-            if (now := time.perf_counter()) - reported > _REPORT:
+            if (now := time.perf_counter()) - reported > interval:
                 reported, before, cpu = now, cpu, time.thread_time()
                 knob.add_cpu(cpu - before)
             if request.failure is None:

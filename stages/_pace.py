@@ -1,12 +1,14 @@
 """How many batches travel in one parcel."""
 
-import math
+from collections import deque
 
 _MOST_BATCHES = 64
 #: About a dozen parcels are in flight, so this sets the memory that a loader of small batches takes.
 _MOST_BYTES = 8 * 2**20
 #: Work that takes this long makes a hop's cost negligible, also if most of it is waiting for the GIL.
-_MOST_SECONDS = 0.1
+_MOST_SECONDS = 0.2
+#: The work on one parcel that even a short loop may leave unused.
+_SPARE_SECONDS = 0.005
 
 
 class Pace:
@@ -16,20 +18,26 @@ class Pace:
         #: Batches that the loader has handed out.
         self.consumed = 0
         self.memory = memory
+        #: Whether a store keeps all that is read, so that reading ahead wastes nothing.
+        self.reads_are_kept = False
         self._most = _MOST_BATCHES if grouping else 1
         self._most_bytes = min(_MOST_BYTES, memory // 32)
         self._wanted = {"read": 1, "transform": 1}
-        self._seconds_per_batch: dict[str, float] = {}
+        self._seconds_per_batch = {stage: deque[float](maxlen=4) for stage in self._wanted}
 
     def observe(self, stage: str, batches: int, seconds: float, nbytes: int) -> None:
-        # One call that the scheduler held up says nothing, so the quicker of the last two counts.
-        each, before = seconds / batches, self._seconds_per_batch.get(stage, math.inf)
-        self._seconds_per_batch[stage] = each
-        in_time = _MOST_SECONDS / max(min(each, before), 1e-6)
+        # The scheduler may hold up all the calls under way, so the quickest of the last few counts.
+        (recent := self._seconds_per_batch[stage]).append(seconds / batches)
+        in_time = _MOST_SECONDS / max(min(recent.copy()), 1e-6)
         self._wanted[stage] = int(min(in_time, batches * self._most_bytes / max(nbytes, 1)))
 
     def batches_per_parcel(self) -> int:
         # Growing with what has been consumed keeps a short loop from reading far ahead. It goes in large
         # steps, since each new size needs new buffers, whose pages cost more than the work on them.
-        earned = 4 ** ((max(1, self.consumed // 4).bit_length() - 1) // 2)
+        earned = max(1, self.consumed // 4, self._head_start())
+        earned = 4 ** ((earned.bit_length() - 1) // 2)
         return max(1, min(self._most, earned, *self._wanted.values()))
+
+    def _head_start(self) -> int:
+        recent = self._seconds_per_batch["transform"].copy()
+        return int(_SPARE_SECONDS / max(min(recent), 1e-6)) if recent and self.reads_are_kept else 0

@@ -104,13 +104,21 @@ async def reading(
         reads_batches(leaf) and not isinstance(leaf, Reader) and id(leaf) not in leases
         for leaf in leaves(reader)
     )
+    # Such a parcel is many calls, which queue behind those of the parcels before it.
+    queues = any(not isinstance(leaf, Reader) and id(leaf) not in leases for leaf in leaves(reader))
+    under_way = 0
 
     async def read(parcel: Parcel) -> Convoy | Gathering:
-        started = time.perf_counter()
-        convoy = Convoy(parcel, parcel.split() if by_batch else [parcel])
-        plans = [plan_reads(reader, part.indices) for part in convoy.parts]
-        answers = await _answer([read for plan in plans for read in plan.reads], fetches)
-        gathering = Gathering(convoy, plans, answers, time.perf_counter() - started, pace)
+        nonlocal under_way
+        under_way += 1
+        started, sharing = time.perf_counter(), under_way if queues else 1
+        try:
+            convoy = Convoy(parcel, parcel.split() if by_batch else [parcel])
+            plans = [plan_reads(reader, part.indices) for part in convoy.parts]
+            answers = await _answer([read for plan in plans for read in plan.reads], fetches)
+        finally:
+            under_way -= 1
+        gathering = Gathering(convoy, plans, answers, (time.perf_counter() - started) / sharing, pace)
         return gathering if unfinished else await gathering.complete()
 
     async with AsyncExitStack() as stack:

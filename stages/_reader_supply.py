@@ -64,6 +64,7 @@ class ReaderSupply(Supply):
             tolerant=options.skip_bad > 0,
             make_source=self._source_for,
         )
+        options.pace.reads_are_kept = all(id(leaf) in leases for leaf in leaves(reader))
         self.stages = (self._skipping_stages if options.skip_bad else self._stages)(leases, self.transform)
 
     def parcels(self, start: Position) -> AsyncIterator[Parcel]:

@@ -77,7 +77,8 @@ class Workers:
             name = f"read {name_of(leaf)}"
             if key[1] is None:
                 start = self.calls(leaf)
-                knob = _ReaderKnob(name, start, Bounds(max(start, _most_calls(leaf)), self._cores))
+                bounds = Bounds(max(start, _most_calls(leaf)), self._cores, on_loop=reads_async(leaf))
+                knob = _ReaderKnob(name, start, bounds)
             else:
                 knob = _ReaderKnob(name, key[1], ceiling="not thread-safe" if one_at_a_time(leaf) else None)
             knob.reader = leaf
@@ -89,7 +90,7 @@ class Workers:
         if (bounds := (knob := self.knob(leaf)).bounds) and (chunks := chunks_of(leaf)) is not None:
             fitting = memory // (sample_bytes * int(np.diff(chunks, append=len(leaf)).max()))
             if fitting < bounds.most:
-                knob.bounds = Bounds(max(fitting, self.calls(leaf)), bounds.cores, "memory")
+                knob.bounds = bounds._replace(most=max(fitting, self.calls(leaf)), reason="memory")
 
     def calls(self, leaf: Any) -> int:
         """The calls to one reader at the start."""
@@ -105,8 +106,8 @@ class Workers:
         """The parcels, of so many batches, that must be in the read stage to keep `calls` going."""
         if self.inline or one_at_a_time(leaf):
             return 1
-        if not self.automatic:
-            return calls if reads_batches(leaf) else math.ceil(calls / batch_size) + 1
+        if not self.automatic and reads_batches(leaf):
+            return calls
         if not reads_batches(leaf):
             # Calls tend to end in waves, and the next wave must be at hand.
             needed = math.ceil(2 * calls / (batch_size * batches)) + 1

@@ -20,7 +20,7 @@ def contest(name: str, source: Source, rounds: int, seconds: float) -> Compariso
         for contender in workload.contenders:
             _note(f"{name}: warming up {contender.name}")
             candidates = [
-                stack.enter_context(Process(name, contender.name, setting, source, seconds))
+                stack.enter_context(Process(name, contender.name, setting, source, seconds * workload.turn))
                 for setting in contender.settings
             ]
             chosen.append(_fastest(candidates))

@@ -1,6 +1,7 @@
 """An async reader that waits 20 ms per sample, as one that asks an object store does."""
 
 import asyncio
+import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
@@ -83,6 +84,33 @@ def _spdl(source: Source, thread_queue: bool) -> Epoch:
     return _draining(lambda: (pipeline.get_item() for _ in range(0, samples, _BATCH)))
 
 
+def _bare_tasks(source: Source) -> Epoch:
+    """The most that any loader could get of this reader on one Trio loop."""
+    reader = Awaiting(source.samples)
+
+    def epoch(tick: Tick, *, inspect: bool) -> Facts:
+        indices, total = iter(range(len(reader))), 0.0
+
+        async def lane() -> None:
+            nonlocal total
+            for index in indices:
+                row = await reader[index]
+                if inspect:
+                    total += float(row.sum(dtype=np.float64))
+                tick(1)
+
+        async def lanes() -> None:
+            async with trio.open_nursery() as nursery:
+                for _ in range(_IN_FLIGHT):
+                    nursery.start_soon(lane)
+
+        trio.run(lanes)
+        return {"samples": len(reader), "sum of values": total}
+
+    gc.set_threshold(32 * _IN_FLIGHT)  # as a loader does
+    return epoch
+
+
 WORKLOAD = Workload(
     "An async reader: it waits 20 ms per sample, in batches of 64",
     [
@@ -93,6 +121,9 @@ WORKLOAD = Workload(
             [{"thread_queue": False}, {"thread_queue": True}],
             1,
         ),
+        Contender(f"{_IN_FLIGHT} bare Trio tasks that make no batches", _bare_tasks),
     ],
     tolerances={},
+    # Calls end in waves, and those under way when a turn ends have their wait for free.
+    turn=3,
 )

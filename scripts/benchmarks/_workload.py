@@ -81,6 +81,8 @@ class Workload:
     tolerances: Mapping[str, float]
     #: Waits for work that is only queued, which would otherwise go on off the clock when a turn has ended.
     settle: Callable[[], None] = lambda: None
+    #: How many times as long as usual a turn is.
+    turn: float = 1.0
     #: Runs once, before any contender starts: for writing files into the scratch folder.
     set_up: Callable[[Source], None] = lambda source: None
 

@@ -94,6 +94,19 @@ def test_it_backs_off_to_the_knee_of_storage_that_gains_nothing_from_more(start,
         assert simulation.mean(system.rate) > 0.95 * system.capacity
 
 
+@pytest.mark.parametrize("start", [16, 128])
+def test_coroutines_keep_their_loop_full_without_piling_up(start):
+    bounds = READS._replace(on_loop=True)
+    for seed in SEEDS:
+        simulation = Simulation(State(start), seed, bounds)
+        # The loop is slowed for a while, as by other work on the machine.
+        for cpu in (50e-6, 500e-6, 50e-6):
+            system = System(0.02, cpu=cpu, cores=1)
+            simulation.run(system, 5).run(system, 20)
+            assert simulation.mean(system.rate) > 0.95 / cpu
+            assert max(simulation.workers) <= 4.2 * 0.02 / cpu
+
+
 def test_calls_that_hold_the_gil_end_up_on_a_thread_or_two():
     system = System(0.002, cpu=0.002, cores=1)
     for seed in SEEDS:
