@@ -15,29 +15,16 @@ _retries      trying a call again
 _stalls       logging work that takes too long
 _buffers      large arrays whose memory is used again
 _cargo        the size and name of an item
-_meters       timing while a run goes on
-_compute      the meter of the loop that takes the results
-_probe        samples of the GIL and of the queue for a core
-_loop_time    how much of its time a Trio loop is at work
-_latency      latencies in fixed buckets
-_collector    sparing calls in flight the garbage collector
-_readings     what the meters have counted
-_ledger       the totals over all runs
-_statistics   snapshots of those totals
-_load         how much each stage, the CPU and the GIL are needed
-_advisor      why a stage is slow, and the setting that cures it
-_diagnosis    the stage that limits a run, in a sentence
-_tuning       measuring a stage's calls, and setting its workers and prefetch
-_tuning_rule  how many workers those measurements call for
-_trace        `trace`, and the spans that it records
-_trace_file   those spans in the format that Perfetto opens
+_measuring    where the time goes: meters, statistics and the trace
+_verdict      the stage that limits a run, and what to change
+_tuning       setting each stage's workers and prefetch
 _checks       checks of arguments
 """
 
+from ._measuring._readings import StageStatistics
+from ._measuring._statistics import Statistics
+from ._measuring._trace import trace
 from ._pipeline import Pipeline
-from ._readings import StageStatistics
 from ._stage import Stage
-from ._statistics import Statistics
-from ._trace import trace
 
 __all__ = ["Pipeline", "Stage", "StageStatistics", "Statistics", "trace"]

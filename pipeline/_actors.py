@@ -12,18 +12,18 @@ from typing import Any
 
 import trio
 
-from . import _trace
 from ._cargo import Cargo, describe, measure
 from ._interruption import calm
 from ._life import Life
 from ._mailbox import Mailbox, Slot
-from ._meters import Meter, Stopwatch, current_meter
+from ._measuring import _trace
+from ._measuring._meters import Meter, Stopwatch, current_meter
 from ._retries import with_retries
 from ._stage import OpenedStage, Stage
 from ._stalls import STARTING, Stalls
 from ._tasks import closed_in_time, is_async, plain_nursery, sole_error
 from ._threads import PATIENCE, Threads
-from ._tuning import Governor
+from ._tuning._knobs import Governor
 
 Source = Iterable[Any] | AsyncIterable[Any]
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import trio
 
-from ._meters import Meter
+from ._measuring._meters import Meter
 
 Lack = Literal["places", "bytes"]
 

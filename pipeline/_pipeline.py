@@ -10,10 +10,10 @@ import trio
 from ._cargo import measure
 from ._checks import byte_count
 from ._handoff import Handoff
-from ._readings import COMPUTE
+from ._measuring._readings import COMPUTE
+from ._measuring._statistics import Statistics
 from ._run import DEFAULT_MEMORY, Run, Wiring
 from ._stage import Stage, as_stages
-from ._statistics import Statistics
 from ._tasks import plain_nursery
 
 _SOURCE = "source"

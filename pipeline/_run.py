@@ -9,15 +9,15 @@ from typing import Any
 import trio
 
 from ._actors import Actor, Source, SourceActor, StageActor
-from ._advisor import Advisor
-from ._compute import ComputeMeter
-from ._ledger import Ledger
 from ._mailbox import Slot
-from ._meters import Stopwatch
-from ._readings import COMPUTE
+from ._measuring._compute import ComputeMeter
+from ._measuring._ledger import Ledger
+from ._measuring._meters import Stopwatch
+from ._measuring._readings import COMPUTE
+from ._measuring._statistics import Statistics
 from ._stage import Stage
-from ._statistics import Statistics
 from ._threads import PATIENCE, Executor, inline_executor
+from ._verdict._advisor import Advisor
 
 DEFAULT_MEMORY = 2 * 2**30
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ._checks import whole_number
 from ._retries import check_timeout
-from ._tuning import Tuning
+from ._tuning._knobs import Tuning
 
 
 class Stage:

@@ -9,7 +9,7 @@ from typing import Any
 import trio
 
 from ._cargo import describe
-from ._meters import Meter, current_meter
+from ._measuring._meters import Meter, current_meter
 from ._tasks import plain_nursery
 
 _log = logging.getLogger("headrace.pipeline")

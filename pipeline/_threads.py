@@ -19,8 +19,8 @@ from typing import Any, Self, TypeVar
 import trio
 
 from ._interruption import interrupted, patience
-from ._meters import current_meter
-from ._probe import StageThread, ThreadUse
+from ._measuring._meters import current_meter
+from ._measuring._probe import StageThread, ThreadUse
 
 T = TypeVar("T")
 Executor = Callable[[Callable[[], None]], None]

@@ -1,39 +1,36 @@
 """From a reader to batches.
 
 _loader        `Loader`, which joins the stages; _from_torch answers `DataLoader`'s arguments
-_supply        its stages up to the last transform: _reader_supply for a reader, _streams for a stream
+_supply        its stages up to the last transform: _reading for a reader, _streams for a stream
 _orders        which sample stands where; _permutation and _random are their arithmetic
-_schedule      an order cut into batches, and batches into parcels (_parcel), at the _pace that suits
-_cursor        a loader's position and state
-_feeds         running pipelines, handing out batches
-_parking       a limit on the runs that wait between epochs
-_services      what a loader answers other ranks about, and for how long
+_looping       its position, and the runs that feed its loops
 _workers       how much each stage does at once
+_advice        what the verdict advises for a loader
+_services      what it answers other ranks about, and for how long
 
-_read_stage    fills parcels, through a _fetcher per reader (_lanes for `__getitem__`, _rows for results)
-_persistence   time-outs and retries of a reader's calls
-_stores        which readers go through a store; _packing turns their rows into its records
-_skipping      leaving out _unreadable samples; _skips_agreed tells the other ranks
 transforms     operations on batches
 _batch_stages  the transform and user stages
 _processes     worker processes for the user's code; _global_random seeds it there
 _transfer      the copy to the device, and the _arithmetic left for it; _tensors converts, _batch comes out
 
-_reader        the base of built-in readers; _columns is the shape of their data
+_reader        the base of built-in readers; _extras imports their optional libraries
 _readers       `open_data` and the formats
-_view          readers made of readers: _subsets, _joins and _windows
+_views         readers made of readers
 _moments       a field's mean and deviation
+
+_parcel        batches on their way, as _columns; _rows makes those of what a reader returns
+_encoded       values that are decoded late, such as _images; _unreadable is a sample that failed
 """
 
 from . import transforms
 from ._batch import Batch
-from ._joins import concat, merge
 from ._loader import Loader
 from ._moments import Moments, moments
 from ._orders import ByChunk, ByLength, Weighted
 from ._readers import open_data, synthetic
-from ._subsets import split, subset
-from ._windows import windows
+from ._views._joins import concat, merge
+from ._views._subsets import split, subset
+from ._views._windows import windows
 
 __all__ = [
     "Batch",

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..pipeline._advisor import Advisor, Remedy
-from ..pipeline._load import Load, enough
-from ..pipeline._readings import StageStatistics, StoreStatistics, plus
+from ..pipeline._measuring._readings import StageStatistics, StoreStatistics, plus
+from ..pipeline._verdict._advisor import Advisor, Remedy
+from ..pipeline._verdict._load import Load, enough
 from ._reader import Reader
-from ._reader_supply import ReaderSupply
+from ._reading._supply import ReaderSupply
 from ._supply import Options, Supply
-from ._view import leaves
+from ._views._view import leaves
 from .transforms import PerSample
 from .transforms._transform import Transform
 

@@ -11,7 +11,7 @@ from ..pipeline._cargo import size_of
 from ._batch import Delivery, Shipment
 from ._encoded import Undecodable, is_encoded
 from ._global_random import COLLATE, keys_of, seed_globals, seeds_of
-from ._pace import Pace
+from ._looping._pace import Pace
 from ._parcel import Convoy, Parcel
 from ._rows import Rows
 from ._tensors import to_samples, without_rows

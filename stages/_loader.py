@@ -20,20 +20,20 @@ from ..store import Ranks, world
 from ._advice import advisor_for
 from ._batch import Delivery
 from ._batch_stages import BatchStage, Collate
-from ._feeds import PlainFeed, TrioEpochs, TrioFeed
 from ._from_torch import refuse_arguments
+from ._looping._feeds import PlainFeed, TrioEpochs, TrioFeed
+from ._looping._pace import Pace
+from ._looping._parking import park, unpark
+from ._looping._schedule import Position
 from ._orders import ByChunk, ByLength, Weighted
-from ._pace import Pace
-from ._parking import park, unpark
-from ._persistence import persistence_for
 from ._processes import Hold, Pool, supply_on_processes
-from ._reader_supply import ReaderSupply
-from ._schedule import Position
-from ._stores import StoreSetting
+from ._reading._persistence import persistence_for
+from ._reading._stores import StoreSetting
+from ._reading._supply import ReaderSupply
 from ._streams import StreamSupply, is_stream
 from ._supply import Options, Supply
 from ._transfer import Transfer
-from ._view import as_reader
+from ._views._view import as_reader
 from ._workers import Workers, WorkersSetting
 
 _OWN_STAGES = ("order", "read", "exchange", "transform", "transfer", "compute")

@@ -9,8 +9,8 @@ import numpy as np
 from ..store import Ranks, world
 from ._columns import Array
 from ._loader import Loader
-from ._stores import StoreSetting
-from ._view import as_reader, fields_of
+from ._reading._stores import StoreSetting
+from ._views._view import as_reader, fields_of
 
 _VALUES_PER_BATCH = 2**20
 

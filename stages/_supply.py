@@ -8,11 +8,11 @@ from typing import Any
 from ..pipeline import Stage
 from ..store import Ranks
 from ._batch_stages import Batching, Collate, Transforming
-from ._cursor import Cursor
-from ._pace import Pace
-from ._persistence import Persistence
-from ._schedule import Position
-from ._stores import StoreSetting
+from ._looping._cursor import Cursor
+from ._looping._pace import Pace
+from ._looping._schedule import Position
+from ._reading._persistence import Persistence
+from ._reading._stores import StoreSetting
 from ._workers import Workers
 
 #: A reply takes some milliseconds when the other rank is busy computing.

@@ -11,10 +11,10 @@ import numpy as np
 from ..pipeline import Stage
 from ..pipeline._checks import whole_number
 from ..pipeline._stage import altered
-from ..pipeline._tuning import Knob, Tuning
-from ..pipeline._tuning_rule import Bounds
-from ._fetcher import one_at_a_time, reads_async
+from ..pipeline._tuning._knobs import Knob, Tuning
+from ..pipeline._tuning._rule import Bounds
 from ._reader import Reader, chunks_of, name_of
+from ._reading._fetcher import one_at_a_time, reads_async
 from ._rows import reads_batches
 
 WorkersSetting: TypeAlias = int | Literal["auto"] | Mapping[str, int]

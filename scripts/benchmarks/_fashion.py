@@ -35,7 +35,7 @@ def headrace_loader(source: Source, workers: Any = "auto") -> Loader:
     return Loader(reader, BATCH, transforms=transforms, workers=workers)
 
 
-def arrays(source: Source) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+def arrays(source: Source) -> tuple[NDArray[Any], NDArray[Any]]:
     """The images and labels, read without Headrace."""
 
     def read(name: str, header: int) -> NDArray[np.uint8]:

@@ -19,8 +19,7 @@ def _path(source: Source) -> str:
 
 def _write(source: Source) -> None:
     group = zarr.open_group(_path(source), mode="w")
-    arrays: tuple[Any, Any] = _fashion.arrays(source)
-    for name, array in zip(FIELDS, arrays, strict=True):
+    for name, array in zip(FIELDS, _fashion.arrays(source), strict=True):
         group.create_array(name, data=array, chunks=(CHUNK_ROWS, *array.shape[1:]))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from ...pipeline._retries import log_retry, pauses
-from .._persistence import Persistence, name_samples
+from .._reading._persistence import Persistence, name_samples
 from ._shelf import Status
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from .._view import View, leaves
+from .._views._view import View, leaves
 from ._pickling import pack
 
 _DEEPEST = 12

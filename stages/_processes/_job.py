@@ -13,15 +13,15 @@ from .._batch import Shipment
 from .._batch_stages import Batching, Collate
 from .._columns import Indices
 from .._global_random import READER, STORE, WINDOW_ROWS, keys_of, seed_globals, seeds_of
-from .._joins import Concat, Merge
 from .._parcel import Convoy, Parcel
-from .._persistence import ONCE, Persistence
 from .._random import Words, random_words
 from .._reader import Reader
+from .._reading._persistence import ONCE, Persistence
 from .._rows import Rows, read_batch, read_sample, reads_batches, whole_samples
 from .._unreadable import blame
-from .._view import View, leaves, plan_reads
-from .._windows import Windows
+from .._views._joins import Concat, Merge
+from .._views._view import View, leaves, plan_reads
+from .._views._windows import Windows
 from ._attempts import Attempts
 from ._shelf import Status
 

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 import trio
 
-from ...pipeline._meters import Meter, current_meter
+from ...pipeline._measuring._meters import Meter, current_meter
 from ...pipeline._stalls import clue
 from ...pipeline._threads import on_engine_thread
 from ._crew import STOPPED, Crew

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ...pipeline import Stage
-from ...pipeline._meters import Meter, current_meter
+from ...pipeline._measuring._meters import Meter, current_meter
 from ...pipeline._stage import OpenedStage, altered
 from ...pipeline._tasks import gather
 from ...store import DataStore
@@ -22,15 +22,15 @@ from ...store._samples._registry import Lease
 from .._batch import Shipment
 from .._batch_stages import Transforming
 from .._columns import Indices
-from .._fetcher import reads_async
 from .._parcel import Convoy, Parcel
 from .._reader import Reader
-from .._reader_supply import ReaderSupply
+from .._reading._fetcher import reads_async
+from .._reading._stores import ReaderSource
+from .._reading._supply import ReaderSupply
 from .._rows import Rows, reads_batches, whole_samples
-from .._stores import ReaderSource
 from .._streams import StreamSupply, is_stream
 from .._supply import Options, Supply
-from .._view import leaves
+from .._views._view import leaves
 from ._job import Recipe
 from ._pool import Pool, on_own_thread
 from ._worker import LINES

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from .._columns import Columns, Indices
-from .._joins import Concat, concat
 from .._reader import Reader, name_of
+from .._views._joins import Concat, concat
 from ._messages import listed, quoted
 
 

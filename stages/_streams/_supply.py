@@ -16,11 +16,11 @@ from ...pipeline import Stage
 from ...pipeline._actors import EndOfItems
 from ...store import DataStore
 from .._batch import Delivery
-from .._cursor import Cursor
+from .._looping._cursor import Cursor
+from .._looping._schedule import Position
 from .._parcel import Convoy, Form, Parcel
 from .._permutation import Permutation
 from .._random import Purpose, derive_key
-from .._schedule import Position
 from .._services import sweep
 from .._supply import Options, Supply, exchange_stage, require_mpi
 from ._drawing import drawing, has_one_place, has_state, state_of

@@ -10,8 +10,8 @@ from concurrent.futures import Future
 from functools import cache
 from pathlib import Path
 
-from ...pipeline import _trace
 from ...pipeline._background import before_exit, submit
+from ...pipeline._measuring import _trace
 from ...pipeline._threads import Threads
 from .._ranks import Ranks
 from .._ranks._collectives import Collectives

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...pipeline import _background as background
-from ...pipeline._readings import StoreStatistics
+from ...pipeline._measuring._readings import StoreStatistics
 from ...pipeline._tasks import gather
 from .._ranks import Ranks
 from ._filling import Filling

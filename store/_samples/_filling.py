@@ -8,7 +8,7 @@ import numpy as np
 import trio
 
 from ...pipeline import _background as background
-from ...pipeline._meters import Meter, current_meter
+from ...pipeline._measuring._meters import Meter, current_meter
 from ._ownership import Ownership
 from ._records import Indices, Source
 from ._shelves import Shelves

@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from headrace.pipeline._collector import expect_calls
+from headrace.pipeline._tuning._collector import expect_calls
 from headrace.stages import Loader
 
 

@@ -2,7 +2,8 @@ import threading
 
 import pytest
 
-from headrace.pipeline import Pipeline, Stage, _trace, trace
+from headrace.pipeline import Pipeline, Stage, trace
+from headrace.pipeline._measuring import _trace
 from support.traces import overlap, read_trace
 
 

@@ -7,7 +7,7 @@ from math import inf
 
 import pytest
 
-from headrace.pipeline._tuning_rule import Bounds, State, Window, decide
+from headrace.pipeline._tuning._rule import Bounds, State, Window, decide
 
 READS, TRANSFORMS = Bounds(4096, cores=4), Bounds(16, cores=4, computes=True)
 SEEDS = range(6)

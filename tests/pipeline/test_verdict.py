@@ -7,8 +7,8 @@ import pytest
 import trio
 
 from headrace.pipeline import Pipeline, Stage
-from headrace.pipeline._latency import BUCKETS
-from headrace.pipeline._meters import Meter, Stopwatch
+from headrace.pipeline._measuring._latency import BUCKETS
+from headrace.pipeline._measuring._meters import Meter, Stopwatch
 from support.verdicts import measured
 
 AUTO = {"automatic": True, "ceiling": "no gain"}

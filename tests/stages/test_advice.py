@@ -12,7 +12,7 @@ import torch
 import zarr
 
 from headrace.pipeline import Stage
-from headrace.pipeline._readings import StoreStatistics
+from headrace.pipeline._measuring._readings import StoreStatistics
 from headrace.stages import Loader, open_data
 from headrace.stages._advice import LoaderAdvisor
 from headrace.stages._transfer import _cuda

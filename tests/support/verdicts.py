@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from headrace.pipeline import StageStatistics, Statistics
-from headrace.pipeline._advisor import Advisor
-from headrace.pipeline._readings import Usage
+from headrace.pipeline._measuring._readings import Usage
+from headrace.pipeline._verdict._advisor import Advisor
 
 _SECONDS, _PROBES = 10, 100
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...stages import Loader
 from ...stages._readers._many import _Files, _Renumbered
-from ...stages._view import leaves
+from ...stages._views._view import leaves
 from .._context import Context
 
 

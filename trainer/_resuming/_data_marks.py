@@ -11,12 +11,12 @@ import trio
 from ...pipeline import _background as background
 from ...stages._encoded import all_decoded
 from ...stages._loader import Loader
-from ...stages._pace import Pace
+from ...stages._looping._pace import Pace
 from ...stages._parcel import Parcel
-from ...stages._read_stage import reading
 from ...stages._reader import Field, Reader
-from ...stages._reader_supply import ReaderSupply
-from ...stages._view import fields_of, image_fields, leaves, plan_reads
+from ...stages._reading._stage import reading
+from ...stages._reading._supply import ReaderSupply
+from ...stages._views._view import fields_of, image_fields, leaves, plan_reads
 
 Marks = dict[str, Any]
 

@@ -7,7 +7,7 @@ from typing import Protocol, Self, TypeVar
 
 import torch
 
-from ...pipeline import _trace
+from ...pipeline._measuring import _trace
 from ...store._waits import Kind
 
 T = TypeVar("T")

@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...pipeline._trace import MOST_SPANS, Recording
-from ...pipeline._trace_file import Span, write_trace
+from ...pipeline._measuring._trace import MOST_SPANS, Recording
+from ...pipeline._measuring._trace_file import Span, write_trace
 from .._parallel._team import Team
 
 logger = logging.getLogger("headrace.trainer")

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..pipeline._threads import Threads
-from ..store import Ranks
-from ._columns import Indices
-from ._orders import Order
-from ._parcel import Parcel
+from ...pipeline._threads import Threads
+from ...store import Ranks
+from .._columns import Indices
+from .._orders import Order
+from .._parcel import Parcel
 
 #: The order is worked out for about this many samples at a time, since each call has a fixed cost.
 _SAMPLES_AT_ONCE = 16384

@@ -12,13 +12,13 @@ from functools import partial
 
 import trio
 
-from ..pipeline import _background as background
-from ..pipeline._tasks import gather
-from ..store import Ranks
-from ._batch import Shipment
-from ._schedule import Position
-from ._services import Service
-from ._unreadable import Skipped
+from ...pipeline import _background as background
+from ...pipeline._tasks import gather
+from ...store import Ranks
+from .._batch import Shipment
+from .._looping._schedule import Position
+from .._services import Service
+from .._unreadable import Skipped
 
 #: A rank whose own loop has made no batch for this long tries out those that it is asked about.
 _IDLE_SECONDS = 2.0

@@ -16,19 +16,19 @@ from typing import Any
 import numpy as np
 import trio
 
-from ..pipeline._life import Life
-from ..pipeline._meters import current_meter
-from ..pipeline._stalls import clue
-from ..pipeline._tasks import is_async, sole_error
-from ..pipeline._threads import Threads, inline_executor
-from ..pipeline._tuning import Knob
-from ..store._samples._amplification import Amplification
-from ._columns import Indices
+from ...pipeline._life import Life
+from ...pipeline._measuring._meters import current_meter
+from ...pipeline._stalls import clue
+from ...pipeline._tasks import is_async, sole_error
+from ...pipeline._threads import Threads, inline_executor
+from ...pipeline._tuning._knobs import Knob
+from ...store._samples._amplification import Amplification
+from .._columns import Indices
+from .._reader import Reader, chunks_of, name_of
+from .._rows import Rows, checked_rows, read_batch, read_sample, reads_batches, whole_samples
+from .._unreadable import blame
 from ._lanes import Lanes, Request, TaskLanes, ThreadLanes
 from ._persistence import ONCE, InTurn, NeverBegun, Persistence, name_samples, on_thread
-from ._reader import Reader, chunks_of, name_of
-from ._rows import Rows, checked_rows, read_batch, read_sample, reads_batches, whole_samples
-from ._unreadable import blame
 
 #: Reading this many samples in vain is not yet worth a warning.
 _GRACE = 50_000

@@ -8,24 +8,24 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import trio
 
-from ..pipeline import _background as background
-from ..pipeline._cargo import size_of
-from ..store import DataStore, Ranks
-from ..store._samples._preload import preload
-from ..store._samples._records import Records, copy_soon
-from ..store._samples._registry import Lease, registry
-from ._columns import Indices
-from ._encoded import Undecodable
+from ...pipeline import _background as background
+from ...pipeline._cargo import size_of
+from ...store import DataStore, Ranks
+from ...store._samples._preload import preload
+from ...store._samples._records import Records, copy_soon
+from ...store._samples._registry import Lease, registry
+from .._columns import Indices
+from .._encoded import Undecodable
+from .._images import as_raw_images
+from .._reader import Reader, chunks_of, name_of
+from .._rows import Rows
+from .._services import sweep
+from .._unreadable import fault_of, with_its_sample
+from .._views._view import leaves, plan_reads
+from .._workers import Workers
 from ._fetcher import Fetcher, attached
-from ._images import as_raw_images
 from ._packing import HEADER, layout_of, pack
 from ._persistence import ONCE
-from ._reader import Reader, chunks_of, name_of
-from ._rows import Rows
-from ._services import sweep
-from ._unreadable import fault_of, with_its_sample
-from ._view import leaves, plan_reads
-from ._workers import Workers
 
 StoreSetting: TypeAlias = DataStore | Literal["auto"] | None
 

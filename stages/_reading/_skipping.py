@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from ..pipeline._threads import Threads
-from ._batch import Shipment
-from ._parcel import Convoy, Parcel
-from ._unreadable import Skipped, UndecodableSample, fault_of
+from ...pipeline._threads import Threads
+from .._batch import Shipment
+from .._parcel import Convoy, Parcel
+from .._unreadable import Skipped, UndecodableSample, fault_of
 
 Read = Callable[[Parcel], Awaitable[Convoy]]
 

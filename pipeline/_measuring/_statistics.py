@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from ._advisor import Advisor
-from ._diagnosis import Verdict, Waits, diagnose
+from .._verdict._advisor import Advisor
+from .._verdict._diagnosis import Verdict, Waits, diagnose
 from ._readings import COMPUTE, Reading, StageStatistics, StoreStatistics, Usage, plus
 
 _RATES = ("workers", "samples", "seconds", "samples_per_second", "bytes_per_second")

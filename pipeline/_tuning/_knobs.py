@@ -14,10 +14,10 @@ from contextlib import contextmanager
 import trio
 import trio.testing
 
+from .._mailbox import Mailbox
+from .._measuring._meters import Meter, Stopwatch
 from ._collector import expect_calls
-from ._mailbox import Mailbox
-from ._meters import Meter, Stopwatch
-from ._tuning_rule import Bounds, State, Window, decide
+from ._rule import Bounds, State, Window, decide
 
 _log = logging.getLogger("headrace.tuning")
 

@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from ._readings import COMPUTE, Reading, StageStatistics, StoreStatistics
+from .._measuring._readings import COMPUTE, Reading, StageStatistics, StoreStatistics
 
 #: Beyond this, costs that were too small to measure decide.
 MOST_GAIN = 100.0

@@ -6,13 +6,13 @@ from contextlib import suppress
 
 import trio
 
-from ..pipeline._handoff import Handoff
-from ..pipeline._run import Run
-from ._batch import Delivery
+from ...pipeline._handoff import Handoff
+from ...pipeline._run import Run
+from .._batch import Delivery
+from .._transfer import Route
 from ._cursor import Cursor
 from ._pace import Pace
 from ._schedule import Position
-from ._transfer import Route
 
 
 class Feed:

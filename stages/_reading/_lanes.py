@@ -12,10 +12,10 @@ from typing import Any
 
 import trio
 
-from ..pipeline._loop_time import seconds_at_work
-from ..pipeline._meters import Meter, current_meter
-from ..pipeline._threads import Threads
-from ..pipeline._tuning import Knob, loop_clock
+from ...pipeline._measuring._meters import Meter, current_meter
+from ...pipeline._threads import Threads
+from ...pipeline._tuning._knobs import Knob, loop_clock
+from ...pipeline._tuning._loop_time import seconds_at_work
 
 #: A thread reports its CPU time to the knob this often. Each of many threads does so less often.
 _REPORT, _LONGEST_REPORT = 0.01, 0.2

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ._columns import Indices
-from ._parcel import Form
-from ._reader import Field, Reader, chunks_of
-from ._rows import Rows, interleave, reads_batches
+from .._columns import Indices
+from .._parcel import Form
+from .._reader import Field, Reader, chunks_of
+from .._rows import Rows, interleave, reads_batches
 from ._view import View, as_reader, fields_of
 
 _PIXELS = {"uint8", "uint16"}

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..pipeline._checks import whole_number
-from ._batch import Delivery
+from ...pipeline._checks import whole_number
+from .._batch import Delivery
+from .._reading._skipping import too_many
 from ._schedule import Position
-from ._skipping import too_many
 
 _log = logging.getLogger("headrace.loader")
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ._columns import Array, Column, Indices, take
-from ._encoded import Encoded, Undecodable, is_encoded
-from ._parcel import Form
-from ._reader import Reader, chunks_of
-from ._rows import Rows
+from .._columns import Array, Column, Indices, take
+from .._encoded import Encoded, Undecodable, is_encoded
+from .._parcel import Form
+from .._reader import Reader, chunks_of
+from .._rows import Rows
 from ._subsets import Subset
 from ._view import View, as_reader, fields_of
 

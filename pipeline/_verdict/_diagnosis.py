@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from .._measuring._readings import COMPUTE, Reading, StageStatistics, StoreStatistics
 from ._advisor import Advisor, Remedy
 from ._load import MOST_GAIN, Load
-from ._readings import COMPUTE, Reading, StageStatistics, StoreStatistics
 
 #: Compute that waits for less than this share of its time has nothing to gain from the stages before it.
 _NEGLIGIBLE = 0.05

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import trio
 
-from ..pipeline._checks import whole_number
-from ..pipeline._retries import check_timeout, with_retries
-from ..pipeline._threads import Threads
-from ..pipeline._tuning import Knob
+from ...pipeline._checks import whole_number
+from ...pipeline._retries import check_timeout, with_retries
+from ...pipeline._threads import Threads
+from ...pipeline._tuning._knobs import Knob
 
 _SHOWN = 8
 

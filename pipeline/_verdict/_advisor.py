@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .._measuring._readings import StageStatistics, StoreStatistics
 from ._load import Load, enough
-from ._readings import StageStatistics, StoreStatistics
 
 #: More calls at once than this are not suggested.
 MOST_WORKERS = 256

@@ -6,23 +6,23 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any
 
-from ..pipeline import Stage
-from ..pipeline._stage import OpenedStage, altered
-from ..pipeline._tuning import Tuning
-from ..store import DataStore
-from ..store._samples._registry import Lease
-from ._batch_stages import Transforming
-from ._cursor import Cursor
-from ._orders import ByChunk, bind_order
-from ._parcel import Parcel
-from ._read_stage import Gathering, reading
-from ._rows import gives_plain_rows
-from ._schedule import Position, make_schedule
+from ...pipeline import Stage
+from ...pipeline._stage import OpenedStage, altered
+from ...pipeline._tuning._knobs import Tuning
+from ...store import DataStore
+from ...store._samples._registry import Lease
+from .._batch_stages import Transforming
+from .._looping._cursor import Cursor
+from .._looping._schedule import Position, make_schedule
+from .._orders import ByChunk, bind_order
+from .._parcel import Parcel
+from .._rows import gives_plain_rows
+from .._supply import ASKED_AHEAD, Options, Supply, exchange_stage, require_mpi
+from .._views._view import leaves
 from ._skipping import Skipping
 from ._skips_agreed import SkipsAgreed
+from ._stage import Gathering, reading
 from ._stores import ReaderSource, describe_store, lease_caches, record_size
-from ._supply import ASKED_AHEAD, Options, Supply, exchange_stage, require_mpi
-from ._view import leaves
 
 
 class ReaderSupply(Supply):

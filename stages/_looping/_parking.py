@@ -7,7 +7,7 @@ that the loader has been dropped, and the run's threads and batches would stay f
 import threading
 import weakref
 
-from ..pipeline._handoff import Handoff
+from ...pipeline._handoff import Handoff
 
 MOST_PARKED = 16
 

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..pipeline._buffers import allocate
-from ..store._samples._records import Bytes, Landing, Records, Span
-from ._columns import Array, Columns
-from ._parcel import Form
-from ._rows import Rows, interleave
+from ...pipeline._buffers import allocate
+from ...store._samples._records import Bytes, Landing, Records, Span
+from .._columns import Array, Columns
+from .._parcel import Form
+from .._rows import Rows, interleave
 
 HEADER = 8
 #: From this size, a row is copied on its own, straight to its place.

@@ -9,12 +9,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ._columns import Columns, Indices
-from ._encoded import all_decoded
-from ._fetcher import reads_async
-from ._parcel import Form
-from ._reader import Reader, checked_indices
-from ._rows import Rows, read_batch, read_sample, reads_batches, whole_samples
+from .._columns import Columns, Indices
+from .._encoded import all_decoded
+from .._parcel import Form
+from .._reader import Reader, checked_indices
+from .._reading._fetcher import reads_async
+from .._rows import Rows, read_batch, read_sample, reads_batches, whole_samples
 
 
 class View(Reader):
@@ -92,7 +92,7 @@ def _read_now(leaf: Any, indices: Indices) -> Rows:
 def as_reader(data: Any) -> Any:
     """`data` itself if it is a reader, or a reader over it if it is arrays in memory."""
     # The built-in readers join their files with views, so they cannot be imported at the top.
-    from ._readers import arrays_reader
+    from .._readers import arrays_reader
 
     if isinstance(data, str | bytes) or hasattr(data, "__fspath__"):
         raise TypeError(f"{data!r} is a path, not a reader; pass open_data({data!r})")

@@ -10,24 +10,24 @@ from typing import Any
 
 import trio
 
-from ..pipeline import _background as background
-from ..pipeline._cargo import Cargo, size_of
-from ..pipeline._interruption import patience
-from ..pipeline._tasks import gather
-from ..pipeline._threads import PATIENCE
-from ..store._samples._cache import Cache
-from ..store._samples._records import Records, copy_soon
-from ..store._samples._registry import Lease
-from ._columns import Indices
+from ...pipeline import _background as background
+from ...pipeline._cargo import Cargo, size_of
+from ...pipeline._interruption import patience
+from ...pipeline._tasks import gather
+from ...pipeline._threads import PATIENCE
+from ...store._samples._cache import Cache
+from ...store._samples._records import Records, copy_soon
+from ...store._samples._registry import Lease
+from .._columns import Indices
+from .._looping._pace import Pace
+from .._parcel import Convoy, Parcel
+from .._reader import Reader
+from .._rows import Rows, reads_batches
+from .._views._view import Plan, leaves, plan_reads
+from .._workers import Workers
 from ._fetcher import attached
-from ._pace import Pace
 from ._packing import landing_for, unpack
-from ._parcel import Convoy, Parcel
 from ._persistence import ONCE, Persistence
-from ._reader import Reader
-from ._rows import Rows, reads_batches
-from ._view import Plan, leaves, plan_reads
-from ._workers import Workers
 
 
 @dataclass

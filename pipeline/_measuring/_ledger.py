@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ._advisor import Advisor
+from .._verdict._advisor import Advisor
 from ._compute import ComputeMeter
 from ._readings import Reading, StageStatistics
 from ._statistics import Statistics
