@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 from headrace.stages import Batch, Loader, split
+from headrace.stages._columns import stack
 from headrace.stages.transforms import ToFloat
 from support.loading import READERS, AsyncBySample, ByBatch, BySample
 
@@ -50,6 +51,19 @@ def test_a_tuple_batch_unpacks_and_has_names():
 def test_a_lone_array_is_the_field_samples():
     batch = first_batch([np.array([i, i], ">i4") for i in range(3)])
     assert (lambda samples: samples.tolist())(**batch) == [[0, 0], [1, 1], [2, 2]]
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", ">i2", "f2", ">c16"])
+@pytest.mark.parametrize(
+    "cut", [np.s_[0, 0, ...], np.s_[:0], np.s_[:2], np.s_[:2, ::-1], np.s_[:2, :1], np.s_[:]], ids=str
+)
+def test_rows_of_any_type_and_layout_are_stacked_into_a_new_array(dtype, cut):
+    whole = (np.arange(3 * 40 * 70).reshape(3, 40, 70) % 11).astype(dtype)
+    whole.flags.writeable = False
+    rows = [each[cut] for each in whole]
+    stacked = stack(rows)
+    assert stacked.tolist() == [row.tolist() for row in rows]
+    assert stacked.dtype == whole.dtype.newbyteorder("=") and stacked.flags.carray
 
 
 def test_text_and_ragged_values_are_lists():

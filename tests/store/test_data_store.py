@@ -18,6 +18,7 @@ import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 
+from headrace.pipeline import _background as background
 from headrace.stages import ByChunk, Loader, concat, open_data, subset
 from headrace.store import DataStore
 from headrace.store._samples._ownership import Ownership
@@ -93,6 +94,43 @@ def test_a_bad_sample_that_no_loader_wants_does_not_spoil_its_chunk():
     assert epochs(subset(Holed(20), first=13), store=DataStore()) == epochs(ByBatch(13))
     with pytest.raises(KeyError, match="while reading sample 13"):
         epochs(Holed(20), store=DataStore())
+
+
+def watched_chunks(folder, size):
+    """A reader of Zarr chunks of ten rows, and for each call that succeeds, its rows counted by chunk."""
+    zarr.create_array(folder, data=np.arange(size), chunks=(10,))
+    reader, calls = open_data(folder), []
+    read = reader._read
+
+    def watched(indices):
+        columns = read(indices)
+        calls.append(Counter((indices // 10).tolist()))
+        return columns
+
+    reader._read = watched
+    return reader, calls
+
+
+def test_small_chunks_share_a_call_up_to_a_size_and_are_read_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("headrace.stages._reading._stores._BYTES_READ_TOGETHER", 40 * (8 + 8))
+    reader, calls = watched_chunks(tmp_path, 400)
+    loader = Loader(reader, 20, store=(store := DataStore()), workers={"read": 2})
+    background.run(next(iter(store._leases)).cache.filling.fill, np.arange(0, 400, 20))
+    assert list(map(len, calls)) == [4] * 5
+    assert all(batch["samples"].tolist() == batch.indices.tolist() for _ in range(2) for batch in loader)
+    assert sum(calls, Counter()) == dict.fromkeys(range(40), 10)
+
+
+def test_the_neighbours_of_a_bad_chunk_are_still_read_whole(tmp_path):
+    reader, calls = watched_chunks(tmp_path, 60)
+    (tmp_path / "c/2").write_bytes(b"damaged")
+    Loader(reader, 1, store=(store := DataStore()), workers={"read": 1})
+    filling = next(iter(store._leases)).cache.filling
+    background.run(filling.fill, np.arange(0, 60, 10))
+    calls.clear()  # those that looked for the sample at fault
+    assert background.run(filling.fill, np.arange(0, 60, 10)) == 6
+    assert sorted(calls, key=min) == [{chunk: 10} for chunk in (0, 1, 3, 4, 5)]
+    assert background.run(filling.fill, np.arange(60)) == 10
 
 
 def test_samples_come_back_as_they_were():

@@ -10,11 +10,14 @@ import pytest
 import tensorstore
 import zarr
 from numpy.testing import assert_array_equal
+from zarr.codecs import BytesCodec
 
 from headrace.stages import open_data
 
 VALUES = np.arange(120, dtype=np.int32).reshape(40, 3)
 ROWS = [39, 0, 12, 1, 39, 13, 2]
+#: No two of them share a chunk of ten rows.
+RUNS = [*range(3, 12), 25, 38, 39]
 
 
 def file_reads():
@@ -34,6 +37,37 @@ def test_layouts(tmp_path, layout):
     reader = open_data(tmp_path)
     assert_array_equal(reader.read(ROWS)["samples"], VALUES[ROWS], strict=True)
     assert reader.chunks.tolist() == [0, 10, 20, 30]
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", ">u2", "f2", ">f8", ">c8"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"zarr_format": 2, "order": "F"},
+        {"shards": (20, 4), "dimension_names": ("time", "x"), "serializer": BytesCodec(endian="big")},
+    ],
+)
+def test_runs_of_rows_in_different_chunks(tmp_path, layout, dtype):
+    values = (VALUES % 7).astype(dtype)
+    zarr.create_array(tmp_path, data=values, chunks=(10, 2), **layout)
+    expected = values[RUNS].astype(values.dtype.newbyteorder("="))
+    assert_array_equal(open_data(tmp_path).read(RUNS)["samples"], expected, strict=True)
+
+
+@pytest.mark.parametrize("layout", [{"zarr_format": 2}, {"shards": (20, 3)}])
+def test_a_missing_chunk_among_runs(tmp_path, layout):
+    array = zarr.create_array(tmp_path, data=VALUES, chunks=(10, 3), fill_value=-1, **layout)
+    array[20:30] = -1
+    assert_array_equal(open_data(tmp_path).read(RUNS)["samples"], array[...][RUNS])
+    with pytest.raises(ValueError, match=r"is missing.*strict=False"):
+        open_data(tmp_path, strict=True).read(RUNS)
+
+
+def test_a_damaged_chunk_among_runs(tmp_path):
+    zarr.create_array(tmp_path, data=VALUES, chunks=(10, 3))
+    (tmp_path / "c/2/0").write_bytes(b"damaged")
+    with pytest.raises(ValueError, match=r"a chunk of .* could not be read"):
+        open_data(tmp_path).read(RUNS)
 
 
 def test_each_needed_chunk_is_read_once(tmp_path):
