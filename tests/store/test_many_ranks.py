@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import zarr
 
+from support.pictures import file_of, scene
 from support.ranks import reports
 from support.store_job import SAMPLE_COUNTS, STORES, Pictures, augmented, described, stores_and_readers
 
@@ -23,6 +24,9 @@ ROW_BYTES = 8 + 100 * 4
 def jobs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("jobs")
     zarr.create_array(folder / "rows.zarr", data=np.ones((240, 100), "f4"), chunks=(10, 100))
+    (folder / "pictures").mkdir()
+    for number in range(7):
+        (folder / "pictures" / f"{number}.png").write_bytes(file_of(scene(8, 10, number)))
     program = "from support.store_job import main; report(main())"
     found = {ranks: reports(ranks, program, folder, hosts=hosts) for ranks, hosts in JOBS.items()}
     assert not any((folder / "spill").iterdir())
@@ -141,6 +145,11 @@ def test_an_owners_error_reaches_the_rank_that_asked(jobs):
     assert arguments == ["gone"]
     assert notes[0].startswith("while reading sample 1 (Broken).")
     assert notes[1].startswith("raised on rank 1")
+
+
+@pytest.mark.parametrize("ranks", JOBS)
+def test_a_decoded_store_gives_each_rank_the_files_pixels(jobs, ranks):
+    assert [right for share in jobs[ranks]["decoded"] for right in share] == [True] * 7 * 4
 
 
 def test_a_failed_request_keeps_nothing_alive(jobs):

@@ -182,6 +182,19 @@ def large():
     return {"right": right, "sums": np.unique(sums).tolist()}
 
 
+def decoded():
+    """Whether each image is right, though its pixels were lent from another rank or from shared memory."""
+    reader, batches = open_data("pictures"), []
+    for mode in ("lazy", "node"):
+        with Loader(reader, 5, store=DataStore(mode, decoded=True), transforms=[T.CenterCrop(6)]) as loader:
+            batches += [batch for _ in range(2) for batch in loader]
+    return [
+        np.array_equal(image, reader[index]["samples"][:, 1:7, 2:8])
+        for batch in batches
+        for image, index in zip(batch["samples"], batch.indices.tolist(), strict=True)
+    ]
+
+
 def holdings():
     """The bytes that this rank keeps, and the stages, for a file that the default store takes in."""
     found = {}
@@ -327,5 +340,5 @@ def place():
 
 def main():
     scenarios = [batches, asked, resumed, unruly, in_trio, large, holdings, freed, chunk_wise, collated]
-    scenarios += [loss_scales, refusals, remote_error, failed_request, skipping, place]
+    scenarios += [decoded, loss_scales, refusals, remote_error, failed_request, skipping, place]
     return {run.__name__: run() for run in scenarios}
