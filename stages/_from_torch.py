@@ -1,6 +1,18 @@
-"""What to write in place of the arguments that only torch's `DataLoader` has."""
+"""What a script that was written for torch's `DataLoader` brings along, and what to write in its place."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, Subset
+
+from ..store import Ranks
+from ._views._view import leaves, plan_reads
+
+UNSEEDED_SPLIT = "random_split draws anew in each process, unless it is given a seeded generator="
+#: So many samples tell one random choice from another.
+_COMPARED = 5
 
 _REMEDIES = {
     "num_workers": "Leave it out, since threads tune themselves, or pass processes=N for Python-heavy code.",
@@ -17,7 +29,43 @@ _REMEDIES = {
 }
 
 
-def refuse_arguments(names: Iterable[str]) -> None:
+def refuse_arguments(names: Iterable[str], known: Collection[str]) -> None:
     """Raise if there are any. All are named at once, since a script usually has several."""
-    if faults := [f"Loader has no argument {name!r}. {_REMEDIES.get(name, '')}".strip() for name in names]:
+    if faults := [f"Loader has no argument {name!r}. {_remedy(name, known)}".strip() for name in names]:
         raise TypeError("\n".join(faults))
+
+
+def _remedy(name: str, known: Collection[str]) -> str:
+    return _REMEDIES.get(name) or "".join(f"Did you mean {x!r}?" for x in get_close_matches(name, known, 1))
+
+
+def refuse_data_loader(reader: Any) -> None:
+    if isinstance(reader, DataLoader):
+        raise TypeError("Loader takes the place of a DataLoader, and cannot wrap one. Pass its .dataset.")
+
+
+def chosen_rows(reader: Any) -> list[list[int]]:
+    """Where a few evenly spread samples lie in the readers beneath all views and torch's `Subset`s."""
+    samples = np.unique(np.linspace(0, len(reader) - 1, _COMPARED).astype(np.int64))
+    found = []
+    for leaf, indices in plan_reads(reader, samples).reads:
+        rows = indices.tolist()
+        while type(leaf) is Subset:  # a subclass may index in a way of its own
+            rows = [int(leaf.indices[row]) for row in rows]
+            leaf = leaf.dataset
+        found.append(rows)
+    return found
+
+
+def compare_subsets(reader: Any, ranks: Ranks) -> None:
+    """Raise on all ranks if torch's `Subset`s hold other samples on one. All ranks call it."""
+    if ranks.size == 1 or not any(type(leaf) is Subset for leaf in leaves(reader)) or not len(reader):
+        return
+    everyones = ranks._meetings.meet("making a Loader of a torch Subset", chosen_rows(reader))
+    for rank, rows in enumerate(everyones):
+        if rows != everyones[0]:
+            raise ValueError(
+                f"The dataset is a Subset with other samples on rank {rank} than on rank 0, so samples would "
+                f"be repeated and missed, and held-out ones trained on. {UNSEEDED_SPLIT}. Seed it, or use "
+                "headrace.stages.split. Give every rank the whole dataset: the loader shares it out."
+            )

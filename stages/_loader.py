@@ -20,7 +20,7 @@ from ..store import Ranks, world
 from ._advice import advisor_for
 from ._batch import Delivery
 from ._batch_stages import BatchStage, Collate
-from ._from_torch import refuse_arguments
+from ._from_torch import compare_subsets, refuse_arguments, refuse_data_loader
 from ._looping._feeds import PlainFeed, TrioEpochs, TrioFeed
 from ._looping._pace import Pace
 from ._looping._parking import park, unpark
@@ -97,14 +97,15 @@ class Loader:
         ranks: Ranks | None = None,
         **refused: Never,
     ) -> None:
-        refuse_arguments(refused)
+        refuse_arguments(refused, Loader.__init__.__kwdefaults__ or ())
+        refuse_data_loader(reader)
         self._parked: PlainFeed | None = None
         #: Keeps the worker processes for the next loop, also where that needs a new run.
         self._hold = Hold()
         #: The feed of the latest loop that has not ended.
         self._looping: PlainFeed | None = None
         self._ranks = ranks = ranks or world()
-        self._own_device = None if device is None else _named_device(device, ranks)
+        self._own_device = None if device is None else ranks._own_device(named_device(device))
         collated = collate_fn is not None
         custom = [BatchStage(x, collated=collated) for x in as_stages(stages, taken=_OWN_STAGES)]
         self._transforms_come_last = not (collated or custom)
@@ -129,6 +130,7 @@ class Loader:
         )
         self._dataset = reader
         self._reader = reader if is_stream(reader) else as_reader(reader)
+        compare_subsets(self._reader, ranks)
         supply, self._pool = _supply_for(self._reader, options)
         self._supply, self._cursor, self._steps = supply, supply.cursor, supply.steps
         self._transfer = Transfer(ranks.size, memory, collated=collated)
@@ -320,7 +322,13 @@ def _supply_for(reader: Any, options: Options) -> tuple[Supply, Pool | None]:
     return (StreamSupply if is_stream(reader) else ReaderSupply)(reader, options), None
 
 
-def _named_device(given: torch.device | str | int, ranks: Ranks) -> torch.device:
-    if (device := torch.device(given)).type == "cuda" and not torch.cuda.is_available():
+def named_device(given: torch.device | str | int) -> torch.device:
+    try:
+        device = torch.device(given)
+    except RuntimeError:
+        if not isinstance(given, str):
+            raise
+        raise ValueError(f"device={given!r} is unknown to torch. Pass 'cuda', 'cuda:N' or 'cpu'.") from None
+    if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"device={given!r} needs a GPU, and torch finds none. Leave out device=.")
-    return ranks._own_device(device)
+    return device

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..stages._loader import Loader
+from ..stages._loader import Loader, named_device
 from ..stages._supply import require_mpi
 from ..store import Ranks, world
 from ._callback import Callback
@@ -75,7 +75,4 @@ def common_ranks(loaders: Mapping[str, Loader]) -> Ranks:
 def choose_device(device: str | torch.device) -> torch.device:
     if device == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    chosen = torch.device(device)
-    if chosen.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"device={device!r} was asked for, but torch finds no GPU. Pass 'auto' or 'cpu'.")
-    return chosen
+    return named_device(device)

@@ -10,13 +10,14 @@ import trio
 
 from ...pipeline import _background as background
 from ...stages._encoded import all_decoded
+from ...stages._from_torch import UNSEEDED_SPLIT, chosen_rows
 from ...stages._loader import Loader
 from ...stages._looping._pace import Pace
 from ...stages._parcel import Parcel
 from ...stages._reader import Field, Reader
 from ...stages._reading._stage import reading
 from ...stages._reading._supply import ReaderSupply
-from ...stages._views._view import fields_of, image_fields, leaves, plan_reads
+from ...stages._views._view import fields_of, image_fields, leaves
 
 Marks = dict[str, Any]
 
@@ -33,16 +34,16 @@ def marks_of(loader: Loader) -> Marks | None:
     reader, supply = loader._reader, loader._supply
     if not isinstance(supply, ReaderSupply):
         return None
-    samples = np.unique(np.linspace(0, len(reader) - 1, _SAMPLES).astype(np.int64))
     if not all(isinstance(leaf, Reader) for leaf in leaves(reader)):
-        return {"rows": [rows.tolist() for _, rows in plan_reads(reader, samples).reads]}
+        return {"rows": chosen_rows(reader)}
+    samples = np.unique(np.linspace(0, len(reader) - 1, _SAMPLES).astype(np.int64))
     fields = {name: _describe(field) for name, field in (fields_of(reader) or {}).items()}
     return {"fields": fields, "values": background.run(_read, supply, samples.tolist())}
 
 
 def data_differences(here: Mapping[str, Any], there: Mapping[str, Any]) -> Iterator[str]:
     if "rows" in here and "rows" in there and here["rows"] != there["rows"]:
-        yield "the training data is another choice of its reader's samples"
+        yield f"the training data is another choice of its reader's samples ({UNSEEDED_SPLIT})"
     if "fields" not in here or "fields" not in there:
         return
     for name in here["fields"] | there["fields"]:
