@@ -55,6 +55,11 @@ class Model:
             raise TypeError(f"module is a {type(module).__name__}. Pass an instance of torch.nn.Module.")
         if not callable(step):
             raise TypeError(f"step is a {type(step).__name__}. Pass a function step(module, batch).")
+        if getattr(step, "__module__", None) in ("torch.nn.modules.loss", "torch.nn.functional"):
+            raise TypeError(
+                "step is one of torch's loss functions, but it would be given the module and the batch. Pass "
+                "a function step(module, batch) that calls the module, and returns the loss of its output."
+            )
         check_name(name, "model")
         if distribution not in ("replicated", "sharded"):
             raise ValueError(f"distribution={distribution!r} is unknown. Pass 'replicated' or 'sharded'.")

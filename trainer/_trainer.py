@@ -14,7 +14,7 @@ from ._callback import Callback
 from ._checkpoint import Checkpoint
 from ._checks import check_count, check_name
 from ._description import describe_trainer
-from ._hooks import check_callbacks, hooks_in_use
+from ._hooks import checked_callbacks, hooks_in_use
 from ._loops._descent import Algorithm
 from ._loops._evaluation import evaluate
 from ._loops._forward import Step
@@ -69,9 +69,8 @@ class Trainer:
     ) -> None:
         check_name(name, "trainer")
         self.name = name
-        callbacks = tuple(callbacks)
         check_loaders(loaders)
-        check_callbacks(callbacks)
+        callbacks = checked_callbacks(callbacks)
         check_count("seed", seed, least=0)
         check_count("accumulate", accumulate, least=1)
         if run_dir is None and any(isinstance(callback, Checkpoint) for callback in callbacks):
@@ -241,6 +240,11 @@ class Trainer:
 
     def _loader(self, mode: str) -> Loader:
         loaders = self._setup.loaders
+        if not isinstance(mode, str):
+            raise TypeError(
+                f"mode is a {type(mode).__name__}, not the name of one of the trainer's loaders. Give the "
+                "Trainer a loader as in {'test': loader}, and pass 'test'."
+            )
         if mode not in loaders:
             raise ValueError(
                 f"The trainer has no {mode!r} loader, only {list(loaders)}. Add one to its loaders, or use "

@@ -79,10 +79,11 @@ def read_run(folder: Path, trainer: int | None = None, *, glance: bool = False) 
     return Run(name, list(trainers.values()), trainers[shown], best, list(dict.fromkeys(reader.notes)))
 
 
-def runs_inside(folder: Path) -> str:
-    """A hint for someone who named the folder above a run's, or nothing."""
-    inside = sorted({path.parent for name in _LOGS for path in folder.glob(f"*/{name}")})
-    return printable(f" Did you mean {inside[-1]}?") if inside else ""
+def runs_nearby(folder: Path) -> str:
+    """A hint for someone who named the folder above a run's, or its checkpoints; or nothing."""
+    runs = sorted({path.parent for name in _LOGS for path in folder.glob(f"*/{name}")})
+    runs = runs or [path.parent for path in (folder, folder.parent) if path.name == "checkpoints"]
+    return printable(f" Did you mean {runs[-1]}?") if runs else ""
 
 
 def _trainer_folders(folder: Path) -> dict[int | None, Path]:

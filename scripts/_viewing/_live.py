@@ -10,7 +10,7 @@ from rich.console import Console, ScreenContext
 from rich.control import Control
 from rich.text import Text
 
-from ._folder import Run, read_run, runs_inside
+from ._folder import Run, read_run, runs_nearby
 from ._screen import Screen
 from ._state import ENDED, state
 
@@ -51,7 +51,7 @@ def _draw(display: ScreenContext, lines: list[Text]) -> None:
 
 def _read(folder: Path, trainer: int | None) -> Run:
     run = read_run(folder, trainer, glance=True)
-    if run.shown.empty and run.shown.number is None and (hint := runs_inside(folder)):
+    if run.shown.empty and run.shown.number is None and (hint := runs_nearby(folder)):
         return replace(run, notes=[*run.notes, f"This folder has no logs of its own.{hint}"])
     return run
 

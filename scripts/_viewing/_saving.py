@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from .._terminal import show
-from ._folder import read_run, runs_inside
+from ._folder import read_run, runs_nearby
 from ._page import page
 
 
@@ -15,7 +15,7 @@ def report(folder: Path, trainer: int | None, output: Path) -> None:
     if all(trainer.empty for trainer in run.trainers):
         cause = " ".join(run.notes[:3]) or "A run writes status.json, metrics.jsonl and stages.jsonl."
         raise ValueError(
-            f"{folder} has no readable logs, so there is nothing to report. {cause}{runs_inside(folder)}"
+            f"{folder} has no readable logs, so there is nothing to report. {cause}{runs_nearby(folder)}"
         )
     html = page(run, time.time())
     draft = output.with_name(f".report-{os.getpid()}.partial")

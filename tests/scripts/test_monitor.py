@@ -147,7 +147,9 @@ def test_a_pipe_in_place_of_a_log_is_not_waited_for(view, tmp_path):
 def test_a_folder_without_logs(view, tmp_path):
     assert "WAITING for the first logs" in view(tmp_path)
     write_run(tmp_path / "sky")
-    assert f"Did you mean {tmp_path / 'sky'}?" in view(tmp_path, width=500)
+    (checkpoint := tmp_path / "sky/checkpoints/step-1.zarr").mkdir(parents=True)
+    for named in (tmp_path, checkpoint.parent, checkpoint):
+        assert f"Did you mean {tmp_path / 'sky'}?" in view(named, width=500)
 
 
 def test_missing_keys_nulls_and_lists(view, tmp_path):

@@ -15,6 +15,10 @@ _NO_GRADIENT = (
     "step returned a 'loss' with no gradient, so training would change nothing. Compute it from the "
     "module's output without .item(), .detach() or no_grad, through some weight that is not frozen."
 )
+_SECOND_BACKWARD = (
+    "The trainer calls zero_grad, backward and the optimizer's step, so step must only return the loss. "
+    "Detach any tensor that it keeps for a later batch or update."
+)
 
 
 class Window:
@@ -112,7 +116,12 @@ class Window:
         if loss.values.requires_grad:
             divisor = unless_zero(loss.weight, self._divisor, otherwise=math.inf)
             share = _share(loss, divisor)
-            torch.autograd.backward(share if self._scaler is None else self._scaler.scale(share))
+            try:
+                torch.autograd.backward(share if self._scaler is None else self._scaler.scale(share))
+            except RuntimeError as error:
+                if "backward through the graph a second time" in str(error):
+                    error.add_note(_SECOND_BACKWARD)
+                raise
         elif not self.is_frozen and loss.weight != 0:
             if self._sums is None:
                 raise ValueError(_NO_GRADIENT)

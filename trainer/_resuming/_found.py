@@ -64,7 +64,9 @@ class Found:
             if (position := saved.leading["course"]["position"]) is not None:
                 loader.load_state_dict(position)
         except ValueError as error:
-            yield f"the training loader differs ({str(error).rstrip('.')})"
+            # The caller gives the remedy for other settings.
+            fault = str(error).partition(". Resuming ")[0].removeprefix("the state is from another loader: ")
+            yield f"the training loader differs ({fault.rstrip('.')})"
         else:
             yield from data_differences(data or {}, saved.leading.get("data") or {})
 
