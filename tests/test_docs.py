@@ -1,5 +1,7 @@
 """Runs each page's Python blocks in order, in one namespace, in an empty folder, and follows its links."""
 
+import importlib
+import inspect
 import re
 import sys
 import types
@@ -61,6 +63,23 @@ def test_every_link_resolves():
 def test_the_readme_leads_to_every_page():
     readme, *pages = TEXTS
     assert set(pages) - {ROOT / file for file, _ in links(TEXTS[readme])} == set()
+
+
+@pytest.mark.parametrize(
+    "package", ["pipeline", "store", "stages", "stages.transforms", "trainer", "trainer.initializers"]
+)
+def test_every_public_name_is_in_some_page(package):
+    code = " ".join(re.findall(r"```.*?```|`[^`\n]+`", "\n".join(TEXTS.values()), re.DOTALL))
+    module = importlib.import_module(f"headrace.{package}")
+    names = set(module.__all__)
+    for exported in [getattr(module, name) for name in module.__all__]:
+        if inspect.isclass(exported):
+            inherited = [base for base in exported.__mro__ if not base.__module__.startswith("headrace")]
+            names |= set(dir(exported)).difference(*map(dir, inherited))
+        if callable(exported):
+            parameters = inspect.signature(exported).parameters.values()
+            names |= {each.name for each in parameters if each.default is not each.empty}
+    assert {name for name in names if not name.startswith("_")} - set(re.findall(r"\w+", code)) == set()
 
 
 def test_blocks_are_found_unless_marked():
