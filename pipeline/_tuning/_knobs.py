@@ -1,4 +1,4 @@
-"""Measuring a stage's calls, and applying what `_tuning_rule` makes of them.
+"""Measuring a stage's calls, and applying what `_rule` makes of them.
 
 There is no timer and no task. A call that ends moves the tuning on, so an idle pipeline costs nothing.
 """

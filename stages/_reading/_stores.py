@@ -41,8 +41,7 @@ class ReaderSource:
 
     def __init__(self, reader: Any, workers: Workers, ranks: Ranks, decoded: bool = False) -> None:
         self.name, self.length, self.chunks = name_of(reader), len(reader), chunks_of(reader)
-        built_in = isinstance(reader, Reader) and reader._whole_chunks
-        self.read_together = _BYTES_READ_TOGETHER // record_size(reader) if built_in else 0
+        self.read_together = _read_together(reader, decoded)
         self._knob = workers.knob(reader)
         self.layouts: dict[int, Any] = {}
         self._reader = reader
@@ -76,6 +75,14 @@ class ReaderSource:
         self._serves_others = False
         if self._holder is not None:
             self._holder.cancel()
+
+
+def _read_together(reader: Any, decoded: bool) -> int:
+    """Only samples whose size is known beforehand share a call."""
+    if not isinstance(reader, Reader) or not reader._whole_chunks or (decoded and reader._encodes):
+        return 0
+    fixed = all(None not in x.shape and x.dtype.kind not in "OUT" for x in reader.fields.values())
+    return _BYTES_READ_TOGETHER // record_size(reader) if fixed or reader._sample_bytes else 0
 
 
 def _decoded(rows: Rows, indices: Indices) -> Rows:

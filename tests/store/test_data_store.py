@@ -121,6 +121,16 @@ def test_small_chunks_share_a_call_up_to_a_size_and_are_read_once(tmp_path, monk
     assert sum(calls, Counter()) == dict.fromkeys(range(40), 10)
 
 
+def test_chunks_of_text_share_no_call_since_their_size_is_unknown(tmp_path):
+    zarr.create_array(tmp_path, shape=(400,), dtype=str, chunks=(10,))[:] = ["words"] * 400
+    reader, sizes = open_data(tmp_path), []
+    read = reader._read
+    reader._read = lambda indices: sizes.append(len(indices)) or read(indices)
+    Loader(reader, 20, store=(store := DataStore()), workers={"read": 2})
+    background.run(next(iter(store._leases)).cache.filling.fill, np.arange(0, 400, 20))
+    assert sizes == [20] * 10
+
+
 def test_the_neighbours_of_a_bad_chunk_are_still_read_whole(tmp_path):
     reader, calls = watched_chunks(tmp_path, 60)
     (tmp_path / "c/2").write_bytes(b"damaged")
