@@ -21,9 +21,11 @@ class Cargo(ABC):
 
 def size_of(item: Any, depth: int = 4) -> int:
     """The bytes in arrays, tensors and text, looked for in containers and attributes a few levels deep."""
-    if isinstance(item, bytes | bytearray | str):
+    if type(item) is dict and depth:  # first, since most batches are
+        return sum([size_of(value, depth - 1) for value in item.values()])
+    if isinstance(item, (bytes, bytearray, str)):
         return len(item)
-    if isinstance(item, int | float):
+    if isinstance(item, (int, float)):
         return 8
     try:
         # Asked of the type, since a dict with attribute access raises KeyError for what it lacks.

@@ -33,8 +33,7 @@ def to_tensors(value: Any) -> Any:
 def _from_array(array: Array) -> Any:
     if array.dtype.kind not in "biufc":
         return list(array) if array.dtype.kind in "mM" else array.tolist()
-    flags = array.flags
-    if not (flags.c_contiguous and flags.writeable and array.dtype.isnative) or min((0, *array.strides)) < 0:
+    if not (array.flags.carray and array.dtype.isnative) or min((0, *array.strides)) < 0:
         array = np.array(array, array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array)
 

@@ -1,6 +1,6 @@
 """Cutting an order into batches, and batches into parcels."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from ...store import Ranks
 from .._columns import Indices
 from .._orders import Order
 from .._parcel import Parcel
+from ._pace import Pace
 
 #: The order is worked out for about this many samples at a time, since each call has a fixed cost.
 _SAMPLES_AT_ONCE = 16384
@@ -66,15 +67,18 @@ class Schedule:
         """This rank's places in a batch of `size`, or the place of a stand-in if it has none."""
         return np.arange(self.rank, size, self.ranks) if self.rank < size else np.array([self.rank % size])
 
-    async def parcels(self, start: Position, batches_per_parcel: Callable[[], int]) -> AsyncIterator[Parcel]:
+    async def parcels(self, start: Position, pace: Pace) -> AsyncIterator[Parcel]:
         """Parcels from `start` on, epoch after epoch, without end."""
         steps = max(1, min(_SAMPLES_AT_ONCE // self.share, _BATCHES_AT_ONCE))
+        first_epoch, left_in_it = start.epoch, self.steps - start.step
         async with Threads("order", 1) as thread:
             while True:
                 block = await thread.run(self.parcel, start, steps)
                 done, total = 0, len(block.global_sizes)
                 while done < total:
-                    end = min(total, done + batches_per_parcel())
+                    # Many loaders have one epoch only, so little is read for a second until it begins.
+                    in_doubt = start.epoch > first_epoch and pace.consumed <= left_in_it
+                    end = min(total, done + (1 if in_doubt else pace.batches_per_parcel()))
                     yield block.part(done, end)
                     done = end
                 start = Position(start.epoch, start.step + total - 1).next(self.steps)

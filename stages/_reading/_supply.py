@@ -68,7 +68,7 @@ class ReaderSupply(Supply):
         self.stages = (self._skipping_stages if options.skip_bad else self._stages)(leases, self.transform)
 
     def parcels(self, start: Position) -> AsyncIterator[Parcel]:
-        return self.schedule.parcels(start, self._options.pace.batches_per_parcel)
+        return self.schedule.parcels(start, self._options.pace)
 
     def _source_for(self, *args: Any) -> ReaderSource:
         source = self._make_source(*args)

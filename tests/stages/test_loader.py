@@ -89,6 +89,18 @@ def test_peek_shows_the_next_batch_and_moves_nothing():
             assert epoch_of(loader)[0] == peeked
 
 
+async def test_little_is_read_for_a_second_epoch_until_it_begins():
+    async def read_ahead():
+        async for _ in batches:
+            pass
+        await trio.testing.wait_all_tasks_blocked(0.2)
+        return len(reader.asked) % len(reader)
+
+    reader = AsyncByBatch(3000)
+    async with Loader(reader, 2, workers=1).open() as batches:
+        assert 0 < await read_ahead() <= 2 * 16 < await read_ahead()
+
+
 def test_the_next_epoch_is_prefetched_and_not_read_again():
     ahead = threading.Event()
 
