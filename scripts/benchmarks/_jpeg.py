@@ -32,7 +32,7 @@ class _Kernels:
         batch = np.empty((len(indices), 3, SIDE, SIDE), np.float32)
         for floats, index in zip(batch, indices, strict=True):
             crop = _random_crop(simplejpeg.decode_jpeg(self._files[index].read_bytes()), rng)
-            planes = torch.from_numpy(crop.copy()[None]).permute(0, 3, 1, 2)
+            planes = torch.from_numpy(crop[None].copy()).permute(0, 3, 1, 2)
             pixels = torch.nn.functional.interpolate(planes, SIDE, mode="bilinear", antialias=True).numpy()[0]
             floats[...] = pixels[..., ::-1] if rng.random() < 0.5 else pixels
             floats -= self._centre

@@ -60,9 +60,9 @@ def _dataloader(root: str, *, late: bool = False, packed: bool = False) -> _Load
     class Packed(ImageFolder):  # type: ignore[misc]
         """Paths in a NumPy array, as torch's documentation advises against the workers' copies."""
 
-        def make_dataset(self, directory: str, numbers: dict[str, int], *_: Any, **__: Any) -> Any:
+        def make_dataset(self, directory: str, class_to_idx: dict[str, int], **_: Any) -> Any:
             def samples() -> Iterator[tuple[bytes, int]]:
-                for name, number in numbers.items():
+                for name, number in class_to_idx.items():
                     folder = os.fsencode(Path(directory, name))
                     yield from ((folder + b"/" + file, number) for file in sorted(os.listdir(folder)))  # noqa: PTH208
 

@@ -20,7 +20,7 @@ from ._turns import ratios, run, speed, take_turns
 from ._workload import CORES, Source
 
 _LATENCY, _TARGET = 0.02, 0.9
-_WARM_UP, _TUNING, _ROUNDS = 0.5, 5.0, 5
+_TUNING, _ROUNDS = 5.0, 9
 _ROW = np.zeros(256, np.float32)
 
 
@@ -107,7 +107,7 @@ def _row(work: _Work) -> list[str]:
     best = _best_by_hand(work)
     # The winner is timed again, since it may have won by luck.
     with work.loader(best) as by_hand, work.loader("auto") as automatic:
-        run(by_hand, work.compute, _WARM_UP)
+        run(by_hand, work.compute, _TUNING)
         run(automatic, work.compute, _TUNING)
         speeds = take_turns([by_hand, automatic], work.compute, _ROUNDS, work.turn)
     ratio, spread = ratios(speeds[1], speeds[0])

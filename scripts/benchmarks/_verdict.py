@@ -78,7 +78,7 @@ class _Plant(NamedTuple):
 
 def _plants(folder: Path) -> Iterator[_Plant]:
     # With few chunks, the batches that are read together share them all, and reading is no limit.
-    zarr.create_array(str(folder / "rows.zarr"), data=np.tile(_ROWS, (8, 1)), chunks=(256, 1024))
+    zarr.create_array(str(folder / "rows.zarr"), data=np.tile(_ROWS, (24, 1)), chunks=(256, 1024))
     chunked = open_data(folder / "rows.zarr")
     yield _Plant("Too few reads", _Remote(), {"workers": {"read": 2}}, _on_a_device(0.02))
     yield _Plant("A serial reader", _Tape(), {}, _on_a_device(0.01))
