@@ -83,7 +83,8 @@ class LoaderAdvisor(Advisor):
     def more_workers(self, load: Load, name: str, count: int) -> str:
         if name not in ("read", "transform"):
             return super().more_workers(load, name, count)
-        condition = "" if self.computes(load, name) or name != "read" else "if the storage can serve more, "
+        stored = name == "read" and not (self.in_memory or self.computes(load, name))
+        condition = "if the storage can serve more, " if stored else ""
         return f"{condition}pass workers={{{name!r}: {count}}}"
 
     def on_processes(self, name: str, count: int) -> str:

@@ -17,7 +17,7 @@ import trio.testing
 from .._mailbox import Mailbox
 from .._measuring._meters import Meter, Stopwatch
 from ._collector import expect_calls
-from ._rule import Bounds, State, Window, decide
+from ._rule import Bounds, State, Window, decide, fills_loop
 
 _log = logging.getLogger("headrace.tuning")
 
@@ -54,6 +54,7 @@ class Knob:
         self._state = State(value, ceiling)
         #: Where the results of these calls go, in the runs that are alive.
         self.outlets: list[Mailbox] = []
+        self.fills_loop = False
         self._lock = threading.Lock()
         self._changed = self._opened = self._busy = self._cpu = 0.0
         self._calls = self._samples = self._waits = self._collections = 0
@@ -114,7 +115,7 @@ class Knob:
                 return
             window = Window(now - self._opened, self._samples, self._busy, self._cpu, self._awaited())
             self._frozen = max(_FROZEN, _FROZEN_LATENCIES * self._busy / max(1, self._calls))
-            self._state = decide(self._state, window, bounds)
+            self._state, self.fills_loop = decide(self._state, window, bounds), fills_loop(window, bounds)
             if self._state.workers == self.value:
                 self._open_window(now)
                 return
@@ -167,7 +168,7 @@ class Governor:
     ) -> None:
         self._tuning, self._capacity = tuning, capacity
         self._meter, self._outbox, self._stopwatch = meter, outbox, stopwatch
-        self._facts: tuple[int, str | None] | None = None
+        self._facts: dict[str, object] | None = None
         self._short_of_memory = False
         self._cpu = 0.0
 
@@ -219,8 +220,12 @@ class Governor:
 
     def _report(self) -> None:
         ceiling = next((knob.ceiling for knob in self._tuning.knobs if knob.ceiling), None)
-        facts = (self._tuning.calls, ceiling or ("memory" if self._short_of_memory else None))
+        facts: dict[str, object] = {
+            "calls": (calls := self._tuning.calls),
+            "ceiling": ceiling or ("memory" if self._short_of_memory else None),
+            "fills_loop": any(knob.fills_loop for knob in self._tuning.knobs),
+        }
         if facts != self._facts:
             self._facts = facts
-            expect_calls(self, facts[0])
-            self._meter.note(automatic=self._tuning.automatic, calls=facts[0], ceiling=facts[1])
+            expect_calls(self, calls)
+            self._meter.note(automatic=self._tuning.automatic, **facts)

@@ -122,6 +122,11 @@ def decide(state: State, window: Window, bounds: Bounds) -> State:
     return _try_more(replace(state, fastest=window.speed, calm=calm, trimmed=False), window, bounds, 2)
 
 
+def fills_loop(window: Window, bounds: Bounds) -> bool:
+    """Whether the calls are coroutines whose loop has little time to spare."""
+    return bounds.on_loop and window.cores > _LOOP_FREE
+
+
 def _is_limit(workers: int, window: Window) -> bool:
     return window.awaited and window.in_use >= _SATURATED * workers
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .._measuring._readings import StageStatistics, StoreStatistics
-from ._load import Load, enough
+from .._measuring._readings import COMPUTE, StageStatistics, StoreStatistics
+from ._load import MOST_GAIN, Load, enough
 
 #: More calls at once than this are not suggested.
 MOST_WORKERS = 256
@@ -56,13 +56,22 @@ class Advisor:
     def remedy(self, load: Load, name: str) -> Remedy:
         """For the stage that limits the run."""
         return (
-            self.for_gil(load, name)
+            self.for_blocking(load, name)
+            or self.for_gil(load, name)
             or self.for_stall(load, name)
             or self.for_loop(load, name)
             or self.for_cpu(load, name)
             or self.for_concurrency(load, name)
             or self.for_the_rest(load, name)
         )
+
+    def for_blocking(self, load: Load, name: str) -> Remedy | None:
+        if name != load.loop_blocker:
+            return None
+        # The other stages' times are those of waiting for the loop, and say nothing.
+        gain = 1 / max(load.stages[COMPUTE].busy, load.used_cores, 1 / MOST_GAIN)
+        cause = "Its coroutine blocks without awaiting, so the calls go one at a time"
+        return Remedy(cause, "make it a plain def that runs on threads", gain)
 
     def for_gil(self, load: Load, name: str) -> Remedy | None:
         if name != load.gil_holder:
@@ -90,7 +99,8 @@ class Advisor:
         return Remedy("Its results fill its share of the memory", "raise memory=", 1 / floor)
 
     def for_loop(self, load: Load, name: str) -> Remedy | None:
-        if load.loop_cores * load.stretch < 0.8 or load.wanted_cores(name) > 0.5:
+        full = load.loop_cores * load.stretch >= 0.8 or load.fact(name, "fills_loop")
+        if not full or load.wanted_cores(name) > 0.5:
             return None
         cause = "The thread that runs the coroutines and passes items on is fully busy"
         change = "move computing out of coroutines, or use larger batches"

@@ -105,6 +105,8 @@ def _limit(load: Load) -> str:
     """The stage with the largest load, unless that is only waiting for another to let go of the GIL."""
     wait = min(load.stages[COMPUTE].starved, 1 - load.device)
     fed, name = wait < _NEGLIGIBLE, max(list(load.stages)[:-1], key=load.of)
+    if load.loop_blocker and not fed:  # every stage then waits for the loop, and may look like the limit
+        return load.loop_blocker
     # A stage that delivers in bursts makes compute wait, although compute is the busier of the two.
     if fed or load.of(name) < min(load.of(COMPUTE), wait if wait >= _NOTABLE else 1.0):
         name = COMPUTE

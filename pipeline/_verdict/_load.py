@@ -95,6 +95,13 @@ class Load:
         holds = self.gil(name) >= max(0.2, part * min(1.0, self.wanted_cores(name)))
         return name if holds and not self.fact(name, "processes") else None
 
+    @cached_property
+    def loop_blocker(self) -> str | None:
+        """The stage whose coroutines hold their loop, though it neither computes nor waits for the GIL."""
+        if self.loop_cores * self.stretch >= 0.5 or sum(map(self.gil, self.stages)) >= 0.3:
+            return None
+        return next((name for name in self.stages if self.fact(name, "fills_loop")), None)
+
     def lost_to_gil(self, name: str, holder: str | None) -> float:
         """The part of the stage's load that is waiting for `holder` to let go of the GIL."""
         stage, usage = self.stages[name], self.reading.usage

@@ -239,6 +239,28 @@ def test_the_causes_of_a_slow_read(loader, read, advice):
     assert advice in statistics.advice
 
 
+def test_an_async_reader_that_blocks_is_named_though_every_stage_waits_for_it():
+    class Blocking:
+        def __len__(self):
+            return 120
+
+        async def __getitem__(self, index):
+            time.sleep(0.01)
+            return ROWS[index]
+
+    with Loader(Blocking(), 4) as loader:
+        list(loader)
+        statistics = loader.statistics()
+    assert statistics.bottleneck == "read" and "blocks without awaiting" in statistics.advice
+
+
+@pytest.mark.parametrize(("loop", "gil"), [(0.7, 0), (0.1, 0.8)])
+def test_a_loop_that_computes_or_waits_for_the_gil_is_not_said_to_block(loop, gil):
+    read = {"busy": 1, "facts": tuned("cores") | {"fills_loop": True}}
+    statistics = measured(LoaderAdvisor(), loop=loop, read=read, compute={"busy": 0.2, "gil": gil})
+    assert "fully busy" in statistics.advice
+
+
 def test_more_processes_are_not_advised_when_others_have_taken_the_cores():
     read = {"busy": 1, "cores": 0.2, "facts": {"processes": 2}}
     statistics = measured(LoaderAdvisor(), rank_cores=2, read=read, compute={"busy": 0.1})
