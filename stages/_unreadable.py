@@ -7,6 +7,7 @@ from ._columns import Columns, Indices
 from ._encoded import Undecodable
 
 REMEDY = "Repair or remove it, or pass skip_bad=N to leave out up to N such samples."
+_NOT_ASYNCIO = "Coroutines run on Trio, not asyncio. Use a client for Trio, or a blocking one in a plain def."
 _READING = "while reading sample "
 #: The process or its host has run out of something, which any sample might have met.
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)
@@ -38,10 +39,14 @@ def with_its_sample(error: Undecodable, columns: Columns, indices: Indices) -> E
 
 def blame(error: BaseException, index: int, place: str) -> None:
     """Say on a reader's own exception which sample it is about. A note survives the way to another rank."""
-    innocent = isinstance(error, MemoryError | ImportError) or (
+    remedy = f". {REMEDY}"
+    if isinstance(error, MemoryError | ImportError) or (
         isinstance(error, OSError) and error.errno in _EXHAUSTED
-    )
-    error.add_note(f"{_READING}{index} ({place})" + ("" if innocent else f". {REMEDY}"))
+    ):
+        remedy = ""
+    elif isinstance(error, RuntimeError) and error.args == ("no running event loop",):
+        remedy = f". {_NOT_ASYNCIO}"
+    error.add_note(f"{_READING}{index} ({place}){remedy}")
 
 
 def fault_of(error: BaseException) -> str | None:

@@ -53,6 +53,11 @@ def _variable(name: str, column: object) -> Variable:
         if column.dtype.kind != "O" or not column.ndim:
             return ArrayVariable(np.asarray(column))
         column = column.tolist()
+    if isinstance(column, Reader):
+        raise TypeError(
+            f"{name!r} is a reader, but a field needs an array, a tensor or a list. Pass one part of a "
+            f"split, as in parts[{name!r}], or join the fields of readers with merge."
+        )
     if not isinstance(column, (list, tuple)):
         raise TypeError(
             f"{name!r} is of type {type(column).__name__}, but a field needs an array, a tensor or a list, "

@@ -11,8 +11,11 @@ Each operation, or close family, has a file named after it. The rest:
     _resample     scaling arrays of any type
     _blocks       arithmetic on a few rows at a time
     _functions    a user's plain function of a batch
+    _from_torchvision  what replaces the names that only torchvision has
     _chain        running a loader's list of transforms
 """
+
+from typing import TYPE_CHECKING
 
 from ._center_crop import CenterCrop
 from ._colour import ColorJitter, Grayscale
@@ -52,3 +55,6 @@ __all__ = [
     "Scale",
     "ToFloat",
 ]
+
+if not TYPE_CHECKING:  # a type checker would accept any name
+    from ._from_torchvision import refuse_name as __getattr__  # noqa: F401

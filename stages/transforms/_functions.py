@@ -39,7 +39,13 @@ def returned_fields(result: object, unit: str) -> Mapping[str, Any]:
 def run_function(function: Callable[[dict[str, Any]], Any], batch: Parcel) -> None:
     """Replace the columns of a one-batch parcel with what `function` makes of them."""
     given = {name: pictures_to_arrays(column) for name, column in batch.columns.items()}
-    result = returned_fields(function(dict(given)), "batch")
+    try:
+        returned = function(dict(given))
+    except (TypeError, AttributeError) as error:
+        if "'dict'" in str(error):
+            error.add_note(f"The function is given one batch, as a dict with the fields {list(given)}.")
+        raise
+    result = returned_fields(returned, "batch")
     batch.columns = {name: adopt(value, given.get(name)) for name, value in result.items()}
 
 

@@ -1,12 +1,14 @@
 """What a script that was written for torch's DataLoader meets."""
 
+import asyncio
 import inspect
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from headrace.stages import Loader
+from headrace.stages import Loader, split
+from headrace.stages import transforms as T
 
 DATA = TensorDataset(torch.arange(10))
 
@@ -24,6 +26,34 @@ def test_every_argument_that_only_dataloader_has_gets_a_remedy():
 def test_a_misspelt_argument_is_refused():
     with pytest.raises(TypeError, match="no argument 'shufle'"):
         Loader(DATA, 4, shufle=False)
+
+
+def test_torchvisions_own_names_get_a_remedy():
+    with pytest.raises(AttributeError, match=r"no attribute 'ToTensor'\. Use ToFloat"):
+        T.ToTensor()
+    assert not hasattr(T, "Nothing")
+
+
+def test_a_whole_split_is_told_to_choose_a_part():
+    with pytest.raises(TypeError, match=r"parts\['train'\]"):
+        Loader(split(DATA, validation=0.2), 4)
+
+
+def test_a_function_of_a_tensor_is_told_what_it_gets():
+    with pytest.raises(TypeError, match=r"a dict with the fields \['samples'\]"):
+        list(Loader(DATA, 4, transforms=[lambda x: x * 2]))
+
+
+def test_asyncio_in_a_reader_is_no_bad_sample():
+    class Remote(torch.utils.data.Dataset):
+        def __len__(self):
+            return 4
+
+        async def __getitem__(self, index):
+            await asyncio.sleep(1)
+
+    with pytest.raises(RuntimeError, match="run on Trio, not asyncio"):
+        list(Loader(Remote(), 4, skip_bad=4))
 
 
 def test_the_dataset_is_the_one_given():
