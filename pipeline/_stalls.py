@@ -18,6 +18,8 @@ STALL_SECONDS = 60.0
 #: In place of an item's number, while an actor enters its context manager.
 STARTING = -1
 _MOST_CLUES = 4
+#: A watch that wakes this late was suspended with its process, so the item gets as long again to end.
+_AFTER_SUSPENSION = 2.0
 
 _Clue = Callable[[], str]
 _clues: weakref.WeakKeyDictionary[Meter, dict[_Clue, None]] = weakref.WeakKeyDictionary()
@@ -72,7 +74,9 @@ class Stalls:
                 self._warn(number, now - began)
                 logged, due = number, 2 * (now - began)
             # Never for longer, since the item may end meanwhile and another may stall.
-            await trio.sleep_until(min(began + due, now + STALL_SECONDS))
+            await trio.sleep_until(waking := min(began + due, now + STALL_SECONDS))
+            if trio.current_time() > waking + _AFTER_SUSPENSION:
+                await trio.sleep(_AFTER_SUSPENSION)
 
     def _warn(self, number: int, seconds: float) -> None:
         item = self._under_way[number][1]

@@ -204,6 +204,14 @@ def test_a_stall_is_logged_once_and_then_ever_less_often(caplog):
     ]
 
 
+def test_a_suspended_process_is_no_stall(caplog):
+    async def suspended(item):
+        trio.lowlevel.current_clock().jump(600)
+        await trio.sleep(0.5)
+
+    assert stalls(caplog, Pipeline(["a"], suspended), 1000) == []
+
+
 def test_a_consumer_that_is_idle_is_no_stall(caplog):
     assert stalls(caplog, Pipeline(["a"] * 99, sticking), 1000, taking=False) == []
 
