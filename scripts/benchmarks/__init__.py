@@ -1,8 +1,9 @@
 """Headrace beside its peers: `python -m headrace.scripts.benchmarks [NAME ...]`.
 
-- `_workload`: what a workload is, and the list of them
-- `_loading`, `_training`, `_gpu`: one workload each
-- `_fashion`: Fashion-MNIST, and the ways of loading it that the first two share
-- `_process`: one contender in a process of its own
-- `_contest`: tuning, turns, checks and the table
+_workload   what a workload is, and the list of them; each has a file of its name
+_fashion    Fashion-MNIST and the ways of loading it; _chunks and _photos are what other workloads share
+_contest    tuning, turns and checks, with each contender in a _process of its own, whose _usage is read
+_turns      turns between loaders in one process; _two_ranks between contenders in one MPI job
+_measuring  the cost of the statistics
+_results    the tables; _chart draws them
 """

@@ -4,6 +4,7 @@ Each class folder is a link to the same 1,000 photos, so the paths are distinct 
 Contenders run one at a time, each in a new process.
 """
 
+import importlib
 import json
 import os
 import re
@@ -31,8 +32,9 @@ _MEAN, _DEVIATION = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 _BATCHES = 20
 #: The loop then waits for this many turns' time, as it would for a slow model, so that the queues fill.
 _TURNS_WAITED = 4
-_MOST_ROUNDS = 2
+_MOST_ROUNDS = 3
 _LOOK_EVERY = 0.1
+_ONLY_TORCH = "importing torch"
 
 #: The count of paths, and the batches of images.
 _Loading = tuple[int, Iterable[Any]]
@@ -101,12 +103,20 @@ def measure(source: Source, rounds: int, seconds: float) -> list[Comparison]:
             peak, facts = _watch(name, root, _TURNS_WAITED * seconds)
             check_same_work(name, facts, dict(expected), {})
             own.append(peak / 1e6)
-    results = [
-        Result(name, {} if name == "Headrace" else {"workers": _WORKERS}, target, peaks[name])
-        for name, (_, target) in _CONTENDERS.items()
+    imported = _watch(_ONLY_TORCH, root, 3 * _LOOK_EVERY)[0] / 1e6
+
+    def compare(title: str, less: float) -> Comparison:
+        results = [
+            Result(name, {}, None if less else target, [peak - less for peak in peaks[name]])
+            for name, (_, target) in _CONTENDERS.items()
+        ]
+        return Comparison(title, results, "Peak MB (PSS)", less_is_better=True)
+
+    work = f"cropped to {_SIDE} px in batches of {_BATCH}; DataLoader has {_WORKERS} workers"
+    return [
+        compare(f"Memory with {count:,} image paths: {work}", 0),
+        compare(f"The same, less the {imported:.0f} MB that importing torch takes", imported),
     ]
-    title = f"Memory: {count:,} image paths, cropped to {_SIDE} px in batches of {_BATCH}"
-    return [Comparison(title, results, "Peak MB (PSS)", less_is_better=True)]
 
 
 def _link_photos(source: Source) -> tuple[Path, int]:
@@ -160,7 +170,8 @@ def _bytes(pid: int, file: str, keys: str) -> int:
 
 
 def _load(name: str, root: str, wait: str) -> None:
-    paths, batches = _CONTENDERS[name][0](root)
+    importlib.import_module("torch")
+    paths, batches = (0, ()) if name == _ONLY_TORCH else _CONTENDERS[name][0](root)
     values = sum(images.numel() for images in islice(batches, _BATCHES))
     time.sleep(float(wait))
     print(json.dumps({"paths": paths, "values": values}))
