@@ -70,13 +70,13 @@ class Stalls:
                 await self._idle.park()
                 continue
             began, due = self._under_way[number][0], due if number == logged else STALL_SECONDS
-            if (now := trio.current_time()) >= began + due:
+            if (now := trio.current_time()) > began + due + _AFTER_SUSPENSION:
+                await trio.sleep(_AFTER_SUSPENSION)
+            if now >= began + due and number in self._under_way:
                 self._warn(number, now - began)
                 logged, due = number, 2 * (now - began)
             # Never for longer, since the item may end meanwhile and another may stall.
-            await trio.sleep_until(waking := min(began + due, now + STALL_SECONDS))
-            if trio.current_time() > waking + _AFTER_SUSPENSION:
-                await trio.sleep(_AFTER_SUSPENSION)
+            await trio.sleep_until(min(began + due, now + STALL_SECONDS))
 
     def _warn(self, number: int, seconds: float) -> None:
         item = self._under_way[number][1]
