@@ -95,6 +95,14 @@ def remove(folder: Path, entries: list[Entry]) -> None:
         _delete(removed)
 
 
+def discard(folder: Path) -> None:
+    """Delete a whole folder, if it exists. A kill leaves no half of a checkpoint under its name."""
+    if not folder.is_symlink():
+        remove(folder, complete(folder))
+    if folder.is_symlink() or folder.exists():
+        _delete(folder)
+
+
 def _final_path(folder: Path, step: int) -> Path:
     return partial_path(folder, step).with_suffix(".zarr")
 

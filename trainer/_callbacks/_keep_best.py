@@ -6,7 +6,6 @@ date after a kill, and name checkpoints that better ones have replaced.
 
 import logging
 import math
-import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -93,7 +92,7 @@ class KeepBest(Follower):
         team, aside = setup.team, folder / _ASIDE
         step, trees = setup.run.capture()
         trees["local"]["score"] = value  # the smallest part, so that ranking reads little
-        team.by_leader("clearing a cut-off save", lambda: shutil.rmtree(aside, ignore_errors=True))
+        team.by_leader("clearing a cut-off save", lambda: _names.discard(aside))
         checkpoints = CheckpointFolder(aside, keep=None, ranks=team.ranks)
         checkpoints.save(step, **trees)
         checkpoints.wait()
@@ -113,7 +112,7 @@ class KeepBest(Follower):
         _names.remove(folder, self._ranked(self._scores(folder))[self._keep :])
         # What a kill has left would otherwise stay until a better validation, which may never come.
         _names.clear_leftovers(folder)
-        shutil.rmtree(folder / _ASIDE, ignore_errors=True)
+        _names.discard(folder / _ASIDE)
 
     def _ranked(self, scores: dict[Entry, float]) -> list[Entry]:
         return sorted(scores, key=lambda entry: (self._cost(scores[entry]), entry.step))

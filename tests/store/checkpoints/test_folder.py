@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import pytest
 import torch
 
-from headrace.store._checkpoints import CheckpointFolder, _folder
+from headrace.store._checkpoints import CheckpointFolder, _folder, _names
 from headrace.store._checkpoints._reader import read_checkpoint
 from support import warm
 
@@ -109,6 +109,18 @@ def test_missing_permissions_are_not_damage():
         with pytest.raises(PermissionError, match="read-only"):
             folder.wait()
         assert names(folder) == [checkpoint]
+
+
+def test_a_discarded_folders_checkpoints_lose_their_names_first(tmp_path, monkeypatch):
+    save(folder := CheckpointFolder(aside := tmp_path / "aside"), 1)
+    folder.wait()
+    (link := tmp_path / "link").symlink_to(aside)
+    _names.discard(link)
+    assert len(_names.complete(aside)) == 1
+    named, delete = [], _names._delete
+    monkeypatch.setattr(_names, "_delete", lambda path: named.extend(_names.complete(aside)) or delete(path))
+    _names.discard(aside)
+    assert named == list(tmp_path.iterdir()) == []
 
 
 # Child n is killed just before its n-th change to the disk. Forking saves an import of torch for each.
