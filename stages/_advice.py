@@ -17,7 +17,6 @@ from .transforms._transform import Transform
 #: A chunk that is decoded this often per epoch is worth keeping.
 _REPEATED = 3
 _CHEAPER = {
-    "order": "make the order cheaper to compute",
     "read": "use faster storage or smaller samples",
     "transform": "make the transforms or collate_fn cheaper",
     "transfer": "send smaller values, such as uint8, and end the transforms with ToFloat() and Normalize()",
@@ -37,6 +36,7 @@ def advisor_for(reader: Any, options: Options, supply: Supply) -> Callable[[], A
     fixed = replace(
         fixed,
         stream=False,
+        own_order=options.order is not None,
         own_reader=not all(isinstance(leaf, Reader) for leaf in sources),
         all_stored=len(caches) == len(sources),
         too_large=options.store == "auto"
@@ -60,6 +60,7 @@ class LoaderAdvisor(Advisor):
     #: Whether reading runs the user's code.
     own_reader: bool = False
     own_transforms: bool = False
+    own_order: bool = False
     all_stored: bool = False
     store_full: bool = False
     #: Whether `store="auto"` found no room for the data.
@@ -73,6 +74,8 @@ class LoaderAdvisor(Advisor):
         return self.part * read._decoded / read.samples if read._decoded and read.samples else None
 
     def blamed(self, load: Load, name: str) -> str:
+        if name == "order":  # which sample to read is part of reading it
+            return "read"
         # Worker processes read and transform in one trip.
         return "transform" if (load.fact(name, "transform_share") or 0) > 0.5 else name
 
@@ -94,6 +97,8 @@ class LoaderAdvisor(Advisor):
         return f"{moved}pass processes={count}"
 
     def cheaper(self, load: Load, name: str) -> str:
+        if name == "order":
+            return "make your order cheaper to compute" if self.own_order else "use larger batches or epochs"
         if name == "read" and self.stream:
             return "make the stream yield faster"
         if name == "read" and (self.in_memory or self.computes(load, name)):
@@ -105,7 +110,8 @@ class LoaderAdvisor(Advisor):
         if name == "exchange":
             return self._for_exchange(load)
         if name in ("order", "transfer"):
-            cause = f"It is busy {load.stages[name].busy:.0%} of the time"
+            subject = "Working out the order of samples takes" if name == "order" else "It is busy"
+            cause = f"{subject} {load.stages[name].busy:.0%} of the time"
             return self.for_loop(load, name) or Remedy(
                 cause, self.cheaper(load, name), self.without(load, name)
             )
@@ -117,6 +123,13 @@ class LoaderAdvisor(Advisor):
         if not {"read": self.own_reader or self.stream, "transform": self.own_transforms}.get(name, True):
             return None
         return super().for_gil(load, name)
+
+    def for_loop(self, load: Load, name: str) -> Remedy | None:
+        remedy = super().for_loop(load, name)
+        if remedy is None or name != "read" or not load.fact(name, "fills_loop"):
+            return remedy
+        change = f"fetch many samples in one call, with read(indices), or pass processes={max(2, self.cores)}"
+        return Remedy(remedy.cause, change, min(remedy.gain, self.cores))
 
     def for_cpu(self, load: Load, name: str) -> Remedy | None:
         remedy = super().for_cpu(load, name)

@@ -1,11 +1,12 @@
 """What a script that was written for torch's `DataLoader` brings along, and what to write in its place."""
 
+from bisect import bisect_right
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from ..store import Ranks
 from ._views._view import leaves, plan_reads
@@ -45,21 +46,34 @@ def refuse_data_loader(reader: Any) -> None:
 
 
 def chosen_rows(reader: Any) -> list[list[int]]:
-    """Where a few evenly spread samples lie in the readers beneath all views and torch's `Subset`s."""
+    """Where a few evenly spread samples lie in the readers beneath all views, torch's own included."""
     samples = np.unique(np.linspace(0, len(reader) - 1, _COMPARED).astype(np.int64))
-    found = []
-    for leaf, indices in plan_reads(reader, samples).reads:
-        rows = indices.tolist()
-        while type(leaf) is Subset:  # a subclass may index in a way of its own
-            rows = [int(leaf.indices[row]) for row in rows]
-            leaf = leaf.dataset
-        found.append(rows)
-    return found
+    reads = plan_reads(reader, samples).reads
+    return [[_row_beneath(leaf, row) for row in indices.tolist()] for leaf, indices in reads]
+
+
+def _row_beneath(dataset: Any, row: int) -> int:
+    # A subclass may index in a way of its own.
+    if type(dataset) is Subset:
+        return _row_beneath(dataset.dataset, int(dataset.indices[row]))
+    if type(dataset) is ConcatDataset:
+        row %= len(dataset)
+        part = bisect_right(dataset.cumulative_sizes, row)
+        first = dataset.cumulative_sizes[part - 1] if part else 0
+        return first + _row_beneath(dataset.datasets[part], row - first)
+    return row
+
+
+def has_subset(reader: Any) -> bool:
+    return any(
+        type(leaf) is Subset or (type(leaf) is ConcatDataset and any(map(has_subset, leaf.datasets)))
+        for leaf in leaves(reader)
+    )
 
 
 def compare_subsets(reader: Any, ranks: Ranks) -> None:
     """Raise on all ranks if torch's `Subset`s hold other samples on one. All ranks call it."""
-    if ranks.size == 1 or not any(type(leaf) is Subset for leaf in leaves(reader)) or not len(reader):
+    if ranks.size == 1 or not has_subset(reader) or not len(reader):
         return
     everyones = ranks._meetings.meet("making a Loader of a torch Subset", chosen_rows(reader))
     for rank, rows in enumerate(everyones):

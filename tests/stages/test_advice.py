@@ -258,7 +258,14 @@ def test_an_async_reader_that_blocks_is_named_though_every_stage_waits_for_it():
 def test_a_loop_that_computes_or_waits_for_the_gil_is_not_said_to_block(loop, gil):
     read = {"busy": 1, "facts": tuned("cores") | {"fills_loop": True}}
     statistics = measured(LoaderAdvisor(), loop=loop, read=read, compute={"busy": 0.2, "gil": gil})
-    assert "fully busy" in statistics.advice
+    assert "fully busy; fetch many samples in one call" in statistics.advice
+
+
+@pytest.mark.parametrize(("own", "advice"), [(True, "make your order cheaper"), (False, "larger batches")])
+def test_a_slow_order_counts_as_reading(own, advice):
+    stages = {"order": {"busy": 1}, "read": {"busy": 0.1}, "compute": {"busy": 0.1}}
+    statistics = measured(LoaderAdvisor(own_order=own), **stages)
+    assert statistics.bottleneck == "read" and advice in statistics.advice
 
 
 def test_more_processes_are_not_advised_when_others_have_taken_the_cores():

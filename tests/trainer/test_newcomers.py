@@ -31,7 +31,12 @@ def part(seed):
 
 @pytest.mark.parametrize(
     "wrap",
-    [lambda data: data, lambda data: Subset(data, torch.arange(20)), lambda data: subset(data, count=20)],
+    [
+        lambda data: data,
+        lambda data: Subset(data, torch.arange(20)),
+        lambda data: subset(data, count=20),
+        lambda data: torch.utils.data.ConcatDataset([DATA, data]),
+    ],
 )
 def test_a_resume_refuses_another_random_split(tmp_path, wrap):
     for batches in (1, 2):

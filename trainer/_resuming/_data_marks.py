@@ -43,7 +43,10 @@ def marks_of(loader: Loader) -> Marks | None:
 
 def data_differences(here: Mapping[str, Any], there: Mapping[str, Any]) -> Iterator[str]:
     if "rows" in here and "rows" in there and here["rows"] != there["rows"]:
-        yield f"the training data is another choice of its reader's samples ({UNSEEDED_SPLIT})"
+        yield (
+            "the training data is another choice of its reader's samples (by another seed or fraction, or "
+            f"because {UNSEEDED_SPLIT})"
+        )
     if "fields" not in here or "fields" not in there:
         return
     for name in here["fields"] | there["fields"]:
