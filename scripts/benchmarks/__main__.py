@@ -39,6 +39,8 @@ def _can_run(name: str, options: argparse.Namespace) -> bool:
     reason = _gpu.why_not(options.photos, on_cpu=options.cpu) if name == "gpu" else None
     if WORKLOADS[name].photos and not options.photos:
         reason = reason or "it needs --photos DIR, a folder of JPEG files"
+    if WORKLOADS[name].fashion and not any(Path(options.data).glob("train-*")):
+        reason = f"{options.data} has no Fashion-MNIST. Pass --data DIR, or apt install dataset-fashion-mnist"
     if reason:
         print(f"{name} is skipped: {reason}.")
     return reason is None
@@ -70,18 +72,22 @@ def _main() -> None:
     if not names:
         sys.exit()
     print(f"{_environment()}\nMedians of {options.rounds} rounds. Above 1, Headrace wins.", flush=True)
-    comparisons = []
+    comparisons, failed = [], []
     for name in names:
         try:
             findings = _run(name, options)
         except (ChildProcessError, ValueError) as error:
-            sys.exit(str(error))
+            print(f"{name} failed: {error}", file=sys.stderr)
+            failed.append(name)
+            continue
         print("", *findings, sep="\n\n", flush=True)
         comparisons += [finding for finding in findings if isinstance(finding, Comparison)]
     if options.chart and comparisons:
         from ._chart import draw
 
         draw(comparisons, options.chart)
+    if failed:
+        sys.exit(f"These failed: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

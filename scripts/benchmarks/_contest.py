@@ -27,8 +27,9 @@ def contest(name: str, source: Source, rounds: int, seconds: float) -> Compariso
             check_same_work(contender.name, chosen[-1].facts, chosen[0].facts, workload.tolerances)
         _note(f"{name}: timing {rounds} rounds")
         speeds = _take_turns(chosen, rounds)
+        peaks = {process: process.peak_memory() for process in chosen}
     results = [
-        Result(contender.name, process.setting, contender.target, own, 10_000 * process.cpu, process.memory)
+        Result(contender.name, process.setting, contender.target, own, 10_000 * process.cpu, peaks[process])
         for contender, process, own in zip(workload.contenders, chosen, speeds, strict=True)
     ]
     return Comparison(workload.title, results)

@@ -42,7 +42,7 @@ def measure(source: Source, rounds: int, seconds: float) -> list[Comparison]:
         for _ in range(len(loader)):
             MPI.COMM_WORLD.Alltoall(sent, received)
 
-    _, *times = [(timed(headrace), timed(alltoall)) for _ in range(1 + max(1, rounds // 2))]
+    _, *times = [(timed(headrace), timed(alltoall)) for _ in range(1 + rounds)]
     ours, bare = [[samples / each for each in column] for column in zip(*times, strict=True)]
     results = [Result("Headrace", {}, None, ours), Result("Bare Alltoall", {}, 0.5, bare)]
     return [Comparison(f"Exchange on 2 ranks: 1 MB samples in global batches of {_BATCH}", results)]

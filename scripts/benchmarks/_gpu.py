@@ -135,7 +135,7 @@ WORKLOAD = Workload(
     "Training ResNet-50 in bfloat16: JPEG files, with random resized crop, flip and normalisation",
     [
         Contender("Headrace", _headrace),
-        Contender("Plain loop, one batch that stays on the device", _resident),
+        Contender("Plain loop, one batch that stays on the device", _resident, target=0.95),
         Contender("DataLoader, torchvision", _dataloader, _WORKERS),
     ],
     # Each draws its own crops, and one has only a single batch of them.

@@ -18,7 +18,10 @@ from ._workload import CORES, Contender, Epoch, Source, Workload
 
 
 class _Kernels:
-    """The library calls that Headrace makes for each image, with none of its checks, a batch at a time."""
+    """The library calls that Headrace makes for each image, with none of its checks, a batch at a time.
+
+    Unlike Headrace, it does not decode at a smaller size where a crop has over 1,344 pixels each way.
+    """
 
     def __init__(self, files: list[Path]) -> None:
         self._files = files

@@ -21,7 +21,7 @@ from . import _fashion
 from ._turns import run
 from ._workload import Source
 
-_FILES = tuple(f"pipeline/_{name}.py" for name in ("meters", "compute", "probe"))
+_FILES = tuple(f"pipeline/_measuring/_{name}.py" for name in ("meters", "compute", "probe"))
 #: These run within other timed calls or on the probe's thread, where a wrapper would add to the time.
 _INNER = ("read", "read_all", "add_cpu", "take", "advance", "queueing", "idling")
 #: This thread is timed by its own clock.
@@ -97,6 +97,8 @@ def _epoch(loader: Loader, repeats: int) -> _Turn:
 
 
 def cost_of_measuring(source: Source) -> str:
+    if not any(_methods()):
+        raise ValueError(f"no meter was found in {_FILES}, so there is nothing to time")
     turns: dict[int, list[_Turn]] = {0: [], _REPEATS: []}
     with _fashion.headrace_loader(source) as loader:
         run(loader, _nothing, _WARM_UP)

@@ -7,32 +7,31 @@ Contenders run one at a time, each in a new process.
 import importlib
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 from ._contest import check_same_work
 from ._results import Comparison, Result
+from ._usage import memory
 from ._workload import Facts, Source
 
 _PATHS, _PER_CLASS = 1_000_000, 1000
 _BATCH, _SIDE, _WORKERS = 64, 224, 2
 _MEAN, _DEVIATION = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-_BATCHES = 20
+#: By then Headrace's prefetch has stopped growing.
+_BATCHES = 200
 #: The loop then waits for this many turns' time, as it would for a slow model, so that the queues fill.
 _TURNS_WAITED = 4
-_MOST_ROUNDS = 3
+_MOST_ROUNDS = 2
 _LOOK_EVERY = 0.1
 _ONLY_TORCH = "importing torch"
 
@@ -113,6 +112,7 @@ def measure(source: Source, rounds: int, seconds: float) -> list[Comparison]:
         return Comparison(title, results, "Peak MB (PSS)", less_is_better=True)
 
     work = f"cropped to {_SIDE} px in batches of {_BATCH}; DataLoader has {_WORKERS} workers"
+    work += f" ({len(peaks['Headrace'])} rounds)"
     return [
         compare(f"Memory with {count:,} image paths: {work}", 0),
         compare(f"The same, less the {imported:.0f} MB that importing torch takes", imported),
@@ -144,29 +144,12 @@ def _watch(name: str, root: Path, wait: float) -> tuple[int, Facts]:
     command, peak = [sys.executable, "-m", __name__, name, str(root), str(wait)], 0
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as child:
         while child.poll() is None:
-            with suppress(psutil.NoSuchProcess, OSError):  # one of them has just ended
-                peak = max(peak, _memory(psutil.Process(child.pid)))
+            peak = max(peak, memory(child.pid))
             time.sleep(_LOOK_EVERY)
         output = child.communicate()[0]
     if child.returncode:
         raise ChildProcessError(f"{name} failed with the error above")
     return peak, json.loads(output)
-
-
-def _memory(root: psutil.Process) -> int:
-    """The summed PSS that the processes would have alone on the machine.
-
-    PSS itself shares the libraries' pages with this process, which favours a contender with few processes.
-    So those pages count once, by the process that has the most.
-    """
-    family = [process.pid for process in (root, *root.children(recursive=True))]
-    own = sum(_bytes(pid, "smaps_rollup", "Pss_Anon|Pss_Shmem") for pid in family)
-    return own + max(_bytes(pid, "status", "RssFile") for pid in family)
-
-
-def _bytes(pid: int, file: str, keys: str) -> int:
-    text = Path(f"/proc/{pid}/{file}").read_text()
-    return 1024 * sum(map(int, re.findall(rf"^(?:{keys}):\s+(\d+) kB", text, re.MULTILINE)))
 
 
 def _load(name: str, root: str, wait: str) -> None:

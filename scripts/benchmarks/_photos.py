@@ -90,17 +90,18 @@ def as_picture(file: Path) -> Any:
         return picture.convert("RGB")
 
 
-def dataloader(images: Sequence[Any], load: Callable[[Any], Any]) -> Epoch:
+def dataloader(images: Sequence[Any], load: Callable[[Any], Any], workers: int = CORES) -> Epoch:
     dataset = Photos(images, range(len(images)), SIDE, load)
-    loader = DataLoader(dataset, batch_sampler=shuffled_batches(len(images)), num_workers=CORES)
+    loader = DataLoader(dataset, batch_sampler=shuffled_batches(len(images)), num_workers=workers)
     return draining(iter(loader), images)
 
 
 def torchvision_from_files(target: float) -> Contender:
-    def prepare(source: Source, images: str) -> Epoch:
-        return dataloader(epoch_files(source), as_picture if images == "PIL" else as_tensor)
+    def prepare(source: Source, images: str, workers: int) -> Epoch:
+        return dataloader(epoch_files(source), as_picture if images == "PIL" else as_tensor, workers)
 
-    return Contender("DataLoader, torchvision", prepare, [{"images": "tensor"}, {"images": "PIL"}], target)
+    settings = [{"images": kind, "workers": n} for kind in ("tensor", "PIL") for n in (CORES, CORES + 1)]
+    return Contender("DataLoader, torchvision", prepare, settings, target)
 
 
 def draining(batches: Iterator[Pair], files: Sequence[Any]) -> Epoch:

@@ -14,16 +14,16 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, Self
 
-from ._usage import usage
+from ._usage import cpu_seconds, memory
 from ._workload import Facts, Setting, Source, load
+
+_WATCHED_TURNS = 3
 
 
 class Process:
     """Entering it starts the contender and runs the warm-up epoch."""
 
     facts: Facts
-    #: The most that it held at the end of a turn, in bytes.
-    memory = 0
 
     def __init__(
         self, workload: str, contender: str, setting: Setting, source: Source, seconds: float
@@ -39,7 +39,7 @@ class Process:
         )
         try:
             self.facts = self._answer()
-            self._first = self._last = usage(self._child.pid)
+            self._first = self._last = cpu_seconds(self._child.pid)
         except BaseException:
             self.close()
             raise
@@ -53,14 +53,25 @@ class Process:
         os.killpg(self._child.pid, signal.SIGCONT)
         samples, seconds = self._answer()
         self._samples += samples
-        self._last = usage(self._child.pid)
-        self.memory = max(self.memory, self._last.memory)
+        self._last = cpu_seconds(self._child.pid)
         return float(samples / seconds)
+
+    def peak_memory(self) -> int:
+        """The most bytes that it holds during further turns. They are not timed, since looking is slow."""
+        peak = 0
+        for _ in range(_WATCHED_TURNS):
+            os.killpg(self._child.pid, signal.SIGCONT)
+            while True:
+                peak = max(peak, memory(self._child.pid))
+                if os.waitid(os.P_PID, self._child.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                    break
+            self._answer()
+        return peak
 
     @property
     def cpu(self) -> float:
         """The CPU seconds per sample in its turns."""
-        return (self._last.cpu - self._first.cpu) / self._samples
+        return (self._last - self._first) / self._samples
 
     def close(self) -> None:
         if self._child.returncode is None:

@@ -17,6 +17,8 @@ from ._workload import Contender, Epoch, Facts, Source, Tick, Workload
 LATENCY = 0.02
 _BATCH, _SAMPLES, _IN_FLIGHT = 64, 65_536, 512
 _ROWS = np.arange(251 * 256, dtype=np.float32).reshape(251, 256)
+#: What a loader sets by itself for as many calls.
+_GC_THRESHOLD = 32 * _IN_FLIGHT
 
 
 class Remote:
@@ -80,6 +82,7 @@ def _spdl(source: Source, thread_queue: bool) -> Epoch:
         .add_sink(32)
         .build(num_threads=1, use_thread_output_queue=thread_queue)
     )
+    gc.set_threshold(_GC_THRESHOLD)
     pipeline.start()
     return _draining(lambda: (pipeline.get_item() for _ in range(0, samples, _BATCH)))
 
@@ -107,7 +110,7 @@ def _bare_tasks(source: Source) -> Epoch:
         trio.run(lanes)
         return {"samples": len(reader), "sum of values": total}
 
-    gc.set_threshold(32 * _IN_FLIGHT)  # as a loader does
+    gc.set_threshold(_GC_THRESHOLD)
     return epoch
 
 

@@ -13,25 +13,26 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 
 class Needs(NamedTuple):
+    fashion: bool = False
     photos: bool = False
     two_ranks: bool = False
 
 
 WORKLOADS = {
-    "loading": Needs(),
-    "zarr": Needs(),
-    "hdf5": Needs(),
+    "loading": Needs(fashion=True),
+    "zarr": Needs(fashion=True),
+    "hdf5": Needs(fashion=True),
     "jpeg": Needs(photos=True),
     "decoded": Needs(photos=True),
     "waiting": Needs(),
     "paths": Needs(photos=True),
     "processes": Needs(),
-    "training": Needs(),
-    "ddp": Needs(two_ranks=True),
+    "training": Needs(fashion=True),
+    "ddp": Needs(fashion=True, two_ranks=True),
     "exchange": Needs(two_ranks=True),
     "checkpoint": Needs(),
-    "verdict": Needs(),
-    "tuning": Needs(),
+    "verdict": Needs(fashion=True),
+    "tuning": Needs(fashion=True),
     "gpu": Needs(photos=True),
 }
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

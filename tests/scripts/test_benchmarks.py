@@ -5,7 +5,7 @@ import struct
 import numpy as np
 import pytest
 
-from headrace.scripts.benchmarks import _gpu
+from headrace.scripts.benchmarks import _gpu, _measuring
 from headrace.scripts.benchmarks._contest import check_same_work
 from headrace.scripts.benchmarks._process import Process
 from headrace.scripts.benchmarks._results import Comparison, Result
@@ -43,7 +43,7 @@ def test_a_contender_takes_turns_in_its_own_process(source):
         assert (process.facts["samples"], process.facts["batches"]) == (2000, 32)
         assert process.turn() > 0
         assert process.turn() > 0
-        assert process.memory > 50e6  # torch alone is larger
+        assert process.peak_memory() > 50e6  # torch alone is larger
 
 
 @pytest.mark.parametrize("facts", [{"samples": 9, "loss": 1}, {"samples": 10, "loss": float("nan")}])
@@ -67,6 +67,18 @@ def test_a_shorter_time_is_a_ratio_above_one():
     results = [Result("Headrace", {}, None, [10, 20]), Result("peer", {}, 4, [50, 100])]
     cells = last_row(Comparison("Pause", results, "ms", less_is_better=True))
     assert cells == ["peer", "75.0", "5.00", "5.00 to 5.00", "4, met"]
+
+
+def test_the_cost_of_measuring_finds_the_meters():
+    found = {(owner.__name__, name) for owner, name in _measuring._methods()}
+    assert {("Meter", "record"), ("ComputeMeter", "count"), ("ThreadUse", "charge")} <= found
+
+
+def test_a_workload_without_its_data_is_skipped_with_the_remedy(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["benchmarks", "zarr", "--data", str(tmp_path)])
+    with pytest.raises(SystemExit):
+        runpy.run_module("headrace.scripts.benchmarks", run_name="__main__")
+    assert "apt install dataset-fashion-mnist" in capsys.readouterr().out
 
 
 def test_the_gpu_workload_says_what_it_lacks(tmp_path, monkeypatch, capsys):
