@@ -13,7 +13,7 @@ _NEGLIGIBLE = 0.05
 _NOTABLE = 0.2
 #: A stage that spends this share of its busy time waiting for the GIL is the holder's victim.
 _VICTIM = 0.3
-_FEWEST_BATCHES = 3
+_FEWEST_BATCHES, _REDECODED = 3, 3
 _WORTH_NAMING = 1.05
 
 
@@ -129,7 +129,10 @@ def _limit_in_lockstep(load: Load) -> str:
 
 def _of_compute(load: Load, advisor: Advisor) -> Verdict:
     *stages, compute = load.stages.values()
-    gain = 1 / load.next_limit(COMPUTE, cores_saved=load.used_cores - sum(stage.cores for stage in stages))
+    # Libraries' own threads are taken for torch's, unless a reader keeps decoding chunks on them.
+    decoding = any(stage._decoded > _REDECODED * stage.samples for stage in stages)
+    own = compute.cores if decoding else load.used_cores - sum(stage.cores for stage in stages)
+    gain = 1 / load.next_limit(COMPUTE, cores_saved=own)
     greedy = max(stages, key=lambda stage: stage.cores)
     seen, change = f"it waits for data {compute.starved:.0%} of the time", None
     if load.device > compute.busy:

@@ -13,7 +13,7 @@ _TICKS = (0.25, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500)
 
 def draw(comparisons: Sequence[Comparison], path: Path) -> None:
     lines = sum(len(comparison.results) for comparison in comparisons)
-    figure = Figure(figsize=(9, 1 + 0.21 * lines), layout="constrained")
+    figure = Figure(figsize=(10, 1 + 0.21 * lines), layout="constrained")
     axes = figure.subplots()
     labels: list[str] = []
     headings = []
@@ -34,7 +34,7 @@ def draw(comparisons: Sequence[Comparison], path: Path) -> None:
     ticks = [tick for tick in _TICKS if left <= tick <= right]
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.minorticks_off()
-    axes.set_xlabel("How many times better Headrace does (median and middle half)")
+    axes.set_xlabel("Times better than the peer (median, middle half)")
     axes.axvline(1, color=_INK, linewidth=0.8)
     axes.set_yticks(range(len(labels)), labels, fontsize=8)
     for line in headings:

@@ -82,7 +82,7 @@ def _plants(folder: Path) -> Iterator[_Plant]:
     chunked = open_data(folder / "rows.zarr")
     yield _Plant("Too few reads", _Remote(), {"workers": {"read": 2}}, _on_a_device(0.02))
     yield _Plant("A serial reader", _Tape(), {}, _on_a_device(0.01))
-    yield _Plant("Chunks decoded again", chunked, {"store": None}, _on_a_device(0.004), turn=2.4)
+    yield _Plant("Chunks decoded again", chunked, {"store": None}, _on_a_device(0.001), turn=2.4)
     one_thread = {"transforms": [_in_c], "workers": {"transform": 1}}
     yield _Plant("Too few transforms", _ROWS, one_thread, _on_a_device(0.002))
     yield _Plant("The GIL starves the loop", _ROWS, {"transforms": [_in_python]}, _on_a_device(0.002))

@@ -268,6 +268,12 @@ def test_a_slow_order_counts_as_reading(own, advice):
     assert statistics.bottleneck == "read" and advice in statistics.advice
 
 
+def test_a_librarys_decoding_threads_leave_the_data_little_room():
+    read = {"busy": 0.7, "decodes": 200, "facts": tuned(None)}
+    statistics = measured(LoaderAdvisor(), rank_cores=2, library=1.6, read=read, compute={"busy": 0.99})
+    assert (statistics.bottleneck, statistics.gain) == ("compute", pytest.approx(2 / 1.6))
+
+
 def test_more_processes_are_not_advised_when_others_have_taken_the_cores():
     read = {"busy": 1, "cores": 0.2, "facts": {"processes": 2}}
     statistics = measured(LoaderAdvisor(), rank_cores=2, read=read, compute={"busy": 0.1})

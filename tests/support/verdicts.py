@@ -16,13 +16,13 @@ def _stage(name, busy=0, blocked=0, workers=1, cores=0, gil=0, sleeps=0, decodes
     return StageStatistics(name, workers, 1000, 10**6, *times, **clues)
 
 
-def measured(advisor=None, *, rank_cores=8, stretch=1, idle=0, loop=0, **shares):
+def measured(advisor=None, *, rank_cores=8, stretch=1, idle=0, loop=0, library=0, **shares):
     shares = {"source": {"blocked": 1}, **shares}
     stages = {name: _stage(name, **given) for name, given in shares.items()}
     facts = {name: given.get("facts", {}) for name, given in shares.items()}
     in_process = (stage for name, stage in stages.items() if "processes" not in facts[name])
     usage = Usage(
-        cpu_seconds=_SECONDS * loop + sum(stage.cpu_seconds for stage in in_process),
+        cpu_seconds=_SECONDS * (loop + library) + sum(stage.cpu_seconds for stage in in_process),
         loop_seconds=_SECONDS * loop,
         ran_seconds=1,
         queued_seconds=stretch - 1,
