@@ -4,10 +4,10 @@ import ctypes
 import os
 import signal
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from headrace.stages import Loader
@@ -73,14 +73,13 @@ def test_the_second_is_refused_however_either_is_split_and_changes_nothing(tmp_p
 
 def killed_with_children(folder):
     def leave_children():
-        # Python's hooks run after the first kind of fork, and not after the second.
+        for output in (1, 2):  # or the test would wait for the children
+            os.dup2(os.open(os.devnull, os.O_WRONLY), output)
+        # Python's hooks run after the first kind of fork. After the second, Python may hang at once.
         for fork in (os.fork, ctypes.PyDLL(None).fork):
             if not (child := fork()):
-                os.setsid()
-                os.closerange(0, 3)
                 signal.pause()
-            while os.getsid(child) != child:
-                time.sleep(0.01)
+            os.setpgid(child, child)
             Path(f"child-{child}").touch()
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -90,7 +89,8 @@ def killed_with_children(folder):
 def test_a_killed_jobs_surviving_children_block_nobody(tmp_path):
     try:
         assert launch_scenarios(1, tmp_path, killed_with_children).returncode == -signal.SIGKILL
-        assert len(list(tmp_path.glob("child-*"))) == 2
+        children = [psutil.Process(int(x.name.removeprefix("child-"))) for x in tmp_path.glob("child-*")]
+        assert [child.status() != psutil.STATUS_ZOMBIE for child in children] == [True, True]
 
         def rival(context):
             with pytest.raises(RuntimeError, match="is in use"):

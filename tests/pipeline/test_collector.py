@@ -7,7 +7,9 @@ from headrace.stages import Loader
 
 
 @pytest.fixture(autouse=True)
-def thresholds():
+def thresholds(monkeypatch):
+    # An earlier test's loader may still be waiting for its next epoch.
+    monkeypatch.setattr("headrace.pipeline._tuning._collector._calls", {})
     found = gc.get_threshold()
     gc.set_threshold(700, 11, 12)
     yield
