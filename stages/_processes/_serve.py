@@ -69,6 +69,7 @@ def _answer_all(lines: dict[int, Shelf], job: Any, status: Status) -> None:
             for line, _ in selector.select():
                 if not os.read(line.fd, 1) or status.words[Status.STOP]:
                     return
+                status.words[Status.SHELF] = line.data.descriptor
                 status.enter(Phase.WORKING)
                 if isinstance(job, Job):
                     _answer(line.data, partial(_call, job, line.data))

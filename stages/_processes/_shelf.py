@@ -76,12 +76,13 @@ class Status:
     """What a worker is doing, where its parent can see that even after its death."""
 
     #: `DEADLINE` is 0, or when to give up on it, in milliseconds of the monotonic clock.
-    PHASE, SAMPLE, STOP, DEADLINE = range(4)
+    #: `SHELF` is the descriptor of the request that it took last, which need not be the oldest.
+    PHASE, SAMPLE, STOP, DEADLINE, SHELF = range(5)
     #: In place of a sample's index.
     NO_SAMPLE = -1
 
     def __init__(self, descriptor: int) -> None:
-        os.ftruncate(descriptor, 4 * _WORD)
+        os.ftruncate(descriptor, 5 * _WORD)
         self._memory = mmap.mmap(descriptor, 0)
         self.words = memoryview(self._memory).cast("q")
 

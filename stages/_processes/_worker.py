@@ -100,9 +100,11 @@ class Worker:
 
     def _occupation(self) -> str:
         phase, sample = self._status.words[Status.PHASE], self._status.words[Status.SAMPLE]
-        about = next(iter(self.busy.copy().values()))
+        requests = {line.shelf.descriptor: about for line, about in self.busy.copy().items()}
+        oldest = next(iter(requests.values()))
         if phase != Phase.WORKING:
-            return f"{'while starting' if phase < Phase.IDLE else 'while idle'}, before {about}"
+            return f"{'while starting' if phase < Phase.IDLE else 'while idle'}, before {oldest}"
+        about = requests.get(self._status.words[Status.SHELF], oldest)
         return f"while working on {about}" + (f", in reading sample {sample}" if sample >= 0 else "")
 
     def dismiss(self) -> None:

@@ -202,8 +202,13 @@ def test_errors_arrive_as_themselves_and_a_death_is_named():
         with pytest.raises(TypeError, match=r"result.*\.batch, a lock, cannot be pickled"):
             peek_at(3)
         death = r"worker process 1 of 1 \(pid \d+\) was killed by SIGKILL .*16, 17, 18, 19.*reading sample 18"
-        with pytest.raises(RuntimeError, match=death):
-            peek_at(4)
+        (worker,) = loader._pool._crew._workers
+        overtaken = worker.reserve("a batch whose thread has not rung yet")
+        try:
+            with pytest.raises(RuntimeError, match=death):
+                peek_at(4)
+        finally:
+            del worker.busy[overtaken]
 
 
 def test_a_dataset_as_users_write_it_and_a_worker_that_exits(tmp_path, capfd, monkeypatch):
