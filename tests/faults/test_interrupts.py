@@ -16,35 +16,35 @@ from support.scenarios import check_scenarios, meet, on_leader, warnings_logged
 from support.training import at, make_model, make_trainer, read_log, weights
 
 SAVED = "Stopped by {} at step 10. The run is saved"
+#: Where the stuck batch may overtake an earlier one, on a worker process or on another rank.
+SAVED_SO_FAR = "Stopped by {} at step {steps}. The run is saved"
 UNSAVED = "Stopped by {} without saving"
 TRACEBACK, ONE_LINE = "Traceback", "Stopped by SIGINT on rank"
 
 #: The ranks, the script, its loader, the signal, the ranks that get it, and how the one message begins.
 QUICK = [
     (1, "train", "thread", SIGINT, [0], SAVED),
-    (1, "train", "process", SIGTERM, [0], SAVED),
+    (1, "train", "process", SIGTERM, [0], SAVED_SO_FAR),
     (1, "accumulate", "coroutine", SIGINT, [0], UNSAVED),
     (1, "loop", "preload", SIGINT, [0], TRACEBACK),
     (1, "loop", "blocked loop", SIGINT, [0], TRACEBACK),
     (2, "train", "store", SIGINT, [0, 1], SAVED),
     (2, "accumulate", "thread", SIGINT, [0], UNSAVED),
     (2, "loop", "node", SIGINT, [0, 1], ONE_LINE),
-    (2, "command", "", SIGUSR1, [1], "Stopped by {} at step"),
+    (2, "command", "", SIGUSR1, [1], SAVED_SO_FAR),
 ]
 KINDS = ("thread", "coroutine", "process", "stream", "store", "skip_bad")
+OTHER_STEPS = {"process": SAVED_SO_FAR, "stream": "Stopped by {} at step 9."}
 LONG = [
-    *(
-        (1, "train", kind, SIGINT, [0], SAVED if kind != "stream" else "Stopped by {} at step 9.")
-        for kind in KINDS
-    ),
-    *((2, "train", kind, SIGINT, [0], "Stopped by {} at step") for kind in KINDS),
+    *((1, "train", kind, SIGINT, [0], OTHER_STEPS.get(kind, SAVED)) for kind in KINDS),
+    *((2, "train", kind, SIGINT, [0], SAVED_SO_FAR) for kind in KINDS),
     *((1, "loop", kind, SIGINT, [0], TRACEBACK) for kind in KINDS),
     *((2, "loop", kind, SIGINT, [0, 1], ONE_LINE) for kind in (*KINDS, "preload")),
     *((n, "validate", "thread", SIGINT, [0], "Stopped by {} at step 16. The run is saved") for n in (1, 2)),
     (1, "slow loop", "sound", SIGINT, [0], TRACEBACK),
     (2, "slow loop", "sound", SIGINT, [0, 1], ONE_LINE),
-    (1, "command", "", SIGINT, [0], "Stopped by {} at step"),
-    (2, "command", "", SIGINT, [0, 1], "Stopped by {} at step"),
+    (1, "command", "", SIGINT, [0], SAVED_SO_FAR),
+    (2, "command", "", SIGINT, [0, 1], SAVED_SO_FAR),
     (4, "train", "thread", SIGTERM, [2], SAVED),
 ]
 
@@ -64,7 +64,8 @@ def interrupt(folder, ranks, use, kind, number, targets, message):
     else:
         assert job.returncode == (130 if number == SIGINT else 75), errors
         lines = [line for line in lines if use != "command" or "limit" not in line]
-        assert len(lines) == 1 and lines[0].startswith(message.format(number.name)), errors
+        steps = (folder / "steps").read_text() if message == SAVED_SO_FAR else None
+        assert len(lines) == 1 and lines[0].startswith(message.format(number.name, steps=steps)), errors
     assert any(folder.glob("run/checkpoints/*.zarr")) == ("at step" in message)
     stuck.assert_nothing_is_left(folder, segments)
     return seconds

@@ -7,11 +7,13 @@ import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 import torch
 import trio
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from headrace.stages import Loader
 from headrace.store import DataStore, world
@@ -97,6 +99,10 @@ def stand_still():
 
 def main(use, kind):
     Path(f"pid-{world().rank}").write_text(str(os.getpid()))
+    steps = count(1)
+    if world().rank == 0:
+        Path("steps").write_text("0")
+        register_optimizer_step_post_hook(lambda *_: Path("steps").write_text(str(next(steps))))
     when_stuck(Path("ready").touch)
     if use == "command":
         from headrace.scripts import main as command
