@@ -1,6 +1,7 @@
 """A disk that is full or read-only while a run saves, spills, logs or predicts."""
 
 import errno
+import json
 import os
 import resource
 import shutil
@@ -108,7 +109,7 @@ def test_one_ranks_full_spill_ends_the_job_with_the_remedy(tmp_path):
 
 def test_nothing_is_removed_or_counted_on_before_it_is_durable(tmp_path, monkeypatch):
     """A power cut keeps only what was synced: a file's bytes by its own fsync, its name by its folder's."""
-    run, fsync, rename = tmp_path / "new/run", os.fsync, os.rename
+    run, fsync, rename, replace = tmp_path / "new/run", os.fsync, os.rename, os.replace
     synced, renames = {}, Counter()
 
     def state(path):
@@ -131,12 +132,18 @@ def test_nothing_is_removed_or_counted_on_before_it_is_durable(tmp_path, monkeyp
             assert (path.name, path.stat().st_ino) in synced.get(path.parent.stat().st_ino, ()), path
             path = path.parent
 
+    def check_logged(log, step):
+        """Training goes on during a save, so a later line may be on its way."""
+        written = log.read_bytes().split(b"\n")[:-1]
+        due = [line for line in written if json.loads(line)["step"] <= step]
+        assert due and synced.get(log.stat().st_ino, b"").split(b"\n")[: len(due)] == due
+
     def checked_rename(source, target):
         source, target = Path(source), Path(target)
         if target.suffix == ".zarr":
             check_whole(source)
             if target.parent.name == "checkpoints":
-                check_whole(run / "metrics.jsonl")
+                check_logged(run / "metrics.jsonl", int(target.stem.removeprefix("step-")))
                 check_named(run / "metrics.jsonl")
         elif target.suffix == ".removed":
             [successor] = set(source.parent.glob("*.zarr")) - {source}
@@ -145,16 +152,24 @@ def test_nothing_is_removed_or_counted_on_before_it_is_durable(tmp_path, monkeyp
         rename(source, target)
         renames[target.suffix] += 1
 
+    def checked_replace(source, target):
+        if Path(target).name == "metrics.jsonl":
+            check_whole(Path(source))
+            renames["log"] += 1
+        replace(source, target)
+
     def crash(context):
         raise KeyError
 
     monkeypatch.setattr(os, "fsync", record)
+    monkeypatch.setattr(os, "replace", checked_replace)
     monkeypatch.setattr(os, "rename", checked_rename)
     with pytest.raises(KeyError):  # so that the log is ahead, and is replaced
         train(run, 3, at("on_epoch_end", crash, epoch=2))
     train(run, 3)
     assert renames[".zarr"] >= 4
     assert renames[".removed"] >= 2
+    assert renames["log"] == 1
 
 
 @pytest.fixture
