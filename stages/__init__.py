@@ -23,11 +23,11 @@ _encoded       values that are decoded late, such as _images; _unreadable is a s
 """
 
 from . import transforms
-from ._batch import Batch
-from ._loader import Loader
-from ._moments import Moments, moments
+from ._data._batch import Batch
+from ._formats import open_data, synthetic
+from ._loader._loader import Loader
+from ._loader._moments import Moments, moments
 from ._orders import ByChunk, ByLength, Weighted
-from ._readers import open_data, synthetic
 from ._views._joins import concat, merge
 from ._views._subsets import split, subset
 from ._views._windows import windows

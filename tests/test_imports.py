@@ -3,9 +3,9 @@
 import ast
 import importlib
 import importlib.util
+import re
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -18,11 +18,65 @@ MAY_IMPORT = {
     "trainer": {"pipeline", "store", "stages"},
     "scripts": {"pipeline", "store", "stages", "trainer"},
 }
+#: Each folder's parts, from the bottom. A part imports only from rows before its own.
+LAYERS = {
+    "pipeline": [
+        "_checks _cargo _buffers _interruption",
+        "_measuring _tasks _retries",
+        "_verdict _tuning _mailbox _stalls",
+        "_threads _stage",
+        "_life _background",
+        "_actors",
+        "_run",
+        "_handoff",
+        "_pipeline",
+    ],
+    "store": ["_waits", "_ranks", "_samples _checkpoints"],
+    "stages": [
+        "_data",
+        "_orders _views",
+        "_formats",
+        "transforms",
+        "_fetching",
+        "_processes",
+        "_transfer",
+        "_loader",
+    ],
+    "trainer": [
+        "_checks",
+        "_team",
+        "_metrics initializers",
+        "_layouts",
+        "_model",
+        "_state",
+        "_resuming _reporting",
+        "_loops",
+        "_callbacks _tournament",
+        "_trainer",
+    ],
+    "scripts": [
+        "_terminal _options",
+        "_ranks _reading _fields",
+        "_training",
+        "_converting _inspecting _viewing",
+        "_train _convert _inspect _monitor _report",
+        "_main",
+        "__main__ benchmarks examples",
+    ],
+}
+#: A folder's two lists of names: for users, and for the other folders.
+FRONTS = ("__init__", "_internal")
+#: Other libraries' underscored names. Those of named tuples and of `os` are documented.
+OF_LIBRARIES = {"_asdict", "_exit", "_fields", "_make", "_replace", "_current_frames", "_register_atexit"}
 HEAVY = {"torch", "mpi4py", "zarr", "tensorstore"}
 
 
 def package_of(file):
     return ".".join(["headrace", *file.parent.relative_to(ROOT).parts])
+
+
+def part_of(file):
+    return Path(file.relative_to(ROOT).parts[1]).stem
 
 
 def imports(folder):
@@ -91,9 +145,41 @@ def test_the_engine_loads_no_torch_mpi_or_zarr(tmp_path):
     assert not loaded & HEAVY
 
 
-def test_every_package_is_listed_for_the_wheel():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["tool"]["setuptools"][
-        "packages"
-    ]
-    present = {package_of(file) for folder in MAY_IMPORT for file in (ROOT / folder).rglob("*.py")}
-    assert set(listed) == present
+@pytest.mark.parametrize("folder", LAYERS)
+def test_a_part_imports_only_those_below_it(folder):
+    row_of = {part: row for row, parts in enumerate(LAYERS[folder]) for part in parts.split()}
+    assert {part_of(file) for file in (ROOT / folder).rglob("*.py")} - set(FRONTS) == set(row_of)
+    upward = []
+    for where, name, _ in imports(folder):
+        part = part_of(ROOT / where.partition(":")[0])
+        if part not in FRONTS and name[:2] == ["headrace", folder] and name[2] != part:
+            upward += [where] * (row_of.get(name[2], len(row_of)) >= row_of[part])
+    assert upward == []
+
+
+@pytest.mark.parametrize("folder", ["store", "stages", "trainer"])
+def test_a_folder_uses_only_what_the_others_list_for_it(folder):
+    for where, name, _ in imports_from_other_folders(folder):
+        assert name[2:-1] in ([], ["_internal"]), where
+        assert name[-1] in importlib.import_module(".".join(name[:-1])).__all__, where
+
+
+@pytest.mark.parametrize("folder", LAYERS)
+def test_no_part_uses_the_private_attributes_of_another(folder):
+    """An underscored attribute of another object must be one that the same part defines."""
+    defined, used = set(), []
+    for file in sorted((ROOT / folder).rglob("*.py")):
+        # The files directly in a folder are one package.
+        part = part_of(file) if file.parent != ROOT / folder else ""
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                defined.add((part, node.name))
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                defined.add((part, node.id))
+            elif isinstance(node, ast.Attribute) and re.fullmatch(r"_[a-z]\w*", node.attr):
+                if ast.unparse(node.value) not in ("self", "cls", "super()"):
+                    used.append((part, node.attr, f"{file.relative_to(ROOT)}:{node.lineno}"))
+                elif isinstance(node.ctx, ast.Store):
+                    defined.add((part, node.attr))
+    foreign = [f"{where} {name}" for part, name, where in used if (part, name) not in defined]
+    assert [each for each in foreign if each.split()[1] not in OF_LIBRARIES] == []

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.stages import ByChunk, ByLength, Loader, Weighted
-from headrace.stages._looping._schedule import Position, Schedule
+from headrace.stages._loader._schedule import Position, Schedule
 from headrace.store._checkpoints import _format, _snapshot
 from headrace.store._checkpoints._encode import MAX_DEPTH, Encoded
 from headrace.store._checkpoints._reader import read_checkpoint

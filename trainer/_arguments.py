@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ..stages._loader import Loader, named_device
-from ..stages._supply import require_mpi
+from ..stages import Loader
+from ..stages._internal import core_of, named_device, require_mpi
 from ..store import Ranks, world
-from ._callback import Callback
 from ._checkpoint import Checkpoint
-from ._loops._limits import Limits
-from ._model import Model
-from ._optimizers import parameters_of
+from ._layouts._optimizers import parameters_of
+from ._model._model import Model
+from ._state._callback import Callback
+from ._state._limits import Limits
 from ._tournament import Tournament
 
 _MODES = ("train", "validation", "test", "tournament", "predict")
@@ -60,7 +60,7 @@ def check_loaders(loaders: Mapping[str, Loader]) -> None:
 
 
 def common_ranks(loaders: Mapping[str, Loader]) -> Ranks:
-    groups = {loader._ranks: mode for mode, loader in loaders.items()}
+    groups = {core_of(loader).ranks: mode for mode, loader in loaders.items()}
     if len(groups) > 1:
         one, other, *_ = groups.values()
         raise ValueError(

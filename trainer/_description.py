@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
-from ..stages._loader import Loader
+from ..stages import Loader
+from ..stages._internal import core_of
 from ._loops._setup import Setup
-from ._resuming._course import Course
+from ._state._course import Course
 
 
 def describe_trainer(setup: Setup, seeds: Mapping[str, int], algorithm: object) -> str:
@@ -30,7 +31,7 @@ def _name(thing: object) -> str:
 
 
 def _loader(loader: Loader) -> str:
-    batches = "a stream in" if loader._steps is None else f"{loader._steps:,}"
+    batches = "a stream in" if core_of(loader).steps is None else f"{core_of(loader).steps:,}"
     return f"{batches} batches of {loader.batch_size:,}"
 
 

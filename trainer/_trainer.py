@@ -8,28 +8,30 @@ from typing import Any, Literal
 
 import torch
 
-from ..stages._loader import Loader
+from ..stages import Loader
+from ..stages._internal import core_of
+from ..store._internal import group_of
 from ._arguments import check_ends, check_loaders, check_model, check_optimizer, choose_device, common_ranks
-from ._callback import Callback
 from ._checkpoint import Checkpoint
 from ._checks import check_count, check_name
 from ._description import describe_trainer
-from ._hooks import checked_callbacks, hooks_in_use
 from ._loops._descent import Algorithm
 from ._loops._evaluation import evaluate
 from ._loops._forward import Step
-from ._loops._limits import Limits
-from ._loops._precision import Precision
+from ._loops._predictions._pass import predict
 from ._loops._setup import Setup
 from ._loops._training import Training
-from ._model import Model
-from ._parallel._team import Team
-from ._predictions._pass import predict
+from ._model._model import Model
+from ._reporting import Reporter
 from ._resuming._run import Run
 from ._resuming._run_folder import RunFolder, own_folder
-from ._signals import Signals
+from ._state._callback import Callback
+from ._state._hooks import checked_callbacks, hooks_in_use
+from ._state._limits import Limits
+from ._state._precision import Precision
+from ._team._signals import Signals
+from ._team._team import Team
 from ._tournament import among_trainers
-from ._watching import Reporter
 
 
 class Trainer:
@@ -81,7 +83,7 @@ class Trainer:
             raise TypeError(f"algorithm is {algorithm!r}. Pass a function algorithm(context, update).")
         team = Team(common_ranks(loaders))
         folder = None if run_dir is None else own_folder(Path(run_dir).expanduser().resolve(), team.ranks)
-        chosen = team.ranks._own_device(choose_device(device))
+        chosen = group_of(team.ranks).own_device(choose_device(device))
         seed, accumulate = int(seed), int(accumulate)
         run = Run(
             RunFolder(folder, callbacks, team),
@@ -106,7 +108,7 @@ class Trainer:
     def seeds(self) -> dict[str, int]:
         """`root` is the given seed, `model` seeds the initializers and torch, and `data` orders training."""
         setup = self._setup
-        data = {"data": setup.loaders["train"]._options.seed} if "train" in setup.loaders else {}
+        data = {"data": core_of(setup.loaders["train"]).seed} if "train" in setup.loaders else {}
         return {"root": setup.seed, "model": setup.run.model_seed, **data}
 
     def __str__(self) -> str:
@@ -134,7 +136,8 @@ class Trainer:
         check_optimizer(model, setup.loaders)
         check_ends(limits, setup.callbacks)
         setup.reporter.announce(loader, setup.device)
-        steps = loader._steps and -(-loader._steps // setup.accumulate)
+        batches = core_of(loader).steps
+        steps = batches and -(-batches // setup.accumulate)
         plan = {"limits": limits.numbers, "steps_per_epoch": steps}
         with (
             Signals(setup.team) as signals,
@@ -226,7 +229,7 @@ class Trainer:
         if setup.team.several:
             facts = {
                 "the mode": mode,
-                "the batches per mode": {key: loader._steps for key, loader in setup.loaders.items()},
+                "the batches per mode": {key: core_of(loader).steps for key, loader in setup.loaders.items()},
                 "the precision": setup.precision.name,
                 "the kind of device": setup.device.type,
                 "the list of callbacks' hooks": hooks_in_use(setup.callbacks),

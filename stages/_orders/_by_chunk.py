@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ...pipeline._checks import whole_number
-from ...store._samples._ownership import grouped
-from .._columns import Indices
-from .._permutation import Permutation
-from .._random import Purpose, derive_key
-from .._reader import chunks_of, name_of
+from ...pipeline._internal import whole_number
+from ...store._internal import grouped
+from .._data._columns import Indices
+from .._data._permutation import Permutation
+from .._data._random import Purpose, derive_key
+from .._data._reader import chunks_of, name_of
 from ._order import Order
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...pipeline._checks import whole_number
-from ...store._samples._ownership import grouped
-from .._columns import Array, Indices
-from .._permutation import Permutation
-from .._random import Purpose, derive_key
+from ...pipeline._internal import whole_number
+from ...store._internal import grouped
+from .._data._columns import Array, Indices
+from .._data._permutation import Permutation
+from .._data._random import Purpose, derive_key
 from ._order import Order, Shuffled, check_one_each, fingerprint, per_sample
 
 

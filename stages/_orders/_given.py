@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...store._samples._ownership import grouped
-from .._columns import Indices
-from .._reader import checked_indices
+from ...store._internal import grouped
+from .._data._columns import Indices
+from .._data._reader import checked_indices
 from ._by_chunk import ByChunk
 from ._by_length import ByLength
 from ._order import Order, Sequential, Shuffled, fingerprint

@@ -7,9 +7,9 @@ from collections.abc import Sized
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._columns import Array, Indices
-from .._permutation import Permutation
-from .._random import Purpose, derive_key
+from .._data._columns import Array, Indices
+from .._data._permutation import Permutation
+from .._data._random import Purpose, derive_key
 
 
 class Order(ABC):

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...pipeline._checks import whole_number
-from .._columns import Array, Indices
-from .._random import Purpose, derive_key, random_words, unit_floats
+from ...pipeline._internal import whole_number
+from .._data._columns import Array, Indices
+from .._data._random import Purpose, derive_key, random_words, unit_floats
 from ._order import Order, check_one_each, fingerprint, per_sample
 
 

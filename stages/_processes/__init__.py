@@ -10,6 +10,5 @@ _arrays    how tensors, views and mapped arrays are pickled
 """
 
 from ._pool import Hold, Pool
-from ._supply import supply_on_processes
 
-__all__ = ["Hold", "Pool", "supply_on_processes"]
+__all__ = ["Hold", "Pool"]

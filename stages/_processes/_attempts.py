@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from ...pipeline._retries import log_retry, pauses
-from .._reading._persistence import Persistence, name_samples
+from ...pipeline._internal import log_retry, pauses
+from .._fetching._persistence import Persistence, name_samples
 from ._shelf import Status
 
 T = TypeVar("T")

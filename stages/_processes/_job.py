@@ -9,16 +9,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._batch import Shipment
-from .._batch_stages import Batching, Collate
-from .._columns import Indices
-from .._global_random import READER, STORE, WINDOW_ROWS, keys_of, seed_globals, seeds_of
-from .._parcel import Convoy, Parcel
-from .._random import Words, random_words
-from .._reader import Reader
-from .._reading._persistence import ONCE, Persistence
-from .._rows import Rows, read_batch, read_sample, reads_batches, whole_samples
-from .._unreadable import blame
+from .._data._batch import Shipment
+from .._data._columns import Indices
+from .._data._global_random import READER, STORE, WINDOW_ROWS, keys_of, seed_globals, seeds_of
+from .._data._parcel import Convoy, Parcel
+from .._data._random import Words, random_words
+from .._data._reader import Reader
+from .._data._rows import Rows, read_batch, read_sample, reads_batches, whole_samples
+from .._data._unreadable import blame
+from .._fetching._persistence import ONCE, Persistence
+from .._loader._batch_stages import Batching, Collate
 from .._views._joins import Concat, Merge
 from .._views._view import View, leaves, plan_reads
 from .._views._windows import Windows
@@ -122,7 +122,7 @@ class Job:
             return self._attempts.repeat(read, leaf, indices)
         except Exception as error:
             if (index := self._first_to_fail(leaf, indices, type(error))) is not None:
-                place = leaf._locate(index) if isinstance(leaf, Reader) else None
+                place = leaf.locate(index) if isinstance(leaf, Reader) else None
                 blame(error, index, place or type(leaf).__name__)
             raise
 

@@ -9,9 +9,7 @@ from typing import Any, Self, TypeVar
 
 import trio
 
-from ...pipeline._measuring._meters import Meter, current_meter
-from ...pipeline._stalls import clue
-from ...pipeline._threads import on_engine_thread
+from ...pipeline._internal import Meter, clue, current_meter, on_engine_thread
 from ._crew import STOPPED, Crew
 from ._job import Recipe
 from ._serve import Reply

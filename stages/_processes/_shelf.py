@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ...pipeline._buffers import allocate
+from ...pipeline._internal import allocate
 
 _WORD, _ALIGNMENT = 8, 64
 

@@ -11,8 +11,7 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from ...pipeline._interruption import patience
-from ...pipeline._threads import EXIT_PATIENCE, PATIENCE
+from ...pipeline._internal import EXIT_PATIENCE, PATIENCE, patience
 from . import _boot
 from ._serve import BELL
 from ._shelf import Phase, Shelf, Status, nameless_file

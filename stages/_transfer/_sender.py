@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from .._arithmetic import Operation
-from .._batch import Delivery
-from .._tensors import map_tensors
+from .._data._arithmetic import Operation
+from .._data._batch import Delivery
+from .._data._tensors import map_tensors
 from ._cuda import Cuda, Event
 from ._ring import Ring, fits_the_ring
 

@@ -6,10 +6,9 @@ from contextlib import asynccontextmanager
 import torch
 
 from ...pipeline import Stage
-from ...pipeline._stage import OpenedStage, altered
-from ...pipeline._threads import Threads
-from .._batch import Delivery, Shipment
-from .._tensors import to_tensors
+from ...pipeline._internal import OpenedStage, Threads, altered
+from .._data._batch import Delivery, Shipment
+from .._data._tensors import to_tensors
 from . import _cuda
 from ._backlog import Backlog
 from ._sender import CudaSender, Sender

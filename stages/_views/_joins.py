@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .._columns import Indices
-from .._parcel import Form
-from .._reader import Field, Reader, chunks_of
-from .._rows import Rows, interleave, reads_batches
+from .._data._columns import Indices
+from .._data._parcel import Form
+from .._data._reader import Field, Reader, chunks_of
+from .._data._rows import Rows, interleave, reads_batches
 from ._view import View, as_reader, fields_of
 
 _PIXELS = {"uint8", "uint16"}
@@ -28,12 +28,12 @@ class Concat(View):
         common = reduce(_common_fields, described) if described else {}
         self._dtypes = {name: field.dtype for name, field in common.items()}
         if len(described) == len(parts):
-            self.fields, self._packed = common, parts[0]._packed
+            self.fields, self.packed = common, parts[0].packed
             if other := next(
-                (part._packed for part in parts if part._packed and part._packed != self._packed), None
+                (part.packed for part in parts if part.packed and part.packed != self.packed), None
             ):
                 raise ValueError(
-                    f"one reader's fields are packed at the points {self._packed} and another's at {other}, "
+                    f"one reader's fields are packed at the points {self.packed} and another's at {other}, "
                     "so the same column would mean different things"
                 )
         chunks = [
@@ -139,7 +139,7 @@ class Merge(View):
         fields = _side_by_side(described)
         if len(described) == len(parts):
             self.fields = fields
-            self._packed = {name: points for part in parts for name, points in part._packed.items()}
+            self.packed = {name: points for part in parts for name, points in part.packed.items()}
         self.chunks = chunks_of(parts[0])
 
     def __len__(self) -> int:

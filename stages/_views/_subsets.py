@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...pipeline._checks import whole_number
-from .._columns import Indices
-from .._permutation import Permutation
-from .._random import Purpose, derive_key
-from .._reader import Reader, checked_indices, chunks_of
-from .._rows import Rows
+from ...pipeline._internal import whole_number
+from .._data._columns import Indices
+from .._data._permutation import Permutation
+from .._data._random import Purpose, derive_key
+from .._data._reader import Reader, checked_indices, chunks_of
+from .._data._rows import Rows
 from ._view import View, as_reader, fields_of
 
 #: A random choice from up to this many samples is held as a sorted list, so that it reads in storage order.
@@ -31,7 +31,7 @@ class Subset(View):
         self._length = length
         self._source_indices = source_indices
         if (fields := fields_of(reader)) is not None:
-            self.fields, self._packed = fields, reader._packed
+            self.fields, self.packed = fields, reader.packed
 
     def __len__(self) -> int:
         return self._length

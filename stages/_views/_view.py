@@ -9,12 +9,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .._columns import Columns, Indices
-from .._encoded import all_decoded
-from .._parcel import Form
-from .._reader import Reader, checked_indices
-from .._reading._fetcher import reads_async
-from .._rows import Rows, read_batch, read_sample, reads_batches, whole_samples
+from .._data._columns import Columns, Indices
+from .._data._encoded import all_decoded
+from .._data._memory import arrays_reader
+from .._data._parcel import Form
+from .._data._reader import Reader, checked_indices
+from .._data._rows import Rows, read_batch, read_sample, reads_async, reads_batches, whole_samples
 
 
 class View(Reader):
@@ -34,9 +34,9 @@ class View(Reader):
         plan = plan_reads(self, indices)
         return plan.assemble(iter([_read_now(leaf, wanted) for leaf, wanted in plan.reads]))
 
-    def _read(self, indices: Indices) -> Columns:
+    def read_stored(self, indices: Indices) -> Columns:
         if not len(indices):
-            first = self._read(checked_indices([0], len(self)))
+            first = self.read_stored(checked_indices([0], len(self)))
             return {name: column[:0] for name, column in first.items()}
         return self._rows(indices).stacked().columns
 
@@ -75,8 +75,14 @@ def leaves(reader: Any) -> list[Any]:
 
 def image_fields(reader: Any) -> set[str]:
     """The fields that leaves may give encoded."""
-    encoding = [leaf for leaf in leaves(reader) if isinstance(leaf, Reader) and leaf._encodes]
+    encoding = [leaf for leaf in leaves(reader) if isinstance(leaf, Reader) and leaf.encodes]
     return {name for leaf in encoding for name, field in leaf.fields.items() if len(field.shape) == 3}
+
+
+def first_missing(reader: Any, field: str | None = None) -> str | None:
+    """Where the first missing value is, in the tables at the bottom of `reader`."""
+    places = (leaf.first_missing(field) for leaf in leaves(reader) if isinstance(leaf, Reader))
+    return next(filter(None, places), None)
 
 
 def _read_now(leaf: Any, indices: Indices) -> Rows:
@@ -91,9 +97,6 @@ def _read_now(leaf: Any, indices: Indices) -> Rows:
 
 def as_reader(data: Any) -> Any:
     """`data` itself if it is a reader, or a reader over it if it is arrays in memory."""
-    # The built-in readers join their files with views, so they cannot be imported at the top.
-    from .._readers import arrays_reader
-
     if isinstance(data, str | bytes) or hasattr(data, "__fspath__"):
         raise TypeError(f"{data!r} is a path, not a reader; pass open_data({data!r})")
     if (reader := arrays_reader(data)) is not None:

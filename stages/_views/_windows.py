@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from .._columns import Array, Column, Indices, take
-from .._encoded import Encoded, Undecodable, is_encoded
-from .._parcel import Form
-from .._reader import Reader, chunks_of
-from .._rows import Rows
+from .._data._columns import Array, Column, Indices, take
+from .._data._encoded import Encoded, Undecodable, is_encoded
+from .._data._parcel import Form
+from .._data._reader import Reader, chunks_of
+from .._data._rows import Rows
 from ._subsets import Subset
 from ._view import View, as_reader, fields_of
 
@@ -35,8 +35,8 @@ class Windows(View):
                 for name, (source, steps) in self._layout(fields).items()
             }
             layout = self._layout(fields).items()
-            self._packed = {
-                name: reader._packed[source] for name, (source, _) in layout if source in reader._packed
+            self.packed = {
+                name: reader.packed[source] for name, (source, _) in layout if source in reader.packed
             }
         if (chunks := chunks_of(reader)) is not None:
             self.chunks = chunks[chunks < self._length]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._columns import Array
+from .._data._columns import Array
 
 
 def probability(p: float) -> float:

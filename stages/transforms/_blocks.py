@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .._columns import Array
+from .._data._columns import Array
 
 #: Values worked on at a time: few enough that each pass finds the last one's results in the core's cache.
 _BLOCK = 2**17

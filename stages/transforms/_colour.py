@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from .._columns import Array
+from .._data._columns import Array
 from ._arguments import between, spread
 from ._blocks import blocks, put_rounded
 from ._planes import as_planes

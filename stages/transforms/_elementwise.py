@@ -5,9 +5,9 @@ from copy import copy
 
 import numpy as np
 
-from .._arithmetic import Operation
-from .._columns import Array
-from .._parcel import Parcel
+from .._data._arithmetic import Operation
+from .._data._columns import Array
+from .._data._parcel import Parcel
 from ._transform import Transform
 
 

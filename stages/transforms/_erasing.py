@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 
-from ...pipeline._checks import whole_number
-from .._columns import Array
-from .._random import random_words, unit_floats
+from ...pipeline._internal import whole_number
+from .._data._columns import Array
+from .._data._random import random_words, unit_floats
 from ._arguments import between, interval, positive_interval, probability
 from ._fill import Fill, check_fill, fit_fill
 from ._planes import as_planes, require_one_size

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from .._columns import Array
+from .._data._columns import Array
 
 Pixel: TypeAlias = float | Sequence[float]
 #: A number, one per channel, or a dict of either by field.

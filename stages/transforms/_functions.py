@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._columns import stack
-from .._parcel import Parcel
+from .._data._columns import stack
+from .._data._parcel import Parcel
 from ._planes import pictures_to_arrays
 
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from .._columns import Array
-from .._parcel import Parcel
-from .._random import Draws
+from .._data._columns import Array
+from .._data._parcel import Parcel
+from .._data._random import Draws
 from ._transform import Transform
 
 

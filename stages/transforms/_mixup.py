@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...pipeline._checks import whole_number
-from .._columns import Array
-from .._parcel import Parcel
-from .._random import Draws
+from ...pipeline._internal import whole_number
+from .._data._columns import Array
+from .._data._parcel import Parcel
+from .._data._random import Draws
 from ._blocks import blocks, put_rounded
 from ._to_float import full_scale
 from ._transform import Transform, check_row_count, numeric_column

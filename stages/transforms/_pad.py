@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from .._columns import Array
+from .._data._columns import Array
 from ._arguments import pixel_counts
 from ._fill import Fill, check_fill, fit_fill
 from ._planes import as_lines, as_planes

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._columns import stack
-from .._global_random import seed_globals
-from .._parcel import Parcel
-from .._random import Draws
+from .._data._columns import stack
+from .._data._global_random import seed_globals
+from .._data._parcel import Parcel
+from .._data._random import Draws
 from ._functions import name_of, refuse_coroutine, returned_fields, snapshot
 from ._transform import check_row_count
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._columns import Array, Column, stack
+from .._data._columns import Array, Column, stack
 
 
 def pictures_to_arrays(column: Column) -> Column:

@@ -5,7 +5,7 @@ from enum import Enum
 
 import numpy as np
 
-from .._columns import Array
+from .._data._columns import Array
 from ._arguments import between, interval, pair, positive_interval, spread
 from ._blocks import blocks, put_rounded
 from ._fill import Fill, check_fill, fit_fill

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._columns import Array
+from .._data._columns import Array
 from ._arguments import pixel_counts
 from ._fill import Fill, check_fill
 from ._pad import PaddingMode, add_border, check_mode

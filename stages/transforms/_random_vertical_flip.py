@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .._columns import Array
+from .._data._columns import Array
 from ._arguments import probability
 from ._planes import as_lines, as_planes
 from ._transform import Transform

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from .._columns import Array
+from .._data._columns import Array
 
 Size: TypeAlias = tuple[int, int]
 Kernel: TypeAlias = Literal["nearest", "bilinear", "bicubic"]

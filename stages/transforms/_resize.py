@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._images import MOST_PIXELS
+from .._data._images import MOST_PIXELS
 from ._arguments import pixel_counts
 from ._resample import Size, kernel_named
 from ._window import Window, Windowed

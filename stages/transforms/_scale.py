@@ -6,8 +6,8 @@ from numbers import Real
 
 import numpy as np
 
-from .._arithmetic import Operation
-from .._columns import Array
+from .._data._arithmetic import Operation
+from .._data._columns import Array
 from ._blocks import blocks
 from ._elementwise import Elementwise
 from ._transform import Transform

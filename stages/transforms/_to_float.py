@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._arithmetic import Operation
-from .._columns import Array
+from .._data._arithmetic import Operation
+from .._data._columns import Array
 from ._elementwise import Elementwise
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .._columns import Array, Column, stack
-from .._parcel import Parcel
-from .._random import Draws
+from .._data._columns import Array, Column, stack
+from .._data._parcel import Parcel
+from .._data._random import Draws
 from ._planes import pictures_to_arrays
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...pipeline._buffers import allocate
-from .._columns import Array
+from ...pipeline._internal import allocate
+from .._data._columns import Array
 from ._planes import as_planes, check_same_size, is_mask
 from ._resample import Filter, Size, resample
 from ._transform import Transform

@@ -10,11 +10,10 @@ from concurrent.futures import Future
 from functools import cache
 from pathlib import Path
 
-from ...pipeline._background import before_exit, submit
-from ...pipeline._measuring import _trace
-from ...pipeline._threads import Threads
+from ...pipeline._internal import Threads, before_exit, submit, tracing
 from .._ranks import Ranks
 from .._ranks._collectives import Collectives
+from .._ranks._group import group_of
 from .._waits import waiting
 from . import _names
 from ._distributed import DistributedCheckpoints
@@ -55,8 +54,8 @@ class CheckpointFolder:
         self.path = Path(path).absolute()
         self.keep = keep
         self.distributed = distributed
-        self._meetings = Collectives(None) if ranks is None else ranks._meetings
-        self._writing = _NO_OTHER_WRITERS if ranks is None or ranks.size == 1 else ranks._writing
+        self._meetings = Collectives(None) if ranks is None else group_of(ranks).meetings
+        self._writing = _NO_OTHER_WRITERS if ranks is None or ranks.size == 1 else group_of(ranks).writing
         self._checkpoints = (DistributedCheckpoints if distributed else SharedCheckpoints)(self.path, keep)
         self._kind = "distributed" if distributed else "shared"
         self._buffers: defaultdict[str, SnapshotBuffer] = defaultdict(SnapshotBuffer)
@@ -128,8 +127,8 @@ class CheckpointFolder:
         team = Team(self._writing, f"writing the checkpoint of step {step}")
         async with Threads("checkpoint", THREADS) as threads:
             await self._checkpoints.write(Write(team, threads, self.path, step, save_id, parts))
-        if _trace.active:
-            _trace.span("checkpoint", started, time.perf_counter(), f"writing step {step}")
+        if tracing.active:
+            tracing.span("checkpoint", started, time.perf_counter(), f"writing step {step}")
 
     def _unawaited(self) -> set[Future[None]]:
         return _unawaited_writes(os.getpid(), self._writing)

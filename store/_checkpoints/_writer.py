@@ -8,7 +8,7 @@ from typing import Any
 
 import trio
 
-from ...pipeline._threads import Threads
+from ...pipeline._internal import Threads
 from . import _format, _names
 from ._disk import explained
 from ._snapshot import Snapshot

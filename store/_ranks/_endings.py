@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
-from ...pipeline._background import before_exit
-from ...pipeline._interruption import hurry
+from ...pipeline._internal import before_exit, hurry
 from ._collectives import Collectives, poll_until
 from ._post import Post
 from ._roll_call import RollCall

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cache, cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -36,59 +36,86 @@ class Ranks:
         groups: How many groups there are.
     """
 
-    def __init__(self, comm: "Intracomm | None", local_rank: int, local_size: int, cores: int) -> None:
-        self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
-        self.local_rank, self.local_size = local_rank, local_size
-        self.group, self.groups = 0, 1
-        #: This rank's share of the host's cores.
-        self._cores = cores
-        # Each actor has its own communicator, so that their operations need no common order.
-        #: For the caller's thread: checks and agreements between phases.
-        self._meetings = Collectives(comm and comm.Dup())
-        #: For the caller's thread: gradients and metrics.
-        self._training = Collectives(comm and comm.Dup())
-        #: For the checkpoint writer.
-        self._writing = Collectives(comm and comm.Dup())
-        #: The group's ranks on this host.
-        self._host = Collectives(comm and _on_this_host(comm))
-        self._post = None if comm is None else Post(comm.Dup())
-        self._from_torch = False
-        self._once: Once | None = None
-        self._ending: Ending | None = None
-        #: The way to the other groups, if `split` made this one.
-        self._peers: Peers | None = None
-        self._alike = False
-        #: The groups made of this one, kept because an MPI library has few communicators to give.
-        self._parts: dict[Hashable, Ranks] = {}
-        self._alone = self if comm is None else Ranks(None, local_rank, local_size, cores)
+    def __init__(self, inner: "Group") -> None:
+        self._inner = inner
+        self.rank, self.size = inner.rank, inner.size
+        self.local_rank, self.local_size = inner.local_rank, inner.local_size
+        self.group, self.groups = inner.group, inner.groups
 
     @property
     def alone(self) -> "Ranks":
         """A group of this process only, for loaders and trainers that the others have no part in."""
-        return self._alone
+        return self._inner.alone.ranks
 
     def split(self, count: int, *, alike: bool = False) -> "Ranks":
         """This process's group, of `count` equal blocks of consecutive ranks. All ranks call this together.
 
         Each group mixes its number into the seeds of its loaders and trainers, unless `alike`.
         """
-        self._meetings.agree("splitting into groups", {"the count": count, "alike": alike})
+        return self._inner.split(count, alike).ranks
+
+    def __repr__(self) -> str:
+        group = f" in group {self.group} of {self.groups}" if self.groups > 1 else ""
+        return f"<rank {self.rank} of {self.size}{group}>"
+
+
+def group_of(ranks: Ranks) -> "Group":
+    return ranks._inner
+
+
+class Group:
+    """The inside of a `Ranks`: the communicators through which its ranks talk."""
+
+    def __init__(self, comm: "Intracomm | None", local_rank: int, local_size: int, cores: int) -> None:
+        self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
+        self.local_rank, self.local_size = local_rank, local_size
+        self.group, self.groups = 0, 1
+        #: This rank's share of the host's cores.
+        self.cores = cores
+        # Each actor has its own communicator, so that their operations need no common order.
+        #: For the caller's thread: checks and agreements between phases.
+        self.meetings = Collectives(comm and comm.Dup())
+        #: For the caller's thread: gradients and metrics.
+        self.training = Collectives(comm and comm.Dup())
+        #: For the checkpoint writer.
+        self.writing = Collectives(comm and comm.Dup())
+        #: The group's ranks on this host.
+        self.host = Collectives(comm and _on_this_host(comm))
+        self.post = None if comm is None else Post(comm.Dup())
+        self.from_torch = False
+        self.once: Once | None = None
+        self.ending: Ending | None = None
+        #: The way to the other groups, if `split` made this one.
+        self.peers: Peers | None = None
+        self.alike = False
+        #: The groups made of this one, kept because an MPI library has few communicators to give.
+        self._parts: dict[Hashable, Group] = {}
+        self.alone: Group = self if comm is None else Group(None, local_rank, local_size, cores)
+
+    @cached_property
+    def ranks(self) -> Ranks:
+        return Ranks(self)
+
+    def split(self, count: int, alike: bool) -> "Group":
+        self.meetings.agree("splitting into groups", {"the count": count, "alike": alike})
         self._check_split(count)
         count, key = int(count), (count, alike)
         if key not in self._parts:
             group = self.rank // (self.size // count)
             part = self._parts[key] = self._part(group)
-            part.group, part.groups, part._alike = group, count, alike
-            part._peers = Peers(self._meetings.comm, count)
-            if self._ending is not None:
-                self._ending.include([part._peers.everyone])
+            part.group, part.groups, part.alike = group, count, alike
+            part.peers = Peers(self.meetings.comm, count)
+            if self.ending is not None:
+                self.ending.include([part.peers.everyone])
         return self._parts[key]
 
     def _check_split(self, count: int) -> None:
-        if self._from_torch:
+        if self.from_torch:
             raise RuntimeError("groups talk through MPI, but torchrun started these ranks. Use mpiexec.")
         if self.groups > 1:
-            raise ValueError(f"{self} cannot be split again, since groups have one number. Split world().")
+            raise ValueError(
+                f"{self.ranks} cannot be split again, since groups have one number. Split world()."
+            )
         if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
             raise ValueError(f"count={count!r} is not a number of groups. Pass a whole number of 1 or more.")
         if self.size % count:
@@ -97,48 +124,44 @@ class Ranks:
                 f"groups. Start it with mpiexec -n {count}, or a multiple of that."
             )
 
-    def _subgroup(self, color: int) -> "Ranks":
+    def subgroup(self, color: int) -> Ranks:
         """The ranks that pass the same `color`, from 0, in their order. All ranks call this together."""
-        key = ("colors", *self._meetings.meet("forming subgroups", color))
+        key = ("colors", *self.meetings.meet("forming subgroups", color))
         if key not in self._parts:
             self._parts[key] = self._part(color)
-        return self._parts[key]
+        return self._parts[key].ranks
 
-    def _part(self, color: int) -> "Ranks":
+    def _part(self, color: int) -> "Group":
         """The ranks have just met, so MPI's blocking calls find all of them here."""
-        from_all = self._meetings.comm
+        from_all = self.meetings.comm
         comm: Any = from_all and from_all.Split(color, self.rank)
-        part = Ranks(comm if comm and comm.size > 1 else None, self.local_rank, self.local_size, self._cores)
+        part = Group(comm if comm and comm.size > 1 else None, self.local_rank, self.local_size, self.cores)
         if comm:
             comm.Free()
-        part._alone = self._alone
-        if self._ending is not None:
-            part._end_with(self._ending)
+        part.alone = self.alone
+        if self.ending is not None:
+            part._end_with(self.ending)
         return part
 
     def _end_with(self, ending: Ending) -> None:
-        self._ending = ending
-        ending.include([self._meetings, self._training, self._writing, self._host], self._post)
+        self.ending = ending
+        ending.include([self.meetings, self.training, self.writing, self.host], self.post)
 
-    def _mixed(self, seed: int) -> int:
+    def mixed(self, seed: int) -> int:
         """This group's own seed, given one that all groups have. Group 0 keeps the seed itself."""
-        if self._alike or self.group == 0:
+        if self.alike or self.group == 0:
             return seed
         # Two words, since the seeds that a trainer derives for its ranks have a key of one.
         sequence = np.random.SeedSequence(seed, spawn_key=(self.group, 0))
         return int(sequence.generate_state(1, np.uint32)[0])
 
-    def _own_device(self, device: torch.device) -> torch.device:
+    def own_device(self, device: torch.device) -> torch.device:
         """`device`, with its GPU named: by this rank's place on its host, or else torch's current one."""
         if device.type != "cuda" or device.index is not None or not torch.cuda.is_available():
             return device
         if self.local_size > 1:
             return torch.device("cuda", self.local_rank % torch.cuda.device_count())
         return torch.device("cuda", torch.cuda.current_device())
-
-    def __repr__(self) -> str:
-        group = f" in group {self.group} of {self.groups}" if self.groups > 1 else ""
-        return f"<rank {self.rank} of {self.size}{group}>"
 
 
 def _on_this_host(comm: "Intracomm") -> "Intracomm":
@@ -150,36 +173,36 @@ def _on_this_host(comm: "Intracomm") -> "Intracomm":
 def world() -> Ranks:
     """All the processes that `mpiexec`, `srun` or `torchrun` started, or else just this one."""
     ranks = _mpi_world()
-    return _torch_world(*place) if ranks.size == 1 and (place := torch_place()) else ranks
+    return (_torch_world(*place) if ranks.size == 1 and (place := torch_place()) else ranks).ranks
 
 
 @cache
-def _torch_world(rank: int, size: int, local_rank: int, local_size: int) -> Ranks:
+def _torch_world(rank: int, size: int, local_rank: int, local_size: int) -> Group:
     """Ranks that share batches but cannot talk: their collectives belong to the user's own loop."""
-    ranks = Ranks(None, local_rank, local_size, max(1, len(usable_cores()) // local_size))
-    ranks._alone = Ranks(None, local_rank, local_size, ranks._cores)
-    ranks.rank, ranks.size, ranks._from_torch = rank, size, True
+    ranks = Group(None, local_rank, local_size, max(1, len(usable_cores()) // local_size))
+    ranks.alone = Group(None, local_rank, local_size, ranks.cores)
+    ranks.rank, ranks.size, ranks.from_torch = rank, size, True
     return ranks
 
 
 @cache
-def _mpi_world() -> Ranks:
+def _mpi_world() -> Group:
     comm = start_mpi()
     own_cores = usable_cores()
     if comm is None:
-        return Ranks(None, 0, 1, len(own_cores))
+        return Group(None, 0, 1, len(own_cores))
     # mpi4py's first such call holds the GIL while it waits. In a script, that would stop this rank serving.
     comm.allreduce(0)
     host = _on_this_host(comm)
     # A launcher may have bound each rank to its own cores already.
     sharing = sum(not own_cores.isdisjoint(cores) for cores in host.allgather(own_cores))
-    ranks = Ranks(comm, host.rank, host.size, max(1, len(own_cores) // sharing))
+    ranks = Group(comm, host.rank, host.size, max(1, len(own_cores) // sharing))
     explained = _watcher.start(host, comm.rank)
     host.Free()
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(torch.get_num_threads(), ranks._cores))
-    assert ranks._post is not None
-    ranks._once = Once(ranks._post, ranks._meetings)
+        torch.set_num_threads(min(torch.get_num_threads(), ranks.cores))
+    assert ranks.post is not None
+    ranks.once = Once(ranks.post, ranks.meetings)
     ending = Ending(comm.Dup(), explained)
     ranks._end_with(ending)
     ending.install()
@@ -191,7 +214,7 @@ def once_per_job(function: Callable[..., T], *arguments: Hashable) -> T:
 
     The function stands at the top of a module, and its arguments and result can be pickled.
     """
-    once = world()._once
+    once = group_of(world()).once
     result: T = function(*arguments) if once is None else once(function, arguments)
     return result
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import trio
 
-from ...pipeline import _background as background
+from ...pipeline._internal import background
 from ._collectives import Collectives
 from ._post import Post
 

@@ -16,10 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from ...pipeline import _background as background
-from ...pipeline._interruption import patience
-from ...pipeline._stalls import clue
-from ...pipeline._tasks import is_cancellation
+from ...pipeline._internal import background, clue, is_cancellation, patience
 from ._collectives import poll_until
 from ._wire import Arrival, Bytes, Inbox, send
 

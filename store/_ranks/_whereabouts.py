@@ -7,7 +7,7 @@ from types import FrameType
 
 _LIBRARIES = {"headrace", "torch", "numpy", "trio", *sys.stdlib_module_names}
 #: A wait in gloo or NCCL has no frame of its own, so it shows as one of these modules standing still.
-_CALLERS_OF_TORCH = ("torch.distributed", "headrace.trainer._parallel._gradients")
+_CALLERS_OF_TORCH = ("torch.distributed", "headrace.trainer._layouts._gradients")
 _WAITS = {
     "headrace.pipeline._handoff": "waits for a batch",
     "headrace.store._checkpoints": "saves or loads a checkpoint",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ...pipeline._buffers import allocate
+from ...pipeline._internal import allocate
 from ._collectives import pieces
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 import logging
 
-from ...pipeline._measuring._meters import current_meter
+from ...pipeline._internal import current_meter
 
 _log = logging.getLogger("headrace.store")
 

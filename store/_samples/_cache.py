@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ...pipeline import _background as background
-from ...pipeline._measuring._readings import StoreStatistics
-from ...pipeline._tasks import gather
+from ...pipeline._internal import StoreStatistics, background, gather
 from .._ranks import Ranks
+from .._ranks._group import group_of
 from ._filling import Filling
 from ._ownership import Ownership, grouped
 from ._recent import RecentChunks
@@ -102,10 +101,11 @@ class Cache:
     async def _ask(
         self, owner: int, indices: Indices, rows: Indices, landing: Landing | None
     ) -> list[Records]:
-        assert self.ranks._post is not None
+        post = group_of(self.ranks).post
+        assert post is not None
         places = [] if landing is None else [landing.target[row] for row in rows.tolist()]
         request = (indices[rows], landing and landing.span)
-        parts, layouts = await self.ranks._post.ask(owner, self.number, request, places)
+        parts, layouts = await post.ask(owner, self.number, request, places)
         self.source.layouts.update(layouts)
         self._exchanged += sum(records.nbytes for records in parts)
         # These came apart from the records, straight into the batch.

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
-from ...pipeline._checks import byte_count
+from ...pipeline._internal import byte_count
 from ._tiers import Budget
 
 Mode = Literal["lazy", "preload", "node"]
@@ -50,3 +50,12 @@ class DataStore:
     def __repr__(self) -> str:
         mode, memory, spill, decoded = self._settings
         return f"DataStore({mode!r}, memory={memory}, spill={spill and str(spill)!r}, decoded={decoded})"
+
+
+def settings_of(store: DataStore) -> Settings:
+    return store._settings
+
+
+def keep(store: DataStore, lease: object) -> None:
+    """Let the cache of `lease` live as long as `store` does."""
+    store._leases.add(lease)

@@ -7,8 +7,7 @@ from itertools import count
 import numpy as np
 import trio
 
-from ...pipeline import _background as background
-from ...pipeline._measuring._meters import Meter, current_meter
+from ...pipeline._internal import Meter, background, current_meter
 from ._ownership import Ownership
 from ._records import Indices, Source
 from ._shelves import Shelves

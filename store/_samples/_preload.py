@@ -10,8 +10,8 @@ import numpy as np
 import trio
 from tqdm import tqdm
 
-from ...pipeline import _background as background
-from ...pipeline._tasks import gather
+from ...pipeline._internal import background, gather
+from .._ranks._group import group_of
 from ._cache import Cache
 from ._records import Indices
 
@@ -33,7 +33,7 @@ def preload(cache: Cache, wanted: Iterable[Indices], tolerated: Callable[[Except
     shown = ranks.rank == 0 and sys.stderr is not None and sys.stderr.isatty()
     with tqdm(desc="preloading", total=len(own) + len(copied), unit="sample", disable=not shown) as bar:
         background.run(_in_blocks, cache, own, partial(_around_faults, cache.load, tolerated), bar.update)
-        ranks._meetings.meet("preloading", None)
+        group_of(ranks).meetings.meet("preloading", None)
         if cache.per_host:
             background.run(
                 _in_blocks,
@@ -43,7 +43,9 @@ def preload(cache: Cache, wanted: Iterable[Indices], tolerated: Callable[[Except
                 bar.update,
             )
             # The meeting also orders the writes to shared memory before the reads of the host's other ranks.
-            for layouts in ranks._meetings.meet("copying samples to each host", dict(cache.source.layouts)):
+            for layouts in group_of(ranks).meetings.meet(
+                "copying samples to each host", dict(cache.source.layouts)
+            ):
                 cache.source.layouts.update(layouts)
     if ranks.rank == 0:
         _log.info("Preloaded %s in %.1f s.", cache.source.name, time.monotonic() - started)
@@ -51,7 +53,7 @@ def preload(cache: Cache, wanted: Iterable[Indices], tolerated: Callable[[Except
 
 def _shares(cache: Cache, wanted: Iterable[Indices]) -> tuple[Indices, Indices]:
     """The samples that this rank reads, and those that it copies to its host from their owners elsewhere."""
-    ranks, host = cache.ranks, cache.ranks._host
+    ranks, host = cache.ranks, group_of(cache.ranks).host
     copiers = np.full(ranks.size, -1)
     if cache.per_host:
         elsewhere = np.setdiff1d(np.arange(ranks.size), host.meet("finding the host's ranks", ranks.rank))

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import trio
 
-from ...pipeline._tasks import gather
+from ...pipeline._internal import gather
 from ._amplification import Amplification
 from ._ownership import Ownership, grouped
 from ._records import Indices, Records, Source

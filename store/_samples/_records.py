@@ -8,7 +8,7 @@ import numpy as np
 import trio
 from numpy.typing import NDArray
 
-from ...pipeline._buffers import allocate
+from ...pipeline._internal import allocate
 
 T = TypeVar("T")
 Bytes: TypeAlias = NDArray[np.uint8]

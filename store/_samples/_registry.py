@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from .._ranks import Ranks
+from .._ranks._group import group_of
 from .._ranks._host import usable_memory
 from ._cache import Cache
 from ._data_store import DataStore, Settings
@@ -45,14 +46,18 @@ class Registry:
         self._ranks = ranks
         #: With no other rank to serve, only its lease keeps an entry.
         self._entries: MutableMapping[int, _Entry] = {} if ranks.size > 1 else weakref.WeakValueDictionary()
-        self._new_number = itertools.count().__next__ if ranks._post is None else ranks._post.new_number
+        self._new_number = (
+            itertools.count().__next__ if (post := group_of(ranks).post) is None else post.new_number
+        )
         self._default_budget = Budget(usable_memory() // ranks.local_size // 2)
 
     def sweep(self) -> None:
         """Free the caches that no rank uses any more. Until then, each rank serves the others."""
         if self._ranks.size > 1 and self._entries:
             unused = {number for number, entry in self._entries.items() if entry.lease() is None}
-            for number in set.intersection(*self._ranks._meetings.meet("freeing unused stores", unused)):
+            for number in set.intersection(
+                *group_of(self._ranks).meetings.meet("freeing unused stores", unused)
+            ):
                 self._drop(number)
 
     def existing(self, reader: object, settings: Settings | None) -> Lease | None:
@@ -68,7 +73,7 @@ class Registry:
         """Whether every rank has room for its share beside the other caches, at the default limit."""
         promised = sum(entry.expected_bytes for entry in list(self._entries.values()))
         fits = promised + self._ownership(source).most_samples * record_bytes <= self._default_budget.limit
-        return all(self._ranks._meetings.meet("choosing a store", fits))
+        return all(group_of(self._ranks).meetings.meet("choosing a store", fits))
 
     def add(self, reader: object, source: Source, store: DataStore, record_bytes: int) -> Lease:
         """A new cache. `record_bytes` is the usual size of a record, or 0 if that is unknown."""
@@ -79,15 +84,15 @@ class Registry:
         )
         expected = min(ownership.samples * record_bytes, (store._budget or self._default_budget).limit)
         entry = self._entries[number] = _Entry(reader, store._settings, cache, expected)
-        if ranks._post is not None:
-            ranks._post.offer(number, cache.serve)
+        if (post := group_of(ranks).post) is not None:
+            post.offer(number, cache.serve)
             chunks = None if source.chunks is None else (len(source.chunks), zlib.crc32(source.chunks.data))
             facts = {
                 "the store's number": number,
                 "the length": source.length,
                 "the chunks' count and sum": chunks,
             }
-            ranks._meetings.agree("making a store", facts)
+            group_of(ranks).meetings.agree("making a store", facts)
         return _lease(entry)
 
     def _ownership(self, source: Source) -> Ownership:
@@ -95,7 +100,7 @@ class Registry:
 
     def _shelves(self, source: Source, ownership: Ownership, store: DataStore, per_host: bool) -> Shelves:
         budget, spill = store._budget or self._default_budget, store._settings.spill
-        host = self._ranks._host if per_host else self._ranks.alone._host
+        host = group_of(self._ranks).host if per_host else group_of(self._ranks.alone).host
         tiers: list[Tier] = [
             SharedMemory(budget, host)
             if per_host
@@ -109,8 +114,8 @@ class Registry:
 
     def _drop(self, number: int) -> None:
         self._entries.pop(number).cache.close()
-        if self._ranks._post is not None:
-            self._ranks._post.withdraw(number)
+        if (post := group_of(self._ranks).post) is not None:
+            post.withdraw(number)
 
 
 def _lease(entry: _Entry) -> Lease:

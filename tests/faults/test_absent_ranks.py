@@ -20,7 +20,7 @@ from headrace.store import DataStore, world
 from headrace.store._checkpoints import _format
 from headrace.store._ranks import _roll_call
 from headrace.trainer import Checkpoint, Tournament, Trainer
-from headrace.trainer._parallel import _carriers
+from headrace.trainer._team import _carriers
 from support import stuck
 from support.ranks import run
 from support.scenarios import check_scenarios, meet
@@ -176,7 +176,7 @@ def test_a_rank_that_keeps_the_others_waiting_is_named_and_the_job_goes_on(tmp_p
 def test_a_rank_that_leaves_the_loop_alone_ends_a_wait_in_gloo(tmp_path):
     program = """
     from headrace.store._ranks import _roll_call
-    from headrace.trainer._parallel import _carriers
+    from headrace.trainer._team import _carriers
     from support.training import at, make_model, make_trainer
     _carriers._BACKENDS["cpu"], _roll_call.WARN_AFTER_SECONDS = "gloo", 1
     failing = at("on_batch_begin", lambda _: 1 / (1 - rank), step=2)

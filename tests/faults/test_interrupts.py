@@ -9,7 +9,7 @@ from signal import SIGINT, SIGTERM, SIGUSR1
 import pytest
 
 from headrace.store import world
-from headrace.trainer import _signals
+from headrace.trainer._team import _signals
 from support import stuck
 from support.ranks import run
 from support.scenarios import check_scenarios, meet, on_leader, warnings_logged

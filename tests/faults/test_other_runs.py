@@ -158,8 +158,10 @@ def test_looking_at_the_data_reads_no_sample_again(tmp_path, monkeypatch):
 
     np.savez(tmp_path / "data.npz", **DATA)
     built_in, asked = open_data(tmp_path / "data.npz"), []
-    read = built_in._read
-    monkeypatch.setattr(built_in, "_read", lambda indices: (asked.extend(indices.tolist()), read(indices))[1])
+    read = built_in.read_stored
+    monkeypatch.setattr(
+        built_in, "read_stored", lambda indices: (asked.extend(indices.tolist()), read(indices))[1]
+    )
     for name, reader in [("built-in", built_in), ("own", Counted(**DATA))]:
         asked.clear()
         make_trainer(tmp_path / name, train=Loader(reader, 8, store=DataStore())).train(

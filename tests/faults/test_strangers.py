@@ -17,7 +17,7 @@ from headrace.store import world
 from headrace.store._checkpoints import CheckpointFolder
 from headrace.store._ranks._host import usable_memory
 from headrace.trainer import Model
-from headrace.trainer._parallel._team import Team
+from headrace.trainer._team._team import Team
 from headrace.trainer._tournament._journal import Journal
 from support import format_1, ranks
 from support.format_1 import STORED

@@ -15,6 +15,7 @@ from trio.testing import MockClock
 from headrace.pipeline import Pipeline, Stage, _stalls
 from headrace.stages import Loader
 from headrace.store import DataStore, world
+from headrace.store._internal import group_of
 from support.loading import AsyncByBatch, AsyncBySample, ByBatch, BySample, plain
 from support.scenarios import check_scenarios
 
@@ -86,7 +87,7 @@ def retried_batches_are_unbroken(_folder):
     for kind, options in itertools.product(READERS, settings):
         reader = kind(32)
         assert epoch(reader, timeout=0.25, retries=6, **options) == unbroken
-        met = world()._meetings.meet("counting", reader.counts)
+        met = group_of(world()).meetings.meet("counting", reader.counts)
         assert all(max(counts[index] for counts in met) >= 2 for index in FAULTY)
 
 

@@ -62,6 +62,9 @@ def test_an_install_trains_on_the_digits(package, tmp_path):
     locate = f"import importlib.util as u\nfor f in {FOLDERS}: print(u.find_spec('headrace.' + f).origin)"
     origins = run(python, "-c", locate, cwd=home).splitlines()
     assert origins == [str(packages / "headrace" / folder / "__init__.py") for folder in FOLDERS]
+    sources = {file.relative_to(ROOT) for folder in FOLDERS for file in (ROOT / folder).rglob("*.py")}
+    installed = {file.relative_to(packages / "headrace") for file in (packages / "headrace").rglob("*.py")}
+    assert installed == {file for file in sources if "benchmarks" not in file.parts}
     assert "CC BY 4.0" in (packages / "headrace/scripts/_training/digits.txt").read_text()
 
     run(environment / "bin" / "headrace", "train", cwd=home)

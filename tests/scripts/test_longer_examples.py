@@ -18,7 +18,7 @@ pytestmark = pytest.mark.timeout(600)
 KILLED = """
 from support import example_jobs as jobs
 report(jobs.everything("three"))
-world()._meetings.meet("testing", None)
+group_of(world()).meetings.meet("testing", None)
 jobs.imbalanced.run("three/killed", callbacks=[jobs.Kill()])
 """
 

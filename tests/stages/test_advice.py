@@ -14,7 +14,7 @@ import zarr
 from headrace.pipeline import Stage
 from headrace.pipeline._measuring._readings import StoreStatistics
 from headrace.stages import Loader, open_data
-from headrace.stages._advice import LoaderAdvisor
+from headrace.stages._loader._advice import LoaderAdvisor
 from headrace.stages._transfer import _cuda
 from headrace.store import DataStore
 from support.late_device import LateDevice
@@ -179,7 +179,7 @@ Cache.serve, found = over_a_slow_link, {}
 for name, shape in {"small": (64, 1000), "large": (8, 200_000)}.items():
     with Loader(np.ones(shape, np.uint8), 8, store=DataStore("preload"), workers=0) as loader:
         foreign = sum(int((batch.indices % 2 != rank).sum()) for batch in loader)
-        world()._meetings.meet("counting", None)
+        group_of(world()).meetings.meet("counting", None)
         found[name] = loader.statistics().store.bytes_exchanged / (2 * foreign * shape[1])
 delay = 0.4
 with Loader(np.ones((1024, 8), np.uint8), 32, store=DataStore("preload"), stages=[dict]) as loader:

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 from headrace.stages import Batch, Loader, split
-from headrace.stages._columns import stack
+from headrace.stages._data._columns import stack
 from headrace.stages.transforms import ToFloat
 from support.loading import READERS, AsyncBySample, ByBatch, BySample
 

@@ -10,11 +10,11 @@ from numpy.testing import assert_array_equal
 
 from headrace.stages import Loader, open_data
 from headrace.stages import transforms as T
-from headrace.stages._images import as_raw_images
-from headrace.stages._parcel import Form
+from headrace.stages._data._images import as_raw_images
+from headrace.stages._data._parcel import Form
+from headrace.stages._data._rows import Rows
+from headrace.stages._fetching._packing import layout_of, pack, unpack
 from headrace.stages._processes import _pickling
-from headrace.stages._reading._packing import layout_of, pack, unpack
-from headrace.stages._rows import Rows
 from headrace.store import DataStore
 from support.pictures import encoded, file_of, planes_of, scene
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from headrace.stages._encoded import Undecodable
-from headrace.stages._images import EncodedImage
+from headrace.stages._data._encoded import Undecodable
+from headrace.stages._data._images import EncodedImage
 from support.pictures import encoded, exif_of, file_of, mean_error, planes_of, scene
 
 KINDS = [

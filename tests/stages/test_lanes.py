@@ -6,7 +6,7 @@ import trio
 import trio.testing
 
 from headrace.pipeline._tuning._knobs import Knob
-from headrace.stages._reading._lanes import Request, TaskLanes
+from headrace.stages._fetching._lanes import Request, TaskLanes
 
 
 class Calls:

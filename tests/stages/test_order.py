@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.stages import Loader
+from headrace.stages._data._random import derive_key, random_words
 from headrace.stages._orders._order import Shuffled
-from headrace.stages._random import derive_key, random_words
 from support import warm
 from support.loading import ByBatch
 

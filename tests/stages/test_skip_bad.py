@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 
 from headrace.stages import Loader, concat, open_data, subset, transforms
-from headrace.stages._encoded import Encoded, Undecodable
-from headrace.stages._reader import Field, Reader
+from headrace.stages._data._encoded import Encoded, Undecodable
+from headrace.stages._data._reader import Field, Reader
 from headrace.store import DataStore
 from headrace.trainer import Model, Trainer
 from support.loading import AsyncBySample, ByBatch, HoledBase, check_resumes_everywhere
@@ -36,7 +36,7 @@ class Number(Encoded):
 
 
 class HoledFiles(Reader):
-    _encodes = True
+    encodes = True
 
     def __init__(self):
         self.fields = {"samples": Field((2,), np.dtype("f4")), "labels": Field((), np.dtype("i8"))}
@@ -44,7 +44,7 @@ class HoledFiles(Reader):
     def __len__(self):
         return 30
 
-    def _read(self, indices):
+    def read_stored(self, indices):
         return {"samples": [Number(bytes([i]), f"{i}.bin") for i in indices.tolist()], "labels": indices % 3}
 
 

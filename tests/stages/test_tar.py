@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from headrace.stages import Loader, open_data
-from headrace.stages._readers._tar import _members, _shard
+from headrace.stages._formats._tar import _members, _shard
 
 
 @pytest.fixture(autouse=True)
@@ -289,4 +289,4 @@ def test_the_size_of_a_sample_is_the_mean_over_all_shards():
     """The store decides by it whether they fit."""
     write("0.tar", {"a.txt": b"x" * 10})
     write("1.tar", {f"{n}.txt": b"x" * 1010 for n in range(9)})
-    assert open_data("*.tar")._sample_bytes == 910
+    assert open_data("*.tar").sample_bytes == 910

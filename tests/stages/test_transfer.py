@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 from headrace.stages import Loader
 from headrace.stages import transforms as T
-from headrace.stages._tensors import map_tensors
+from headrace.stages._data._tensors import map_tensors
 from headrace.stages._transfer import _cuda
 from headrace.stages._transfer._backlog import Backlog
 from headrace.stages._transfer._ring import Ring

@@ -21,7 +21,7 @@ def virtual_time(monkeypatch, autojump_clock):
     """Nothing takes real time: the clock would jump ahead of a thread, and collections come at any moment."""
     monkeypatch.setattr("headrace.pipeline._threads.Threads._start", lambda self, call: call())
     monkeypatch.setattr("headrace.pipeline._tuning._knobs._full_collections", lambda: 0)
-    monkeypatch.setattr("headrace.stages._looping._pace._MOST_BATCHES", 1)  # parcels grow by real time
+    monkeypatch.setattr("headrace.stages._fetching._pace._MOST_BATCHES", 1)  # parcels grow by real time
     return autojump_clock
 
 

@@ -100,19 +100,19 @@ def watched_chunks(folder, size):
     """A reader of Zarr chunks of ten rows, and for each call that succeeds, its rows counted by chunk."""
     zarr.create_array(folder, data=np.arange(size), chunks=(10,))
     reader, calls = open_data(folder), []
-    read = reader._read
+    read = reader.read_stored
 
     def watched(indices):
         columns = read(indices)
         calls.append(Counter((indices // 10).tolist()))
         return columns
 
-    reader._read = watched
+    reader.read_stored = watched
     return reader, calls
 
 
 def test_small_chunks_share_a_call_up_to_a_size_and_are_read_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("headrace.stages._reading._stores._BYTES_READ_TOGETHER", 40 * (8 + 8))
+    monkeypatch.setattr("headrace.stages._fetching._stores._BYTES_READ_TOGETHER", 40 * (8 + 8))
     reader, calls = watched_chunks(tmp_path, 400)
     loader = Loader(reader, 20, store=(store := DataStore()), workers={"read": 2})
     background.run(next(iter(store._leases)).cache.filling.fill, np.arange(0, 400, 20))
@@ -124,8 +124,8 @@ def test_small_chunks_share_a_call_up_to_a_size_and_are_read_once(tmp_path, monk
 def test_chunks_of_text_share_no_call_since_their_size_is_unknown(tmp_path):
     zarr.create_array(tmp_path, shape=(400,), dtype=str, chunks=(10,))[:] = ["words"] * 400
     reader, sizes = open_data(tmp_path), []
-    read = reader._read
-    reader._read = lambda indices: sizes.append(len(indices)) or read(indices)
+    read = reader.read_stored
+    reader.read_stored = lambda indices: sizes.append(len(indices)) or read(indices)
     Loader(reader, 20, store=(store := DataStore()), workers={"read": 2})
     background.run(next(iter(store._leases)).cache.filling.fill, np.arange(0, 400, 20))
     assert sizes == [20] * 10

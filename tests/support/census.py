@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from headrace.store import world
+from headrace.store._internal import group_of
 
 
 def status(field, process="self"):
@@ -47,7 +48,7 @@ def held():
         "descriptors": len(descriptors()),
         "children": len(children()),
     }
-    if (post := world()._post) is not None:
+    if (post := group_of(world()).post) is not None:
         from mpi4py import MPI
 
         # MPICH uses freed handles again, so a new one's number rises only as communicators are kept.
@@ -66,4 +67,4 @@ def objects():
 
 
 def everyones(value):
-    return world()._meetings.meet("comparing notes", value)
+    return group_of(world()).meetings.meet("comparing notes", value)

@@ -12,8 +12,9 @@ import numpy as np
 import trio
 
 from headrace.stages import Loader, open_data
-from headrace.stages._looping._parking import MOST_PARKED
+from headrace.stages._loader._parking import MOST_PARKED
 from headrace.store import DataStore, world
+from headrace.store._internal import group_of
 
 from . import census
 
@@ -94,7 +95,7 @@ KINDS = {
     "node": lambda: Loader(Plain(), BATCH, store=DataStore("node")),
     "skip_bad": lambda: Loader(Spoilt(), BATCH, skip_bad=4),
     "skip_bad, stored": lambda: Loader(Spoilt(), BATCH, skip_bad=4, store=DataStore()),
-    "groups": lambda: Loader(Plain(), BATCH, ranks=world().split(world().size)._subgroup(0)),
+    "groups": lambda: Loader(Plain(), BATCH, ranks=group_of(world().split(world().size)).subgroup(0)),
 }
 #: Between them, these use all that a loader holds only on several ranks.
 ACROSS_RANKS = ["stream", "lazy", "node", "skip_bad, stored", "groups"]

@@ -18,8 +18,9 @@ from torch.utils.checkpoint import checkpoint
 
 from headrace.stages import Loader, open_data
 from headrace.store import world
+from headrace.store._internal import group_of
 from headrace.trainer import Branches, Evaluation, Mean, Model, Trainer
-from headrace.trainer._predictions import _rows as _prediction_rows
+from headrace.trainer._loops._predictions import _rows as _prediction_rows
 from support.training import Rows, hooks, points, read_log
 
 #: In batches of 5, the shares are uneven and the last batch leaves a rank with no sample.
@@ -89,7 +90,7 @@ def an_evaluation_waits_only_when_read():
     ranks, evaluation = world(), Evaluation()
     if ranks.rank == 0:
         evaluation(torch.ones(1), ranks.size)
-    ranks._training.meet("waiting for rank 0's call to return", None)
+    group_of(ranks).training.meet("waiting for rank 0's call to return", None)
     if ranks.rank > 0:
         evaluation(torch.ones(1), ranks.size)
     assert evaluation.value() == 1

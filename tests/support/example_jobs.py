@@ -13,6 +13,7 @@ import zarr
 from headrace.scripts.examples import fine_tune_text, imbalanced, live_simulation, weather
 from headrace.stages import ByLength, Loader, Weighted, moments, windows
 from headrace.store import DataStore, world
+from headrace.store._internal import group_of
 from headrace.store._ranks._collectives import poll_until
 from headrace.trainer import Callback, Model, Trainer
 from support.loading import ByBatch
@@ -100,7 +101,7 @@ def frames_read():
     found = moments(reader, store=store)
     with Loader(windows(reader, weather.OFFSETS), 4, store=store) as loader:
         list(loader), list(loader)
-    world()._meetings.meet("testing", None)
+    group_of(world()).meetings.meet("testing", None)
     return {"asked": reader.asked, "moments": [found.mean, found.std, found.count]}
 
 

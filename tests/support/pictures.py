@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from headrace.stages._images import EncodedImage
+from headrace.stages._data._images import EncodedImage
 
 
 def scene(height=40, width=56, seed=0):

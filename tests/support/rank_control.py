@@ -13,16 +13,17 @@ import torch
 
 from headrace.stages import Loader
 from headrace.store import world
+from headrace.store._internal import group_of
 from headrace.trainer import Checkpoint, Model, Trainer
+from headrace.trainer._reporting import _progress, _reporter
 from headrace.trainer._resuming._lock import locked
-from headrace.trainer._watching import _progress, _reporter
 from support.training import Rows, at, classify, hooks, make_model, make_trainer, points, read_log, weights
 
 rank = world().rank
 
 
 def everyones(value):
-    return world()._meetings.meet("comparing", value)
+    return group_of(world()).meetings.meet("comparing", value)
 
 
 def on_rank_1(hook, action, **place):

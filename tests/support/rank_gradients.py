@@ -13,8 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 from headrace.stages import Loader
 from headrace.store import DataStore, world
+from headrace.store._internal import group_of
 from headrace.trainer import Mean, Model, Trainer
-from headrace.trainer._parallel import _buckets, _carriers
+from headrace.trainer._layouts import _buckets
+from headrace.trainer._team import _carriers
 from support.adversaries import adversaries, alternate
 from support.scenarios import on_leader
 from support.training import at, classify, hooks, make_model, points
@@ -34,7 +36,7 @@ def fit(ranks, model, *callbacks, samples=22, batch_size=7, store=None, epochs=2
 def same_as_alone(new_model, *callbacks, tolerance=1e-4, **options):
     together, metrics = fit(world(), new_model(), *callbacks, **options)
     alone, expected = on_leader(lambda: fit(world().alone, new_model(), *callbacks, **options))
-    replicas = world()._meetings.meet("comparing", [each.tolist() for each in together])
+    replicas = group_of(world()).meetings.meet("comparing", [each.tolist() for each in together])
     assert all(replica == replicas[0] for replica in replicas)
     torch.testing.assert_close(together, alone, rtol=0, atol=tolerance)
     assert metrics == [pytest.approx(each, abs=tolerance, nan_ok=True) for each in expected]
@@ -201,7 +203,7 @@ def replicas_start_equal():
 def ranks_have_their_own_seeds():
     drawn = []
     fit(world(), plain()(), at("on_train_begin", lambda _: drawn.append(torch.rand(1).item())), seed=5)
-    everyones = world()._meetings.meet("comparing", drawn[0])
+    everyones = group_of(world()).meetings.meet("comparing", drawn[0])
     assert everyones[0] == torch.rand(1, generator=torch.Generator().manual_seed(5)).item()
     assert len(np.unique(everyones)) == world().size
 

@@ -15,9 +15,10 @@ from torch.utils.checkpoint import checkpoint
 
 from headrace.stages import Loader
 from headrace.store import world
+from headrace.store._internal import group_of
 from headrace.trainer import ClipGradients, Mean, Model, Trainer
 from headrace.trainer._layouts import _sharded_units
-from headrace.trainer._parallel import _carriers
+from headrace.trainer._team import _carriers
 from support.rank_gradients import batch_mean, weighted
 from support.training import at, classify, hooks, points
 
@@ -104,7 +105,7 @@ def each_rank_holds_its_part():
     assert module.blocks[3].weight is module.blocks[2].weight
     for parameter in (module.first.weight, module.blocks[0].weight, module.gain):
         held = [parameter, parameter.grad, model.optimizer.state[parameter]["exp_avg"]]
-        rows = world()._meetings.meet("counting", [len(each.to_local()) for each in held])
+        rows = group_of(world()).meetings.meet("counting", [len(each.to_local()) for each in held])
         assert [sum(counts) for counts in zip(*rows, strict=True)] == [len(parameter)] * 3
     plain = Network()
     plain.load_state_dict(values)
@@ -254,7 +255,7 @@ def refusals():
 
 
 def pair_and_single(last_alone):
-    return world()._subgroup(int(rank == (2 if last_alone else 0)))
+    return group_of(world()).subgroup(int(rank == (2 if last_alone else 0)))
 
 
 def groups_sum_among_themselves():

@@ -13,6 +13,7 @@ from torch import nn
 
 from headrace.stages import Loader
 from headrace.store import world
+from headrace.store._internal import group_of
 from headrace.store._ranks import _collectives
 from headrace.trainer import Branches, Callback, Checkpoint, ClipGradients, Mean, Model, Slice, Trainer
 from support.scenarios import on_leader
@@ -176,7 +177,7 @@ def batch_norm_sees_each_row_once():
     seen, model = [], make_model()
     model.module[1][1].register_forward_hook(lambda _, given, __: seen.append(len(given[0])))
     make_trainer().train(model, epochs=1)
-    assert sum(world()._meetings.meet("testing", sum(seen))) == 15
+    assert sum(group_of(world()).meetings.meet("testing", sum(seen))) == 15
 
 
 def a_rank_holds_and_runs_only_its_branch():

@@ -19,6 +19,7 @@ faulthandler.dump_traceback_later(390)  # shows where a job that times out is st
 from pathlib import Path
 import numpy as np
 from headrace.store import DataStore, world
+from headrace.store._internal import group_of
 rank, size = world().rank, world().size
 def report(value):
     Path(f"report-{size}-{rank}.json").write_text(json.dumps(value))

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 
 from headrace.store import world
+from headrace.store._internal import group_of
 
 from .ranks import run
 
@@ -29,7 +30,7 @@ def check_scenarios(ranks, folder, *functions):
 
 
 def meet(value=None):
-    return world()._meetings.meet("a test's step", value)
+    return group_of(world()).meetings.meet("a test's step", value)
 
 
 def on_leader(action, *arguments):

@@ -16,6 +16,7 @@ from headrace.pipeline import _background as background
 from headrace.stages import ByChunk, Loader, open_data, split
 from headrace.stages import transforms as T
 from headrace.store import DataStore, world
+from headrace.store._internal import group_of
 from headrace.store._ranks import _collectives
 from headrace.trainer import Model, Trainer
 from support.loading import AsyncBySample, ByBatch, BySample, HoledBase
@@ -36,7 +37,7 @@ SAMPLE_COUNTS = {1: [29], 2: [29], 3: [29, 2], 4: [29]}
 
 
 def together():
-    world()._meetings.meet("testing", None)
+    group_of(world()).meetings.meet("testing", None)
 
 
 class Pictures(ByBatch):
@@ -176,7 +177,7 @@ def large():
                 for before, row, after, index in zip(*batch.values(), batch.indices.tolist(), strict=True)
             ]
     sums = np.full(30_000, RANK + 1.0)
-    world()._training.start_sum(sums, "testing").wait()
+    group_of(world()).training.start_sum(sums, "testing").wait()
     together()
     _collectives.LARGEST_MESSAGE = limit
     return {"right": right, "sums": np.unique(sums).tolist()}
@@ -297,7 +298,7 @@ def failed_request():
     async def ask():
         held = ByBatch(1)
         try:
-            await world()._post.ask((RANK + 1) % SIZE, 10**9, None)
+            await group_of(world()).post.ask((RANK + 1) % SIZE, 10**9, None)
         except KeyError:
             return weakref.ref(held)
 

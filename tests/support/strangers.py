@@ -10,6 +10,7 @@ from pathlib import Path
 
 from headrace.store import world
 from headrace.store._checkpoints import _format
+from headrace.store._internal import group_of
 
 from . import format_1
 from .training import make_model, make_trainer
@@ -118,7 +119,7 @@ def refusals_on_ranks(cases):
         if world().rank == 0:
             shutil.copytree(format_1.STORED / "run", run)
             plant(run / name, kind, Path("outside"))
-        world()._meetings.meet("planting", None)
+        group_of(world()).meetings.meet("planting", None)
         before = contents("outside")
         try:
             make_trainer(run).train(make_model(), batches=8)
@@ -126,5 +127,5 @@ def refusals_on_ranks(cases):
         except Exception as error:
             messages.append(str(error))
         assert contents("outside") == before, name
-        world()._meetings.meet("looking", None)
+        group_of(world()).meetings.meet("looking", None)
     return messages

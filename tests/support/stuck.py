@@ -106,7 +106,7 @@ def main(use, kind):
     when_stuck(Path("ready").touch)
     if use == "command":
         from headrace.scripts import main as command
-        from headrace.stages._reading._fetcher import Fetcher
+        from headrace.stages._fetching._fetcher import Fetcher
 
         by_batch = Fetcher._by_batch
 

@@ -10,6 +10,7 @@ import torch
 
 from headrace.stages import Loader
 from headrace.store import DataStore, world
+from headrace.store._internal import group_of
 from headrace.trainer import (
     Callback,
     Checkpoint,
@@ -85,10 +86,10 @@ def lines(path):
 
 
 def by_first_rank(action):
-    world()._meetings.meet("stopping", None)
+    group_of(world()).meetings.meet("stopping", None)
     if world().rank == 0:
         action()
-    world()._meetings.meet("going on", None)
+    group_of(world()).meetings.meet("going on", None)
 
 
 def copying(folder, steps):
@@ -139,7 +140,7 @@ def selection(results):
     by_first_rank(lambda: lose_newest_checkpoints("untouched-at-10"))
     results["replayed"] = play(two, "untouched-at-10", **doomed)
     results["apart"] = play(two, None, steps=None)
-    three = world()._subgroup(world().rank // 3)
+    three = group_of(world()).subgroup(world().rank // 3)
     results["three"] = play(three.split(3), "three") if three.size == 3 else None
     results["seeds"] = [
         [
@@ -183,7 +184,7 @@ def resumes(results):
 
 def first_two():
     """Two trainers of one rank, as the next job has."""
-    two = world()._subgroup(world().rank // 2).split(2)
+    two = group_of(world()).subgroup(world().rank // 2).split(2)
     return two if world().rank < 2 else None
 
 
@@ -231,7 +232,7 @@ def same_for_any_layout(name, make, reader):
     hold(world().split(2), name, 3)
     found = hold(world().split(2), name, 5)
     # Ranks 0 and 2 form one such tournament, and 1 and 3 another.
-    expected = hold(world()._subgroup(world().rank % 2).split(2), None, 5)
+    expected = hold(group_of(world()).subgroup(world().rank % 2).split(2), None, 5)
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
     logs = [lines(Path(name, f"trainer-{trainer}/tournament.jsonl")) for trainer in (0, 1)]
     assert sum(line["adopted"] for log in logs for line in log) == 2

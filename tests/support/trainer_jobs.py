@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from headrace.scripts import main
 from headrace.store import world
+from headrace.store._internal import group_of
 from headrace.trainer import Checkpoint
 from support import rank_control, rank_gradients, rank_reruns, rank_sharding, rank_subgrids, tournaments
 from support.rank_control import noisy_model, on_rank_1
@@ -49,7 +50,7 @@ def within(suite):
             warnings.simplefilter("error")
         yield
     if dist.is_initialized():
-        world()._meetings.meet("leaving torch.distributed", None)
+        group_of(world()).meetings.meet("leaving torch.distributed", None)
         dist.destroy_process_group()
 
 
@@ -73,7 +74,7 @@ def report(job, results):
     """Returns once all ranks have, since the job may be killed next."""
     sys.stdout.flush()
     Path(f"{job}-{rank}.json").write_text(json.dumps(results))
-    world()._meetings.meet("reporting", None)
+    group_of(world()).meetings.meet("reporting", None)
 
 
 def train(folder, *callbacks):

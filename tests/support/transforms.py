@@ -4,7 +4,7 @@ from copy import deepcopy
 
 import numpy as np
 
-from headrace.stages._parcel import Parcel
+from headrace.stages._data._parcel import Parcel
 from headrace.stages.transforms._chain import Chain
 
 #: Added to a row's position to make its index, so that a message cannot pass by naming the wrong one.

@@ -6,6 +6,7 @@ from torch import nn
 
 from headrace.stages import Loader
 from headrace.store import world
+from headrace.store._internal import group_of
 from headrace.trainer import Branches, Checkpoint, Model, Slice, Trainer
 from headrace.trainer import initializers as init
 
@@ -70,7 +71,9 @@ def frozen_values_and_momentum_stay_and_then_go_on(**options):
         assert seen["later"][:2] == seen["frozen"][:2]
         assert seen["later"][2] != seen["frozen"][2]
         assert seen["last"][0] != seen["later"][0]
-        assert all(each == seen["last"] for each in world()._meetings.meet("comparing", seen["last"]))
+        assert all(
+            each == seen["last"] for each in group_of(world()).meetings.meet("comparing", seen["last"])
+        )
 
 
 def a_callbacks_freezes_hold_after_a_restart(**options):

@@ -9,7 +9,7 @@ from headrace.scripts._fields import choose_data
 from headrace.scripts._training._targets import Regression
 from headrace.stages import Loader
 from headrace.stages._transfer._sender import Sender
-from headrace.trainer._parallel._buckets import Bucket
+from headrace.trainer._layouts._buckets import Bucket
 from support.command import train
 
 

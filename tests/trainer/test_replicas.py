@@ -3,7 +3,7 @@
 import torch
 
 from headrace.trainer import Model
-from headrace.trainer._parallel._replicas import describe_model
+from headrace.trainer._layouts._replicas import describe_model
 
 
 def facts(**settings):

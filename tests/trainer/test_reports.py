@@ -7,8 +7,8 @@ import termios
 
 import pytest
 
-from headrace.trainer._watching import _progress, _reporter
-from headrace.trainer._watching._run_log import RunLog
+from headrace.trainer._reporting import _progress, _reporter
+from headrace.trainer._reporting._run_log import RunLog
 from support import stage_lines
 from support.training import classify, make_model, make_trainer, read_log
 

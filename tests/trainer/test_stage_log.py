@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from headrace.trainer._watching._merging import merge
-from headrace.trainer._watching._stage_log import MOST_BYTES, MOST_RANKS, StageLog
-from headrace.trainer._watching._stragglers import pace_of, ranks_to_keep
+from headrace.trainer._reporting._merging import merge
+from headrace.trainer._reporting._stage_log import MOST_BYTES, MOST_RANKS, StageLog
+from headrace.trainer._reporting._stragglers import pace_of, ranks_to_keep
 from support.stage_lines import line
 from support.training import read_log
 

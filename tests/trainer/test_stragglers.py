@@ -2,8 +2,8 @@ import socket
 
 import pytest
 
-from headrace.trainer._watching._stragglers import find_straggler, pace_of
-from headrace.trainer._watching._tracing import clock_shift
+from headrace.trainer._reporting._stragglers import find_straggler, pace_of
+from headrace.trainer._reporting._tracing import clock_shift
 from support.ranks import reports
 from support.stage_lines import line
 from support.traces import overlap, read_trace
@@ -69,7 +69,7 @@ import contextlib, io, time
 import torch
 from headrace.stages import Loader
 from headrace.trainer import Trainer
-from headrace.trainer._parallel import _carriers
+from headrace.trainer._team import _carriers
 from support.training import Rows, classify, make_model, points, weights
 
 def dawdle(place, where):

@@ -11,8 +11,8 @@ from headrace.stages import Loader
 from headrace.store._waits import waiting
 from headrace.trainer import Callback, Checkpoint, Trainer
 from headrace.trainer._metrics._means import Metrics
-from headrace.trainer._watching import _reporter, _run_log
-from headrace.trainer._watching._timing import DeviceClock, Timing
+from headrace.trainer._reporting import _reporter, _run_log
+from headrace.trainer._reporting._timing import DeviceClock, Timing
 from support.traces import read_trace
 from support.training import at, classify, hooks, make_model, make_trainer, points, read_log
 

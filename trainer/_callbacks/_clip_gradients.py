@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from .._callback import Callback
-from .._context import Context
-from .._optimizers import parameters_of
+from .._layouts._optimizers import parameters_of
+from .._state._callback import Callback
+from .._state._context import Context
 from ._tensors import held_values
 
 #: Keeps a zero norm from dividing, as in `torch.nn.utils.clip_grad_norm_`.

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from .._checks import check_count
-from .._context import Context
+from .._state._context import Context
 from ._follower import Direction, Follower
 
 logger = logging.getLogger("headrace.trainer")

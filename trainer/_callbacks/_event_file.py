@@ -15,8 +15,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from ...store._checkpoints._disk import explained, make_folder
-from ...store._checkpoints._format import sync_folder
+from ...store._internal import explained, make_folder, sync_folder
 
 #: A record's length and two checksums.
 _FRAME_BYTES = 16

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from .._callback import Callback
-from .._context import Context
-from .._resuming._course import Course, Phase
+from .._state._callback import Callback
+from .._state._context import Context
+from .._state._course import Course, Phase
 
 Direction = Literal["min", "max"]
 

@@ -9,13 +9,10 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...store._checkpoints import CheckpointFolder, _names
-from ...store._checkpoints._format import Damage, local_part
-from ...store._checkpoints._names import Entry
-from ...store._checkpoints._reader import read_stored_part
+from ...store._internal import CheckpointFolder, Damage, Entry, checkpoint_names, local_part, read_stored_part
 from .._checks import check_count
-from .._context import Context
-from .._model import Model
+from .._model._model import Model
+from .._state._context import Context
 from ._follower import Direction, Follower, course_of
 from ._names import folder_name
 
@@ -55,7 +52,7 @@ class KeepBest(Follower):
     def on_train_begin(self, context: Context) -> None:
         super().on_train_begin(context)
         folder = self._folder(context.model)
-        if context.step == 0 and context.trainer._setup.team.leads and _names.complete(folder):
+        if context.step == 0 and context.trainer._setup.team.leads and checkpoint_names.complete(folder):
             logger.warning(
                 "%r starts from step 0, but %s holds checkpoints of an earlier launch. They stay until "
                 "this run beats them: remove them if they are of another experiment.",
@@ -92,34 +89,34 @@ class KeepBest(Follower):
         team, aside = setup.team, folder / _ASIDE
         step, trees = setup.run.capture()
         trees["local"]["score"] = value  # the smallest part, so that ranking reads little
-        team.by_leader("clearing a cut-off save", lambda: _names.discard(aside))
+        team.by_leader("clearing a cut-off save", lambda: checkpoint_names.discard(aside))
         checkpoints = CheckpointFolder(aside, keep=None, ranks=team.ranks)
         checkpoints.save(step, **trees)
         checkpoints.wait()
         team.by_leader("keeping a checkpoint", lambda: self._admit(aside, folder, value))
 
     def _admit(self, aside: Path, folder: Path, value: float) -> None:
-        [new] = _names.complete(aside)
+        [new] = checkpoint_names.complete(aside)
         # A resumed run comes by the same step again.
         same_step = [score for entry, score in self._scores(folder).items() if entry.step == new.step]
         if all(self._cost(value) < self._cost(score) for score in same_step):
-            _names.prepare(folder)
-            new.path.rename(_names.partial_path(folder, new.step))
-            _names.publish(folder, new.step)
-            _names.prune(folder, new.step, keep=None)
+            checkpoint_names.prepare(folder)
+            new.path.rename(checkpoint_names.partial_path(folder, new.step))
+            checkpoint_names.publish(folder, new.step)
+            checkpoint_names.prune(folder, new.step, keep=None)
 
     def _remove_worse(self, folder: Path) -> None:
-        _names.remove(folder, self._ranked(self._scores(folder))[self._keep :])
+        checkpoint_names.remove(folder, self._ranked(self._scores(folder))[self._keep :])
         # What a kill has left would otherwise stay until a better validation, which may never come.
-        _names.clear_leftovers(folder)
-        _names.discard(folder / _ASIDE)
+        checkpoint_names.clear_leftovers(folder)
+        checkpoint_names.discard(folder / _ASIDE)
 
     def _ranked(self, scores: dict[Entry, float]) -> list[Entry]:
         return sorted(scores, key=lambda entry: (self._cost(scores[entry]), entry.step))
 
     def _scores(self, folder: Path) -> dict[Entry, float]:
         scores = {}
-        for entry in _names.complete(folder):
+        for entry in checkpoint_names.complete(folder):
             try:
                 scores[entry] = read_stored_part(entry.path / local_part(0), entry.step).decode()["score"]
             except (Damage, KeyError) as error:

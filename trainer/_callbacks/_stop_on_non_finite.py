@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from ...stages._columns import Indices
-from .._callback import Callback
-from .._context import Context
+from ...stages._internal import Indices
+from .._layouts._optimizers import parameters_of
 from .._metrics._values import Term
-from .._optimizers import parameters_of
+from .._state._callback import Callback
+from .._state._context import Context
 from ._tensors import held_values
 
 #: How many optimizer steps late a device's results are read, so that it still has work while the host waits.

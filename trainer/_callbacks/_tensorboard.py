@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ...stages._extras import require
-from .._callback import Callback
+from ...stages._internal import require
 from .._checks import check_count
-from .._context import Context
 from .._metrics._values import Term
+from .._state._callback import Callback
+from .._state._context import Context
 from ._follower import course_of
 from ._names import folder_name
 

@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING
 
 from ...store import world
-from .._parallel._team import Team
+from .._team._team import Team
 from ._layout import Layout
 from ._sharded import Sharded, is_sharded
 from ._subgrids import SubGrids, spread_branches, spread_over
 
 if TYPE_CHECKING:
-    from .._model import Model
+    from .._model._model import Model
 
 
 def choose_layout(model: "Model", team: Team) -> Layout:

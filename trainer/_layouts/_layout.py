@@ -8,13 +8,13 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from .._metrics._values import Number, Term
-from .._optimizers import load_in_place, parameters_of
-from .._parallel._gradients import GradientSums
-from .._parallel._replicas import Buffers, copy_optimizer_state, copy_parameters, describe_model
-from .._parallel._team import Team
+from .._team._team import Team
+from ._gradients import GradientSums
+from ._optimizers import load_in_place, parameters_of
+from ._replicas import Buffers, copy_optimizer_state, copy_parameters, describe_model
 
 if TYPE_CHECKING:
-    from .._model import Model
+    from .._model._model import Model
 
 T = TypeVar("T")
 

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from .._metrics._values import Number
-from .._parallel._process_groups import registered_group
-from .._parallel._replicas import describe_model
-from .._parallel._team import Team
+from .._team._process_groups import registered_group
+from .._team._team import Team
 from ._layout import Layout, Sums
+from ._replicas import describe_model
 from ._sharded_units import check_shardable
 from ._sharded_values import gathered, is_shard, local, map_shards, scattered, total_norm
 
 if TYPE_CHECKING:
-    from .._model import Model
+    from .._model._model import Model
     from ._sharded_passes import Passes
 
 T = TypeVar("T")

@@ -13,8 +13,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
-from ...stages._tensors import map_tensors
-from .._parallel._team import Team
+from ...stages._internal import map_tensors
+from .._team._team import Team
 from ._sharded_units import choose_units
 from ._sharded_values import gathered, is_shard
 

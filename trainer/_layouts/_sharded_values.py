@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...store._waits import waiting
+from ...store._internal import waiting
 
 
 def is_shard(value: object) -> bool:

@@ -8,14 +8,14 @@ from typing import Protocol
 
 import torch
 
-from ...stages._batch import Delivery
-from .._context import Context
+from ...stages._internal import Delivery
 from .._layouts import Sums
+from .._layouts._optimizers import parameters_of
 from .._metrics._values import Term
-from .._model import Model
-from .._optimizers import parameters_of
-from .._resuming._course import Course
+from .._model._model import Model
 from .._resuming._model_state import note_optimizer_has_stepped
+from .._state._context import Context
+from .._state._course import Course
 from ._forward import Share, Step, begin_batch, count, run_step
 from ._setup import Setup
 from ._window import Window

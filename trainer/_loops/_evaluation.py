@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from ...stages._batch import Delivery
-from ...stages._loader import Loader
-from .._context import Context
+from ...stages import Loader
+from ...stages._internal import Delivery, core_of
 from .._eval_mode import eval_mode
-from .._hooks import overrides, stateful_callbacks
 from .._layouts import Layout
-from .._parallel._replicas import Buffers
-from .._parallel._team import Poll
-from .._random_state import derived_seed, preserved_random_state, seed_torch
-from .._signals import Signals
+from .._layouts._replicas import Buffers
+from .._state._context import Context
+from .._state._hooks import overrides, stateful_callbacks
+from .._team._random_state import derived_seed, preserved_random_state, seed_torch
+from .._team._signals import Signals
+from .._team._team import Poll
 from ._forward import Share, begin_batch, count, run_step
 from ._missing import refuse_missing_values
 from ._setup import Setup, restart, resting_after
@@ -103,9 +103,9 @@ def each_batch(
     """After a signal it may yield without a batch, so the caller must then drop what it has."""
     reporter, unheard = setup.reporter, replace(setup, callbacks=())
     # A rank that gives up a stream cannot know for how many batches the others go on.
-    may_give_up = signals.listening and not (setup.team.several and loader._steps is None)
+    may_give_up = signals.listening and not (setup.team.several and core_of(loader).steps is None)
     restart(loader)
-    total = min(filter(None, (limit, loader._steps)), default=None)
+    total = min(filter(None, (limit, core_of(loader).steps)), default=None)
     with (
         resting_after(loader),
         closing(reporter.watch(loader, context)) as watch,

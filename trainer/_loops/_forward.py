@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...stages._batch import Delivery
-from ...stages._tensors import map_tensors
-from .._context import Context
+from ...stages._internal import Delivery, map_tensors
 from .._metrics._evaluation_module import LocalMeans
-from .._metrics._objective import PENALTY
 from .._metrics._values import Term, as_terms
-from .._model import Model
+from .._model._model import Model
+from .._model._objective import PENALTY
+from .._state._context import Context
 from ._setup import Setup
 
 Step = Callable[[Any, Any], Any]

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ...stages._batch import Delivery
-from ...stages._loader import Loader
+from ...stages import Loader
+from ...stages._internal import Delivery, core_of
 from ...store import world
-from ...store._ranks._roll_call import RollCall
-from .._callback import Callback
-from .._context import Context
-from .._hooks import hooks_in_use
+from ...store._internal import RollCall, group_of
 from .._metrics._means import Metrics
 from .._metrics._shared_means import SharedMetrics
 from .._metrics._tallies import Tallies
-from .._parallel._team import Team
+from .._reporting import Reporter
 from .._resuming._run import Run
-from .._watching import Reporter
-from ._precision import Precision
+from .._state._callback import Callback
+from .._state._context import Context
+from .._state._hooks import hooks_in_use
+from .._state._precision import Precision
+from .._team._team import Team
 
 if TYPE_CHECKING:
     from .._trainer import Trainer
@@ -49,8 +49,8 @@ class Setup:
     def deliveries(self, loader: Loader) -> Iterator[Iterator[Delivery]]:
         self.in_use.add(loader)
         try:
-            with closing(loader._deliveries(self.device)) as deliveries:
-                ending = world()._ending
+            with closing(core_of(loader).deliveries(self.device)) as deliveries:
+                ending = group_of(world()).ending
                 yield self.reporter.timed(_with_pulse(deliveries, ending.roll_call) if ending else deliveries)
         finally:
             self.in_use.discard(loader)
@@ -85,7 +85,7 @@ def resting_after(loader: Loader) -> Iterator[None]:
     try:
         yield
     finally:
-        loader._rest()
+        core_of(loader).rest()
 
 
 def restart(loader: Loader) -> None:

@@ -5,9 +5,8 @@ from itertools import count
 
 import numpy as np
 
-from ...stages._batch import Delivery
-from ...stages._parcel import Form
-from .._signals import Signals
+from ...stages._internal import Delivery, Form
+from .._team._signals import Signals
 
 
 def until_stuck(

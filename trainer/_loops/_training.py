@@ -7,16 +7,16 @@ from contextlib import closing, nullcontext
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ...pipeline._interruption import hurry
-from ...stages._batch import Delivery
-from .._random_state import preserved_random_state
-from .._resuming._course import Course, Phase
-from .._signals import Signals
+from ...pipeline._internal import hurry
+from ...stages._internal import Delivery, core_of
+from .._reporting import StageWatch
+from .._state._course import Course, Phase
+from .._state._limits import Limits
+from .._team._random_state import preserved_random_state
+from .._team._signals import Signals
 from .._tournament import rounds_of
-from .._watching import StageWatch
 from ._descent import Algorithm, Descent
 from ._evaluation import validate
-from ._limits import Limits
 from ._missing import refuse_missing_values
 from ._setup import Setup, restart, resting_after
 
@@ -92,7 +92,9 @@ class Training:
         if self._loader.state_dict() != course.position:  # an evaluation has used the same loader
             self._rewind_loader()
         with (
-            setup.reporter.following(context, watch, self._loader._steps, epoch=context.epoch + 1) as report,
+            setup.reporter.following(
+                context, watch, core_of(self._loader).steps, epoch=context.epoch + 1
+            ) as report,
             setup.deliveries(self._loader) as deliveries,
         ):
             delivery = None
@@ -146,7 +148,7 @@ class Training:
             setup.run.folder.due_after_step(self._context.step),
             setup.reporter.wants_stages,
             self._descent.layout_is_stale(),
-            not (self._loader._next_is_ready or ends_epoch),
+            not (core_of(self._loader).next_is_ready or ends_epoch),
         )
         *reasons, save, collect, stale, self._may_wait = self._team.vote(own, "ending a step")
         self._accept(reasons)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from .._layouts import Sums
+from .._layouts._optimizers import parameters_of
 from .._metrics._values import Number, Term, unless_zero, widened
-from .._optimizers import parameters_of
-from .._parallel._team import Team
+from .._team._team import Team
 
 _NO_GRADIENT = (
     "step returned a 'loss' with no gradient, so training would change nothing. Compute it from the "

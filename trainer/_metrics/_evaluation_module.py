@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch.utils.module_tracker import ModuleTracker
 
-from ...stages._supply import require_mpi
+from ...stages._internal import require_mpi
 from ...store import Ranks, world
+from ...store._internal import group_of
 from .._checks import check_count
 from ._rank_mean import RankMean
 from ._values import checked_scale, widened
@@ -111,7 +112,7 @@ class Evaluation(torch.nn.Module):
         require_mpi(ranks, "an Evaluation on several ranks", "multiply a mean loss by batch.loss_scale")
         if global_size is None:
             count = np.array([len(values)], np.int64)
-            ranks._meetings.start_sum(count, "counting an Evaluation's samples").wait()
+            group_of(ranks).meetings.start_sum(count, "counting an Evaluation's samples").wait()
             global_size = int(count[0])
         check_count("global_size", global_size, least=len(values))
         self._divisor = max(global_size, 1)

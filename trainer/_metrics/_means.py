@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ._values import Number, Term
 
 if TYPE_CHECKING:
-    from ._objective import Objective
+    from .._model._objective import Objective
     from ._tallies import Tallies
 
 #: Reading a tensor makes the host wait for the device, so values wait until either count is reached.

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from ...store import Ranks
-from ...store._ranks._collectives import Pending
+from ...store._internal import Pending, group_of
 
 #: Every finite double is a whole multiple of 2**-_SHIFT, and any sum of them fits in this many 32-bit words.
 _SHIFT = 1126
@@ -36,7 +36,7 @@ class RankMean:
             while _under_way and _under_way[0][0].test():
                 _under_way.popleft()
             array = self._packed()
-            self._sum = ranks._meetings.start_sum(array, "summing an Evaluation"), array
+            self._sum = group_of(ranks).meetings.start_sum(array, "summing an Evaluation"), array
             _under_way.append(self._sum)
 
     def read(self) -> float:

@@ -4,10 +4,10 @@ from functools import partial
 
 import numpy as np
 
-from ...store._ranks._collectives import Pending
-from .._parallel._team import Team
+from ...store._internal import Pending, group_of
+from .._model._objective import Objective
+from .._team._team import Team
 from ._means import Metrics, Table
-from ._objective import Objective
 from ._tallies import Tallies
 
 _DOING = "summing metrics"
@@ -56,7 +56,9 @@ class SharedMetrics(Metrics):
         samples, new_names = sums[0].T.astype(int).tolist()
         tables = dict(zip(names, sums[1:], strict=True))
         if any(new_names):
-            everyones = self._team.ranks._training.meet(_DOING, [x for x in own if x not in self._sums])
+            everyones = group_of(self._team.ranks).training.meet(
+                _DOING, [x for x in own if x not in self._sums]
+            )
             names = list(dict.fromkeys(name for each in everyones for name in each))
             rest = np.stack(_in_order(own, names, len(samples)))
             self._team.start_sum(rest, _DOING).wait()

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...stages._tensors import map_tensors
-from .._parallel._team import Team
+from ...stages._internal import map_tensors
+from .._team._team import Team
 from ._tally_state import fresh_copy, is_saveable, load_tally_state, tally_state
 from ._values import checked_name
 

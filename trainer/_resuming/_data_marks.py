@@ -6,18 +6,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import trio
 
-from ...pipeline import _background as background
-from ...stages._encoded import all_decoded
-from ...stages._from_torch import UNSEEDED_SPLIT, chosen_rows
-from ...stages._loader import Loader
-from ...stages._looping._pace import Pace
-from ...stages._parcel import Parcel
-from ...stages._reader import Field, Reader
-from ...stages._reading._stage import reading
-from ...stages._reading._supply import ReaderSupply
-from ...stages._views._view import fields_of, image_fields, leaves
+from ...stages import Loader
+from ...stages._internal import (
+    UNSEEDED_SPLIT,
+    Field,
+    Reader,
+    chosen_rows,
+    core_of,
+    fields_of,
+    image_fields,
+    leaves,
+)
 
 Marks = dict[str, Any]
 
@@ -31,14 +31,21 @@ _FLOAT_TOLERANCE, _IMAGE_TOLERANCE = 1e-4, 2e-2
 
 def marks_of(loader: Loader) -> Marks | None:
     """A user's reader is not read, since it may be random or count its reads. Nor is a stream."""
-    reader, supply = loader._reader, loader._supply
-    if not isinstance(supply, ReaderSupply):
+    core = core_of(loader)
+    reader = core.reader
+    if core.steps is None:
         return None
     if not all(isinstance(leaf, Reader) for leaf in leaves(reader)):
         return {"rows": chosen_rows(reader)}
     samples = np.unique(np.linspace(0, len(reader) - 1, _SAMPLES).astype(np.int64))
     fields = {name: _describe(field) for name, field in (fields_of(reader) or {}).items()}
-    return {"fields": fields, "values": background.run(_read, supply, samples.tolist())}
+    # An unreadable sample is left out: the loader names it, and repairing it must not prevent a resume.
+    images, rows = image_fields(reader), core.read_singly(samples.tolist(), _SECONDS_TO_READ)
+    values = {
+        str(sample): {name: _mark(column[0], name in images) for name, column in row.items()}
+        for sample, row in rows.items()
+    }
+    return {"fields": fields, "values": values}
 
 
 def data_differences(here: Mapping[str, Any], there: Mapping[str, Any]) -> Iterator[str]:
@@ -62,24 +69,6 @@ def data_differences(here: Mapping[str, Any], there: Mapping[str, Any]) -> Itera
         ]
         if changed:
             yield "the training data differs: its sample {} has other values of {!r}".format(*changed[0])
-
-
-async def _read(supply: ReaderSupply, samples: list[int]) -> dict[str, dict[str, Any]]:
-    """Through the store, so that no sample is read from storage twice."""
-    reader, options = supply._reader, supply._options
-    images, values = image_fields(reader), {}
-    pace = Pace(grouping=False, memory=options.pace.memory)
-    with trio.move_on_after(_SECONDS_TO_READ):
-        for sample in samples:
-            one = np.array([sample], np.int64)
-            try:
-                async with reading(reader, supply.leases, options.workers, pace, False) as read:
-                    convoy = await read(Parcel(0, 0, [0, 1], [1], [False], one, one))
-                columns = await trio.to_thread.run_sync(all_decoded, convoy.parts[0].columns)
-            except Exception:
-                continue  # the loader names or skips it, and repairing it must not prevent a resume
-            values[str(sample)] = {name: _mark(rows[0], name in images) for name, rows in columns.items()}
-    return values
 
 
 def _describe(field: Field) -> str:

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ...stages._loader import Loader
-from ...store._checkpoints import Saved
-from .._callback import Callback
-from .._model import Model
-from .._random_state import derived_seed, restore_random_state, seed_torch
-from ._course import Course
+from ...stages import Loader
+from ...store._internal import Saved
+from .._model._model import Model
+from .._state._callback import Callback
+from .._state._course import Course
+from .._team._random_state import derived_seed, restore_random_state, seed_torch
 from ._data_marks import Marks, data_differences
 from ._model_state import ModelState, recipe_differences, setting_differences, weight_differences
 

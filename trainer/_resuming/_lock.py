@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
-from ...store._checkpoints._disk import explained, make_folder
+from ...store._internal import explained, make_folder
 
 logger = logging.getLogger("headrace.trainer")
 

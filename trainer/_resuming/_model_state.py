@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.parameter import is_lazy
 
-from .._model import Model
-from .._optimizers import kind_of, members
-from .._schedulers import scheduler_kind
-from .._weights._tensors import type_and_shape
+from .._layouts._optimizers import kind_of, members
+from .._layouts._schedulers import scheduler_kind
+from .._model._model import Model
+from .._model._weights._tensors import type_and_shape
 
 #: Settings that torch's schedulers add to an optimizer's groups, and those that they then keep changing.
 _SCHEDULED = {"initial_lr": ("lr",), "base_momentum": ("momentum", "betas")}

@@ -11,18 +11,16 @@ from typing import Any
 
 import torch
 
-from ...stages._loader import Loader
-from ...store._checkpoints import Saved
-from ...store._checkpoints._encode import Encoded
-from ...store._waits import waiting
-from .._callback import Callback
-from .._hooks import stateful_callbacks
-from .._loops._limits import Limits
-from .._model import Model
-from .._parallel._team import Team
-from .._random_state import capture_random_state, derived_seed, seed_torch
+from ...stages import Loader
+from ...store._internal import Encoded, Saved, group_of, waiting
+from .._model._model import Model
+from .._state._callback import Callback
+from .._state._course import Course
+from .._state._hooks import stateful_callbacks
+from .._state._limits import Limits
+from .._team._random_state import capture_random_state, derived_seed, seed_torch
+from .._team._team import Team
 from ._calls import Calls
-from ._course import Course
 from ._data_marks import Marks, marks_of
 from ._found import Found
 from ._model_state import (
@@ -63,7 +61,7 @@ class Run:
         #: The training loader, until its data has been looked at.
         self._unmarked = None if folder.path is None else loader
         self._data: Marks | None = None
-        self.model_seed = team.ranks._mixed(seed)
+        self.model_seed = group_of(team.ranks).mixed(seed)
         self._callbacks = stateful_callbacks(callbacks)
         self._courses: dict[tuple[str, torch.nn.Module], Course] = {}
         self._found: Found | None = None

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ...store import Ranks
-from ...store._checkpoints import CheckpointFolder, Saved, _names
-from .._callback import Callback
+from ...store._internal import CheckpointFolder, Saved, checkpoint_names
 from .._checkpoint import Checkpoint, distributed_folder
-from .._json_lines import JsonLines, encode
-from .._parallel._team import Team
+from .._reporting._json_lines import JsonLines, encode
+from .._state._callback import Callback
+from .._team._team import Team
 from ._lock import locked
 from ._own_files import check_own_files
 
@@ -141,7 +141,7 @@ class RunFolder:
             JsonLines(run_dir / _TRAINERS).replace([encode({"trainers": ranks.groups})])
         # A run that was killed in its last save's clean-up never saves again.
         with suppress(OSError):
-            _names.clear_leftovers(path / "checkpoints")
+            checkpoint_names.clear_leftovers(path / "checkpoints")
         if self._checkpoints is None or self._newest_seen is None:
             return
         if (newest := _newest(self._checkpoints)) and newest != self._newest_seen:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._model import Model
-from .._random_state import preserved_random_state, seed_torch
+from .._layouts._schedulers import each_scheduler
+from .._model._model import Model
 from .._resuming._model_state import note_optimizer_has_stepped
-from .._schedulers import each_scheduler
+from .._team._random_state import preserved_random_state, seed_torch
 from ._callback import Mutation
 
 #: Where torch's schedulers keep rates: on themselves, with one for each group, and in the optimizer's groups.

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from .._callback import Callback
 from .._checks import check_count
-from .._context import Context
-from .._model import Model
+from .._model._model import Model
+from .._state._callback import Callback
+from .._state._context import Context
 
 if TYPE_CHECKING:
     from ._rounds import Rounds

@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...store._checkpoints import CheckpointFolder, _names
-from .._json_lines import JsonLines, encode
-from .._parallel._team import Team
+from ...store._internal import CheckpointFolder, checkpoint_names
+from .._reporting._json_lines import JsonLines, encode
+from .._team._team import Team
 
 Entry = dict[str, Any]
 
@@ -41,7 +41,9 @@ class Journal:
             if len(kept := [line for entry, line in lines if entry["round"] <= last_round]) < len(lines):
                 self._log.replace(kept)
             folder = self._adoptions.path
-            _names.remove(folder, [each for each in _names.complete(folder) if each.step > last_round])
+            checkpoint_names.remove(
+                folder, [each for each in checkpoint_names.complete(folder) if each.step > last_round]
+            )
 
         self._team.by_leader("dropping an unfinished round", forget)
 
@@ -71,7 +73,7 @@ class Journal:
 
 
 def _is_of(kind: type, value: Any) -> bool:
-    return type(value) is kind and (not isinstance(value, int) or 0 <= value <= _names.MAX_STEP)
+    return type(value) is kind and (not isinstance(value, int) or 0 <= value <= checkpoint_names.MAX_STEP)
 
 
 def last_finished_round(latest: list[Entry | None]) -> int:

@@ -5,14 +5,13 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
-from ...store._checkpoints._swap import swap_states
-from ...store._ranks._peers import Peers
-from .._context import Context
+from ...store._internal import Peers, swap_states
 from .._loops._evaluation import copy_to_host, evaluate, on_leaders_buffers
 from .._loops._setup import Setup
-from .._resuming._course import Course
-from .._signals import Signals
-from .._watching import Reporter
+from .._reporting import Reporter
+from .._state._context import Context
+from .._state._course import Course
+from .._team._signals import Signals
 from ._adoption import training_state
 from ._selection import Scores, beats
 

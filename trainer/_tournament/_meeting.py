@@ -8,14 +8,14 @@ from typing import Any
 
 from torch.nn.parameter import is_lazy
 
-from ...store._ranks._peers import Peers
-from .._json_lines import JsonLines, encode
-from .._loops._limits import Limits
+from ...store._internal import Peers, group_of
 from .._loops._setup import Setup
-from .._model import Model
+from .._model._model import Model
+from .._reporting._json_lines import JsonLines, encode
 from .._resuming._model_state import recipe_of
 from .._resuming._run_folder import common_folder
-from .._signals import Signals
+from .._state._limits import Limits
+from .._team._signals import Signals
 from ._callback import Tournament
 from ._rounds import Rounds
 from ._selection import Scores, costs
@@ -81,7 +81,7 @@ def _check(setup: Setup, tournaments: list[Tournament]) -> Peers:
             "A Tournament scores models in the middle of an epoch, on a Loader of its own. Give the trainer "
             "one under 'tournament'."
         )
-    if (peers := setup.team.ranks._peers) is None:
+    if (peers := group_of(setup.team.ranks).peers) is None:
         raise ValueError(
             "The trainer's ranks are not one of several groups, so its Tournament would have no partner. "
             "Give each of its loaders ranks=world().split(n)."

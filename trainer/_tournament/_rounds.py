@@ -7,13 +7,13 @@ without playing until none plays any more, so no trainer waits for one that has 
 import logging
 from typing import Any
 
-from ...store._ranks._peers import Peers
-from .._context import Context
+from ...store._internal import Peers
 from .._loops._setup import Setup
-from .._model import Model
-from .._resuming._course import Course
+from .._model._model import Model
 from .._resuming._model_state import optimizer_settings
-from .._signals import Signals
+from .._state._context import Context
+from .._state._course import Course
+from .._team._signals import Signals
 from ._adoption import adopt, mutate
 from ._callback import Tournament
 from ._journal import Journal, last_finished_round

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from ..._columns import Array
-from ..._extras import require
-from ..._images import EncodedImage, OpenJpeg, Pixels
+from ..._data._columns import Array
+from ..._data._extras import require
+from ..._data._images import EncodedImage, OpenJpeg, Pixels
 from .._planes import as_planes
 from .._resample import Filter, Size, resample
 from .._window import Window

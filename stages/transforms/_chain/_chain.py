@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..._columns import Column, stack
-from ..._encoded import Undecodable, decoded, is_encoded
-from ..._global_random import keys_of, seed_globals, seeds_of
-from ..._parcel import Parcel
-from ..._random import Draws
+from ..._data._columns import Column, stack
+from ..._data._encoded import Undecodable, decoded, is_encoded
+from ..._data._global_random import keys_of, seed_globals, seeds_of
+from ..._data._parcel import Parcel
+from ..._data._random import Draws
 from .._elementwise import Elementwise
 from .._functions import name_of, run_function
 from .._per_sample import PerSample

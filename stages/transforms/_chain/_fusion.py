@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ....pipeline._buffers import allocate
-from ..._arithmetic import Operation
-from ..._columns import Array
+from ....pipeline._internal import allocate
+from ..._data._arithmetic import Operation
+from ..._data._columns import Array
 from .._blocks import blocks
 from .._elementwise import Elementwise
 from .._normalize import Normalize

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ....pipeline._buffers import allocate
-from ..._columns import Array, Column, stack
-from ..._encoded import Undecodable
-from ..._images import EncodedImage
-from ..._parcel import Parcel
-from ..._random import Draws
+from ....pipeline._internal import allocate
+from ..._data._columns import Array, Column, stack
+from ..._data._encoded import Undecodable
+from ..._data._images import EncodedImage
+from ..._data._parcel import Parcel
+from ..._data._random import Draws
 from .._random_crop import RandomCrop
 from .._random_horizontal_flip import RandomHorizontalFlip
 from .._to_float import ToFloat

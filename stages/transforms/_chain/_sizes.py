@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..._encoded import Encoded, is_encoded
-from ..._parcel import Parcel
+from ..._data._encoded import Encoded, is_encoded
+from ..._data._parcel import Parcel
 
 
 def refuse_mixed_sizes(given: Parcel, result: Parcel) -> None:

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.stages import transforms as T
-from headrace.stages._batch import Delivery
-from headrace.stages._tensors import to_tensors
+from headrace.stages._data._batch import Delivery
+from headrace.stages._data._tensors import to_tensors
 from headrace.stages._transfer._sender import Sender
 from headrace.stages.transforms._chain import Chain
 from support.pictures import encoded, scene

@@ -3,7 +3,7 @@ import pytest
 
 from headrace.stages import Loader
 from headrace.stages import transforms as T
-from headrace.stages._parcel import Parcel
+from headrace.stages._data._parcel import Parcel
 from headrace.stages.transforms._chain import Chain
 
 

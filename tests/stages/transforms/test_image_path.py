@@ -5,9 +5,9 @@ import pytest
 from PIL import Image
 
 from headrace.stages import transforms as T
-from headrace.stages._encoded import Undecodable
-from headrace.stages._images import EncodedImage, as_raw_images
-from headrace.stages._random import Draws
+from headrace.stages._data._encoded import Undecodable
+from headrace.stages._data._images import EncodedImage, as_raw_images
+from headrace.stages._data._random import Draws
 from headrace.stages.transforms._chain import Chain
 from support.pictures import encoded, exif_of, mean_error, planes_of, scene
 from support.transforms import parcel_of, transformed

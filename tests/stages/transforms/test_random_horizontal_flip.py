@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.stages import transforms as T
-from headrace.stages._random import Draws
+from headrace.stages._data._random import Draws
 from support.transforms import pixels, transformed
 
 

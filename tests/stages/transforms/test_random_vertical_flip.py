@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from headrace.stages import transforms as T
-from headrace.stages._random import Draws
+from headrace.stages._data._random import Draws
 from support.transforms import pixels, transformed
 
 

@@ -20,7 +20,7 @@ def save(folder, step, value):
 KILL = """
 import os, signal, threading, time
 from mpi4py import MPI
-from headrace.store import Ranks
+from headrace.store._internal import Group
 
 # For each folder: the step saved before, the step being saved, and the change that rank 1 never makes.
 CASES = {
@@ -33,7 +33,7 @@ CASES = {
     "replaced": (1, 1, "os.rename", ".zarr"),
 }
 # With communicators of its own, a stalled write holds up no other.
-folders = {name: opened(name, Ranks(MPI.COMM_WORLD, rank, size, 1)) for name in CASES}
+folders = {name: opened(name, Group(MPI.COMM_WORLD, rank, size, 1).ranks) for name in CASES}
 for name, (before, *_) in CASES.items():
     if before:
         save(folders[name], before, 10)

@@ -9,7 +9,7 @@ from support import ranks
 JOB = """
 import errno, logging, os, shutil, threading, torch
 from mpi4py import MPI
-from headrace.store import Ranks
+from headrace.store._internal import Group
 from headrace.store._checkpoints import CheckpointFolder, _snapshot
 from support.states import described
 
@@ -126,7 +126,7 @@ for kind in ("shared", "distributed"):
 
 pair = MPI.COMM_WORLD.Split(rank < 2, rank)
 if rank < 2:
-    pair = Ranks(pair, rank, 2, 1)
+    pair = Group(pair, rank, 2, 1).ranks
     for distributed in (False, True):
         saved(opened(f"pair-{distributed}", distributed, group=pair), 1)
 barrier()

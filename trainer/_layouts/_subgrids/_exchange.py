@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import once_differentiable
 
-from ..._parallel._team import Team
+from ..._team._team import Team
 from ._transport import Trip, carry
 
 

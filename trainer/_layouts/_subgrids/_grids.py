@@ -6,7 +6,8 @@ from functools import cache
 import torch
 
 from ....store import Ranks
-from ..._branches import Branches
+from ....store._internal import group_of
+from .._branches import Branches
 
 
 def block(branch: int, branches: int, size: int) -> range:
@@ -20,7 +21,9 @@ def own_subgrid(ranks: Ranks, branches: int) -> Ranks:
     """Those that hold the same branches as this rank. All ranks call this together."""
     if ranks.size <= branches:
         return ranks.alone
-    return ranks._subgroup(next(j for j in range(branches) if ranks.rank in block(j, branches, ranks.size)))
+    return group_of(ranks).subgroup(
+        next(j for j in range(branches) if ranks.rank in block(j, branches, ranks.size))
+    )
 
 
 def spread_branches(module: torch.nn.Module, path: str = "") -> Iterator[tuple[str, Branches]]:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import torch
 
 from ..._metrics._values import Term
-from ..._parallel._replicas import Buffers, Tensors, copy_optimizer_state, describe_model
-from ..._parallel._team import Team
+from ..._team._team import Team
 from .._layout import Layout, Sums
+from .._replicas import Buffers, Tensors, copy_optimizer_state, describe_model
 from ._exchange import Chain
 from ._grids import check_disjoint, own_subgrid, spread_branches
 from ._passes import Spread
@@ -19,7 +19,7 @@ from ._sums import GridSums
 from ._transport import from_rank
 
 if TYPE_CHECKING:
-    from ..._model import Model
+    from ..._model._model import Model
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..._branches import Branches, Pieces, Results
-from ..._parallel._team import Team
+from ..._team._team import Team
+from .._branches import Branches, Pieces, Results
 from ._exchange import Chain
 from ._grids import block, spread_branches
 from ._transport import Form, Trip

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from ..._metrics._values import Number
-from ..._parallel._gradients import GradientSums
-from ..._parallel._team import Team
+from ..._team._team import Team
+from .._gradients import GradientSums
 
 Parameters = Callable[[], list[torch.Tensor]]
 

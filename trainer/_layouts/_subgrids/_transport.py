@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ....store import Ranks
-from ....store._ranks._collectives import Pending, pieces
-from ..._parallel._team import Team
+from ....store._internal import Pending, group_of, pieces
+from ..._team._team import Team
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -64,7 +64,7 @@ def carry(
             arriving[trip] = trip.form.empty()
             in_transit.append(_bytes(arriving[trip]))
             requests += [comm.Irecv(part, trip.source) for part in pieces(in_transit[-1])]
-    Pending(team.ranks._meetings, requests, doing, sum(each.nbytes for each in in_transit)).wait()
+    Pending(group_of(team.ranks).meetings, requests, doing, sum(each.nbytes for each in in_transit)).wait()
     return arriving
 
 
@@ -77,7 +77,7 @@ def from_rank(team: Team, root: int, value: T, doing: str) -> T:
     for number, form in enumerate(forms):
         if isinstance(form, Form):
             forms[number] = _on_host(leaves[number]) if leads else form.empty()
-            team.ranks._training.start_broadcast(_bytes(forms[number]), doing, root).wait()
+            group_of(team.ranks).training.start_broadcast(_bytes(forms[number]), doing, root).wait()
             if leads:
                 forms[number] = None  # a copy from the GPU need not be kept
     received: T = value if leads else tree_unflatten(forms, structure)
@@ -102,7 +102,8 @@ def _bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
 @cache
 def _private_comm(ranks: Ranks) -> "Intracomm":
     """On the group's other communicators, a message between two ranks means that one has ended."""
-    assert ranks._meetings.comm is not None
-    comm, request = ranks._meetings.comm.Idup()
-    ranks._meetings.ahead_of_next([request], "connecting the sub-grids", 0).wait()
+    everyone = group_of(ranks).meetings.comm
+    assert everyone is not None
+    comm, request = everyone.Idup()
+    group_of(ranks).meetings.ahead_of_next([request], "connecting the sub-grids", 0).wait()
     return comm

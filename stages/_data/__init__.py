@@ -1,0 +1,1 @@
+"""Value types, the reader protocol, keyed randomness and image decoding."""

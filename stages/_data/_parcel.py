@@ -1,0 +1,119 @@
+"""What travels between a loader's stages."""
+
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+from ...pipeline._internal import Cargo, size_of
+from ._arithmetic import Owed
+from ._columns import Columns, Indices, join
+from ._unreadable import Skipped
+
+
+class Form(Enum):
+    """What one of a reader's samples is. A batch has the same form."""
+
+    MAPPING = "mapping"
+    TUPLE = "tuple"
+    #: One array or other object, held in the field `samples`.
+    LONE = "lone"
+    #: Whatever `__getitem__` returned, held in the field `samples` and not yet taken apart into fields.
+    WHOLE = "whole"
+
+
+def tuple_fields(length: int) -> list[str]:
+    """The field names of a tuple's places."""
+    return ["samples", "labels", *map(str, range(2, length))][:length]
+
+
+@dataclass
+class Parcel(Cargo):
+    """This rank's rows of one or more consecutive batches of an epoch.
+
+    A hop between stages costs as much as the work on a small batch, so small batches travel together and
+    built-in transforms treat them as one. Their number depends on timing, and must change no value.
+    """
+
+    epoch: int
+    #: The step of the first batch.
+    step: int
+    #: Batch k has the rows from `bounds[k]` up to `bounds[k + 1]`.
+    bounds: list[int]
+    #: Each batch's size over all ranks.
+    global_sizes: list[int]
+    #: For each batch, whether this rank has none of its samples. It then holds one row of another rank's,
+    #: which goes through the transforms so that the empty batch gets its fields' shapes and types.
+    stand_ins: list[bool]
+    #: Each row's place in the epoch's order, which keys its randomness.
+    positions: Indices
+    #: Each row's index in the loader's reader.
+    indices: Indices
+    #: The arrays belong to the parcel, and may be changed in place. Arrays inside a list may not.
+    columns: Columns = field(default_factory=dict)
+    form: Form = Form.MAPPING
+    #: The size of a full global batch. A row's place in its global batch is its position modulo this.
+    batch_size: int = 1
+    #: The rows that have been left out of a parcel of one batch.
+    skipped: list[Skipped] = field(default_factory=list)
+    #: For a stream's batch, every rank's place after it.
+    bookmarks: list[Any] = field(default_factory=list)
+    #: For one transformed batch, the arithmetic that is left for the device.
+    owed: Owed = field(default_factory=dict)
+
+    def part(self, first: int, end: int) -> "Parcel":
+        """The batches from `first` up to `end`. Its arrays are views of this parcel's."""
+        rows = slice(self.bounds[first], self.bounds[end])
+        return Parcel(
+            self.epoch,
+            self.step + first,
+            [bound - rows.start for bound in self.bounds[first : end + 1]],
+            self.global_sizes[first:end],
+            self.stand_ins[first:end],
+            self.positions[rows],
+            self.indices[rows],
+            {name: column[rows] for name, column in self.columns.items()},
+            self.form,
+            self.batch_size,
+        )
+
+    def split(self) -> list["Parcel"]:
+        """One parcel per batch."""
+        count = len(self.global_sizes)
+        return [self] if count == 1 else [self.part(batch, batch + 1) for batch in range(count)]
+
+    def measure(self) -> tuple[int, int]:
+        return len(self.indices), size_of(self.columns)
+
+    def describe(self) -> str:
+        last = self.step + len(self.global_sizes) - 1
+        steps = f"steps {self.step} to {last}" if last > self.step else f"step {self.step}"
+        shown = ", ".join(map(str, self.indices[:8].tolist())) + (", …" if len(self.indices) > 8 else "")
+        return f"epoch {self.epoch}, {steps} (samples {shown})"
+
+
+@dataclass
+class Convoy(Cargo):
+    """A parcel that has been read: whole, or batch by batch where the batches may differ in shape."""
+
+    whole: Parcel
+    parts: list[Parcel]
+
+    def joined(self) -> list[Parcel]:
+        """The parts as one parcel, if their fields are arrays that agree."""
+        first = self.parts[0]
+        kinds = {
+            tuple((name, x.dtype, x.shape[1:]) if isinstance(x, np.ndarray) else None for name, x in columns)
+            for columns in (part.columns.items() for part in self.parts)
+        }
+        if len(self.parts) == 1 or len(kinds) > 1 or None in kinds.pop():
+            return self.parts
+        columns = {name: join([part.columns[name] for part in self.parts]) for name in first.columns}
+        return [replace(self.whole, columns=columns, form=first.form)]
+
+    def measure(self) -> tuple[int, int]:
+        return len(self.whole.indices), sum(size_of(part.columns) for part in self.parts)
+
+    def describe(self) -> str:
+        return self.whole.describe()

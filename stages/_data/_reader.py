@@ -1,0 +1,116 @@
+"""What the built-in readers have in common. A user's reader needs none of it."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ._columns import Columns, Indices
+from ._encoded import all_decoded
+from ._parcel import Form
+
+
+@dataclass(frozen=True)
+class Field:
+    """One field of a reader's samples."""
+
+    #: The shape of one sample. `None` marks a length that differs between samples.
+    shape: tuple[int | None, ...]
+    dtype: np.dtype[Any]
+    #: For class numbers that stand for names: the names, in the order of their numbers.
+    classes: tuple[str, ...] | None = None
+
+
+class Reader(ABC):
+    """A built-in reader. A subclass sets `fields` and writes `__len__` and `read_stored`.
+
+    `read_stored` may be called from several threads at once.
+    """
+
+    fields: Mapping[str, Field]
+    #: The first index of each run of samples that is cheap to read together, if there are such runs.
+    chunks: Indices | None = None
+
+    form = Form.MAPPING
+    #: Whether reading goes to storage, so that keeping samples in a store can pay.
+    on_storage = True
+    #: Whether reading one sample costs as much as reading its whole chunk.
+    whole_chunks = False
+    #: Whether `read_stored` may give `Encoded` values.
+    encodes = False
+    #: The mean size of a sample as `read_stored` gives it, where the fields' shapes do not tell.
+    sample_bytes: int | None = None
+    #: For each field that was packed from several variables, their boundaries.
+    packed: Mapping[str, tuple[int, ...]] = {}
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read_stored(self, indices: Indices) -> Columns:
+        """New, writable columns in native byte order. Indices are in range, in any order, and may repeat."""
+
+    def locate(self, index: int) -> str | None:
+        """Where a sample is stored, for error messages."""
+        return None
+
+    def first_missing(self, field: str | None = None) -> str | None:
+        """Where the first missing value of a table is, in one field or in any."""
+        return None
+
+    def read(self, indices: ArrayLike) -> Columns:
+        """The given samples, as `{field: array or list}` with one row per index."""
+        return all_decoded(self.read_stored(checked_indices(indices, len(self))))
+
+    def __getitem__(self, index: int) -> Any:
+        """One sample, so that the reader is also a map-style torch dataset."""
+        index = operator.index(index)
+        columns = self.read([index + len(self) if index < 0 else index])
+        sample = {name: column[0] for name, column in columns.items()}
+        return tuple(sample.values()) if self.form is Form.TUPLE else sample
+
+    def slice_points(self, field: str) -> list[int]:
+        """The boundaries of the variables packed into `field`: running sums of their sizes, from 0."""
+        if field not in self.fields:
+            raise KeyError(f"there is no field {field!r}; the fields are {', '.join(self.fields)}")
+        if field in self.packed:
+            return list(self.packed[field])
+        shape = self.fields[field].shape
+        if None in shape:
+            raise ValueError(
+                f"the field {field!r} differs in size between samples, so it has no slice points"
+            )
+        return [0, int(np.prod(np.array(shape, np.int64)))]
+
+
+def name_of(reader: object) -> str:
+    """What messages call a reader."""
+    return getattr(reader, "source", "the data") if isinstance(reader, Reader) else type(reader).__name__
+
+
+def chunks_of(reader: Any) -> Indices | None:
+    """Any reader's `chunks`, if that lists first indices. An existing dataset may mean other things by it."""
+    given = getattr(reader, "chunks", None)
+    if not isinstance(given, Sequence | np.ndarray) or not len(given):
+        return None
+    if not isinstance(given[0], int | np.integer) or given[0] != 0:
+        return None
+    starts = np.ascontiguousarray(given, np.int64)
+    if (np.diff(starts) <= 0).any() or starts[-1] >= len(reader):
+        raise ValueError(f"{name_of(reader)}.chunks must rise, and stay below its length of {len(reader):,}")
+    return starts
+
+
+def checked_indices(indices: ArrayLike, length: int) -> Indices:
+    """`indices` as an int64 vector, each of which is one of `length` samples."""
+    array = np.asarray(indices)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(f"indices must be a flat list of integers, not {array.dtype} of shape {array.shape}")
+    outside = (array < 0) | (array >= length)
+    if outside.any():
+        raise IndexError(f"index {array[outside][0]} is out of range for {length:,} samples")
+    return array.astype(np.int64, copy=False)

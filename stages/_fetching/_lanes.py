@@ -1,0 +1,234 @@
+"""Making many calls to a reader at once, with no task or thread hop for each."""
+
+import itertools
+import math
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import trio
+
+from ...pipeline._internal import Knob, Meter, Threads, current_meter, loop_clock, seconds_at_work
+
+#: A thread reports its CPU time to the knob this often. Each of many threads does so less often.
+_REPORT, _LONGEST_REPORT = 0.01, 0.2
+#: Its stage is charged when it comes back to the loop, so it does after this much CPU time, or time.
+_STINT_CPU, _STINT = 0.1, 3.0
+#: From this many threads on, one that runs out of calls waits a moment for more. Were they all to come back
+#: to the loop, it would fall behind with the next requests, and they would run out again.
+_MANY, _LINGER = 16, 0.25
+
+
+class Request:
+    """Calls to be made, one per argument. Each lane takes the next one that nobody has started."""
+
+    def __init__(self, arguments: list[Any]) -> None:
+        self._arguments = arguments
+        self.results: list[Any] = [None] * len(arguments)
+        #: The argument of the first call that raised, and what it raised.
+        self.failure: tuple[Any, BaseException] | None = None
+        self.todo = deque(enumerate(arguments))
+        self.done = trio.Event()
+        self.meter = current_meter.get()
+        self._ended = itertools.count(1)
+
+    def fail(self, argument: Any, error: BaseException) -> None:
+        self.failure = self.failure or (argument, error)
+        self.todo.clear()
+
+    def under_way(self) -> list[Any]:
+        begun = self._arguments[: len(self._arguments) - len(self.todo)]
+        return [argument for argument, result in zip(begun, self.results, strict=False) if result is None]
+
+    def end_call(self) -> bool:
+        """Count a call that has ended, on any thread. Whether that settles the request."""
+        return next(self._ended) == len(self.results) or self.failure is not None
+
+
+class Lanes(ABC):
+    """Long-lived tasks, as many as `knob` says, that serve requests in the order they came.
+
+    An argument is one index, or an array of them.
+    """
+
+    def __init__(self, knob: Knob, nursery: trio.Nursery, clock: Callable[[], float]) -> None:
+        self._knob = knob
+        self._nursery = nursery
+        self._clock = clock
+        self._requests: deque[Request] = deque()
+        self._idle = trio.lowlevel.ParkingLot()
+        #: The lanes that there are, idle ones too.
+        self._count = 0
+        #: The knob's value when lanes were last added.
+        self._limit = 0
+
+    async def serve(self, request: Request) -> None:
+        """After a cancellation, the calls under way go on, and keep their lanes until they end."""
+        if not request.todo:
+            return
+        self._requests.append(request)
+        self._add(len(request.todo))
+        try:
+            await request.done.wait()
+        finally:
+            request.todo.clear()
+            # Threads that never come back to the loop would otherwise keep its results alive.
+            while self._requests and not self._requests[0].todo:
+                self._requests.popleft()
+
+    def _add(self, wanted: int) -> None:
+        self._limit = self._knob.value
+        woken = len(self._idle.unpark(count=wanted))
+        for _ in range(min(wanted - woken, self._limit - self._count)):
+            self._count += 1
+            self._nursery.start_soon(self._lane)
+
+    async def _lane(self) -> None:
+        knob, requests = self._knob, self._requests
+        # Starting many threads takes a while, which says nothing of what they bring.
+        knob.restart(self._clock())
+        while self._count <= knob.value:
+            if not requests:
+                await self._idle.park()
+            elif requests[0].todo:
+                await self._work(requests[0])
+                if knob.value > self._limit:
+                    self._add(sum(len(request.todo) for request in requests))
+            else:
+                requests.popleft()
+        self._count -= 1
+        # The lanes that stay may all be asleep.
+        if requests:
+            self._idle.unpark()
+
+    @abstractmethod
+    async def _work(self, request: Request) -> None:
+        """Make the next call of `request`, the oldest, and perhaps further ones."""
+
+
+class TaskLanes(Lanes):
+    def __init__(self, call: Callable[[Any], Awaitable[Any]], knob: Knob, nursery: trio.Nursery) -> None:
+        super().__init__(knob, nursery, loop_clock())
+        self._call = call
+        # Beside a virtual clock, a loop is never idle.
+        on_loop = knob.bounds and knob.bounds.on_loop and self._clock is time.perf_counter
+        self._report_at = 0.0 if on_loop else math.inf
+        self._at_work = seconds_at_work() if on_loop else 0.0
+
+    async def _work(self, request: Request) -> None:
+        current_meter.set(request.meter)
+        knob, todo, clock = self._knob, request.todo, self._clock
+        now = clock()
+        while todo:
+            (place, argument), started = todo.popleft(), now
+            try:
+                request.results[place] = await self._call(argument)
+            except trio.Cancelled:
+                raise
+            except BaseException as error:
+                request.fail(argument, error)
+            else:
+                if (now := clock()) > self._report_at:
+                    self._report(now)
+                knob.record(started, now, _samples_in(argument))
+            if request.end_call():
+                request.done.set()
+            if not self._count <= knob.value <= self._limit:
+                return
+
+    def _report(self, now: float) -> None:
+        before, self._at_work = self._at_work, seconds_at_work()
+        self._knob.add_cpu(self._at_work - before)
+        self._report_at = now + _REPORT / 4
+
+
+class ThreadLanes(Lanes):
+    """A lane's thread goes from one request to the next by itself."""
+
+    def __init__(
+        self, call: Callable[[Any], Any], knob: Knob, nursery: trio.Nursery, threads: Threads
+    ) -> None:
+        super().__init__(knob, nursery, time.perf_counter)
+        self._call = call
+        self._threads = threads
+        self._token = trio.lowlevel.current_trio_token()
+        #: One entry for each thread that lingers, and what wakes one: True for a request, False to stop.
+        self._lingering: list[None] = []
+        self._nudges: SimpleQueue[bool] = SimpleQueue()
+
+    def _add(self, wanted: int) -> None:
+        nudged = max(0, min(wanted, len(self._lingering) - self._nudges.qsize()))
+        for _ in range(nudged):
+            self._nudges.put(True)
+        super()._add(wanted - nudged)
+
+    async def _work(self, request: Request) -> None:
+        current_meter.set(request.meter)
+        try:
+            await self._threads.run(self._stint, request.meter)
+        except trio.Cancelled:
+            self._nudges.put(False)
+            raise
+
+    def _stint(self, meter: Meter | None) -> None:
+        """Make calls for the stage with that meter, until there are none or lanes must come or go."""
+        knob = self._knob
+        began = reported = now = time.perf_counter()
+        first_cpu = cpu = time.thread_time()
+        interval = min(_REPORT * max(1, knob.value / _MANY), _LONGEST_REPORT)
+        while self._count <= knob.value <= self._limit and now - began < _STINT:
+            if cpu - first_cpu > _STINT_CPU or (taken := self._take(meter) or self._linger(meter)) is None:
+                break
+            request, place, argument = taken
+            started = time.perf_counter()
+            try:
+                request.results[place] = self._call(argument)
+            except BaseException as error:
+                request.fail(argument, error)
+            if (now := time.perf_counter()) - reported > interval:
+                reported, before, cpu = now, cpu, time.thread_time()
+                knob.add_cpu(cpu - before)
+            if request.failure is None:
+                knob.record(started, now, _samples_in(argument))
+            if request.end_call():
+                with suppress(trio.RunFinishedError):
+                    self._token.run_sync_soon(request.done.set)
+        knob.add_cpu(time.thread_time() - cpu)
+
+    def _linger(self, meter: Meter | None) -> tuple[Request, int, Any] | None:
+        if self._knob.value < _MANY:
+            return None
+        self._lingering.append(None)
+        with suppress(Empty):
+            # This looks only once it counts as lingering, or a request could come in between and wake nobody.
+            while not self._has_calls() and self._nudges.get(timeout=_LINGER):
+                pass
+        self._lingering.pop()
+        return self._take(meter)
+
+    def _has_calls(self) -> bool:
+        return any(request.todo for request in self._requests.copy())
+
+    def _take(self, meter: Meter | None) -> tuple[Request, int, Any] | None:
+        # Only the loop removes requests. Those at the front may be used up, and may go while this looks.
+        for place in itertools.count():
+            try:
+                request = self._requests[place]
+            except IndexError:
+                break
+            if request.todo:
+                if request.meter is not meter:
+                    break
+                try:
+                    return request, *request.todo.popleft()
+                except IndexError:
+                    continue
+        return None
+
+
+def _samples_in(argument: Any) -> int:
+    return 1 if isinstance(argument, int) else len(argument)

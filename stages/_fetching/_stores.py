@@ -1,0 +1,162 @@
+"""Which of a loader's readers go through a store, and how the store reads them."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import trio
+
+from ...pipeline._internal import background, size_of
+from ...store import DataStore, Ranks
+from ...store._internal import Lease, Records, copy_soon, keep, preload, registry, settings_of
+from .._data._columns import Indices
+from .._data._encoded import Undecodable
+from .._data._images import as_raw_images
+from .._data._reader import Reader, chunks_of, name_of
+from .._data._rows import Rows
+from .._data._unreadable import fault_of, with_its_sample
+from .._views._view import leaves, plan_reads
+from ._fetcher import Fetcher, attached
+from ._packing import HEADER, layout_of, pack
+from ._persistence import ONCE
+from ._services import sweep
+from ._workers import Workers
+
+StoreSetting: TypeAlias = DataStore | Literal["auto"] | None
+
+_INDICES_AT_ONCE = 2**16
+#: A call costs a third as much as decoding a chunk of 1 MB, so small chunks share one.
+_BYTES_READ_TOGETHER = 4 * 2**20
+
+
+class ReaderSource:
+    """A reader, as the store sees it."""
+
+    persistence = ONCE
+
+    def __init__(self, reader: Any, workers: Workers, ranks: Ranks, decoded: bool = False) -> None:
+        self.name, self.length, self.chunks = name_of(reader), len(reader), chunks_of(reader)
+        self.read_together = _read_together(reader, decoded)
+        self._knob = workers.knob(reader)
+        self.layouts: dict[int, Any] = {}
+        self._reader = reader
+        self._decodes = decoded and isinstance(reader, Reader) and reader.encodes
+        self._decoders = trio.CapacityLimiter(workers.transform)
+        self._serves_others = ranks.size > 1
+        self._holder: background.Job[None] | None = None
+
+    @property
+    def calls(self) -> int:
+        return self._knob.value
+
+    def held_open(self) -> AbstractAsyncContextManager[Fetcher]:
+        return attached(self._reader)
+
+    async def read(self, indices: Indices) -> Records:
+        # Other ranks ask at any time, whatever this rank's own loaders are doing.
+        if self._serves_others and self._holder is None:
+            self._holder = background.submit(background.hold, self.held_open)
+        async with self.held_open() as fetcher:
+            (rows,) = await fetcher.fetch([indices], self._knob, self.persistence)
+        if self._decodes:
+            rows = await trio.to_thread.run_sync(_decoded, rows, indices, limiter=self._decoders)
+        layout = layout_of(rows)
+        self.layouts[layout.number] = layout
+        if layout.has_objects:
+            return await trio.to_thread.run_sync(pack, rows, layout, len(indices))
+        return await copy_soon(size_of(rows.columns), pack, rows, layout, len(indices))
+
+    def close(self) -> None:
+        self._serves_others = False
+        if self._holder is not None:
+            self._holder.cancel()
+
+
+def _read_together(reader: Any, decoded: bool) -> int:
+    """Only samples whose size is known beforehand share a call."""
+    if not isinstance(reader, Reader) or not reader.whole_chunks or (decoded and reader.encodes):
+        return 0
+    fixed = all(None not in x.shape and x.dtype.kind not in "OUT" for x in reader.fields.values())
+    return _BYTES_READ_TOGETHER // record_size(reader) if fixed or reader.sample_bytes else 0
+
+
+def _decoded(rows: Rows, indices: Indices) -> Rows:
+    try:
+        columns = {name: as_raw_images(x) for name, x in rows.columns.items()}
+    except Undecodable as error:
+        raise with_its_sample(error, rows.columns, indices) from None
+    return Rows(columns, rows.form)
+
+
+def describe_store(store: StoreSetting) -> str:
+    """What all ranks must have alike. Their memory limits and spill folders may differ."""
+    if isinstance(store, DataStore):
+        mode, _, spill, decoded = settings_of(store)
+        return f"{mode}{', spilling' if spill else ''}{', decoded' if decoded else ''}"
+    if store is not None and store != "auto":
+        raise TypeError(f'store must be "auto", None or a DataStore, not {store!r}')
+    return str(store)
+
+
+def lease_caches(
+    reader: Any,
+    store: StoreSetting,
+    ranks: Ranks,
+    workers: Workers,
+    *,
+    chunk_wise: bool,
+    tolerant: bool,
+    make_source: Callable[..., ReaderSource] = ReaderSource,
+) -> dict[int, Lease]:
+    """The cache of each leaf that has one, by the leaf's `id`. All ranks call this together."""
+    leases: dict[int, Lease] = {}
+    sweep(ranks)  # first, since a service may hold leases
+    if store is None:
+        return leases
+    registry(ranks).sweep()
+    for leaf in leaves(reader):
+        lease = None
+        if isinstance(store, DataStore):
+            lease = _given(leaf, make_source(leaf, workers, ranks, settings_of(store).decoded), store, ranks)
+            if settings_of(store).mode != "lazy":
+                preload(
+                    lease.cache, _wanted(reader, leaf), lambda error: tolerant and fault_of(error) is not None
+                )
+        elif isinstance(leaf, Reader) and leaf.on_storage and not workers.inline:
+            lease = _automatic(leaf, make_source(leaf, workers, ranks), ranks, chunk_wise)
+        if lease is not None:
+            lease.cache.chunk_wise |= chunk_wise and lease.cache.source.chunks is not None
+            leases[id(leaf)] = lease
+    return leases
+
+
+def _given(leaf: Any, source: ReaderSource, store: DataStore, ranks: Ranks) -> Lease:
+    caches = registry(ranks)
+    lease = caches.existing(leaf, settings_of(store)) or caches.add(leaf, source, store, record_size(leaf))
+    keep(store, lease)
+    return lease
+
+
+def _automatic(leaf: Reader, source: ReaderSource, ranks: Ranks, chunk_wise: bool) -> Lease | None:
+    caches, size = registry(ranks), record_size(leaf)
+    if lease := caches.existing(leaf, None):
+        return lease
+    # A chunk-wise order needs the chunks in use kept, above all when the whole does not fit.
+    return caches.add(leaf, source, DataStore(), size) if chunk_wise or caches.fits(source, size) else None
+
+
+def record_size(leaf: Any) -> int:
+    """What a sample takes, or at least takes."""
+    if isinstance(leaf, Reader) and leaf.sample_bytes is not None:
+        return HEADER + leaf.sample_bytes
+    fields = leaf.fields.values() if isinstance(leaf, Reader) else ()
+    return HEADER + sum(math.prod(n or 1 for n in field.shape) * field.dtype.itemsize for field in fields)
+
+
+def _wanted(reader: Any, leaf: Any) -> Iterator[Indices]:
+    """The indices of `leaf` that make up `reader`'s samples, a block at a time."""
+    for start in range(0, len(reader), _INDICES_AT_ONCE):
+        block = np.arange(start, min(start + _INDICES_AT_ONCE, len(reader)))
+        yield from (indices for part, indices in plan_reads(reader, block).reads if part is leaf)

@@ -1,0 +1,147 @@
+"""Chunked datasets. h5py finds the chunks once; reading and inflating them needs no lock."""
+
+import itertools
+import math
+import threading
+from array import array
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._data._columns import Array, Indices
+from .._variable import Variable
+from ._files import Descriptor, File, Held
+from ._filters import Filter, inflater, undo
+
+#: So that threads which start together do not each list the same chunks.
+_listing = threading.Lock()
+
+
+class _Index(NamedTuple):
+    """The stored chunks, sorted by the first row that each holds."""
+
+    first_rows: Indices
+    #: For each: its offset in the file, its size, its skipped filters, and its corner on the other axes.
+    entries: Indices
+    #: Whether the offsets were found to be true positions in the file.
+    trusted: bool
+
+
+class Chunked(Variable):
+    """`dataset`, which is `name` in `file`, and lies in `home`: another file, behind an external link."""
+
+    def __init__(
+        self, file: File, home: File, name: str, dataset: Any, filters: Sequence[Filter], what: str
+    ) -> None:
+        self.shape = self._shape = dataset.shape
+        self.dtype, self._chunk = dataset.dtype, dataset.chunks
+        self.chunk_rows, self.whole_chunks = self._chunk[0], bool(filters)
+        self._file, self._home, self._name, self._filters, self._what = file, home, name, filters, what
+        self._descriptor = Held(partial(Descriptor, home))
+        inflater()  # If it is missing, say so now and not at the first batch.
+        self._index: _Index | None = None
+        self._fill: Array | None = None
+
+    def take(self, indices: Indices) -> Array:
+        self._home.check_unchanged()
+        result = np.empty((len(indices), *self._shape[1:]), self.dtype)
+        if not result.size:
+            return result
+        index, descriptor = self._listed(), self._descriptor.get()
+        for first, places, rows in _by_chunk(indices, self._chunk[0]):
+            start, stop = index.first_rows.searchsorted((first, first + 1))
+            entries = index.entries[start:stop].tolist()
+            if len(entries) < math.prod(map(len, self._corners())):
+                result[places] = self._fill_value(first, entries)
+            for offset, size, skipped, *corner in entries:
+                values = self._decoded(descriptor, offset, size, skipped, rows) if index.trusted else None
+                if values is None:  # HDF5 has the last word: it knows better, or says what is wrong.
+                    values = self._through_h5py((first, *corner), self._chunk)[rows]
+                target = _box(corner, self._chunk[1:], self._shape[1:])
+                inside = tuple(slice(edge.stop - edge.start) for edge in target)
+                result[places, *target] = values[:, *inside]
+        return result
+
+    def _decoded(
+        self, descriptor: Descriptor, offset: int, size: int, skipped: int, rows: Indices
+    ) -> Array | None:
+        row_bytes = math.prod(self._chunk[1:]) * self.dtype.itemsize
+        chunk_bytes = row_bytes * self._chunk[0]
+        if size > 2 * chunk_bytes + 1024:  # No filter here grows data so much.
+            return None
+        if self._filters:
+            data = undo(self._filters, skipped, descriptor.read(offset, size), chunk_bytes)
+            return None if data is None else data.view(self.dtype).reshape(self._chunk)[_span(rows)]
+        parts = [descriptor.read(offset + row * row_bytes, count * row_bytes) for row, count in runs(rows)]
+        raw = b"".join(parts)
+        if size != chunk_bytes or len(raw) != len(rows) * row_bytes:
+            return None
+        return np.frombuffer(raw, self.dtype).reshape(len(rows), *self._chunk[1:])
+
+    def _corners(self) -> list[range]:
+        return [range(0, size, step) for size, step in zip(self._shape[1:], self._chunk[1:], strict=True)]
+
+    def _fill_value(self, first: int, entries: list[list[int]]) -> Array:
+        """What a chunk that was never written reads as. Several settings decide that, so HDF5 is asked."""
+        if self._fill is None:
+            stored = {tuple(entry[3:]) for entry in entries}
+            corner = next(corner for corner in itertools.product(*self._corners()) if corner not in stored)
+            self._fill = self._through_h5py((first, *corner), [1] * len(self._chunk)).reshape(())
+        return self._fill
+
+    def _through_h5py(self, corner: Sequence[int], extent: Sequence[int]) -> Array:
+        with self._file.blamed(f"the chunk at {tuple(corner)} of {self._what}"):
+            values: Array = self._file.open(self._name)[_box(corner, extent, self._shape)]
+        return values
+
+    def _listed(self) -> _Index:
+        if self._index is None:
+            with _listing, self._file.blamed(self._what):
+                self._index = self._index or self._list_chunks(self._file.open(self._name))
+        return self._index
+
+    def _list_chunks(self, dataset: Any) -> _Index:
+        found = array("Q")
+        dataset.id.chunk_iter(
+            lambda chunk: found.extend(
+                (chunk.byte_offset, chunk.size, chunk.filter_mask, *chunk.chunk_offset)
+            )
+        )
+        table = np.array(found, np.uint64).astype(np.int64).reshape(-1, 3 + len(self._chunk))
+        table = table[(table[:, 3:] < self._shape).all(axis=1)]
+        table = table[table[:, 3].argsort(kind="stable")]
+        trusted = True
+        if len(table):  # Some versions of HDF5 leave the user block out of the offsets.
+            offset, size, _, *corner = table[-1].tolist()
+            trusted = dataset.id.read_direct_chunk(corner)[1] == self._descriptor.get().read(offset, size)
+        return _Index(table[:, 3].copy(), np.delete(table, 3, axis=1), trusted)
+
+
+def runs(rows: Indices) -> list[tuple[int, int]]:
+    """The first row and the length of each run of consecutive rows."""
+    edges = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
+    return [(int(rows[start]), stop - start) for start, stop in itertools.pairwise(edges)]
+
+
+def _by_chunk(indices: Indices, height: int) -> Iterator[tuple[int, Indices | slice, Indices]]:
+    """For each chunk's first row: the places of its rows among `indices`, and those rows within it."""
+    order = indices.argsort(kind="stable")
+    numbers, rows = np.divmod(indices[order], height)
+    edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(indices)]
+    for start, stop in itertools.pairwise(edges):
+        yield int(numbers[start]) * height, _span(order[start:stop]), rows[start:stop]
+
+
+def _span(rows: Indices) -> Indices | slice:
+    """Consecutive rows as a slice, which saves a copy."""
+    consecutive = len(rows) == 1 or (np.diff(rows) == 1).all()
+    return slice(rows[0], rows[-1] + 1) if consecutive else rows
+
+
+def _box(corner: Sequence[int], extent: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(
+        slice(start, min(start + length, end))
+        for start, length, end in zip(corner, extent, shape, strict=True)
+    )

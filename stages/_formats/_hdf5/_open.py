@@ -1,0 +1,184 @@
+"""Telling the format, and whether samples are rows or groups."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..._data._reader import Reader
+from .._conventions import check_first_dimensions
+from .._files import head_of
+from .._messages import listed, quoted
+from .._named import Fields, NamedReader, wanted_names
+from .._natural import natural
+from .._variable import Variable
+from ._catalog import Entry, catalog, find, subgroups
+from ._files import File, h5py
+from ._groups import GroupReader, holds
+from ._netcdf import dimensions_of, with_dimensions
+from ._rows import stored_rows
+from ._values import check_matlab, conventions_of, meant
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+#: Formats that go by the same names, but are not HDF5: how each starts, what it is, and the way out.
+_RELATIVES = [
+    (
+        rb"MATLAB 5\.0 MAT-file",
+        "a MATLAB file older than version 7.3",
+        "Save it with save(..., '-v7.3'), or pass the arrays from scipy.io.loadmat to open_data.",
+    ),
+    (rb"CDF[\x01\x02\x05]", "a netCDF-3 file", "Convert it with: nccopy -k nc4 OLD.nc NEW.nc"),
+    (rb"\x0e\x03\x13\x01", "an HDF4 file", "Convert it with h4toh5."),
+]
+#: More groups than any set of splits, such as train, validation and test.
+_MANY_GROUPS = 10
+_ROWS_MEASURED = 16
+
+
+def is_hdf5(path: Path, head: bytes) -> bool:
+    if head.startswith(_SIGNATURE) or any(re.match(start, head) for start, _, _ in _RELATIVES):
+        return True
+    # An archive's first member can lie just where the data after a user block would.
+    if len(head) <= 512 or head[257:262] == b"ustar" or head.startswith(b"PK\x03\x04"):
+        return False
+    with path.open("rb") as file:
+        for power in range(9, path.stat().st_size.bit_length()):
+            file.seek(2**power)
+            if file.read(len(_SIGNATURE)) == _SIGNATURE:
+                return True
+    return False
+
+
+def open_hdf5(path: Path, fields: Fields | None, *, group: str = "/", samples: str | None = None) -> Reader:
+    if samples not in (None, "rows", "groups"):
+        raise ValueError(f"samples must be 'rows' or 'groups', not {samples!r}")
+    file = _checked(path)
+    with file.opened() as root:
+        parent = root.get(group)
+        if not isinstance(parent, h5py().Group):
+            raise ValueError(
+                f"{file.source} has no group {group!r}. Its top-level groups are: "
+                f"{listed(subgroups(root)) or 'none'}."
+            )
+        names = [] if samples == "rows" else _sample_groups(parent, fields, sure=samples == "groups")
+        if names:
+            return GroupReader(file, parent, names, fields)
+        if samples == "groups":
+            raise ValueError(
+                f"{group!r} in {file.source} holds no groups, so they cannot be its samples. "
+                "Leave out samples=, or name their parent with group=."
+            )
+        return _row_reader(file, parent, fields)
+
+
+def top_groups(path: Path) -> list[str]:
+    """In natural order."""
+    with _checked(path).opened() as root:
+        return sorted(subgroups(root), key=natural)
+
+
+def open_groups(path: Path, names: Sequence[str], fields: Fields | None) -> Reader:
+    """The given top-level groups, as one sample each."""
+    file = File.of(path)
+    with file.opened() as root:
+        return GroupReader(file, root, names, fields)
+
+
+def _checked(path: Path) -> File:
+    head = head_of(path)
+    for start, kind, remedy in _RELATIVES:
+        if re.match(start, head):
+            raise ValueError(f"{quoted(path)} is {kind}, which is not HDF5 and cannot be read. {remedy}")
+    return File.of(path)
+
+
+def _sample_groups(parent: Any, fields: Fields | None, *, sure: bool) -> list[str]:
+    """The groups that are samples, in natural order. None are, if the samples are rows."""
+    wanted = [] if fields is None else wanted_names(fields)
+    if not sure and wanted and all(find(parent, name) for name in wanted):
+        return []
+    names = sorted(subgroups(parent), key=natural)
+    numbered = [name for name in names if re.search("[0-9]", name)]
+    if not names:
+        return []
+    first = parent[(numbered or names)[0]]
+    inside = wanted or catalog(first, quoted(parent.file.filename))[1]
+    # A group such as `metadata` is no sample, but a numbered one that lacks an array is a faulty sample.
+    plain = set(names) - set(numbered)
+    names = [name for name in names if name not in plain or any(holds(parent[name], x) for x in inside)]
+    if sure:
+        return names or sorted(plain, key=natural)
+    if not names or (len(names) < _MANY_GROUPS and len(names) > len(numbered)):
+        return []
+    if wanted:
+        return names if any(holds(first, name) for name in wanted) else []
+    beside = (parent.get(name) for name in set(parent) - plain - set(numbered))
+    if any(getattr(node, "shape", None) for node in beside):
+        return []
+    return names if any(holds(parent[names[min(1, len(names) - 1)]], name) for name in inside) else []
+
+
+def _row_reader(file: File, parent: Any, fields: Fields | None) -> Reader:
+    chosen = fields is not None
+    entries, fields = _entries(file, parent, fields)
+    stored: dict[str, Variable] = {}
+
+    def variable(name: str, entry: Entry) -> Variable:
+        dataset, what = parent[entry.path], f"{name!r} in {file.source}"
+        check_matlab(dataset, what)
+        if entry.path not in stored:  # The members of a compound dataset share its rows.
+            stored[entry.path] = stored_rows(file, f"{parent.name.rstrip('/')}/{entry.path}", dataset)
+        rows = stored[entry.path]
+        if not rows.shape:
+            return rows
+        values = meant(rows, entry.members, conventions_of(dataset), what)
+        return with_dimensions(values, rows, dataset)
+
+    variables = {name: partial(variable, name, entry) for name, entry in entries.items()}
+    try:
+        reader = NamedReader(file.source, variables, fields)
+    except ValueError as error:
+        if len({rows.shape[0] for rows in stored.values() if rows.shape}) > 1:
+            raise ValueError(" ".join([str(error), *_length_advice(file, parent)])) from None
+        raise
+    if not chosen:
+        check_first_dimensions(
+            file.source, {name: dimensions_of(parent[entries[name].path]) for name in fields}
+        )
+    if len(reader) and any(None in field.shape for field in reader.fields.values()):
+        reader.sample_bytes = _mean_bytes(reader)
+    return reader
+
+
+def _mean_bytes(reader: Reader) -> int:
+    """An estimate for samples that differ in size, from a few that are evenly spread."""
+    rows = np.arange(0, len(reader), -(-len(reader) // _ROWS_MEASURED))
+    columns = reader.read_stored(rows).values()
+    return max(1, sum(np.asarray(value).nbytes for column in columns for value in column) // len(rows))
+
+
+def _entries(file: File, parent: Any, fields: Fields | None) -> tuple[dict[str, Entry], Fields]:
+    """The arrays by name, and `fields` or else the default ones."""
+    if fields is not None:
+        found = {name: entry for name in wanted_names(fields) if (entry := find(parent, name))}
+        if len(found) == len(wanted_names(fields)):
+            return found, fields
+    entries, data = catalog(parent, file.source)
+    data = [name for name in data if parent[entries[name].path].shape] or data
+    if len({entries[name].path for name in data}) == 1 and entries[data[0]].members:  # a lone table
+        columns = {"/".join(entries[name].members): entries[name] for name in data}
+        entries, data = entries | columns, list(columns)
+    return entries, {name: name for name in data} if fields is None else fields
+
+
+def _length_advice(file: File, parent: Any) -> Iterator[str]:
+    if head_of(file.path).startswith(b"MATLAB"):
+        yield (
+            "MATLAB's axes arrive in reverse order, so its last axis counts samples: "
+            "save X.' for a matrix with a sample in each row, and labels as a row vector."
+        )
+    if groups := subgroups(parent):
+        yield f"To read one group, pass group={groups[0]!r}; if each is a sample, pass samples='groups'."

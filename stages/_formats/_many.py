@@ -1,0 +1,121 @@
+"""The readers of several files as one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from .._data._columns import Columns, Indices
+from .._data._reader import Reader, name_of
+from .._views._joins import Concat, concat
+from .._views._view import first_missing
+from ._messages import listed, quoted
+
+
+def join_files(paths: Sequence[Path | str], readers: Sequence[Reader]) -> Reader:
+    """The files' samples in turn, with one class numbering, even where a file lacks a class."""
+    if len(readers) == 1:
+        return readers[0]
+    # A reader's own name for a URL leaves out any password.
+    names = [
+        quoted(path) if isinstance(path, Path) else name_of(reader)
+        for path, reader in zip(paths, readers, strict=True)
+    ]
+    found: dict[str, set[tuple[str, ...]]] = {}
+    for reader in readers:
+        for name, field in reader.fields.items():
+            if field.classes is not None:
+                found.setdefault(name, set()).add(field.classes)
+    # Files that agree keep their order of classes, which the user may have given.
+    if classes := {name: tuple(sorted(set().union(*each))) for name, each in found.items() if len(each) > 1}:
+        readers = [_Renumbered(reader, classes) for reader in readers]
+    # Pair by pair first, so that the message can name the odd file among thousands.
+    for name, reader in zip(names[1:], readers[1:], strict=True):
+        try:
+            concat(readers[0], reader)
+        except ValueError as error:
+            raise ValueError(f"{names[0]} and {name} do not match: {error}") from None
+    return _Files(f"{names[0]} and {len(paths) - 1:,} more files", readers)
+
+
+def with_classes(reader: Reader, classes: tuple[str, ...] | None) -> Reader:
+    """The reader with its `labels`, or its only field of named classes, numbered by `classes`."""
+    if classes is None:
+        return reader
+    named = {name: field.classes for name, field in reader.fields.items() if field.classes is not None}
+    if "labels" not in named and len(named) != 1:
+        raise ValueError(
+            f"classes= was given, but {name_of(reader)} has no field 'labels' of named classes. Leave it "
+            "out, or choose an array of names with fields={'labels': ...}."
+        )
+    name = "labels" if "labels" in named else next(iter(named))
+    if unknown := sorted(set(named[name]) - set(classes)):
+        raise ValueError(
+            f"{name_of(reader)} has the classes {listed(unknown)}, which are not among those given "
+            f"({listed(classes)}), so they have no number. Add them to classes=, or remove their samples."
+        )
+    return reader if named[name] == classes else _Renumbered(reader, {name: classes})
+
+
+class _Files(Reader):
+    """Unlike `concat`, this is one reader to a loader: one set of threads and one cache for all files."""
+
+    def __init__(self, source: str, readers: Sequence[Reader]) -> None:
+        self.source, self._joined = source, Concat(readers)
+        self.fields, self.chunks = self._joined.fields, self._joined.chunks
+        self.packed = self._joined.packed
+        self.on_storage = any(reader.on_storage for reader in readers)
+        self.encodes = any(reader.encodes for reader in readers)
+        self.sample_bytes = _mean_bytes(readers)
+        self.whole_chunks = any(reader.whole_chunks for reader in readers)
+
+    def __len__(self) -> int:
+        return len(self._joined)
+
+    def read_stored(self, indices: Indices) -> Columns:
+        return self._joined.read_stored(indices)
+
+    def locate(self, index: int) -> str | None:
+        ((reader, (row,)),) = self._joined._route(np.array([index]))
+        place: str | None = reader.locate(int(row))
+        return place
+
+    def first_missing(self, field: str | None = None) -> str | None:
+        return first_missing(self._joined, field)
+
+
+def _mean_bytes(readers: Sequence[Reader]) -> int | None:
+    """Weighted, since the store decides by it whether all the files fit."""
+    known = [(reader.sample_bytes, len(reader)) for reader in readers if reader.sample_bytes and len(reader)]
+    return sum(size * count for size, count in known) // sum(count for _, count in known) if known else None
+
+
+class _Renumbered(Reader):
+    """A reader whose class numbers count in longer lists of classes."""
+
+    def __init__(self, reader: Reader, classes: dict[str, tuple[str, ...]]) -> None:
+        self._reader, self.source, self.form = reader, name_of(reader), reader.form
+        self.chunks, self.packed, self.on_storage = reader.chunks, reader.packed, reader.on_storage
+        self.whole_chunks, self.encodes = reader.whole_chunks, reader.encodes
+        self.sample_bytes = reader.sample_bytes
+        self.fields = fields = dict(reader.fields)
+        self._numbers: dict[str, Indices] = {}
+        for name, field in reader.fields.items():
+            if field.classes is not None and name in classes:
+                numbers = {label: number for number, label in enumerate(classes[name])}
+                self._numbers[name] = np.array([numbers[label] for label in field.classes], np.int64)
+                fields[name] = replace(field, classes=classes[name])
+
+    def __len__(self) -> int:
+        return len(self._reader)
+
+    def read_stored(self, indices: Indices) -> Columns:
+        columns = self._reader.read_stored(indices)
+        return columns | {name: numbers[columns[name]] for name, numbers in self._numbers.items()}
+
+    def locate(self, index: int) -> str | None:
+        return self._reader.locate(index)
+
+    def first_missing(self, field: str | None = None) -> str | None:
+        return self._reader.first_missing(field)

@@ -1,0 +1,186 @@
+"""The reader over named variables, which every array format shares."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .._data._columns import Array, Column, Columns, Indices, native
+from .._data._parcel import Form
+from .._data._reader import Field, Reader
+from ._messages import listed
+from ._variable import ArrayVariable, Variable, Variables
+
+#: For each field, the name of its variable, or the names of several to pack side by side.
+Fields: TypeAlias = Mapping[str, str | Sequence[str]]
+
+_TEXT = "SUT"
+_NUMBERS = "biufc"
+#: Keeps `chunks` small for billions of rows: past this, each run is several whole chunks.
+_MOST_CHUNKS = 2**20
+
+
+class Channels(tuple[str, ...]):
+    """In `Fields`, the names of variables to stack along a new first axis, where a list flattens them."""
+
+
+class NamedReader(Reader):
+    """Equally long variables as fields. `source` says where they are, for messages."""
+
+    def __init__(
+        self, source: str, variables: Variables, fields: Fields | None, form: Form = Form.MAPPING
+    ) -> None:
+        if not variables:
+            raise ValueError(f"{source} holds no arrays, so there is nothing to read")
+        fields = {name: name for name in variables} if fields is None else fields
+        used = _open_used(source, variables, fields)
+        self.source, self.form = source, form
+        self._length = _common_length(source, used)
+        self._variables: dict[str, Variable] = {}
+        self.fields, self.packed = {}, {}
+        for field, names in fields.items():
+            classes = None
+            if isinstance(names, Channels):
+                variable: Variable = _Stacked(source, [(name, used[name]) for name in names])
+            elif not isinstance(names, str):
+                variable = _Packed(source, [(name, used[name]) for name in names])
+                self.packed[field] = (0, *accumulate(used[name].row_size for name in names))
+            elif field == "labels" and used[names].dtype.kind in _TEXT:
+                variable, classes = _class_numbers(used[names], self._length)
+            else:
+                variable, classes = used[names], used[names].classes
+                if variable.slice_points is not None:
+                    self.packed[field] = variable.slice_points
+            self._variables[field] = variable
+            dtype = np.dtype(str) if variable.dtype.kind in _TEXT else variable.dtype.newbyteorder("=")
+            self.fields[field] = Field(variable.shape[1:], dtype, classes)
+        self.on_storage = any(variable.on_storage for variable in used.values())
+        self.whole_chunks = any(variable.whole_chunks for variable in used.values())
+        self.chunks = _chunk_starts(used.values(), self._length)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"<reader of {self.source}: {self._length:,} samples with {listed(self.fields)}>"
+
+    def read_stored(self, indices: Indices) -> Columns:
+        return {field: _plain(variable.take(indices)) for field, variable in self._variables.items()}
+
+    def locate(self, index: int) -> str:
+        return f"row {index} of {self.source}, counted from 0"
+
+
+class _Packed(Variable):
+    """Several variables, flattened and side by side, in the type that NumPy promotes them to."""
+
+    def __init__(self, source: str, parts: Sequence[tuple[str, Variable]]) -> None:
+        for name, part in parts:
+            if part.dtype.kind not in _NUMBERS or None in part.shape:
+                raise TypeError(
+                    f"{name!r} in {source} cannot be packed: it does not hold the same count of numbers "
+                    f"for each sample (type {part.dtype}, shape {part.shape}). Give it a field of its own."
+                )
+        self._parts = [part for _, part in parts]
+        self.shape = (self._parts[0].shape[0], sum(part.row_size for part in self._parts))
+        self.dtype = np.result_type(*{part.dtype for part in self._parts})
+
+    def take(self, indices: Indices) -> Array:
+        columns = [np.asarray(part.take(indices), part.dtype) for part in self._parts]
+        flat = [
+            column.reshape(len(indices), part.row_size)
+            for column, part in zip(columns, self._parts, strict=True)
+        ]
+        return np.concatenate(flat, axis=1, dtype=self.dtype)
+
+
+class _Stacked(_Packed):
+    def __init__(self, source: str, parts: Sequence[tuple[str, Variable]]) -> None:
+        super().__init__(source, parts)
+        first_name, first = parts[0]
+        for name, part in parts:
+            named = first.dimensions is not None and part.dimensions is not None
+            if part.shape != first.shape or (named and part.dimensions != first.dimensions):
+                raise ValueError(
+                    f"{first_name!r} and {name!r} in {source} cannot be channels of one field: their "
+                    f"shapes are {first.shape} and {part.shape}"
+                    + (f", along {first.dimensions} and {part.dimensions}" if named else "")
+                    + ". Give them fields of their own."
+                )
+        self.shape = (first.shape[0], len(parts), *first.shape[1:])
+
+    def take(self, indices: Indices) -> Array:
+        return np.stack([part.take(indices) for part in self._parts], axis=1, dtype=self.dtype)
+
+
+def wanted_names(fields: Fields) -> list[str]:
+    """The variables that `fields` names, each once."""
+    example = "such as {'samples': ['a', 'b'], 'labels': 'c'}"
+    if not isinstance(fields, Mapping) or not fields:
+        raise TypeError(f"fields must map each field to an array's name, {example}, not {fields!r}")
+    wanted: list[str] = []
+    for field, given in fields.items():
+        names: Sequence[Any] = given if isinstance(given, (list, tuple)) else [given]
+        if not names or not all(isinstance(name, str) for name in (field, *names)):
+            raise TypeError(
+                f"fields has {field!r}: {given!r}, but each field needs a name or a list of names, {example}"
+            )
+        wanted += names
+    return list(dict.fromkeys(wanted))
+
+
+def _open_used(source: str, variables: Variables, fields: Fields) -> dict[str, Variable]:
+    wanted = wanted_names(fields)
+    if unknown := [name for name in wanted if name not in variables]:
+        raise ValueError(
+            f"{source} has no array named {listed(unknown)}. It holds {listed(variables)}; "
+            "give fields as {field: array name}."
+        )
+    return {name: variables[name]() for name in wanted}
+
+
+def _common_length(source: str, variables: Mapping[str, Variable]) -> int:
+    by_length: dict[int, list[str]] = {}
+    for name, variable in variables.items():
+        if not variable.shape:
+            raise ValueError(
+                f"{name!r} in {source} is a single value (a 0-d array), so it has no row per sample. "
+                "Choose arrays whose first axis counts samples, with open_data(..., fields=...)."
+            )
+        by_length.setdefault(variable.shape[0] or 0, []).append(name)
+    if len(by_length) > 1:
+        lengths = "; ".join(f"{length:,} rows in {listed(names)}" for length, names in by_length.items())
+        raise ValueError(
+            f"the arrays in {source} differ in length ({lengths}), so their rows are not the same samples. "
+            "Choose equally long ones, with open_data(..., fields=...)."
+        )
+    return next(iter(by_length))
+
+
+def _plain(column: Column) -> Column:
+    """Numbers in native byte order, and text as lists of str."""
+    if not isinstance(column, np.ndarray):
+        return column
+    if column.dtype.kind in _TEXT:
+        text: list[str] = (
+            np.strings.decode(column, "utf-8") if column.dtype.kind == "S" else column
+        ).tolist()
+        return text
+    return column if column.dtype.isnative else native(column)
+
+
+def _class_numbers(variable: Variable, length: int) -> tuple[Variable, tuple[str, ...]]:
+    text = np.array(_plain(variable.take(np.arange(length))), np.dtypes.StringDType())
+    names, numbers = np.unique(text, return_inverse=True)
+    shape = (length, *(size or 0 for size in variable.shape[1:]))
+    return ArrayVariable(numbers.astype(np.int64, copy=False).reshape(shape)), tuple(names.tolist())
+
+
+def _chunk_starts(variables: Iterable[Variable], length: int) -> Indices | None:
+    """The chunks of the variable with the largest rows, which are the dearest to read twice."""
+    chunked = [variable for variable in variables if variable.chunk_rows]
+    if not chunked or not length:
+        return None
+    rows = max(chunked, key=lambda variable: variable.row_size * variable.dtype.itemsize).chunk_rows or 1
+    return np.arange(0, length, rows * -(-length // (rows * _MOST_CHUNKS)), dtype=np.int64)

@@ -1,0 +1,99 @@
+"""Which members of an archive become which fields."""
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ..._data._reader import Reader
+from .._binary import RUN_BYTES
+from .._messages import listed, quoted
+from .._named import Fields, NamedReader
+from ._index import Index, kind_of
+from ._members import IMAGE_EXTENSIONS, Images, Member, member
+from ._shard import Shard, open_shard
+
+_log = logging.getLogger("headrace.stages")
+#: More come from file names with dots, such as `cat.4812.jpg`, which would all be members of one sample.
+_MOST_MEMBERS = 100
+
+
+class _TarReader(NamedReader):
+    def __init__(self, source: str, shard: Shard, names: dict[str, list[str]], fields: Fields) -> None:
+        self._shard = shard
+        used: list[Member] = []
+
+        def open_member(extensions: Sequence[str]) -> Member:
+            used.append(member(source, shard, extensions))
+            return used[-1]
+
+        super().__init__(source, {name: partial(open_member, x) for name, x in names.items()}, fields)
+        self.encodes = any(isinstance(variable, Images) for variable in used)
+        self.sample_bytes = max(1, sum(variable.mean_bytes for variable in used))
+        # A compressed archive is unpacked whole for any one sample, so one rank should own all of it.
+        rows = len(self) if shard.index.unpacked_bytes else max(1, RUN_BYTES // self.sample_bytes)
+        self.chunks = np.arange(0, len(self), rows, dtype=np.int64)
+
+    def locate(self, index: int) -> str:
+        return f"{self._shard.key(index)!r} in {self.source}"
+
+
+def open_tar(path: Path, fields: Fields | None) -> Reader:
+    source, shard = quoted(path), open_shard(path)
+    index = shard.index
+    if not len(index.keys):
+        raise ValueError(
+            f"{source} holds no samples: in WebDataset shards, files are named KEY.EXTENSION, as in 0001.jpg "
+            "and 0001.cls. For other archives, unpack them with tar -xf and open what they hold."
+        )
+    roles = _roles(index)
+    names = roles | {extension: [extension] for extension in index.members if extension not in roles}
+    if fields is None:
+        fields = {name: name for name in _default_names(source, index, roles)}
+    return _TarReader(source, shard, names, fields)
+
+
+def _roles(index: Index) -> dict[str, list[str]]:
+    """The extensions that `samples` and `labels` stand for, where that is clear."""
+    images = [name for name in index.members if kind_of(name) in IMAGE_EXTENSIONS]
+    arrays = [name for name in index.members if kind_of(name) == "npy"]
+    roles = {}
+    if images:
+        # Some samples may have a JPEG and others a PNG.
+        holders = np.concatenate([index.members[name].samples for name in images])
+        if len(np.unique(holders)) == len(holders):
+            roles["samples"] = images
+    elif len(arrays) == 1:
+        roles["samples"] = arrays
+    if classes := [name for name in index.members if name.removesuffix(".gz") == "cls"]:
+        roles["labels"] = classes[:1]
+    return roles
+
+
+def _default_names(source: str, index: Index, roles: dict[str, list[str]]) -> list[str]:
+    """The members that at least half of the samples have."""
+    taken = {extension for extensions in roles.values() for extension in extensions}
+    names = roles | {extension: [extension] for extension in index.members if extension not in taken}
+    counts = {name: sum(len(index.members[x].samples) for x in each) for name, each in names.items()}
+    common = [name for name, count in counts.items() if 2 * count >= len(index.keys)]
+    if not 0 < len(common) <= _MOST_MEMBERS or _is_class_folders(index, names, common):
+        raise ValueError(
+            f"{source} looks like an archive of folders or other files, not of WebDataset samples such as "
+            "0001.jpg with 0001.cls, so its labels would be lost. Unpack it with tar -xf and open what it "
+            f"holds, or choose among its members ({listed(names)}) with fields=."
+        )
+    if rare := [name for name in names if name not in common]:
+        _log.warning("%s: most samples have no %s, so that is left out", source, listed(rare))
+    return common
+
+
+def _is_class_folders(index: Index, names: dict[str, list[str]], common: list[str]) -> bool:
+    """Whether the fields are only images, in several folders, as in `cat/1.jpg` or `cat/cat.1.jpg`."""
+    extensions = [extension for name in common for extension in names[name]]
+    if not all(kind_of(extension) in IMAGE_EXTENSIONS for extension in extensions):
+        return False
+    keys = index.keys[np.unique(np.concatenate([index.members[x].samples for x in extensions]))]
+    folders = len({key.rpartition(b"/")[0] for key in keys.tolist()})
+    return folders > 1 and ("samples" in common or folders == len(keys))

@@ -1,0 +1,113 @@
+"""A variable is one stored array, whose first axis counts samples."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .._data._columns import Array, Column, Indices
+
+
+class Variable(ABC):
+    """A format subclasses this, sets `shape` and `dtype`, and writes `take`."""
+
+    #: With the samples' axis. `None` marks a length that differs between samples.
+    shape: tuple[int | None, ...]
+    #: In any byte order. Text has one of NumPy's string types.
+    dtype: np.dtype[Any]
+    #: How many consecutive rows are cheap to read together, if that matters.
+    chunk_rows: int | None = None
+    #: Whether reading one row costs as much as reading all `chunk_rows`.
+    whole_chunks = False
+    on_storage = True
+    #: The names of its axes, where the format has them.
+    dimensions: tuple[str, ...] | None = None
+    #: For stored class numbers, the names that they stand for.
+    classes: tuple[str, ...] | None = None
+    #: For variables that were packed before they were stored, their boundaries.
+    slice_points: tuple[int, ...] | None = None
+
+    @abstractmethod
+    def take(self, indices: Indices) -> Column:
+        """A copy of the rows, which are in range, in any order, and may repeat. Called on several threads."""
+
+    @property
+    def row_size(self) -> int:
+        """The values in one row. A length that differs between samples counts as 1."""
+        return math.prod(length for length in self.shape[1:] if length is not None)
+
+
+#: How to open each variable, by name. Those that no field uses stay unopened, so they cost nothing.
+Variables: TypeAlias = Mapping[str, Callable[[], Variable]]
+
+
+class ArrayVariable(Variable):
+    """A NumPy array in memory."""
+
+    on_storage = False
+
+    def __init__(self, array: Array) -> None:
+        self.shape, self.dtype = array.shape, array.dtype
+        self._array = array
+
+    def take(self, indices: Indices) -> Array:
+        return gather(self._array, indices)
+
+
+class Derived(Variable):
+    """A variable whose rows are computed from those of `stored`, and so cost as much to read."""
+
+    def __init__(self, stored: Variable) -> None:
+        self._stored, self.shape = stored, stored.shape
+        self.chunk_rows, self.whole_chunks = stored.chunk_rows, stored.whole_chunks
+        self.on_storage = stored.on_storage
+
+
+class _Member(Derived):
+    """One column of a structured variable."""
+
+    def __init__(self, records: Variable, name: str) -> None:
+        super().__init__(records)
+        self.shape += records.dtype[name].shape
+        self.dtype, self._name = records.dtype[name].base, name
+
+    def take(self, indices: Indices) -> Array:
+        column: Array = np.asarray(self._stored.take(indices))[self._name].copy()
+        return column
+
+
+def lone(variable: Variable) -> Variables:
+    """An array without a name: `samples`, or its columns if it is structured."""
+    if variable.dtype.names:
+        return members(lambda: variable, variable.dtype)
+    return {"samples": lambda: variable}
+
+
+def members(records: Callable[[], Variable], dtype: np.dtype[Any], prefix: str = "") -> Variables:
+    """The columns of a structured variable, which is opened once. Nested ones are named `outer/inner`."""
+    records = cache(records)
+
+    def column(name: str) -> Variable:
+        return _Member(records(), name)
+
+    found: dict[str, Callable[[], Variable]] = {}
+    for name in dtype.names or ():
+        if dtype[name].base.names:
+            found |= members(partial(column, name), dtype[name].base, f"{prefix}{name}/")
+        else:
+            found[prefix + name] = partial(column, name)
+    return found
+
+
+def gather(array: Array, indices: Indices) -> Array:
+    """A C-ordered copy of the given rows."""
+    # `take` is the fastest, but first copies the whole of an array that is strided or unaligned.
+    if not array.flags.c_contiguous:
+        return np.ascontiguousarray(array[indices])
+    if not array.flags.aligned:
+        rows = array.reshape(len(array), -1).view(np.uint8).take(indices, axis=0)
+        return rows.view(array.dtype).reshape(len(indices), *array.shape[1:])
+    return array.take(indices, axis=0)

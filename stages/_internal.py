@@ -1,0 +1,33 @@
+"""What the other folders may use of this one, beyond its public names."""
+
+from ._data._batch import Delivery, TupleBatch
+from ._data._columns import Indices
+from ._data._extras import require
+from ._data._parcel import Form
+from ._data._reader import Field, Reader
+from ._data._tensors import map_tensors
+from ._loader._core import core_of
+from ._loader._from_torch import UNSEEDED_SPLIT, chosen_rows
+from ._loader._loader import named_device
+from ._loader._supply import require_mpi
+from ._views._view import fields_of, first_missing, image_fields, leaves
+
+__all__ = [
+    "UNSEEDED_SPLIT",
+    "Delivery",
+    "Field",
+    "Form",
+    "Indices",
+    "Reader",
+    "TupleBatch",
+    "chosen_rows",
+    "core_of",
+    "fields_of",
+    "first_missing",
+    "image_fields",
+    "leaves",
+    "map_tensors",
+    "named_device",
+    "require",
+    "require_mpi",
+]

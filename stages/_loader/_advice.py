@@ -1,0 +1,206 @@
+"""The verdict's causes and remedies that are particular to a loader."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...pipeline import StageStatistics
+from ...pipeline._internal import Advisor, Load, Remedy, StoreStatistics, enough, plus
+from ...store._internal import group_of
+from .._data._reader import Reader
+from .._views._view import leaves
+from ..transforms import PerSample
+from ..transforms._transform import Transform
+from ._indexed import ReaderSupply
+from ._supply import Options, Supply
+
+#: A chunk that is decoded this often per epoch is worth keeping.
+_REPEATED = 3
+_CHEAPER = {
+    "read": "use faster storage or smaller samples",
+    "transform": "make the transforms or collate_fn cheaper",
+    "transfer": "send smaller values, such as uint8, and end the transforms with ToFloat() and Normalize()",
+}
+
+
+def advisor_for(reader: Any, options: Options, supply: Supply) -> Callable[[], Advisor]:
+    """What a loader's statistics call at each snapshot."""
+    built_in = isinstance(options.transforms, Sequence) and all(
+        isinstance(x, Transform) and not isinstance(x, PerSample) for x in options.transforms
+    )
+    own_transforms = options.collate_fn is not None or not built_in
+    fixed = LoaderAdvisor(group_of(options.ranks).cores, stream=True, own_transforms=own_transforms)
+    if not isinstance(supply, ReaderSupply):
+        return lambda: fixed
+    sources, caches = leaves(reader), [lease.cache for lease in supply.leases.values()]
+    fixed = replace(
+        fixed,
+        stream=False,
+        own_order=options.order is not None,
+        own_reader=not all(isinstance(leaf, Reader) for leaf in sources),
+        all_stored=len(caches) == len(sources),
+        too_large=options.store == "auto"
+        and any(isinstance(x, Reader) and x.on_storage and id(x) not in supply.leases for x in sources),
+        in_memory=all(isinstance(leaf, Reader) and not leaf.on_storage for leaf in sources),
+        part=min(1.0, len(reader) / max(1, sum(map(len, sources)))),
+    )
+
+    def snapshot() -> Advisor:
+        store = None
+        for counts in (cache.statistics() for cache in caches):
+            store = replace(plus(counts, store), memory=counts.memory + store.memory) if store else counts
+        return replace(fixed, store=store, store_full=any(cache.shelves.full for cache in caches))
+
+    return snapshot
+
+
+@dataclass(frozen=True)
+class LoaderAdvisor(Advisor):
+    stream: bool = False
+    #: Whether reading runs the user's code.
+    own_reader: bool = False
+    own_transforms: bool = False
+    own_order: bool = False
+    all_stored: bool = False
+    store_full: bool = False
+    #: Whether `store="auto"` found no room for the data.
+    too_large: bool = False
+    in_memory: bool = False
+    #: The part of the readers' samples that an epoch has.
+    part: float = 1.0
+
+    def chunk_decodes(self, stages: Mapping[str, StageStatistics]) -> float | None:
+        read = stages["read"]
+        return self.part * read._decoded / read.samples if read._decoded and read.samples else None
+
+    def blamed(self, load: Load, name: str) -> str:
+        if name == "order":  # which sample to read is part of reading it
+            return "read"
+        # Worker processes read and transform in one trip.
+        return "transform" if (load.fact(name, "transform_share") or 0) > 0.5 else name
+
+    def has_workers(self, load: Load, name: str) -> bool:
+        fixed = name in ("exchange", "transfer") or (name == "read" and self.stream)
+        return not fixed and super().has_workers(load, name)
+
+    def more_workers(self, load: Load, name: str, count: int) -> str:
+        if name not in ("read", "transform"):
+            return super().more_workers(load, name, count)
+        stored = name == "read" and not (self.in_memory or self.computes(load, name))
+        condition = "if the storage can serve more, " if stored else ""
+        return f"{condition}pass workers={{{name!r}: {count}}}"
+
+    def on_processes(self, name: str, count: int) -> str:
+        if name == "read" and self.stream:
+            return f"move the stream's Python work into transforms= and pass processes={count}"
+        moved = "" if name in ("read", "transform") else "move its work into transforms= and "
+        return f"{moved}pass processes={count}"
+
+    def cheaper(self, load: Load, name: str) -> str:
+        if name == "order":
+            return "make your order cheaper to compute" if self.own_order else "use larger batches or epochs"
+        if name == "read" and self.stream:
+            return "make the stream yield faster"
+        if name == "read" and (self.in_memory or self.computes(load, name)):
+            name = self.blamed(load, name)
+            return "make reading cheaper" if name == "read" else _CHEAPER[name]
+        return _CHEAPER.get(self.blamed(load, name)) or super().cheaper(load, name)
+
+    def remedy(self, load: Load, name: str) -> Remedy:
+        if name == "exchange":
+            return self._for_exchange(load)
+        if name in ("order", "transfer"):
+            subject = "Working out the order of samples takes" if name == "order" else "It is busy"
+            cause = f"{subject} {load.stages[name].busy:.0%} of the time"
+            return self.for_loop(load, name) or Remedy(
+                cause, self.cheaper(load, name), self.without(load, name)
+            )
+        own = self._for_chunks(load) if name == "read" else None
+        return own or self._for_processes(load, name) or super().remedy(load, name)
+
+    def for_gil(self, load: Load, name: str) -> Remedy | None:
+        # Built-in code lets go of the GIL for all but moments, so processes would only add their hops.
+        if not {"read": self.own_reader or self.stream, "transform": self.own_transforms}.get(name, True):
+            return None
+        return super().for_gil(load, name)
+
+    def for_loop(self, load: Load, name: str) -> Remedy | None:
+        remedy = super().for_loop(load, name)
+        if remedy is None or name != "read" or not load.fact(name, "fills_loop"):
+            return remedy
+        change = f"fetch many samples in one call, with read(indices), or pass processes={max(2, self.cores)}"
+        return Remedy(remedy.cause, change, min(remedy.gain, self.cores))
+
+    def for_cpu(self, load: Load, name: str) -> Remedy | None:
+        remedy = super().for_cpu(load, name)
+        if remedy is None or name != "read" or load.crowded:
+            return remedy
+        return self._by_store(load, remedy.cause) or remedy
+
+    def for_the_rest(self, load: Load, name: str) -> Remedy:
+        remedy = super().for_the_rest(load, name)
+        if name != "read" or self.stream:
+            return remedy
+        ceiling = load.fact(name, "ceiling")
+        if ceiling == "not thread-safe":
+            cause = "The reader is not thread-safe, so it makes one call at a time"
+            return self._by_store(load, cause) or remedy._replace(cause=cause, change="make it thread-safe")
+        if not load.still_tuning(name) and not self.in_memory:
+            calls = load.stages[name].workers
+            tried = (
+                "more reads at once did not help" if ceiling == "no gain" else f"{calls} reads are under way"
+            )
+            remedy = remedy._replace(cause=f"The storage is slow: {tried}")
+        return self._by_store(load, remedy.cause) or remedy
+
+    def _for_chunks(self, load: Load) -> Remedy | None:
+        if (decodes := self.chunk_decodes(load.stages) or 0) < _REPEATED or self._filling(load):
+            return None
+        return self._by_store(load, f"Each chunk is decoded {decodes:,.0f} times per epoch", chunked=True)
+
+    def _filling(self, load: Load) -> bool:
+        return self.all_stored and not self.store_full and (load.store or StoreStatistics()).misses > 0
+
+    def _by_store(self, load: Load, cause: str, *, chunked: bool = False) -> Remedy | None:
+        """The remedy of reading each sample once, unless that is so already."""
+        if self.stream or self.in_memory or self.blamed(load, "read") != "read":
+            return None
+        # Built-in readers decode on their libraries' threads too.
+        saved = load.stages["read"].cores + (0 if self.own_reader else load.used_cores - load.counted_cores)
+        gain = 1 / load.next_limit("read", cores_saved=saved)
+        if self._filling(load):
+            return Remedy(cause, "the store is still filling, so wait for the next epoch", gain)
+        by_chunk = "pass order=ByChunk() or " if chunked else ""
+        if self.store_full:
+            return Remedy(cause, f"{by_chunk}give the full DataStore more memory= or a spill= folder", gain)
+        if self.too_large:
+            return Remedy(cause, f"{by_chunk}keep the data with store=DataStore(spill=FOLDER)", gain)
+        if self.all_stored:
+            return None
+        condition = "if a sample depends on its index alone, " if self.own_reader else ""
+        return Remedy(cause, f"{condition}pass store=DataStore()", gain)
+
+    def _for_processes(self, load: Load, name: str) -> Remedy | None:
+        if not (now := load.fact(name, "processes")):
+            return None
+        stage, floor = load.stages[name], load.next_limit(name)
+        computes = stage.cores > 0.6 * min(now, load.free_cores)
+        if computes and (now >= self.cores or load.crowded):
+            return self.for_cpu(load, name) or self.for_the_rest(load, name)
+        # The processes' own time in the queue is not sampled, but with no idle core more cannot help.
+        if now >= self.cores and load.idle_cores is not None and load.idle_cores < 0.1 * self.cores:
+            gain = min(1 / floor, self.cores / max(load.used_cores, floor))
+            return Remedy("The CPU is full with other processes", "give this job cores of its own", gain)
+        count = min(max(now + 1, enough(now / floor)), self.cores if computes else 4 * now)
+        cause = f"All that processes={now} allows is busy"
+        return Remedy(cause, f"pass processes={count}", 1 / max(floor, now / count))
+
+    def _for_exchange(self, load: Load) -> Remedy:
+        gain = self.without(load, "exchange")
+        if self.stream or self.store is None:
+            return Remedy("It waits for another rank's samples", "speed up the slowest rank's reading", gain)
+        rate = load.stages["exchange"].bytes_per_second / 1e6
+        cause = f"It waits for the ranks that own the samples, and delivers {rate:,.1f} MB/s"
+        if self._filling(load):
+            return Remedy(cause, "they are still reading, so wait for the next epoch", gain)
+        return Remedy(cause, "if one host has room for the data, pass store=DataStore('node')", gain)

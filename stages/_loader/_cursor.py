@@ -1,0 +1,90 @@
+"""Where a loader stands, and the state that says so."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ...pipeline._internal import whole_number
+from .._data._batch import Delivery
+from ._schedule import Position
+from ._skipping import too_many
+
+_log = logging.getLogger("headrace.loader")
+
+_VERSION = 1
+
+
+class Cursor:
+    """The position of the next batch, moved by the newest loop over the loader."""
+
+    def __init__(
+        self, steps: int | None, identity: Mapping[str, Any], skip_bad: int, *, speaks: bool
+    ) -> None:
+        self._speaks = speaks
+        #: Told which samples a loaded state had left out.
+        self.on_load: Callable[[set[int]], None] = lambda skipped: None
+        self._skip_bad = skip_bad
+        #: The distinct samples that have been left out of the batches handed out so far.
+        self.skipped: set[int] = set()
+        self._steps = steps
+        self._identity = identity
+        self._position = Position(0, 0)
+        #: The loop that has begun the position's epoch, if one has.
+        self._loop: object | None = None
+
+    @property
+    def next_start(self) -> Position:
+        """Where a new loop would begin."""
+        return self._position if self._loop is None else Position(self._position.epoch + 1, 0)
+
+    def begin(self, loop: object) -> Position:
+        self._position, self._loop = self.next_start, loop
+        return self._position
+
+    def advance(self, loop: object, position: Position, delivery: Delivery | None) -> None:
+        """Move past a batch, or a stream's end, unless that would leave out too many samples."""
+        for each in delivery.skipped if delivery else ():
+            if each.sample not in self.skipped:
+                if len(self.skipped) >= self._skip_bad:
+                    raise too_many(self._skip_bad, each)
+                self.skipped.add(each.sample)
+                if self._speaks:
+                    _log.warning("Skipped: sample %d %s.", *each)
+        if loop is self._loop:
+            self._position = position
+            if position.step == 0:
+                self._loop = None
+
+    def set_epoch(self, epoch: int) -> None:
+        # Scripts call this at the top of each epoch, also the one that a loaded state is in the middle of.
+        if self._loop is not None or epoch != self._position.epoch:
+            self._position, self._loop = Position(epoch, 0), None
+
+    def state(self) -> dict[str, Any]:
+        skipped = {"skipped": sorted(self.skipped)} if self.skipped else {}
+        return {"version": _VERSION, **self._position._asdict(), **self._identity, **skipped}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or not {"version", "epoch", "step"} <= state.keys():
+            raise ValueError("this is not a loader's state; pass what Loader.state_dict() returned")
+        if state["version"] != _VERSION:
+            raise ValueError(
+                f"this loader state has format {state['version']!r}, and this Headrace reads format "
+                f"{_VERSION}; upgrade Headrace to resume from it"
+            )
+        differences = [
+            f"{key} was {state.get(key)!r} and is now {value!r}"
+            for key, value in self._identity.items()
+            if state.get(key) != value
+        ]
+        if differences:
+            raise ValueError(
+                f"the state is from another loader: {'; '.join(differences)}. Resuming would repeat some "
+                "samples and miss others. Restore those settings, or start afresh."
+            )
+        position = Position(*(whole_number(f"the state's {key}", state[key], 0) for key in Position._fields))
+        if self._steps is not None and position.step >= self._steps:
+            raise ValueError(f"the state's step is {position.step}, but an epoch has {self._steps}")
+        self.skipped = {whole_number("a skipped sample", index, 0) for index in state.get("skipped", ())}
+        self._position, self._loop = position, None
+        self.on_load(self.skipped)

@@ -1,0 +1,103 @@
+"""Cutting an order into batches, and batches into parcels."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from ...pipeline._internal import Threads
+from ...store import Ranks
+from ...store._internal import group_of
+from .._data._columns import Indices
+from .._data._parcel import Parcel
+from .._fetching._pace import Pace
+from .._orders import Order
+
+#: The order is worked out for about this many samples at a time, since each call has a fixed cost.
+_SAMPLES_AT_ONCE = 16384
+_BATCHES_AT_ONCE = 1024
+
+
+class Position(NamedTuple):
+    """Where a batch stands."""
+
+    epoch: int
+    step: int
+
+    def next(self, steps: int | None) -> "Position":
+        """The position after this one, in epochs of `steps` batches."""
+        return Position(self.epoch + 1, 0) if self.step + 1 == steps else Position(self.epoch, self.step + 1)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    order: Order
+    batch_size: int
+    drop_last: bool
+    #: Rank r of P has the positions r, r+P and so on of each batch.
+    rank: int
+    ranks: int
+
+    @property
+    def share(self) -> int:
+        """The most samples that a rank has of one batch."""
+        return -(-self.batch_size // self.ranks)
+
+    @property
+    def steps(self) -> int:
+        """The batches in an epoch."""
+        full, rest = divmod(self.order.size, self.batch_size)
+        return full + (rest > 0 and not self.drop_last)
+
+    def parcel(self, start: Position, count: int) -> Parcel:
+        """An empty parcel for `count` batches from `start`, or as many as the epoch has left."""
+        first = start.step * self.batch_size
+        end = min(min(start.step + count, self.steps) * self.batch_size, self.order.size)
+        starts = range(first, end, self.batch_size)
+        sizes = [min(self.batch_size, end - batch) for batch in starts]
+        shares = {size: self._places(size) for size in set(sizes)}
+        positions = np.concatenate([batch + shares[size] for batch, size in zip(starts, sizes, strict=True)])
+        bounds = [0, *accumulate(len(shares[size]) for size in sizes)]
+        stand_ins = [size <= self.rank for size in sizes]
+        indices = self.order.at(start.epoch, positions)
+        return Parcel(*start, bounds, sizes, stand_ins, positions, indices, batch_size=self.batch_size)
+
+    def _places(self, size: int) -> Indices:
+        """This rank's places in a batch of `size`, or the place of a stand-in if it has none."""
+        return np.arange(self.rank, size, self.ranks) if self.rank < size else np.array([self.rank % size])
+
+    async def parcels(self, start: Position, pace: Pace) -> AsyncIterator[Parcel]:
+        """Parcels from `start` on, epoch after epoch, without end."""
+        steps = max(1, min(_SAMPLES_AT_ONCE // self.share, _BATCHES_AT_ONCE))
+        first_epoch, left_in_it = start.epoch, self.steps - start.step
+        async with Threads("order", 1) as thread:
+            while True:
+                block = await thread.run(self.parcel, start, steps)
+                done, total = 0, len(block.global_sizes)
+                while done < total:
+                    # Many loaders have one epoch only, so little is read for a second until it begins.
+                    in_doubt = start.epoch > first_epoch and pace.consumed <= left_in_it
+                    end = min(total, done + (1 if in_doubt else pace.batches_per_parcel()))
+                    yield block.part(done, end)
+                    done = end
+                start = Position(start.epoch, start.step + total - 1).next(self.steps)
+
+
+def make_schedule(order: Order, batch_size: int, drop_last: bool, ranks: Ranks) -> Schedule:
+    if drop_last and order.size < batch_size:
+        raise ValueError(
+            f"drop_last=True would drop all {order.size:,} samples, since they do not fill one batch of "
+            f"{batch_size:,}; use a smaller batch_size"
+        )
+    last = batch_size if drop_last else (order.size - 1) % batch_size + 1
+    if group_of(ranks).from_torch and last < ranks.size:
+        remedy = (
+            "pass drop_last=True or change batch_size" if batch_size >= ranks.size else "raise batch_size"
+        )
+        raise ValueError(
+            f"{order.size:,} samples in batches of {batch_size:,} end in a batch of {last}, which leaves "
+            f"some of the {ranks.size} ranks with no sample, and DDP would hang; {remedy}"
+        )
+    return Schedule(order, batch_size, bool(drop_last), ranks.rank, ranks.size)

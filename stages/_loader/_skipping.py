@@ -1,0 +1,123 @@
+"""The read and transform stages of a loader that leaves out unreadable samples, a batch at a time."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ...pipeline._internal import Threads
+from .._data._batch import Shipment
+from .._data._parcel import Convoy, Parcel
+from .._data._unreadable import Skipped, UndecodableSample, fault_of
+
+Read = Callable[[Parcel], Awaitable[Convoy]]
+
+
+class Skipping:
+    """A sample that has failed once stays out, and is not read again."""
+
+    def __init__(
+        self,
+        limit: int,
+        samples: int,
+        open_reader: Callable[[], AbstractAsyncContextManager[Read]],
+        transform: Callable[[Convoy], Shipment],
+        threads: int,
+    ) -> None:
+        self._limit = limit
+        self._samples = samples
+        self._open_reader = open_reader
+        self._transform = transform
+        self._threads = threads
+        self._faults: dict[int, str] = {}
+
+    def remember(self, indices: Iterable[int]) -> None:
+        self._faults = dict.fromkeys(indices, "was unreadable before the resume") | self._faults
+
+    @asynccontextmanager
+    async def reading(self) -> AsyncIterator[Read]:
+        async with self._open_reader() as read:
+            yield partial(self._read_good, read)
+
+    @asynccontextmanager
+    async def transforming(self) -> AsyncIterator[Callable[[Convoy], Awaitable[Shipment]]]:
+        async with self.reading() as read, Threads("transform", self._threads) as threads:
+            yield partial(self._transform_good, read, threads)
+
+    async def try_out(self, parcel: Parcel) -> list[Skipped]:
+        """The samples that this rank would leave out of a batch."""
+        async with self.reading() as read, self.transforming() as transform:
+            return (await transform(await read(parcel))).deliveries[0].skipped
+
+    async def _read_good(self, read: Read, parcel: Parcel) -> Convoy:
+        while True:
+            parcel = self._without_faulty(parcel)
+            try:
+                return await read(replace(parcel))
+            except Exception:
+                if not await self._find_faults(read, parcel):
+                    # No sample fails alone, so the trouble has passed or is not theirs.
+                    return await read(replace(parcel))
+
+    async def _transform_good(self, read: Read, threads: Threads, convoy: Convoy) -> Shipment:
+        while True:
+            try:
+                return await threads.run(self._transform, convoy)
+            except UndecodableSample as error:
+                self._faults[error.index] = error.fault
+            # The transforms may have changed the other rows by now.
+            convoy = await read(convoy.whole)
+
+    async def _find_faults(self, read: Read, parcel: Parcel) -> bool:
+        """Halve the rows until each failure is down to one sample."""
+        found, count = False, len(parcel.indices)
+        for rows in [np.arange(count)] if count == 1 else np.array_split(np.arange(count), 2):
+            try:
+                await read(half := _only(parcel, rows))
+            except Exception as error:
+                if len(rows) > 1:
+                    found |= await self._find_faults(read, half)
+                elif (fault := fault_of(error)) is None:
+                    raise
+                else:
+                    self._faults[int(half.indices[0])], found = fault, True
+        return found
+
+    def _without_faulty(self, parcel: Parcel) -> Parcel:
+        faults = [self._faults.get(index) for index in parcel.indices.tolist()]
+        if not any(faults):
+            return parcel
+        if not parcel.stand_ins[0]:
+            pairs = zip(parcel.indices.tolist(), faults, strict=True)
+            parcel = replace(parcel, skipped=parcel.skipped + [Skipped(*pair) for pair in pairs if pair[1]])  # type: ignore[arg-type]
+        good = np.flatnonzero([fault is None for fault in faults])
+        return _only(parcel, good) if len(good) else self._standing_in(parcel)
+
+    def _standing_in(self, parcel: Parcel) -> Parcel:
+        """With no sample left, the next readable one gives the empty batch its shapes."""
+        first = int(parcel.indices[0])
+        for distance in range(1, min(self._samples, self._limit + 1)):
+            if (index := (first + distance) % self._samples) not in self._faults:
+                return replace(_only(parcel, np.arange(1)), indices=np.array([index]), stand_ins=[True])
+        if self._samples <= self._limit:
+            raise ValueError(f"no sample can be read. For one, sample {first} {self._faults[first]}")
+        raise too_many(self._limit, Skipped(first, self._faults[first]))
+
+
+def _only(parcel: Parcel, rows: np.ndarray) -> Parcel:
+    return replace(
+        parcel,
+        bounds=[0, len(rows)],
+        positions=parcel.positions[rows],
+        indices=parcel.indices[rows],
+        columns={},
+    )
+
+
+def too_many(limit: int, latest: Skipped) -> ValueError:
+    return ValueError(
+        f"more than skip_bad={limit} samples are unreadable. The latest is sample {latest.sample} "
+        f"{latest.reason}. Repair or remove them, or raise skip_bad."
+    )

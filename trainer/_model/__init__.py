@@ -1,0 +1,1 @@
+"""`Model`, with its weights and its objective."""

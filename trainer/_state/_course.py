@@ -1,0 +1,90 @@
+"""One model's place in its training."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Any
+
+import torch
+
+from .._model._model import Model
+from ._context import Context
+from ._precision import Precision
+
+
+class Phase(StrEnum):
+    """What comes next in an epoch. A checkpoint may fall before any of them."""
+
+    BEGIN = "begin"  # on_epoch_begin
+    BATCHES = "batches"
+    COUNT = "count"  # counting the epoch and logging its metrics
+    END = "end"  # validation, the scheduler and on_epoch_end
+
+
+class Course:
+    """A model's contexts, and how far it has come through the training data."""
+
+    def __init__(self, model: Model) -> None:
+        self.context = Context(model, "train")
+        self.phase = Phase.BEGIN
+        self.buffers = model._layout.new_buffers()
+        #: The training loader's state after the last optimizer step. Models may share the loader.
+        self.position: dict[str, Any] | None = None
+        #: Whether `train` has seen this model, which then holds all its state and not just its weights.
+        self.in_training = False
+        #: The optimizer groups' settings before a tournament first replaced them.
+        self.own_settings: list[dict[str, Any]] | None = None
+        self._evaluation_contexts: dict[str, Context] = {}
+        #: For float16, each optimizer's loss scale, and the saved states of those not yet in use.
+        self._scalers: dict[str, torch.amp.GradScaler] = {}
+        self._scaler_states: dict[str, dict[str, Any]] = {}
+
+    @property
+    def model(self) -> Model:
+        return self.context.model
+
+    @property
+    def epoch_is_closing(self) -> bool:
+        return self.phase in (Phase.COUNT, Phase.END)
+
+    def evaluation_context(self, mode: str, model: Model) -> Context:
+        context = self._evaluation_contexts.setdefault(mode, Context(model, mode))
+        context.model, context.epoch, context.step = model, self.context.epoch, self.context.step
+        return context
+
+    def scaler(self, optimizer: str | None, precision: Precision) -> torch.amp.GradScaler | None:
+        name = optimizer or ""
+        if name not in self._scalers and (scaler := precision.new_scaler()) is not None:
+            if name in self._scaler_states:
+                scaler.load_state_dict(self._scaler_states.pop(name))
+            self._scalers[name] = scaler
+        return self._scalers.get(name)
+
+    def is_behind(self, line: Mapping[str, Any]) -> bool:
+        """Whether a line of metrics.jsonl tells of work that, from here, is still to be done."""
+        if line["step"] != self.context.step:
+            return bool(line["step"] > self.context.step)
+        if line["mode"] == "train":
+            return self.phase == Phase.COUNT
+        return line["mode"] == "validation" and self.epoch_is_closing
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "epoch": self.context.epoch,
+            "step": self.context.step,
+            "seconds": self.context.seconds,
+            "phase": self.phase.value,
+            "position": self.position,
+            "own_settings": self.own_settings,
+            "metrics": self.context._metrics.state_dict(),
+            "scalers": self._scaler_states | {name: x.state_dict() for name, x in self._scalers.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.context.epoch = state["epoch"]
+        self.context.step = state["step"]
+        self.context.seconds = state["seconds"]
+        self.phase = Phase(state["phase"])
+        self.position = state["position"]
+        self.own_settings = state.get("own_settings")
+        self.context._metrics.load_state_dict(state["metrics"])
+        self._scalers, self._scaler_states = {}, dict(state["scalers"])
