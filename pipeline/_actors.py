@@ -12,8 +12,8 @@ from typing import Any
 
 import trio
 
-from ._cargo import Cargo, describe, measure
-from ._interruption import calm
+from ._cargo import describe, measure, name_of
+from ._host import Host, hosted, is_context_manager
 from ._life import Life
 from ._mailbox import Mailbox, Slot
 from ._measuring import _trace
@@ -47,17 +47,18 @@ class Actor(ABC):
         self.on_failure: Callable[[BaseException], None] = lambda error: None
         #: What the actor raised while starting or stopping, as against on an item.
         self.error: BaseException | None = None
+        #: The pipeline's first failure, here or elsewhere.
+        self.failure: BaseException | None = None
 
     async def act(self) -> None:
         current_meter.set(self.meter)
-        calm()
         self._stalls.begin(STARTING, trio.current_time(), None)
         try:
             async with self._stalls.watched():
                 await self.life.live(self._work)
         except BaseException as error:
             # An object that is told of a failure may raise it again.
-            if (own := sole_error(error)) is not self.life.failure:
+            if (own := sole_error(error)) is not self.failure:
                 self.error = own
                 own.add_note(f"while starting or stopping the stage {self.meter.name!r}")
                 self.on_failure(own)
@@ -67,9 +68,6 @@ class Actor(ABC):
     @abstractmethod
     async def _work(self, threads: Threads) -> None: ...
 
-    def learn_of(self, failure: BaseException) -> None:  # noqa: B027
-        """Note that the pipeline has failed, here or elsewhere."""
-
     def _send(self, slot: Slot, item: object, number: int, started: float) -> None:
         ended = trio.current_time()
         samples, nbytes = measure(item)
@@ -77,8 +75,7 @@ class Actor(ABC):
         if self._governor is not None:
             self._governor.record(ended - started, samples)
         if _trace.active:
-            label = item.describe() if isinstance(item, Cargo) else f"item {number}"
-            _trace.span(self.meter.name, started, ended, label)
+            _trace.span(self.meter.name, started, ended, name_of(item) or f"item {number}")
         self.outbox.fill(slot, item, nbytes)
 
     def _fail(self, slot: Slot, error: BaseException, what: str) -> None:
@@ -154,10 +151,12 @@ def closing_generator(iterator: Iterator[Any]) -> Iterator[None]:
 class StageActor(Actor):
     """Calls a stage's work on the items of its inbox, on several at once if it has the workers."""
 
-    def __init__(self, stage: Stage, inbox: Mailbox, max_bytes: int, stopwatch: Stopwatch) -> None:
+    def __init__(
+        self, stage: Stage, argument: Any, inbox: Mailbox, max_bytes: int, stopwatch: Stopwatch
+    ) -> None:
         meter = Meter(stage.name, stage.workers, stopwatch)
         outbox = Mailbox(stage.workers + stage.capacity, max_bytes, meter)
-        owner = stage.open() if isinstance(stage, OpenedStage) else stage.work
+        owner = stage.work(argument) if isinstance(stage, OpenedStage) else None
         tuning = stage._tuning
         threads = tuning.own.most if tuning and tuning.own else stage.workers
         super().__init__(Life(owner, stage.name, threads), meter, outbox)
@@ -169,19 +168,29 @@ class StageActor(Actor):
         self._dispatching = trio.CancelScope()
 
     async def _work(self, threads: Threads) -> None:
-        self._function = self.life.entered if isinstance(self._stage, OpenedStage) else self._stage.work
-        self._is_async = is_async(self._function)
+        stage = self._stage
+        work = self.life.entered if isinstance(stage, OpenedStage) else stage.work
+        if not is_context_manager(work):
+            await self._serve(work if is_async(work) else partial(threads.run, work))
+            return
+        async with hosted(Host(work, stage.name, stage.workers, awaits=is_async(work)), patient=True) as host:
+            try:
+                await host.call(trio.lowlevel.checkpoint)
+                await self._serve(
+                    partial(host.call, work if is_async(work) else partial(host.threads.run, work))
+                )
+            finally:
+                host.tell(self.failure)
+
+    async def _serve(self, function: Callable[[Any], Awaitable[Any]]) -> None:
+        self._function = function
         self._stalls.end(STARTING)
         async with plain_nursery() as nursery:
             with self._dispatching, self._governor.governing() if self._governor else nullcontext():
-                await self._dispatch(nursery, threads)
+                await self._dispatch(nursery)
             self.meter.set_starving(True)
 
-    def learn_of(self, failure: BaseException) -> None:
-        if not isinstance(self._stage, OpenedStage):
-            self.life.failure = failure
-
-    async def _dispatch(self, nursery: trio.Nursery, threads: Threads) -> None:
+    async def _dispatch(self, nursery: trio.Nursery) -> None:
         for number in count():
             while self.meter.running >= self._workers_for(number):
                 await self._dispatcher.park()
@@ -197,7 +206,7 @@ class StageActor(Actor):
                 self.outbox.fail(slot, incoming.error)
                 return
             self.meter.add_running(+1)
-            nursery.start_soon(self._process, threads, incoming.item, number, slot)
+            nursery.start_soon(self._process, incoming.item, number, slot)
             del incoming, slot
 
     def _workers_for(self, number: int) -> int:
@@ -205,11 +214,11 @@ class StageActor(Actor):
             self._governor.adjust()
         return 1 if number == 1 and self._stage._starts_singly else self.meter.workers
 
-    async def _process(self, threads: Threads, item: Any, number: int, slot: Slot) -> None:
+    async def _process(self, item: Any, number: int, slot: Slot) -> None:
         started = trio.current_time()
         self._stalls.begin(number, started, item)
         try:
-            self._send(slot, await self._call_with_retries(threads, item, number), number, started)
+            self._send(slot, await self._call_with_retries(item, number), number, started)
         except EndOfItems:
             self.outbox.end_at(slot)
             self._dispatching.cancel()
@@ -223,18 +232,18 @@ class StageActor(Actor):
             self.meter.add_running(-1)
             self._dispatcher.unpark()
 
-    async def _call_with_retries(self, threads: Threads, item: Any, number: int) -> Any:
+    async def _call_with_retries(self, item: Any, number: int) -> Any:
         stage = self._stage
         if not stage.retries:
-            return await self._call(threads, item)
-        call, what = partial(self._call, threads, item), partial(describe, item, number)
+            return await self._call(item)
+        call, what = partial(self._call, item), partial(describe, item, number)
         return await with_retries(call, stage.retries, f"the stage {stage.name!r}", what)
 
-    async def _call(self, threads: Threads, item: Any) -> Any:
+    async def _call(self, item: Any) -> Any:
         stage = self._stage
-        function, argument = self._function, stage._argument(item)
+        argument = stage._argument(item)
         with trio.move_on_after(stage.timeout or math.inf):
-            result = function(argument) if self._is_async else await threads.run(function, argument)
+            result = await self._function(argument)
             # A lambda around a coroutine function looks plain until it returns.
             return stage._result(item, await result if inspect.iscoroutine(result) else result)
         raise TimeoutError(f"the stage {stage.name!r} did not finish within its timeout of {stage.timeout} s")

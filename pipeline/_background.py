@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import trio
 
-from ._interruption import LOOK_EVERY, hurry, interrupted, look_up
+from ._interruption import LOOK_EVERY, Haste, hurry, look_up
 from ._tasks import is_cancellation
 from ._threads import EXIT_PATIENCE, PATIENCE, mark_engine_thread
 
@@ -80,6 +80,8 @@ class _Loop:
     def __init__(self) -> None:
         #: Finalizers ask this first: while the interpreter is torn down, a module's globals may be None.
         self.in_use = True
+        #: That of the latest job.
+        self.haste = Haste()
         self._started = threading.Event()
         self.thread = threading.Thread(target=trio.run, args=(self._main,), name="headrace-loop", daemon=True)
         self.thread.start()
@@ -100,14 +102,27 @@ _exit_hooks: list[Callable[[], None]] = []
 _users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
-def submit(function: Callable[..., Awaitable[T]], *args: Any) -> Job[T]:
-    """Start `function(*args)` on the background loop, and the loop itself if need be."""
+def _started() -> _Loop:
     global _loop
     with _lock:
-        if _loop is None:
-            _loop = _Loop()
-        loop = _loop
+        _loop = _loop or _Loop()
         _users.add(threading.current_thread())
+        return _loop
+
+
+def token() -> trio.lowlevel.TrioToken:
+    """That of the background loop, which starts if need be."""
+    return _started().token
+
+
+def is_loop(token: trio.lowlevel.TrioToken) -> bool:
+    return _loop is not None and _loop.token is token
+
+
+def submit(function: Callable[..., Awaitable[T]], *args: Any) -> Job[T]:
+    """Start `function(*args)` on the background loop."""
+    loop = _started()
+    loop.haste = Haste()
     job = Job[T](loop)
     try:
         loop.token.run_sync_soon(job._start, loop.nursery, function, args)
@@ -170,6 +185,7 @@ def before_exit(hook: Callable[[], None]) -> None:
 
 def _shut_down() -> None:
     global _loop
+    haste = _loop.haste if _loop else Haste()
     try:
         with _lock:
             users = list(_users)
@@ -186,7 +202,7 @@ def _shut_down() -> None:
         if (loop := _loop) is not None:
             loop.token.run_sync_soon(loop.nursery.cancel_scope.cancel)
             # Actors bound their own stop, so this limit is met only if a coroutine blocks the loop.
-            loop.thread.join(_HURRIED_PATIENCE if interrupted() else PATIENCE + EXIT_PATIENCE)
+            loop.thread.join(_HURRIED_PATIENCE if haste else PATIENCE + EXIT_PATIENCE)
             _loop, loop.in_use = None, False
 
 

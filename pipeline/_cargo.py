@@ -8,7 +8,9 @@ from typing import Any
 
 
 class Cargo(ABC):
-    """An item that knows its own size and name. Any other item counts as one sample."""
+    """An item that knows its size and name, alone or in a list. Any other item counts as one sample."""
+
+    __slots__ = ()
 
     @abstractmethod
     def measure(self) -> tuple[int, int]:
@@ -47,9 +49,23 @@ def size_of(item: Any, depth: int = 4) -> int:
     return sys.getsizeof(item)
 
 
-def measure(item: object) -> tuple[int, int]:
+def _is_cargo_list(item: Any) -> bool:
+    return type(item) is list and bool(item) and isinstance(item[0], Cargo)
+
+
+def measure(item: Any) -> tuple[int, int]:
+    if _is_cargo_list(item):
+        samples, sizes = zip(*[each.measure() for each in item], strict=True)
+        return sum(samples), sum(sizes)
     return item.measure() if isinstance(item, Cargo) else (1, size_of(item))
 
 
+def name_of(item: Any) -> str | None:
+    """What an item calls itself, if anything."""
+    if _is_cargo_list(item):
+        return str(item[0].describe()) + f" and the next {len(item) - 1}" * (len(item) > 1)
+    return item.describe() if isinstance(item, Cargo) else None
+
+
 def describe(item: object, number: int) -> str:
-    return item.describe() if isinstance(item, Cargo) else f"item {number} ({reprlib.repr(item)})"
+    return name_of(item) or f"item {number} ({reprlib.repr(item)})"

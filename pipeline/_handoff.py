@@ -1,6 +1,7 @@
 """The compute actor for a consumer outside Trio: it hands results from the background loop to a thread."""
 
 import time
+import weakref
 from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -9,13 +10,30 @@ from typing import Any
 import trio
 
 from . import _background as background
-from ._interruption import LOOK_EVERY, hurry, interrupted, look_up
+from ._interruption import LOOK_EVERY, Haste, hurry, look_up
 from ._mailbox import Slot
 from ._run import Run
-from ._threads import on_engine_thread
+from ._threads import EXIT_PATIENCE, PATIENCE, on_engine_thread
 
 #: After a signal, the longest wait for a run to stop. A coroutine that never awaits would make it endless.
 _SECONDS_TO_STOP = 1.5
+#: Actors bound their own stop by less than this. It is met if the waiting thread holds a lock that they need.
+_LONGEST_STOP = 2 * (PATIENCE + EXIT_PATIENCE)
+
+
+class Witness:
+    """As a local of a generator, it tells a `break` from the garbage collector finding the generator.
+
+    The collector interrupts any thread, whatever locks it holds, so what it ends must not wait.
+    """
+
+    def __init__(self) -> None:
+        # Only the collector clears a reference with a callback before it runs finalizers.
+        self._reference = weakref.ref(self, id)
+
+    @property
+    def collected(self) -> bool:
+        return self._reference() is None
 
 
 class Handoff:
@@ -26,7 +44,8 @@ class Handoff:
         # Results; None once everything has stopped; and, in lockstep, calls for this thread to make.
         self._queue: SimpleQueue[Slot | Callable[[], None] | None] = SimpleQueue()
         self._taken = trio.Semaphore(0)
-        self._ended = False
+        self._ended = self._cancelled = False
+        self._haste = Haste()
         self._job = background.submit(self._serve)
         self._job.future.add_done_callback(lambda _, queue=self._queue: queue.put(None))  # type: ignore[misc]
 
@@ -65,7 +84,8 @@ class Handoff:
         finally:
             self.run.compute.add_running(+1)
         if slot is None:
-            self._job.future.result()
+            if not self._cancelled:
+                self._job.future.result()
             raise StopIteration
         if slot.error is not None:
             raise slot.error
@@ -90,16 +110,17 @@ class Handoff:
 
     def cancel(self) -> None:
         """Stop the run without waiting for it. Safe in a finalizer."""
+        self._cancelled = True
         self._job.cancel()
 
     def close(self) -> None:
         """Stop the run and wait for that, which takes a few seconds at most."""
         self.cancel()
-        # The garbage collector can close a forgotten loop from any thread, and after the loop has gone.
+        # A forgotten loop can be let go on any thread, and after the background loop has gone.
         if self.alive and not on_engine_thread():
-            while self._next_slot(self._give_up_if_interrupted) is not None:
+            while self._next_slot(self._give_up_if_due) is not None:
                 pass
         self.run.raise_error_at_stop()
 
-    def _give_up_if_interrupted(self, waited: float) -> None:
-        self._ended |= interrupted() and waited > _SECONDS_TO_STOP
+    def _give_up_if_due(self, waited: float) -> None:
+        self._ended |= waited > (_SECONDS_TO_STOP if self._haste else _LONGEST_STOP)

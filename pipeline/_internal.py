@@ -4,11 +4,11 @@ from . import _background as background
 from ._actors import EndOfItems
 from ._background import before_exit, submit
 from ._buffers import allocate
-from ._cargo import Cargo, size_of
+from ._cargo import Cargo, measure, size_of
 from ._checks import byte_count, whole_number
-from ._handoff import Handoff
-from ._interruption import hurry, patience, while_waiting
-from ._life import Life
+from ._handoff import Handoff, Witness
+from ._host import Host, hosted, is_context_manager
+from ._interruption import Haste, hurry, while_waiting
 from ._measuring import _trace as tracing
 from ._measuring._meters import Meter, current_meter
 from ._measuring._readings import StoreStatistics, plus
@@ -16,10 +16,10 @@ from ._measuring._trace import MOST_SPANS, Recording
 from ._measuring._trace_file import Span, write_trace
 from ._retries import check_timeout, log_retry, pauses, with_retries
 from ._run import DEFAULT_MEMORY, Run, Wiring
-from ._stage import OpenedStage, altered, as_stages
+from ._stage import OpenedStage, as_stages
 from ._stalls import clue
-from ._tasks import closed_in_time, gather, is_async, is_cancellation, plain_nursery, sole_error
-from ._threads import EXIT_PATIENCE, PATIENCE, Threads, inline_executor, on_engine_thread
+from ._tasks import closed_in_time, gather, is_async, is_cancellation, plain_nursery
+from ._threads import EXIT_PATIENCE, PATIENCE, Threads, inline_executor
 from ._tuning._knobs import Knob, Tuning, loop_clock
 from ._tuning._loop_time import seconds_at_work
 from ._tuning._rule import Bounds
@@ -36,8 +36,9 @@ __all__ = [
     "Cargo",
     "EndOfItems",
     "Handoff",
+    "Haste",
+    "Host",
     "Knob",
-    "Life",
     "Load",
     "Meter",
     "OpenedStage",
@@ -49,8 +50,8 @@ __all__ = [
     "Threads",
     "Tuning",
     "Wiring",
+    "Witness",
     "allocate",
-    "altered",
     "as_stages",
     "background",
     "before_exit",
@@ -61,20 +62,20 @@ __all__ = [
     "current_meter",
     "enough",
     "gather",
+    "hosted",
     "hurry",
     "inline_executor",
     "is_async",
     "is_cancellation",
+    "is_context_manager",
     "log_retry",
     "loop_clock",
-    "on_engine_thread",
-    "patience",
+    "measure",
     "pauses",
     "plain_nursery",
     "plus",
     "seconds_at_work",
     "size_of",
-    "sole_error",
     "submit",
     "tracing",
     "while_waiting",

@@ -1,17 +1,14 @@
 """What a signal changes: a consumer may give up its wait, and stopping has little patience for calls."""
 
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 #: How often a consumer that waits looks up from it.
 LOOK_EVERY = 0.1
 _PATIENCE = 0.3
-#: A program that is still running by then has dealt with the signal and gone on.
-_HURRY_SECONDS = 30.0
 
-_hurried_until = 0.0
+_signals = 0
 
 
 class _PerThread(threading.local):
@@ -22,23 +19,23 @@ _this_thread = _PerThread()
 
 
 def hurry() -> None:
-    """Say that a signal is ending the program. The next run takes that back."""
-    global _hurried_until
-    _hurried_until = time.monotonic() + _HURRY_SECONDS
+    """Say that a signal is ending the work that is under way. What begins later is not affected."""
+    global _signals
+    _signals += 1
 
 
-def calm() -> None:
-    global _hurried_until
-    _hurried_until = 0.0
+class Haste:
+    """Made when a piece of work begins, this tells it whether a signal has come since."""
 
+    def __init__(self) -> None:
+        self._signals = _signals
 
-def interrupted() -> bool:
-    return time.monotonic() < _hurried_until
+    def __bool__(self) -> bool:
+        return self._signals != _signals
 
-
-def patience(usual: float) -> float:
-    """The seconds to wait for a call whose result nobody wants."""
-    return min(usual, _PATIENCE) if interrupted() else usual
+    def patience(self, usual: float) -> float:
+        """The seconds to wait for a call whose result nobody wants."""
+        return min(usual, _PATIENCE) if self else usual
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""An actor's start and stop, around a user's object that may be a context manager."""
+"""An actor's start and stop, around an object that may be a context manager."""
 
 import weakref
 from collections.abc import Awaitable, Callable
@@ -7,7 +7,7 @@ from typing import Any
 
 import trio
 
-from ._threads import EXIT_PATIENCE, Threads, exc_info
+from ._threads import EXIT_PATIENCE, Executor, Threads, exc_info
 
 #: By an object's `id`, the threads that were still in one of its calls when its actor had stopped.
 _overdue: weakref.WeakValueDictionary[int, Threads] = weakref.WeakValueDictionary()
@@ -20,7 +20,7 @@ class Life:
     waits are bounded.
     """
 
-    def __init__(self, owner: object, name: str, threads: int) -> None:
+    def __init__(self, owner: object, name: str, threads: float) -> None:
         self._owner = owner
         self._name = name
         self._limit = threads
@@ -50,6 +50,11 @@ class Life:
         finally:
             if threads.still_at_work:
                 _overdue[id(owner)] = threads
+
+    def leave_on(self, executor: Executor | None) -> None:
+        """With no thread of its own, the object is left by `executor`, and not by the one that entered it."""
+        if self._threads is not None:
+            self._threads.inline = executor
 
     def stop(self) -> None:
         self._body.cancel()

@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 from typing import Any
 
 import trio
 
 from ._cargo import measure
 from ._checks import byte_count
-from ._handoff import Handoff
+from ._handoff import Handoff, Witness
 from ._measuring._readings import COMPUTE
 from ._measuring._statistics import Statistics
 from ._run import DEFAULT_MEMORY, Run, Wiring
@@ -49,10 +49,15 @@ class Pipeline:
 
     def __iter__(self) -> Iterator[Any]:
         run = self._wiring.new_run(self._source, time.perf_counter)
-        with closing(Handoff(run)) as results:
+        results, witness = Handoff(run), Witness()
+        try:
             for item in results:
                 run.compute.count(*measure(item))
                 yield item
+        finally:
+            results.cancel()
+            if not witness.collected:
+                results.close()
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[AsyncIterator[Any]]:

@@ -28,10 +28,11 @@ class Run:
     A failure stops the stages before it at once. The results ahead of it still come out, and then the
     exception does; if one of those results is slow to come, the exception overtakes it.
 
-    With `lockstep`, an item is drawn from the source only when the consumer asks for a result.
+    With `lockstep`, an item is drawn from the source only when the consumer asks for a result. `argument` is
+    what each `OpenedStage` is opened with.
     """
 
-    def __init__(self, wiring: "Wiring", source: Source, clock: Callable[[], float]) -> None:
+    def __init__(self, wiring: "Wiring", source: Source, clock: Callable[[], float], argument: Any) -> None:
         self.lockstep = wiring.lockstep
         self.stopwatch = Stopwatch(clock)
         self._demand = trio.Semaphore(0) if self.lockstep else None
@@ -40,7 +41,7 @@ class Run:
             SourceActor(source, wiring.source_name, share, self.stopwatch, self._demand)
         ]
         for stage in wiring.stages:
-            self._actors.append(StageActor(stage, self._actors[-1].outbox, share, self.stopwatch))
+            self._actors.append(StageActor(stage, argument, self._actors[-1].outbox, share, self.stopwatch))
         self.compute = ComputeMeter(self.stopwatch, [actor.meter for actor in self._actors])
         self._failure: BaseException | None = None
         self._failure_delivered = False
@@ -53,7 +54,9 @@ class Run:
 
     async def supervise(self, executor: Executor | None = None) -> None:
         """Run the actors until `stop` or a cancellation. Plain functions go to `executor` in lockstep."""
-        inline_executor.set((executor or _call_now) if self.lockstep else None)
+        token = trio.lowlevel.current_trio_token()
+        executor = executor or (lambda call: token.run_sync_soon(_call_now, call))
+        inline_executor.set(executor if self.lockstep else None)
         try:
             async with trio.open_nursery() as nursery:
                 for place, actor in enumerate(self._actors):
@@ -87,7 +90,7 @@ class Run:
         if self._failure is None:
             self._failure = error
             for actor in self._actors:
-                actor.learn_of(error)
+                actor.failure = error
             self._waiting.deadline = trio.current_time() + PATIENCE
 
     def ask(self) -> None:
@@ -125,9 +128,12 @@ class Run:
             raise slot.error
         return slot.item
 
+    def stop_soon(self) -> None:
+        self._stopping.set()
+
     async def stop(self) -> None:
         """Stop every actor and wait for it, even when cancelled. That takes a few seconds at most."""
-        self._stopping.set()
+        self.stop_soon()
         with trio.CancelScope(shield=True):
             await self._stopped.wait()
 
@@ -138,6 +144,7 @@ class Run:
             raise self._error_at_stop
 
 
+@trio.lowlevel.disable_ki_protection
 def _call_now(call: Callable[[], None]) -> None:
     call()
 
@@ -162,8 +169,8 @@ class Wiring:
         workers = {source_name: 1, **calls, COMPUTE: 1}
         self._ledger = Ledger(workers, advisor, lockstep)
 
-    def new_run(self, source: Source, clock: Callable[[], float]) -> Run:
-        run = Run(self, source, clock)
+    def new_run(self, source: Source, clock: Callable[[], float], argument: Any = None) -> Run:
+        run = Run(self, source, clock, argument)
         self._ledger.add(run.compute)
         return run
 

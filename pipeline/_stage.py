@@ -63,13 +63,20 @@ class Stage:
 
 
 class OpenedStage(Stage):
-    """A stage whose `work` makes an async context manager for each run. That yields the coroutine to call."""
+    """A stage whose work is made for each run: `opener`, given the run's argument, yields it."""
 
     def __init__(
-        self, opener: Callable[[], AbstractAsyncContextManager[Any]], name: str, workers: int
+        self,
+        opener: Callable[[Any], AbstractAsyncContextManager[Any]],
+        name: str,
+        workers: int,
+        *,
+        capacity: int = 2,
+        tuning: Tuning | None = None,
+        starts_singly: bool = False,
     ) -> None:
-        super().__init__(opener, name=name, workers=workers)  # type: ignore[arg-type]
-        self.open = opener
+        super().__init__(opener, name=name, workers=workers, capacity=capacity)
+        self._tuning, self._starts_singly = tuning, starts_singly
 
 
 def _name_of(work: object) -> str:
@@ -77,22 +84,17 @@ def _name_of(work: object) -> str:
     return str(getattr(work, "__name__", type(work).__name__)).strip("<>")
 
 
-def altered(stage: Stage, **changes: Any) -> Stage:
-    stage = copy(stage)
-    vars(stage).update(changes)
-    return stage
-
-
 def as_stages(stages: Iterable[Stage | Callable[[Any], Any]], taken: Sequence[str]) -> list[Stage]:
     """Stages whose names differ from each other and from `taken`. A repeated name gets a number."""
     names = set(taken)
     result = []
     for given in stages:
-        stage = given if isinstance(given, Stage) else Stage(given)
+        stage = copy(given) if isinstance(given, Stage) else Stage(given)
         name, number = stage.name, 1
         while name in names:
             number += 1
             name = f"{stage.name}-{number}"
         names.add(name)
-        result.append(altered(stage, name=name))
+        stage.name = name
+        result.append(stage)
     return result

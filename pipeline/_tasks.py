@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import trio
 
-from ._interruption import patience
+from ._interruption import Haste
 
 T = TypeVar("T")
 
@@ -60,6 +60,7 @@ async def closed_in_time(iterator: object, seconds: float) -> AsyncIterator[None
     The scope is opened before the block, since those that the generator has open must lie inside it.
     """
     failure: BaseException | None = None
+    haste = Haste()
     with trio.CancelScope() as scope:
         try:
             yield
@@ -68,7 +69,7 @@ async def closed_in_time(iterator: object, seconds: float) -> AsyncIterator[None
             raise
         finally:
             if isinstance(iterator, AsyncGeneratorType):
-                scope.shield, scope.deadline = True, trio.current_time() + patience(seconds)
+                scope.shield, scope.deadline = True, trio.current_time() + haste.patience(seconds)
                 try:
                     await iterator.aclose()
                 except BaseExceptionGroup as group:  # a nursery wraps even the request to close

@@ -4,7 +4,6 @@ Trio's own thread cache gives a call any thread and keeps idle ones alive. An ac
 its context manager is entered, used and left on one thread, and its threads end when it does.
 """
 
-import gc
 import logging
 import math
 import threading
@@ -18,7 +17,7 @@ from typing import Any, Self, TypeVar
 
 import trio
 
-from ._interruption import interrupted, patience
+from ._interruption import Haste
 from ._measuring._meters import current_meter
 from ._measuring._probe import StageThread, ThreadUse
 
@@ -33,16 +32,10 @@ EXIT_PATIENCE = 10.0
 #: A thread that has had no call for this many seconds is one that tuning no longer wants.
 _SURPLUS_AFTER = 10.0
 
-#: Where set, plain functions go to this executor in place of worker threads.
+#: Where a task has this set, its calls go to that executor in place of worker threads.
 inline_executor: ContextVar[Executor | None] = ContextVar("inline_executor", default=None)
 
 _local = threading.local()
-
-# The collector calls these with its phase and a new dict. The first keeps the dict for the thread that
-# collects, and the second keeps the latest of all in `args`. A function written in Python would swallow a
-# Ctrl-C that came during the collection.
-_latest_collection = BaseException("stop", {})
-gc.callbacks.extend([partial(setattr, _local), _latest_collection.__init__])  # type: ignore[misc]
 
 
 def mark_engine_thread() -> None:
@@ -50,11 +43,8 @@ def mark_engine_thread() -> None:
 
 
 def on_engine_thread() -> bool:
-    """Whether waiting for a pipeline from this thread could be waiting for oneself.
-
-    Inside the garbage collector it always could: that interrupts any thread, whatever locks it holds.
-    """
-    return getattr(_local, "engine", False) or getattr(_local, "start", None) is _latest_collection.args[1]
+    """Whether waiting for a pipeline from this thread could be waiting for oneself."""
+    return getattr(_local, "engine", False)
 
 
 class _Call:
@@ -123,18 +113,20 @@ class Threads:
     A cancelled `run` returns at once. Its call goes on, and no longer counts against the limit.
     """
 
-    def __init__(self, name: str, limit: int) -> None:
+    def __init__(self, name: str, limit: float) -> None:
         self.limiter = trio.CapacityLimiter(limit)
         #: Set these to give up on slow calls when leaving, and to tell the context manager of a failure.
         self.hurried = False
         self.failure: BaseException | None = None
         #: Whether a call or the context manager's exit has outlasted the `async with`.
         self.still_at_work = False
+        #: Where the context manager is left, if no thread has been started.
+        self.inline = inline_executor.get()
         self._name = name
         self._workers: list[_Worker] = []
         self._contexts = ExitStack()
         self._entered = False
-        self._inline = inline_executor.get()
+        self._haste = Haste()
 
     async def run(self, function: Callable[..., T], *args: Any) -> T:
         try:
@@ -144,7 +136,9 @@ class Threads:
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
             call = _Call(partial(function, *args))
-            self._start(call)
+            # What must stay on one thread, and has one already, stays there.
+            pinned = self._workers and self.limiter.total_tokens == 1
+            (self._start if pinned else inline_executor.get() or self._start)(call)
             result: T = await call.result()
             return result
         finally:
@@ -156,9 +150,6 @@ class Threads:
         await self.run(self._contexts.enter_context, context)
 
     def _start(self, call: _Call) -> None:
-        if self._inline is not None:
-            self._inline(call)
-            return
         worker = next((worker for worker in self._workers if worker.idle), None)
         if worker is None:
             worker = _Worker(self._name)
@@ -181,8 +172,8 @@ class Threads:
             return
         leave = _Call(partial(self._contexts.__exit__, *exc_info(self.failure)))
         with trio.CancelScope(shield=True):
-            if self._inline is not None:
-                self._inline(leave)
+            if self.inline is not None and not self._workers:
+                self.inline(leave)
                 with trio.move_on_after(EXIT_PATIENCE):
                     await leave.result()
                 return
@@ -200,7 +191,7 @@ class Threads:
     def _stop(self, leave: _Call, report: _Call) -> None:
         """Leave the context manager after the last call, however late. `report` lets the actor go on."""
         calls = [worker.latest for worker in self._workers if worker.latest is not None]
-        self._wait(calls, lambda: patience(PATIENCE), report, "a call")
+        self._wait(calls, lambda: self._haste.patience(PATIENCE), report, "a call")
         if self._entered:
             self._start(leave)
             self._wait([leave], lambda: EXIT_PATIENCE, report, "its __exit__")
@@ -219,7 +210,7 @@ class Threads:
                 if self.hurried:
                     deadline = min(deadline, time.monotonic() + limit())
                 if time.monotonic() > deadline:
-                    if not interrupted():
+                    if not self._haste:
                         _log.warning("The stage %r has stopped, but %s is still running.", self._name, what)
                     report()
 

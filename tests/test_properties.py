@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.stages import ByChunk, ByLength, Loader, Weighted
+from headrace.stages._internal import core_of
 from headrace.stages._loader._schedule import Position, Schedule
 from headrace.store._checkpoints import _format, _snapshot
 from headrace.store._checkpoints._encode import MAX_DEPTH, Encoded
@@ -63,7 +64,7 @@ def test_any_stop_resumes_on_any_ranks_with_the_same_batches(
     loader = Loader(
         reader, batch_size, shuffle=kind != "in order", seed=seed, order=order, drop_last=drop_last
     )
-    schedule, steps = loader._supply.schedule, len(loader)
+    schedule, steps = core_of(loader).source.schedule, len(loader)
     alone = global_batches(schedule, 1, Position(0, 0))
     stop = data.draw(st.integers(0, 2 * steps - 1))
     first = global_batches(schedule, before, Position(0, 0))[:stop]
@@ -184,7 +185,9 @@ def test_real_ranks_exchange_stop_and_resume_alone(tmp_path, long):
     collect()
     (tmp_path / "cases.json").write_text(json.dumps(cases))
     for case, *results in zip(cases, *jobs.reports(3, JOB, tmp_path), strict=True):
-        schedule = Loader(ByBatch(case["size"]), case["batch_size"], seed=case["seed"])._supply.schedule
+        schedule = core_of(
+            Loader(ByBatch(case["size"]), case["batch_size"], seed=case["seed"])
+        ).source.schedule
         batches = global_batches(schedule, 1, Position(0, 0), 1 + 15 // schedule.steps)
         expected = [[sample for sample, _ in batch] for batch in batches]
         for rank, (before, after, _) in enumerate(results):

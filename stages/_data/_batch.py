@@ -2,19 +2,16 @@
 
 from collections import OrderedDict, UserDict
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ...pipeline._internal import Cargo
 from ._arithmetic import Owed
 from ._columns import Indices
-from ._parcel import Form, Parcel, tuple_fields
+from ._parcel import Form, Parcel, describe_batches, tuple_fields
 from ._tensors import map_tensors
 from ._unreadable import Skipped
-
-if TYPE_CHECKING:
-    from .._transfer._sender import Arrival
 
 
 class Batch:
@@ -57,7 +54,7 @@ _LABELLED: dict[type, Any] = {dict: MappingBatch, list: ListBatch, tuple: TupleB
 
 
 @dataclass(slots=True)
-class Delivery:
+class Delivery(Cargo):
     """A batch with its place in the order, which not everything that a `collate_fn` returns can carry."""
 
     batch: Any
@@ -74,9 +71,9 @@ class Delivery:
     nbytes: int = 0
     #: Whether it ends its epoch.
     last: bool = False
-    #: The device that all its tensors were sent to, if any, and for a GPU when they will be there.
+    #: The device that all its tensors were sent to, if any, and for a GPU the transfer's `Arrival`.
     device: torch.device | None = None
-    arrival: "Arrival | None" = None
+    arrival: Any = None
 
     @classmethod
     def of(cls, parcel: Parcel, batch: Any) -> "Delivery":
@@ -90,6 +87,12 @@ class Delivery:
     def size(self) -> int:
         """The samples on this rank."""
         return len(self.indices)
+
+    def measure(self) -> tuple[int, int]:
+        return len(self.indices), self.nbytes
+
+    def describe(self) -> str:
+        return describe_batches(self.epoch, self.step, 1, self.indices)
 
     def as_batch(self, values: dict[str, Any], ranks: int) -> Batch:
         batch: Batch
@@ -130,17 +133,3 @@ class Delivery:
             "global_size": self.global_size,
             "loss_scale": self.size * ranks / max(1, self.global_size),
         }
-
-
-@dataclass
-class Shipment(Cargo):
-    """The batches of one parcel, after the transforms."""
-
-    deliveries: list[Delivery]
-    description: str
-
-    def measure(self) -> tuple[int, int]:
-        return sum(each.size for each in self.deliveries), sum(each.nbytes for each in self.deliveries)
-
-    def describe(self) -> str:
-        return self.description

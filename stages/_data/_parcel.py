@@ -61,6 +61,8 @@ class Parcel(Cargo):
     bookmarks: list[Any] = field(default_factory=list)
     #: For one transformed batch, the arithmetic that is left for the device.
     owed: Owed = field(default_factory=dict)
+    #: If it was read batch by batch, as batches that may differ in shape are, these hold the columns.
+    parts: list["Parcel"] = field(default_factory=list)
 
     def part(self, first: int, end: int) -> "Parcel":
         """The batches from `first` up to `end`. Its arrays are views of this parcel's."""
@@ -81,39 +83,34 @@ class Parcel(Cargo):
     def split(self) -> list["Parcel"]:
         """One parcel per batch."""
         count = len(self.global_sizes)
-        return [self] if count == 1 else [self.part(batch, batch + 1) for batch in range(count)]
+        return self.parts or ([self] if count == 1 else [self.part(k, k + 1) for k in range(count)])
 
-    def measure(self) -> tuple[int, int]:
-        return len(self.indices), size_of(self.columns)
+    def to_read(self, *, by_batch: bool) -> list["Parcel"]:
+        """The parcels whose columns a read fills: this one, or its `parts`."""
+        if by_batch and len(self.global_sizes) > 1:
+            self.parts = self.split()
+        return self.parts or [self]
 
-    def describe(self) -> str:
-        last = self.step + len(self.global_sizes) - 1
-        steps = f"steps {self.step} to {last}" if last > self.step else f"step {self.step}"
-        shown = ", ".join(map(str, self.indices[:8].tolist())) + (", …" if len(self.indices) > 8 else "")
-        return f"epoch {self.epoch}, {steps} (samples {shown})"
-
-
-@dataclass
-class Convoy(Cargo):
-    """A parcel that has been read: whole, or batch by batch where the batches may differ in shape."""
-
-    whole: Parcel
-    parts: list[Parcel]
-
-    def joined(self) -> list[Parcel]:
-        """The parts as one parcel, if their fields are arrays that agree."""
-        first = self.parts[0]
+    def joined(self) -> list["Parcel"]:
+        """Its rows as one parcel, unless it has parts whose fields are not arrays that agree."""
         kinds = {
             tuple((name, x.dtype, x.shape[1:]) if isinstance(x, np.ndarray) else None for name, x in columns)
             for columns in (part.columns.items() for part in self.parts)
         }
-        if len(self.parts) == 1 or len(kinds) > 1 or None in kinds.pop():
-            return self.parts
+        if len(kinds) != 1 or None in kinds.pop():
+            return self.parts or [self]
+        first = self.parts[0]
         columns = {name: join([part.columns[name] for part in self.parts]) for name in first.columns}
-        return [replace(self.whole, columns=columns, form=first.form)]
+        return [replace(self, columns=columns, form=first.form, parts=[])]
 
     def measure(self) -> tuple[int, int]:
-        return len(self.whole.indices), sum(size_of(part.columns) for part in self.parts)
+        return len(self.indices), sum(size_of(part.columns) for part in self.parts or [self])
 
     def describe(self) -> str:
-        return self.whole.describe()
+        return describe_batches(self.epoch, self.step, len(self.global_sizes), self.indices)
+
+
+def describe_batches(epoch: int, step: int, count: int, indices: Indices) -> str:
+    steps = f"steps {step} to {step + count - 1}" if count > 1 else f"step {step}"
+    shown = ", ".join(map(str, indices[:8].tolist())) + (", …" if len(indices) > 8 else "")
+    return f"epoch {epoch}, {steps} (samples {shown})"

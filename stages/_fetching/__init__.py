@@ -1,8 +1,9 @@
 """Getting rows from a reader that has a length.
 
-_supply       a loader's stages for such a reader, up to the last transform
-_stage        the read and exchange stages, which fill parcels
+_reading      the work of the read and exchange stages, which fill parcels
 _fetcher      the calls to one reader; _lanes makes many at once, _persistence adds time-outs and retries
 _stores       which readers go through a store; _packing turns their rows into its records
-_skipping     leaving out unreadable samples; _skips_agreed tells the other ranks
+_workers      how many calls are made at once
+_pace         how many batches travel in one parcel
+_services     what a loader answers other ranks about, and for how long
 """

@@ -12,7 +12,15 @@ from typing import Any
 
 import trio
 
-from ...pipeline._internal import Knob, Meter, Threads, current_meter, loop_clock, seconds_at_work
+from ...pipeline._internal import (
+    Knob,
+    Meter,
+    Threads,
+    current_meter,
+    inline_executor,
+    loop_clock,
+    seconds_at_work,
+)
 
 #: A thread reports its CPU time to the knob this often. Each of many threads does so less often.
 _REPORT, _LONGEST_REPORT = 0.01, 0.2
@@ -33,8 +41,13 @@ class Request:
         self.failure: tuple[Any, BaseException] | None = None
         self.todo = deque(enumerate(arguments))
         self.done = trio.Event()
-        self.meter = current_meter.get()
+        self.meter, self._executor = current_meter.get(), inline_executor.get()
         self._ended = itertools.count(1)
+
+    def adopt(self) -> None:
+        """Let the calling task work for the run that asked: on its account, and on its threads."""
+        current_meter.set(self.meter)
+        inline_executor.set(self._executor)
 
     def fail(self, argument: Any, error: BaseException) -> None:
         self.failure = self.failure or (argument, error)
@@ -120,7 +133,7 @@ class TaskLanes(Lanes):
         self._at_work = seconds_at_work() if on_loop else 0.0
 
     async def _work(self, request: Request) -> None:
-        current_meter.set(request.meter)
+        request.adopt()
         knob, todo, clock = self._knob, request.todo, self._clock
         now = clock()
         while todo:
@@ -167,7 +180,7 @@ class ThreadLanes(Lanes):
         super()._add(wanted - nudged)
 
     async def _work(self, request: Request) -> None:
-        current_meter.set(request.meter)
+        request.adopt()
         try:
             await self._threads.run(self._stint, request.meter)
         except trio.Cancelled:

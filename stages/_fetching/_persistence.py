@@ -83,11 +83,12 @@ async def on_thread(threads: Threads, knob: Knob, call: Callable[[Any], Any], ar
 class InTurn:
     """Calls to a reader that is not thread-safe. One that has been given up keeps its turn until it ends."""
 
-    def __init__(self, nursery: trio.Nursery) -> None:
-        self._nursery = nursery
+    def __init__(self) -> None:
         self._turn = trio.Semaphore(1)
 
-    async def attempt(self, call: Call, persistence: Persistence, reader: str, argument: Any) -> Any:
+    async def attempt(
+        self, nursery: trio.Nursery, call: Call, persistence: Persistence, reader: str, argument: Any
+    ) -> Any:
         with trio.move_on_after(persistence.timeout or math.inf) as waiting:
             await self._turn.acquire()
         if waiting.cancelled_caught:
@@ -108,6 +109,6 @@ class InTurn:
             self._turn.release()
             ended.set()
 
-        self._nursery.start_soon(finish)
+        nursery.start_soon(finish)
         await persistence.attempt(lambda _: ended.wait(), reader, argument)
         return outcome.result()

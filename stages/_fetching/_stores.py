@@ -1,8 +1,9 @@
 """Which of a loader's readers go through a store, and how the store reads them."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -18,9 +19,9 @@ from .._data._reader import Reader, chunks_of, name_of
 from .._data._rows import Rows
 from .._data._unreadable import fault_of, with_its_sample
 from .._views._view import leaves, plan_reads
-from ._fetcher import Fetcher, attached
+from ._fetcher import Attach, Fetches
 from ._packing import HEADER, layout_of, pack
-from ._persistence import ONCE
+from ._persistence import Persistence
 from ._services import sweep
 from ._workers import Workers
 
@@ -34,14 +35,20 @@ _BYTES_READ_TOGETHER = 4 * 2**20
 class ReaderSource:
     """A reader, as the store sees it."""
 
-    persistence = ONCE
-
-    def __init__(self, reader: Any, workers: Workers, ranks: Ranks, decoded: bool = False) -> None:
+    def __init__(
+        self,
+        reader: Any,
+        decoded: bool,
+        ranks: Ranks,
+        workers: Workers,
+        persistence: Persistence,
+        attach: Attach,
+    ) -> None:
         self.name, self.length, self.chunks = name_of(reader), len(reader), chunks_of(reader)
         self.read_together = _read_together(reader, decoded)
         self._knob = workers.knob(reader)
         self.layouts: dict[int, Any] = {}
-        self._reader = reader
+        self._reader, self._persistence, self._attach = reader, persistence, attach
         self._decodes = decoded and isinstance(reader, Reader) and reader.encodes
         self._decoders = trio.CapacityLimiter(workers.transform)
         self._serves_others = ranks.size > 1
@@ -51,15 +58,15 @@ class ReaderSource:
     def calls(self) -> int:
         return self._knob.value
 
-    def held_open(self) -> AbstractAsyncContextManager[Fetcher]:
-        return attached(self._reader)
+    def held_open(self) -> AbstractAsyncContextManager[Fetches]:
+        return self._attach(self._reader)
 
     async def read(self, indices: Indices) -> Records:
         # Other ranks ask at any time, whatever this rank's own loaders are doing.
         if self._serves_others and self._holder is None:
             self._holder = background.submit(background.hold, self.held_open)
         async with self.held_open() as fetcher:
-            (rows,) = await fetcher.fetch([indices], self._knob, self.persistence)
+            (rows,) = await fetcher.fetch([indices], self._knob, self._persistence)
         if self._decodes:
             rows = await trio.to_thread.run_sync(_decoded, rows, indices, limiter=self._decoders)
         layout = layout_of(rows)
@@ -105,10 +112,11 @@ def lease_caches(
     store: StoreSetting,
     ranks: Ranks,
     workers: Workers,
+    persistence: Persistence,
+    attach: Attach,
     *,
     chunk_wise: bool,
     tolerant: bool,
-    make_source: Callable[..., ReaderSource] = ReaderSource,
 ) -> dict[int, Lease]:
     """The cache of each leaf that has one, by the leaf's `id`. All ranks call this together."""
     leases: dict[int, Lease] = {}
@@ -117,15 +125,16 @@ def lease_caches(
         return leases
     registry(ranks).sweep()
     for leaf in leaves(reader):
-        lease = None
+        lease, decoded = None, isinstance(store, DataStore) and settings_of(store).decoded
+        source = partial(ReaderSource, leaf, decoded, ranks, workers, persistence, attach)
         if isinstance(store, DataStore):
-            lease = _given(leaf, make_source(leaf, workers, ranks, settings_of(store).decoded), store, ranks)
+            lease = _given(leaf, source(), store, ranks)
             if settings_of(store).mode != "lazy":
                 preload(
                     lease.cache, _wanted(reader, leaf), lambda error: tolerant and fault_of(error) is not None
                 )
         elif isinstance(leaf, Reader) and leaf.on_storage and not workers.inline:
-            lease = _automatic(leaf, make_source(leaf, workers, ranks), ranks, chunk_wise)
+            lease = _automatic(leaf, source(), ranks, chunk_wise)
         if lease is not None:
             lease.cache.chunk_wise |= chunk_wise and lease.cache.source.chunks is not None
             leases[id(leaf)] = lease

@@ -8,8 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from ...pipeline import Stage
-from ...pipeline._internal import Bounds, Knob, Tuning, altered, whole_number
+from ...pipeline._internal import Bounds, Knob, Tuning, whole_number
 from .._data._reader import Reader, chunks_of, name_of
 from .._data._rows import reads_async, reads_batches
 from ._fetcher import one_at_a_time
@@ -61,11 +60,10 @@ class Workers:
         """Only a transform that mostly waits gets more threads than there are cores."""
         return self._given.get("transform", 4 * self._cores)
 
-    def tuned_transform(self, stage: Stage) -> Stage:
+    def transform_tuning(self) -> Tuning:
         automatic = "transform" not in self._given
         bounds = Bounds(self.most_transforms, self._cores, computes=True) if automatic else None
-        tuning = Tuning([Knob(stage.name, self.transform, bounds)], automatic=automatic)
-        return altered(stage, workers=self.transform, _tuning=tuning)
+        return Tuning([Knob("transform", self.transform, bounds)], automatic=automatic)
 
     def knob(self, leaf: Any) -> Knob:
         """The calls to one reader that may be under way at once."""

@@ -1,7 +1,12 @@
-"""Where a loader stands, and how its loops get their batches.
+"""A loader's wiring and lifetime. Read `_core`, then `_stages`.
 
-_schedule  an order cut into batches, and batches into parcels, at the _pace that suits
-_cursor    a loader's position and state
-_feeds     running pipelines, handing out batches
-_parking   a limit on the runs that wait between epochs
+_loader      `Loader`; _options holds its arguments, and _from_torch answers those of `DataLoader`
+_core        the owner of its runs and worker processes; _feeds hands out one run's batches
+_cursor      where it stands, and its state
+_indexed     the source over a reader with a length; _schedule cuts its order into parcels
+_streams     the source over a stream
+_stages      the stages after either source
+_skipping    leaving out unreadable samples; _skips_agreed tells the other ranks
+_advice      what the verdict advises
+_moments     a field's mean and deviation, through a loader
 """

@@ -1,8 +1,7 @@
 """The verdict's causes and remedies that are particular to a loader."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from ...pipeline import StageStatistics
 from ...pipeline._internal import Advisor, Load, Remedy, StoreStatistics, enough, plus
@@ -11,8 +10,9 @@ from .._data._reader import Reader
 from .._views._view import leaves
 from ..transforms import PerSample
 from ..transforms._transform import Transform
-from ._indexed import ReaderSupply
-from ._supply import Options, Supply
+from ._indexed import IndexedSource
+from ._options import Options
+from ._streams import StreamSource
 
 #: A chunk that is decoded this often per epoch is worth keeping.
 _REPEATED = 3
@@ -23,16 +23,16 @@ _CHEAPER = {
 }
 
 
-def advisor_for(reader: Any, options: Options, supply: Supply) -> Callable[[], Advisor]:
+def advisor_for(source: IndexedSource | StreamSource, options: Options) -> Callable[[], Advisor]:
     """What a loader's statistics call at each snapshot."""
-    built_in = isinstance(options.transforms, Sequence) and all(
-        isinstance(x, Transform) and not isinstance(x, PerSample) for x in options.transforms
+    built_in = all(
+        isinstance(x, Transform) and not isinstance(x, PerSample) for x in options.batching.transforms
     )
     own_transforms = options.collate_fn is not None or not built_in
     fixed = LoaderAdvisor(group_of(options.ranks).cores, stream=True, own_transforms=own_transforms)
-    if not isinstance(supply, ReaderSupply):
+    if isinstance(source, StreamSource):
         return lambda: fixed
-    sources, caches = leaves(reader), [lease.cache for lease in supply.leases.values()]
+    sources, caches = leaves(source.reader), [lease.cache for lease in source.leases.values()]
     fixed = replace(
         fixed,
         stream=False,
@@ -40,9 +40,9 @@ def advisor_for(reader: Any, options: Options, supply: Supply) -> Callable[[], A
         own_reader=not all(isinstance(leaf, Reader) for leaf in sources),
         all_stored=len(caches) == len(sources),
         too_large=options.store == "auto"
-        and any(isinstance(x, Reader) and x.on_storage and id(x) not in supply.leases for x in sources),
+        and any(isinstance(x, Reader) and x.on_storage and id(x) not in source.leases for x in sources),
         in_memory=all(isinstance(leaf, Reader) and not leaf.on_storage for leaf in sources),
-        part=min(1.0, len(reader) / max(1, sum(map(len, sources)))),
+        part=min(1.0, len(source.reader) / max(1, sum(map(len, sources)))),
     )
 
     def snapshot() -> Advisor:

@@ -1,13 +1,13 @@
 """Where a loader stands, and the state that says so."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ...pipeline._internal import whole_number
 from .._data._batch import Delivery
+from .._data._unreadable import Skipped
 from ._schedule import Position
-from ._skipping import too_many
 
 _log = logging.getLogger("headrace.loader")
 
@@ -21,8 +21,8 @@ class Cursor:
         self, steps: int | None, identity: Mapping[str, Any], skip_bad: int, *, speaks: bool
     ) -> None:
         self._speaks = speaks
-        #: Told which samples a loaded state had left out.
-        self.on_load: Callable[[set[int]], None] = lambda skipped: None
+        #: What is wrong with each sample that is known to be unreadable, also in prefetched batches.
+        self.faults: dict[int, str] = {}
         self._skip_bad = skip_bad
         #: The distinct samples that have been left out of the batches handed out so far.
         self.skipped: set[int] = set()
@@ -37,9 +37,10 @@ class Cursor:
         """Where a new loop would begin."""
         return self._position if self._loop is None else Position(self._position.epoch + 1, 0)
 
-    def begin(self, loop: object) -> Position:
-        self._position, self._loop = self.next_start, loop
-        return self._position
+    def begin(self) -> object:
+        """Begin a loop at `next_start`. What it returns stands for that loop."""
+        self._position, self._loop = self.next_start, object()
+        return self._loop
 
     def advance(self, loop: object, position: Position, delivery: Delivery | None) -> None:
         """Move past a batch, or a stream's end, unless that would leave out too many samples."""
@@ -65,6 +66,13 @@ class Cursor:
         return {"version": _VERSION, **self._position._asdict(), **self._identity, **skipped}
 
     def load(self, state: Mapping[str, Any]) -> None:
+        """A state that is refused changes nothing."""
+        self._position, self.skipped = self._checked(state)
+        self._loop = None
+        for sample in self.skipped:
+            self.faults.setdefault(sample, "was unreadable before the resume")
+
+    def _checked(self, state: Mapping[str, Any]) -> tuple[Position, set[int]]:
         if not isinstance(state, Mapping) or not {"version", "epoch", "step"} <= state.keys():
             raise ValueError("this is not a loader's state; pass what Loader.state_dict() returned")
         if state["version"] != _VERSION:
@@ -85,6 +93,11 @@ class Cursor:
         position = Position(*(whole_number(f"the state's {key}", state[key], 0) for key in Position._fields))
         if self._steps is not None and position.step >= self._steps:
             raise ValueError(f"the state's step is {position.step}, but an epoch has {self._steps}")
-        self.skipped = {whole_number("a skipped sample", index, 0) for index in state.get("skipped", ())}
-        self._position, self._loop = position, None
-        self.on_load(self.skipped)
+        return position, {whole_number("a skipped sample", index, 0) for index in state.get("skipped", ())}
+
+
+def too_many(limit: int, latest: Skipped) -> ValueError:
+    return ValueError(
+        f"more than skip_bad={limit} samples are unreadable. The latest is sample {latest.sample} "
+        f"{latest.reason}. Repair or remove them, or raise skip_bad."
+    )

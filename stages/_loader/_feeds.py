@@ -1,8 +1,11 @@
-"""Running pipelines that hand out batches one at a time, and outlive an epoch to prefetch the next."""
+"""A run with the batches that have come out of it, which it hands out one at a time."""
 
+import threading
+import weakref
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import trio
 
@@ -10,29 +13,61 @@ from ...pipeline._internal import Handoff, Run
 from .._data._batch import Delivery
 from .._fetching._pace import Pace
 from .._transfer import Route
-from ._cursor import Cursor
 from ._schedule import Position
 
+#: A run keeps its reader alive. If that refers to the loader, the garbage collector cannot tell that the
+#: loader has been dropped. So only this many runs may wait between two epochs.
+MOST_PARKED = 16
 
-class Feed:
+# Reentrant, since a finalizer may end a loop at any moment.
+_lock = threading.RLock()
+#: The longest waiting first.
+_parked: weakref.WeakKeyDictionary["PlainFeed", None] = weakref.WeakKeyDictionary()
+
+
+class Feed(ABC):
     """`take` gives None at a stream's end. An epoch of a known length ends with a batch marked `last`."""
 
     def __init__(self, run: Run, route: Route, start: Position, steps: int | None, pace: Pace) -> None:
         self.run, self.route = run, route
         #: The position of the batch that comes next.
         self.position = start
-        self._steps = steps
-        self._pace = pace
+        self._steps, self._pace = steps, pace
         self._arrived: deque[Delivery] = deque()
+        self._why_cancelled: str | None = None
+
+    @property
+    def spent(self) -> bool:
+        """Whether it has been cancelled, and has ended."""
+        return self._why_cancelled is not None and self.run.finished
+
+    def cancel(self, why: str = "this loop has ended") -> None:
+        """Stop the run without waiting, on any thread. `take` then raises `why`."""
+        self._why_cancelled = self._why_cancelled or why
+        self._arrived = deque()
+        self._cancel_run()
+
+    @abstractmethod
+    def _cancel_run(self) -> None: ...
+
+    @abstractmethod
+    def join(self) -> None:
+        """Wait for a cancelled run to end, if this thread can, and raise what a stage raised on leaving."""
+
+    def _refuse_if_cancelled(self) -> None:
+        if self._why_cancelled is not None:
+            raise RuntimeError(self._why_cancelled)
 
     def _hand_out(self, *, last: bool = False) -> Delivery | None:
-        if last or not self._arrived:
+        arrived = self._arrived
+        self._refuse_if_cancelled()
+        if last or not arrived:
             self.position = Position(self.position.epoch + 1, 0)
         else:
             self.position = self.position.next(self._steps)
-        if not self._arrived:
+        if not arrived:
             return None
-        delivery = self._arrived.popleft()
+        delivery = arrived.popleft()
         delivery.last = self.position.step == 0
         self.run.compute.count(delivery.size, delivery.nbytes)
         self._pace.consumed += 1
@@ -45,7 +80,19 @@ class PlainFeed(Feed):
 
     def __init__(self, run: Run, route: Route, start: Position, steps: int | None, pace: Pace) -> None:
         super().__init__(run, route, start, steps, pace)
-        self.handoff = Handoff(run)
+        self._handoff = Handoff(run)
+
+    @property
+    def usable(self) -> bool:
+        # A stream's run may have reached its end, with batches still waiting here.
+        return self._why_cancelled is None and (
+            self._handoff.alive or (self._steps is None and self.run.finished)
+        )
+
+    @property
+    def ready(self) -> bool:
+        """Whether `take` would not wait, even to mark a stream's last batch."""
+        return len(self._arrived) + self._handoff.ready > (self._steps is None)
 
     def take(self, *, mark_last: bool) -> Delivery | None:
         """To mark a stream's last batch, each batch must wait for the one after it."""
@@ -53,86 +100,71 @@ class PlainFeed(Feed):
         self._wait_for(1 + looking_ahead)
         return self._hand_out(last=looking_ahead and len(self._arrived) == 1)
 
-    @property
-    def ready(self) -> bool:
-        """Whether `take` would not wait, even to mark a stream's last batch."""
-        return len(self._arrived) + self.handoff.ready > (self._steps is None)
-
-    def peek(self) -> Delivery | None:
-        self._wait_for(1)
-        if not self._arrived:
-            return None
+    def peek(self) -> Any:
+        try:
+            self._wait_for(1)
+            self._refuse_if_cancelled()
+            if not self._arrived:
+                raise ValueError("the stream has no more samples, so there is no batch to show")
+        except BaseException:
+            self.cancel()
+            raise
         self.route.hand_over(self._arrived[0])
-        return self._arrived[0]
+        return self._arrived[0].batch
 
     def _wait_for(self, count: int) -> None:
-        while len(self._arrived) < count and (shipment := next(self.handoff, None)) is not None:
-            self._arrived.extend(shipment.deliveries)
+        while len(self._arrived) < count and not self._why_cancelled and (more := next(self._handoff, None)):
+            self._arrived.extend(more)
 
-    def __del__(self) -> None:
-        self.handoff.cancel()
+    def park(self) -> None:
+        """Let it wait for the next epoch. Its batches must be ones that can be made again."""
+        self.run.stopwatch.pause()
+        with _lock:
+            _parked[self] = None
+            waiting = [feed for reference in _parked.keyrefs() if (feed := reference()) and feed.usable]
+            for oldest in waiting[:-MOST_PARKED]:
+                oldest.cancel()
+
+    def unpark(self) -> bool:
+        """Take it back, unless it has been stopped meanwhile."""
+        with _lock:
+            _parked.pop(self, None)
+            if usable := self.usable:
+                self.run.stopwatch.resume()
+        return usable
+
+    def _cancel_run(self) -> None:
+        self._handoff.cancel()
+
+    def join(self) -> None:
+        self._handoff.close()
 
 
 class TrioFeed(Feed):
-    """For an `async for` loop: the stages run on the caller's own loop."""
+    """For an `async for` loop: the stages run in `nursery`, on the caller's own loop."""
+
+    def __init__(
+        self, run: Run, route: Route, start: Position, steps: int | None, pace: Pace, nursery: trio.Nursery
+    ) -> None:
+        super().__init__(run, route, start, steps, pace)
+        self._token = trio.lowlevel.current_trio_token()
+        nursery.start_soon(run.supervise)
+
+    @property
+    def usable(self) -> bool:
+        return self._why_cancelled is None and not self.run.finished
 
     async def take(self) -> Delivery | None:
-        if self._arrived:
+        if self._arrived or self._why_cancelled:
             await trio.lowlevel.checkpoint()
         else:
             with suppress(StopAsyncIteration):
-                self._arrived.extend((await self.run.receive()).deliveries)
+                self._arrived.extend(await self.run.receive())
         return self._hand_out()
 
+    def _cancel_run(self) -> None:
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(self.run.stop_soon)
 
-class TrioEpochs:
-    """What `Loader.open` gives. Each `async for` over it is an epoch."""
-
-    def __init__(
-        self, cursor: Cursor, new_feed: Callable[[Position], TrioFeed], nursery: trio.Nursery
-    ) -> None:
-        self._cursor = cursor
-        self._new_feed = new_feed
-        self._nursery = nursery
-        self._feed: TrioFeed | None = None
-        self._loop: object | None = None
-        self._ended = False
-
-    def __aiter__(self) -> "TrioEpochs":
-        self._loop, self._ended = None, False
-        return self
-
-    async def __anext__(self) -> object:
-        if self._ended:
-            if self._feed is not None:
-                self._feed.run.stopwatch.pause()
-            raise StopAsyncIteration
-        if self._loop is None or self._feed is None:
-            loop = object()
-            self._feed = await self._feed_at(self._cursor.begin(loop))
-            self._loop = loop
-        try:
-            delivery = await self._feed.take()
-            self._cursor.advance(self._loop, self._feed.position, delivery)
-        except Exception:
-            self._ended = True
-            raise
-        self._ended = delivery is None or delivery.last
-        if delivery is None:
-            raise StopAsyncIteration
-        return delivery.batch
-
-    async def _feed_at(self, start: Position) -> TrioFeed:
-        if self._feed is not None and self._feed.position == start and not self._feed.run.finished:
-            self._feed.run.stopwatch.resume()
-            return self._feed
-        await self.stop()
-        feed = self._new_feed(start)
-        self._nursery.start_soon(feed.run.supervise)
-        return feed
-
-    async def stop(self) -> None:
-        feed, self._feed = self._feed, None
-        if feed is not None:
-            await feed.run.stop()
-            feed.run.raise_error_at_stop()
+    def join(self) -> None:
+        """The caller may be on the run's own loop, so the block of `open` does the waiting."""

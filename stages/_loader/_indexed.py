@@ -1,129 +1,92 @@
-"""A loader's first stages over a reader."""
+"""The source of a loader whose reader has a length: which samples come when, and where they are kept."""
 
-import weakref
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager
-from functools import partial
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 from typing import Any
 
-from ...pipeline import Stage
-from ...pipeline._internal import OpenedStage, Tuning, altered
+import numpy as np
+import trio
+
+from ...pipeline._internal import background
 from ...store import DataStore
-from ...store._internal import Lease, group_of
+from ...store._internal import group_of
+from .._data._columns import Columns
+from .._data._encoded import all_decoded
 from .._data._parcel import Parcel
-from .._data._rows import gives_plain_rows
-from .._fetching._stage import Gathering, reading
-from .._fetching._stores import ReaderSource, describe_store, lease_caches, record_size
+from .._fetching._fetcher import attached
+from .._fetching._pace import Pace
+from .._fetching._reading import reading
+from .._fetching._stores import describe_store, lease_caches, record_size
 from .._orders import ByChunk, bind_order
+from .._processes import Pool
 from .._views._view import leaves
-from ._batch_stages import Transforming
 from ._cursor import Cursor
+from ._from_torch import compare_subsets
+from ._options import Options, require_mpi
 from ._schedule import Position, make_schedule
-from ._skipping import Skipping
-from ._skips_agreed import SkipsAgreed
-from ._supply import ASKED_AHEAD, Options, Supply, exchange_stage, require_mpi
 
 
-class ReaderSupply(Supply):
-    source_name = "order"
+class IndexedSource:
+    name = "order"
+    #: Its runs may overlap, and what they prefetched can be had again.
+    exclusive, rewinds = False, True
 
-    def __init__(self, reader: Any, options: Options) -> None:
-        self._reader, self._options = reader, options
-        ranks = options.ranks
+    def __init__(self, reader: Any, options: Options, pace: Pace, pool: Pool | None) -> None:
+        self.reader, self._options, self._pace = reader, options, pace
+        ranks, group, stored = options.ranks, group_of(options.ranks), isinstance(options.store, DataStore)
+        compare_subsets(reader, ranks)
         if options.shuffle_buffer:
             raise ValueError("shuffle_buffer is for streams; a reader with a length is shuffled whole")
-        if isinstance(options.store, DataStore):
+        if stored:
             require_mpi(ranks, "a DataStore", "leave out store=")
         if options.skip_bad:
             require_mpi(ranks, "skip_bad", "leave the bad samples out with subset")
         order = bind_order(options.order, reader, options.batch_size, options.seed, shuffle=options.shuffle)
         self.schedule = make_schedule(order, options.batch_size, options.drop_last, ranks)
-        self.steps = self.schedule.steps
-        identity = {
-            "samples": len(reader),
-            "batch_size": options.batch_size,
-            "seed": options.seed,
-            "order": order.name,
-            "drop_last": options.drop_last,
-        }
+        self.steps: int | None = self.schedule.steps
+        identity = options.identity(len(reader), order.name)
         self.cursor = Cursor(self.steps, identity, options.skip_bad, speaks=ranks.rank == 0)
-        self.transform = options.transforming()
         facts = {**identity, "store": describe_store(options.store), "skip_bad": options.skip_bad}
-        group_of(ranks).meetings.agree("making a Loader", facts)
+        group.meetings.agree("making a Loader", facts)
+        #: The pool, if it reads whole samples, as against single leaves for a store.
+        self.reading_pool = pool if pool and pool.recipe.read_leaves and not stored else None
         # Held from here on, since a store that preloads already tunes them.
-        self._knobs = [options.workers.knob(leaf) for leaf in leaves(reader)]
+        self.knobs = [options.workers.knob(leaf) for leaf in leaves(reader)]
         for leaf in leaves(reader):
-            options.workers.fit_chunks(leaf, record_size(leaf), options.pace.memory // 4)
-        self.leases = leases = lease_caches(
+            options.workers.fit_chunks(leaf, record_size(leaf), options.memory // 4)
+        self.leases = lease_caches(
             reader,
-            options.store,
-            ranks.alone if group_of(ranks).from_torch else ranks,
+            None if self.reading_pool else options.store,
+            ranks.alone if group.from_torch else ranks,
             options.workers,
+            options.persistence,
+            pool.attached if pool else attached,
             chunk_wise=isinstance(options.order, ByChunk),
             tolerant=options.skip_bad > 0,
-            make_source=self._source_for,
         )
-        options.pace.reads_are_kept = all(id(leaf) in leases for leaf in leaves(reader))
-        self.stages = (self._skipping_stages if options.skip_bad else self._stages)(leases, self.transform)
+        #: Whether other ranks keep some of its samples.
+        self.exchanges = any(lease.cache.exchanges for lease in self.leases.values())
+        pace.reads_are_kept = all(id(leaf) in self.leases for leaf in leaves(reader))
 
     def parcels(self, start: Position) -> AsyncIterator[Parcel]:
-        return self.schedule.parcels(start, self._options.pace)
+        return self.schedule.parcels(start, self._pace)
 
-    def _source_for(self, *args: Any) -> ReaderSource:
-        source = self._make_source(*args)
-        source.persistence = self._options.persistence
-        return source
+    def read_singly(self, samples: Sequence[int], seconds: float) -> dict[int, Columns]:
+        """Those of `samples` that can be read within `seconds`, each as one decoded row, untransformed.
 
-    def _make_source(self, *args: Any) -> ReaderSource:
-        return ReaderSource(*args)
+        They come through the store, so that none is read from storage twice.
+        """
+        found: dict[int, Columns] = {}
+        pace = Pace(grouping=False, memory=self._options.memory)
 
-    def _reading(self, leases: Mapping[int, Lease], unfinished: bool) -> AbstractAsyncContextManager[Any]:
-        options = self._options
-        return reading(self._reader, leases, options.workers, options.pace, unfinished, options.persistence)
+        async def read_all() -> None:
+            with trio.move_on_after(seconds):
+                for sample in samples:
+                    one = np.array([sample], np.int64)
+                    with suppress(Exception):
+                        async with reading(self.reader, self.leases, self._options.workers, pace) as read:
+                            parcel = await read(Parcel(0, 0, [0, 1], [1], [False], one, one))
+                        found[sample] = await trio.to_thread.run_sync(all_decoded, parcel.columns)
 
-    def _read_stage(self, opener: Callable[[], Any], spare: int = 0) -> Stage:
-        workers, pace, share = self._options.workers, self._options.pace, self.schedule.share
-        readers = [
-            (partial(workers.parcels, leaf, share, stored=id(leaf) in self.leases), knob)
-            for leaf, knob in zip(leaves(self._reader), self._knobs, strict=True)
-        ]
-
-        def width() -> int:
-            return spare + max(parcels(pace.batches_per_parcel(), knob.value) for parcels, knob in readers)
-
-        tuning = Tuning(self._knobs, automatic=workers.automatic, width=width)
-        return altered(OpenedStage(opener, "read", width()), _starts_singly=workers.automatic, _tuning=tuning)
-
-    def _stages(self, leases: Mapping[int, Lease], transform: Transforming) -> list[Stage]:
-        workers, exchanges = self._options.workers, _exchanges(leases)
-        read = partial(self._reading, leases, exchanges)
-        work = transform.work(plain_rows=all(map(gives_plain_rows, leaves(self._reader))))
-        return [
-            self._read_stage(read),
-            *([exchange_stage(Gathering.complete)] if exchanges else []),
-            workers.tuned_transform(Stage(work, name="transform")),
-        ]
-
-    def _skipping_stages(self, leases: Mapping[int, Lease], transform: Transforming) -> list[Stage]:
-        options, schedule = self._options, self.schedule
-        # Which sample is at fault shows only by reading again, so the read includes the store's exchange.
-        read = partial(self._reading, leases, False)
-        skipping = Skipping(
-            options.skip_bad, len(self._reader), read, transform, options.workers.most_transforms
-        )
-        remembering = weakref.proxy(skipping)  # which refers to this supply, and so to the cursor
-        self.cursor.on_load = lambda skipped: remembering.remember(skipped)
-        stages: list[Stage] = [
-            self._read_stage(skipping.reading, _exchanges(leases) * ASKED_AHEAD),
-            options.workers.tuned_transform(OpenedStage(skipping.transforming, "transform", 1)),
-        ]
-        if options.ranks.size > 1:
-            agreed = SkipsAgreed(
-                options.ranks, lambda position: skipping.try_out(schedule.parcel(position, 1))
-            )
-            stages.append(exchange_stage(agreed))
-        return stages
-
-
-def _exchanges(leases: Mapping[int, Lease]) -> bool:
-    return any(lease.cache.exchanges for lease in leases.values())
+        background.run(read_all)
+        return found

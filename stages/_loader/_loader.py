@@ -1,49 +1,26 @@
-"""The pipeline from a reader to batches."""
+"""`Loader`: its arguments, and the calls that its core carries out."""
 
-import time
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import asynccontextmanager, closing, nullcontext
-from copy import deepcopy
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Never, Self
 
 import torch
-import trio
 from numpy.typing import ArrayLike
 
 from ...pipeline import Stage, Statistics
-from ...pipeline._internal import (
-    DEFAULT_MEMORY,
-    Handoff,
-    Run,
-    Wiring,
-    as_stages,
-    byte_count,
-    plain_nursery,
-    whole_number,
-)
+from ...pipeline._internal import DEFAULT_MEMORY, as_stages, byte_count, whole_number
 from ...store import Ranks, world
 from ...store._internal import group_of
-from .._data._batch import Delivery
-from .._fetching._pace import Pace
 from .._fetching._persistence import persistence_for
 from .._fetching._stores import StoreSetting
 from .._fetching._workers import Workers, WorkersSetting
 from .._orders import ByChunk, ByLength, Weighted
-from .._processes import Hold, Pool
-from .._transfer import Transfer
-from .._views._view import as_reader
-from ._advice import advisor_for
-from ._batch_stages import BatchStage, Collate
-from ._feeds import PlainFeed, TrioEpochs, TrioFeed
-from ._from_torch import compare_subsets, refuse_arguments, refuse_data_loader
-from ._indexed import ReaderSupply
-from ._on_processes import supply_on_processes
-from ._parking import park, unpark
-from ._schedule import Position
-from ._streams import StreamSupply, is_stream
-from ._supply import Options, Supply
-
-_OWN_STAGES = ("order", "read", "exchange", "transform", "transfer", "compute")
+from ..transforms._batching import Batching, Collate
+from ._core import Core
+from ._from_torch import refuse_arguments, refuse_data_loader
+from ._options import Options, named_device
+from ._stages import OWN_STAGES, UserStage
+from ._streams import is_stream
 
 
 class Loader:
@@ -106,47 +83,28 @@ class Loader:
     ) -> None:
         refuse_arguments(refused, Loader.__init__.__kwdefaults__ or ())
         refuse_data_loader(reader)
-        self._parked: PlainFeed | None = None
-        #: Keeps the worker processes for the next loop, also where that needs a new run.
-        self._hold = Hold()
-        #: The feed of the latest loop that has not ended.
-        self._looping: PlainFeed | None = None
-        self._ranks = ranks = ranks or world()
-        self._own_device = None if device is None else group_of(ranks).own_device(named_device(device))
-        collated = collate_fn is not None
-        custom = [BatchStage(x, collated=collated) for x in as_stages(stages, taken=_OWN_STAGES)]
-        self._transforms_come_last = not (collated or custom)
-        memory, counts = byte_count("memory", memory), Workers(workers, group_of(ranks).cores)
-        self._options = options = Options(
+        group = group_of(ranks := ranks or world())
+        seed, counts = group.mixed(whole_number("seed", seed, 0)), Workers(workers, group.cores)
+        options = Options(
             batch_size=whole_number("batch_size", batch_size, 1),
             shuffle=shuffle,
-            seed=group_of(ranks).mixed(whole_number("seed", seed, 0)),
+            seed=seed,
             order=order,
             shuffle_buffer=whole_number("shuffle_buffer", shuffle_buffer, 0),
-            transforms=transforms,
+            batching=Batching(transforms, seed, collate_fn),
             collate_fn=collate_fn,
+            stages=[UserStage(x, collated=collate_fn is not None) for x in as_stages(stages, OWN_STAGES)],
             store=store,
+            device=None if device is None else group.own_device(named_device(device)),
             drop_last=bool(drop_last),
             skip_bad=whole_number("skip_bad", skip_bad, 0),
             persistence=persistence_for(timeout, retries, stream=is_stream(reader), inline=counts.inline),
             workers=counts,
             processes=whole_number("processes", processes, 0),
+            memory=byte_count("memory", memory),
             ranks=ranks,
-            # A user's stage has its workers, retries and timeout per batch, and skipping is per batch too.
-            pace=Pace(grouping=not (custom or counts.inline or skip_bad), memory=memory),
         )
-        self._dataset = reader
-        self._reader = reader if is_stream(reader) else as_reader(reader)
-        compare_subsets(self._reader, ranks)
-        supply, self._pool = _supply_for(self._reader, options)
-        self._supply, self._cursor, self._steps = supply, supply.cursor, supply.steps
-        self._transfer = Transfer(ranks.size, memory, collated=collated)
-        advisor = advisor_for(self._reader, options, supply)
-        wired = [*supply.stages, *custom, self._transfer.stage()]
-        del supply.stages  # they refer to the supply, and a cycle would keep a dropped loader's store
-        self._wiring = Wiring(
-            supply.source_name, wired, memory=memory, advisor=advisor, lockstep=counts.inline
-        )
+        self._dataset, self._core = reader, Core(reader, options)
 
     @property
     def dataset(self) -> Any:
@@ -156,92 +114,50 @@ class Loader:
     @property
     def batch_size(self) -> int:
         """The samples in a full batch, over all ranks."""
-        return self._options.batch_size
+        return self._core.options.batch_size
 
     def __len__(self) -> int:
         """The batches in an epoch."""
-        if self._steps is None:
+        if self._core.steps is None:
             raise TypeError("a loader over a stream has no length")
-        return self._steps
+        return self._core.steps
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        with closing(self._deliveries(mark_last=False)) as deliveries:
-            for delivery in deliveries:
-                yield delivery.batch
+        return self._core.deliveries(None, bare=True)
 
-    @asynccontextmanager
-    async def open(self) -> AsyncIterator[AsyncIterable[Any]]:
+    def open(self) -> AbstractAsyncContextManager[AsyncIterable[Any]]:
         """Run on the caller's Trio loop: `async with loader.open() as batches: async for batch in batches`.
 
         Each `async for` is a new epoch. Leaving the block, also by cancellation, stops every stage.
         """
-        clock = trio.lowlevel.current_clock().current_time
-
-        def new_feed(start: Position) -> TrioFeed:
-            self._use_device(None)
-            run = self._new_run(start, clock)
-            return TrioFeed(run, self._transfer.route, start, self._steps, self._options.pace)
-
-        async with self._pool.held() if self._pool else nullcontext(), plain_nursery() as nursery:
-            epochs = TrioEpochs(self._cursor, new_feed, nursery)
-            yield epochs
-            await epochs.stop()
+        return self._core.open()
 
     def peek(self) -> Any:
         """The batch that the next loop would begin with. The loader does not move."""
-        with self._hold.keeping(self._pool):
-            return self._next_batch()
-
-    def _next_batch(self) -> Any:
-        self._use_device(None)
-        start = self._cursor.next_start
-        if not isinstance(self._supply, ReaderSupply):
-            # A stream's samples cannot be drawn again, so its run waits for the next loop.
-            feed = self._feed_at(start)
-            if (first := feed.peek()) is None:
-                raise ValueError("the stream has no more samples, so there is no batch to show")
-            self._parked = feed
-            return deepcopy(first.batch)
-        # A user's stage that is a context manager must not be entered twice over.
-        if any(isinstance(stage, BatchStage) for stage in self._wiring.stages):
-            self._rest()
-        run = Run(self._wiring, [self._supply.schedule.parcel(start, 1)], time.perf_counter)
-        with closing(Handoff(run)) as shipments:
-            (first,) = next(shipments).deliveries
-        self._transfer.route.hand_over(first)
-        return first.batch
+        return self._core.peek()
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop epoch `epoch`. If a state was just loaded in that epoch, its step is kept."""
-        self._cursor.set_epoch(whole_number("epoch", epoch, 0))
+        self._core.cursor.set_epoch(whole_number("epoch", epoch, 0))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as a small JSON-able dict."""
-        return self._cursor.state()
+        return self._core.cursor.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next loop continue where `state` was taken, and drop what was prefetched."""
-        self._cursor.load(state)
-        if self._supply.rewinds:
-            self._rest()
+        """Make the next loop continue where `state` was taken. Loops under way end, and prefetching too."""
+        self._core.load(state)
 
     def statistics(self) -> Statistics:
         """A snapshot of every stage's throughput over all loops so far, with the stage that limits it."""
-        return self._wiring.statistics()
+        return self._core.wiring.statistics()
 
     def close(self) -> None:
-        """Drop what was prefetched, leave the reader and end worker processes. A later loop starts anew."""
-        with self._hold:
-            self._rest()
-
-    def _rest(self) -> None:
-        """`close`, but worker processes stay, since they take seconds to start."""
-        feed, self._parked = self._parked, None
-        if feed is not None:
-            feed.handoff.close()
+        """End every loop, leave the reader and end worker processes. A later loop starts anew."""
+        self._core.close()
 
     def __enter__(self) -> Self:
         return self
@@ -249,93 +165,6 @@ class Loader:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _deliveries(
-        self, device: torch.device | None = None, *, mark_last: bool = True
-    ) -> Generator[Delivery, None, None]:
-        """One epoch, or the rest of one. `device` is for a loader that was given none."""
-        with self._hold.keeping(self._pool):
-            yield from self._epoch(device, mark_last)
 
-    @property
-    def _next_is_ready(self) -> bool:
-        """Whether the loop of `_deliveries` would get its next batch without waiting."""
-        return self._looping is not None and self._looping.ready
-
-    def _epoch(self, device: torch.device | None, mark_last: bool) -> Generator[Delivery, None, None]:
-        self._use_device(device)
-        loop = object()
-        feed = self._looping = self._feed_at(self._cursor.begin(loop))
-        last = False
-        try:
-            while not last:
-                if self._supply.exclusive and self._looping is not feed:
-                    raise RuntimeError(
-                        "another loop or a peek has taken over this stream, so this loop would miss samples. "
-                        "Peek before the loop, and give loops that overlap a stream each."
-                    )
-                delivery = feed.take(mark_last=mark_last)
-                self._cursor.advance(loop, feed.position, delivery)
-                if delivery is None:
-                    return
-                last = delivery.last
-                yield delivery
-        finally:
-            if self._looping is feed:
-                self._looping = None
-            if last and self._steps is not None and not feed.run.lockstep and feed.handoff.alive:
-                feed.run.stopwatch.pause()
-                self._rest()
-                self._parked = feed
-                park(feed.handoff)
-            else:
-                feed.handoff.close()
-
-    def _feed_at(self, start: Position) -> PlainFeed:
-        feed = self._parked
-        # A stream's run may have reached its end, with the batches still waiting in the feed.
-        usable = feed is not None and (feed.handoff.alive or (self._steps is None and feed.run.finished))
-        if feed is not None and unpark(feed.handoff) and usable and feed.position == start:
-            self._parked = None
-            feed.run.stopwatch.resume()
-            return feed
-        self._rest()
-        run = self._new_run(start, time.perf_counter)
-        return PlainFeed(run, self._transfer.route, start, self._steps, self._options.pace)
-
-    def _new_run(self, start: Position, clock: Callable[[], float]) -> Run:
-        if self._supply.exclusive:
-            self._rest()
-            feed, self._looping = self._looping, None
-            if feed is not None:
-                feed.handoff.close()
-        return self._wiring.new_run(self._supply.parcels(start), clock)
-
-    def _use_device(self, fallback: torch.device | None) -> None:
-        """Choose where the next loop's batches go."""
-        device = self._own_device or fallback
-        device = None if device is None or device.type == "cpu" else device
-        self._transfer.aim_at(device)
-        self._supply.transform.defers = device is not None and self._transforms_come_last
-        if self._parked is not None and self._parked.route.device != device:
-            if self._supply.rewinds:
-                self._rest()
-            else:
-                self._parked.route.device = device
-
-
-def _supply_for(reader: Any, options: Options) -> tuple[Supply, Pool | None]:
-    if options.processes and (found := supply_on_processes(reader, options)) is not None:
-        return found
-    return (StreamSupply if is_stream(reader) else ReaderSupply)(reader, options), None
-
-
-def named_device(given: torch.device | str | int) -> torch.device:
-    try:
-        device = torch.device(given)
-    except RuntimeError:
-        if not isinstance(given, str):
-            raise
-        raise ValueError(f"device={given!r} is unknown to torch. Pass 'cuda', 'cuda:N' or 'cpu'.") from None
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"device={given!r} needs a GPU, and torch finds none. Leave out device=.")
-    return device
+def core_of(loader: Loader) -> Core:
+    return loader._core

@@ -1,57 +1,61 @@
 """The read and transform stages of a loader that leaves out unreadable samples, a batch at a time."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from ...pipeline._internal import Threads
-from .._data._batch import Shipment
-from .._data._parcel import Convoy, Parcel
+from ...pipeline._internal import Threads, is_async
+from .._data._batch import Delivery
+from .._data._parcel import Parcel
 from .._data._unreadable import Skipped, UndecodableSample, fault_of
+from .._transfer import Route
+from ._cursor import too_many
+from ._indexed import IndexedSource
+from ._options import Options
+from ._schedule import Position
 
-Read = Callable[[Parcel], Awaitable[Convoy]]
+#: Opens a stage for a run, and yields its work.
+Opener = Callable[[Route | None], AbstractAsyncContextManager[Any]]
+Read = Callable[[Parcel], Awaitable[Parcel]]
+Transform = Callable[[Parcel], Awaitable[list[Delivery]]]
 
 
 class Skipping:
     """A sample that has failed once stays out, and is not read again."""
 
-    def __init__(
-        self,
-        limit: int,
-        samples: int,
-        open_reader: Callable[[], AbstractAsyncContextManager[Read]],
-        transform: Callable[[Convoy], Shipment],
-        threads: int,
-    ) -> None:
-        self._limit = limit
-        self._samples = samples
-        self._open_reader = open_reader
-        self._transform = transform
-        self._threads = threads
-        self._faults: dict[int, str] = {}
-
-    def remember(self, indices: Iterable[int]) -> None:
-        self._faults = dict.fromkeys(indices, "was unreadable before the resume") | self._faults
+    def __init__(self, source: IndexedSource, options: Options, read: Opener, transform: Opener) -> None:
+        self._limit, self._threads = options.skip_bad, options.workers.most_transforms
+        self._samples, self._schedule, self._faults = (
+            len(source.reader),
+            source.schedule,
+            source.cursor.faults,
+        )
+        self._read, self._transform = read, transform
 
     @asynccontextmanager
-    async def reading(self) -> AsyncIterator[Read]:
-        async with self._open_reader() as read:
+    async def reading(self, route: Route | None) -> AsyncIterator[Read]:
+        async with self._read(route) as read:
             yield partial(self._read_good, read)
 
     @asynccontextmanager
-    async def transforming(self) -> AsyncIterator[Callable[[Convoy], Awaitable[Shipment]]]:
-        async with self.reading() as read, Threads("transform", self._threads) as threads:
-            yield partial(self._transform_good, read, threads)
+    async def transforming(self, route: Route | None) -> AsyncIterator[Transform]:
+        async with (
+            self.reading(route) as read,
+            self._transform(route) as work,
+            Threads("transform", self._threads) as threads,
+        ):
+            yield partial(self._transform_good, read, work if is_async(work) else partial(threads.run, work))
 
-    async def try_out(self, parcel: Parcel) -> list[Skipped]:
+    async def try_out(self, position: Position) -> list[Skipped]:
         """The samples that this rank would leave out of a batch."""
-        async with self.reading() as read, self.transforming() as transform:
-            return (await transform(await read(parcel))).deliveries[0].skipped
+        async with self.reading(None) as read, self.transforming(None) as transform:
+            return (await transform(await read(self._schedule.parcel(position, 1))))[0].skipped
 
-    async def _read_good(self, read: Read, parcel: Parcel) -> Convoy:
+    async def _read_good(self, read: Read, parcel: Parcel) -> Parcel:
         while True:
             parcel = self._without_faulty(parcel)
             try:
@@ -61,14 +65,14 @@ class Skipping:
                     # No sample fails alone, so the trouble has passed or is not theirs.
                     return await read(replace(parcel))
 
-    async def _transform_good(self, read: Read, threads: Threads, convoy: Convoy) -> Shipment:
+    async def _transform_good(self, read: Read, transform: Transform, parcel: Parcel) -> list[Delivery]:
         while True:
             try:
-                return await threads.run(self._transform, convoy)
+                return await transform(parcel)
             except UndecodableSample as error:
                 self._faults[error.index] = error.fault
             # The transforms may have changed the other rows by now.
-            convoy = await read(convoy.whole)
+            parcel = await read(parcel)
 
     async def _find_faults(self, read: Read, parcel: Parcel) -> bool:
         """Halve the rows until each failure is down to one sample."""
@@ -113,11 +117,4 @@ def _only(parcel: Parcel, rows: np.ndarray) -> Parcel:
         positions=parcel.positions[rows],
         indices=parcel.indices[rows],
         columns={},
-    )
-
-
-def too_many(limit: int, latest: Skipped) -> ValueError:
-    return ValueError(
-        f"more than skip_bad={limit} samples are unreadable. The latest is sample {latest.sample} "
-        f"{latest.reason}. Repair or remove them, or raise skip_bad."
     )

@@ -14,7 +14,7 @@ import trio
 
 from ...pipeline._internal import background, gather
 from ...store import Ranks
-from .._data._batch import Shipment
+from .._data._batch import Delivery
 from .._data._unreadable import Skipped
 from .._fetching._services import Service
 from ._schedule import Position
@@ -43,13 +43,13 @@ class SkipsAgreed:
     def __init__(self, ranks: Ranks, try_out: TryOut) -> None:
         self._skips = _Skips(ranks, self, try_out)
 
-    async def __call__(self, shipment: Shipment) -> Shipment:
-        (delivery,) = shipment.deliveries
+    async def __call__(self, deliveries: list[Delivery]) -> list[Delivery]:
+        (delivery,) = deliveries
         position = Position(delivery.epoch, delivery.step)
         everyones = await background.call(self._skips.report, position, delivery.skipped)
         delivery.global_size -= len(everyones) - len(delivery.skipped)
         delivery.skipped = everyones
-        return shipment
+        return deliveries
 
 
 class _Skips(Service):

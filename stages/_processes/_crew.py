@@ -1,5 +1,6 @@
 """One set of worker processes, from their start to their end. Any thread may call them."""
 
+import atexit
 import sys
 import threading
 import time
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...pipeline._internal import PATIENCE, Haste
 from ._culprit import unpicklable
 from ._job import Recipe
 from ._pickling import pack, unpack
@@ -36,6 +38,8 @@ class Crew:
         self._changed = threading.Condition()
         self._failure: Exception | None = None
         self._dismissed = threading.Event()
+        self._haste = Haste()
+        atexit.register(self.end)
         self._keeper = threading.Thread(
             target=self._keep, args=(recipe, count), name="headrace-processes", daemon=True
         )
@@ -69,8 +73,9 @@ class Crew:
     def dismiss(self) -> None:
         self._dismissed.set()
 
-    def join(self) -> None:
-        """Wait until a dismissed crew's processes and descriptors are gone."""
+    def end(self) -> None:
+        """Dismiss the workers, and wait until they and their descriptors are gone."""
+        self.dismiss()
         if threading.current_thread() is not self._keeper:
             self._keeper.join()
 
@@ -111,6 +116,7 @@ class Crew:
                 self._changed.notify_all()
             self._dismissed.wait()
             self._end(workers)
+        atexit.unregister(self.end)
 
     def _packed(self, recipe: Recipe) -> list[memoryview]:
         try:
@@ -130,7 +136,7 @@ class Crew:
         for worker in workers:
             worker.dismiss()
         for worker in workers:
-            worker.end(now)
+            worker.end(now, self._haste.patience(PATIENCE))
         # A descriptor that is closed under a call might come to mean another file.
         with self._changed:
             self._changed.wait_for(lambda: not any(worker.busy for worker in workers))

@@ -9,19 +9,19 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._data._batch import Shipment
+from .._data._batch import Delivery
 from .._data._columns import Indices
 from .._data._global_random import READER, STORE, WINDOW_ROWS, keys_of, seed_globals, seeds_of
-from .._data._parcel import Convoy, Parcel
+from .._data._parcel import Parcel
 from .._data._random import Words, random_words
 from .._data._reader import Reader
 from .._data._rows import Rows, read_batch, read_sample, reads_batches, whole_samples
 from .._data._unreadable import blame
 from .._fetching._persistence import ONCE, Persistence
-from .._loader._batch_stages import Batching, Collate
 from .._views._joins import Concat, Merge
 from .._views._view import View, leaves, plan_reads
 from .._views._windows import Windows
+from ..transforms._batching import Batching, Collate
 from ._attempts import Attempts
 from ._shelf import Status
 
@@ -58,24 +58,23 @@ class Job:
                     error.add_note(f"while opening the reader {type(leaf).__name__}")
                     raise
 
-    def read(self, parcel: Parcel) -> Convoy:
-        convoy = Convoy(parcel, parcel.split() if self._by_batch else [parcel])
-        for part in convoy.parts:
+    def read(self, parcel: Parcel) -> Parcel:
+        for part in parcel.to_read(by_batch=self._by_batch):
             plan = plan_reads(self._reader, part.indices)
             own_keys = keys_of(self._seed, part.epoch, READER, part.positions)
             keys = self._keys_of_reads(self._reader, part.indices, own_keys, part.epoch)
             answers = [self._rows(*read, each) for read, each in zip(plan.reads, keys, strict=True)]
             part.columns, part.form = plan.assemble(iter(answers))
-        return convoy
+        return parcel
 
-    def transform(self, convoy: Convoy, defer: bool) -> Shipment:
-        return self._batching(convoy, defer=defer)
+    def transform(self, parcel: Parcel, defer: bool) -> list[Delivery]:
+        return self._batching(parcel, defer=defer)
 
-    def read_and_transform(self, parcel: Parcel, defer: bool) -> tuple[Shipment, float]:
+    def read_and_transform(self, parcel: Parcel, defer: bool) -> tuple[list[Delivery], float]:
         """The batches, and the seconds that the transforms took."""
-        convoy = self.read(parcel)
+        self.read(parcel)
         started = time.perf_counter()
-        return self.transform(convoy, defer), time.perf_counter() - started
+        return self.transform(parcel, defer), time.perf_counter() - started
 
     def fetch(self, place: int, indices: Indices) -> Rows:
         """Rows of one leaf for a store. It keeps them for all epochs, so only the index can key them."""

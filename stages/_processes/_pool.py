@@ -1,27 +1,31 @@
-"""A loader's worker processes, which live while anyone holds them."""
+"""A loader's worker processes: what they do for it, and keeping them while anyone holds them.
 
-import os
+Built-in readers release the GIL and async ones share a loop, so those are read here as ever, and their rows
+go to a worker for the transforms. Any other reader is read by the worker that transforms its samples, unless
+a store or `skip_bad` has to see them in between.
+"""
+
 import threading
-import weakref
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from typing import Any, Self, TypeVar
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
+from typing import Any, TypeVar
 
+import numpy as np
 import trio
 
-from ...pipeline._internal import Meter, clue, current_meter, on_engine_thread
+from ...pipeline._internal import Meter, clue, current_meter, gather
+from .._data._columns import Indices
+from .._data._reader import Reader
+from .._data._rows import Rows, reads_async, reads_batches, whole_samples
+from .._fetching._fetcher import Fetches, attached
+from .._views._view import leaves
 from ._crew import STOPPED, Crew
 from ._job import Recipe
 from ._serve import Reply
+from ._worker import LINES
 
 T = TypeVar("T")
-
-
-async def on_own_thread(function: Callable[..., T], *args: Any) -> T:
-    """For a call that waits for a worker. When cancelled it returns at once, and the result is dropped."""
-    return await trio.to_thread.run_sync(
-        function, *args, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
-    )
 
 
 class Pool:
@@ -30,27 +34,45 @@ class Pool:
     Each start sends the recipe anew, so a dataset that was changed in between arrives changed.
     """
 
-    recipe: Recipe
-
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, count: int, recipe: Recipe) -> None:
+        self.count, self.recipe = count, recipe
+        #: The calls that may be under way.
+        self.lines = LINES * count
         # Reentrant, since the garbage collector may end a hold at any moment.
         self._lock = threading.RLock()
         self._crew: Crew | None = None
         self._holders = 0
 
+    def acquire(self) -> None:
+        with self._lock:
+            self._holders += 1
+
+    def release(self) -> Crew | None:
+        """The last holder dismisses the workers, and gets their crew to wait for, if it can wait."""
+        with self._lock:
+            self._holders -= 1
+            if self._holders or (crew := self._crew) is None:
+                return None
+            self._crew = None
+        crew.dismiss()
+        return crew
+
     @asynccontextmanager
     async def held(self) -> AsyncIterator[None]:
-        self._acquire()
+        self.acquire()
         try:
             yield
         finally:
-            if (crew := self._release()) is not None:
+            if (crew := self.release()) is not None:
                 with trio.CancelScope(shield=True):
-                    await trio.to_thread.run_sync(crew.join, limiter=trio.CapacityLimiter(1))
+                    await _on_own_thread(crew.end)
 
-    def call(self, meter: Meter | None, about: str, method: str, *arguments: Any) -> Reply:
-        """A worker's reply, whose CPU time is charged to `meter`. What the worker raised is raised."""
+    async def ask(self, about: str, method: str, *arguments: Any) -> Reply:
+        """A worker's reply, whose CPU time is charged to the current stage. What it raised is raised."""
+        with clue(lambda: crew.whereabouts(about) if (crew := self._crew) else ""):
+            return await _on_own_thread(self._call, current_meter.get(), about, method, arguments)
+
+    def _call(self, meter: Meter | None, about: str, method: str, arguments: tuple[Any, ...]) -> Reply:
         with self._lock:
             if not self._holders:
                 raise RuntimeError(STOPPED)
@@ -63,63 +85,55 @@ class Pool:
             raise reply.error
         return reply
 
-    async def ask(self, about: str, method: str, *arguments: Any) -> Reply:
-        """`call`, for the current stage."""
-        with clue(lambda: crew.whereabouts(about) if (crew := self._crew) else ""):
-            return await on_own_thread(self.call, current_meter.get(), about, method, *arguments)
-
-    def _acquire(self) -> None:
-        with self._lock:
-            self._holders += 1
-
-    def _release(self) -> Crew | None:
-        """The crew, if this has dismissed it."""
-        with self._lock:
-            self._holders -= 1
-            if self._holders or (crew := self._crew) is None:
-                return None
-            self._crew = None
-        crew.dismiss()
-        return crew
+    @asynccontextmanager
+    async def attached(self, leaf: Any) -> AsyncIterator[Fetches]:
+        """For a store: a leaf of the reader, open in the workers if they read it."""
+        found = leaves(self.recipe.reader)
+        place = next((place for place in self.recipe.read_leaves if found[place] is leaf), None)
+        async with attached(leaf) if place is None else self.held() as here:
+            yield here or _Remote(self, place, reads_batches(leaf))
 
 
-class Hold:
-    """Keeps a pool's workers between loops, until it is left or dropped. For use outside Trio."""
+class _Remote:
+    def __init__(self, pool: Pool, place: int | None, by_batch: bool) -> None:
+        self._pool, self._place, self._by_batch = pool, place, by_batch
 
-    def __init__(self) -> None:
-        self._held: tuple[Pool, weakref.finalize[Any, Hold]] | None = None
+    async def fetch(self, calls: list[Indices], knob: object, persistence: object) -> list[Rows]:
+        return [await (self._fetch if self._by_batch else self._spread)(indices) for indices in calls]
 
-    @contextmanager
-    def keeping(self, pool: Pool | None) -> Iterator[None]:
-        """Hold `pool` from now on. An error lets go, so that the next loop has new workers and new copies."""
-        self._take(pool)
-        try:
-            yield
-        except GeneratorExit:  # a break
-            raise
-        except BaseException:
-            self.release()
-            raise
+    async def _spread(self, indices: Indices) -> Rows:
+        shares = np.array_split(indices, min(len(indices), self._pool.count))
+        answers = await gather([partial(self._fetch, share) for share in shares])
+        return whole_samples([sample for rows in answers for sample in rows.columns["samples"]])
 
-    def release(self) -> None:
-        held, self._held = self._held, None
-        if held is not None and held[1].detach() and (crew := held[0]._release()) is not None:
-            crew.join()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.release()
-
-    def _take(self, pool: Pool | None) -> None:
-        if pool is not None and self._held is None:
-            pool._acquire()
-            self._held = pool, weakref.finalize(self, _drop, pool, os.getpid())
+    async def _fetch(self, indices: Indices) -> Rows:
+        about = f"{len(indices):,} samples for the store, the first of which is {indices[0]}"
+        rows: Rows = (await self._pool.ask(about, "fetch", self._place, indices)).value
+        return rows
 
 
-def _drop(pool: Pool, owner: int) -> None:
-    crew = pool._release() if os.getpid() == owner else None
-    # The garbage collector may run on a thread whose call the crew waits for.
-    if crew is not None and not on_engine_thread():
-        crew.join()
+async def _on_own_thread(function: Callable[..., T], *args: Any) -> T:
+    """When cancelled it returns at once, and the result is dropped."""
+    return await trio.to_thread.run_sync(
+        function, *args, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
+    )
+
+
+def leaves_for_workers(reader: Any, *, stored: bool) -> list[int]:
+    """The places, among the reader's leaves, of those that workers would read."""
+    found = leaves(reader)
+    waiting = [leaf for leaf in found if _needs_a_loop(leaf)]
+    own = [place for place, x in enumerate(found) if not (isinstance(x, Reader) or _needs_a_loop(x))]
+    if stored or not own:
+        return own
+    if waiting:
+        raise ValueError(
+            f"{type(waiting[0]).__name__} is async and must be read in this process, but it is joined with "
+            f"{type(found[own[0]]).__name__}, which would be read in worker processes. Pass "
+            "store=DataStore(), which reads each by itself, or leave out processes=."
+        )
+    return list(range(len(found)))
+
+
+def _needs_a_loop(leaf: Any) -> bool:
+    return reads_async(leaf) or isinstance(leaf, AbstractAsyncContextManager)

@@ -11,7 +11,7 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from ...pipeline._internal import EXIT_PATIENCE, PATIENCE, patience
+from ...pipeline._internal import EXIT_PATIENCE, PATIENCE
 from . import _boot
 from ._serve import BELL
 from ._shelf import Phase, Shelf, Status, nameless_file
@@ -113,9 +113,9 @@ class Worker:
             with suppress(OSError):
                 line.bell.shutdown(socket.SHUT_RDWR)
 
-    def end(self, dismissed: float) -> None:
+    def end(self, dismissed: float, patience: float) -> None:
         """Wait for it to end, and kill it if it has nothing to leave or takes too long."""
-        limits = {Phase.IMPORTING: 0.0, Phase.OPENING: patience(PATIENCE), Phase.WORKING: patience(PATIENCE)}
+        limits = {Phase.IMPORTING: 0.0, Phase.OPENING: patience, Phase.WORKING: patience}
         while self._process.poll() is None:
             limit = limits.get(Phase(self._status.words[Status.PHASE]), EXIT_PATIENCE)
             if time.monotonic() - dismissed >= limit:

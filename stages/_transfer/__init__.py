@@ -7,6 +7,6 @@ _backlog  the limit on batches that the device has yet to compute on
 _cuda     every call that is particular to CUDA
 """
 
-from ._stage import Route, Transfer
+from ._stage import Route, transferring
 
-__all__ = ["Route", "Transfer"]
+__all__ = ["Route", "transferring"]

@@ -5,9 +5,8 @@ from contextlib import asynccontextmanager
 
 import torch
 
-from ...pipeline import Stage
-from ...pipeline._internal import OpenedStage, Threads, altered
-from .._data._batch import Delivery, Shipment
+from ...pipeline._internal import Threads
+from .._data._batch import Delivery
 from .._data._tensors import to_tensors
 from . import _cuda
 from ._backlog import Backlog
@@ -36,44 +35,30 @@ class Route:
             delivery.move_to(self.device)
 
 
-class Transfer:
-    """A loader's last stage. Each run keeps the `route` that was set when it was made."""
+@asynccontextmanager
+async def transferring(
+    route: Route, *, ranks: int, collated: bool
+) -> AsyncIterator[Callable[[list[Delivery]], Awaitable[list[Delivery]]]]:
+    """The transfer stage's work, for one run."""
+    # Each run has its own, so a call that outlives a cancelled run shares no buffer with the next run.
+    senders: dict[torch.device | None, Sender] = {}
 
-    def __init__(self, ranks: int, memory: int, *, collated: bool) -> None:
-        self._ranks, self._backlog_bytes, self._collated = ranks, memory // 4, collated
-        self.aim_at(None)
+    def finish(deliveries: list[Delivery], device: torch.device | None) -> list[Delivery]:
+        if device not in senders:
+            cuda = None if device is None else _cuda.cuda_of(device)
+            senders[device] = CudaSender(device, cuda) if device and cuda else Sender(device)
+        for delivery in deliveries:
+            if not collated:
+                delivery.batch = {name: to_tensors(column) for name, column in delivery.batch.items()}
+            senders[device].send(delivery)
+            delivery.batch = (delivery.labelled if collated else delivery.as_batch)(delivery.batch, ranks)
+        return deliveries
 
-    def aim_at(self, device: torch.device | None) -> None:
-        self.route = Route(device, self._backlog_bytes)
+    async def work(deliveries: list[Delivery]) -> list[Delivery]:
+        # Wrapping arrays takes less time than a hop to a thread.
+        if route.device is None and not any(delivery.owed for delivery in deliveries):
+            return finish(deliveries, None)
+        return await threads.run(finish, deliveries, route.device)
 
-    def stage(self) -> Stage:
-        return altered(OpenedStage(lambda: self._opened(self.route), "transfer", 1), capacity=1)
-
-    @asynccontextmanager
-    async def _opened(self, route: Route) -> AsyncIterator[Callable[[Shipment], Awaitable[Shipment]]]:
-        # Each run has its own, so a call that outlives a cancelled run shares no buffer with the next run.
-        senders: dict[torch.device | None, Sender] = {}
-
-        def finish(shipment: Shipment, device: torch.device | None) -> Shipment:
-            if device not in senders:
-                cuda = None if device is None else _cuda.cuda_of(device)
-                senders[device] = CudaSender(device, cuda) if device and cuda else Sender(device)
-            for delivery in shipment.deliveries:
-                self._finish(delivery, senders[device])
-            return shipment
-
-        async def work(shipment: Shipment) -> Shipment:
-            # Wrapping arrays takes less time than a hop to a thread.
-            if route.device is None and not any(delivery.owed for delivery in shipment.deliveries):
-                return finish(shipment, None)
-            return await threads.run(finish, shipment, route.device)
-
-        async with Threads("transfer", 1) as threads:
-            yield work
-
-    def _finish(self, delivery: Delivery, sender: Sender) -> None:
-        if not self._collated:
-            delivery.batch = {name: to_tensors(column) for name, column in delivery.batch.items()}
-        sender.send(delivery)
-        label = delivery.labelled if self._collated else delivery.as_batch
-        delivery.batch = label(delivery.batch, self._ranks)
+    async with Threads("transfer", 1) as threads:
+        yield work

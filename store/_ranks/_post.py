@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from ...pipeline._internal import background, clue, is_cancellation, patience
+from ...pipeline._internal import Haste, background, clue, is_cancellation
 from ._collectives import poll_until
 from ._wire import Arrival, Bytes, Inbox, send
 
@@ -60,6 +60,7 @@ class Post:
         self._balance = 0
         self._stopped = False
         self._asking = True
+        self._haste = Haste()
         self._urgent = False
         self._starting = threading.Lock()
         self._job: background.Job[None] | None = None
@@ -105,7 +106,7 @@ class Post:
         self._asking = False
 
         def give_up(waited: float) -> None:
-            if waited > patience(_SECONDS_TO_DRAIN):
+            if waited > self._haste.patience(_SECONDS_TO_DRAIN):
                 self._questions.clear()
 
         poll_until(lambda: not self._questions, 0, give_up)

@@ -21,7 +21,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from headrace.stages import Loader, concat, merge, subset, windows
 from headrace.stages import transforms as T
-from headrace.stages._processes import Hold
+from headrace.stages._internal import core_of
 from headrace.stages._processes._pickling import pack, unpack
 from headrace.store import DataStore
 from headrace.trainer import Trainer
@@ -171,7 +171,7 @@ class Faulty(BySample):
         return super().__getitem__(index)
 
 
-def test_errors_arrive_as_themselves_and_a_death_is_named():
+def test_errors_arrive_as_themselves_and_a_death_is_named(request):
     Pair = namedtuple("Pair", "halves last")
 
     def collate(samples):
@@ -191,7 +191,9 @@ def test_errors_arrive_as_themselves_and_a_death_is_named():
         return loader.peek()
 
     loader = Loader(Fatal(20), 4, shuffle=False, collate_fn=collate, processes=1)
-    with Hold() as hold, hold.keeping(loader._pool), loader:  # or each error would cost a new worker
+    (pool := core_of(loader)._pool).acquire()  # or each error would cost a new worker
+    request.addfinalizer(lambda: pool.release().end())
+    with loader:
         batch = peek_at(0)
         assert type(batch) is Pair
         assert (batch.halves.dtype, batch.halves[:, 1].tolist()) == (torch.bfloat16, [0.5, 1.5, 2.5, 3.5])
@@ -202,7 +204,7 @@ def test_errors_arrive_as_themselves_and_a_death_is_named():
         with pytest.raises(TypeError, match=r"result.*\.batch, a lock, cannot be pickled"):
             peek_at(3)
         death = r"worker process 1 of 1 \(pid \d+\) was killed by SIGKILL .*16, 17, 18, 19.*reading sample 18"
-        (worker,) = loader._pool._crew._workers
+        (worker,) = pool._crew._workers
         overtaken = worker.reserve("a batch whose thread has not rung yet")
         try:
             with pytest.raises(RuntimeError, match=death):

@@ -9,6 +9,7 @@ import torch
 import trio.testing
 
 from headrace.stages import Loader, transforms
+from headrace.stages._internal import core_of
 from headrace.store import DataStore
 from headrace.trainer import Checkpoint, Model, Trainer
 from support.loading import plain, worker_threads
@@ -229,7 +230,7 @@ def test_a_peek_loses_nothing_of_a_generator_to_a_state_or_a_device(device):
     loader = Loader(iter(range(10)), 4)
     loader.peek()
     loader.load_state_dict(loader.state_dict())
-    found = [x.batch for x in loader._deliveries(device and torch.device(device))]
+    found = [x.batch for x in core_of(loader).deliveries(device and torch.device(device))]
     assert [(x.global_size, x["samples"].device.type) for x in found] == [
         (n, device or "cpu") for n in (4, 4, 2)
     ]
@@ -245,7 +246,7 @@ def test_a_trainer_gets_the_samples_that_a_peek_drew(tmp_path):
 
 def test_a_peek_at_a_streams_only_batch_keeps_it():
     (loader := Loader(iter(range(3)), 4)).peek()
-    loader._parked.handoff._job.future.result(30)
+    core_of(loader)._waiting._handoff._job.future.result(30)
     assert [batch["samples"].tolist() for batch in loader] == [[0, 1, 2]]
 
 

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pack_sequence
 from headrace.stages import Loader
 from headrace.stages import transforms as T
 from headrace.stages._data._tensors import map_tensors
+from headrace.stages._internal import core_of
 from headrace.stages._transfer import _cuda
 from headrace.stages._transfer._backlog import Backlog
 from headrace.stages._transfer._ring import Ring
@@ -130,7 +131,7 @@ def test_a_peek_at_a_stream_copies_its_batch_on_the_loops_stream(late):
 def test_a_stream_that_was_peeked_at_on_the_host_goes_on_through_the_side_stream(late):
     with Loader(iter(range(200)), 2) as loader:
         loader.peek()
-        first, *_, last = [delivery.batch["samples"] for delivery in loader._deliveries(GPU)]
+        first, *_, last = [delivery.batch["samples"] for delivery in core_of(loader).deliveries(GPU)]
     assert first.device == GPU
     assert late.read(last).tolist() == [198, 199]
 

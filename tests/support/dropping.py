@@ -12,7 +12,7 @@ import numpy as np
 import trio
 
 from headrace.stages import Loader, open_data
-from headrace.stages._loader._parking import MOST_PARKED
+from headrace.stages._loader._feeds import MOST_PARKED
 from headrace.store import DataStore, world
 from headrace.store._internal import group_of
 

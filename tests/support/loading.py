@@ -1,5 +1,6 @@
 """Readers and comparisons for tests of the loader."""
 
+import os
 import threading
 
 import numpy as np
@@ -45,6 +46,48 @@ class AsyncBySample(BySample):
     async def __getitem__(self, index):
         await trio.lowlevel.checkpoint()
         return super().__getitem__(index)
+
+
+class Guarded:
+    """A reader that fails if it is entered twice over, or called while closed or on two threads at once."""
+
+    thread_safe = False
+
+    def __init__(self, size):
+        self.size, self.events, self.threads = size, [], set()
+        self._calling = threading.Lock()
+
+    @property
+    def is_open(self):
+        return self.events[-1:] == ["enter"]
+
+    def __enter__(self):
+        assert not self.is_open, "entered twice over"
+        self.events.append("enter")
+        self.threads = {threading.get_ident()}
+
+    def __exit__(self, *error):
+        self.events.append("exit")
+
+    def note_call(self):
+        assert self.is_open, "called while closed"
+        assert self._calling.acquire(blocking=False), "called twice at once"
+        self.threads.add(threading.get_ident())
+        os.sched_yield()
+        self._calling.release()
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        self.note_call()
+        return np.float32(index)
+
+
+class GuardedStage(Guarded):
+    def __call__(self, batch):
+        self.note_call()
+        return batch
 
 
 class HoledBase:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from ...stages._internal import Indices
+from ...stages._internal import Indices, core_of
 from .._layouts._optimizers import parameters_of
 from .._metrics._values import Term
 from .._state._callback import Callback
@@ -96,7 +96,7 @@ class StopOnNonFinite(Callback):
             step = self._unread.popleft()
             if setup.team.vote([not step.is_finite()], "checking a step's loss and gradient")[0]:
                 # A collate_fn or a stage of the user's may have put the samples in another order.
-                in_order = setup.loaders["train"]._transforms_come_last
+                in_order = core_of(setup.loaders["train"]).options.transforms_come_last
                 own = step.suspects(setup.team.ranks.rank, in_order=in_order)
                 _raise(context, _blame(setup.team.meet("naming the batch", own)))
 

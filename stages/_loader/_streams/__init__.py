@@ -1,11 +1,11 @@
 """Sources with no length, of which each rank has its own.
 
-_supply    a loader's first stages over a stream, and its cursor
+_source    cutting a stream into parcels, and the cursor that remembers its place
 _drawing   taking samples and states from the user's iterable
 _tally     adding up the ranks' shares of each batch, which tells them the end
 """
 
 from ._drawing import is_stream
-from ._supply import StreamSupply
+from ._source import StreamSource
 
-__all__ = ["StreamSupply", "is_stream"]
+__all__ = ["StreamSource", "is_stream"]

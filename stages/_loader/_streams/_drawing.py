@@ -18,7 +18,14 @@ import torch
 import trio
 from torch.utils.data import IterableDataset
 
-from ....pipeline._internal import EXIT_PATIENCE, PATIENCE, Threads, closed_in_time, is_cancellation
+from ....pipeline._internal import (
+    EXIT_PATIENCE,
+    PATIENCE,
+    Threads,
+    closed_in_time,
+    is_cancellation,
+    is_context_manager,
+)
 
 #: Takes a count. Gives that many samples, or fewer at the end, and the source's state after them.
 Draw = Callable[[int], Awaitable[tuple[list[Any], Any]]]
@@ -36,8 +43,8 @@ def has_state(source: object) -> bool:
 
 
 def has_one_place(source: object) -> bool:
-    """Whether all loops over it move the same position."""
-    return has_state(source) or isinstance(source, Iterator | AsyncIterator)
+    """Whether all loops over it move the same position, or use the same connection."""
+    return has_state(source) or isinstance(source, Iterator | AsyncIterator) or is_context_manager(source)
 
 
 def state_of(source: Any) -> Any:

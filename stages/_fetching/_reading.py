@@ -10,10 +10,10 @@ from typing import Any
 
 import trio
 
-from ...pipeline._internal import PATIENCE, Cargo, background, gather, patience, size_of
+from ...pipeline._internal import PATIENCE, Cargo, Haste, background, gather, size_of
 from ...store._internal import Cache, Lease, Records, copy_soon
 from .._data._columns import Indices
-from .._data._parcel import Convoy, Parcel
+from .._data._parcel import Parcel
 from .._data._reader import Reader
 from .._data._rows import Rows, reads_batches
 from .._views._view import Plan, leaves, plan_reads
@@ -51,32 +51,32 @@ _Fetch = Callable[[list[Indices]], Awaitable[Sequence[_Answer]]]
 class Gathering(Cargo):
     """A parcel whose rows have been read, as far as this rank has them."""
 
-    convoy: Convoy
-    #: One for each of the convoy's parts.
+    parcel: Parcel
+    #: One for each of the parcel's parts, or for the whole.
     plans: list[Plan]
     #: One for each read of each plan, in turn.
     answers: list[_Answer]
     seconds: float
     pace: Pace
 
-    async def complete(self) -> Convoy:
+    async def complete(self) -> Parcel:
         partials = [answer.complete for answer in self.answers if isinstance(answer, _Partial)]
         completed = iter(await gather(partials) if partials else ())
         rows = (answer if isinstance(answer, Rows) else next(completed) for answer in self.answers)
-        for part, plan in zip(self.convoy.parts, self.plans, strict=True):
+        for part, plan in zip(self.parcel.parts or [self.parcel], self.plans, strict=True):
             part.columns, part.form = plan.assemble(rows)
-        self.pace.observe("read", len(self.convoy.whole.global_sizes), self.seconds, self.convoy.measure()[1])
-        return self.convoy
+        self.pace.observe("read", len(self.parcel.global_sizes), self.seconds, self.parcel.measure()[1])
+        return self.parcel
 
     def measure(self) -> tuple[int, int]:
         sizes = (
             size_of(answer.columns) if isinstance(answer, Rows) else sum(part.nbytes for part in answer.parts)
             for answer in self.answers
         )
-        return len(self.convoy.whole.indices), sum(sizes)
+        return len(self.parcel.indices), sum(sizes)
 
     def describe(self) -> str:
-        return self.convoy.describe()
+        return self.parcel.describe()
 
 
 @asynccontextmanager
@@ -85,12 +85,13 @@ async def reading(
     leases: Mapping[int, Lease],
     workers: Workers,
     pace: Pace,
-    unfinished: bool,
     persistence: Persistence = ONCE,
+    *,
+    unfinished: bool = False,
 ) -> AsyncIterator[Callable[[Parcel], Awaitable[Any]]]:
     """Hold the reader open for one run, and yield the read stage's work.
 
-    That gives a `Convoy`, or with `unfinished` a `Gathering` for the exchange stage to complete.
+    That fills a parcel, or with `unfinished` gives a `Gathering` for the exchange stage to complete.
     """
     fetches: dict[int, _Fetch] = {}
     # A user's `read` may pad to the longest row of its call, so its calls must not depend on the parcels.
@@ -102,17 +103,16 @@ async def reading(
     queues = any(not isinstance(leaf, Reader) and id(leaf) not in leases for leaf in leaves(reader))
     under_way = 0
 
-    async def read(parcel: Parcel) -> Convoy | Gathering:
+    async def read(parcel: Parcel) -> Parcel | Gathering:
         nonlocal under_way
         under_way += 1
         started, sharing = time.perf_counter(), under_way if queues else 1
         try:
-            convoy = Convoy(parcel, parcel.split() if by_batch else [parcel])
-            plans = [plan_reads(reader, part.indices) for part in convoy.parts]
+            plans = [plan_reads(reader, part.indices) for part in parcel.to_read(by_batch=by_batch)]
             answers = await _answer([read for plan in plans for read in plan.reads], fetches)
         finally:
             under_way -= 1
-        gathering = Gathering(convoy, plans, answers, (time.perf_counter() - started) / sharing, pace)
+        gathering = Gathering(parcel, plans, answers, (time.perf_counter() - started) / sharing, pace)
         return gathering if unfinished else await gathering.complete()
 
     async with AsyncExitStack() as stack:
@@ -143,10 +143,11 @@ async def _from_cache(cache: Cache, calls: list[Indices]) -> list[_Partial]:
 
 @asynccontextmanager
 async def _in_use(cache: Cache) -> AsyncIterator[None]:
+    haste = Haste()
     async with cache.source.held_open():
         try:
             yield
         finally:
             # Reads that this run began are kept, and the reader is left only after them.
-            with trio.move_on_after(patience(PATIENCE), shield=True):
+            with trio.move_on_after(haste.patience(PATIENCE), shield=True):
                 await cache.filling.settle()

@@ -1,4 +1,4 @@
-"""A loader's first stages over a stream, and the cursor that remembers each rank's place in it."""
+"""The source of a loader over a stream, and the cursor that remembers each rank's place in it."""
 
 import itertools
 import logging
@@ -6,24 +6,24 @@ import reprlib
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, nullcontext
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import trio
 
-from ....pipeline import Stage
-from ....pipeline._internal import EndOfItems
+from ....pipeline._internal import Cargo, EndOfItems
 from ....store import DataStore
 from ....store._internal import group_of
 from ..._data._batch import Delivery
-from ..._data._parcel import Convoy, Form, Parcel
+from ..._data._parcel import Form, Parcel
 from ..._data._permutation import Permutation
 from ..._data._random import Purpose, derive_key
 from ..._fetching._services import sweep
 from .._cursor import Cursor
+from .._options import Options, require_mpi
 from .._schedule import Position
-from .._supply import Options, Supply, exchange_stage, require_mpi
 from ._drawing import drawing, has_one_place, has_state, state_of
 from ._tally import Tally
 
@@ -40,12 +40,19 @@ Bookmark = dict[str, Any]
 
 
 @dataclass
-class _Share(Convoy):
+class _Share(Cargo):
     """This rank's part of a batch, whose size over all ranks is not known yet."""
 
+    parcel: Parcel
     loop: int
     bookmark: Bookmark
     counted: trio.Event = field(default_factory=trio.Event)
+
+    def measure(self) -> tuple[int, int]:
+        return self.parcel.measure()
+
+    def describe(self) -> str:
+        return self.parcel.describe()
 
 
 class StreamCursor(Cursor):
@@ -73,15 +80,21 @@ class StreamCursor(Cursor):
         self.at_end = [place if place["dry"] else first for place, first in pairs]
 
     def state(self) -> dict[str, Any]:
-        return super().state() | ({"sources": self.bookmarks} if self._stateful else {})
+        return super().state() | ({"sources": deepcopy(self.bookmarks)} if self._stateful else {})
 
     def load(self, state: Mapping[str, Any]) -> None:
         before = self.state()
         super().load(state)
+        if self._stateful:
+            self.bookmarks = self._first if self.next_start == (0, 0) else deepcopy(list(state["sources"]))
+            self.ahead = True
+        elif self.next_start.step and before != state:
+            _log.warning("The stream has no state_dict, so it goes on from wherever it now stands.")
+
+    def _checked(self, state: Mapping[str, Any]) -> tuple[Position, set[int]]:
+        checked = super()._checked(state)
         if not self._stateful:
-            if self.next_start.step and before != state:
-                _log.warning("The stream has no state_dict, so it goes on from wherever it now stands.")
-            return
+            return checked
         if len(sources := state.get("sources", ())) != len(self._first):
             raise ValueError(
                 f"the state holds the places of {len(sources)} streams, and there are {len(self._first)} "
@@ -94,14 +107,12 @@ class StreamCursor(Cursor):
                     f"the state's sources hold {reprlib.repr(place)}, which is no place in this stream. Pass "
                     "what Loader.state_dict() returned, unchanged."
                 )
-        self.bookmarks = self._first if self.next_start == (0, 0) else list(sources)
-        self.ahead = True
+        return checked
 
 
-class StreamSupply(Supply):
-    source_name = "read"
+class StreamSource:
+    name = "read"
     steps = None
-    cursor: StreamCursor
 
     def __init__(self, source: Any, options: Options) -> None:
         _check(options)
@@ -109,32 +120,22 @@ class StreamSupply(Supply):
         ranks = options.ranks
         self._places = np.arange(ranks.rank, options.batch_size, ranks.size)
         self._block_size = max(1, -(-options.shuffle_buffer // len(self._places))) * len(self._places)
+        #: Whether only one run may draw from it, and whether what a run prefetched can be had again.
         self.exclusive, self.rewinds = has_one_place(source), has_state(source)
         self._turn = threading.Lock() if self.exclusive else nullcontext()
         self._loops = itertools.count()
         #: The latest loop that has ended, and its first step with too few samples.
         self._ended: tuple[int, int] | None = None
-        identity = {
-            "samples": None,
-            "batch_size": options.batch_size,
-            "seed": options.seed,
-            "order": f"a stream with shuffle_buffer={options.shuffle_buffer}",
-            "drop_last": options.drop_last,
-        }
-        self.transform = options.transforming()
-        group_of(ranks).meetings.agree(
-            "making a Loader", {**identity, "having a state_dict": has_state(source)}
-        )
-        first = group_of(ranks).meetings.meet("making a Loader", _bookmark(state_of(source)))
+        identity = options.identity(None, f"a stream with shuffle_buffer={options.shuffle_buffer}")
+        meetings = group_of(ranks).meetings
+        meetings.agree("making a Loader", {**identity, "having a state_dict": has_state(source)})
+        first = meetings.meet("making a Loader", _bookmark(state_of(source)))
         self.cursor = StreamCursor(identity, first, has_state(source), ranks.rank, options.shuffle_buffer)
         sweep(ranks)
-        self._tally = Tally(ranks, self) if ranks.size > 1 else None
-        self.stages = [
-            *([exchange_stage(self._counted)] if self._tally else []),
-            options.workers.tuned_transform(Stage(self.transform, name="transform")),
-        ]
+        self.exchanges = ranks.size > 1
+        self._tally = Tally(ranks, self) if self.exchanges else None
 
-    def parcels(self, start: Position) -> AsyncIterator[Convoy]:
+    def parcels(self, start: Position) -> AsyncIterator[Parcel | _Share]:
         own = self.cursor.bookmarks[self._options.ranks.rank]
         rewinding = self.cursor.ahead and has_state(self._source)
         self.cursor.ahead = True
@@ -145,7 +146,8 @@ class StreamSupply(Supply):
 
     async def _pass(
         self, loop: int, start: Position, place: Bookmark, rewinding: bool
-    ) -> AsyncGenerator[_Share, None]:
+    ) -> AsyncGenerator[Any, None]:
+        """Parcels, or on several ranks the shares that `counted` makes parcels of."""
         async with drawing(self._source, [place["state"]] * rewinding, self._turn) as (begin, state):
             draw = await begin()
             # The state may be from the end of the epoch before, and some sources start over only in __iter__.
@@ -170,7 +172,7 @@ class StreamSupply(Supply):
                         share = self._share(loop, Position(start.epoch, step), batch, stand_in, bookmark)
                         if self._tally is None and not self._settle(share, {0: (len(batch), bookmark)}):
                             return
-                        yield share
+                        yield share if self._tally else share.parcel
                     step += 1
                 del samples, batches  # or two blocks would be held while the next is drawn
                 state, began = after, Position(start.epoch, step)
@@ -193,21 +195,22 @@ class StreamSupply(Supply):
         parcel = Parcel(*at, [0, len(rows)], [0], [not samples], positions, positions.copy(), batch_size=size)
         if rows:
             parcel.columns, parcel.form = {"samples": rows}, Form.WHOLE
-        return _Share(parcel, [parcel], loop, bookmark)
+        return _Share(parcel, loop, bookmark)
 
-    async def _counted(self, share: _Share) -> Convoy:
+    async def counted(self, share: _Share) -> Parcel:
+        """The exchange stage's work."""
         assert self._tally is not None
-        parcel = share.whole
+        parcel = share.parcel
         report = (0 if parcel.stand_ins[0] else len(parcel.indices), share.bookmark)
         reports = await self._tally.share(share.loop, parcel.step, report)
         share.counted.set()
         if not self._settle(share, reports):
             raise EndOfItems
-        return share
+        return parcel
 
     def _settle(self, share: _Share, reports: Mapping[int, tuple[int, Bookmark]]) -> bool:
         """Give a batch its global size and every rank's bookmark. False if the stream has ended."""
-        total, parcel = sum(count for count, _ in reports.values()), share.whole
+        total, parcel = sum(count for count, _ in reports.values()), share.parcel
         known = self.cursor.bookmarks
         parcel.bookmarks = [
             reports[rank][1] if rank in reports else known[rank] for rank in range(len(known))
@@ -226,7 +229,7 @@ class StreamSupply(Supply):
     ) -> AsyncIterator[_Share]:
         """The shares, after which the other ranks are told not to wait for this one.
 
-        A method, so that the supply lives, and the tally is offered, until they have been told.
+        A method, so that the source lives, and the tally is offered, until they have been told.
         """
         uncounted: list[trio.Event] = []
         try:

@@ -1,0 +1,69 @@
+"""A loader's arguments, checked."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...pipeline import Stage
+from ...store import Ranks
+from ...store._internal import group_of
+from .._fetching._persistence import Persistence
+from .._fetching._stores import StoreSetting
+from .._fetching._workers import Workers
+from ..transforms._batching import Batching, Collate
+
+
+@dataclass(frozen=True)
+class Options:
+    batch_size: int
+    shuffle: bool
+    seed: int
+    order: Any
+    shuffle_buffer: int
+    batching: Batching
+    collate_fn: Collate | None
+    stages: list[Stage]
+    store: StoreSetting
+    device: torch.device | None
+    drop_last: bool
+    skip_bad: int
+    persistence: Persistence
+    workers: Workers
+    processes: int
+    memory: int
+    ranks: Ranks
+
+    @property
+    def transforms_come_last(self) -> bool:
+        return not (self.collate_fn or self.stages)
+
+    def identity(self, samples: int | None, order: str) -> dict[str, Any]:
+        """What all ranks, and a state that is loaded, must have alike."""
+        return {
+            "samples": samples,
+            "batch_size": self.batch_size,
+            "seed": self.seed,
+            "order": order,
+            "drop_last": self.drop_last,
+        }
+
+
+def require_mpi(ranks: Ranks, what: str, remedy: str) -> None:
+    if group_of(ranks).from_torch:
+        raise ValueError(
+            f"{what} needs MPI, but these {ranks.size} ranks come from torch.distributed. Start the script "
+            f"with mpiexec or srun, or {remedy}."
+        )
+
+
+def named_device(given: torch.device | str | int) -> torch.device:
+    try:
+        device = torch.device(given)
+    except RuntimeError:
+        if not isinstance(given, str):
+            raise
+        raise ValueError(f"device={given!r} is unknown to torch. Pass 'cuda', 'cuda:N' or 'cpu'.") from None
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"device={given!r} needs a GPU, and torch finds none. Leave out device=.")
+    return device

@@ -1,0 +1,222 @@
+"""A loader's stages, in their order, and where each runs the user's code.
+
+Up to the transform, a stage gets and gives a `Parcel`. From there on it is a list of `Delivery`, one for each
+of the parcel's batches. Stages are opened for each run, with the `Route` that its batches take.
+"""
+
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ...pipeline import Stage
+from ...pipeline._internal import OpenedStage, Tuning, current_meter, measure, size_of
+from ...store import DataStore
+from .._data._batch import Delivery
+from .._data._parcel import Parcel
+from .._data._rows import gives_plain_rows
+from .._fetching._pace import Pace
+from .._fetching._reading import Gathering, reading
+from .._processes import Pool, Recipe, leaves_for_workers
+from .._transfer import Route, transferring
+from .._views._view import leaves
+from ..transforms._functions import adopt
+from ._indexed import IndexedSource
+from ._options import Options
+from ._skipping import Opener, Skipping
+from ._skips_agreed import SkipsAgreed
+from ._streams import StreamSource, is_stream
+
+OWN_STAGES = ("order", "read", "exchange", "transform", "transfer", "compute")
+#: A reply takes some milliseconds when the other rank is busy computing.
+_ASKED_AHEAD = 4
+
+
+def build_stages(
+    source: IndexedSource | StreamSource, options: Options, pace: Pace, pool: Pool | None
+) -> list[Stage]:
+    """All that follows the source. With a `pool`, the user's code runs there, and otherwise on threads."""
+    work = _Work(options, pace)
+    remote = pool if not options.batching.only_cuts else None
+    transform: Opener = partial(work.transform_on, remote) if remote else partial(work.transform, False)
+    if isinstance(source, StreamSource):
+        own = [*[_exchange(source.counted)] * source.exchanges, _transform(transform, options, remote)]
+    elif options.skip_bad:
+        # Which sample is at fault shows only by reading again, so the read includes the store's exchange.
+        skipping = Skipping(source, options, partial(work.read, source, False), transform)
+        own = [
+            _read(skipping.reading, source, options, pace, spare=source.exchanges * _ASKED_AHEAD),
+            _transform(skipping.transforming, options, remote),
+            *([_exchange(SkipsAgreed(options.ranks, skipping.try_out))] if options.ranks.size > 1 else []),
+        ]
+    elif source.reading_pool:
+        # The transform stage only keeps its line in the statistics.
+        own = [
+            _read(partial(work.one_trip, source.reading_pool), source, options, pace),
+            Stage(_done_already, name="transform", capacity=0),
+        ]
+    else:
+        if options.batching.only_cuts and all(map(gives_plain_rows, leaves(source.reader))):
+            transform = partial(work.transform, True)
+        own = [
+            _read(partial(work.read, source, source.exchanges), source, options, pace),
+            *[_exchange(Gathering.complete)] * source.exchanges,
+            _transform(transform, options, remote),
+        ]
+    transfer = partial(transferring, ranks=options.ranks.size, collated=options.collate_fn is not None)
+    return [*own, *options.stages, OpenedStage(transfer, "transfer", 1, capacity=1)]
+
+
+def pool_for(reader: Any, options: Options) -> Pool | None:
+    """The worker processes, if they are asked for and have something to do."""
+    if not options.processes:
+        return None
+    if options.workers.inline:
+        raise ValueError(
+            f"workers=0 runs everything on the loop's own thread, so processes={options.processes} could not "
+            "be used. Leave out one of them."
+        )
+    read = (
+        [] if is_stream(reader) else leaves_for_workers(reader, stored=isinstance(options.store, DataStore))
+    )
+    transforms = list(options.batching.transforms)
+    recipe = Recipe(
+        reader if read else None, transforms, options.collate_fn, options.seed, read, options.persistence
+    )
+    return Pool(options.processes, recipe) if read or not options.batching.only_cuts else None
+
+
+def _read(opener: Opener, source: IndexedSource, options: Options, pace: Pace, spare: int = 0) -> Stage:
+    if source.reading_pool:
+        return OpenedStage(opener, "read", source.reading_pool.lines, starts_singly=True)
+    workers, share = options.workers, source.schedule.share
+    readers = [
+        (partial(workers.parcels, leaf, share, stored=id(leaf) in source.leases), knob)
+        for leaf, knob in zip(leaves(source.reader), source.knobs, strict=True)
+    ]
+
+    def width() -> int:
+        return spare + max(parcels(pace.batches_per_parcel(), knob.value) for parcels, knob in readers)
+
+    tuning = Tuning(source.knobs, automatic=workers.automatic, width=width)
+    return OpenedStage(opener, "read", width(), tuning=tuning, starts_singly=workers.automatic)
+
+
+def _exchange(work: Callable[[Any], Any]) -> Stage:
+    return Stage(work, name="exchange", workers=_ASKED_AHEAD, capacity=0)
+
+
+def _transform(opener: Opener, options: Options, pool: Pool | None) -> Stage:
+    if pool:
+        return OpenedStage(opener, "transform", pool.lines, starts_singly=True)
+    return OpenedStage(
+        opener, "transform", options.workers.transform, tuning=options.workers.transform_tuning()
+    )
+
+
+async def _done_already(deliveries: list[Delivery]) -> list[Delivery]:
+    return deliveries
+
+
+class _Work:
+    """Each method opens a stage for one run, and yields the function that it calls on each parcel."""
+
+    def __init__(self, options: Options, pace: Pace) -> None:
+        self._options, self._pace = options, pace
+        self._seconds = self._transform_seconds = 0.0
+
+    @asynccontextmanager
+    async def read(self, source: IndexedSource, unfinished: bool, route: Route | None) -> AsyncIterator[Any]:
+        options, pool = self._options, source.reading_pool
+        if pool is None:
+            opened = reading(
+                source.reader,
+                source.leases,
+                options.workers,
+                self._pace,
+                options.persistence,
+                unfinished=unfinished,
+            )
+            async with opened as read:
+                yield read
+            return
+
+        async def read_there(parcel: Parcel) -> Any:
+            return (await pool.ask(parcel.describe(), "read", parcel)).value
+
+        async with pool.held():
+            yield read_there
+
+    @asynccontextmanager
+    async def transform(self, only_cuts: bool, route: Route | None) -> AsyncIterator[Any]:
+        """Merely cutting arrays into batches takes less time than a hop to a thread."""
+
+        def on_thread(parcel: Parcel) -> list[Delivery]:
+            started = time.perf_counter()
+            deliveries = self._options.batching(parcel, defer=self._defers(route))
+            return self._paced(deliveries, time.perf_counter() - started, "transform")
+
+        async def on_loop(parcel: Parcel) -> list[Delivery]:
+            return on_thread(parcel)
+
+        yield on_loop if only_cuts else on_thread
+
+    @asynccontextmanager
+    async def transform_on(self, pool: Pool, route: Route | None) -> AsyncIterator[Any]:
+        async def transform(parcel: Parcel) -> list[Delivery]:
+            reply = await pool.ask(parcel.describe(), "transform", parcel, self._defers(route))
+            return self._paced(reply.value, reply.seconds, "transform")
+
+        async with pool.held():
+            yield transform
+
+    @asynccontextmanager
+    async def one_trip(self, pool: Pool, route: Route | None) -> AsyncIterator[Any]:
+        async def read_and_transform(parcel: Parcel) -> list[Delivery]:
+            reply = await pool.ask(parcel.describe(), "read_and_transform", parcel, self._defers(route))
+            deliveries, transform_seconds = reply.value
+            self._seconds += reply.seconds
+            self._transform_seconds += transform_seconds
+            if (meter := current_meter.get()) is not None:
+                meter.note(transform_share=self._transform_seconds / self._seconds)
+            return self._paced(deliveries, reply.seconds, "read", "transform")
+
+        async with pool.held():
+            yield read_and_transform
+
+    def _defers(self, route: Route | None) -> bool:
+        """Whether to leave arithmetic for the device, which only transforms that come last can."""
+        return bool(route and route.device) and self._options.transforms_come_last
+
+    def _paced(self, deliveries: list[Delivery], seconds: float, *stages: str) -> list[Delivery]:
+        for stage in stages:
+            self._pace.observe(stage, len(deliveries), seconds, measure(deliveries)[1])
+        return deliveries
+
+
+class UserStage(Stage):
+    """A user's stage, whose work takes one batch, where the others take a list of them."""
+
+    def __init__(self, stage: Stage, *, collated: bool) -> None:
+        vars(self).update(vars(stage))
+        self._collated = collated
+
+    def _argument(self, item: list[Delivery]) -> Any:
+        (delivery,) = item
+        if self.retries:  # a retry must not see what a failed call changed
+            return deepcopy(delivery.batch)
+        return delivery.batch if self._collated else dict(delivery.batch)
+
+    def _result(self, item: list[Delivery], returned: Any) -> list[Delivery]:
+        if returned is None or not (self._collated or isinstance(returned, Mapping)):
+            raise TypeError(f"the stage {self.name!r} returned {type(returned).__name__}, not the batch")
+        if not self._collated:
+            given = item[0].batch
+            returned = {
+                name: x if isinstance(x, list) else adopt(x, given.get(name)) for name, x in returned.items()
+            }
+        delivery = replace(item[0], batch=returned, nbytes=size_of(returned))
+        return [delivery]
