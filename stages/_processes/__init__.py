@@ -4,7 +4,7 @@ _pool      what they do for a loader, and keeping them while anyone needs them
 _crew      one set of them: their start, the calls to them, and their end; _worker is one, seen from outside
 _boot      the script that each begins with
 _serve     a worker's loop, around its _job; _attempts gives that the reader's time-out and retries
-_shelf     the shared memory that a message lies in; _pickling makes the message, _culprit says why it cannot
+_shelf     the shared memory that a message lies in; _pickling makes the message
 _arrays    how tensors, views and mapped arrays are pickled
 """
 

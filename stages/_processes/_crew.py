@@ -11,9 +11,8 @@ from typing import Any
 import torch
 
 from ...pipeline._internal import PATIENCE, Haste
-from ._culprit import unpicklable
 from ._job import Recipe
-from ._pickling import pack, unpack
+from ._pickling import pack, unpack, unpicklable
 from ._serve import Reply
 from ._shelf import Shelf
 from ._worker import LINES, Line, Worker, new_file

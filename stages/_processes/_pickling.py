@@ -1,11 +1,14 @@
-"""Messages between a loader and its workers: a pickle, and its large arrays beside it."""
+"""Messages between a loader and its workers: a pickle, its large arrays, and why one cannot be made."""
 
+import dataclasses
+import inspect
 import io
 import marshal
 import pickle
 import sys
 import weakref
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -14,8 +17,11 @@ import cloudpickle
 import numpy as np
 import torch
 
+from .._views._view import View, leaves
 from ._arrays import LARGE, reduce_lasting, reduce_tensor
 
+#: How far into an object the part that cannot be pickled is looked for.
+_DEEPEST = 12
 #: Classes that no import would find, such as a script's, by their `id` in the parent. Sent back as itself,
 #: cloudpickle would replace the methods of the parent's class with copies that have other globals.
 _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
@@ -94,3 +100,48 @@ def _send_whole_if_unfindable(module: ModuleType | None) -> None:
     found = next(filter(None, (finder.find_spec(top, None) for finder in sys.meta_path)), None)
     if found is None or (top == module.__name__ and found.origin not in (file, "frozen")):
         cloudpickle.register_pickle_by_value(module)
+
+
+def unpicklable(roots: Mapping[str, Any], error: Exception, remedy: str) -> TypeError:
+    """The error for when pickling `roots`, which are given by name, has raised `error`."""
+    path, value, seen = "", None, set[int]()
+    parts: Iterator[tuple[str, Any]] = iter(roots.items())
+    for _ in range(_DEEPEST):
+        if (found := next((x for x in parts if id(x[1]) not in seen and _fails(x[1])), None)) is None:
+            break
+        path, value = path + found[0], found[1]
+        seen.add(id(value))
+        parts = _parts(value)
+    what = f"{path}, a {type(value).__name__}," if path else " or ".join(roots)
+    return TypeError(f"{what} cannot be pickled ({error}), so it cannot go to another process. {remedy}")
+
+
+def _fails(value: Any) -> bool:
+    try:
+        pack(value, (), lasting=True)
+    except Exception:
+        return True
+    return False
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, View):
+        yield from ((f"'s {type(leaf).__name__}", leaf) for leaf in leaves(value))
+    elif isinstance(value, dict):
+        yield from ((f"[{key!r}]", item) for key, item in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((f"[{place}]", item) for place, item in enumerate(value))
+    elif dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
+        yield from ((f".{x.name}", getattr(value, x.name)) for x in dataclasses.fields(value))
+    elif inspect.ismethod(value):
+        yield ".__self__", value.__self__
+    elif inspect.isfunction(value):
+        with suppress(ValueError):  # a variable that has no value yet
+            used = inspect.getclosurevars(value)
+            variables = {**used.globals, **used.nonlocals}
+            yield from ((f"'s variable {name!r}", item) for name, item in variables.items())
+    else:
+        yield from ((f".{name}", item) for name, item in getattr(value, "__dict__", {}).items())
+        if _fails(type(value)):
+            methods = inspect.getmembers_static(type(value), inspect.isfunction)
+            yield from ((f".{name}", method) for name, method in methods)

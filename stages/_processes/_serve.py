@@ -12,9 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from ._culprit import unpicklable
 from ._job import Job
-from ._pickling import pack, unpack
+from ._pickling import pack, unpack, unpicklable
 from ._shelf import Phase, Shelf, Status
 
 BELL = b"!"

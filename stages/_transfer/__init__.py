@@ -3,7 +3,6 @@
 _stage    the stage, and the `Route` by which a run's batches reach the loop that takes them
 _sender   a batch's copies and the arithmetic that its transforms left for the device
 _ring     the pinned buffers that copies pass through
-_backlog  the limit on batches that the device has yet to compute on
 _cuda     every call that is particular to CUDA
 """
 

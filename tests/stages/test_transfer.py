@@ -13,8 +13,8 @@ from headrace.stages import transforms as T
 from headrace.stages._data._tensors import map_tensors
 from headrace.stages._internal import core_of
 from headrace.stages._transfer import _cuda
-from headrace.stages._transfer._backlog import Backlog
 from headrace.stages._transfer._ring import Ring
+from headrace.stages._transfer._stage import Backlog
 from support.late_device import LateDevice
 from support.transforms import pixels
 

@@ -12,6 +12,7 @@ import trio
 from headrace.pipeline import Stage
 from headrace.stages import Loader
 from headrace.stages import transforms as T
+from headrace.stages._internal import core_of
 from headrace.store import DataStore
 from support.loading import plain
 
@@ -93,7 +94,8 @@ async def consume(batches, seconds, step=0.0, warm_up=0.0):
 
 
 def calls_allowed(loader):
-    return loader._options.workers.knob(loader._reader).value
+    (knob,) = core_of(loader).source.knobs
+    return knob.value
 
 
 async def test_an_async_reader_gets_the_calls_it_needs_and_a_later_loop_starts_with_them(virtual_time):
