@@ -1,66 +1,112 @@
-"""Which sample stands at each position of an epoch."""
+"""An order, and how a loader's `order` argument becomes one."""
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sized
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+import torch
 
+from ...store._internal import grouped
 from .._data._columns import Array, Indices
 from .._data._permutation import Permutation
 from .._data._random import Purpose, derive_key
+from .._data._reader import checked_indices
+
+#: A function's first epoch is checked whole when the loader is made, up to this many steps.
+_STEPS_CHECKED = 1000
 
 
-class Order(ABC):
-    """A pure function from an epoch and positions in it to indices. Step s starts at position s·B."""
-
-    #: The positions in an epoch.
+class Order(NamedTuple):
+    #: The positions in an epoch. Step s starts at position s·B.
     size: int
     #: What a loader's state calls this order, so that resuming with another is noticed.
     name: str
+    #: A pure function from an epoch and positions in it to indices.
+    at: Callable[[int, Indices], Indices]
+
+
+class Policy(ABC):
+    """An order as the user describes it, before there is a loader."""
 
     @abstractmethod
-    def at(self, epoch: int, positions: Indices) -> Indices: ...
+    def _bind(self, reader: Any, batch_size: int, seed: int) -> Order: ...
 
 
-class Sequential(Order):
-    name = "sequential"
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-
-    def at(self, epoch: int, positions: Indices) -> Indices:
-        return positions.copy()
-
-
-class Shuffled(Order):
-    name = "shuffled"
-
-    def __init__(self, size: int, seed: int) -> None:
-        self.size = size
-        self._seed = seed
-
-    def at(self, epoch: int, positions: Indices) -> Indices:
-        return Permutation(self.size, derive_key(Purpose.SHUFFLE, self._seed, epoch))(positions)
+def bind_order(order: Any, reader: Any, batch_size: int, seed: int, *, shuffle: bool) -> Order:
+    if len(reader) == 0:
+        raise ValueError("the reader has no samples, so there is nothing to load")
+    if order is None and shuffle:
+        return shuffled(len(reader), seed)
+    if order is None:
+        return Order(len(reader), "sequential", lambda epoch, positions: positions.copy())
+    if isinstance(order, Policy):
+        return order._bind(reader, batch_size, seed)
+    if isinstance(order, Sequence | np.ndarray | torch.Tensor) and not isinstance(order, str):
+        return _listed(checked_indices(order, len(reader)).copy())
+    if callable(order) and not isinstance(order, type):
+        return _computed(order, len(reader), batch_size, seed)
+    raise TypeError(
+        f"order is {order!r}. It must be Weighted(...), ByLength(...), ByChunk(), a list of indices, or a "
+        "function of (seed, epoch, step) that returns the indices of that global batch."
+    )
 
 
-def per_sample(name: str, given: ArrayLike) -> Array:
-    """One finite number that is not negative for each sample, as a float64 copy."""
-    values = np.asarray(given)
-    if values.ndim != 1 or values.dtype.kind not in "biuf" or not len(values):
-        raise ValueError(f"{name} must be one number per sample, not {values.dtype} of shape {values.shape}")
-    if len(bad := np.flatnonzero(~np.isfinite(values) | (values < 0))):
-        raise ValueError(f"{name}[{bad[0]}] is {values[bad[0]]}; none may be negative, infinite or NaN")
-    return values.astype(np.float64)
+def shuffled(size: int, seed: int) -> Order:
+    def at(epoch: int, positions: Indices) -> Indices:
+        return Permutation(size, derive_key(Purpose.SHUFFLE, seed, epoch))(positions)
+
+    return Order(size, "shuffled", at)
 
 
-def check_one_each(name: str, count: int, reader: Sized) -> None:
-    if count != len(reader):
+def _listed(indices: Indices) -> Order:
+    if not len(indices):
+        raise ValueError("order is an empty list of indices, so there is nothing to load")
+    name = f"the {len(indices)} indices {fingerprint(indices)}"
+    return Order(len(indices), name, lambda epoch, positions: indices[positions])
+
+
+def _computed(function: Callable[[int, int, int], Any], samples: int, batch_size: int, seed: int) -> Order:
+    size = len(function) if hasattr(function, "__len__") else samples
+    if size < 1:
+        raise ValueError("the order's length is 0, so there is nothing to load")
+
+    def batch(epoch: int, step: int) -> Indices:
+        where = f"for epoch {epoch}, step {step}"
+        returned = function(seed, epoch, step)
+        try:
+            indices = checked_indices(returned, samples)
+        except (IndexError, TypeError) as error:
+            raise type(error)(f"the order is wrong {where}: {error}") from None
+        needed = min(batch_size, size - step * batch_size)
+        if len(indices) not in (needed, batch_size):
+            raise ValueError(
+                f"the order returned {len(indices):,} indices {where}, and that global batch has {needed:,}"
+            )
+        return indices.copy()
+
+    steps = -(-size // batch_size)
+    first, *_ = [batch(0, step) for step in [*range(min(steps, _STEPS_CHECKED)), steps - 1]]
+    if not np.array_equal(first, batch(0, 0)):
         raise ValueError(
-            f"there are {count:,} {name} for {len(reader):,} samples. Give one for each sample of the reader "
-            "that the loader gets; after a split, that is the part and not the whole."
+            "the order gave two different batches for the same seed, epoch and step, so ranks and "
+            "resumed runs would differ. Use numpy.random.default_rng([seed, epoch, step])."
         )
+    name = f"a function of {size} samples that begins with {fingerprint(first)}"
+    return Order(size, name, in_runs(batch_size, batch))
+
+
+def in_runs(length: int, run: Callable[[int, int], Indices]) -> Callable[[int, Indices], Indices]:
+    """The `at` of an order that is made `length` positions at a time, by `run(epoch, number)`."""
+
+    def at(epoch: int, positions: Indices) -> Indices:
+        indices = np.empty_like(positions)
+        for number, rows in grouped(positions // length):
+            indices[rows] = run(epoch, number)[positions[rows] % length]
+        return indices
+
+    return at
 
 
 def fingerprint(values: Array) -> str:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from headrace.stages import Loader
 from headrace.stages._data._random import derive_key, random_words
-from headrace.stages._orders._order import Shuffled
+from headrace.stages._orders._order import shuffled
 from support import warm
 from support.loading import ByBatch
 
@@ -45,9 +45,9 @@ def test_the_mixing_function_is_splitmix64():
     size=st.integers(1, 20) | st.integers(4090, 30000), seed=st.integers(0, 2**70), epoch=st.integers(0, 99)
 )
 def test_an_epoch_has_each_sample_once(size, seed, epoch):
-    order = Shuffled(size, seed).at(epoch, np.arange(size))
+    order = shuffled(size, seed).at(epoch, np.arange(size))
     assert np.array_equal(np.sort(order), np.arange(size))
-    assert np.array_equal(Shuffled(size, seed).at(epoch, np.arange(1, size, 3)), order[1::3])
+    assert np.array_equal(shuffled(size, seed).at(epoch, np.arange(1, size, 3)), order[1::3])
 
 
 def assert_uniform(counts):
@@ -59,20 +59,20 @@ def assert_uniform(counts):
 
 
 def test_all_small_permutations_are_equally_likely():
-    counts = Counter(tuple(Shuffled(5, 0).at(epoch, np.arange(5))) for epoch in range(6000))
+    counts = Counter(tuple(shuffled(5, 0).at(epoch, np.arange(5))) for epoch in range(6000))
     assert_uniform([counts[order] for order in itertools.permutations(range(5))])
 
 
 @pytest.mark.parametrize("size", [4100, 60_000, 3_000_000_000])
 def test_a_position_is_uniform_over_epochs_and_seeds(size):
-    draws = np.array([Shuffled(size, key % 50).at(key // 50, np.arange(2)) for key in range(2000)])
+    draws = np.array([shuffled(size, key % 50).at(key // 50, np.arange(2)) for key in range(2000)])
     tenths = draws * 10 // size
     assert_uniform(np.bincount(tenths[:, 0] * 10 + tenths[:, 1], minlength=100))
 
 
 @pytest.mark.parametrize("lag", [1, 2, 999, 1000])
 def test_neighbours_in_an_epoch_are_unrelated(lag):
-    order = Shuffled(10**6, 0).at(0, np.arange(50_000))
+    order = shuffled(10**6, 0).at(0, np.arange(50_000))
     assert_uniform(np.bincount(order[:-lag] // 50_000 * 20 + order[lag:] // 50_000, minlength=400))
     assert_uniform(np.bincount((order[lag:] - order[:-lag]) % 1000, minlength=1000))
 
