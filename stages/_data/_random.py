@@ -69,15 +69,16 @@ class Draws:
     """
 
     def __init__(self, seed: int, epoch: int, transform: int, positions: Indices) -> None:
-        self._key = derive_key(Purpose.TRANSFORM, seed, epoch, transform)
+        self._parts = (Purpose.TRANSFORM, seed, epoch, transform)
         self._positions = positions
 
     def uniform(self, count: int) -> NDArray[np.float64]:
         """`count` values in [0, 1) for each sample, with shape (count, samples)."""
-        keys = random_words(self._key, self._positions)
-        return unit_floats(random_words(keys, np.arange(1, count + 1)[:, None]))
+        return unit_floats(random_words(self._keys(), np.arange(1, count + 1)[:, None]))
 
     def generators(self) -> list[np.random.Generator]:
         """A NumPy generator for each sample."""
-        keys = random_words(self._key, self._positions)
-        return [np.random.Generator(np.random.PCG64(key)) for key in keys.tolist()]
+        return [np.random.Generator(np.random.PCG64(key)) for key in self._keys().tolist()]
+
+    def _keys(self) -> Words:
+        return random_words(derive_key(*self._parts), self._positions)

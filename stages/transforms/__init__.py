@@ -1,38 +1,35 @@
 """Transforms for `Loader(transforms=[...])`, with torchvision's names and arguments.
 
-Each operation, or close family, has a file named after it. The rest:
+What they are built on:
 
-    _transform    the base class of the built-in operations
-    _elementwise  the base class of those that can run on the device
-    _window       the base class of those that cut out a rectangle and scale it
     _arguments    probabilities, ranges and sizes
-    _fill         the value of added or blanked pixels
-    _planes       images as arrays
+    _transform    `Transform`, and `RowWise` for those that treat each sample by itself
+    _geometry     `Geometric`, for those that move or blank pixels; images as planes; fill values
+    _elementwise  `Elementwise`, for arithmetic that a device can do
     _resample     scaling arrays of any type
-    _blocks       arithmetic on a few rows at a time
-    _functions    a user's plain function of a batch
-    _from_torchvision  what replaces the names that only torchvision has
-    _chain        running a loader's list of transforms
+
+The transforms, a family to a file:
+
+    _flips, _crops, _resize, _affine, _erasing, _colour, _values, _targets, and the user's own _functions
+
+Running a loader's list of them:
+
+    _steps        the list, checked and fused
+    _image_path   its leading steps, as one pass over each image
+    _chain        `Chain`, which runs the steps on each parcel
 """
 
 from typing import TYPE_CHECKING
 
-from ._center_crop import CenterCrop
+from ._affine import RandomAffine
 from ._colour import ColorJitter, Grayscale
+from ._crops import CenterCrop, Pad, RandomCrop, RandomResizedCrop
 from ._erasing import Cutout, RandomErasing
-from ._gan_labels import GANLabels
-from ._mixup import MixUp
-from ._normalize import Normalize
-from ._pad import Pad
-from ._per_sample import PerSample
-from ._random_affine import RandomAffine
-from ._random_crop import RandomCrop
-from ._random_horizontal_flip import RandomHorizontalFlip
-from ._random_resized_crop import RandomResizedCrop
-from ._random_vertical_flip import RandomVerticalFlip
+from ._flips import RandomHorizontalFlip, RandomVerticalFlip
+from ._functions import PerSample
 from ._resize import Resize
-from ._scale import SampleNormalize, Scale
-from ._to_float import ToFloat
+from ._targets import GANLabels, MixUp
+from ._values import Normalize, SampleNormalize, Scale, ToFloat
 
 __all__ = [
     "CenterCrop",
@@ -56,5 +53,17 @@ __all__ = [
     "ToFloat",
 ]
 
+#: What to write in place of the names that only torchvision has.
+_REMEDIES = {
+    "Compose": "Give the loader a plain list, as in transforms=[...].",
+    "Lambda": "Put your function of a batch in the list itself, or one of a sample in PerSample.",
+    "RandomRotation": "Use RandomAffine(degrees).",
+    **dict.fromkeys(("ToTensor", "ToDtype", "ConvertImageDtype"), "Use ToFloat(), which scales to 0..1."),
+    **dict.fromkeys(("PILToTensor", "ToImage"), "Leave it out, since images arrive channels first."),
+}
+
 if not TYPE_CHECKING:  # a type checker would accept any name
-    from ._from_torchvision import refuse_name as __getattr__  # noqa: F401
+
+    def __getattr__(name):
+        message = f"module {__name__!r} has no attribute {name!r}"
+        raise AttributeError(f"{message}. {_REMEDIES[name]}" if name in _REMEDIES else message)

@@ -2,10 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from .._data._columns import Array
+
+#: One field, or several.
+Fields: TypeAlias = str | Sequence[str]
+
+
+def field_names(fields: Fields) -> tuple[str, ...]:
+    return (fields,) if isinstance(fields, str) else tuple(fields)
 
 
 def probability(p: float) -> float:

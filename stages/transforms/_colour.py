@@ -6,11 +6,9 @@ from typing import TypeAlias
 import numpy as np
 
 from .._data._columns import Array
-from ._arguments import between, spread
-from ._blocks import blocks, put_rounded
-from ._planes import as_planes
-from ._to_float import full_scale
-from ._transform import Transform
+from ._arguments import Fields, between, spread
+from ._geometry import as_planes
+from ._transform import RowWise, blocks, put_rounded, white_of
 
 Jitter: TypeAlias = float | Sequence[float] | None
 
@@ -18,7 +16,7 @@ Jitter: TypeAlias = float | Sequence[float] | None
 _OVERSHOOT = 0.25
 
 
-class ColorJitter(Transform):
+class ColorJitter(RowWise):
     """Change brightness, contrast, saturation and hue by random amounts, in a random order for each sample.
 
     The first three are factors: (least, most), or a number x for 1 - x to 1 + x. `hue` is a part of the
@@ -34,13 +32,13 @@ class ColorJitter(Transform):
         saturation: Jitter = 0,
         hue: Jitter = 0,
         *,
-        fields: str | Sequence[str] = "samples",
+        fields: Fields = "samples",
     ) -> None:
         self.brightness = spread("brightness", 0 if brightness is None else brightness, 1, 0)
         self.contrast = spread("contrast", 0 if contrast is None else contrast, 1, 0)
         self.saturation = spread("saturation", 0 if saturation is None else saturation, 1, 0)
         self.hue = spread("hue", 0 if hue is None else hue, 0, -0.5, 0.5)
-        super().__init__(fields)
+        super().__init__(fields=fields)
 
     def _compute(self, field: str, rows: Array, uniform: Array) -> Array:
         images = _as_colours(field, rows)
@@ -67,14 +65,14 @@ class ColorJitter(Transform):
         return rows
 
 
-class Grayscale(Transform):
+class Grayscale(RowWise):
     """Replace red, green and blue by their luma, in 1 channel or in 3 equal ones."""
 
-    def __init__(self, num_output_channels: int = 1, *, fields: str | Sequence[str] = "samples") -> None:
+    def __init__(self, num_output_channels: int = 1, *, fields: Fields = "samples") -> None:
         if num_output_channels not in (1, 3):
             raise ValueError(f"num_output_channels={num_output_channels!r} makes no grey image. Use 1 or 3.")
         self.num_output_channels = int(num_output_channels)
-        super().__init__(fields)
+        super().__init__(fields=fields)
 
     def _compute(self, field: str, rows: Array, uniform: Array) -> Array:
         images = _as_colours(field, rows)
@@ -98,7 +96,7 @@ def _as_colours(field: str, rows: Array) -> Array:
 
 
 def _white(field: str, rows: Array) -> int:
-    if white := full_scale(rows):
+    if white := white_of(rows.dtype):
         return white
     if rows.dtype.kind != "f":
         raise TypeError(

@@ -8,16 +8,14 @@ import numpy as np
 from ...pipeline._internal import whole_number
 from .._data._columns import Array
 from .._data._random import random_words, unit_floats
-from ._arguments import between, interval, positive_interval, probability
-from ._fill import Fill, check_fill, fit_fill
-from ._planes import as_planes, require_one_size
-from ._transform import Transform
+from ._arguments import Fields, between, interval, positive_interval, probability
+from ._geometry import Fill, Geometric, check_fill, fit_fill
 
 #: Sizes drawn for each sample, as in torchvision. The first that fits is used, if any does.
 _TRIES = 10
 
 
-class RandomErasing(Transform):
+class RandomErasing(Geometric):
     """With probability `p`, blank one rectangle of each image, the same in all `fields`.
 
     Args:
@@ -35,30 +33,26 @@ class RandomErasing(Transform):
         ratio: Sequence[float] = (0.3, 3.3),
         value: Fill | Literal["random"] = 0,
         *,
-        fields: str | Sequence[str] = "samples",
+        fields: Fields = "samples",
     ) -> None:
         self.p = probability(p)
         self.scale = interval("scale", scale, 0, 1)
         self.ratio = positive_interval("ratio", ratio)
-        super().__init__(fields)
+        super().__init__(fields=fields)
         is_random = isinstance(value, str) and value == "random"
         self.value = value if is_random else check_fill(value, self.fields, "value")  # type: ignore[arg-type]
 
-    def _check_together(self, arrays: dict[str, Array]) -> None:
-        require_one_size(arrays)
-
-    def _compute(self, field: str, rows: Array, uniform: Array) -> Array:
-        planes = as_planes(field, rows)
+    def _move(self, field: str, planes: Array, uniform: Array) -> Array:
         fill = None if isinstance(self.value, str) else fit_fill(self.value, field, planes, "value")
-        if fill is None and rows.dtype.kind != "f":
+        if fill is None and planes.dtype.kind != "f":
             raise TypeError(
-                f"field {field!r} is {rows.dtype}, which cannot hold the normal noise of value='random'. "
+                f"field {field!r} is {planes.dtype}, which cannot hold the normal noise of value='random'. "
                 "Put RandomErasing after ToFloat and Normalize, or give a number."
             )
         for row, top, left, height, width in self._rectangles(uniform, *planes.shape[2:]):
             hole = planes[row, :, top : top + height, left : left + width]
             hole[...] = _noise(uniform[3, row], hole.size).reshape(hole.shape) if fill is None else fill
-        return rows
+        return planes
 
     def _rectangles(self, uniform: Array, height: int, width: int) -> list[list[int]]:
         """The row, top, left, height and width of each hole."""
@@ -73,32 +67,24 @@ class RandomErasing(Transform):
         return rectangles
 
 
-class Cutout(Transform):
+class Cutout(Geometric):
     """Zero `num_holes` squares of side `length` in each image, the same in all `fields`.
 
     A square's centre may be any pixel, so part of it may lie outside the image.
     """
 
-    def __init__(self, length: int, num_holes: int = 1, *, fields: str | Sequence[str] = "samples") -> None:
+    def __init__(self, length: int, num_holes: int = 1, *, fields: Fields = "samples") -> None:
         self.length = whole_number("length", length, 1)
         self.num_holes = whole_number("num_holes", num_holes, 1)
-        super().__init__(fields)
+        self._draws = 2 * self.num_holes
+        super().__init__(fields=fields)
 
-    @property
-    def _draws(self) -> int:  # type: ignore[override]
-        return 2 * self.num_holes
-
-    def _check_together(self, arrays: dict[str, Array]) -> None:
-        require_one_size(arrays)
-
-    def _compute(self, field: str, rows: Array, uniform: Array) -> Array:
-        planes = as_planes(field, rows)
+    def _move(self, field: str, planes: Array, uniform: Array) -> Array:
         for down, across in uniform.reshape(self.num_holes, 2, -1):
             lines, columns = self._covered(down, planes.shape[2]), self._covered(across, planes.shape[3])
-            np.copyto(
-                planes, np.zeros((), rows.dtype), where=lines[:, None, :, None] & columns[:, None, None]
-            )
-        return rows
+            square = lines[:, None, :, None] & columns[:, None, None]
+            np.copyto(planes, np.zeros((), planes.dtype), where=square)
+        return planes
 
     def _covered(self, uniform: Array, extent: int) -> Array:
         """For each sample, which pixels along one axis are in the square."""

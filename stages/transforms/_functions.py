@@ -1,15 +1,81 @@
-"""A user's plain function of one batch."""
+"""The user's own transforms: a plain function of a batch, or one of a sample."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 import torch
 
 from .._data._columns import stack
+from .._data._global_random import seed_globals
+from .._data._images import pictures_to_arrays
 from .._data._parcel import Parcel
-from ._planes import pictures_to_arrays
+from .._data._random import Draws
+from ._transform import check_row_count
+
+
+class PerSample:
+    """Call `fn(sample, rng)` for each sample, and batch the dicts that it returns.
+
+    `sample` is a dict of the sample's fields, which `fn` may change in place. `rng` is a NumPy `Generator`
+    keyed by the seed, the epoch and the sample's position, so ranks and threads change no draw.
+    """
+
+    def __init__(self, fn: Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]) -> None:
+        if not callable(fn) or isinstance(fn, type):
+            raise TypeError(f"PerSample was given {fn!r}. Give it a function: fn(sample, rng) -> sample.")
+        refuse_coroutine(fn, f"PerSample's function {name_of(fn)}")
+        self.fn = fn
+
+    def __repr__(self) -> str:
+        return f"PerSample({name_of(self.fn)})"
+
+    def _run(self, batch: Parcel, draws: Draws, seeds: Sequence[Sequence[int]]) -> None:
+        """Replace the columns of a one-batch parcel. `seeds`, if any, are for the global generators."""
+        columns = {name: column for name, column in batch.columns.items() if _has_rows(column)}
+        for name, column in columns.items():
+            check_row_count(batch, name, column)
+        results: list[Mapping[str, Any]] = []
+        for row, rng in enumerate(draws.generators()):
+            if seeds:
+                seed_globals(seeds[row])
+            try:
+                sample = {name: deepcopy(column[row]) for name, column in columns.items()}
+                result = _returned_fields(self.fn(sample, rng), "sample")
+                results.append({name: _snapshot(value) for name, value in result.items()})
+                if results[-1].keys() != results[0].keys():
+                    raise ValueError(
+                        f"the function returned the fields {list(results[-1])}, but {list(results[0])} for "
+                        f"sample {batch.indices[0]}, so they make no batch. Return the same fields each time."
+                    )
+            except Exception as error:
+                error.add_note(f"in sample {batch.indices[row]}")
+                raise
+        others = {name: value for name, value in batch.columns.items() if name not in columns}
+        batch.columns = {name: stack([result[name] for result in results]) for name in results[0]}
+        batch.columns |= {name: value for name, value in others.items() if name not in results[0]}
+
+
+class PerBatch:
+    """Holds a plain function from a loader's list, so that it runs as a `PerSample` does."""
+
+    def __init__(self, fn: Callable[[dict[str, Any]], Any]) -> None:
+        self.fn = fn
+
+    def _run(self, batch: Parcel, draws: Draws, seeds: Sequence[Sequence[int]]) -> None:
+        if seeds:
+            seed_globals(seeds[0])
+        given = {name: pictures_to_arrays(column) for name, column in batch.columns.items()}
+        try:
+            returned = self.fn(dict(given))
+        except (TypeError, AttributeError) as error:
+            if "'dict'" in str(error):
+                error.add_note(f"The function is given one batch, as a dict with the fields {list(given)}.")
+            raise
+        result = _returned_fields(returned, "batch")
+        batch.columns = {name: adopt(value, given.get(name)) for name, value in result.items()}
 
 
 def name_of(function: object) -> str:
@@ -26,37 +92,14 @@ def refuse_coroutine(function: object, where: str) -> None:
         )
 
 
-def returned_fields(result: object, unit: str) -> Mapping[str, Any]:
-    """`result`, if it is a mapping as the function of a batch or of a sample must return."""
-    if not isinstance(result, Mapping):
-        what = "None" if result is None else f"a value of type {type(result).__name__}"
-        raise TypeError(
-            f"the function returned {what}, so the {unit} is lost. Return the {unit}: a dict of its fields."
-        )
-    return result
-
-
-def run_function(function: Callable[[dict[str, Any]], Any], batch: Parcel) -> None:
-    """Replace the columns of a one-batch parcel with what `function` makes of them."""
-    given = {name: pictures_to_arrays(column) for name, column in batch.columns.items()}
-    try:
-        returned = function(dict(given))
-    except (TypeError, AttributeError) as error:
-        if "'dict'" in str(error):
-            error.add_note(f"The function is given one batch, as a dict with the fields {list(given)}.")
-        raise
-    result = returned_fields(returned, "batch")
-    batch.columns = {name: adopt(value, given.get(name)) for name, value in result.items()}
-
-
 def adopt(value: Any, given: Any) -> Any:
     """`value` as a column of the parcel's own. What is not rows, such as a lone number, stays as it is."""
     if value is given and isinstance(value, np.ndarray):
         return value
-    return stack(value) if isinstance(value, list) else snapshot(value)
+    return stack(value) if isinstance(value, list) else _snapshot(value)
 
 
-def snapshot(value: Any) -> Any:
+def _snapshot(value: Any) -> Any:
     """A copy of an array or tensor, which may view another field, or a buffer that will be filled again."""
     if isinstance(value, torch.Tensor):
         try:
@@ -66,3 +109,17 @@ def snapshot(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return np.array(value, value.dtype.newbyteorder("="), order="C")
     return value
+
+
+def _returned_fields(result: object, unit: str) -> Mapping[str, Any]:
+    """`result`, if it is a mapping as the function of a batch or of a sample must return."""
+    if not isinstance(result, Mapping):
+        what = "None" if result is None else f"a value of type {type(result).__name__}"
+        raise TypeError(
+            f"the function returned {what}, so the {unit} is lost. Return the {unit}: a dict of its fields."
+        )
+    return result
+
+
+def _has_rows(value: object) -> bool:
+    return isinstance(value, list) or (isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 0)

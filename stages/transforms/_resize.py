@@ -1,14 +1,77 @@
-"""Scaling whole images."""
+"""Cutting a window out of each image and bringing it to a size. `Resize` takes the whole image."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...pipeline._internal import allocate
+from .._data._columns import Array
 from .._data._images import MOST_PIXELS
-from ._arguments import pixel_counts
-from ._resample import Size, kernel_named
-from ._window import Window, Windowed
+from ._arguments import Fields, field_names, pixel_counts
+from ._geometry import Geometric
+from ._resample import Filter, Size, kernel_named, resample
+
+_NEAREST = Filter("nearest", antialias=False)
+
+
+class Window(NamedTuple):
+    """A rectangle of an image, and the size that it is given. What lies outside the image is zero."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+    size: Size
+
+    def lies_within(self, size: Size) -> bool:
+        return 0 <= self.top <= size[0] - self.height and 0 <= self.left <= size[1] - self.width
+
+    def cut(self, planes: Array) -> Array:
+        """The rectangle of (samples, planes, height, width): a view, unless it needs padding."""
+        top, left, height, width, _ = self
+        inside = planes[:, :, max(top, 0) : top + height, max(left, 0) : left + width]
+        if inside.shape[2:] == (height, width):
+            return inside
+        padded = np.zeros((*planes.shape[:2], height, width), planes.dtype)
+        top, left = max(-top, 0), max(-left, 0)
+        padded[:, :, top : top + inside.shape[2], left : left + inside.shape[3]] = inside
+        return padded
+
+
+class Windowed(Geometric):
+    """A subclass writes `_window`. That needs only an image's size, so it can be asked before decoding."""
+
+    _fixes_size = True
+    interpolation: Any = "nearest"
+    antialias = False
+
+    @abstractmethod
+    def _window(self, size: Size, uniform: list[float]) -> Window:
+        """The window of an image of this height and width, given its `_draws` random numbers."""
+
+    def _set_scaling(self, interpolation: Any, antialias: bool | None, masks: Fields | None) -> None:
+        self.interpolation = kernel_named(interpolation)
+        self.antialias = antialias is not False
+        if masks is not None:
+            self.masks = field_names(masks)
+            self.fields = tuple(dict.fromkeys(self.fields + self.masks))
+
+    def _filter(self, field: str, dtype: np.dtype[Any]) -> Filter:
+        return _NEAREST if self._is_mask(field, dtype) else Filter(self.interpolation, self.antialias)
+
+    def _move(self, field: str, planes: Array, uniform: Array) -> Array:
+        size, how = (planes.shape[2], planes.shape[3]), self._filter(field, planes.dtype)
+        if self._draws:
+            windows = [self._window(size, numbers) for numbers in uniform.T.tolist()]
+            places = [slice(row, row + 1) for row in range(len(planes))]
+        else:
+            windows, places = [self._window(size, [])], [slice(None)]
+        result = allocate((*planes.shape[:2], *windows[0].size), planes.dtype)
+        for window, place in zip(windows, places, strict=True):
+            result[place] = resample(window.cut(planes[place]), window.size, how)
+        return result
 
 
 class Resize(Windowed):
@@ -24,6 +87,8 @@ class Resize(Windowed):
             hold booleans, or that hold integers and are not the image: `samples`, or else the first.
     """
 
+    _picks_places = False
+
     def __init__(
         self,
         size: int | Sequence[int] | None,
@@ -31,33 +96,26 @@ class Resize(Windowed):
         max_size: int | None = None,
         antialias: bool | None = True,
         *,
-        fields: str | Sequence[str] = "samples",
-        masks: str | Sequence[str] | None = None,
+        fields: Fields = "samples",
+        masks: Fields | None = None,
     ) -> None:
         self.size: tuple[int, ...] = ()
         if size is not None:
             self.size = pixel_counts("size", size, count=2, least=1)[: np.size(size)]
         elif max_size is None:
             raise ValueError("size and max_size are both None, so there is no size to scale to. Give one.")
-        self.interpolation = kernel_named(interpolation)
+        self._fixes_size = len(self.size) == 2
         self.max_size = None if max_size is None else pixel_counts("max_size", max_size, count=2, least=1)[0]
-        self.antialias = antialias is not False
-        super().__init__(fields)
-        self._set_masks(masks)
-        if self.max_size and self.size and (len(self.size) == 2 or self.max_size <= self.size[0]):
+        super().__init__(fields=fields)
+        self._set_scaling(interpolation, antialias, masks)
+        if self.max_size and self.size and (self._fixes_size or self.max_size <= self.size[0]):
             raise ValueError(
                 f"max_size={max_size!r} limits the longer side when size gives the shorter, so it cannot go "
                 f"with size={size!r}. Give one length below max_size as size, or leave max_size out."
             )
 
-    def _fixes_size(self) -> bool:
-        return len(self.size) == 2
-
-    def _check_sizes(self, sizes: dict[str, Any]) -> None:
-        """Each field is scaled whole, so their sizes may differ."""
-
     def _window(self, size: Size, uniform: list[float]) -> Window:
-        height, width = self.size if self._fixes_size() else self._in_proportion(size)
+        height, width = self.size if self._fixes_size else self._in_proportion(size)
         if height * width > MOST_PIXELS:
             raise ValueError(
                 f"an image of height and width {size} would become {(height, width)}, past the limit of "

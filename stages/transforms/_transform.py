@@ -1,47 +1,51 @@
-"""The base class of the built-in transforms."""
+"""The base classes of the built-in transforms, and the arithmetic that they share."""
 
 import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._data._columns import Array, Column, stack
+from .._data._images import pictures_to_arrays
 from .._data._parcel import Parcel
 from .._data._random import Draws
-from ._planes import pictures_to_arrays
+from ._arguments import Fields, field_names
+
+#: Values worked on at a time: few enough that each pass finds the last one's results in the core's cache.
+_BLOCK = 2**17
 
 
 class Transform(ABC):
-    """An operation on all the rows of some fields at once.
+    """An operation on some fields of a parcel. Several threads call it at once, so it must not change."""
 
-    A subclass writes `_compute`. A row's result must depend only on that row and its own random numbers,
-    and the object must not change while it works: several threads call it at once.
-    """
-
-    #: How many random numbers each sample needs.
-    _draws = 0
-
-    def __init__(self, fields: str | Sequence[str]) -> None:
-        self.fields = (fields,) if isinstance(fields, str) else tuple(fields)
+    def __init__(self, *, fields: Fields = "samples") -> None:
+        self.fields = field_names(fields)
         if not self.fields or len(set(self.fields)) < len(self.fields):
             raise ValueError(f"fields={fields!r} must name at least one field, and each only once.")
 
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
-        return f"{type(self).__name__}({arguments})"
+        arguments = (f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+    @abstractmethod
+    def _run(self, parcel: Parcel, draws: Draws) -> None:
+        """Replace columns of `parcel`. No value may depend on how many batches it holds."""
+
+
+class RowWise(Transform):
+    """A subclass writes `_compute`. A row's result depends only on that row and its own random numbers."""
+
+    #: How many random numbers each sample needs.
+    _draws = 0
 
     @abstractmethod
     def _compute(self, field: str, rows: Array, uniform: Array) -> Array:
         """The new values of `rows`, which may be changed in place. `uniform` has shape (`_draws`, rows)."""
 
-    def _check_together(self, arrays: dict[str, Array]) -> None:  # noqa: B027
-        """Raise if the same rows of several fields cannot be treated alike."""
-
-    def _run(self, parcel: Parcel, draws: Draws) -> None:
-        """Replace this transform's fields in `parcel`."""
-        columns = {name: numeric_column(parcel, name) for name in self.fields}
+    def _run(self, parcel: Parcel, draws: Draws, fields: Sequence[str] | None = None) -> None:
+        columns = {name: numeric_column(parcel, name) for name in fields or self.fields}
         arrays = {name: column for name, column in columns.items() if isinstance(column, np.ndarray)}
         ragged = len(arrays) < len(columns)
         if self._draws or ragged:
@@ -54,7 +58,6 @@ class Transform(ABC):
             parcel.columns.update(self._at_once(arrays, uniform))
 
     def _at_once(self, arrays: dict[str, Array], uniform: Array) -> dict[str, Array]:
-        self._check_together(arrays)
         # `carray` is false for an array that is strided or read-only.
         return {
             name: self._compute(name, rows if rows.flags.carray else rows.copy(), uniform)
@@ -102,3 +105,19 @@ def _describe(value: Any) -> str:
     if hasattr(value, "dtype") and hasattr(value, "shape"):
         return f"{value.dtype} values of shape {tuple(value.shape)}"
     return f"the {type(value).__name__} {reprlib.repr(value)}"
+
+
+def blocks(rows: Array) -> Iterator[slice]:
+    """Runs of whole rows that are small enough for several passes."""
+    count = max(1, _BLOCK * len(rows) // max(rows.size, 1))
+    return (slice(start, start + count) for start in range(0, len(rows), count))
+
+
+def put_rounded(target: Array, values: Array) -> None:
+    """Write floats, which may be changed, into `target`: to the nearest whole number if it holds those."""
+    target[...] = np.rint(values, out=values) if target.dtype.kind in "biu" else values
+
+
+def white_of(dtype: np.dtype[Any]) -> int | None:
+    """The value of full brightness, for the integer types that hold pixels."""
+    return 256**dtype.itemsize - 1 if dtype.kind == "u" and dtype.itemsize <= 2 else None

@@ -25,5 +25,9 @@ def transformed(transforms, **columns):
     return batch.columns
 
 
+def samples(transform, rows):
+    return transformed([transform], samples=rows)["samples"]
+
+
 def pixels(*shape, dtype=np.uint8):
     return np.random.default_rng(0).integers(1, 256, shape).astype(dtype)

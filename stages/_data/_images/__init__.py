@@ -1,14 +1,15 @@
 """Image files, from bytes to pixels.
 
-_image   `EncodedImage`, the row that readers give, and `RawImage`, the row that a decoded store keeps
-_kinds   which format some bytes are, and the limit on their size
-_jpeg    JPEG through libjpeg-turbo, at full or reduced size
-_pillow  the other formats, and unusual JPEGs
-_exif    which way is up, and the TIFF directories that say so
+_headers  what a file says of itself: its format, its size and which way is up
+_pillow   most formats, unusual JPEGs, and the images that a user's reader has opened
+_jpeg     JPEG through libjpeg-turbo, at full or reduced size
+_image    `EncodedImage`, the row that readers give, and `RawImage`, the row that a decoded store keeps
 """
 
-from ._image import EncodedImage, OpenJpeg, Pixels, as_raw_images
-from ._kinds import HEAD_BYTES, MOST_PIXELS, SUFFIXES, image_kind, require_decoders
+from ._headers import HEAD_BYTES, MOST_PIXELS, SUFFIXES, image_kind
+from ._image import EncodedImage, as_raw_images, require_decoders
+from ._jpeg import OpenJpeg, Pixels
+from ._pillow import pictures_to_arrays
 
 __all__ = [
     "HEAD_BYTES",
@@ -19,5 +20,6 @@ __all__ = [
     "Pixels",
     "as_raw_images",
     "image_kind",
+    "pictures_to_arrays",
     "require_decoders",
 ]

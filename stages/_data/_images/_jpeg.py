@@ -5,9 +5,10 @@ import struct
 from typing import NamedTuple
 
 from .._columns import Array
+from .._encoded import Encoded, Undecodable
 from .._extras import require
-from ._exif import orientation_of
-from ._kinds import Fault, check_size, cut_off
+from . import _pillow
+from ._headers import check_size, cut_off, mirrors, orientation_of, swaps_axes, upright
 
 _MARKER = re.compile(rb"\xff([^\x00\xff\x01\xd0-\xd8])")
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
@@ -18,7 +19,36 @@ _UNUSUAL = re.compile("subsampling|JFIF revision|Invalid SOS param|Adobe color t
 _PADDED = re.compile(r"(\d+) extraneous bytes before marker 0xd9")
 
 
-class Header(NamedTuple):
+class Pixels(NamedTuple):
+    """An upright image. Its full-size pixel edge `y` lies at `(y + margin[0]) / reduction` in `values`."""
+
+    #: (height, width, 3) uint8. It may be a read-only or strided view.
+    values: Array
+    reduction: int
+    #: A reduced JPEG is rounded up to whole pixels, and turning it can bring the excess to the top or left.
+    margin: tuple[int, int]
+
+
+class OpenJpeg:
+    """A JPEG of which only the header has been read. Its `size` is the upright one."""
+
+    def __init__(self, file: Encoded) -> None:
+        self._file = file
+        self._header = header = _read_header(file)
+        height, width = header.height, header.width
+        self.size = (width, height) if swaps_axes(header.orientation) else (height, width)
+
+    def pixels(self, reduction: int = 1) -> Pixels:
+        """The image, smaller by `reduction` (1, 2, 4 or 8) unless Pillow has to decode it."""
+        values = _decode(self._file, self._header, reduction)
+        if values is None:
+            values, reduction = _pillow.decode(self._file, "JPEG"), 1
+        rows, columns = mirrors(self._header.orientation)
+        margin = (-self.size[0] % reduction * rows, -self.size[1] % reduction * columns)
+        return Pixels(upright(values, self._header.orientation), reduction, margin)
+
+
+class _Header(NamedTuple):
     """The size is as stored, before `orientation` is applied."""
 
     height: int
@@ -31,9 +61,9 @@ class Header(NamedTuple):
     gaps: list[slice]
 
 
-def read_header(data: bytes) -> Header:
+def _read_header(file: Encoded) -> _Header:
+    data, gaps = file.data, []
     frame, orientation, at = None, None, 2
-    gaps = []
     try:
         while match := _MARKER.search(data, at):
             if match.start() > at:
@@ -47,37 +77,37 @@ def read_header(data: bytes) -> Header:
             elif marker == _SCAN:
                 break
         else:
-            raise cut_off(data)
+            raise cut_off(file)
     except struct.error:
-        raise cut_off(data) from None
+        raise cut_off(file) from None
     if frame is None:
-        raise Fault("its JPEG header gives no size")
+        raise Undecodable(file, "its JPEG header gives no size")
     bits, height, width, components = frame
-    check_size(height, width)
+    check_size(file, height, width)
     if bits != 8:
-        raise Fault(f"it is a JPEG of {bits} bits per value, and only those of 8 can be read")
-    return Header(height, width, components, orientation or 1, at, gaps)
+        raise Undecodable(file, f"it is a JPEG of {bits} bits per value, and only those of 8 can be read")
+    return _Header(height, width, components, orientation or 1, at, gaps)
 
 
-def decode(data: bytes, header: Header, reduction: int) -> Array | None:
+def _decode(file: Encoded, header: _Header, reduction: int) -> Array | None:
     """RGB pixels as stored, each standing for `reduction` (1, 2, 4 or 8) squared. None if Pillow must try.
 
     The whole file is always decoded, so whether it is refused does not depend on what is wanted of it.
     """
-    if data.rfind(_END, header.scan) < 0:
-        raise cut_off(data)
+    if file.data.rfind(_END, header.scan) < 0:
+        raise cut_off(file)
     try:
         pixels: Array = require("simplejpeg", extra="images").decode_jpeg(
-            _without(data, header.gaps),
+            _without(file.data, header.gaps),
             "CMYK" if header.components == 4 else "RGB",
             min_height=-(-header.height // reduction) if reduction > 1 else 0,
             min_width=-(-header.width // reduction) if reduction > 1 else 0,
             min_factor=reduction,
         )
     except ValueError as error:
-        if _UNUSUAL.search(str(error)) or _only_padded(data, header, str(error)):
+        if _UNUSUAL.search(str(error)) or _only_padded(file.data, header, str(error)):
             return None
-        raise Fault(f"its JPEG data is damaged ({error})") from None
+        raise Undecodable(file, f"its JPEG data is damaged ({error})") from None
     # Pillow knows which programs store their inks inverted.
     return None if header.components == 4 else pixels
 
@@ -89,7 +119,7 @@ def _without(data: bytes, gaps: list[slice]) -> bytes:
     return b"".join(data[start:end] for start, end in zip(starts, ends, strict=True))
 
 
-def _only_padded(data: bytes, header: Header, complaint: str) -> bool:
+def _only_padded(data: bytes, header: _Header, complaint: str) -> bool:
     """Bytes left over after the last pixel mean that the decoder lost its way, unless they are zeros."""
     match = _PADDED.search(complaint)
     end = data.find(_END, header.scan)

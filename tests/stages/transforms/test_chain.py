@@ -119,6 +119,12 @@ def test_failures_name_the_cause_and_the_transform(transform, error, message):
         transformed([transform], image=IMAGES[:2], text=["a", "b"])
 
 
+def test_a_name_that_only_torchvision_has_gets_its_replacement():
+    with pytest.raises(AttributeError, match=r"'ToTensor'. Use ToFloat\(\)"):
+        _ = T.ToTensor
+    assert not hasattr(T, "Sharpen")
+
+
 def from_torchvision(name):
     return type(name, (torch.nn.Module,), {"__module__": "torchvision.transforms.v2"})()
 

@@ -1,5 +1,3 @@
-"""Resize, CenterCrop and RandomResizedCrop on arrays."""
-
 import numpy as np
 import pytest
 import torch
@@ -7,11 +5,7 @@ from PIL import Image
 
 from headrace.stages import transforms as T
 from support.pictures import planes_of, scene
-from support.transforms import pixels, transformed
-
-
-def samples(transform, rows):
-    return transformed([transform], samples=rows)["samples"]
+from support.transforms import pixels, samples
 
 
 @pytest.mark.parametrize(
@@ -59,39 +53,6 @@ def test_a_missing_value_spreads_no_further_than_the_filter():
     rows = np.ones((1, 16, 16), np.float32)
     rows[0, 0, 0] = np.nan
     assert np.argwhere(np.isnan(samples(T.Resize(8), rows)[0])).tolist() == [[0, 0]]
-
-
-def test_center_crop_rounds_and_pads_as_torchvision():
-    rows = pixels(1, 10, 12)
-    np.testing.assert_array_equal(samples(T.CenterCrop(5), rows), rows[:, 2:7, 4:9])
-    padded = np.pad(rows[:, :, 4:8], ((0, 0), (1, 2), (0, 0)))
-    np.testing.assert_array_equal(samples(T.CenterCrop((13, 4)), rows), padded)
-
-
-def test_random_crops_cover_their_ranges():
-    grid = np.tile(np.mgrid[:60, :80].astype(np.int16), (300, 1, 1, 1))
-    crops = samples(T.RandomResizedCrop(80, scale=(0.1, 0.5), interpolation="nearest"), grid)
-    first, last = crops[:, :, 0, 0], crops[:, :, -1, -1]
-    heights, widths = (last - first + 1).T
-    areas, ratios = heights * widths / 4800, widths / heights
-    assert 0.09 < areas.min() < 0.12 and 0.48 < areas.max() < 0.52
-    assert 0.7 < ratios.min() < 0.8 and 1.25 < ratios.max() < 1.42
-    assert first.min(0).tolist() == [0, 0] and last.max(0).tolist() == [59, 79]
-
-
-def test_a_crop_that_never_fits_is_taken_from_the_middle():
-    rows = pixels(1, 6, 200)
-    np.testing.assert_array_equal(
-        samples(T.RandomResizedCrop((6, 8), scale=(0.9, 1)), rows), rows[..., 96:104]
-    )
-
-
-@pytest.mark.parametrize("named", [{"fields": ["mask", "samples"]}, {"masks": "mask"}])
-def test_a_mask_follows_its_image_and_gains_no_class(named):
-    mask = np.tile(np.kron(pixels(4, 4) % 2, np.full((16, 16), 200, np.uint8)), (6, 1, 1))
-    batch = transformed([T.RandomResizedCrop(24, **named)], samples=np.stack([mask] * 3, 1), mask=mask)
-    assert set(np.unique(batch["mask"])) == {0, 200} < set(np.unique(batch["samples"]))
-    assert ((batch["samples"][:, 0] > 100) == (batch["mask"] > 100)).mean() > 0.97
 
 
 @pytest.mark.parametrize(

@@ -1,33 +1,42 @@
-"""Mirroring left and right."""
+"""Mirroring images."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from .._data._columns import Array
-from ._arguments import probability
-from ._planes import as_lines, as_planes
-from ._transform import Transform
+from ._arguments import Fields, probability
+from ._geometry import Geometric, as_lines
 
 
-class RandomHorizontalFlip(Transform):
+class _Flip(Geometric):
+    _draws = 1
+    _picks_places = False
+
+    def __init__(self, p: float = 0.5, *, fields: Fields = "samples") -> None:
+        self.p = probability(p)
+        super().__init__(fields=fields)
+
+
+class RandomVerticalFlip(_Flip):
+    """Turn each sample upside down with probability `p`, in all `fields` or in none."""
+
+    def _move(self, field: str, planes: Array, uniform: Array) -> Array:
+        lines, chosen = as_lines(planes), uniform[0] < self.p
+        lines[chosen] = lines[chosen, :, ::-1]
+        return planes
+
+
+class RandomHorizontalFlip(_Flip):
     """Mirror each sample with probability `p`, in all `fields` or in none."""
 
-    _draws = 1
-
-    def __init__(self, p: float = 0.5, *, fields: str | Sequence[str] = "samples") -> None:
-        self.p = probability(p)
-        super().__init__(fields)
-
-    def _compute(self, field: str, rows: Array, uniform: Array) -> Array:
-        planes = as_planes(field, rows)
+    def _move(self, field: str, planes: Array, uniform: Array) -> Array:
         chosen = (uniform[0] < self.p).nonzero()[0]
         if len(chosen):
             # Reversing each short line is slow. Reverse everything in one run, then put whole lines back.
             backwards = _reverse(planes.take(chosen, axis=0))
             as_lines(planes)[chosen] = as_lines(backwards)[::-1, ::-1, ::-1]
-        return rows
+        return planes
 
 
 def _reverse(array: Array) -> Array:

@@ -1,16 +1,47 @@
-"""EXIF orientation. EXIF data is a TIFF file without pixels.
+"""What an image file says of itself: its format, its size and which way is up.
 
-Pillow's parser takes longer than resizing an image does, and warns about tags that do not matter here.
+The last is in its EXIF data, a TIFF file without pixels. Pillow's parser for that takes longer than resizing
+an image does, and warns about tags that do not matter here.
 """
 
+import re
 import struct
 from collections.abc import Iterator
 
 from .._columns import Array
+from .._encoded import Encoded, Undecodable
 
+#: Where Pillow too begins to suspect a decompression bomb. One such image takes 267 MB.
+MOST_PIXELS = 89_000_000
+#: Enough for `image_kind`.
+HEAD_BYTES = 18
+#: Names that promise an image. Which format it has is still told by its content.
+SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".dib", ".tif", ".tiff", ".gif")
+
+_SIGNATURES = re.compile(
+    rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<WebP>RIFF.{4}WEBP)|(?P<GIF>GIF8[79]a)"
+    rb"|(?P<TIFF>II[*+]\0|MM\0[*+])|(?P<BMP>BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0)",
+    re.DOTALL,
+)
 _ORIENTATION = 0x0112
 #: The bytes in one value of each TIFF type, by its number.
 _TYPE_BYTES = dict(enumerate((1, 1, 2, 4, 8, 1, 1, 2, 4, 8, 4, 8, 4), 1))
+
+
+def image_kind(head: bytes) -> str | None:
+    """The format of a file that starts with `head`, if it is an image."""
+    match = _SIGNATURES.match(head)
+    return match.lastgroup if match else None
+
+
+def cut_off(file: Encoded) -> Undecodable:
+    return Undecodable(file, f"the file ends after {len(file.data):,} bytes")
+
+
+def check_size(file: Encoded, height: int, width: int) -> None:
+    if not 0 < height * width <= MOST_PIXELS:
+        claim = f"its header claims {width:,} x {height:,} pixels"
+        raise Undecodable(file, f"{claim}, outside the limits of 1 to {MOST_PIXELS:,}")
 
 
 def orientation_of(exif: bytes) -> int:

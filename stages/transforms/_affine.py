@@ -6,14 +6,12 @@ from enum import Enum
 import numpy as np
 
 from .._data._columns import Array
-from ._arguments import between, interval, pair, positive_interval, spread
-from ._blocks import blocks, put_rounded
-from ._fill import Fill, check_fill, fit_fill
-from ._planes import as_planes, is_mask, require_one_size
-from ._transform import Transform
+from ._arguments import Fields, between, interval, pair, positive_interval, spread
+from ._geometry import Fill, Geometric, check_fill, fit_fill
+from ._transform import blocks, put_rounded
 
 
-class RandomAffine(Transform):
+class RandomAffine(Geometric):
     """Shear, rotate, scale and move each image within its frame, the same in all `fields`.
 
     Args:
@@ -38,7 +36,7 @@ class RandomAffine(Transform):
         fill: Fill = 0,
         center: Sequence[float] | None = None,
         *,
-        fields: str | Sequence[str] = "samples",
+        fields: Fields = "samples",
     ) -> None:
         self.degrees = spread("degrees", degrees)
         self.translate = (0.0, 0.0) if translate is None else pair("translate", translate, 0, 1)
@@ -46,23 +44,19 @@ class RandomAffine(Transform):
         self.shear = _shears(0 if shear is None else shear)
         self.interpolation = interpolation.value if isinstance(interpolation, Enum) else interpolation
         self.center = None if center is None else pair("center", center)
-        super().__init__(fields)
+        super().__init__(fields=fields)
         self.fill = check_fill(fill, self.fields)
         if self.interpolation not in ("nearest", "bilinear"):
             raise ValueError(f"interpolation={interpolation!r} is not offered. Use 'nearest' or 'bilinear'.")
 
-    def _check_together(self, arrays: dict[str, Array]) -> None:
-        require_one_size(arrays)
-
-    def _compute(self, field: str, rows: Array, uniform: Array) -> Array:
-        planes = as_planes(field, rows)
+    def _move(self, field: str, planes: Array, uniform: Array) -> Array:
         sources = self._sources(uniform, *planes.shape[2:])
         fill = fit_fill(self.fill, field, planes)
-        blends = self.interpolation == "bilinear" and not is_mask(field, rows.dtype, self.fields)
+        blends = self.interpolation == "bilinear" and not self._is_mask(field, planes.dtype)
         warp = _warp_bilinear if blends else _warp_nearest
         for block in blocks(planes):
             warp(planes[block], sources[block], fill)
-        return rows
+        return planes
 
     def _sources(self, uniform: Array, height: int, width: int) -> Array:
         """For each sample, the 2 by 3 matrix that takes a result's pixel (x, y, 1) to where it comes from."""

@@ -1,12 +1,45 @@
-"""What cannot be in a loader's list of transforms."""
+"""From a loader's list of transforms to the steps that compute it.
 
-from collections.abc import Iterable
-from typing import Any
+The steps depend only on the list, never on the data, so that every batch gets the same arithmetic.
+"""
 
-from .. import __all__ as _BUILT_IN
-from .._functions import name_of, refuse_coroutine
-from .._per_sample import PerSample
-from .._transform import Transform
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from .._data._parcel import Parcel
+from .._data._random import Draws
+from . import __all__ as _BUILT_IN
+from ._functions import PerBatch, PerSample, name_of, refuse_coroutine
+from ._transform import Transform
+from ._values import Normalize, ToFloat, ToNormalized
+
+
+class Step(NamedTuple):
+    """What runs for one of the transforms, or for two that are fused."""
+
+    #: A `Transform`, a `PerSample` or a `PerBatch`.
+    transform: Any
+    #: The first one's place in the list. That keys its randomness, so fusing changes no draw.
+    place: int
+    #: What a note on an error calls it.
+    name: str
+
+    def draws(self, seed: int, parcel: Parcel) -> Draws:
+        return Draws(seed, parcel.epoch, self.place, parcel.positions)
+
+
+def plan(transforms: Sequence[Any]) -> list[Step]:
+    steps: list[Step] = []
+    for place, transform in enumerate(transforms):
+        name = f"transforms[{place}], {transform if isinstance(transform, PerSample) else name_of(transform)}"
+        match steps[-1].transform if steps else None, transform:
+            case ToFloat() as first, Normalize() as second if set(first.fields) == set(second.fields):
+                steps[-1] = Step(ToNormalized(first, second), place - 1, f"{steps[-1].name} and {name}")
+            case _, Transform() | PerSample():
+                steps.append(Step(transform, place, name))
+            case _:
+                steps.append(Step(PerBatch(transform), place, name))
+    return steps
 
 
 def checked(transforms: Iterable[Any]) -> tuple[Any, ...]:

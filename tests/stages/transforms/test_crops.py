@@ -7,7 +7,31 @@ from hypothesis import strategies as st
 
 from headrace.stages import transforms as T
 from headrace.stages._data._random import Draws
-from support.transforms import pixels, transformed
+from support.transforms import pixels, samples, transformed
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric"])
+@pytest.mark.parametrize(
+    ("padding", "widths"),
+    [(2, [(2, 2), (2, 2)]), ((1, 2), [(2, 2), (1, 1)]), ((1, 2, 3, 0), [(2, 0), (1, 3)])],
+)
+def test_sides_are_in_torchvisions_order(mode, padding, widths):
+    images = pixels(2, 3, 5, 6)
+    padded = transformed([T.Pad(padding, padding_mode=mode)], samples=images)["samples"]
+    np.testing.assert_array_equal(padded, np.pad(images, [(0, 0), (0, 0), *widths], mode), strict=True)
+
+
+def test_each_field_and_channel_has_its_fill():
+    pad = T.Pad(1, {"samples": (1, 2, 3), "labels": -1}, fields=["samples", "labels"])
+    batch = transformed([pad], samples=pixels(1, 3, 5, 6), labels=pixels(1, 5, 6, dtype="i8"))
+    assert batch["samples"][0, :, 0, 0].tolist() == [1, 2, 3]
+    assert batch["labels"][0, 0].tolist() == [-1] * 8
+
+
+@pytest.mark.parametrize(("name", "value"), [("padding", -1), ("fill", "red"), ("padding_mode", "wrap")])
+def test_bad_paddings_are_refused_by_name(name, value):
+    with pytest.raises(ValueError, match=f"^{name}"):
+        T.Pad(**{"padding": 1, name: value})
 
 
 @given(
@@ -106,3 +130,36 @@ def test_a_small_image_among_ragged_ones_is_named():
 def test_bad_arguments_are_refused_by_name(name, value):
     with pytest.raises(ValueError, match=f"^{name}"):
         T.RandomCrop(**{"size": 4, name: value})
+
+
+def test_center_crop_rounds_and_pads_as_torchvision():
+    rows = pixels(1, 10, 12)
+    np.testing.assert_array_equal(samples(T.CenterCrop(5), rows), rows[:, 2:7, 4:9])
+    padded = np.pad(rows[:, :, 4:8], ((0, 0), (1, 2), (0, 0)))
+    np.testing.assert_array_equal(samples(T.CenterCrop((13, 4)), rows), padded)
+
+
+def test_random_crops_cover_their_ranges():
+    grid = np.tile(np.mgrid[:60, :80].astype(np.int16), (300, 1, 1, 1))
+    crops = samples(T.RandomResizedCrop(80, scale=(0.1, 0.5), interpolation="nearest"), grid)
+    first, last = crops[:, :, 0, 0], crops[:, :, -1, -1]
+    heights, widths = (last - first + 1).T
+    areas, ratios = heights * widths / 4800, widths / heights
+    assert 0.09 < areas.min() < 0.12 and 0.48 < areas.max() < 0.52
+    assert 0.7 < ratios.min() < 0.8 and 1.25 < ratios.max() < 1.42
+    assert first.min(0).tolist() == [0, 0] and last.max(0).tolist() == [59, 79]
+
+
+def test_a_crop_that_never_fits_is_taken_from_the_middle():
+    rows = pixels(1, 6, 200)
+    np.testing.assert_array_equal(
+        samples(T.RandomResizedCrop((6, 8), scale=(0.9, 1)), rows), rows[..., 96:104]
+    )
+
+
+@pytest.mark.parametrize("named", [{"fields": ["mask", "samples"]}, {"masks": "mask"}])
+def test_a_mask_follows_its_image_and_gains_no_class(named):
+    mask = np.tile(np.kron(pixels(4, 4) % 2, np.full((16, 16), 200, np.uint8)), (6, 1, 1))
+    batch = transformed([T.RandomResizedCrop(24, **named)], samples=np.stack([mask] * 3, 1), mask=mask)
+    assert set(np.unique(batch["mask"])) == {0, 200} < set(np.unique(batch["samples"]))
+    assert ((batch["samples"][:, 0] > 100) == (batch["mask"] > 100)).mean() > 0.97

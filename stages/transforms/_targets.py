@@ -1,4 +1,4 @@
-"""Blending each sample, and its targets, with another of its batch."""
+"""Transforms that change the targets. A sample's result depends on its place in its batch."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,26 @@ from ...pipeline._internal import whole_number
 from .._data._columns import Array
 from .._data._parcel import Parcel
 from .._data._random import Draws
-from ._blocks import blocks, put_rounded
-from ._to_float import full_scale
-from ._transform import Transform, check_row_count, numeric_column
+from ._arguments import Fields, field_names
+from ._transform import Transform, blocks, check_row_count, numeric_column, put_rounded, white_of
+
+
+class GANLabels(Transform):
+    """Set `field` to int64 labels for a discriminator, adding it if the batch lacks it.
+
+    With `value` 1 every sample gets 1. With 0, the first half of each global batch gets 1 and the rest 0.
+    """
+
+    def __init__(self, value: int, *, field: str = "labels") -> None:
+        if value not in (0, 1):
+            raise ValueError(f"value={value!r} is unknown. Use 1 for all real, or 0 for half real.")
+        self.value = value
+        super().__init__(fields=field)
+
+    def _run(self, parcel: Parcel, draws: Draws) -> None:
+        halves = np.repeat(parcel.global_sizes, np.diff(parcel.bounds)) // 2
+        is_real = (parcel.positions % parcel.batch_size < halves) | bool(self.value)
+        parcel.columns[self.fields[0]] = is_real.astype(np.int64)
 
 
 class MixUp(Transform):
@@ -25,22 +42,20 @@ class MixUp(Transform):
         targets: By default `labels` and `responses`, whichever the batch has.
     """
 
-    _draws = 2
-
     def __init__(
         self,
         *,
         alpha: float = 1.0,
         num_classes: int | None = None,
-        fields: str | Sequence[str] = "samples",
-        targets: str | Sequence[str] | None = None,
+        fields: Fields = "samples",
+        targets: Fields | None = None,
     ) -> None:
         if not 0 < alpha < math.inf:
             raise ValueError(f"alpha={alpha!r} gives no distribution. Give a number above 0, such as 0.2.")
         self.alpha = alpha
         self.num_classes = None if num_classes is None else whole_number("num_classes", num_classes, 1)
-        self.targets = (targets,) if isinstance(targets, str) else None if targets is None else tuple(targets)
-        super().__init__(fields)
+        self.targets = None if targets is None else field_names(targets)
+        super().__init__(fields=fields)
         if both := set(self.fields) & set(self.targets or ()):
             raise ValueError(f"targets and fields both name {min(both)!r}. List it in one of them.")
 
@@ -50,11 +65,8 @@ class MixUp(Transform):
         bounds = np.array(parcel.bounds)
         partners = np.arange(len(parcel.indices)) - 1
         partners[bounds[:-1]] = bounds[1:] - 1
-        weights = _symmetric_beta(self.alpha, draws.uniform(self._draws))
+        weights = _symmetric_beta(self.alpha, draws.uniform(2))
         parcel.columns.update({name: _blend(rows, partners, weights) for name, rows in arrays.items()})
-
-    def _compute(self, field: str, rows: Array, uniform: Array) -> Array:
-        raise AssertionError("a row's result depends on its partner, which only `_run` knows")
 
     def _targets_in(self, parcel: Parcel) -> Sequence[str]:
         if self.targets is not None:
@@ -111,7 +123,7 @@ def _one_array(parcel: Parcel, name: str) -> Array:
 
 
 def _blend(rows: Array, partners: Array, weights: Array) -> Array:
-    is_plain_integer = rows.dtype.kind in "biu" and full_scale(rows) is None
+    is_plain_integer = rows.dtype.kind in "biu" and white_of(rows.dtype) is None
     mixed = np.empty(rows.shape, np.float32 if is_plain_integer else rows.dtype)
     precision = np.promote_types(mixed.dtype, np.float32)
     weights = weights.reshape(-1, *[1] * (rows.ndim - 1))

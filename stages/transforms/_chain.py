@@ -9,20 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from ..._data._columns import Column, stack
-from ..._data._encoded import Undecodable, decoded, is_encoded
-from ..._data._global_random import keys_of, seed_globals, seeds_of
-from ..._data._parcel import Parcel
-from ..._data._random import Draws
-from .._elementwise import Elementwise
-from .._functions import name_of, run_function
-from .._per_sample import PerSample
-from .._planes import pictures_to_arrays
-from .._transform import Transform
-from ._fusion import Step, plan
+from .._data._columns import Column, stack
+from .._data._encoded import Encoded, Undecodable, decoded, is_encoded
+from .._data._global_random import keys_of, seeds_of
+from .._data._images import pictures_to_arrays
+from .._data._parcel import Parcel
+from ._elementwise import Elementwise
 from ._image_path import ImagePath, holds_images
-from ._refusals import checked
-from ._sizes import refuse_mixed_sizes
+from ._steps import Step, checked, plan
+from ._transform import Transform
 
 
 class Chain:
@@ -62,10 +57,8 @@ class Chain:
             return self._transform(parcel, self._steps, self._image_path)
         batches = self._transform(parcel, self._head, self._head_path)
         for batch, step in product(batches, self._tail):
-            with self._noted(step.places, batch):
-                rest = step.transform._defer(batch)
-            if rest is not None:
-                self._run(replace(step, transform=rest), batch)
+            with _noted(batch, step):
+                step.transform._defer(batch, step.draws(self._seed, batch))
         return batches
 
     def _transform(self, parcel: Parcel, steps: list[Step], path: ImagePath) -> list[Parcel]:
@@ -80,7 +73,7 @@ class Chain:
             results += self._run_steps(steps[count:], [part for _, part in alike])
         if not self._ragged:
             for given, result in zip(parcel.split(), results, strict=True):
-                refuse_mixed_sizes(given, result)
+                _refuse_mixed_sizes(given, result)
         return results
 
     def _decode(self, batch: Parcel, path: ImagePath) -> int:
@@ -91,7 +84,7 @@ class Chain:
         if not path.takes(batch):
             batch.columns |= {name: _plain(x) for name, x in batch.columns.items() if name in path.fields}
             return 0
-        with self._noted(range(path.steps[-1].places.stop), batch):
+        with _noted(batch, *path.steps):
             path.run(batch, self._seed)
         return len(path.steps)
 
@@ -106,35 +99,26 @@ class Chain:
         return _batches(parts)
 
     def _run(self, step: Step, part: Parcel) -> None:
-        with self._noted(step.places, part):
-            draws = Draws(self._seed, part.epoch, step.places[0], part.positions)
+        with _noted(part, step):
+            draws = step.draws(self._seed, part)
             if isinstance(step.transform, Transform):
                 step.transform._run(part, draws)
-                return
-            seeds = []
-            if self._seeds_globals:
-                seeds = seeds_of(keys_of(self._seed, part.epoch, step.places[0], part.positions))
-            if isinstance(step.transform, PerSample):
-                step.transform._run(part, draws, seeds)
+            elif self._seeds_globals:
+                keys = keys_of(self._seed, part.epoch, step.place, part.positions)
+                step.transform._run(part, draws, seeds_of(keys))
             else:
-                if seeds:
-                    seed_globals(seeds[0])
-                run_function(step.transform, part)
+                step.transform._run(part, draws, seeds=())
 
-    @contextmanager
-    def _noted(self, places: range, part: Parcel) -> Iterator[None]:
-        try:
-            yield
-        except Undecodable:  # The file is at fault, not the transforms.
-            raise
-        except Exception as error:
-            error.add_note("in " + " and ".join(map(self._describe, places)) + f", on {part.describe()}")
-            raise
 
-    def _describe(self, place: int) -> str:
-        transform = self.transforms[place]
-        name = repr(transform) if isinstance(transform, PerSample) else name_of(transform)
-        return f"transforms[{place}], {name}"
+@contextmanager
+def _noted(part: Parcel, *steps: Step) -> Iterator[None]:
+    try:
+        yield
+    except Undecodable:  # The file is at fault, not the transforms.
+        raise
+    except Exception as error:
+        error.add_note(f"in {' and '.join(step.name for step in steps)}, on {part.describe()}")
+        raise
 
 
 def _batches(parts: list[Parcel]) -> list[Parcel]:
@@ -148,3 +132,27 @@ def _mixes_types(column: Column) -> bool:
 
 def _plain(column: Column) -> Column:
     return decoded(column) if is_encoded(column) else stack(column)
+
+
+def _refuse_mixed_sizes(given: Parcel, result: Parcel) -> None:
+    """Raise if a field that was encoded in `given` does not stack in `result`."""
+    for name, column in result.columns.items():
+        if not (isinstance(column, list) and is_encoded(given.columns.get(name))):
+            continue
+        shapes = [row.shape for row in column if isinstance(row, np.ndarray)]
+        if not len(shapes) == len(column) == len(result.indices) or len(set(shapes)) < 2:
+            continue
+        odd = next(row for row, shape in enumerate(shapes) if shape != shapes[0])
+        raise ValueError(
+            f"{_describe(given, name, 0)} has shape {shapes[0]} and "
+            f"{_describe(given, name, odd)} has shape {shapes[odd]} in field {name!r}, so they make "
+            "no batch. Bring them to one size with transforms such as [Resize(256), CenterCrop(224)] or "
+            "[RandomResizedCrop(224)], or pass a collate_fn that takes images of several sizes."
+        )
+
+
+def _describe(given: Parcel, name: str, row: int) -> str:
+    sample, value = f"sample {given.indices[row]}", given.columns[name][row]
+    if not isinstance(value, Encoded):
+        return sample
+    return f"{sample} ({value.place if value.place.isprintable() else repr(value.place)})"
