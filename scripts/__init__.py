@@ -1,17 +1,20 @@
 """What people run: the `headrace` command, example scripts and benchmarks.
 
-- `_main`: the command line, and how mistakes are reported
-- `_ranks`: the command under `mpiexec`
-- `_train`: the options of `headrace train`. Each subcommand has such a file, which loads no torch.
-- `_training`: the work of `headrace train`
-- `_inspect` and `_inspecting`: the options and the work of `headrace inspect`
-- `_convert` and `_converting`: likewise for `headrace convert`
-- `_monitor`, `_report` and `_viewing`: the options and the work of `headrace monitor` and `headrace report`
-- `_options`: the options that subcommands share
-- `_reading` and `_fields`: their way of opening and reading data, and of choosing its inputs and target
-- `_terminal`: printing users' text safely
-- `examples`: short scripts to copy
-- `benchmarks`: Headrace beside its peers
+These load no torch, so that `--help` and the viewers start at once:
+
+    _main      the command, and how it reports mistakes
+    _options   the options of `train`, `inspect` and `convert`, and those that subcommands share
+    _ranks     the command under `mpiexec`
+    _terminal  printing users' text safely
+    _monitor, _report and _viewing   the options and the work of `monitor` and `report`
+
+The subcommands that read data:
+
+    _reading   opening data, and reading it past bad samples
+    _fields    choosing its inputs and its target
+    _training, _inspect and _convert   one for each; _new_store is what `convert` writes
+
+`examples` has short scripts to copy. `benchmarks` runs Headrace beside its peers, and is not installed.
 """
 
 from ._main import main

@@ -1,5 +1,5 @@
 import sys
 
-from . import main
+from ._main import main
 
 sys.exit(main())

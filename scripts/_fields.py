@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ._reading import Names, Reader, open_named
+from ._reading import Names, Reader, Source
 from ._terminal import say
 
 _NAMES_SHOWN = 40
@@ -18,12 +18,13 @@ _TARGETS = ("labels", "responses")
 class Data:
     """A data set, and the arrays or columns that make up each of its fields."""
 
-    title: str
-    source: Any
+    source: Source
     names: Names
-    #: The format's options.
-    options: Mapping[str, Any]
     skip_bad: int = 0
+
+    @property
+    def title(self) -> str:
+        return self.source.title
 
     @property
     def target(self) -> str:
@@ -31,15 +32,10 @@ class Data:
 
     @cached_property
     def reader(self) -> Reader:
-        reader = open_named(self.source, self.names, self.options)
+        reader = self.source.open(self.names)
         if not len(reader):
             raise ValueError(f"{self.title} holds no samples. Check how it was written.")
         return reader
-
-    @cached_property
-    def target_reader(self) -> Reader:
-        """Reads the target without the cost of the samples."""
-        return open_named(self.source, {self.target: self.names[self.target]}, self.options)
 
     def name(self, field: str) -> str:
         """A field as the user knows it, for messages."""
@@ -57,23 +53,18 @@ class Data:
 
 
 def choose_data(
-    title: str,
-    source: Any,
-    samples: str | None,
-    labels: str | None,
-    responses: str | None,
-    options: Mapping[str, Any],
-    skip_bad: int = 0,
+    source: Source, samples: str | None, labels: str | None, responses: str | None, skip_bad: int = 0
 ) -> Data:
     """The data, with the names that were not given filled in where there is only one choice."""
+    title = source.title
     target, wanted = ("responses", responses) if responses is not None else ("labels", labels)
     survey = None
     if samples is None or wanted is None:
         try:
             # Kept until the data is open, so that the two share what is cached, such as a tar's index.
-            survey = _survey(source, options)
+            survey = _survey(source)
         except ValueError:
-            if samples is None or len(found := named_targets(source, options)) != 1:
+            if samples is None or len(found := named_targets(source)) != 1:
                 raise
             target = wanted = found[0]
     if survey is None:
@@ -96,27 +87,27 @@ def choose_data(
         )
     names = {"samples": inputs, target: outputs}
     chosen = {field: each if len(each) > 1 else each[0] for field, each in names.items()}
-    data = Data(title, source, chosen, options, skip_bad)
+    data = Data(source, chosen, skip_bad)
     _ = data.reader
     return data
 
 
-def named_targets(source: Any, options: Mapping[str, Any]) -> list[str]:
+def named_targets(source: Source) -> list[str]:
     """Which of `labels` and `responses` the data has, whatever is wrong with its other arrays."""
     with suppress(ValueError):
-        fields = open_named(source, None, options).fields
+        fields = source.open().fields
         return [name for name in _TARGETS if name in fields]
     found = []
     for name in _TARGETS:
         with suppress(ValueError):
-            found += open_named(source, {name: name}, options).fields
+            found += source.open({name: name}).fields
     return found
 
 
-def _survey(source: Any, options: Mapping[str, Any]) -> Reader:
+def _survey(source: Source) -> Reader:
     """All arrays or columns. One with a fault is not passed over, since it may be meant as an input."""
     try:
-        return open_named(source, None, options)
+        return source.open()
     except ValueError as error:
         if ", column " not in str(error):
             raise

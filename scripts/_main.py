@@ -5,23 +5,22 @@ import re
 import traceback
 from collections.abc import Sequence
 
-from . import _convert, _inspect, _monitor, _report, _train
+from . import _monitor, _report
+from ._options import USER_MODULE, add_convert, add_inspect, add_train
 from ._ranks import among_ranks, fail_together, heard_once
 from ._terminal import printable
-
-_SUBCOMMANDS = (_train, _monitor, _report, _inspect, _convert)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command with the given arguments, or the process's own, and return its exit status."""
     parser = argparse.ArgumentParser(prog="headrace", description="Keeps PyTorch training fed.")
     subparsers = parser.add_subparsers(title="commands", dest="command", required=True)
-    for subcommand in _SUBCOMMANDS:
-        subcommand.add_to(subparsers.add_parser)
+    for add in (add_train, _monitor.add_to, _report.add_to, add_inspect, add_convert):
+        add(subparsers.add_parser)
     with heard_once():
         options = parser.parse_args(arguments)
     try:
-        options.run(options)
+        _run(options)
     except KeyboardInterrupt:
         if among_ranks():
             raise  # which ends the job with one line, without waiting for the other ranks
@@ -33,10 +32,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _run(options: argparse.Namespace) -> None:
+    # Imported here, so that --help and the viewers do not wait for torch.
+    if options.command == "train":
+        from ._training import train as run
+    elif options.command == "inspect":
+        from ._inspect import inspect as run
+    elif options.command == "convert":
+        from ._convert import convert as run
+    else:
+        run = options.run
+    run(options)
+
+
 def _is_mistake(error: Exception) -> bool:
     """Whether the error reports bad input. A fault in code, ours or the user's, keeps its traceback."""
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if _train.USER_MODULE in modules:
+    if USER_MODULE in modules:
         return False
     if isinstance(error, RuntimeError):  # the trainer's refusal of a folder in use, but none of torch's
         return bool(modules[-1].startswith("headrace.trainer."))

@@ -97,7 +97,9 @@ def fail_together(message: str, status: int) -> int:
     def receive(source: int, tag: int) -> Any:
         if not _poll(lambda: COMM_WORLD.iprobe(source, tag), deadline):
             print(f"{message} (on rank {rank})", file=sys.stderr, flush=True)
-            os._exit(status)  # on a rank, this ends the job
+            time.sleep(0.3)  # the launcher drops output that it has not forwarded when the abort reaches it
+            COMM_WORLD.Abort(status)
+            os._exit(status)  # Abort can return
         return COMM_WORLD.recv(source=source, tag=tag)
 
     # No collective will do, since the ranks that go on may have begun another.

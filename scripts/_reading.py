@@ -1,9 +1,9 @@
-"""Opening data for the command, and reading it past bad samples."""
+"""Opening data for the command, reading it past bad samples, and the layout of its images."""
 
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ Array: TypeAlias = NDArray[Any]
 #: Whatever `open_data` returns.
 Reader: TypeAlias = Any
 Names: TypeAlias = Mapping[str, str | list[str]]
+BatchFunction: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _BLOCK_VALUES = 2**22
@@ -21,26 +22,26 @@ _BLOCK_VALUES = 2**22
 _UNKNOWN_LENGTH = 512
 
 
-def open_named(source: Any, names: Names | None, options: Mapping[str, Any]) -> Reader:
-    """`open_data`, with its advice put in the command's terms."""
-    try:
-        return open_data(source, fields=names, **options)
-    except (TypeError, ValueError) as error:  # a TypeError is for an unknown option, or text among numbers
-        message = str(error)
-        if "field" in message and "no option" not in message:
-            message += " On the command line, name them with --samples and --labels or --responses."
-        if re.search(r"\b(?!fields=|skip_bad=)[a-z_]+=", message):
-            message += " On the command line, write an option as --option NAME=VALUE."
-        raise ValueError(message) from error
+class Source(NamedTuple):
+    """DATA, as the user gave it."""
 
+    #: Its path or URL, or a name for `arrays`.
+    title: str
+    #: The format's options.
+    options: Mapping[str, Any]
+    arrays: Mapping[str, Array] | None = None
 
-def channels_last(shape: tuple[int | None, ...]) -> bool:
-    """Whether an image of this shape is evidently (height, width, channels)."""
-    return (
-        len(shape) == 3
-        and shape[2] in _CHANNEL_COUNTS
-        and (shape[0] is None or shape[0] > max(_CHANNEL_COUNTS))
-    )
+    def open(self, names: Names | None = None) -> Reader:
+        """`open_data`, with its advice put in the command's terms."""
+        try:
+            return open_data(self.arrays or self.title, fields=names, **self.options)
+        except (TypeError, ValueError) as error:  # TypeError is for an unknown option, or text among numbers
+            message = str(error)
+            if "field" in message and "no option" not in message:
+                message += " On the command line, name them with --samples and --labels or --responses."
+            if re.search(r"\b(?!fields=|skip_bad=)[a-z_]+=", message):
+                message += " On the command line, write an option as --option NAME=VALUE."
+            raise ValueError(message) from error
 
 
 def in_blocks(reader: Reader) -> Iterator[Array]:
@@ -69,3 +70,36 @@ def readable(
         return
     for half in np.array_split(rows, 2):
         yield from readable(reader, half, failed)
+
+
+def is_pixels(field: Any) -> bool:
+    return bool(field.dtype == np.uint8) and len(field.shape) in (2, 3)
+
+
+def channels_last(shape: tuple[int | None, ...]) -> bool:
+    """Whether an image of this shape is evidently (height, width, channels)."""
+    return (
+        len(shape) == 3
+        and shape[2] in _CHANNEL_COUNTS
+        and (shape[0] is None or shape[0] > max(_CHANNEL_COUNTS))
+    )
+
+
+def planar(stored: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The channels, height and width of an image that is stored with this shape."""
+    if len(stored) == 2:
+        return (1, *stored)
+    return (stored[2], *stored[:2]) if channels_last(stored) else stored
+
+
+def channels_first(images: Any, stored: tuple[Any, ...]) -> Any:
+    """An array or a list of such images, each in its `planar` shape."""
+    if isinstance(images, list):
+        return [channels_first(image[None], stored)[0] for image in images]
+    if len(stored) == 2:
+        return images[:, None]
+    return np.moveaxis(images, -1, 1) if channels_last(stored) else images
+
+
+def to_channels_first(stored: tuple[Any, ...]) -> BatchFunction:
+    return lambda batch: {**batch, "samples": channels_first(batch["samples"], stored)}

@@ -1,15 +1,15 @@
-"""The work of `headrace train`.
+"""`headrace train`.
 
-- `_data`: the built-in digits, the split, and passes over the data
-- `_inputs`: scales arrays and tables, by the means and deviations from `_scaling`
-- `_pictures`: crops, augments and normalises images
-- `_targets`: classification and regression
-- `_models`: the built-in networks with their recipes, and users' own; `_resnet` is the largest
-- `_run_dir`: chooses the run folder, and keeps one experiment out of another's
-- `_trainers`: the ranks, data and tournament of `--trainers N`
-- `_run`: joins these to a trainer
+_passes   what is measured on the data before training, and the split
+_models   the built-in networks with their recipes, and users' own
+_inputs   from stored samples to what the network takes
+_targets  classification and regression
+_run_dir  chooses the run folder, and keeps one experiment out of another's
+_run      joins these to a trainer, or to a tournament of them
 """
 
+from ._inputs import Pictures
+from ._models import find_recipe
 from ._run import train
 
-__all__ = ["train"]
+__all__ = ["Pictures", "find_recipe", "train"]

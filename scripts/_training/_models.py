@@ -10,12 +10,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .._train import USER_MODULE
-from ._resnet import resnet18
+from .._options import USER_MODULE
 
 _LENET_SMALLEST_SIDE = 16
+#: Up to this size, ResNet's usual stem would throw away most of the picture before the first block.
+_SMALL_SIDE = 64
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,61 @@ def lenet(shape: tuple[int, ...], outputs: int) -> nn.Module:
     return _with_he_weights(network)
 
 
+def _dense(inputs: int, first: int, second: int, outputs: int) -> list[nn.Module]:
+    return [
+        nn.Linear(inputs, first),
+        nn.ReLU(),
+        nn.Linear(first, second),
+        nn.ReLU(),
+        nn.Linear(second, outputs),
+    ]
+
+
+def _with_he_weights(network: nn.Sequential) -> nn.Module:
+    for name, parameter in network.named_parameters():
+        if name.endswith("bias"):
+            nn.init.zeros_(parameter)
+        else:
+            nn.init.kaiming_normal_(parameter, nonlinearity="relu")
+    return network
+
+
+def resnet18(shape: tuple[int, ...], outputs: int) -> nn.Module:
+    """He et al., arXiv:1512.03385."""
+    if len(shape) != 3 or max(shape[1:]) < 2:
+        raise ValueError(f"resnet18 needs images, but these samples have shape {shape}. Use --model mlp.")
+    side = max(shape[1:])
+    layers: list[nn.Module] = [_convolution(shape[0], 64, 3, 1), nn.ReLU(inplace=True)]
+    if side > _SMALL_SIDE:
+        layers = [_convolution(shape[0], 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, padding=1)]
+    layers += [_Block(64, 64, 1), _Block(64, 64, 1)]
+    for halvings, width in enumerate((128, 256, 512), 1):
+        # Batch norm cannot train on a single value, which is what one sample of 1 by 1 would give it.
+        stride = 2 if side > 2**halvings else 1
+        layers += [_Block(width // 2, width, stride), _Block(width, width, 1)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, outputs))
+
+
+class _Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        last = _convolution(outputs, outputs, 3, 1)
+        # Each block starts as its shortcut alone, which steadies the first steps.
+        nn.init.zeros_(last.get_parameter("1.weight"))
+        self.residual = nn.Sequential(_convolution(inputs, outputs, 3, stride), nn.ReLU(inplace=True), last)
+        self.shortcut = nn.Identity() if inputs == outputs else _convolution(inputs, outputs, 1, stride)
+
+    def forward(self, images: Tensor) -> Tensor:
+        total: Tensor = self.residual(images) + self.shortcut(images)
+        return total.relu_()
+
+
+def _convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
+    nn.init.kaiming_normal_(convolution.weight, mode="fan_out", nonlinearity="relu")
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
+
+
 _BUILT_IN = {
     "mlp": Recipe("mlp", mlp, image_size=32, dense=True),
     "lenet": Recipe(
@@ -75,25 +131,6 @@ def find_recipe(model: str) -> Recipe:
     if not callable(function):
         raise ValueError(f"{file} has no function {name!r}. Define {name}(shape, outputs) there.")
     return Recipe(name, partial(_build_users_network, model, function))
-
-
-def _dense(inputs: int, first: int, second: int, outputs: int) -> list[nn.Module]:
-    return [
-        nn.Linear(inputs, first),
-        nn.ReLU(),
-        nn.Linear(first, second),
-        nn.ReLU(),
-        nn.Linear(second, outputs),
-    ]
-
-
-def _with_he_weights(network: nn.Sequential) -> nn.Module:
-    for name, parameter in network.named_parameters():
-        if name.endswith("bias"):
-            nn.init.zeros_(parameter)
-        else:
-            nn.init.kaiming_normal_(parameter, nonlinearity="relu")
-    return network
 
 
 def _import_file(file: Path) -> object:

@@ -4,77 +4,46 @@ import argparse
 import math
 import os
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from importlib import resources
 
+import numpy as np
 import torch
 
-from headrace.stages import Loader
-from headrace.store import Ranks
-from headrace.trainer import Callback, Context, Model, Trainer
+from headrace.stages import Loader, split, subset
+from headrace.store import Ranks, world
+from headrace.trainer import Callback, Context, Model, Tournament, Trainer
 
 from .._fields import Data, choose_data
 from .._ranks import by_first_rank, from_rank, leads, stopping_together
-from .._reading import Array
+from .._reading import Array, Reader, Source
 from .._terminal import say
-from ._data import digits, fingerprint, split_off, training_rows
-from ._inputs import Inputs, is_pixels
+from ._inputs import Arrays, Pictures, choose_inputs
 from ._models import Recipe, find_recipe
-from ._pictures import Pictures
-from ._run_dir import check_resumable, new_run_dir, record_experiment
+from ._passes import fingerprint, split_off, training_rows
+from ._run_dir import Experiment, new_run_dir
 from ._targets import Classification, Regression
-from ._trainers import new_tournament, own_parts, own_ranks
 
 #: Below this many weights times samples, a dense network's step takes about a millisecond.
 _SMALL_STEP = 2**23
-
-
-class _Results(Callback):
-    """Keeps the latest metrics of each mode, so that the last validation is not repeated."""
-
-    def __init__(self) -> None:
-        self.by_mode: dict[str, dict[str, float]] = {}
-
-    def on_epoch_end(self, context: Context) -> None:
-        self.by_mode[context.mode] = context.metrics
-
-    on_evaluate_end = on_epoch_end
-
-
-class _Recording(Callback):
-    """Writes only while the trainer has locked the folder, which another job may be using."""
-
-    def __init__(self, write: Callable[[], None]) -> None:
-        self._write = write
-
-    def on_train_begin(self, context: Context) -> None:
-        if leads():
-            self._write()
-
-
-class _Divergence(Callback):
-    """Ends a run that has diverged."""
-
-    def on_epoch_end(self, context: Context) -> None:
-        if not math.isfinite(loss := context.metrics["loss"]):
-            raise ValueError(
-                f"the loss of epoch {context.epoch} is {loss}, so training has diverged. "
-                "Start a new run with a lower --lr."
-            )
+_TOURNAMENT_FRACTION = 0.1
+_ROUND_STEPS = 100
 
 
 def train(options: argparse.Namespace) -> None:
-    ranks, tournament = own_ranks(options), new_tournament(options)
+    if options.trainers == 1 and options.round_steps is not None:
+        raise ValueError("--round-steps is for a tournament, so it would have no effect. Add --trainers N.")
+    ranks = world() if options.trainers == 1 else world().split(options.trainers)
     # A user's model file may draw weights as it is imported.
     torch.manual_seed(options.seed + ranks.group)
     recipe = find_recipe(options.model)
-    names = (options.samples, options.labels, options.responses)
-    title, source = ("digits", digits()) if options.data is None else (options.data, options.data)
-    data = choose_data(title, source, *names, dict(options.option), options.skip_bad)
+    title, arrays = ("digits", _digits()) if options.data is None else (options.data, None)
+    source = Source(title, dict(options.option), arrays)
+    data = choose_data(source, options.samples, options.labels, options.responses, options.skip_bad)
     training = training_rows(len(data.reader), options.validation)
-    inputs = _inputs(data, training, recipe, options.image_size)
+    inputs = choose_inputs(data, training, recipe, options.image_size)
     task = Classification(data) if data.target == "labels" else Regression(data, training)
     loaders = _loaders(options, data, inputs, task, ranks)
 
@@ -92,20 +61,29 @@ def train(options: argparse.Namespace) -> None:
         "--batch-size": options.batch_size,
         "--seed": options.seed,
     }
-    preparation = {"samples": inputs.describe(), data.target: task.describe()}
-    by_first_rank(lambda: check_resumable(run_dir, settings))
+    experiment = Experiment(run_dir, settings, {"samples": inputs.describe(), data.target: task.describe()})
+    by_first_rank(experiment.check_resumable)
     say(f"Data: {data.name('samples')}, {len(data.reader):,} samples of shape {inputs.shape}, {task}")
     say(f"Run folder: {run_dir} (to resume, repeat the command with --run-dir {shlex.quote(str(run_dir))})")
+    _report(_fit(options, recipe, model, loaders, experiment, ranks), loaders["train"])
 
-    results = _Results()
+
+def _fit(
+    options: argparse.Namespace,
+    recipe: Recipe,
+    model: Model,
+    loaders: dict[str, Loader],
+    experiment: Experiment,
+    ranks: Ranks,
+) -> dict[str, dict[str, float]]:
+    """Train and evaluate. Returns the last metrics of each mode: in a tournament, the best trainer's."""
+    results, run_dir, tournament = _Results(), experiment.folder, None
+    if options.trainers > 1:
+        tournament = Tournament(steps=options.round_steps or _ROUND_STEPS, mutate=_vary_rate)
     # In a tournament, a trainer that has diverged takes over another's model.
-    callbacks = [
-        tournament or _Divergence(),
-        results,
-        _Recording(partial(record_experiment, run_dir, settings, preparation)),
-    ]
+    callbacks = [tournament or _Divergence(), results, experiment]
     trainer = Trainer(loaders, run_dir=run_dir, seed=options.seed, callbacks=callbacks, trace=options.trace)
-    with _threads_for(recipe, network, options.batch_size):
+    with _threads_for(recipe, model.module, options.batch_size):
         trainer.train(model, epochs=options.epochs or recipe.epochs)
     with nullcontext() if tournament is None else stopping_together():
         for mode in loaders:
@@ -117,7 +95,30 @@ def train(options: argparse.Namespace) -> None:
             raise ValueError("all the trainers have diverged. Start a new run with a lower --lr.")
         final = from_rank(best * ranks.size, final)
         say(f"Best of {ranks.groups} trainers: {run_dir / f'trainer-{best}'}")
-    _report(final, loaders["train"])
+    return final
+
+
+class _Results(Callback):
+    """Keeps the latest metrics of each mode, so that the last validation is not repeated."""
+
+    def __init__(self) -> None:
+        self.by_mode: dict[str, dict[str, float]] = {}
+
+    def on_epoch_end(self, context: Context) -> None:
+        self.by_mode[context.mode] = context.metrics
+
+    on_evaluate_end = on_epoch_end
+
+
+class _Divergence(Callback):
+    """Ends a run that has diverged."""
+
+    def on_epoch_end(self, context: Context) -> None:
+        if not math.isfinite(loss := context.metrics["loss"]):
+            raise ValueError(
+                f"the loss of epoch {context.epoch} is {loss}, so training has diverged. "
+                "Start a new run with a lower --lr."
+            )
 
 
 @contextmanager
@@ -133,41 +134,27 @@ def _threads_for(recipe: Recipe, network: torch.nn.Module, batch_size: int) -> I
         torch.set_num_threads(before)
 
 
-def _inputs(data: Data, training: Array, recipe: Recipe, size: int | None) -> Inputs | Pictures:
-    field = data.reader.fields["samples"]
-    if is_pixels(data) and (None in field.shape or size or recipe.always_augments):
-        # A response, such as a position or an area, might not survive a crop or a flip.
-        augment = data.target == "labels"
-        return Pictures(
-            data,
-            training,
-            size=size,
-            largest=recipe.image_size,
-            augment=augment,
-            augment_small=recipe.always_augments,
-        )
-    if size:
-        raise ValueError(
-            f"--image-size resizes image files and uint8 images, but {data.name('samples')} holds "
-            f"{field.dtype} of shape {field.shape}. Leave it out."
-        )
-    return Inputs(data, training, wants_images=recipe.wants_images)
+def _vary_rate(model: Model, rng: np.random.Generator) -> None:
+    assert model.optimizer is not None
+    factor = float(rng.choice([0.8, 1.25]))
+    for group in model.optimizer.param_groups:
+        group["lr"] *= factor
 
 
 def _loaders(
     options: argparse.Namespace,
     data: Data,
-    inputs: Inputs | Pictures,
+    inputs: Arrays | Pictures,
     task: Classification | Regression,
     ranks: Ranks,
 ) -> dict[str, Loader]:
     prepare_target = task.transform(data)
     parts = {
         mode: (data, part, prepare_target)
-        for mode, part in own_parts(split_off(data.reader, options.validation), ranks).items()
+        for mode, part in _own_parts(split_off(data.reader, options.validation), ranks).items()
     }
     if options.test is not None:
-        test = replace(data, title=options.test, source=options.test)
+        test = replace(data, source=Source(options.test, data.source.options))
         inputs.check(test)
         parts["test"] = test, test.reader, task.transform(test)
     return {
@@ -183,6 +170,28 @@ def _loaders(
         )
         for mode, (whole, part, target) in parts.items()
     }
+
+
+def _own_parts(parts: dict[str, Reader], ranks: Ranks) -> dict[str, Reader]:
+    """`parts`, with the training data dealt out, less what all trainers score models on."""
+    if ranks.groups == 1:
+        return parts
+    count = len(parts["train"])
+    held_out = int(_TOURNAMENT_FRACTION * count)
+    if not held_out or count - held_out < ranks.groups:
+        raise ValueError(
+            f"{count:,} training samples are too few to share among {ranks.groups} trainers after a tenth is "
+            "held out for their tournament. Use fewer --trainers, or more data."
+        )
+    pieces = split(parts["train"], tournament=_TOURNAMENT_FRACTION)
+    share = subset(pieces["train"], indices=range(ranks.group, len(pieces["train"]), ranks.groups))
+    return parts | {"train": share, "tournament": pieces["tournament"]}
+
+
+def _digits() -> dict[str, Array]:
+    with (resources.files(__package__) / "digits.npz").open("rb") as file, np.load(file) as arrays:
+        pixels = np.rint(arrays["samples"] * (255 / 16)).astype(np.uint8)
+        return {"samples": pixels, "labels": arrays["labels"]}
 
 
 def _report(results: Mapping[str, Mapping[str, float]], loader: Loader) -> None:

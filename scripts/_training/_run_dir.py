@@ -7,6 +7,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from headrace.trainer import Callback, Context
+
+from .._ranks import leads
+
 _RECORD = "experiment.json"
 _MOST_BYTES = 1 << 30
 
@@ -25,25 +29,49 @@ def new_run_dir(data: str, model: str) -> Path:
     return folder
 
 
-def check_resumable(folder: Path, settings: Mapping[str, object]) -> None:
-    """Refuse `folder` if checkpoints there come from an experiment with other `settings`."""
-    if folder.is_file():
-        raise NotADirectoryError(f"{folder} is a file, so it cannot hold a run. Give --run-dir a folder.")
-    record = folder / _RECORD
-    if record.is_symlink() or (record.exists() and not record.is_file()):
-        raise ValueError(f"{record} is a link or a pipe, which no run leaves, so it is not used. Remove it.")
-    if _is_resumed(folder):
-        _check_same(folder, _recorded_settings(record), settings)
+class Experiment(Callback):
+    """The `settings` that a resumed run must repeat, and the `preparation` of the data that it records."""
 
+    def __init__(
+        self, folder: Path, settings: Mapping[str, object], preparation: Mapping[str, object]
+    ) -> None:
+        self.folder, self._record = folder, folder / _RECORD
+        self._settings, self._preparation = settings, preparation
 
-def record_experiment(
-    folder: Path, settings: Mapping[str, object], preparation: Mapping[str, object]
-) -> None:
-    if not _is_resumed(folder):
-        draft = folder / f".{_RECORD}.partial"
-        draft.unlink(missing_ok=True)
-        draft.write_text(json.dumps({"settings": settings, **preparation}) + "\n", encoding="utf-8")
-        draft.replace(folder / _RECORD)
+    def check_resumable(self) -> None:
+        """Refuse the folder if checkpoints there come from an experiment with other settings."""
+        folder, record = self.folder, self._record
+        if folder.is_file():
+            raise NotADirectoryError(f"{folder} is a file, so it cannot hold a run. Give --run-dir a folder.")
+        if record.is_symlink() or (record.exists() and not record.is_file()):
+            raise ValueError(
+                f"{record} is a link or a pipe, which no run leaves, so it is not used. Remove it."
+            )
+        if not self._is_resumed():
+            return
+        saved = _recorded_settings(record)
+        differences = [
+            f"{name} {saved.get(name)!r}, not {value!r}"
+            for name, value in self._settings.items()
+            if saved.get(name) != value
+        ]
+        if differences:
+            raise ValueError(
+                f"{folder} holds a run with {'; '.join(differences)}, so it cannot be resumed. "
+                "Repeat that run's options, or choose another --run-dir."
+            )
+
+    def on_train_begin(self, context: Context) -> None:
+        """Write the record, now that the trainer has locked a folder that another job may be using."""
+        if leads() and not self._is_resumed():
+            draft = self.folder / f".{_RECORD}.partial"
+            draft.unlink(missing_ok=True)
+            draft.write_text(json.dumps({"settings": self._settings, **self._preparation}) + "\n", "utf-8")
+            draft.replace(self._record)
+
+    def _is_resumed(self) -> bool:
+        patterns = ("checkpoints/*.zarr", "trainer-*/checkpoints/*.zarr")
+        return self._record.exists() and any(any(self.folder.glob(pattern)) for pattern in patterns)
 
 
 def _recorded_settings(record: Path) -> Mapping[str, object]:
@@ -55,21 +83,3 @@ def _recorded_settings(record: Path) -> Mapping[str, object]:
         f"{record} is damaged, so the run's options cannot be compared with these. Restore it, or remove it "
         "and repeat that run's options."
     )
-
-
-def _is_resumed(folder: Path) -> bool:
-    found = (path for inside in ("", "trainer-*/") for path in folder.glob(f"{inside}checkpoints/*.zarr"))
-    return (folder / _RECORD).exists() and any(found)
-
-
-def _check_same(folder: Path, saved: Mapping[str, object], settings: Mapping[str, object]) -> None:
-    differences = [
-        f"{name} {saved.get(name)!r}, not {value!r}"
-        for name, value in settings.items()
-        if saved.get(name) != value
-    ]
-    if differences:
-        raise ValueError(
-            f"{folder} holds a run with {'; '.join(differences)}, so it cannot be resumed. "
-            "Repeat that run's options, or choose another --run-dir."
-        )

@@ -1,8 +1,8 @@
 """What is predicted: classes or numbers."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,18 +10,16 @@ from torch import nn
 from torch.nn import functional
 
 from .._fields import Data
-from .._reading import Array
-from ._data import blocks, numeric_shape
-from ._scaling import check_finite, finite_blocks, measure
-
-Transform: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
+from .._reading import Array, BatchFunction
+from ._passes import blocks, check_finite, measure, numeric_shape
 
 
 class Classification:
     """Numbers the distinct labels from 0, in sorted order."""
 
     def __init__(self, data: Data) -> None:
-        self._classes = np.unique(_stored_labels(data)[1])
+        self._data, self._labels = data, _stored_labels(data)
+        self._classes = np.unique(self._labels[1])
         #: How many values the network gives for a sample.
         self.outputs = len(self._classes)
         if self.outputs < 2:
@@ -33,9 +31,9 @@ class Classification:
     def __str__(self) -> str:
         return f"{self.outputs:,} classes"
 
-    def transform(self, data: Data) -> Transform:
+    def transform(self, data: Data) -> BatchFunction:
         """Turns the labels as `data` stores them into class numbers."""
-        stored, meanings = _stored_labels(data)
+        stored, meanings = self._labels if data is self._data else _stored_labels(data)
         known = {meaning: number for number, meaning in enumerate(self._classes.tolist())}
         if unknown := [meaning for meaning in meanings.tolist() if meaning not in known]:
             raise ValueError(
@@ -74,7 +72,7 @@ class Regression:
     def __str__(self) -> str:
         return f"{self.outputs:,} response{'s' * (self.outputs != 1)}"
 
-    def transform(self, data: Data) -> Transform:
+    def transform(self, data: Data) -> BatchFunction:
         """Standardises the responses of `data` as those of the training samples are."""
         if (shape := numeric_shape(data, "responses")) != self._shape:
             raise ValueError(
@@ -114,8 +112,7 @@ def _stored_labels(data: Data) -> tuple[Array, Array]:
             f"{data.name('labels')} holds {field.dtype} of shape {field.shape} for each sample, but a "
             "label is one class. Store one-hot labels as their argmax, or predict numbers with --responses."
         )
-    pieces = finite_blocks(data, "labels") if field.dtype.kind == "f" else blocks(data, "labels")
-    stored = np.unique(np.concatenate([np.unique(block) for _, block in pieces]))
+    stored = np.unique(np.concatenate([np.unique(block) for _, block in blocks(data, "labels")]))
     if field.classes is not None:
         return stored, np.array(field.classes)[stored]
     if stored.dtype.kind == "f":

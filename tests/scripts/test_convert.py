@@ -10,8 +10,7 @@ import zarr
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from headrace.scripts import _reading, main
-from headrace.scripts._converting import _blocks, _run
+from headrace.scripts import main
 from headrace.stages import open_data
 from support import warm
 
@@ -59,9 +58,10 @@ def save_images(sizes):
 
 
 def test_every_kind_of_field_comes_back_across_blocks_and_shards(monkeypatch):
-    monkeypatch.setattr(_run, "_SHARD_BYTES", 2**14)
-    monkeypatch.setattr(_reading, "_BLOCK_VALUES", 5000)
-    monkeypatch.setattr(_blocks, "_MOST_CHUNK_BYTES", 0)
+    # At their real sizes, a second shard of text would take hundreds of megabytes.
+    monkeypatch.setattr("headrace.scripts._new_store._SHARD_BYTES", 2**14)
+    monkeypatch.setattr("headrace.scripts._reading._BLOCK_VALUES", 5000)
+    monkeypatch.setattr("headrace.scripts._convert._MOST_CHUNK_BYTES", 0)
     arrays = {
         "samples": RNG.normal(size=(101, 20, 30)).astype(">f4"),
         "labels": RNG.choice(["owl", "émeu"], 101),
@@ -148,7 +148,7 @@ def test_a_lost_or_damaged_shard_and_a_later_version_are_errors():
 
 
 def test_memory_does_not_grow_with_the_data(monkeypatch):
-    monkeypatch.setattr(_run, "_SHARD_BYTES", 2**22)
+    monkeypatch.setattr("headrace.scripts._new_store._SHARD_BYTES", 2**22)
     np.lib.format.open_memmap("in.npy", "w+", np.uint8, (1000, 2**16))
     tracemalloc.start()
     try:
@@ -158,21 +158,22 @@ def test_memory_does_not_grow_with_the_data(monkeypatch):
         tracemalloc.stop()
 
 
-KILLED_AFTER_A_SHARD = """
-import os, signal
+KILLED_AT_METADATA = """
+import os, signal, sys
 from headrace.scripts import main
-from headrace.scripts._converting import _arrays, _run
 
-write = _arrays.ArrayWriter._write
-_arrays.ArrayWriter._write = lambda self: (write(self), os.kill(os.getpid(), signal.SIGKILL))
-_run._SHARD_BYTES = 2**14
+def die(event, arguments):
+    if event == "open" and ".partial-" in (path := str(arguments[0])) and path.endswith("zarr.json"):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(die)
 main(["convert", "in.npy", "out.zarr"])
 """
 
 
 def test_a_killed_conversion_leaves_nothing_that_opens_and_can_be_run_again(capsys):
     np.save("in.npy", RNG.normal(size=(100, 100)))
-    assert subprocess.run([*warm.python(), "-c", KILLED_AFTER_A_SHARD]).returncode == -signal.SIGKILL
+    assert subprocess.run([*warm.python(), "-c", KILLED_AT_METADATA]).returncode == -signal.SIGKILL
     (left,) = Path().glob("out.zarr*")
     assert [file.relative_to(left).as_posix() for file in left.rglob("*") if file.is_file()] == [
         "samples/c/0/0"

@@ -10,11 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.scripts import _reading, main
-from headrace.scripts._training import _data
-from headrace.scripts._training._models import find_recipe
-from headrace.trainer._resuming._lock import locked
-from support.command import experiment, refused, train
+from headrace.scripts import main
+from headrace.scripts._training import find_recipe
+from support.command import experiment, held_out, refused, train
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(300, 3))
@@ -38,7 +36,7 @@ def test_help_loads_no_torch_beside_a_users_modules():
     command = [sys.executable, "-X", "importtime", "-m", "headrace.scripts", "train", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--run-dir" in done.stdout
-    assert "headrace.scripts._train" in done.stderr
+    assert "headrace.scripts._options" in done.stderr
     assert "torch" not in done.stderr
 
 
@@ -166,13 +164,14 @@ def test_regression_reports_errors_in_the_responses_units(options):
     assert 1 < last["mse"] < 0.1 * y.var()
 
 
-def test_scaling_comes_from_the_training_samples_alone(monkeypatch):
-    monkeypatch.setattr(_reading, "_BLOCK_VALUES", 100)
-    training = _data.training_rows(300, 0.1)
-    np.savez("data.npz", samples=np.where(training[:, None], X, 1e3), labels=SIDE)
-    last = train("data.npz --epochs 1")
-    np.testing.assert_allclose(experiment()["samples"]["mean"], X[training].mean(0))
-    np.testing.assert_allclose(experiment()["samples"]["deviation"], X[training].std(0))
+def test_scaling_comes_from_the_training_samples_alone():
+    count = 140_000  # three blocks of the pass that measures them, each with a mean of its own
+    x = np.random.default_rng(1).normal(size=(count, 3)) + np.linspace(0, 1, count)[:, None]
+    training = ~held_out(count)
+    np.savez("data.npz", samples=np.where(training[:, None], x, 1e3), labels=x[:, 0] > 0)
+    last = train("data.npz --epochs 1 --batch-size 8192")
+    np.testing.assert_allclose(experiment()["samples"]["mean"], x[training].mean(0))
+    np.testing.assert_allclose(experiment()["samples"]["deviation"], x[training].std(0))
     assert last["train"]["loss"] < 5 < last["validation"]["loss"]
 
 
@@ -310,7 +309,8 @@ def test_a_second_job_leaves_the_record_of_one_that_has_no_checkpoint_yet(refusa
     np.savez("data.npz", samples=X, labels=SIDE)
     Path("run").mkdir()
     Path("run/experiment.json").write_text('{"settings": {}}')
-    with locked(Path("run")):
+    with Path("run/.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         assert "in use" in refusal("data.npz --run-dir run")
     assert experiment() == {"settings": {}}
 

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from headrace.scripts import main
-from headrace.scripts._training import _data
-from headrace.scripts._training._models import find_recipe
+from headrace.scripts._training import find_recipe
 from headrace.stages import open_data
-from support.command import experiment, records, refused, train
+from support.command import experiment, held_out, records, refused, train
 from support.stripes import write_stripes
 
 
@@ -24,8 +23,8 @@ def test_wine_quality_is_learned(colour, shared):
     shutil.copy(shared / f"formats/csv/winequality-{colour}.csv", "wine.csv")
     last = train("wine.csv --responses quality --epochs 5")
     quality = np.loadtxt("wine.csv", delimiter=";", skiprows=1)[:, -1]
-    held_out = quality[~_data.training_rows(len(quality), 0.1)]
-    assert last["validation"]["mse"] < 0.8 * held_out.var()  # the error of the best constant
+    best_constant = quality[held_out(len(quality))].var()
+    assert last["validation"]["mse"] < 0.8 * best_constant
     assert experiment()["samples"]["shape"] == [11]
 
 

@@ -3,7 +3,10 @@
 import json
 from pathlib import Path
 
+import numpy as np
+
 from headrace.scripts import main
+from headrace.stages import open_data, split
 
 
 def records(run_dir="run"):
@@ -14,6 +17,12 @@ def train(command, run_dir="run"):
     """The last record of each mode."""
     assert main(["train", *command.split(), "--run-dir", run_dir]) == 0
     return {record["mode"]: record for record in records(run_dir)}
+
+
+def held_out(count):
+    """Whether each of `count` samples is kept for validation, by default."""
+    part = split(open_data({"row": np.arange(count)}), validation=0.1)["validation"]
+    return np.isin(np.arange(count), part.read(np.arange(len(part)))["row"])
 
 
 def experiment():
