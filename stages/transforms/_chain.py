@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import groupby, product, takewhile
-from operator import itemgetter
+from itertools import product, takewhile
 from typing import Any
 
 import numpy as np
@@ -62,19 +61,17 @@ class Chain:
         return batches
 
     def _transform(self, parcel: Parcel, steps: list[Step], path: ImagePath) -> list[Parcel]:
-        parts = [replace(parcel, columns=dict(parcel.columns))]
+        own = replace(parcel, columns=dict(parcel.columns))
         if not any(isinstance(column, list) for column in parcel.columns.values()):
-            return self._run_steps(steps, parts)
+            return self._run_steps(steps, own)
         # Whether rows stack, and to what type, must depend on their batch alone.
-        parts = _batches(parts)
-        taken = [self._decode(part, path) for part in parts]
-        results: list[Parcel] = []
-        for count, alike in groupby(zip(taken, parts, strict=True), itemgetter(0)):
-            results += self._run_steps(steps[count:], [part for _, part in alike])
-        if not self._ragged:
-            for given, result in zip(parcel.split(), results, strict=True):
-                _refuse_mixed_sizes(given, result)
-        return results
+        batches = own.split()
+        taken = [self._decode(batch, path) for batch in batches]
+        for given, batch, count in zip(parcel.split(), batches, taken, strict=True):
+            self._run_steps(steps[count:], batch)
+            if not self._ragged:
+                _refuse_mixed_sizes(given, batch)
+        return batches
 
     def _decode(self, batch: Parcel, path: ImagePath) -> int:
         """Leave no row encoded, and stack what can be. Returns how many steps were done on the way."""
@@ -88,7 +85,9 @@ class Chain:
             path.run(batch, self._seed)
         return len(path.steps)
 
-    def _run_steps(self, steps: list[Step], parts: list[Parcel]) -> list[Parcel]:
+    def _run_steps(self, steps: list[Step], parcel: Parcel) -> list[Parcel]:
+        """Change `parcel`, and return its batches. They stay together up to the first user's function."""
+        parts = [parcel]
         for step in steps:
             if not isinstance(step.transform, Transform):
                 parts = _batches(parts)
