@@ -3,15 +3,16 @@
 import argparse
 import math
 import os
-from collections import Counter, deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
+from headrace.pipeline import Pipeline, Stage
 from headrace.stages import Loader
 
 from ._fields import Data
@@ -121,9 +122,10 @@ def _check(reader: Reader) -> None:
     """Print a line for each sample that fails, and raise at the end if any did."""
     failed, first = 0, dict[str, int]()
     counts: Counter[str] = Counter()
+    examine = Stage(partial(_examine, reader), name="check", workers=min(_MOST_THREADS, os.cpu_count() or 1))
     say()
     with tqdm(total=len(reader), desc="Checking", unit=" samples", leave=False, disable=None) as bar:
-        for findings in _examine_all(reader):
+        for findings in Pipeline(in_blocks(reader), examine):
             for row, reason in findings.failures.items():
                 bar.clear()
                 say(f"sample {row}: {reason}")
@@ -140,18 +142,6 @@ def _check(reader: Reader) -> None:
             f"Repair or remove them, or train with --skip-bad {failed}."
         )
     say(f"All {len(reader):,} samples can be read.")
-
-
-def _examine_all(reader: Reader) -> Iterator[_Findings]:
-    """In order, and only a few blocks ahead, so that an interrupt ends it soon."""
-    count = min(_MOST_THREADS, os.cpu_count() or 1)
-    with ThreadPoolExecutor(count) as threads:
-        pending: deque[Future[_Findings]] = deque()
-        for block in in_blocks(reader):
-            pending.append(threads.submit(_examine, reader, block))
-            if len(pending) > count:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
 
 
 def _examine(reader: Reader, block: Array) -> _Findings:

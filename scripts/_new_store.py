@@ -43,14 +43,12 @@ def write_store(out: Path, reader: Reader, blocks: Iterable[Mapping[str, Array]]
     arrays = _array_names(reader.fields)
     shard_bytes = min(_SHARD_BYTES, _ALL_SHARDS_BYTES // len(arrays))
     writers: dict[str, _ArrayWriter] = {}
-    with (
-        _staged(out) as folder,
-        tqdm(total=len(reader), desc="converting", unit=" samples", disable=None) as bar,
-    ):
+    count = len(reader)
+    with _staged(out) as folder, tqdm(total=count, desc="converting", unit=" samples", disable=None) as bar:
         for block in blocks:
             for name, rows in block.items():
                 if name not in writers:
-                    writers[name] = _ArrayWriter(folder / arrays[name], rows, len(reader), shard_bytes)
+                    writers[name] = _ArrayWriter(folder / arrays[name], rows, count, shard_bytes)
                 writers[name].append(rows)
             bar.update(len(rows))
         for writer in writers.values():
