@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import Dataset
 
 from ...pipeline._internal import is_async
-from ..transforms._planes import pictures_to_arrays
 from ._columns import Column, Columns, Indices, join, native, stack, take
+from ._images import pictures_to_arrays
 from ._parcel import Form, tuple_fields
 from ._reader import Reader
 

@@ -1,0 +1,157 @@
+"""A loader's list of transforms, run on each parcel."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import product, takewhile
+from typing import Any
+
+import numpy as np
+
+from .._data._columns import Column, stack
+from .._data._encoded import Encoded, Undecodable, decoded, is_encoded
+from .._data._global_random import keys_of, seeds_of
+from .._data._images import pictures_to_arrays
+from .._data._parcel import Parcel
+from ._elementwise import Elementwise
+from ._image_path import ImagePath, holds_images
+from ._steps import Step, checked, plan
+from ._transform import Transform
+
+
+class Chain:
+    """Runs `transforms` in order. It keeps no state, so several threads may call it at once.
+
+    Unless `ragged`, the fields that arrive encoded must come out at one size in each batch.
+
+    With `seeds_globals`, the global random generators are seeded before each call of a user's function. Then
+    only one thread may call it.
+    """
+
+    def __init__(
+        self, transforms: Iterable[Any], seed: int, *, ragged: bool = False, seeds_globals: bool = False
+    ) -> None:
+        self.transforms = checked(transforms)
+        self._steps = plan(self.transforms)
+        self._image_path = ImagePath(self._steps)
+        closing = list(takewhile(lambda step: isinstance(step.transform, Elementwise), self._steps[::-1]))
+        #: The last steps, which a device can do, and those before them.
+        self._tail, self._head = closing[::-1], self._steps[: len(self._steps) - len(closing)]
+        self._head_path = ImagePath(self._head)
+        self._seed, self._ragged, self._seeds_globals = seed, ragged, seeds_globals
+
+    def __len__(self) -> int:
+        return len(self.transforms)
+
+    def __call__(self, parcel: Parcel, *, defer: bool = False) -> list[Parcel]:
+        """One transformed parcel per batch, in order.
+
+        `parcel`'s arrays may be changed, but not before all its rows are decoded: after `Undecodable`, it can
+        be given again without the row at fault.
+
+        With `defer`, fields that reach the closing elementwise steps as uint8 stay so, and the batch's `owed`
+        says what is left to do.
+        """
+        if not (defer and self._tail) or any(map(_mixes_types, parcel.columns.values())):
+            return self._transform(parcel, self._steps, self._image_path)
+        batches = self._transform(parcel, self._head, self._head_path)
+        for batch, step in product(batches, self._tail):
+            with _noted(batch, step):
+                step.transform._defer(batch, step.draws(self._seed, batch))
+        return batches
+
+    def _transform(self, parcel: Parcel, steps: list[Step], path: ImagePath) -> list[Parcel]:
+        own = replace(parcel, columns=dict(parcel.columns))
+        if not any(isinstance(column, list) for column in parcel.columns.values()):
+            return self._run_steps(steps, own)
+        # Whether rows stack, and to what type, must depend on their batch alone.
+        batches = own.split()
+        taken = [self._decode(batch, path) for batch in batches]
+        for given, batch, count in zip(parcel.split(), batches, taken, strict=True):
+            self._run_steps(steps[count:], batch)
+            if not self._ragged:
+                _refuse_mixed_sizes(given, batch)
+        return batches
+
+    def _decode(self, batch: Parcel, path: ImagePath) -> int:
+        """Leave no row encoded, and stack what can be. Returns how many steps were done on the way."""
+        for name, column in batch.columns.items():
+            if not (name in path.fields and holds_images(column)):
+                batch.columns[name] = _plain(column)
+        if not path.takes(batch):
+            batch.columns |= {name: _plain(x) for name, x in batch.columns.items() if name in path.fields}
+            return 0
+        with _noted(batch, *path.steps):
+            path.run(batch, self._seed)
+        return len(path.steps)
+
+    def _run_steps(self, steps: list[Step], parcel: Parcel) -> list[Parcel]:
+        """Change `parcel`, and return its batches. They stay together up to the first user's function."""
+        parts = [parcel]
+        for step in steps:
+            if not isinstance(step.transform, Transform):
+                parts = _batches(parts)
+            for part in parts:
+                self._run(step, part)
+        for part in parts:
+            part.columns = {name: pictures_to_arrays(column) for name, column in part.columns.items()}
+        return _batches(parts)
+
+    def _run(self, step: Step, part: Parcel) -> None:
+        with _noted(part, step):
+            draws = step.draws(self._seed, part)
+            if isinstance(step.transform, Transform):
+                step.transform._run(part, draws)
+            elif self._seeds_globals:
+                keys = keys_of(self._seed, part.epoch, step.place, part.positions)
+                step.transform._run(part, draws, seeds_of(keys))
+            else:
+                step.transform._run(part, draws, seeds=())
+
+
+@contextmanager
+def _noted(part: Parcel, *steps: Step) -> Iterator[None]:
+    try:
+        yield
+    except Undecodable:  # The file is at fault, not the transforms.
+        raise
+    except Exception as error:
+        error.add_note(f"in {' and '.join(step.name for step in steps)}, on {part.describe()}")
+        raise
+
+
+def _batches(parts: list[Parcel]) -> list[Parcel]:
+    return [batch for part in parts for batch in part.split()]
+
+
+def _mixes_types(column: Column) -> bool:
+    """Such rows may each be scaled by their own type's range, which stacking them first would lose."""
+    return isinstance(column, list) and len({x.dtype for x in column if isinstance(x, np.ndarray)}) > 1
+
+
+def _plain(column: Column) -> Column:
+    return decoded(column) if is_encoded(column) else stack(column)
+
+
+def _refuse_mixed_sizes(given: Parcel, result: Parcel) -> None:
+    """Raise if a field that was encoded in `given` does not stack in `result`."""
+    for name, column in result.columns.items():
+        if not (isinstance(column, list) and is_encoded(given.columns.get(name))):
+            continue
+        shapes = [row.shape for row in column if isinstance(row, np.ndarray)]
+        if not len(shapes) == len(column) == len(result.indices) or len(set(shapes)) < 2:
+            continue
+        odd = next(row for row, shape in enumerate(shapes) if shape != shapes[0])
+        raise ValueError(
+            f"{_describe(given, name, 0)} has shape {shapes[0]} and "
+            f"{_describe(given, name, odd)} has shape {shapes[odd]} in field {name!r}, so they make "
+            "no batch. Bring them to one size with transforms such as [Resize(256), CenterCrop(224)] or "
+            "[RandomResizedCrop(224)], or pass a collate_fn that takes images of several sizes."
+        )
+
+
+def _describe(given: Parcel, name: str, row: int) -> str:
+    sample, value = f"sample {given.indices[row]}", given.columns[name][row]
+    if not isinstance(value, Encoded):
+        return sample
+    return f"{sample} ({value.place if value.place.isprintable() else repr(value.place)})"
