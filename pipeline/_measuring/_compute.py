@@ -7,11 +7,8 @@ from collections.abc import Sequence
 
 from . import _probe as probe
 from . import _trace
-from ._latency import bucket_of
 from ._meters import Meter, Stopwatch, advanced
-from ._readings import COMPUTE, Reading, Usage
-
-_LOOP_THREAD = "headrace-loop"
+from ._readings import COMPUTE, Reading, Usage, bucket_of, plus
 
 
 class ComputeMeter(Meter):
@@ -29,8 +26,8 @@ class ComputeMeter(Meter):
         self._thread = threading.current_thread()
         self._busy_when_read = 0.0
         self._thread_use = (time.thread_time(), probe.sleeps())
-        self._turns = self._items = self._batches = self._probes = self._gil_sleeps = 0
-        self._loop = self._ran = self._queued = self._idle = self._idle_span = self._gil_wait = 0.0
+        self._turns = self._items = self._batches = 0
+        self._probed = Usage()
 
     @property
     def active(self) -> bool:
@@ -79,16 +76,9 @@ class ComputeMeter(Meter):
         self._busy_when_read, self._turns = busy, 0
 
     def take(self, sample: probe.Sample) -> None:
-        self._probes += 1
         self.hurry -= 1
-        self._ran += sample.ran
-        self._queued += sample.queued
-        self._idle += sample.idle
-        self._idle_span += sample.idle_span
-        self._loop += sum(cpu for thread, cpu in sample.cpu.items() if thread.name == _LOOP_THREAD)
-        if sample.gil_sleeps:
-            self._gil_sleeps += sample.gil_sleeps
-            self._gil_wait += sample.gil_wait
+        self._probed = plus(self._probed, sample.usage)
+        if sample.usage.gil_sleeps:
             self._share_out_gil(sample)
 
     def _share_out_gil(self, sample: probe.Sample) -> None:
@@ -105,6 +95,6 @@ class ComputeMeter(Meter):
 
     def read_all(self) -> Reading:
         assert self._stopwatch.cpu is not None
-        cpu = (self._stopwatch.cpu.read(), self._loop, self._ran, self._queued, self._idle, self._idle_span)
-        usage = Usage(*cpu, self._probes, self._gil_wait, self._gil_sleeps, self._batches)
-        return Reading({meter.name: meter.read() for meter in (*self.stages, self)}, usage)
+        usage = self._probed._replace(cpu_seconds=self._stopwatch.cpu.read(), batches=self._batches)
+        stages = {meter.name: meter.read() for meter in (*self.stages, self)}
+        return Reading(stages, usage, {meter.name: meter.facts for meter in self.stages})

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from ._latency import BUCKETS, bucket_of
-from ._readings import StageStatistics
+from ._readings import BUCKETS, Clues, StageStatistics, bucket_of
 
 
 class Stopwatch:
@@ -125,8 +124,8 @@ class Meter:
             # Several of a reader's calls may serve one item, and it is the calls that its user sets.
             workers = self.facts.get("calls", self.workers)
             counts = (self._samples, self._bytes, *self._reported, self._timed_cpu)
-            clues = (tuple(self._latencies), self._sleeps, self.gil_probes, self.decoded)
-            return StageStatistics(self.name, workers, *counts, *clues)
+            clues = Clues(self._sleeps, self.gil_probes, self.decoded)
+            return StageStatistics(self.name, workers, *counts, tuple(self._latencies), clues)
 
 
 #: The stage that the current task works for, to which its calls on threads are charged.

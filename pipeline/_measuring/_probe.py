@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from ._meters import Meter
+from ._readings import Usage
 
 #: Asking the kernel is dear, so a thread reads its own sleeps only after this many seconds of work.
 READ_EVERY = 0.05
@@ -26,6 +27,7 @@ _EAGER_SAMPLES, _EAGER_THRIFT = 8, 130
 _RUN_BETWEEN_READS = 0.05
 #: The kernel counts idle time in hundredths of a second.
 _IDLE_SPAN = 0.5
+_LOOP_THREAD = "headrace-loop"
 
 if sys.platform == "linux":
     import resource
@@ -66,15 +68,8 @@ class Sample(NamedTuple):
     seconds: float
     #: Each Python thread's CPU time since the sample before.
     cpu: Mapping[threading.Thread, float]
-    #: Both are 0 if the GIL was free.
-    gil_sleeps: int
-    gil_wait: float
-    #: How long one busy thread has run, and queued for a core, since it was last looked at.
-    ran: float
-    queued: float
-    #: How long the process's cores stood idle, all together, and in how many seconds. Most samples have 0.
-    idle: float
-    idle_span: float
+    #: What it adds to the counts. Most samples have no time in the queue and no idle time.
+    usage: Usage
 
 
 class Watcher(Protocol):
@@ -140,10 +135,20 @@ def _serve(ending: threading.Event) -> None:
         late, extra = time.perf_counter() - due, max(0, sleeps() - slept - 1)
         if not (watchers := _still_watching()):
             return
-        gil = (extra, late if extra else 0.0)
-        sample = Sample(pause + late, clocks.advance(), *gil, *clocks.queueing(), *cores.idling())
+        used = clocks.advance()
+        (ran, queued), (idle, watched) = clocks.queueing(), cores.idling()
+        usage = Usage(
+            loop_seconds=sum(seconds for thread, seconds in used.items() if thread.name == _LOOP_THREAD),
+            ran_seconds=ran,
+            queued_seconds=queued,
+            idle_seconds=idle,
+            watched_seconds=watched,
+            probes=1,
+            gil_wait_seconds=late if extra else 0.0,
+            gil_sleeps=extra,
+        )
         for watcher in watchers:
-            watcher.take(sample)
+            watcher.take(Sample(pause + late, used, usage))
         before, cpu = cpu, time.thread_time()
         cost += 0.2 * (cpu - before - cost)
         eager = _EAGER_SAMPLES if extra and late >= sys.getswitchinterval() else eager - 1
@@ -166,6 +171,7 @@ class _Cores:
         self._idle: float | None = None
 
     def idling(self) -> tuple[float, float]:
+        """How long the process's cores have stood idle, all together, and in how many seconds."""
         if (span := time.perf_counter() - self._read_at) < _IDLE_SPAN:
             return 0.0, 0.0
         self._read_at += span
@@ -199,7 +205,10 @@ class _Clocks:
         return {thread: seconds for thread, seconds in used.items() if seconds > 0}
 
     def queueing(self) -> tuple[float, float]:
-        """Only threads that compute are looked at: those that mostly wait are served out of turn."""
+        """How long one busy thread has run, and queued for a core, since it was last looked at.
+
+        Only threads that compute are looked at: those that mostly wait are served out of turn.
+        """
         thread = max(self._unread, key=self._unread.__getitem__, default=None)
         if thread is None or self._unread[thread] < _RUN_BETWEEN_READS:
             return 0.0, 0.0

@@ -1,20 +1,30 @@
-"""Recording what the stages did and when, while a trace is being taken."""
+"""Recording what the stages did and when, while a trace is being taken, and writing that for Perfetto."""
 
+import heapq
+import json
 import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import count
 from pathlib import Path
+from typing import Any
 
-from ._trace_file import COMPUTE, Span, write_trace
+from ._readings import COMPUTE
 
 logger = logging.getLogger("headrace.pipeline")
 
 #: A trace ends after this many spans, which make a file of about 20 MB.
 MOST_SPANS = 200_000
 _LONGEST_LABEL = 60
+
+#: A lane, a start and an end in seconds, and a label.
+Span = tuple[str, float, float, str]
+#: A start and an end in whole microseconds, so that no rounding makes neighbours overlap, and a label.
+_Slice = tuple[int, int, str]
 
 #: Whether a trace is being taken. Read it as `_trace.active`, and call `span` and `turn` only if it is true.
 active = False
@@ -25,14 +35,18 @@ _recordings: list["Recording"] = []
 _turns: dict[int, tuple[str, float]] = {}
 
 
-@contextmanager
-def trace(path: str | os.PathLike[str]) -> Iterator[None]:
+def trace(path: str | os.PathLike[str]) -> AbstractContextManager[None]:
     """Record this process's pipelines and loaders, and on leaving write a file that Perfetto opens.
 
     The file has a lane for each stage, and one for the loop that takes the results. It is also written after
     an error. Only the first 200,000 spans are kept.
     """
-    target, recording = Path(path).expanduser().absolute(), Recording(MOST_SPANS)
+    return traced(Path(path).expanduser().absolute(), MOST_SPANS)
+
+
+@contextmanager
+def traced(target: Path, limit: int) -> Iterator[None]:
+    recording = Recording(limit)
     if target.is_dir() or not os.access(target.parent, os.W_OK | os.X_OK):
         raise ValueError(f"The trace could not be written to {target}. Name a file in a writable folder.")
     try:
@@ -41,7 +55,7 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
     finally:
         write_trace(target, {"headrace": recording.spans})
         if recording.full:
-            logger.warning("%s ends early: a trace holds only the first %d spans.", target, MOST_SPANS)
+            logger.warning("%s ends early: a trace holds only the first %d spans.", target, limit)
 
 
 def span(lane: str, started: float, ended: float, label: str) -> None:
@@ -100,3 +114,53 @@ def _update_active() -> None:
     active = not all(recording.full for recording in _recordings)
     if not active:
         _turns.clear()
+
+
+def write_trace(path: Path, processes: Mapping[str, Sequence[Span]]) -> None:
+    """Write Chrome's JSON trace format, with a group of lanes for each name. All spans are by one clock."""
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        draft.write_text(json.dumps({"traceEvents": list(_events(processes))}, separators=(",", ":")))
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)  # on a full disk, a checkpoint needs the room
+
+
+def _events(processes: Mapping[str, Sequence[Span]]) -> Iterator[dict[str, Any]]:
+    origin = min((span[1] for spans in processes.values() for span in spans), default=0.0)
+    # Perfetto sorts by these numbers, and takes equal ones for one thread even in different processes.
+    numbers = count(1)
+    for process, spans in processes.items():
+        pid = next(numbers)
+        yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": process}}
+        for lane, slices in _lanes(spans, origin):
+            for track in _tracks(slices):
+                place = {"pid": pid, "tid": next(numbers)}
+                yield {"ph": "M", "name": "thread_name", **place, "args": {"name": lane}}
+                for start, end, label in track:
+                    yield {"ph": "X", "name": label, **place, "ts": start, "dur": end - start}
+
+
+def _lanes(spans: Sequence[Span], origin: float) -> list[tuple[str, list[_Slice]]]:
+    """Compute, and then the others in the order that they first finished something."""
+    lanes = defaultdict(list)
+    for lane, started, ended, label in spans:
+        lanes[lane].append((round((started - origin) * 1e6), round((ended - origin) * 1e6), label))
+    return sorted(lanes.items(), key=lambda item: item[0] != COMPUTE)
+
+
+def _tracks(slices: list[_Slice]) -> list[list[_Slice]]:
+    """The fewest tracks on which no slices overlap: viewers hide those that do."""
+    tracks: list[list[_Slice]] = []
+    free: list[int] = []
+    taken: list[tuple[int, int]] = []
+    for each in sorted(slices):
+        while taken and taken[0][0] <= each[0]:
+            heapq.heappush(free, heapq.heappop(taken)[1])
+        if not free:
+            free.append(len(tracks))
+            tracks.append([])
+        number = heapq.heappop(free)
+        tracks[number].append(each)
+        heapq.heappush(taken, (each[1], number))
+    return tracks

@@ -1,7 +1,7 @@
 """Setting a stage's concurrency while it runs.
 
-_knobs      measuring a stage's calls, and setting its workers and prefetch
-_rule       how many workers those measurements call for
-_loop_time  how much of its time a Trio loop is at work
+_rule       how many workers a window of calls asks for
+_knobs      measuring calls in such windows, and the clocks for that
 _collector  sparing calls in flight the garbage collector
+_governor   setting a stage's workers and prefetch from its knobs
 """

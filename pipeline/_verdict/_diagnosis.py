@@ -1,9 +1,9 @@
 """Which stage limits a pipeline, said in a sentence."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .._measuring._readings import COMPUTE, Reading, StageStatistics, StoreStatistics
+from .._measuring._readings import COMPUTE, Reading, StageStatistics, clues_of
 from ._advisor import Advisor, Remedy
 from ._load import MOST_GAIN, Load
 
@@ -40,18 +40,22 @@ class Waits(NamedTuple):
         return {name: part / whole if whole > 0 else 0.0 for name, part in seconds.items()}
 
 
-def diagnose(
-    total: Reading,
-    warm_up: Reading,
-    facts: Mapping[str, Mapping[str, Any]],
-    store: StoreStatistics | None,
-    advisor: Advisor,
-    waits: Waits,
-) -> Verdict:
+class Evidence(NamedTuple):
+    """All that a verdict rests on."""
+
+    total: Reading
+    #: The part of the total that came before each run's first result was finished with.
+    warm_up: Reading
+    advisor: Advisor
+    waits: Waits = Waits()
+
+
+def diagnose(evidence: Evidence) -> Verdict:
+    total, warm_up, advisor, waits = evidence
     if total.seconds <= 0:
         return Verdict(COMPUTE, 1.0, "Nothing has been consumed yet, so no stage has shown a limit.")
     steady, remark = _without_warm_up(total, warm_up)
-    load = Load(steady, facts, store, advisor.cores, min(1.0, (waits.device or 0.0) / total.seconds))
+    load = Load(steady, advisor.store, advisor.cores, min(1.0, (waits.device or 0.0) / total.seconds))
     verdict = _of_waits(load, waits.shares(total.stages[COMPUTE])) or _of_stages(load, advisor)
     return verdict._replace(advice=verdict.advice + remark)
 
@@ -130,7 +134,7 @@ def _limit_in_lockstep(load: Load) -> str:
 def _of_compute(load: Load, advisor: Advisor) -> Verdict:
     *stages, compute = load.stages.values()
     # Libraries' own threads are taken for torch's, unless a reader keeps decoding chunks on them.
-    decoding = any(stage._decoded > _REDECODED * stage.samples for stage in stages)
+    decoding = any(clues_of(stage).decoded > _REDECODED * stage.samples for stage in stages)
     own = compute.cores if decoding else load.used_cores - sum(stage.cores for stage in stages)
     gain = 1 / load.next_limit(COMPUTE, cores_saved=own)
     greedy = max(stages, key=lambda stage: stage.cores)

@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from .._measuring._readings import COMPUTE, Reading, StageStatistics, StoreStatistics
+from .._measuring._readings import COMPUTE, Reading, StageStatistics, StoreStatistics, clues_of
 
 #: Beyond this, costs that were too small to measure decide.
 MOST_GAIN = 100.0
@@ -21,7 +21,6 @@ _FEWEST_PROBES = 8
 @dataclass(frozen=True)
 class Load:
     reading: Reading
-    facts: Mapping[str, Mapping[str, Any]]
     store: StoreStatistics | None
     #: The rank's share of the host.
     cores: int
@@ -33,7 +32,7 @@ class Load:
         return self.reading.stages
 
     def fact(self, name: str, key: str) -> Any:
-        return self.facts.get(name, {}).get(key)
+        return self.reading.facts.get(name, {}).get(key)
 
     def still_tuning(self, name: str) -> bool:
         return bool(self.fact(name, "automatic")) and self.fact(name, "ceiling") is None
@@ -84,7 +83,7 @@ class Load:
 
     def gil(self, name: str) -> float:
         probes = self.reading.usage.probes
-        return self.stages[name]._gil_probes / probes if probes >= _FEWEST_PROBES else 0.0
+        return clues_of(self.stages[name]).gil_probes / probes if probes >= _FEWEST_PROBES else 0.0
 
     @cached_property
     def gil_holder(self) -> str | None:
@@ -108,7 +107,7 @@ class Load:
         if holder is None or holder == name or not usage.gil_sleeps:
             return 0.0
         # A thread that waits for the GIL wakes again and again to ask for it, as the probe does.
-        by_sleeps = stage._sleeps * usage.gil_wait_seconds / usage.gil_sleeps / self.reading.seconds
+        by_sleeps = clues_of(stage).sleeps * usage.gil_wait_seconds / usage.gil_sleeps / self.reading.seconds
         not_computing = stage.busy - self.wanted_cores(name) / stage.workers
         return max(0.0, min(by_sleeps / stage.workers, not_computing, self.gil(holder)))
 

@@ -1,25 +1,30 @@
 """Which calls a knob measures. Their times are made up, so nothing waits."""
 
+import gc
+
 import pytest
 
-from headrace.pipeline._tuning import _knobs
-from headrace.pipeline._tuning._rule import Bounds
+from headrace.pipeline._internal import Bounds, Knob
 
 
 @pytest.fixture
-def latencies(monkeypatch):
+def latencies():
     """Gives the mean latency in each window of a knob whose calls, one at a time, take these seconds."""
     windows = []
-    monkeypatch.setattr(_knobs, "decide", lambda state, window, bounds: windows.append(window) or state)
-    monkeypatch.setattr(_knobs, "_full_collections", lambda: 0)
+
+    def keep(state, window, bounds):
+        windows.append(window)
+        return state
 
     def measure(seconds):
-        knob, now = _knobs.Knob("read", 1, Bounds(8, 2)), 0.0
+        knob, now = Knob("read", 1, Bounds(8, 2), rule=keep), 0.0
         for each in seconds:
             knob.record(now, now := now + each, 1)
         return [round(window.busy / window.samples, 3) for window in windows]
 
-    return measure
+    gc.disable()  # a full collection would spoil a window
+    yield measure
+    gc.enable()
 
 
 def test_a_suspended_process_does_not_look_like_slow_storage(latencies):

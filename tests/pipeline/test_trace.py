@@ -31,9 +31,8 @@ def test_a_trace_shows_overlapping_items_and_reads_during_compute(tmp_path):
     assert not _trace.active
 
 
-def test_a_full_trace_stops_recording_and_says_so(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(_trace, "MOST_SPANS", 20)
-    with trace(tmp_path / "trace.json"):
+def test_a_full_trace_stops_recording_and_says_so(tmp_path, caplog):
+    with _trace.traced(tmp_path / "trace.json", limit=20):
         assert list(Pipeline(range(100), Stage(abs))) == list(range(100))
         assert not _trace.active
     [lanes] = read_trace(tmp_path / "trace.json").values()

@@ -7,8 +7,9 @@ import pytest
 import trio
 
 from headrace.pipeline import Pipeline, Stage
-from headrace.pipeline._measuring._latency import BUCKETS
+from headrace.pipeline._internal import Waits, with_waits
 from headrace.pipeline._measuring._meters import Meter, Stopwatch
+from headrace.pipeline._measuring._readings import BUCKETS
 from support.verdicts import measured
 
 AUTO = {"automatic": True, "ceiling": "no gain"}
@@ -99,15 +100,15 @@ def test_more_workers_are_not_advised_where_they_did_not_help():
 @pytest.mark.parametrize("name", ["ranks", "checkpoints"])
 def test_a_trainers_waits_are_not_taken_for_compute(name):
     statistics = measured(fetch={"busy": 0.1}, compute={"busy": 1})
-    assert statistics._with_waits(**{name: 0.5}).bottleneck == "compute"
-    waiting = statistics._with_waits(**{name: 6})
+    assert with_waits(statistics, Waits(**{name: 0.5})).bottleneck == "compute"
+    waiting = with_waits(statistics, Waits(**{name: 6}))
     assert (waiting.bottleneck, waiting.gain, waiting.waits[name]) == (name, pytest.approx(2.5), 0.6)
 
 
 def test_a_busy_gpu_is_the_limit_while_its_host_waits_for_data():
     statistics = measured(fetch={"busy": 1}, compute={"busy": 0.1})
-    assert statistics._with_waits(device=9.8).bottleneck == "compute"
-    half = statistics._with_waits(device=5)
+    assert with_waits(statistics, Waits(device=9.8)).bottleneck == "compute"
+    half = with_waits(statistics, Waits(device=5))
     assert (half.bottleneck, half.gain, half.waits["data"]) == ("fetch", 2, 0.5)
 
 

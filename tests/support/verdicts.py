@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from headrace.pipeline import StageStatistics, Statistics
-from headrace.pipeline._measuring._readings import Usage
+from headrace.pipeline._measuring._readings import Clues, Reading, Usage
 from headrace.pipeline._verdict._advisor import Advisor
+from headrace.pipeline._verdict._diagnosis import Evidence
 
 _SECONDS, _PROBES = 10, 100
 
@@ -12,8 +13,8 @@ _SECONDS, _PROBES = 10, 100
 def _stage(name, busy=0, blocked=0, workers=1, cores=0, gil=0, sleeps=0, decodes=0, facts=None):
     """`sleeps` is per second."""
     times = [_SECONDS * share for share in (busy, 1 - busy - blocked, blocked, 0, cores)]
-    clues = {"_sleeps": sleeps * _SECONDS, "_gil_probes": gil * _PROBES, "_decoded": 1000 * decodes}
-    return StageStatistics(name, workers, 1000, 10**6, *times, **clues)
+    clues = Clues(sleeps * _SECONDS, gil * _PROBES, 1000 * decodes)
+    return StageStatistics(name, workers, 1000, 10**6, *times, _clues=clues)
 
 
 def measured(advisor=None, *, rank_cores=8, stretch=1, idle=0, loop=0, library=0, **shares):
@@ -34,4 +35,4 @@ def measured(advisor=None, *, rank_cores=8, stretch=1, idle=0, loop=0, library=0
         batches=100,
     )
     advisor = replace(advisor or Advisor(), cores=rank_cores)
-    return Statistics(stages, advisor.store, usage, _facts=facts, _advisor=advisor)
+    return Statistics(Evidence(Reading(stages, usage, facts), Reading({}), advisor))

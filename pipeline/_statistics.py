@@ -1,0 +1,152 @@
+"""The totals over all of a pipeline's runs, and immutable snapshots of them."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+from ._interval import StageFigures, StoreFigures
+from ._measuring._compute import ComputeMeter
+from ._measuring._readings import COMPUTE, Reading, StageStatistics, StoreStatistics, plus
+from ._verdict._advisor import Advisor
+from ._verdict._diagnosis import Evidence, Verdict, Waits, diagnose
+
+#: So many samples are taken in quick succession, so that a short run gets a verdict too.
+_FIRST_PROBES = 60
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """A snapshot of a pipeline. Time counts only while a loop is consuming it.
+
+    `stages` maps names to `StageStatistics`, from the source to `"compute"`, the loop that takes the results.
+    `store` has `hit_rate`, `memory` and `bytes_exchanged`, or is None without a store.
+    """
+
+    _evidence: Evidence
+
+    @property
+    def stages(self) -> Mapping[str, StageStatistics]:
+        return MappingProxyType(self._evidence.total.stages)
+
+    @property
+    def store(self) -> StoreStatistics | None:
+        return self._evidence.advisor.store
+
+    @property
+    def bottleneck(self) -> str:
+        """The name of the stage that limits the pipeline."""
+        return self._verdict.bottleneck
+
+    @property
+    def gain(self) -> float:
+        """How many times as fast the run could be without that limit, until it meets the next."""
+        return self._verdict.gain
+
+    @property
+    def advice(self) -> str:
+        """A sentence or two that name the limit, its cause and what to change."""
+        return self._verdict.advice
+
+    @property
+    def waits(self) -> dict[str, float]:
+        """The shares of its time that compute waited for `data`, other `ranks` and `checkpoints`."""
+        return self._evidence.waits.shares(self.stages[COMPUTE])
+
+    @property
+    def chunk_decodes(self) -> float | None:
+        """How often each chunk is decoded per epoch at this rate, or None if none was."""
+        return self._evidence.advisor.chunk_decodes(self.stages)
+
+    @cached_property
+    def _verdict(self) -> Verdict:
+        return diagnose(self._evidence)
+
+    def since(self, earlier: "Statistics") -> "Statistics":
+        """What happened between an earlier snapshot of the same pipeline and this one."""
+        now, then = self._evidence, earlier._evidence
+        store = plus(self.store, earlier.store, -1) if self.store and earlier.store else self.store
+        total, warm_up = now.total.plus(then.total, -1), now.warm_up.plus(then.warm_up, -1)
+        return Statistics(Evidence(total, warm_up, replace(now.advisor, store=store), now.waits))
+
+    def as_dict(self) -> dict[str, Any]:
+        """The rates, shares and verdict, as JSON-able values. They are the figures of an `Interval`."""
+        return {
+            "stages": {name: _figures(stage, StageFigures) for name, stage in self.stages.items()},
+            "waits": self.waits,
+            "store": self.store and _figures(self.store, StoreFigures),
+            "chunk_decodes": self.chunk_decodes,
+            **self._verdict._asdict(),
+        }
+
+    def __repr__(self) -> str:
+        return f"Statistics(stages={dict(self.stages)}, store={self.store})"
+
+    def __str__(self) -> str:
+        width = max(map(len, self.stages))
+        columns = "workers    samples/s      MB/s  busy  starved  blocked  queue  cores   p50 ms   p99 ms"
+        lines = [f"{'':{width}}  {columns}"]
+        lines += [f"{name:{width}}  {_row(stage)}" for name, stage in self.stages.items()]
+        if store := self.store:
+            lines.append(
+                f"store: {store.hit_rate:.0%} hits, {store.memory / 1e6:,.1f} MB in memory, "
+                f"{store.bytes_exchanged / 1e6:,.1f} MB exchanged"
+            )
+        return "\n".join([*lines, self.advice])
+
+
+def _figures(counts: object, schema: type) -> dict[str, Any]:
+    return {key: getattr(counts, key) for key in schema.__annotations__}
+
+
+def _row(stage: StageStatistics) -> str:
+    latencies = (stage.latency[key] for key in ("p50", "p99"))
+    return (
+        f"{stage.workers:7}  {stage.samples_per_second:11,.0f}  {stage.bytes_per_second / 1e6:8.1f}  "
+        f"{stage.busy:4.0%}  {stage.starved:7.0%}  {stage.blocked:7.0%}  {stage.queue_fill:5.0%}  "
+        f"{stage.cores:5.1f}" + "".join(f"{'-':>9}" if x is None else f"{1000 * x:9.1f}" for x in latencies)
+    )
+
+
+def with_waits(statistics: Statistics, waits: Waits, *, while_paused: float = 0.0) -> Statistics:
+    """With what a trainer has timed in the same interval.
+
+    `while_paused` is the part of its waits that fell between two loops, where the pipeline counts no time.
+    """
+    total, warm_up, advisor, _ = statistics._evidence
+    compute = total.stages[COMPUTE]
+    stages = {**total.stages, COMPUTE: replace(compute, busy_seconds=compute.busy_seconds + while_paused)}
+    return Statistics(Evidence(total._replace(stages=stages), warm_up, advisor, waits))
+
+
+class Ledger:
+    """Adds up a pipeline's runs, and lets go of those that have ended. Any thread may use it."""
+
+    def __init__(self, workers: Mapping[str, int], advisor: Callable[[], Advisor], lockstep: bool) -> None:
+        self._advisor = advisor
+        self._lockstep = lockstep
+        self._lock = threading.RLock()
+        self._runs: list[ComputeMeter] = []
+        # Of the runs that have ended.
+        self._total = self._warm_up = Reading({name: StageStatistics(name, n) for name, n in workers.items()})
+
+    def add(self, run: ComputeMeter) -> None:
+        with self._lock:
+            ended = [old for old in self._runs if old.finished]
+            self._total, self._warm_up = self._with(ended)
+            run.hurry = _FIRST_PROBES - self._total.usage.probes
+            self._runs = [*(old for old in self._runs if old not in ended), run]
+
+    def statistics(self) -> Statistics:
+        with self._lock:
+            total, warm_up = self._with(self._runs)
+        return Statistics(Evidence(total, warm_up, replace(self._advisor(), lockstep=self._lockstep)))
+
+    def _with(self, runs: list[ComputeMeter]) -> tuple[Reading, Reading]:
+        total, warm_up = self._total, self._warm_up
+        for run in runs:
+            first, reading = run.warm_up, run.read_all()
+            total, warm_up = reading.plus(total), (first or reading).plus(warm_up)
+        return total, warm_up
