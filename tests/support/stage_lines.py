@@ -1,38 +1,32 @@
-"""Constructed lines of stages.jsonl."""
+"""Made-up intervals of a trainer, and a way to give trainers other clocks."""
+
+from functools import partialmethod
+from unittest.mock import patch
+
+from headrace.pipeline import Interval, StageStatistics, Statistics
+from headrace.pipeline._measuring._readings import Reading, StoreStatistics
+from headrace.pipeline._verdict._advisor import Advisor
+from headrace.pipeline._verdict._diagnosis import Evidence, Waits
+from headrace.trainer._reporting import Reporter
+from headrace.trainer._reporting._timing import Clocks
 
 
-def stage(samples, seconds, busy):
-    return {
-        "workers": 2,
-        "samples": samples,
-        "seconds": seconds,
-        "samples_per_second": samples / seconds,
-        "bytes_per_second": 3072.5 * samples / seconds,
-        "busy": busy,
-        "starved": 1 - busy,
-        "blocked": 0.0,
-        "queue_fill": 0.31234567,
-        "cores": 0.71234567,
-        "latency": {"p50": 0.0123456, "p90": 0.0234567, "p99": None},
-    }
-
-
-def line(*, samples=100, seconds=10.0, data=0.0, ranks=0.0, checkpoints=0.0, read=0.1, transform=0.1, **rest):
+def statistics(*, samples=100, seconds=10.0, data=0.0, ranks=0.0, checkpoints=0.0, read=0.1, transform=0.1):
     """`data`, `ranks` and `checkpoints` are compute's waits, and `read` and `transform` their busy shares."""
     busy = {"order": 0.0, "read": read, "transform": transform, "compute": 1 - data}
-    return {
-        "time": 0.0,
-        "rank": 0,
-        "mode": "train",
-        "model": "model",
-        "step": 1,
-        "stages": {name: stage(samples, seconds, share) for name, share in busy.items()},
-        "waits": {"data": data, "ranks": ranks, "checkpoints": checkpoints},
-        "store": {"hit_rate": 0.5, "memory": 7, "bytes_exchanged": 10 * samples},
-        "bottleneck": "compute",
-        "gain": 1.5,
-        "advice": "compute limits this run: it waits for data 0% of the time; make the model faster.",
-        "straggler": None,
-        "values": {"loss": 1.0},
-        **rest,
+    stages = {
+        name: StageStatistics(name, 2, samples, 3072 * samples, share * seconds, (1 - share) * seconds)
+        for name, share in busy.items()
     }
+    advisor = Advisor(store=StoreStatistics(hits=1, misses=1, memory=7, bytes_exchanged=10 * samples))
+    waits = Waits(ranks * seconds, checkpoints * seconds)
+    return Statistics(Evidence(Reading(stages), Reading({}), advisor, waits))
+
+
+def line(measured=None, **changes):
+    return Interval(**{"time": 0.0, "step": 1, **(measured or statistics()).as_dict(), **changes})
+
+
+def reporting_by(**clocks):
+    """The trainers that are made meanwhile report by these `Clocks`."""
+    return patch.object(Reporter, "__init__", partialmethod(Reporter.__init__, clocks=Clocks(**clocks)))

@@ -7,8 +7,8 @@ import termios
 
 import pytest
 
-from headrace.trainer._reporting import _progress, _reporter
-from headrace.trainer._reporting._run_log import RunLog
+from headrace.trainer._reporting._terminal import Terminal
+from headrace.trainer._reporting._timing import Clocks
 from support import stage_lines
 from support.training import classify, make_model, make_trainer, read_log
 
@@ -47,12 +47,12 @@ def test_the_shortest_run_reports_its_stages(tmp_path, caplog):
     assert line["bottleneck"] in line["stages"]
     assert "Global batch size 8, local batch size 8" in caplog.messages[0]
     assert "samples/s" in caplog.text and line["advice"] in caplog.text
+    assert caplog.messages.count(f"Over the whole call, {line['advice']}") == 1
 
 
-def test_long_passes_report_at_intervals(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(_reporter, "_SECONDS_PER_STAGE_REPORT", 0)
-    monkeypatch.setattr(_progress, "_SECONDS_PER_LINE", 0)
-    make_trainer(tmp_path, progress=True).train(make_model(), batches=2)
+def test_long_passes_report_at_intervals(tmp_path, capsys):
+    with stage_lines.reporting_by(longest_interval=0, between_lines=0):
+        make_trainer(tmp_path, progress=True).train(make_model(), batches=2)
     assert [line["step"] for line in read_log(tmp_path, "stages.jsonl")] == [1, 2]
     assert "epoch 1, train, batch 2 of 3: loss" in capsys.readouterr().err
 
@@ -86,20 +86,13 @@ def test_a_resumed_run_says_so_once_even_with_nothing_left_to_do(tmp_path, capsy
         ("transform", 2, 0, ["ADVICE", "ADVICE"]),
     ],
 )
-def test_training_ends_with_a_verdict(capsys, caplog, monkeypatch, limit, gain, waited, shown):
-    whole = stage_lines.line(seconds=10, data=waited) | {
-        "bottleneck": limit,
-        "gain": gain,
-        "advice": "ADVICE",
-    }
-    judge = RunLog._judge
-    monkeypatch.setattr(
-        RunLog, "_judge", lambda log, watch, _: judge(log, watch, whole | {"straggler": None})
-    )
-    trainer, model = make_trainer(progress=True), make_model()
+def test_training_ends_with_a_verdict(capsys, caplog, limit, gain, waited, shown):
+    measured = stage_lines.statistics(seconds=10, data=waited)
+    whole = stage_lines.line(measured, bottleneck=limit, gain=gain, advice="ADVICE")
+    terminal = Terminal(Clocks(), aloud=True)
     with caplog.at_level(logging.INFO, "headrace.trainer"):
-        trainer.train(model, batches=1)
-        trainer.train(model, batches=2)
+        terminal.conclude(whole)
+        terminal.conclude(whole)
     assert capsys.readouterr().err.splitlines() == shown
     assert caplog.messages.count("Over the whole call, ADVICE") == 2
 

@@ -1,129 +1,135 @@
+"""stages.jsonl: its bound, and reading it back."""
+
 import json
-from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from headrace.trainer._reporting._merging import merge
-from headrace.trainer._reporting._stage_log import MOST_BYTES, MOST_RANKS, StageLog
-from headrace.trainer._reporting._stragglers import pace_of, ranks_to_keep
-from support.stage_lines import line
-from support.training import read_log
+from headrace.pipeline import Interval
+from headrace.scripts import main
+from headrace.trainer._reporting._run_files import MOST_BYTES, append_intervals
+from support.stage_lines import line, statistics
+from support.training import make_model, make_trainer, read_log
 
-START, WEEK = 1_800_000_000, 7 * 24 * 3600
-
-
-def write(folder, intervals, bound):
-    """Each interval is written by a new launch."""
-    path = folder / "stages.jsonl"
-    for lines in intervals:
-        StageLog(path, bound).append(lines)
-        assert path.stat().st_size <= bound
-    return read_log(folder, "stages.jsonl")
+START, BOUND = 1_800_000_000, 2**16
+NAMES = ("stages.1.jsonl", "stages.jsonl")
 
 
-def total(lines, stage, key):
-    return sum(each["stages"][stage][key] for each in lines)
+def size(folder):
+    return sum(path.stat().st_size for path in folder.glob("stages*"))
 
 
-def test_a_week_stays_within_the_bound_with_its_totals_and_its_whole_history(tmp_path):
-    steps = range(WEEK // 600)
-    written = [
-        line(
-            time=START + 600 * n,
-            step=n,
-            seconds=600.0,
-            samples=100 + n % 7,
-            data=n % 5 / 10,
-            values={"loss": n / 10},
-        )
-        for n in steps
-    ]
-    kept = write(tmp_path, ([each] for each in written), MOST_BYTES // 16)
-    assert 50 < len(kept) < len(written)
-    assert [each["step"] for each in kept] == sorted({each["step"] for each in kept})
-    assert kept[0]["time"] < START + WEEK / 20
-    assert [each["step"] for each in kept[-30:]] == list(steps[-30:])
-    assert total(kept, "read", "samples") == total(written, "read", "samples")
-    assert total(kept, "compute", "seconds") == WEEK
-    for amount in (
-        lambda x: x["waits"]["data"] * x["stages"]["compute"]["seconds"],
-        lambda x: x["stages"]["read"]["bytes_per_second"] * x["stages"]["read"]["seconds"],
-        lambda x: x["values"]["loss"] * x["stages"]["compute"]["samples"],
-        lambda x: x["store"]["bytes_exchanged"],
-    ):
-        assert sum(map(amount, kept)) == pytest.approx(sum(map(amount, written)), rel=1e-4)
+def kept(folder):
+    return [Interval(**each) for name in NAMES if (folder / name).exists() for each in read_log(folder, name)]
 
 
-def test_thousands_of_short_epochs_and_validations_stay_apart(tmp_path):
-    intervals = (
-        [line(time=START + n / 20, mode=mode, samples=samples, seconds=0.025)]
-        for n in range(1000)
-        for mode, samples in (("train", 21), ("validation", 11))
-    )
-    kept = write(tmp_path, intervals, 2**18)
-    for mode, samples in (("train", 21), ("validation", 11)):
-        assert total([each for each in kept if each["mode"] == mode], "compute", "samples") == 1000 * samples
+def write(folder, steps, bound=BOUND, ranks=1):
+    """Each interval is written by a new launch. Returns the steps of rank 0's lines that are left."""
+    usual = line(values={"loss": 1.0})
+    for step in steps:
+        lines = [replace(usual, time=START + step, step=step, rank=rank) for rank in range(ranks)]
+        append_intervals(folder, lines, bound)
+        assert size(folder) <= bound
+    return [each.step for each in kept(folder) if each.rank == 0]
 
 
-def test_of_a_thousand_ranks_rank_0_and_the_straggler_are_kept(tmp_path):
-    usual = pace_of(line(ranks=0.5))
-
-    def interval(n):
-        paces = [usual] * 1000
-        for rank in range(1 + n * 20 % 970, 21 + n * 20 % 970):
-            paces[rank] = usual._replace(needed=6.0)
-        paces[999] = usual._replace(needed=10.0)
-        time = START + WEEK * n / 60
-        return [
-            line(time=time, rank=rank, straggler=999) for rank in sorted(ranks_to_keep(paces, MOST_RANKS))
-        ]
-
-    kept = write(tmp_path, map(interval, range(60)), 2**18)
-    assert max(Counter(each["time"] for each in kept).values()) == MOST_RANKS
-    for rank in (0, 999):
-        assert total([each for each in kept if each["rank"] == rank], "compute", "samples") == 60 * 100
+@pytest.mark.parametrize("ranks", [1, 5])
+def test_a_long_run_stays_within_the_bound_and_keeps_its_latest_intervals_whole(tmp_path, ranks):
+    steps = write(tmp_path, range(300), ranks=ranks)
+    assert steps == list(range(steps[0], 300)) and steps[0] > 0
+    assert size(tmp_path) > BOUND / 2
+    for name in NAMES:
+        ranks_in_file = [each["rank"] for each in read_log(tmp_path, name)]
+        assert ranks_in_file == [*range(ranks)] * (len(ranks_in_file) // ranks)
 
 
-def test_lines_that_cannot_be_merged_give_way_to_newer_ones(tmp_path):
-    kept = write(tmp_path, ([line(time=START + n, model=f"model-{n}")] for n in range(100)), 2**16)
-    assert [each["model"] for each in kept] == [f"model-{n}" for n in range(100 - len(kept), 100)]
+def test_a_log_that_has_most_of_the_bound_to_itself_is_kept_while_it_fits(tmp_path):
+    before = write(tmp_path, range(30), 2 * BOUND)
+    assert BOUND / 2 < size(tmp_path) == (tmp_path / "stages.jsonl").stat().st_size
+    assert write(tmp_path, [30]) == [*before, 30]
+    assert write(tmp_path, range(31, 100))[-1] == 99
 
 
-def test_damaged_lines_do_not_stop_the_merging(tmp_path):
-    damaged = [
-        b"\0\0\0",
-        b"[]",
-        b'{"time": "x"}',
-        json.dumps(line(time=START, stages={"compute": {"seconds": 1}})).encode(),
-    ]
-    (tmp_path / "stages.jsonl").write_bytes(b"\n".join(damaged) + b'\n{"torn')
-    kept = write(tmp_path, ([line(time=START + n)] for n in range(100)), 2**16)
-    assert kept[-1]["time"] == START + 99
+def test_damaged_lines_do_not_stop_the_rotation_and_a_torn_one_is_not_handed_on(tmp_path):
+    damaged = b'\0\0\0\n[]\n{"time": "x"}\n' * 2000
+    (tmp_path / "stages.jsonl").write_bytes(damaged + b'{"torn')
+    append_intervals(tmp_path, [line()], BOUND)
+    assert (tmp_path / "stages.1.jsonl").read_bytes() == damaged
+    assert len(read_log(tmp_path, "stages.jsonl")) == 1
 
 
-def test_a_writer_that_dies_while_merging_leaves_the_file_as_it_was(tmp_path, monkeypatch):
-    before = write(tmp_path, ([line(time=START + n)] for n in range(20)), 2**16)
+@pytest.mark.parametrize("renamed", [False, True])
+def test_a_writer_that_dies_while_rotating_loses_no_line(tmp_path, monkeypatch, renamed):
+    before, rename = write(tmp_path, range(30), 2 * BOUND), Path.replace
 
-    def die(*_):
+    def die(*paths):
+        if renamed:
+            rename(*paths)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Path, "replace", die)
-        write(tmp_path, [[line(time=START + 20)]], 2**14)
-    assert read_log(tmp_path, "stages.jsonl") == before
-    assert total(write(tmp_path, [[line(time=START + 20)]], 2**14), "read", "samples") == 2100
+        write(tmp_path, [30])
+    assert write(tmp_path, []) == before
+    assert write(tmp_path, [30]) == [*before, 30]
 
 
-def test_a_merged_line_has_the_verdict_that_held_longest_and_skips_unknown_values():
-    merged = merge(
+def test_a_trainer_rotates_a_full_log_and_the_viewers_read_both_files(tmp_path, capsys):
+    make_trainer(tmp_path).train(make_model(), batches=1)
+    with (tmp_path / "stages.jsonl").open("a") as file:
+        file.write((" " * 1023 + "\n") * (MOST_BYTES // 2048))
+    make_trainer(tmp_path).train(make_model(), batches=2)
+    assert [each["step"] for each in read_log(tmp_path, "stages.jsonl")] == [2]
+    assert main(["report", str(tmp_path)]) == 0
+    assert "the intervals that are shown begin at step 1." in capsys.readouterr().err
+
+
+def test_a_link_in_place_of_the_older_file_is_refused(tmp_path):
+    (tmp_path / "stages.1.jsonl").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(ValueError, match=r"stages\.1\.jsonl' is a link"):
+        make_trainer(tmp_path).train(make_model(), batches=1)
+
+
+def test_a_line_has_the_keys_of_format_1_and_reads_back(tmp_path):
+    written = line(statistics(data=0.25), values={"loss": 0.123456789})
+    append_intervals(tmp_path, [written])
+    stored = Path(__file__).parents[1] / "fixtures/format_1/run/stages.jsonl"
+    [new], old = read_log(tmp_path, "stages.jsonl"), json.loads(stored.read_text().splitlines()[0])
+    assert (list(new), list(new["stages"]["read"])) == (list(old), list(old["stages"]["read"]))
+    assert kept(tmp_path) == [replace(written, gain=pytest.approx(written.gain, rel=1e-4))]
+
+
+def test_a_total_keeps_the_amounts():
+    parts = [
+        line(statistics(samples=100 + n % 7, seconds=600.0 + n, data=n % 5 / 10), values={"loss": n / 10})
+        for n in range(50)
+    ]
+    total = Interval.total([Interval.total(parts[:20]), Interval.total(parts[20:])])
+    for amount in (
+        lambda x: x.seconds,
+        lambda x: x.stages["read"]["samples"],
+        lambda x: x.waits["data"] * x.seconds,
+        lambda x: x.stages["read"]["bytes_per_second"] * x.seconds,
+        lambda x: x.values["loss"] * x.stages["compute"]["samples"],
+        lambda x: x.store["bytes_exchanged"],
+    ):
+        assert amount(total) == pytest.approx(sum(map(amount, parts)))
+
+
+def test_a_total_has_the_verdict_that_held_longest_and_skips_unknown_values():
+    total = Interval.total(
         [
-            line(seconds=4.0, bottleneck="read", advice="longer", values={"loss": 2.0, "nan": None}),
-            line(seconds=3.0, bottleneck="read", advice="shorter", values={}),
-            line(seconds=5.0, step=9, samples=300, values={"loss": 6.0}, store=None),
+            line(
+                statistics(seconds=4.0), bottleneck="read", advice="longer", values={"loss": 2, "nan": None}
+            ),
+            line(statistics(seconds=3.0), bottleneck="read", advice="shorter"),
+            line(statistics(seconds=5.0, samples=300), step=9, values={"loss": 6.0}, store=None),
         ]
     )
-    assert (merged["bottleneck"], merged["advice"], merged["step"]) == ("read", "longer", 9)
-    assert merged["values"] == {"loss": 5.0, "nan": None}
-    assert merged["stages"]["read"]["samples_per_second"] == pytest.approx(500 / 12)
-    assert merged["store"] == {"hit_rate": 0.5, "memory": 7, "bytes_exchanged": 2000}
+    assert (total.bottleneck, total.advice, total.step) == ("read", "longer", 9)
+    assert total.values == {"loss": 5.0, "nan": None}
+    assert total.stages["read"]["samples_per_second"] == pytest.approx(500 / 12)
+    assert total.store == {"hit_rate": pytest.approx(0.5), "memory": 7, "bytes_exchanged": 2000}
+    with pytest.raises(ValueError, match="at least one"):
+        Interval.total([])

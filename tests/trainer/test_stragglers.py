@@ -2,23 +2,27 @@ import socket
 
 import pytest
 
-from headrace.trainer._reporting._stragglers import find_straggler, pace_of
+from headrace.trainer._reporting._stragglers import MOST_RANKS, find_straggler, pace_of, ranks_to_keep
 from headrace.trainer._reporting._tracing import clock_shift
 from support.ranks import reports
-from support.stage_lines import line
+from support.stage_lines import statistics
 from support.traces import overlap, read_trace
 from support.training import read_log
 
-HELD_UP = line(ranks=0.75)
+HELD_UP = statistics(ranks=0.75)
 
 
-def judge(*lines):
-    return find_straggler([pace_of(each) for each in lines])
+def judge(*ranks):
+    return find_straggler([pace_of(each) for each in ranks])
 
 
 @pytest.mark.parametrize(
     ("cause", "slow"),
-    [("compute", line()), ("read", line(data=0.75, read=1.0)), ("transform", line(data=0.75, transform=1.0))],
+    [
+        ("compute", statistics()),
+        ("read", statistics(data=0.75, read=1.0)),
+        ("transform", statistics(data=0.75, transform=1.0)),
+    ],
 )
 def test_a_straggler_is_named_with_its_cause_host_and_gain(cause, slow):
     found = judge(HELD_UP, HELD_UP, slow, HELD_UP)
@@ -28,33 +32,44 @@ def test_a_straggler_is_named_with_its_cause_host_and_gain(cause, slow):
 
 
 def test_the_gain_ends_at_the_others_next_limit():
-    assert judge(line(ranks=0.9, read=0.5), line(data=0.9, read=1.0)).gain == pytest.approx(2)
+    assert judge(statistics(ranks=0.9, read=0.5), statistics(data=0.9, read=1.0)).gain == pytest.approx(2)
 
 
 def test_the_wait_is_the_share_that_the_others_own_lines_show():
-    assert "86% of the time" in judge(line(seconds=11.0, ranks=0.86), line()).advice
+    assert "86% of the time" in judge(statistics(seconds=11.0, ranks=0.86), statistics()).advice
 
 
 def test_further_slow_ranks_are_counted():
-    assert "1 more is nearly as slow" in judge(*[HELD_UP] * 5, line(ranks=0.02), line()).advice
+    assert "1 more is nearly as slow" in judge(*[HELD_UP] * 5, statistics(ranks=0.02), statistics()).advice
 
 
 @pytest.mark.parametrize(
-    "lines",
+    "ranks",
     [
-        pytest.param([line()], id="alone"),
-        pytest.param([line(data=0.8, read=1.0)] * 3, id="all wait for data"),
-        pytest.param([line(ranks=0.5)] * 3, id="a slow network"),
-        pytest.param([line(ranks=0.9, read=0.95), line(data=0.9, read=1.0)], id="reads nearly as slow"),
-        pytest.param([line(samples=200), line(ranks=0.5)], id="uneven shares"),
-        pytest.param([line(), line(samples=0, ranks=0.99)], id="an empty share"),
-        pytest.param([line(checkpoints=0.7), line(ranks=0.7)], id="rank 0 saves"),
-        pytest.param([line(), line(), line(), HELD_UP], id="one fast rank"),
-        pytest.param([line(seconds=0.1), line(seconds=0.1, ranks=0.9)], id="a hiccup"),
+        pytest.param([statistics()], id="alone"),
+        pytest.param([statistics(data=0.8, read=1.0)] * 3, id="all wait for data"),
+        pytest.param([statistics(ranks=0.5)] * 3, id="a slow network"),
+        pytest.param(
+            [statistics(ranks=0.9, read=0.95), statistics(data=0.9, read=1.0)], id="reads nearly as slow"
+        ),
+        pytest.param([statistics(samples=200), statistics(ranks=0.5)], id="uneven shares"),
+        pytest.param([statistics(), statistics(samples=0, ranks=0.99)], id="an empty share"),
+        pytest.param([statistics(checkpoints=0.7), statistics(ranks=0.7)], id="rank 0 saves"),
+        pytest.param([statistics(), statistics(), statistics(), HELD_UP], id="one fast rank"),
+        pytest.param([statistics(seconds=0.1), statistics(seconds=0.1, ranks=0.9)], id="a hiccup"),
     ],
 )
-def test_no_straggler(lines):
-    assert judge(*lines) is None
+def test_no_straggler(ranks):
+    assert judge(*ranks) is None
+
+
+def test_of_a_thousand_ranks_rank_0_and_the_slowest_are_kept():
+    paces = [pace_of(HELD_UP)] * 1000
+    paces[500:520] = [pace_of(statistics(ranks=0.4))] * 20
+    paces[999] = pace_of(statistics())
+    kept = ranks_to_keep(paces)
+    assert len(kept) == MOST_RANKS
+    assert {0, 999} < kept < {0, 999, *range(500, 520)}
 
 
 def test_clocks_are_aligned_by_the_tightest_round():

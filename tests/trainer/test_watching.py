@@ -1,7 +1,6 @@
 import json
 import signal
 import time
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +10,8 @@ from headrace.stages import Loader
 from headrace.store._waits import waiting
 from headrace.trainer import Callback, Checkpoint, Trainer
 from headrace.trainer._metrics._means import Metrics
-from headrace.trainer._reporting import _reporter, _run_log
 from headrace.trainer._reporting._timing import DeviceClock, Timing
+from support.stage_lines import reporting_by
 from support.traces import read_trace
 from support.training import at, classify, hooks, make_model, make_trainer, points, read_log
 
@@ -96,20 +95,18 @@ def test_a_damaged_status_is_replaced_and_a_failed_trace_leaves_no_draft(tmp_pat
     assert not list(tmp_path.glob("*.partial"))
 
 
-def test_intervals_grow_from_a_second_to_a_minute(tmp_path, monkeypatch):
+def test_intervals_grow_from_a_second_to_a_minute(tmp_path):
     now, intervals = [0.0], []
-    clock = SimpleNamespace(monotonic=lambda: now[0], time=lambda: now[0])
-    for module in (_reporter, _run_log):
-        monkeypatch.setattr(module, "time", clock)
 
     def tick(_):
         intervals.append(status(tmp_path)["interval"])
         now[0] += intervals[-1] + 1e-6
 
     loader = Loader(points(240), 2)
-    trainer = Trainer(
-        {"train": loader}, run_dir=tmp_path, callbacks=[hooks(on_batch_end=tick)], progress=False
-    )
+    with reporting_by(now=lambda: now[0]):
+        trainer = Trainer(
+            {"train": loader}, run_dir=tmp_path, callbacks=[hooks(on_batch_end=tick)], progress=False
+        )
     trainer.train(make_model(), epochs=1)
     assert (intervals[0], intervals[-1]) == (1, pytest.approx(60, abs=0.01))
     assert intervals == sorted(intervals)
@@ -120,10 +117,10 @@ def numbered(module, batch):
     return {**classify(module, batch), "number": float(3 * batch.epoch + batch.step)}
 
 
-def test_values_are_means_over_the_interval_also_after_a_resume(tmp_path, monkeypatch):
+def test_values_are_means_over_the_interval_also_after_a_resume(tmp_path):
     make_trainer(tmp_path).train(make_model(numbered), batches=1)
-    monkeypatch.setattr(_reporter, "_SECONDS_PER_STAGE_REPORT", 0)
-    make_trainer(tmp_path).train(make_model(numbered), batches=5)
+    with reporting_by(longest_interval=0):
+        make_trainer(tmp_path).train(make_model(numbered), batches=5)
     lines = [each for each in read_log(tmp_path, "stages.jsonl") if each["mode"] == "train"]
     assert [each["values"]["number"] for each in lines] == [0, 1, 2, 3, 4]
 
@@ -131,10 +128,9 @@ def test_values_are_means_over_the_interval_also_after_a_resume(tmp_path, monkey
 def test_an_interval_spans_epochs_and_reads_no_values_between_their_ends(tmp_path, monkeypatch):
     reads, take = [], Metrics._take_waiting
     monkeypatch.setattr(Metrics, "_take_waiting", lambda self: reads.append(len(self._waiting)) or take(self))
-    monkeypatch.setattr(_run_log.RunLog, "_interval", lambda _: 1e9)
-    Trainer({"train": Loader(points(24), 8)}, run_dir=tmp_path, progress=False).train(
-        make_model(numbered), epochs=2
-    )
+    with reporting_by(now=lambda: 0.0):
+        trainer = Trainer({"train": Loader(points(24), 8)}, run_dir=tmp_path, progress=False)
+    trainer.train(make_model(numbered), epochs=2)
     [line] = read_log(tmp_path, "stages.jsonl")
     assert line["values"]["number"] == 2.5
     assert line["values"]["loss"] == pytest.approx(np.mean([each["loss"] for each in read_log(tmp_path)]))
@@ -238,9 +234,8 @@ def test_a_gpus_time_is_divided_by_its_own_events(data, host_waits, stream_waits
     assert gpu.events < 120, "events are used again"
 
 
-def test_the_gpus_shares_reach_the_log(tmp_path, monkeypatch):
+def test_the_gpus_shares_reach_the_log(tmp_path):
     gpu = Gpu()
-    monkeypatch.setattr(_run_log, "device_clock", lambda _: DeviceClock(gpu.event))
 
     def step(module, batch):
         gpu.launch(1)
@@ -249,9 +244,9 @@ def test_the_gpus_shares_reach_the_log(tmp_path, monkeypatch):
         gpu.now = gpu.busy_until
         return classify(module, batch)
 
-    Trainer({"train": Loader(points(80), 8)}, run_dir=tmp_path, progress=False).train(
-        make_model(step), epochs=1
-    )
+    with reporting_by(of_device=lambda _: DeviceClock(gpu.event)):
+        trainer = Trainer({"train": Loader(points(80), 8)}, run_dir=tmp_path, progress=False)
+    trainer.train(make_model(step), epochs=1)
     waits = read_log(tmp_path, "stages.jsonl")[0]["waits"]
     assert waits["ranks"] == pytest.approx(0.75, abs=0.01)
 

@@ -1,17 +1,15 @@
 """What a run shows of itself: progress, metrics.jsonl, stages.jsonl, status.json and trace.json.
 
-_reporter     `Reporter`, through which the loops tell all of this
-_progress     the terminal
+_reporter     `Reporter`, through which the loops tell all of this. The other files know no model or context.
+_terminal     progress, each pass's metrics and the last word
 _metrics_log  metrics.jsonl
-_run_log      bringing the ranks' intervals together, and keeping the files up to date
-_watch        one rank's measurements of one loader, cut into intervals
-_timing       the waits for ranks and checkpoints, and a GPU's time
-_values       the loss and other values over an interval
+_run_log      bringing the ranks' intervals together, and judging them
+_run_files    stages.jsonl and status.json
 _stragglers   finding a rank that holds up the rest
-_stage_log    stages.jsonl, and its bound
-_merging      one line out of several
-_status       status.json
 _tracing      one trace of all ranks
+_watch        one rank's measurements of one loader, cut into intervals
+_timing       the clocks: when a report is due, the waits for ranks and checkpoints, and a GPU's time
+_json_lines   a log that stays readable when its writer is killed
 """
 
 from ._reporter import Reporter

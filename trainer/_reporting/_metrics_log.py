@@ -3,18 +3,15 @@
 import json
 import logging
 import math
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .._state._context import Context
-from .._state._course import Course
 from ._json_lines import JsonLines, encode
+from ._watch import UNNAMED, Place
 
 logger = logging.getLogger("headrace.trainer")
-
-#: Lines of the model with this name, the default, do not name their model.
-_UNNAMED = "model"
 
 
 class MetricsLog:
@@ -28,42 +25,42 @@ class MetricsLog:
         self._file = JsonLines(path)
         self._inherited: set[bytes] | None = None
 
-    def write(self, context: Context) -> None:
+    def write(self, place: Place, metrics: Mapping[str, Any]) -> None:
         if self._inherited is None:
             self._inherited = set(self._file.read())
-        model = {} if context.model.name == _UNNAMED else {"model": context.model.name}
-        place = {"mode": context.mode, **model, "epoch": context.epoch, "step": context.step}
-        line, start = encode({**place, **context.metrics}), encode(place).removesuffix(b"}\n")
+        model = {} if place.model == UNNAMED else {"model": place.model}
+        head = {"mode": place.mode, **model, "epoch": place.epoch, "step": place.step}
+        line, start = encode({**head, **metrics}), encode(head).removesuffix(b"}\n")
         # A finished script that is run again repeats its evaluations, perhaps on another number of ranks.
         if not any(each.startswith(start) and _repeats(line, each) for each in self._inherited):
             self._file.append(line, durable=True)
 
-    def rewind(self, course: Course) -> None:
-        """Drop the lines that training from this place will write again."""
-        lines = self._file.read()
-        kept = [line for number, line in enumerate(lines, 1) if not self._is_ahead(line, number, course)]
+    def rewind(self, place: Place, is_ahead: Callable[[Any], bool]) -> None:
+        """Drop the model's lines that training from this place will write again, which `is_ahead` knows."""
+
+        def is_redone(record: Any) -> bool:
+            return record.get("model", UNNAMED) == place.model and is_ahead(record)
+
+        lines, kept = self._file.read(), []
+        for number, line in enumerate(lines, 1):
+            try:
+                if line.isspace() or not is_redone(json.loads(line)):
+                    kept.append(line)
+            except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+                raise ValueError(
+                    f"Line {number} of {self._file.path} is not a line of metrics, so the log cannot be "
+                    "matched to the checkpoint. Remove that line, or choose another run folder."
+                ) from None
         if kept != lines:
-            if course.context.step == 0:
+            if place.step == 0:
                 logger.warning(
                     "No checkpoint holds the training of %r that %s tells of, so it starts again from step "
                     "0, and those lines are dropped.",
-                    course.model.name,
+                    place.model,
                     self._file.path,
                 )
             self._file.replace(kept)
             self._inherited = None
-
-    def _is_ahead(self, line: bytes, number: int, course: Course) -> bool:
-        if line.isspace():
-            return False
-        try:
-            record = json.loads(line)
-            return record.get("model", _UNNAMED) == course.model.name and course.is_behind(record)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            raise ValueError(
-                f"Line {number} of {self._file.path} is not a line of metrics, so the log cannot be matched "
-                "to the checkpoint. Remove that line, or choose another run folder."
-            ) from None
 
 
 def _repeats(line: bytes, earlier: bytes) -> bool:

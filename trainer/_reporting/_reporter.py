@@ -1,7 +1,6 @@
 """Telling the terminal, the logger and the run folder how a run is going."""
 
 import logging
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,19 +16,16 @@ from .._state._course import Course
 from .._team._signals import Signals
 from .._team._team import Team
 from ._metrics_log import MetricsLog
-from ._progress import Progress, say, show
 from ._run_log import RunLog
-from ._watch import StageWatch
+from ._terminal import Terminal
+from ._timing import Clocks
+from ._watch import Place, StageWatch
 
 logger = logging.getLogger("headrace.trainer")
 
 T = TypeVar("T")
 
-#: The longest that an interval of stages.jsonl grows to.
-_SECONDS_PER_STAGE_REPORT = 60.0
-#: A limit that has cost fewer seconds than this is not worth advice on the terminal.
-_WORTH_SAYING = 0.5
-_CPU = torch.device("cpu")
+_CPU, _CLOCKS = torch.device("cpu"), Clocks()
 
 
 class Reporter:
@@ -43,16 +39,18 @@ class Reporter:
         progress: bool,
         device: torch.device = _CPU,
         trace: bool = False,
+        clocks: Clocks = _CLOCKS,
     ) -> None:
         if not isinstance(trace, bool):
             raise TypeError(f"trace is {trace!r}. Pass True, and find trace.json in the run folder.")
         if trace and folder is None:
             raise ValueError("trace=True was given but no run_dir, so it could not be written. Pass run_dir.")
         self._team = team
+        self._now = clocks.now
         self._metrics = MetricsLog(folder / "metrics.jsonl") if folder and team.leads else None
-        self._log = RunLog(folder, team, device, trace=trace, longest_interval=_SECONDS_PER_STAGE_REPORT)
+        self._log = RunLog(folder, team, device, clocks, trace=trace)
         self.shows_progress = progress and team.leads and team.ranks.group == 0
-        self._said_all_is_well = self._said_resumed = False
+        self._terminal = Terminal(clocks, aloud=self.shows_progress, among_trainers=team.ranks.groups > 1)
 
     def announce(self, loader: Loader, device: torch.device) -> None:
         if not self._team.leads:
@@ -68,15 +66,12 @@ class Reporter:
         )
 
     def resumed(self, context: Context, folder: Path | None) -> None:
-        """Say so once, or a finished run that is started again would end without a word."""
-        if self.shows_progress and not self._said_resumed:
-            say(f"Resumed {folder} at step {context.step:,}; epochs finished: {context.epoch:,}")
-        self._said_resumed = True
+        self._terminal.resumed(_place_of(context), folder)
 
     def rewind(self, course: Course) -> None:
         def rewind_file() -> None:
             if self._metrics is not None:
-                self._metrics.rewind(course)
+                self._metrics.rewind(_place_of(course.context), course.is_behind)
 
         self._team.by_leader("matching the log to the checkpoint", rewind_file)
 
@@ -95,11 +90,11 @@ class Reporter:
         with self._log.call(facts, lambda: signals.received is not None):
             yield
             saved()
-        if plan and self._team.leads and self._log.verdict is not None:
-            self._conclude(self._log.verdict["bottleneck"], self._log.verdict["advice"])
+        if plan and self._team.leads and self._log.whole is not None:
+            self._terminal.conclude(self._log.whole)
 
     def watch(self, loader: Loader, context: Context) -> StageWatch:
-        return self._log.watch(loader, context)
+        return self._log.watch(loader.statistics, lambda: _place_of(context))
 
     def timed(self, batches: Iterator[T]) -> Iterator[T]:
         """The batches of the loader that was watched last."""
@@ -119,11 +114,12 @@ class Reporter:
         self, context: Context, watch: StageWatch, batches: int | None, *, epoch: int
     ) -> Iterator[Callable[[int], None]]:
         """Time and show one pass over a loader. Call what this yields with the number of batches done."""
-        progress = Progress(context, self._title(context, epoch), batches) if self.shows_progress else None
-        origin = time.monotonic() - context.seconds
+        metrics = context._metrics
+        progress = self._terminal.progress(_place_of(context)._replace(epoch=epoch), batches, metrics.means)
+        origin = self._now() - context.seconds
 
         def update(done: int) -> None:
-            now = time.monotonic()
+            now = self._now()
             context.seconds = now - origin
             watch.has_news = True
             if now >= watch.due:
@@ -131,7 +127,7 @@ class Reporter:
             if progress is not None:
                 progress.update(done, now)
 
-        watch.values.follow(context._metrics)
+        watch.values.follow(metrics)
         watch.timing.set_in_pass(True)
         try:
             yield update
@@ -144,24 +140,9 @@ class Reporter:
     def finished(self, context: Context, *, logged: bool = True) -> None:
         """Record an epoch or an evaluation."""
         if self._metrics is not None and logged:
-            self._metrics.write(context)
-        if self.shows_progress:
-            show(self._title(context, context.epoch), context.metrics)
+            self._metrics.write(_place_of(context), context.metrics)
+        self._terminal.finished(_place_of(context), lambda: context.metrics)
 
-    def _conclude(self, bottleneck: str, advice: str) -> None:
-        logger.info("Over the whole call, %s", advice)
-        lost = self._log.lost_seconds
-        all_is_well = bottleneck == "compute" or lost < _WORTH_SAYING
-        if bottleneck == "compute":
-            advice = f"data loading is not the limit; {advice}"
-        elif all_is_well:
-            advice = f"waiting for {bottleneck} limits this run, but has cost only {lost:.2f} s."
-        # A script may call `train` for every few steps.
-        if self.shows_progress and not (all_is_well and self._said_all_is_well):
-            say(advice)
-        self._said_all_is_well = all_is_well
 
-    def _title(self, context: Context, epoch: int) -> str:
-        trainer = "trainer 0, " if self._team.ranks.groups > 1 else ""
-        model = "" if context.model.name == "model" else f"{context.model.name}, "
-        return f"{trainer}{model}epoch {epoch}, {context.mode}"
+def _place_of(context: Context) -> Place:
+    return Place(context.model.name, context.mode, context.epoch, context.step)

@@ -2,16 +2,19 @@
 
 import socket
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import median_low
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ._merging import Line
+from ...pipeline import Interval, Statistics
 
 #: A straggler needs this many times as long as a typical rank for the same samples.
 _SLOWER = 1.25
 #: It costs at least this share of the time, and this many seconds: less may be one hiccup of a host.
 _LEAST_SHARE = 0.1
 _LEAST_SECONDS = 0.25
+#: How many ranks have a line for one interval.
+MOST_RANKS = 16
 
 
 class Pace(NamedTuple):
@@ -36,15 +39,14 @@ class Straggler(NamedTuple):
     advice: str
 
 
-def pace_of(line: Line) -> Pace:
-    stages, waits = dict(line["stages"]), line["waits"]
+def pace_of(statistics: Statistics) -> Pace:
+    stages, waits = dict(statistics.stages), statistics.waits
     compute = stages.pop("compute")
-    samples, seconds = compute["samples"], compute["seconds"]
+    samples, seconds = compute.samples, compute.seconds
     working = seconds * max(0.0, 1 - waits["ranks"] - waits["checkpoints"])
     # A rank that waits for another prefetches meanwhile, so only its stages' work shows how fast it could go.
     work = {
-        name: stage["busy"] * stage["seconds"] * min(1.0, samples / max(1, stage["samples"]))
-        for name, stage in stages.items()
+        name: stage.busy_seconds * min(1.0, samples / max(1, stage.samples)) for name, stage in stages.items()
     }
     slowest = max(work, key=work.__getitem__)
     computing = max(0.0, working - seconds * waits["data"])
@@ -87,16 +89,17 @@ def find_straggler(paces: Sequence[Pace]) -> Straggler | None:
     return Straggler(rank, cause, gain, advice)
 
 
-def with_straggler(line: Line, straggler: Straggler | None) -> dict[str, Any]:
-    """A rank's line, with the verdict on all ranks in place of its own."""
+def with_straggler(interval: Interval, straggler: Straggler | None, *, whole: bool = False) -> Interval:
+    """With the verdict on all ranks in place of one rank's. For the `whole` job, the limit is `ranks`."""
     if straggler is None:
-        return {**line, "straggler": None}
-    bottleneck = straggler.cause if line["rank"] == straggler.rank else "ranks"
-    verdict = {"bottleneck": bottleneck, "gain": straggler.gain, "advice": straggler.advice}
-    return {**line, **verdict, "straggler": straggler.rank}
+        return interval
+    limit = straggler.cause if interval.rank == straggler.rank and not whole else "ranks"
+    return replace(
+        interval, bottleneck=limit, gain=straggler.gain, advice=straggler.advice, straggler=straggler.rank
+    )
 
 
-def ranks_to_keep(paces: Sequence[Pace], most: int) -> set[int]:
+def ranks_to_keep(paces: Sequence[Pace]) -> set[int]:
     """Rank 0 and the slowest."""
     slowest = sorted(range(1, len(paces)), key=lambda rank: -paces[rank].needed)
-    return {0, *slowest[: most - 1]}
+    return {0, *slowest[: MOST_RANKS - 1]}

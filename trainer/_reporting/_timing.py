@@ -1,18 +1,21 @@
-"""Dividing the training thread's time, and its GPU's, among compute and the kinds of waiting."""
+"""When reports are due, and how the training thread's time and its GPU's divide into compute and waiting."""
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
-from typing import Protocol, Self, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 import torch
 
-from ...pipeline._internal import tracing
+from ...pipeline import Statistics
+from ...pipeline._internal import Waits, tracing, with_waits
 from ...store._internal import Kind
 
 T = TypeVar("T")
 
 _TRACE_LABELS = {"ranks": "waiting for ranks", "checkpoints": "checkpoint"}
+#: An interval is this share of the time that the call has run for, between the shortest and the longest.
+_SHARE_OF_AGE = 0.05
 
 
 class Event(Protocol):
@@ -59,20 +62,63 @@ def device_clock(device: torch.device) -> DeviceClock | None:
     return DeviceClock(lambda: torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
 
 
+class Clocks(NamedTuple):
+    """What a reporter goes by. Times are seconds."""
+
+    now: Callable[[], float] = time.monotonic
+    of_device: Callable[[torch.device], DeviceClock | None] = device_clock
+    shortest_interval: float = 1.0
+    longest_interval: float = 60.0
+    #: Away from a terminal, progress is a line this often.
+    between_lines: float = 30.0
+
+    def interval(self, began: float) -> float:
+        """How long an interval lasts now, in a call that began then."""
+        return min(self.longest_interval, max(self.shortest_interval, (self.now() - began) * _SHARE_OF_AGE))
+
+
+class Timed(NamedTuple):
+    """A `Timing`'s seconds so far."""
+
+    on_host: Mapping[str, float]
+    between_passes: float
+    on_device: Mapping[str, float]
+
+    def added_to(self, statistics: Statistics, earlier: "Timed") -> Statistics:
+        """The statistics of the interval since `earlier`, with its waits."""
+        paused = self.between_passes - earlier.between_passes
+        seconds = _gained(earlier.on_device, self.on_device)
+        if (measured := sum(seconds.values())) > 0:
+            # The events lag behind the host, so it is their shares that are applied to the interval.
+            scale = (statistics.stages["compute"].seconds + paused) / measured
+            waits = Waits(*(scale * seconds.get(kind, 0.0) for kind in ("ranks", "checkpoints", "compute")))
+        else:
+            waits = Waits(**_gained(earlier.on_host, self.on_host))
+        return with_waits(statistics, waits, while_paused=paused)
+
+
+def _gained(earlier: Mapping[str, float], later: Mapping[str, float]) -> dict[str, float]:
+    return {kind: seconds - earlier.get(kind, 0.0) for kind, seconds in later.items()}
+
+
 class Timing:
     """One watch's waits. Of nested waits, the outermost counts."""
 
     def __init__(self, device: DeviceClock | None) -> None:
         self.device = device
         #: By the host's clock.
-        self.seconds = {"ranks": 0.0, "checkpoints": 0.0}
+        self._seconds = {"ranks": 0.0, "checkpoints": 0.0}
         #: The part of those that fell between two passes, when the loader's own clock stands still.
-        self.between_passes = 0.0
+        self._between_passes = 0.0
         self._in_pass = False
         self._depth = 0
         self._kind: Kind = "ranks"
         self._since = 0.0
         self._traced: str | None = None
+
+    def read(self) -> Timed:
+        on_device = {} if self.device is None else dict(self.device.seconds)
+        return Timed(dict(self._seconds), self._between_passes, on_device)
 
     def set_in_pass(self, in_pass: bool) -> None:
         self._in_pass = in_pass
@@ -92,9 +138,9 @@ class Timing:
         self._depth -= 1
         if self._depth == 0:
             waited = time.perf_counter() - self._since
-            self.seconds[self._kind] += waited
+            self._seconds[self._kind] += waited
             if not self._in_pass:
-                self.between_passes += waited
+                self._between_passes += waited
             if self.device is not None:
                 self.device.mark("compute" if self._in_pass else None)
             if tracing.active:

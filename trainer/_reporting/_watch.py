@@ -1,24 +1,36 @@
 """One rank's measurements of one loader, cut into intervals."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
-from ...pipeline import Statistics
-from ...stages import Loader
+from ...pipeline import Interval, Statistics
 from ...store._internal import this_thread
-from .._state._context import Context
-from ._timing import DeviceClock, Timing
-from ._values import IntervalValues
+from .._metrics._means import Metrics
+from ._timing import Timed, Timing
+
+#: The name of a model that the user did not name. Titles and lines of metrics leave it out.
+UNNAMED = Interval.model
+
+#: Each value's total and weight.
+_Sums = dict[str, tuple[float, float]]
 
 
-class _Reading(NamedTuple):
-    """Totals so far."""
+class Place(NamedTuple):
+    """Whose work it is, and how much training has been finished."""
 
+    model: str
+    mode: str
+    epoch: int
+    step: int
+
+
+class _Totals(NamedTuple):
     statistics: Statistics
-    waits: Mapping[str, float]
-    between_passes: float
-    device: Mapping[str, float]
+    timed: Timed
+
+    def since(self, earlier: "_Totals") -> Statistics:
+        return self.timed.added_to(self.statistics.since(earlier.statistics), earlier.timed)
 
 
 class StageWatch:
@@ -26,23 +38,23 @@ class StageWatch:
 
     def __init__(
         self,
-        loader: Loader,
-        context: Context,
-        device: DeviceClock | None,
+        statistics: Callable[[], Statistics],
+        place: Callable[[], Place],
+        timing: Timing,
         on_close: Callable[["StageWatch"], None],
     ) -> None:
-        self.loader = loader
-        self.context = context
-        self.timing = Timing(device)
-        self.values = IntervalValues(context._metrics)
-        #: When its interval ends, by `time.monotonic`.
+        self.place = place
+        self.timing = timing
+        self.values = IntervalValues()
+        #: When its interval ends, by the reporter's clock.
         self.due = 0.0
         #: Whether a batch has ended since the last cut, which is the same on all ranks.
         self.has_news = False
         self._on_close = on_close
+        self._statistics = statistics
         self._first = self._latest = self._read()
-        self._last: _Reading | None = None
-        self._outer_timer, this_thread.timer = this_thread.timer, self.timing
+        self._last: _Totals | None = None
+        self._outer_timer, this_thread.timer = this_thread.timer, timing
 
     def close(self) -> None:
         this_thread.timer = self._outer_timer
@@ -53,34 +65,48 @@ class StageWatch:
         """The interval since the last cut."""
         earlier, self._latest = self._latest, self._last or self._read()
         self.has_news = False
-        return _between(earlier, self._latest)
+        return self._latest.since(earlier)
 
     def whole(self) -> Statistics:
         """All the intervals that have been cut."""
-        return _between(self._first, self._latest)
+        return self._latest.since(self._first)
 
-    def _read(self) -> _Reading:
-        timing = self.timing
-        device = {} if timing.device is None else dict(timing.device.seconds)
-        return _Reading(self.loader.statistics(), dict(timing.seconds), timing.between_passes, device)
+    def _read(self) -> _Totals:
+        return _Totals(self._statistics(), self.timing.read())
 
 
-def _between(earlier: _Reading, later: _Reading) -> Statistics:
-    statistics = later.statistics.since(earlier.statistics)
-    compute = statistics.stages["compute"]
-    busy = compute.busy_seconds + later.between_passes - earlier.between_passes
-    compute = replace(compute, busy_seconds=busy)
-    statistics = replace(statistics, stages={**statistics.stages, "compute": compute})
-    device = _gained(earlier.device, later.device)
-    if (measured := sum(device.values())) > 0:
-        # The events lag behind the host, so it is their shares that are applied to the interval.
-        scale = compute.seconds / measured
-        ranks, checkpoints, computing = (
-            scale * device.get(kind, 0.0) for kind in ("ranks", "checkpoints", "compute")
-        )
-        return statistics._with_waits(ranks=ranks, checkpoints=checkpoints, device=computing)
-    return statistics._with_waits(**_gained(earlier.waits, later.waits))
+class IntervalValues:
+    """The means of a step's values over an interval, from the sums that the metrics keep anyway."""
+
+    def __init__(self) -> None:
+        self._metrics = Metrics()
+        self._seen: _Sums = {}
+        self._gained: _Sums = {}
+
+    def follow(self, metrics: Metrics) -> None:
+        """Go on with these from where they stand. Each epoch has its own."""
+        self._add_latest()
+        self._metrics, self._seen = metrics, dict(metrics._sums)
+
+    def read(self) -> None:
+        """Have the metrics sum what they can without a new collective. It waits for the device."""
+        self._metrics.means()
+
+    def take(self) -> dict[str, float]:
+        """The means of the batches that have been summed since the last time."""
+        self._add_latest()
+        gained, self._gained = self._gained, {}
+        return _means_of(self._metrics, gained) if any(weight > 0 for _, weight in gained.values()) else {}
+
+    def _add_latest(self) -> None:
+        seen, self._seen = self._seen, dict(self._metrics._sums)
+        for name, (total, weight) in self._seen.items():
+            seen_total, seen_weight = seen.get(name, (0.0, 0.0))
+            own_total, own_weight = self._gained.get(name, (0.0, 0.0))
+            self._gained[name] = own_total + (total - seen_total), own_weight + (weight - seen_weight)
 
 
-def _gained(earlier: Mapping[str, float], later: Mapping[str, float]) -> dict[str, float]:
-    return {kind: seconds - earlier.get(kind, 0.0) for kind, seconds in later.items()}
+def _means_of(metrics: Metrics, sums: _Sums) -> dict[str, float]:
+    means = {name: total / weight if weight > 0 else math.nan for name, (total, weight) in sums.items()}
+    weights = {name: weight for name, (_, weight) in sums.items()}
+    return means if metrics._objective is None else metrics._objective.reported(means, weights)
