@@ -18,6 +18,6 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    from ._viewing._live import monitor  # here, so that other commands do not wait for rich
+    from ._viewing._screen import monitor  # here, so that other commands do not wait for rich
 
     monitor(options.run_dir, options.trainer, once=options.once)

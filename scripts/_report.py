@@ -23,6 +23,6 @@ def add_to(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    from ._viewing._saving import report
+    from ._viewing._page import report
 
     report(options.run_dir, options.trainer, options.output or options.run_dir / "report.html")

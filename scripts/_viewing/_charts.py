@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from xml.etree.ElementTree import Element
 
-from ._curves import Point, thinned
+from ._history import Point, thinned
 from ._html import tag
 from ._words import shortened
 

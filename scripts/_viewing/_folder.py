@@ -4,13 +4,16 @@ import json
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from headrace.pipeline import Interval
+
 from .._terminal import printable
 from . import _records
-from ._records import Interval, Match, Result, Status
+from ._records import Result, Status
 
 _T = TypeVar("_T")
 
@@ -30,7 +33,8 @@ class Trainer:
     status: Status | None
     results: list[Result]
     intervals: list[Interval]
-    matches: list[Match]
+    #: For each round of a tournament, whether it took over its partner's model.
+    adoptions: list[bool]
 
     @property
     def empty(self) -> bool:
@@ -67,14 +71,13 @@ def read_run(folder: Path, trainer: int | None = None, *, glance: bool = False) 
     for number, path in folders.items():
         status, intervals = statuses[number], []
         if number == shown:
-            intervals = reader.lines(path / "stages.jsonl", _records.interval, size)
+            intervals = reader.intervals(path, size)
             for_all_ranks = min(_BYTES_PER_RANK * ((status and status.ranks) or 1), _MOST_BYTES)
             if for_all_ranks > size and len({line.rank for line in intervals}) == len(intervals):
-                # Not even one interval fitted.
-                intervals = reader.lines(path / "stages.jsonl", _records.interval, for_all_ranks)
+                intervals = reader.intervals(path, for_all_ranks)  # not even one interval fitted
         results = reader.lines(path / "metrics.jsonl", _records.result, size if number == shown else share)
-        matches = reader.lines(path / "tournament.jsonl", _records.match, share)
-        trainers[number] = Trainer(number, status, results, intervals, matches)
+        adoptions = reader.lines(path / "tournament.jsonl", _records.adopted, share)
+        trainers[number] = Trainer(number, status, results, intervals, adoptions)
     name = printable(folder.resolve().name)
     return Run(name, list(trainers.values()), trainers[shown], best, list(dict.fromkeys(reader.notes)))
 
@@ -116,6 +119,19 @@ class _Reader:
         except _DAMAGE as error:
             self._note(path, f"is left out: {_cause(error)}.")
             return None
+
+    def intervals(self, folder: Path, size: int) -> list[Interval]:
+        """The last lines of stages.jsonl, after those that it has handed on to stages.1.jsonl."""
+        latest, older = folder / "stages.jsonl", folder / "stages.1.jsonl"
+        intervals = self.lines(latest, _records.interval, size)
+        with suppress(OSError):
+            size -= latest.stat().st_size
+        if size > 0 and (before := self.lines(older, _records.interval, size)):
+            # If the log was rotated just now, these are the same lines again.
+            intervals = [x for x in before if not intervals or x.time < intervals[0].time] + intervals
+            if not self._glance and (step := intervals[0].step) is not None:
+                self._note(latest, f"is rotated: the intervals that are shown begin at step {step:,}.")
+        return intervals
 
     def lines(self, path: Path, convert: Callable[[dict[str, Any]], _T], size: int) -> list[_T]:
         data, start = self._tail(path, size) or (b"", 0)

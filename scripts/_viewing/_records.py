@@ -1,182 +1,128 @@
-"""What a run folder's files hold. Missing values become None; a value of the wrong kind raises TypeError."""
+"""What a run folder's files hold. They are checked against the annotations of the class that stands for them.
+
+A missing value becomes its default, or None. A value of the wrong kind raises TypeError.
+"""
 
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import cache
+from types import UnionType
+from typing import Any, TypedDict, TypeVar, get_args, get_origin, get_type_hints
+
+from headrace.pipeline import Interval
 
 from .._terminal import printable
 
 #: The name of a model that the user did not name.
-UNNAMED = "model"
-STATES = ("running", "finished", "stopped", "failed")
+UNNAMED = Interval.model
+_STATES = ("running", "finished", "stopped", "failed")
 _FORMAT = 1
 _LONGEST_TEXT = 2000
 #: Beyond this, the sums and differences that a chart needs would overflow.
 _LARGEST = 1e290
 _PLACE = ("mode", "model", "epoch", "step", "samples")
 
-Figures = dict[str, float | None]
 _T = TypeVar("_T")
+_annotations: Callable[[type], dict[str, Any]] = cache(get_type_hints)
 
 
 class NewerFormat(Exception):
     """Not damage, so it is not skipped."""
 
 
-@dataclass(frozen=True)
-class Verdict:
-    bottleneck: str | None
+class Limits(TypedDict):
+    epochs: float | None
+    batches: float | None
+    seconds: float | None
+
+
+class Verdict(TypedDict):
     advice: str | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Status:
     """status.json."""
 
+    format: int
     state: str
     time: float
     started: float | None
     interval: float | None
     ranks: int | None
     device: str | None
-    model: str
+    model: str = UNNAMED
     epoch: int | None
     step: int | None
     steps_per_epoch: int | None
-    limits: Figures
+    limits: Limits
     verdict: Verdict
-    error: list[str]
+    #: Its lines.
+    error: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Result:
     """A line of metrics.jsonl, without the values that are lists."""
 
     mode: str
-    model: str
+    model: str = UNNAMED
     step: int
-    values: Figures
-
-
-@dataclass(frozen=True)
-class Interval:
-    """A line of stages.jsonl."""
-
-    time: float
-    rank: int
-    mode: str
-    model: str
-    step: int | None
-    seconds: float
-    stages: dict[str, Figures]
-    waits: Figures
-    store: Figures
-    values: Figures
-    verdict: Verdict
-    straggler: int | None
-
-
-@dataclass(frozen=True)
-class Match:
-    """A line of tournament.jsonl."""
-
-    adopted: bool
+    values: dict[str, float | None]
 
 
 def status(record: dict[str, Any]) -> Status:
-    if (version := _required(record, "format", _count)) > _FORMAT:
+    if (version := _checked(int, record.get("format")) or 0) > _FORMAT:
         raise NewerFormat(version)
-    if record.get("state") not in STATES:
-        raise _unexpected(record.get("state"), "a state")
-    if not isinstance(error := record.get("error") or "", str):
-        raise _unexpected(error, "text")
-    return Status(
-        state=record["state"],
-        time=_required(record, "time", _number),
-        started=_number(record.get("started")),
-        interval=_number(record.get("interval")),
-        ranks=_count(record.get("ranks")),
-        device=_text(record.get("device")),
-        model=_text(record.get("model")) or UNNAMED,
-        epoch=_count(record.get("epoch")),
-        step=_count(record.get("step")),
-        steps_per_epoch=_count(record.get("steps_per_epoch")),
-        limits=_figures(record.get("limits"), "epochs", "batches", "seconds"),
-        verdict=_verdict(_object(record.get("verdict"))),
-        error=[printable(line) for line in error[:_LONGEST_TEXT].splitlines() if line.strip()],
-    )
+    if (found := _record(Status, record)).state not in _STATES:
+        raise _unexpected(found.state, "a state")
+    return found
 
 
 def result(record: dict[str, Any]) -> Result:
-    return Result(
-        mode=_required(record, "mode", _text),
-        model=_text(record.get("model")) or UNNAMED,
-        step=_required(record, "step", _count),
-        values=_values(record),
-    )
+    values = {name: x for name, x in record.items() if name not in _PLACE and not isinstance(x, list)}
+    return _record(Result, record | {"values": values})
 
 
 def interval(record: dict[str, Any]) -> Interval:
-    stages = {_printable(name): _stage(row) for name, row in _object(record.get("stages")).items()}
-    return Interval(
-        time=_required(record, "time", _number),
-        rank=_count(record.get("rank")) or 0,
-        mode=_text(record.get("mode")) or "train",
-        model=_text(record.get("model")) or UNNAMED,
-        step=_count(record.get("step")),
-        seconds=max([0.0, *(row["seconds"] or 0.0 for row in stages.values())]),
-        stages=stages,
-        waits=_figures(record.get("waits"), "data", "ranks", "checkpoints"),
-        store=_figures(record.get("store"), "hit_rate", "memory", "bytes_exchanged"),
-        values=_values(_object(record.get("values"))),
-        verdict=_verdict(record),
-        straggler=_count(record.get("straggler")),
-    )
+    return _record(Interval, record)
 
 
-def match(record: dict[str, Any]) -> Match:
-    if not isinstance(record.get("adopted"), bool):
-        raise _unexpected(record.get("adopted"), "true or false")
-    return Match(record["adopted"])
+def adopted(match: dict[str, Any]) -> bool:
+    """Of a line of tournament.jsonl."""
+    if not isinstance(outcome := match.get("adopted"), bool):
+        raise _unexpected(outcome, "true or false")
+    return outcome
 
 
 def best_trainer(standings: dict[str, Any]) -> int | None:
-    return _count(standings.get("best"))
+    return None if standings.get("best") is None else _count(standings["best"])
 
 
-def _stage(row: object) -> Figures:
-    rates = _figures(row, "workers", "seconds", "samples_per_second", "bytes_per_second")
-    shares = _figures(row, "busy", "starved", "blocked", "queue_fill")
-    return rates | shares | _figures(_object(row).get("latency"), "p50", "p99")
+def _record(kind: type[_T], record: dict[str, Any]) -> _T:
+    given = {}
+    for name, annotation in _annotations(kind).items():
+        if (value := _checked(annotation, record.get(name))) is not None or isinstance(annotation, UnionType):
+            given[name] = value
+        elif not hasattr(kind, name):  # which would be its default
+            raise TypeError(f"it has no {name}")
+    return kind(**given)
 
 
-def _verdict(record: dict[str, Any]) -> Verdict:
-    return Verdict(_text(record.get("bottleneck")), _text(record.get("advice")))
-
-
-def _values(record: dict[str, Any]) -> Figures:
-    return {
-        _printable(name): _number(value)
-        for name, value in record.items()
-        if name not in _PLACE and not isinstance(value, list)
-    }
-
-
-def _figures(value: object, *names: str) -> Figures:
-    record = _object(value)
-    return {name: _number(record.get(name)) for name in names}
-
-
-def _object(value: object) -> dict[str, Any]:
+def _checked(annotation: Any, value: Any) -> Any:
+    if isinstance(annotation, UnionType):  # with None
+        return None if value is None else _checked(annotation.__args__[0], value)
+    if annotation in _PLAIN:
+        return None if value is None else _PLAIN[annotation](value)
     if value is not None and not isinstance(value, dict):
         raise _unexpected(value, "an object")
-    return value or {}
+    if get_origin(annotation) is dict:
+        return {_text(name): _checked(get_args(annotation)[1], x) for name, x in (value or {}).items()}
+    return _record(annotation, value or {})
 
 
 def _number(value: Any) -> float | None:
-    if value is None:
-        return None
     if type(value) not in (float, int):
         raise _unexpected(value, "a number")
     return float(value) if -_LARGEST < value < _LARGEST else None
@@ -190,23 +136,25 @@ def _count(value: object) -> int | None:
     return int(number)
 
 
-def _text(value: object) -> str | None:
-    if value is None:
-        return None
+def _text(value: object) -> str:
     if not isinstance(value, str):
         raise _unexpected(value, "text")
-    return _printable(value)
-
-
-def _printable(whole: str) -> str:
-    text = whole if len(whole) <= _LONGEST_TEXT else whole[:_LONGEST_TEXT] + "..."
+    text = value if len(value) <= _LONGEST_TEXT else value[:_LONGEST_TEXT] + "..."
     return text if text.isprintable() else printable(text)
 
 
-def _required(record: dict[str, Any], key: str, convert: Callable[[object], _T | None]) -> _T:
-    if (value := convert(record.get(key))) is None:
-        raise TypeError(f"it has no {key}")
-    return value
+def _lines(value: object) -> tuple[str, ...]:
+    if not isinstance(value, str):
+        raise _unexpected(value, "text")
+    return tuple(printable(line) for line in value[:_LONGEST_TEXT].splitlines() if line.strip())
+
+
+_PLAIN: dict[object, Callable[[object], object]] = {
+    float: _number,
+    int: _count,
+    str: _text,
+    tuple[str, ...]: _lines,
+}
 
 
 def _unexpected(value: object, wanted: str) -> TypeError:

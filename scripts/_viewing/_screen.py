@@ -1,24 +1,84 @@
-"""The monitor's layout: a run as lines that fit a terminal."""
+"""The monitor: its hold on the terminal, and a run as lines that fit there."""
 
+import signal
+import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from statistics import fmean, median
 
 from rich.cells import cell_len
-from rich.console import Console
+from rich.console import Console, ScreenContext
+from rich.control import Control
 from rich.text import Text
 
-from . import _load, _standings, _state, _words
-from ._curves import RECENT, Point, curves, runs_of, title
-from ._folder import Run
-from ._records import UNNAMED, Figures
+from . import _state, _words
+from ._folder import Run, read_run, runs_nearby
+from ._history import RECENT, Point, Stretch, activities, curves, runs_of, title
+from ._records import UNNAMED
 
+_SECONDS_PER_READING = 2.0
+_SECONDS_PER_SIZE_CHECK = 0.1
+#: A script that calls `train` several times is "finished" between the calls, so one such reading is no end.
+_READINGS_TO_END = 3
 _COLOURS = {"running": "cyan", "finished": "green", "failed": "red", "silent": "red"}
-_SHARE_STYLES = ("blue", "yellow", "dim")
+_SHARE_STYLES = dict(zip(_words.SHARES, ("blue", "yellow", "dim"), strict=True))
 _RECENT_SECONDS = 30.0
 _MOST_ROWS = 8
 _BAR = 16
+#: A stage's bar follows its rate and its shares.
+_BAR_COLUMN = 1 + len(_words.SHARES)
 
 Row = Sequence[str | Text]
+
+
+def monitor(folder: Path, trainer: int | None, *, once: bool) -> None:
+    console = Console()
+    run = _read(folder, trainer)
+    if not once and console.file.isatty() and not console.is_dumb_terminal and not _ended(run):
+        before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            with suppress(KeyboardInterrupt), console.screen() as display:
+                endings = 0
+                while endings < _READINGS_TO_END:
+                    screen, size = Screen(console, run, time.time()), None
+                    due = time.monotonic() + _SECONDS_PER_READING
+                    while size is None or time.monotonic() < due:
+                        if size != (size := console.size):
+                            _draw(display, screen.lines(size.height))
+                        time.sleep(_SECONDS_PER_SIZE_CHECK)
+                    run = _read(folder, trainer)
+                    endings = endings + 1 if _ended(run) else 0
+        finally:
+            signal.signal(signal.SIGTERM, before)
+    console.print(_joined(Screen(console, run, time.time()).lines()))
+
+
+def _draw(display: ScreenContext, lines: list[Text]) -> None:
+    """In one write and over the last frame, so that nothing flickers or scrolls."""
+    with display.console:
+        display.console.control(Control.home())
+        display.update(_joined(lines))
+
+
+def _read(folder: Path, trainer: int | None) -> Run:
+    run = read_run(folder, trainer, glance=True)
+    if run.shown.empty and run.shown.number is None and (hint := runs_nearby(folder)):
+        return replace(run, notes=[*run.notes, f"This folder has no logs of its own.{hint}"])
+    return run
+
+
+def _ended(run: Run) -> bool:
+    """A trainer that fails ends the job, and the others may get no chance to say so."""
+    states = {_state.state(trainer, time.time()) for trainer in run.trainers}
+    return "failed" in states or states <= {*_state.ENDED}
+
+
+def _joined(lines: list[Text]) -> Text:
+    for line in lines:
+        line.rstrip()
+    return Text("\n", no_wrap=True, overflow="crop").join(lines)
 
 
 class Screen:
@@ -29,18 +89,15 @@ class Screen:
         plain = console.options.ascii_only
         self._levels, self._fills = ("_.-=*#", "#-.") if plain else ("▁▂▃▄▅▆▇█", "█▒░")
         self._curves = curves(run.shown)
-        self._activity, self._rounds = next(iter(_load.activities(run.shown).items()), (("", ""), []))
-        if self._rounds:
-            self._rounds = self._window(self._rounds)
-            telling, self._whose = _load.telling(self._rounds)
-            self._load, self._ranks = _load.load(telling), _load.by_rank(self._rounds)
+        self._activity, stretch = next(iter(activities(run.shown).items()), (("", ""), None))
+        self._recent = stretch and self._window(stretch)
 
     def lines(self, height: int | None = None) -> list[Text]:
         """On a short terminal the lists shrink, then the spacing goes, and then the last lines."""
         for rows, spaced in ((_MOST_ROWS, True), (4, True), (4, False), (2, False)):
             makers = [self._heading(), self._verdict(), self._metrics(rows), self._trainers(rows)]
-            if self._rounds:
-                makers += [self._stages(), self._rank_list(rows)]
+            if self._recent:
+                makers += [self._stages(self._recent), self._ranks(self._recent, rows)]
             sections = [section for section in map(list, makers) if section]
             lines = [line for section in sections for line in [Text()] * spaced + section][spaced:]
             if height is None or len(lines) <= height:
@@ -49,11 +106,10 @@ class Screen:
         more = self._text(f"({len(lines) - room + 1} more lines)", "dim")
         return [*lines[: room - 1], more] if room > 2 else lines[:room]
 
-    def _window(self, rounds: list[_load.Round]) -> list[_load.Round]:
+    def _window(self, stretch: Stretch) -> Stretch:
         status = self._run.shown.status
-        started = (status and status.started) or 0.0
-        rounds = [lines for lines in rounds if lines[-1].time >= started] or rounds
-        return _load.last(rounds, _RECENT_SECONDS) if status and status.state == "running" else rounds
+        stretch = stretch.since((status and status.started) or 0.0)
+        return stretch.last(_RECENT_SECONDS) if status and status.state == "running" else stretch
 
     def _heading(self) -> Iterator[Text]:
         trainer, now = self._run.shown, self._now
@@ -65,7 +121,7 @@ class Screen:
             self._text(f" {_state.about_state(trainer, now)}"),
             self._text(f"  {_state.setting(status)}" if status else "", "dim"),
         )
-        for line in status.error[-4:] if status else []:
+        for line in status.error[-4:] if status else ():
             yield from self._wrapped(self._text(line, "red"))
         if progress := _state.progress(trainer, now):
             bar = Text()
@@ -79,8 +135,8 @@ class Screen:
             yield from self._wrapped(self._text(note, "yellow"))
 
     def _verdict(self) -> Iterator[Text]:
-        if verdict := _state.verdict(self._run.shown):
-            yield from self._wrapped(self._text("Verdict: ", "bold yellow"), self._text(verdict.advice or ""))
+        if advice := _state.verdict(self._run.shown):
+            yield from self._wrapped(self._text("Verdict: ", "bold yellow"), self._text(advice))
 
     def _metrics(self, most: int) -> Iterator[Text]:
         shown = list(self._curves.items())[:most]
@@ -101,49 +157,44 @@ class Screen:
 
     def _trainers(self, most: int) -> Iterator[Text]:
         if self._run.shown.number is not None:
-            yield from self._wrapped(self._text(_standings.census(self._run, self._now), "bold"))
-            yield from self._table(_standings.table(self._run, self._now, most), left=1)
+            yield from self._wrapped(self._text(_state.census(self._run, self._now), "bold"))
+            yield from self._table(_state.standings(self._run, self._now, most), left=1)
 
-    def _stages(self) -> Iterator[Text]:
-        model, mode = self._activity
+    def _stages(self, stretch: Stretch) -> Iterator[Text]:
+        (model, mode), (telling, whose) = self._activity, stretch.telling()
         what = mode if model == UNNAMED else f"{model}, {mode}"
-        scope = f"{what}, last {_words.duration(_load.length(self._rounds))}{self._whose}"
+        scope = f"{what}, last {_words.duration(stretch.seconds)}{whose}"
         yield from self._wrapped(self._text("Stages", "bold"), self._text(f" ({scope})", "dim"))
-        shares = [Text(name, style) for name, style in zip(_words.SHARES, _SHARE_STYLES, strict=True)]
-        rows: list[Row] = [["stage", "samples/s", *shares, "", "workers", "bytes/s", "queue", "p50", "p99"]]
-        for name, figures in self._load.stages.items():
-            limits = name == self._load.bottleneck
-            rows.append(
-                [
-                    self._text(_words.shortened(name, 18) + " <" * limits, "bold yellow" if limits else ""),
-                    _words.count(figures["samples_per_second"]),
-                    *(_words.percent(figures[share]) for share in _words.SHARES),
-                    self._shares(figures),
-                    _words.count(figures["workers"] and round(figures["workers"])),
-                    _words.size(figures["bytes_per_second"]),
-                    _words.percent(figures["queue_fill"]),
-                    *(_words.duration(figures[key]) for key in ("p50", "p99")),
-                ]
-            )
+        headings = [Text(name, _SHARE_STYLES.get(name, "")) for name in _words.STAGE_HEADINGS]
+        headings.insert(_BAR_COLUMN, Text())
+        total, rows = telling.total, [[Text("stage"), *headings]]
+        for name in total.stages:
+            limits = name == total.bottleneck
+            label = self._text(_words.shortened(name, 18) + " <" * limits, "bold yellow" if limits else "")
+            cells = [Text(cell) for cell in _words.stage(total, name)]
+            cells.insert(_BAR_COLUMN, self._shares(_words.shares(total, name)))
+            rows.append([label, *cells])
         yield from self._table(rows)
-        for sentence in filter(None, [_words.waits(self._load.waits), _words.store(self._load.store)]):
+        for sentence in _words.remarks(total):
             yield from self._wrapped(self._text(sentence))
 
-    def _rank_list(self, most: int) -> Iterator[Text]:
-        ranks, status = self._ranks, self._run.shown.status
+    def _ranks(self, stretch: Stretch, most: int) -> Iterator[Text]:
+        ranks, status = stretch.ranks, self._run.shown.status
         if len(ranks) < 2:
             return
-        straggler, total = _load.straggler(self._rounds), max(len(ranks), (status and status.ranks) or 0)
-        listed = _load.slowest(ranks, straggler, most)
+        listed, total = stretch.slowest(ranks, most), max(len(ranks), (status and status.ranks) or 0)
         scope = f" (the slowest {len(listed)} of {total:,})" * (len(listed) < total)
         yield from self._wrapped(self._text("Ranks", "bold"), self._text(scope, "dim"))
         rows: list[Row] = [["rank", "waits: data", "ranks", "checkpoints", "limited by"]]
         for rank in listed:
-            name = Text(f"{rank} (straggler)", "bold yellow") if rank == straggler else str(rank)
-            waits = [_words.percent(ranks[rank].waits[key]) for key in _words.WAITS]
+            name = (
+                Text(f"{rank} (straggler)", "bold yellow") if rank == stretch.total.straggler else str(rank)
+            )
+            waits = map(_words.percent, _words.waits(ranks[rank]))
             rows.append([name, *waits, _words.shortened(ranks[rank].bottleneck or _words.UNKNOWN, 18)])
         if len(listed) < len(ranks) == total:
-            known = [[x for r in ranks.values() if (x := r.waits[key]) is not None] for key in _words.WAITS]
+            columns = zip(*map(_words.waits, ranks.values()), strict=True)
+            known = [[x for x in column if x is not None] for column in columns]
             rows.append(["median", *(_words.percent(median(xs) if xs else None) for xs in known), ""])
         yield from self._table(rows, left=4)
 
@@ -156,10 +207,10 @@ class Screen:
             "".join(" " if y is None else self._levels[round((y - low) / span * top)] for y in means), "cyan"
         )
 
-    def _shares(self, figures: Figures) -> Text:
+    def _shares(self, shares: list[float | None]) -> Text:
         bar, total = Text(), 0.0
-        for share, fill, style in zip(_words.SHARES, self._fills, _SHARE_STYLES, strict=True):
-            total = min(1.0, total + max(0.0, figures[share] or 0.0))
+        for share, fill, style in zip(shares, self._fills, _SHARE_STYLES.values(), strict=True):
+            total = min(1.0, total + max(0.0, share or 0.0))
             bar.append(fill * (round(total * _BAR) - len(bar)), style)
         return bar.append(" " * (_BAR - len(bar)))
 

@@ -1,10 +1,12 @@
-"""Whether a run is alive, how far it has come, and its verdict."""
+"""Whether a run is alive, how far it has come, its verdict, and its trainers side by side."""
 
+from collections import Counter
 from dataclasses import dataclass
 
-from ._folder import Trainer
-from ._records import UNNAMED, Status, Verdict
-from ._words import duration
+from ._folder import Run, Trainer
+from ._history import title
+from ._records import UNNAMED, Status
+from ._words import UNKNOWN, count, duration, metric, shortened
 
 ENDED = ("finished", "stopped", "failed")
 #: A running job is late after this many of its intervals, and a margin for clocks and slow file systems.
@@ -17,7 +19,6 @@ _LINES_FOR_PACE = 30
 class Progress:
     text: str
     share: float | None
-    seconds_left: float | None
 
 
 def state(trainer: Trainer, now: float) -> str:
@@ -46,13 +47,13 @@ def setting(status: Status) -> str:
     return ", ".join(filter(None, [status.model * (status.model != UNNAMED), ranks, status.device]))
 
 
-def verdict(trainer: Trainer) -> Verdict | None:
+def verdict(trainer: Trainer) -> str | None:
     """The verdict over the whole call or, failing that, of the latest interval."""
-    if trainer.status and trainer.status.verdict.advice:
-        return trainer.status.verdict
-    judged = [line for line in trainer.intervals if line.verdict.advice]
+    if trainer.status and trainer.status.verdict["advice"]:
+        return trainer.status.verdict["advice"]
+    judged = [line for line in trainer.intervals if line.advice]
     trained = [line for line in judged if line.mode == "train"]
-    return (trained or judged)[-1].verdict if judged else None
+    return (trained or judged)[-1].advice if judged else None
 
 
 def progress(trainer: Trainer, now: float) -> Progress | None:
@@ -78,7 +79,7 @@ def progress(trainer: Trainer, now: float) -> Progress | None:
         parts.insert(0, f"{status.epoch:,}" + (f" of {epochs:,.0f}" if epochs else "") + " epochs")
     if left is not None:
         parts.append(f"about {duration(round(left))} left")
-    return Progress(", ".join(parts), min(1.0, max(0.0, *shares)) if shares else None, left)
+    return Progress(", ".join(parts), min(1.0, max(0.0, *shares)) if shares else None)
 
 
 def _last_step(status: Status) -> float | None:
@@ -98,3 +99,41 @@ def _steps_per_second(trainer: Trainer, status: Status) -> float | None:
         return None
     then, step = marks[-_LINES_FOR_PACE:][0]
     return (status.step - step) / (status.time - then) if status.step > step else None
+
+
+def census(run: Run, now: float) -> str:
+    states = Counter(state(trainer, now) for trainer in run.trainers)
+    return f"{len(run.trainers):,} trainers: " + ", ".join(f"{n:,} {word}" for word, n in states.items())
+
+
+def foremost(run: Run, now: float, most: int) -> list[Trainer]:
+    """So many trainers, in order: the one shown, those in trouble and the best are sure to be among them."""
+
+    def dullness(trainer: Trainer) -> tuple[bool, ...]:
+        well = state(trainer, now) not in ("failed", "silent")
+        return trainer is not run.shown, well, trainer.number != run.best
+
+    return sorted(sorted(run.trainers, key=dullness)[:most], key=lambda trainer: trainer.number or 0)
+
+
+def standings(run: Run, now: float, most: int) -> list[list[str]]:
+    """A row of headings, and a row for each of the foremost trainers."""
+    results = [line for line in run.shown.results if line.values]
+    judged = [line for line in results if line.mode == "validation"] or results
+    model, mode, names = (
+        (judged[-1].model, judged[-1].mode, [*judged[-1].values][:2]) if judged else ("", "", [])
+    )
+    headings = [f"{mode} {shortened(title(model, name), 24)}" for name in names]
+    rows = [["trainer", "state", "step", *headings, "adopted"]]
+    for trainer in foremost(run, now, most):
+        own = [line.values for line in trainer.results if (line.model, line.mode) == (model, mode)]
+        rows.append(
+            [
+                f"{trainer.number}{' (best)' * (trainer.number == run.best)}",
+                state(trainer, now),
+                count(trainer.status.step if trainer.status else None),
+                *(metric(own[-1][n]) if own and n in own[-1] else UNKNOWN for n in names),
+                f"{sum(trainer.adoptions):,} of {len(trainer.adoptions):,}" if trainer.adoptions else UNKNOWN,
+            ]
+        )
+    return rows

@@ -1,10 +1,11 @@
-"""Numbers as both viewers spell them. One that is unknown is a dash."""
+"""Figures as both viewers spell them. One that is unknown is a dash."""
 
-from ._records import Figures
+from headrace.pipeline import Interval
 
 UNKNOWN = "-"
 SHARES = ("busy", "starved", "blocked")
-WAITS = {"data": "data", "ranks": "other ranks", "checkpoints": "checkpoints"}
+WAITS = ("data", "other ranks", "checkpoints")
+STAGE_HEADINGS = ("samples/s", *SHARES, "workers", "bytes/s", "queue", "p50", "p99")
 
 
 def metric(value: float | None) -> str:
@@ -52,13 +53,45 @@ def shortened(name: str, most: int) -> str:
     return name if len(name) <= most else f"{name[:half]}..{name[-half:]}"
 
 
-def waits(shares: Figures) -> str | None:
-    known = [f"{percent(shares[key])} for {name}" for key, name in WAITS.items() if shares[key] is not None]
-    return f"Compute waits {', '.join(known)}." if known else None
+def stage(interval: Interval, name: str) -> list[str]:
+    """A stage's cells, under `STAGE_HEADINGS`."""
+    figures = interval.stages[name]
+    return [
+        count(figures["samples_per_second"]),
+        *map(percent, shares(interval, name)),
+        count(figures["workers"] and round(figures["workers"])),
+        size(figures["bytes_per_second"]),
+        percent(figures["queue_fill"]),
+        duration(figures["latency"]["p50"]),
+        duration(figures["latency"]["p99"]),
+    ]
 
 
-def store(figures: Figures) -> str | None:
-    if not figures:
-        return None
-    exchange = f", exchanges {size(figures['exchange_rate'])}/s" if figures["exchange_rate"] else ""
-    return f"Store: {percent(figures['hit_rate'])} hits, holds {size(figures['memory'])}{exchange}."
+def shares(interval: Interval, name: str) -> list[float | None]:
+    """A stage's use of its time, in the order of `SHARES`."""
+    stage = interval.stages.get(name)
+    return [stage["busy"], stage["starved"], stage["blocked"]] if stage else [None] * len(SHARES)
+
+
+def waits(interval: Interval) -> list[float | None]:
+    """In the order of `WAITS`."""
+    return [interval.waits["data"], interval.waits["ranks"], interval.waits["checkpoints"]]
+
+
+def rate(interval: Interval, name: str) -> float | None:
+    return interval.stages[name]["samples_per_second"] if name in interval.stages else None
+
+
+def remarks(interval: Interval) -> list[str]:
+    """Sentences on compute's waits and on the store, as far as those are known."""
+    known = [
+        f"{percent(x)} for {name}" for name, x in zip(WAITS, waits(interval), strict=True) if x is not None
+    ]
+    sentences = [f"Compute waits {', '.join(known)}."] if known else []
+    if (store := interval.store) and (store["hit_rate"] is not None or store["memory"]):
+        exchanged, seconds = store["bytes_exchanged"], interval.seconds
+        exchange = f", exchanges {size(exchanged / seconds)}/s" if exchanged and seconds else ""
+        sentences.append(
+            f"Store: {percent(store['hit_rate'])} hits, holds {size(store['memory'])}{exchange}."
+        )
+    return sentences

@@ -108,6 +108,13 @@ def test_means_weigh_intervals_by_their_length(view, tmp_path):
     assert "read < 200 90%" in view(write_run(tmp_path, stages=lines))
 
 
+def test_lines_that_version_0_1_merged_are_read(view, tmp_path):
+    stages = {"read": stage(1, 0, 0, seconds=7200) | {"latency": None}}
+    merged = interval(stages=stages, waits={}, store={"hit_rate": None, "memory": 0, "bytes_exchanged": 0})
+    text = view(write_run(tmp_path, stages=[merged, interval(200)]))
+    assert "last 2 h 0 min" in text and "read < 640 100%" in text and "left out" not in text
+
+
 def test_the_latest_value_may_come_from_within_an_epoch(view, tmp_path):
     text = view(write_run(tmp_path, stages=[interval(350, values={"loss": 0.25})]))
     assert "loss 0.25 0.75" in text
@@ -139,9 +146,22 @@ def test_only_the_end_of_a_long_log_is_read(view, tmp_path):
     assert "loss 0.5 0.75" in view(tmp_path)
 
 
-def test_a_pipe_in_place_of_a_log_is_not_waited_for(view, tmp_path):
-    os.mkfifo(tmp_path / "stages.jsonl")
-    assert "stages.jsonl cannot be read: it is a pipe." in view(tmp_path)
+def test_a_log_that_has_just_been_rotated_is_read_on_into_its_older_lines(view, tmp_path):
+    old, new = interval(100, stages={"read": stage(1, 0, 0)}), interval(200, stages={"read": stage(0, 0, 0)})
+    folders.write_lines(write_run(tmp_path, stages=[new]) / "stages.1.jsonl", [old])
+    assert re.search("last 20 s.* read < 640 50%", text := view(tmp_path))
+    assert "rotated" not in text
+    # A rotation between the readings of the two files shows the same lines in both.
+    folders.write_lines(tmp_path / "stages.1.jsonl", [new])
+    assert re.search("last 10 s.* read < 640 0%", view(tmp_path))
+    (tmp_path / "stages.jsonl").unlink()
+    assert re.search("last 10 s.* read < 640 0%", view(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["stages.jsonl", "stages.1.jsonl"])
+def test_a_pipe_in_place_of_a_log_is_not_waited_for(view, tmp_path, name):
+    os.mkfifo(tmp_path / name)
+    assert f"{name} cannot be read: it is a pipe." in view(tmp_path)
 
 
 def test_a_folder_without_logs(view, tmp_path):

@@ -126,6 +126,18 @@ def test_a_long_run_gives_a_small_page_that_keeps_spikes_and_gaps(tmp_path):
     assert (tmp_path / "report.html").stat().st_size < 80_000
 
 
+def test_a_rotated_log_is_shown_from_its_oldest_line_and_the_epochs_from_the_start(tmp_path):
+    old, new = (
+        [interval(step, values={"loss": 1.0}) for step in steps] for steps in ([250, 260], [270, 280])
+    )
+    folders.write_lines(write_run(tmp_path, stages=new) / "stages.1.jsonl", old)
+    page = report(tmp_path)
+    assert "Over 40 s" in words(page)
+    assert "stages.jsonl is rotated: the intervals that are shown begin at step 250." in words(page)
+    assert values(chart(page, "loss"), "train: 0.5") == [[2.0, 1.0, 0.5]]
+    assert values(chart(page, "loss"), "train, by interval: 1") == [[1.0] * 4]
+
+
 def test_names_stay_text_and_the_page_needs_nothing_else(tmp_path):
     name = '"></title><script src=x>&lt;'
     page = report(folders.write_named(tmp_path / "<img src=x>", name + "\x1b\ud800"))
