@@ -77,15 +77,17 @@ class Clocks(NamedTuple):
         return min(self.longest_interval, max(self.shortest_interval, (self.now() - began) * _SHARE_OF_AGE))
 
 
-class Timed(NamedTuple):
-    """A `Timing`'s seconds so far."""
+class Totals(NamedTuple):
+    """A loader's statistics and a `Timing`'s seconds at one moment."""
 
+    statistics: Statistics
     on_host: Mapping[str, float]
     between_passes: float
     on_device: Mapping[str, float]
 
-    def added_to(self, statistics: Statistics, earlier: "Timed") -> Statistics:
-        """The statistics of the interval since `earlier`, with its waits."""
+    def since(self, earlier: "Totals") -> Statistics:
+        """The statistics of the interval between the two, with its waits."""
+        statistics = self.statistics.since(earlier.statistics)
         paused = self.between_passes - earlier.between_passes
         seconds = _gained(earlier.on_device, self.on_device)
         if (measured := sum(seconds.values())) > 0:
@@ -116,9 +118,9 @@ class Timing:
         self._since = 0.0
         self._traced: str | None = None
 
-    def read(self) -> Timed:
+    def beside(self, statistics: Statistics) -> Totals:
         on_device = {} if self.device is None else dict(self.device.seconds)
-        return Timed(dict(self._seconds), self._between_passes, on_device)
+        return Totals(statistics, dict(self._seconds), self._between_passes, on_device)
 
     def set_in_pass(self, in_pass: bool) -> None:
         self._in_pass = in_pass

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...pipeline import Interval, Statistics
 from ...store._internal import this_thread
 from .._metrics._means import Metrics
-from ._timing import Timed, Timing
+from ._timing import Timing, Totals
 
 #: The name of a model that the user did not name. Titles and lines of metrics leave it out.
 UNNAMED = Interval.model
@@ -23,14 +23,6 @@ class Place(NamedTuple):
     mode: str
     epoch: int
     step: int
-
-
-class _Totals(NamedTuple):
-    statistics: Statistics
-    timed: Timed
-
-    def since(self, earlier: "_Totals") -> Statistics:
-        return self.timed.added_to(self.statistics.since(earlier.statistics), earlier.timed)
 
 
 class StageWatch:
@@ -53,7 +45,7 @@ class StageWatch:
         self._on_close = on_close
         self._statistics = statistics
         self._first = self._latest = self._read()
-        self._last: _Totals | None = None
+        self._last: Totals | None = None
         self._outer_timer, this_thread.timer = this_thread.timer, timing
 
     def close(self) -> None:
@@ -71,8 +63,8 @@ class StageWatch:
         """All the intervals that have been cut."""
         return self._latest.since(self._first)
 
-    def _read(self) -> _Totals:
-        return _Totals(self._statistics(), self.timing.read())
+    def _read(self) -> Totals:
+        return self.timing.beside(self._statistics())
 
 
 class IntervalValues:
