@@ -7,7 +7,8 @@ _actors       the Trio tasks behind the source and each stage
 _mailbox      the ordered, bounded channel between two actors
 _handoff      the compute actor, which hands results to a thread outside Trio
 _threads      worker threads for plain functions
-_life         an actor's start and stop, around a user's object
+_life         an actor's start and stop, around a context manager
+_host         holding a user's object open for all the runs that use it
 _tasks        running coroutines side by side, without exception groups
 _background   the thread that runs Trio for plain `for` loops
 _interruption what a signal changes
@@ -15,16 +16,35 @@ _retries      trying a call again
 _stalls       logging work that takes too long
 _buffers      large arrays whose memory is used again
 _cargo        the size and name of an item
-_measuring    where the time goes: meters, statistics and the trace
+_statistics   `Statistics`, a snapshot of the totals over all runs
+_interval     `Interval`, the same figures as a log keeps them, and how those add up
+_measuring    where the time goes: meters and the trace
 _verdict      the stage that limits a run, and what to change
 _tuning       setting each stage's workers and prefetch
 _checks       checks of arguments
 """
 
-from ._measuring._readings import StageStatistics
-from ._measuring._statistics import Statistics
-from ._measuring._trace import trace
-from ._pipeline import Pipeline
-from ._stage import Stage
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = ["Pipeline", "Stage", "StageStatistics", "Statistics", "trace"]
+from ._interval import Interval
+from ._measuring._readings import StageStatistics
+from ._measuring._trace import trace
+from ._statistics import Statistics
+
+if TYPE_CHECKING:
+    from ._pipeline import Pipeline
+    from ._stage import Stage
+else:
+
+    def __getattr__(name):
+        """These two load Trio and NumPy, for which a program that only reads logs should not wait."""
+        if name not in ("Pipeline", "Stage"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"._{name.lower()}", __name__), name)
+
+    def __dir__():
+        return [*globals(), "Pipeline", "Stage"]
+
+
+__all__ = ["Interval", "Pipeline", "Stage", "StageStatistics", "Statistics", "trace"]

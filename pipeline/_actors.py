@@ -23,7 +23,7 @@ from ._stage import OpenedStage, Stage
 from ._stalls import STARTING, Stalls
 from ._tasks import closed_in_time, is_async, plain_nursery, sole_error
 from ._threads import PATIENCE, Threads
-from ._tuning._knobs import Governor
+from ._tuning._governor import Governor
 
 Source = Iterable[Any] | AsyncIterable[Any]
 

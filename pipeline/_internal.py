@@ -11,37 +11,38 @@ from ._host import Host, hosted, is_context_manager
 from ._interruption import Haste, hurry, while_waiting
 from ._measuring import _trace as tracing
 from ._measuring._meters import Meter, current_meter
-from ._measuring._readings import StoreStatistics, plus
-from ._measuring._trace import MOST_SPANS, Recording
-from ._measuring._trace_file import Span, write_trace
+from ._measuring._readings import StoreStatistics, clues_of, plus
+from ._measuring._trace import MOST_SPANS, Recording, Span, write_trace
 from ._retries import check_timeout, log_retry, pauses, with_retries
 from ._run import DEFAULT_MEMORY, Run, Wiring
 from ._stage import OpenedStage, as_stages
 from ._stalls import clue
+from ._statistics import with_waits
 from ._tasks import closed_in_time, gather, is_async, is_cancellation, plain_nursery
 from ._threads import EXIT_PATIENCE, PATIENCE, Threads, inline_executor
-from ._tuning._knobs import Knob, Tuning, loop_clock
-from ._tuning._loop_time import seconds_at_work
+from ._tuning._governor import Tuning
+from ._tuning._knobs import Knob, loop_clock, seconds_at_work
 from ._tuning._rule import Bounds
 from ._verdict._advisor import Advisor, Remedy
+from ._verdict._diagnosis import Waits
 from ._verdict._load import Load, enough
 
 __all__ = [
-    "DEFAULT_MEMORY",
-    "EXIT_PATIENCE",
-    "MOST_SPANS",
-    "PATIENCE",
     "Advisor",
     "Bounds",
     "Cargo",
+    "DEFAULT_MEMORY",
+    "EXIT_PATIENCE",
     "EndOfItems",
     "Handoff",
     "Haste",
     "Host",
     "Knob",
     "Load",
+    "MOST_SPANS",
     "Meter",
     "OpenedStage",
+    "PATIENCE",
     "Recording",
     "Remedy",
     "Run",
@@ -49,6 +50,7 @@ __all__ = [
     "StoreStatistics",
     "Threads",
     "Tuning",
+    "Waits",
     "Wiring",
     "Witness",
     "allocate",
@@ -59,6 +61,7 @@ __all__ = [
     "check_timeout",
     "closed_in_time",
     "clue",
+    "clues_of",
     "current_meter",
     "enough",
     "gather",
@@ -81,5 +84,6 @@ __all__ = [
     "while_waiting",
     "whole_number",
     "with_retries",
+    "with_waits",
     "write_trace",
 ]

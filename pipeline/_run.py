@@ -11,11 +11,10 @@ import trio
 from ._actors import Actor, Source, SourceActor, StageActor
 from ._mailbox import Slot
 from ._measuring._compute import ComputeMeter
-from ._measuring._ledger import Ledger
 from ._measuring._meters import Stopwatch
 from ._measuring._readings import COMPUTE
-from ._measuring._statistics import Statistics
 from ._stage import Stage
+from ._statistics import Ledger, Statistics
 from ._threads import PATIENCE, Executor, inline_executor
 from ._verdict._advisor import Advisor
 

@@ -21,11 +21,13 @@ MAY_IMPORT = {
 #: Each folder's parts, from the bottom. A part imports only from rows before its own.
 LAYERS = {
     "pipeline": [
-        "_checks _cargo _buffers _interruption",
+        "_checks _cargo _buffers _interruption _interval",
         "_measuring _tasks _retries",
-        "_verdict _tuning _mailbox _stalls",
+        "_verdict _mailbox _stalls",
+        "_statistics _tuning",
         "_threads _stage",
         "_life _background",
+        "_host",
         "_actors",
         "_run",
         "_handoff",
@@ -139,7 +141,7 @@ def test_every_exported_name_exists(folder):
 
 def test_the_engine_loads_no_torch_mpi_or_zarr(tmp_path):
     assert [where for where, name, _ in imports("pipeline") if name[0] in HEAVY] == []
-    code = "import sys, headrace.pipeline; print(*sys.modules)"
+    code = "import sys; from headrace.pipeline import *; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split())
     assert "headrace.pipeline" in loaded
     assert not loaded & HEAVY

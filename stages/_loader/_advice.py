@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from ...pipeline import StageStatistics
-from ...pipeline._internal import Advisor, Load, Remedy, StoreStatistics, enough, plus
+from ...pipeline._internal import Advisor, Load, Remedy, StoreStatistics, clues_of, enough, plus
 from ...store._internal import group_of
 from .._data._reader import Reader
 from .._views._view import leaves
@@ -71,7 +71,8 @@ class LoaderAdvisor(Advisor):
 
     def chunk_decodes(self, stages: Mapping[str, StageStatistics]) -> float | None:
         read = stages["read"]
-        return self.part * read._decoded / read.samples if read._decoded and read.samples else None
+        decoded = clues_of(read).decoded
+        return self.part * decoded / read.samples if decoded and read.samples else None
 
     def blamed(self, load: Load, name: str) -> str:
         if name == "order":  # which sample to read is part of reading it

@@ -23,7 +23,8 @@ async def same(item):
 
 
 def test_the_public_names():
-    assert headrace.pipeline.__all__ == ["Pipeline", "Stage", "StageStatistics", "Statistics", "trace"]
+    names = ["Interval", "Pipeline", "Stage", "StageStatistics", "Statistics", "trace"]
+    assert headrace.pipeline.__all__ == names
 
 
 def test_each_loop_goes_through_the_source_anew():

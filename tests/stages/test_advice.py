@@ -50,7 +50,7 @@ def statistics_of(loader, step=lambda: None, batches=12, probes=0):
     with loader:
         for count, _ in enumerate(loader):
             step()
-            if count >= batches and loader.statistics()._usage.probes >= probes:
+            if count >= batches and loader.statistics()._evidence.total.usage.probes >= probes:
                 return loader.statistics()
     raise AssertionError("the epoch was too short")
 

@@ -5,7 +5,6 @@ import json
 import signal
 from contextlib import nullcontext, redirect_stderr
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -15,8 +14,8 @@ from headrace.stages import Loader
 from headrace.store import world
 from headrace.store._internal import group_of
 from headrace.trainer import Checkpoint, Model, Trainer
-from headrace.trainer._reporting import _progress, _reporter
 from headrace.trainer._resuming._lock import locked
+from support.stage_lines import reporting_by
 from support.training import Rows, at, classify, hooks, make_model, make_trainer, points, read_log, weights
 
 rank = world().rank
@@ -120,8 +119,7 @@ def long_passes_report_and_heed_signals():
 
     loaders = {mode: Loader(points(80), 2) for mode in ("train", "validation")}
     with (
-        patch.object(_progress, "_SECONDS_PER_LINE", 0),
-        patch.object(_reporter, "_SECONDS_PER_STAGE_REPORT", 0),
+        reporting_by(longest_interval=0, between_lines=0),
         redirect_stderr(io.StringIO()) as shown,
         pytest.raises(SystemExit),
     ):
