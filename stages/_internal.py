@@ -13,6 +13,7 @@ from ._loader._options import named_device, require_mpi
 from ._views._view import fields_of, first_missing, image_fields, leaves
 
 __all__ = [
+    "UNSEEDED_SPLIT",
     "Core",
     "Delivery",
     "Field",
@@ -20,7 +21,6 @@ __all__ = [
     "Indices",
     "Reader",
     "TupleBatch",
-    "UNSEEDED_SPLIT",
     "chosen_rows",
     "core_of",
     "fields_of",
