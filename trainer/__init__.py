@@ -13,12 +13,12 @@ Small and shared:  `_checks`, `_eval_mode`, `_random_state`
 
 from . import initializers
 from ._callbacks import ClipGradients, EarlyStopping, KeepBest, StopOnNonFinite, TensorBoard
-from ._checkpoint import Checkpoint
 from ._layouts._branches import Branches
 from ._layouts._slice import Slice
 from ._metrics._evaluation_module import Evaluation
 from ._metrics._values import Mean
 from ._model._model import Model
+from ._resuming._checkpoint import Checkpoint
 from ._state._callback import Callback
 from ._state._context import Context
 from ._tournament import Tournament

@@ -8,11 +8,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ..stages import Loader
 from ..stages._internal import core_of, named_device, require_mpi
 from ..store import Ranks, world
-from ._checkpoint import Checkpoint
 from ._layouts._optimizers import parameters_of
 from ._model._model import Model
+from ._resuming._checkpoint import Checkpoint
 from ._state._callback import Callback
-from ._state._limits import Limits
+from ._state._course import Limits
 from ._tournament import Tournament
 
 _MODES = ("train", "validation", "test", "tournament", "predict")

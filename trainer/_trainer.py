@@ -12,7 +12,6 @@ from ..stages import Loader
 from ..stages._internal import core_of
 from ..store._internal import group_of
 from ._arguments import check_ends, check_loaders, check_model, check_optimizer, choose_device, common_ranks
-from ._checkpoint import Checkpoint
 from ._checks import check_count, check_name
 from ._description import describe_trainer
 from ._loops._descent import Algorithm
@@ -23,11 +22,11 @@ from ._loops._setup import Setup
 from ._loops._training import Training
 from ._model._model import Model
 from ._reporting import Reporter
-from ._resuming._run import Run
+from ._resuming._checkpoint import Checkpoint
 from ._resuming._run_folder import RunFolder, own_folder
-from ._state._callback import Callback
-from ._state._hooks import checked_callbacks, hooks_in_use
-from ._state._limits import Limits
+from ._resuming._run_state import Run
+from ._state._callback import Callback, checked_callbacks, hooks_in_use
+from ._state._course import Limits
 from ._state._precision import Precision
 from ._team._signals import Signals
 from ._team._team import Team

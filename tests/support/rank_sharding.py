@@ -17,7 +17,7 @@ from headrace.stages import Loader
 from headrace.store import world
 from headrace.store._internal import group_of
 from headrace.trainer import ClipGradients, Mean, Model, Trainer
-from headrace.trainer._layouts import _sharded_units
+from headrace.trainer._layouts import _sharded_passes
 from headrace.trainer._team import _carriers
 from support.rank_gradients import batch_mean, weighted
 from support.training import at, classify, hooks, points
@@ -27,7 +27,7 @@ close = partial(torch.testing.assert_close, rtol=0, atol=1e-5)
 
 
 def small_units():
-    return patch.object(_sharded_units, "_UNIT_BYTES", 100)
+    return patch.object(_sharded_passes, "_UNIT_BYTES", 100)
 
 
 class Network(nn.Module):

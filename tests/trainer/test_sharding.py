@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from headrace.trainer._layouts._sharded_units import choose_units
+from headrace.trainer._layouts._sharded_passes import choose_units
 from support.rank_sharding import Network, fit, new_model, small_units
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from headrace.trainer._layouts._subgrids._grids import block
+from headrace.trainer._layouts._subgrids._spread import block
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import torch
 
-from .._layouts._sharded_values import local
+from .._layouts._shards import local
 
 
 def held_values(tensor: torch.Tensor) -> torch.Tensor:

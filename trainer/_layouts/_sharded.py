@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from .._metrics._values import Number
-from .._team._process_groups import registered_group
+from .._team._carriers import registered_group
 from .._team._team import Team
 from ._layout import Layout, Sums
 from ._replicas import describe_model
-from ._sharded_units import check_shardable
-from ._sharded_values import gathered, is_shard, local, map_shards, scattered, total_norm
+from ._shards import gathered, is_shard, local, map_shards, scattered, total_norm
 
 if TYPE_CHECKING:
     from .._model._model import Model
@@ -52,7 +51,7 @@ class Sharded(Layout):
         self._check_optimizer()
         if mesh is None:
             super().equalise(training=self.model.optimizer is not None)
-        check_shardable(self.model.module)
+        _check_shardable(self.model.module)
         self._shard(_new_mesh(self.team, device) if mesh is None else mesh)
 
     def equalise(self, *, training: bool) -> None:
@@ -204,3 +203,18 @@ def _common_mesh(shards: list[Any], team: Team, device: torch.device) -> Any:
                 "other ranks, make a new module and restore them from a checkpoint."
             )
     return shards[0].device_mesh
+
+
+def _check_shardable(module: torch.nn.Module) -> None:
+    for name, parameter in module.named_parameters():
+        if parameter.ndim == 0:
+            raise ValueError(
+                f"{name!r} has no dimensions, so it cannot be sharded. Give it the shape (1,), or pass "
+                "distribution='replicated'."
+            )
+    for name, part in module.named_modules():
+        if isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag) and part.sparse:
+            raise ValueError(
+                f"{name or 'The module'!r} has sparse gradients, which cannot be sharded. Pass it "
+                "sparse=False, or pass the model distribution='replicated'."
+            )

@@ -1,7 +1,7 @@
 """A module under FSDP2, and keeping the ranks' passes through it in step. Importing this takes a second."""
 
 import zlib
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from functools import partial, wraps
@@ -15,8 +15,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from ...stages._internal import map_tensors
 from .._team._team import Team
-from ._sharded_units import choose_units
-from ._sharded_values import gathered, is_shard
+from ._shards import gathered, is_shard
 
 T = TypeVar("T")
 
@@ -34,6 +33,10 @@ _DIFFERENT_WEIGHTS = (
     "The loss of a sharded module depends on different weights on different ranks, so their gradients cannot "
     "be summed. Freeze the same weights on each, and multiply an unwanted term by zero."
 )
+
+#: A smaller block is left to the one around it, since gathering it would cost more time than it saves memory.
+_UNIT_BYTES = 2**20
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 class _Root(nn.Module):
@@ -219,3 +222,30 @@ def _leaves(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
             waiting += [following for following, _ in node.next_functions]
             if hasattr(node, "variable"):
                 yield node.variable
+
+
+def choose_units(module: nn.Module) -> list[nn.Module]:
+    """The large members of containers, inner ones first. The weights in none of them are the root's."""
+    uses = _uses(module)
+    places = Counter(part for _, part in module.named_modules(remove_duplicate=False))
+    taken: set[int] = set()
+    units = []
+    for block in dict.fromkeys(_members(module)):
+        size = sum(each.nbytes for each in block.parameters() if id(each) not in taken)
+        # A weight that is tied to one outside the block has to be there while either place runs.
+        closed = all(count * places[block] == uses[key] for key, count in _uses(block).items())
+        if size >= _UNIT_BYTES and closed and type(block).forward is not nn.Module.forward:
+            units.append(block)
+            taken.update(map(id, block.parameters()))
+    return units
+
+
+def _members(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from _members(child)
+        if isinstance(module, _CONTAINERS):
+            yield child
+
+
+def _uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))

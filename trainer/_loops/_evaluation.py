@@ -13,8 +13,8 @@ from ...stages._internal import Delivery, core_of
 from .._eval_mode import eval_mode
 from .._layouts import Layout
 from .._layouts._replicas import Buffers
+from .._state._callback import overrides, stateful_callbacks
 from .._state._context import Context
-from .._state._hooks import overrides, stateful_callbacks
 from .._team._random_state import derived_seed, preserved_random_state, seed_torch
 from .._team._signals import Signals
 from .._team._team import Poll

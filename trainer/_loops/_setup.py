@@ -12,14 +12,12 @@ from ...stages import Loader
 from ...stages._internal import Delivery, core_of
 from ...store import world
 from ...store._internal import RollCall, group_of
-from .._metrics._means import Metrics
-from .._metrics._shared_means import SharedMetrics
+from .._metrics._means import Metrics, SharedMetrics
 from .._metrics._tallies import Tallies
 from .._reporting import Reporter
-from .._resuming._run import Run
-from .._state._callback import Callback
+from .._resuming._run_state import Run
+from .._state._callback import Callback, hooks_in_use
 from .._state._context import Context
-from .._state._hooks import hooks_in_use
 from .._state._precision import Precision
 from .._team._team import Team
 

@@ -10,8 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ...pipeline._internal import hurry
 from ...stages._internal import Delivery, core_of
 from .._reporting import StageWatch
-from .._state._course import Course, Phase
-from .._state._limits import Limits
+from .._state._course import Course, Limits, Phase
 from .._team._random_state import preserved_random_state
 from .._team._signals import Signals
 from .._tournament import rounds_of

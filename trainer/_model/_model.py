@@ -12,7 +12,7 @@ from .._layouts import Layout, choose_layout, layout_as_found
 from .._layouts._optimizers import GivenOptimizers, join_optimizers, members, parameters_of
 from .._layouts._schedulers import GivenSchedulers, join_schedulers, scheduler_kind
 from .._team._team import Team
-from ._exporting._files import export
+from ._export import export
 from ._objective import Objective
 from ._weights import Initializer, Weights
 

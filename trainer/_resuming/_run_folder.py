@@ -9,12 +9,11 @@ from typing import Any
 
 from ...store import Ranks
 from ...store._internal import CheckpointFolder, Saved, checkpoint_names
-from .._checkpoint import Checkpoint, distributed_folder
 from .._reporting._json_lines import JsonLines, encode
 from .._state._callback import Callback
 from .._team._team import Team
-from ._lock import locked
-from ._own_files import check_own_files
+from ._checkpoint import Checkpoint, distributed_folder
+from ._lock import check_own_files, locked
 
 _TRAINERS = "trainers.json"
 

@@ -14,7 +14,7 @@ from .._model._model import Model
 from .._reporting._json_lines import JsonLines, encode
 from .._resuming._model_state import recipe_of
 from .._resuming._run_folder import common_folder
-from .._state._limits import Limits
+from .._state._course import Limits
 from .._team._signals import Signals
 from ._callback import Tournament
 from ._rounds import Rounds

@@ -8,8 +8,7 @@ _sums       gradients, each summed over the ranks that hold its weight
 _layout     all this as the trainer's `Layout`
 """
 
-from ._grids import spread_branches
 from ._layout import SubGrids
-from ._passes import spread_over
+from ._spread import spread_branches, spread_over
 
 __all__ = ["SubGrids", "spread_branches", "spread_over"]

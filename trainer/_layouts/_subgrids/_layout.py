@@ -12,11 +12,9 @@ from ..._metrics._values import Term
 from ..._team._team import Team
 from .._layout import Layout, Sums
 from .._replicas import Buffers, Tensors, copy_optimizer_state, describe_model
-from ._exchange import Chain
-from ._grids import check_disjoint, own_subgrid, spread_branches
-from ._passes import Spread
+from ._exchange import Chain, from_rank
+from ._spread import Spread, check_disjoint, own_subgrid, spread_branches
 from ._sums import GridSums
-from ._transport import from_rank
 
 if TYPE_CHECKING:
     from ..._model._model import Model

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ....stages import Batch
-from ....stages._internal import TupleBatch
-from ..._eval_mode import eval_mode
+from ...stages import Batch
+from ...stages._internal import TupleBatch
+from .._eval_mode import eval_mode
 
 #: Positional and keyword arguments.
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

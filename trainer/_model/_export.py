@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from ....stages._internal import require
+from ...stages._internal import require
 from ._onnx import write_onnx
 
 if TYPE_CHECKING:
-    from .._model import Model
+    from ._model import Model
 
 
 def export(model: "Model", path: Path, example: Any) -> None:

@@ -14,15 +14,12 @@ import torch
 from ...stages import Loader
 from ...store._internal import Encoded, Saved, group_of, waiting
 from .._model._model import Model
-from .._state._callback import Callback
-from .._state._course import Course
-from .._state._hooks import stateful_callbacks
-from .._state._limits import Limits
+from .._state._callback import Callback, stateful_callbacks
+from .._state._course import Course, Limits
 from .._team._random_state import capture_random_state, derived_seed, seed_torch
 from .._team._team import Team
-from ._calls import Calls
 from ._data_marks import Marks, marks_of
-from ._found import Found
+from ._found import Calls, Found
 from ._model_state import (
     capture_model,
     note_optimizer_has_stepped,

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ._checks import check_count, check_seconds
-from ._state._callback import Callback
+from .._checks import check_count, check_seconds
+from .._state._callback import Callback
 
 
 class Checkpoint(Callback):
