@@ -1,14 +1,18 @@
 """Training and exact evaluation over loaders, with checkpoints that resume bit for bit.
 
-What users call:   `_trainer`, with `_arguments` and `_description`; `_model`; `_slice` and `_branches`
-A model's parts:   `_weights/`, `initializers`, `_optimizers` and `_schedulers` (several as one),
-                   `_exporting/`
-Callbacks:         `_callback`, `_context`, `_hooks` (which they define), `_checkpoint` (when to save),
-                   `_callbacks/` (the built-in ones), `_tournament/`
-What runs:         `_loops/` (start at `_training`), `_metrics/`, `_predictions/`, `_signals`
-On many ranks:     `_parallel/` (votes and gradients), `_layouts/` (who holds which weight)
-The run folder:    `_resuming/` (what is kept), `_watching/` (what is shown), `_json_lines`
-Small and shared:  `_checks`, `_eval_mode`, `_random_state`
+Each part imports only from those below it:
+
+_trainer                    `Trainer`, which wires the others together
+_callbacks/, _tournament/   the built-in callbacks
+_loops/                     the passes over a loader; the training loop is in `_training`
+_resuming/                  checkpoints, and taking a run up again
+_reporting/                 logs and progress
+_state/                     where training stands: settings, `Context`, `Callback` and a model's course
+_model/                     `Model`, its weights and its export
+_layouts/                   where weights and gradients lie on the ranks
+_metrics/, initializers     exact means; first values for weights
+_team/                      the ranks agreeing and stopping
+_checks                     checks on what users pass
 """
 
 from . import initializers

@@ -7,30 +7,26 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..stages import Loader
-from ..stages._internal import core_of
-from ..store._internal import group_of
-from ._arguments import check_ends, check_loaders, check_model, check_optimizer, choose_device, common_ranks
-from ._checks import check_count, check_name
-from ._description import describe_trainer
-from ._loops._descent import Algorithm
-from ._loops._evaluation import evaluate
-from ._loops._forward import Step
+from ._checks import check_name, optional_count
+from ._layouts._optimizers import parameters_of
+from ._loops._descent import Algorithm, Descent
+from ._loops._evaluation import Evaluator
+from ._loops._intake import Intake
 from ._loops._predictions._pass import predict
-from ._loops._setup import Setup
 from ._loops._training import Training
-from ._model._model import Model
+from ._model._model import Model, Step, model_core
 from ._reporting import Reporter
-from ._resuming._checkpoint import Checkpoint
-from ._resuming._run_folder import RunFolder, own_folder
-from ._resuming._run_state import Run
-from ._state._callback import Callback, checked_callbacks, hooks_in_use
-from ._state._course import Limits
-from ._state._precision import Precision
+from ._resuming._checkpoint import Checkpoint, Schedule
+from ._resuming._run_folder import RunFolder
+from ._resuming._run_state import RunState
+from ._state._callback import Callback, Hooks
+from ._state._course import Course, Limits
+from ._state._settings import Settings
 from ._team._signals import Signals
-from ._team._team import Team
-from ._tournament import among_trainers
+from ._tournament import Tournament, among_trainers
 
 
 class Trainer:
@@ -69,49 +65,43 @@ class Trainer:
         name: str = "trainer",
     ) -> None:
         check_name(name, "trainer")
-        self.name = name
-        check_loaders(loaders)
-        callbacks = checked_callbacks(callbacks)
-        check_count("seed", seed, least=0)
-        check_count("accumulate", accumulate, least=1)
-        if run_dir is None and any(isinstance(callback, Checkpoint) for callback in callbacks):
-            raise ValueError(
-                "A Checkpoint was given but no run_dir, so nothing could be saved. Pass run_dir."
-            )
         if not (algorithm is None or callable(algorithm)):
             raise TypeError(f"algorithm is {algorithm!r}. Pass a function algorithm(context, update).")
-        team = Team(common_ranks(loaders))
-        folder = None if run_dir is None else own_folder(Path(run_dir).expanduser().resolve(), team.ranks)
-        chosen = group_of(team.ranks).own_device(choose_device(device))
-        seed, accumulate = int(seed), int(accumulate)
-        run = Run(
-            RunFolder(folder, callbacks, team),
-            callbacks,
-            chosen,
-            team,
-            seed=seed,
-            accumulate=accumulate,
-            precision=precision,
-            loader=loaders.get("train"),
-        )
-        reporter = Reporter(folder, team, progress=progress, device=chosen, trace=trace)
-        mixed = Precision(precision, chosen)
+        self.name = name
         self._algorithm = algorithm
-        self._setup = Setup(
-            self, dict(loaders), callbacks, chosen, mixed, seed, accumulate, run, reporter, team
-        )
-        for callback in callbacks:
-            callback._join_trainer(self._setup)
+        settings = Settings(loaders, seed=seed, device=device, precision=precision, accumulate=accumulate)
+        self._settings, self._team = settings, settings.team
+        hooks = Hooks(self, callbacks)
+        path = None if run_dir is None else Path(run_dir).expanduser().resolve()
+        folder = RunFolder(path, Schedule(hooks.callbacks), self._team)
+        self._run = RunState(settings, hooks, folder)
+        device = settings.device
+        self._reporter = Reporter(folder.path, self._team, progress=progress, device=device, trace=trace)
+        intakes = {loader: Intake(loader, device) for loader in loaders.values()}  # modes may share one
+        self._intakes = {mode: intakes[loader] for mode, loader in loaders.items()}
+        self._evaluator = Evaluator(settings, self._intakes, hooks, self._reporter)
+        hooks.join(folder.path)
 
     @property
     def seeds(self) -> dict[str, int]:
         """`root` is the given seed, `model` seeds the initializers and torch, and `data` orders training."""
-        setup = self._setup
-        data = {"data": core_of(setup.loaders["train"]).seed} if "train" in setup.loaders else {}
-        return {"root": setup.seed, "model": setup.run.model_seed, **data}
+        data = {"data": self._intakes["train"].core.seed} if "train" in self._intakes else {}
+        return {"root": self._settings.seed, "model": self._settings.model_seed, **data}
 
     def __str__(self) -> str:
-        return describe_trainer(self._setup, self.seeds, self._algorithm)
+        settings, run, ranks = self._settings, self._run, self._team.ranks
+        title = f"Trainer {self.name!r}" + (f", {ranks.group} of {ranks.groups}" if ranks.groups > 1 else "")
+        facts = {
+            "ranks": f"{ranks.size}, on {settings.device.type}, in {settings.precision.name}",
+            "algorithm": "gradient descent" if self._algorithm is None else _name(self._algorithm),
+            "accumulate": settings.accumulate,
+            "seeds": ", ".join(f"{name} {seed}" for name, seed in self.seeds.items()),
+            "run folder": run.folder.path and repr(str(run.folder.path)),
+            "callbacks": ", ".join(map(_name, run.hooks.callbacks)),
+            **{f"{mode} loader": _size(intake) for mode, intake in self._intakes.items()},
+            **{f"model {course.model.name!r}": _place(course) for course in run.courses},
+        }
+        return "\n".join([title, *(f"  {name}: {fact}" for name, fact in facts.items() if fact)])
 
     def train(
         self,
@@ -130,38 +120,38 @@ class Trainer:
         On SIGTERM, SIGUSR1 or SIGINT it finishes the optimizer step, saves, and raises `SystemExit` with
         status 75, or 130 for SIGINT. At a prompt or in a notebook, SIGINT raises `KeyboardInterrupt` instead.
         """
-        setup, limits = self._setup, Limits(epochs, batches, seconds)
-        loader = self._loader("train")
-        check_optimizer(model, setup.loaders)
-        check_ends(limits, setup.callbacks)
-        setup.reporter.announce(loader, setup.device)
-        batches = core_of(loader).steps
-        steps = batches and -(-batches // setup.accumulate)
+        run, reporter, evaluator = self._run, self._reporter, self._evaluator
+        limits, intake = Limits(epochs, batches, seconds), self._intake("train")
+        _check_trainable(model, self._settings.loaders)
+        _check_ends(limits, run.hooks.callbacks)
+        reporter.announce(intake.loader, self._settings.device)
+        steps = intake.core.steps and -(-intake.core.steps // self._settings.accumulate)
         plan = {"limits": limits.numbers, "steps_per_epoch": steps}
         with (
-            Signals(setup.team) as signals,
+            Signals(self._team) as signals,
             self._prepared("starting to train", "train", limits.common),
-            setup.reporter.call(model, "train", signals, setup.run.folder.wait, **plan),
-            among_trainers(setup, model, limits, signals),
+            reporter.call(model, "train", signals, run.folder.wait, **plan),
+            among_trainers(run, evaluator, model, limits, signals, aloud=reporter.shows_progress) as rounds,
         ):
             own_arguments = ", ".join([repr(model.name), *limits.arguments])
-            arguments = setup.team.meet("naming the call", own_arguments)[0]  # the ranks' seconds may differ
-            resumes = setup.run.resumes(model)
-            skipped = setup.run.skip_training(model, limits, arguments)
-            course = skipped or setup.run.course_to_train(model, loader)
+            arguments = self._team.meet("naming the call", own_arguments)[0]  # the ranks' seconds may differ
+            resumes = run.resumes(model)
+            skipped = run.skip_training(model, limits, arguments)
+            course = skipped or run.course_to_train(model)
             if resumes:
-                setup.reporter.resumed(course.context, setup.run.folder.path)
+                reporter.resumed(course.context, run.folder.path)
             if skipped is None:
-                model._layout.equalise(training=True)
-                Training(setup, course, self._algorithm, limits, signals).run()
-            recorded = setup.run.folder.held_by_script
-        if setup.run.folder.path is None:
+                model_core(model).layout.equalise(training=True)
+                descent = Descent(course, self._settings, run.hooks, self._algorithm)
+                Training(run, course, descent, evaluator, reporter, limits, signals, rounds).run()
+            recorded = run.folder.held_by_script
+        if run.folder.path is None:
             outcome = "Nothing was saved, since the trainer has no run_dir."
         else:
-            outcome = f"The run is saved in {setup.run.folder.path}; start it again to go on."
-        signals.exit_if_received(setup.team, f"at step {course.context.step}. {outcome}")
+            outcome = f"The run is saved in {run.folder.path}; start it again to go on."
+        signals.exit_if_received(self._team, f"at step {course.context.step}. {outcome}")
         if recorded:
-            setup.run.calls.trained(arguments)
+            run.calls.trained(arguments)
 
     def evaluate(self, model: Model, mode: str = "test", *, batches: int | None = None) -> dict[str, Any]:
         """The exact mean of each value over the mode's loader, or its first `batches`, and `samples`.
@@ -171,20 +161,18 @@ class Trainer:
         After a skipped call of `train`, it returns what it returned in the earlier launch. A signal ends it
         as it ends `train`.
         """
-        setup = self._setup
-        if batches is not None:
-            check_count("batches", batches, least=1)
-        with self._one_pass("evaluating", model, mode, {"batches": batches}) as signals:
+        run, limit = self._run, optional_count("batches", batches, 1)
+        with self._one_pass("evaluating", model, mode, {"batches": limit}) as signals:
             arguments = f"{model.name!r}, {mode!r}, batches={batches}"
-            result = setup.run.repeated_result(model, arguments)
+            result = run.repeated_result(model, arguments)
             if result is None:
-                course = setup.run.course_to_evaluate(model)
-                model._layout.equalise(training=False)
-                result = evaluate(
-                    setup, course.evaluation_context(mode, model), course.buffers, batches, signals
-                )
-            if result is not None and setup.run.folder.held_by_script:
-                setup.run.calls.evaluated(arguments, result)
+                course = self._course_to_evaluate(model)
+                context = course.evaluation_context(mode, model)
+                # The script may have changed the checkpoint's weights, which are then of no step.
+                logged = not run.catching_up
+                result = self._evaluator.evaluate(context, course.buffers, signals, limit, logged=logged)
+            if result is not None and run.folder.held_by_script:
+                run.calls.evaluated(arguments, result)
         assert result is not None
         return result
 
@@ -198,58 +186,102 @@ class Trainer:
         """
         target = Path(path).expanduser().absolute()
         with self._one_pass("predicting", model, mode, {"the path": str(target)}) as signals:
-            course = self._setup.run.course_to_evaluate(model)
-            model._layout.equalise(training=False)
-            predict(self._setup, course, model, mode, target, step, signals)
+            course, behind = self._course_to_evaluate(model), self._run.catching_up
+            predict(self._evaluator, course, model, mode, target, step, signals, catching_up=behind)
+
+    def _course_to_evaluate(self, model: Model) -> Course:
+        course = self._run.course_to_evaluate(model)
+        model_core(model).layout.equalise(training=False)
+        return course
 
     @contextmanager
     def _one_pass(self, doing: str, model: Model, mode: str, facts: dict[str, Any]) -> Iterator[Signals]:
-        check_model(model)
-        if self._loader(mode) in self._setup.in_use:
+        _check_model(model)
+        if self._intake(mode).in_use:
             raise RuntimeError(
                 f"The {mode!r} loader is in the middle of a pass, and {doing} on it now would lose its "
                 "place. Do that from on_epoch_end, or give this mode a Loader of its own."
             )
         # Within a call of `train`, that call's handlers stay in place and this pass finishes.
-        signals, nested = Signals(self._setup.team), Signals.in_use
+        signals, nested = Signals(self._team), Signals.in_use
         with (
             nullcontext() if nested else signals,
             self._prepared(f"about to start {doing}", mode, facts),
-            self._setup.reporter.call(model, mode, signals, self._setup.run.folder.wait),
+            self._reporter.call(model, mode, signals, self._run.folder.wait),
         ):
             yield signals
         if not nested:
-            signals.exit_if_received(self._setup.team, f"while {doing}. Start the script again to go on.")
+            signals.exit_if_received(self._team, f"while {doing}. Start the script again to go on.")
 
     @contextmanager
     def _prepared(self, doing: str, mode: str, limits: dict[str, Any]) -> Iterator[None]:
         """Check that the ranks have been given the same, and hold the run folder and this rank's GPU."""
-        setup = self._setup
-        if setup.team.several:
+        settings = self._settings
+        if self._team.several:
             facts = {
                 "the mode": mode,
-                "the batches per mode": {key: core_of(loader).steps for key, loader in setup.loaders.items()},
-                "the precision": setup.precision.name,
-                "the kind of device": setup.device.type,
-                "the list of callbacks' hooks": hooks_in_use(setup.callbacks),
+                "the batches per mode": {key: intake.core.steps for key, intake in self._intakes.items()},
+                "the precision": settings.precision.name,
+                "the kind of device": settings.device.type,
+                "the list of callbacks' hooks": self._run.hooks.in_use(),
             }
-            setup.team.agree(doing, facts | limits | setup.run.describe())
+            self._team.agree(doing, facts | limits | self._run.describe())
         with (
-            torch.cuda.device(setup.device) if setup.device.type == "cuda" else nullcontext(),
-            setup.run.held(),
+            torch.cuda.device(settings.device) if settings.device.type == "cuda" else nullcontext(),
+            self._run.held(),
         ):
             yield
 
-    def _loader(self, mode: str) -> Loader:
-        loaders = self._setup.loaders
+    def _intake(self, mode: str) -> Intake:
         if not isinstance(mode, str):
             raise TypeError(
                 f"mode is a {type(mode).__name__}, not the name of one of the trainer's loaders. Give the "
                 "Trainer a loader as in {'test': loader}, and pass 'test'."
             )
-        if mode not in loaders:
+        if mode not in self._intakes:
             raise ValueError(
-                f"The trainer has no {mode!r} loader, only {list(loaders)}. Add one to its loaders, or use "
-                "a mode that it has."
+                f"The trainer has no {mode!r} loader, only {list(self._intakes)}. Add one to its loaders, "
+                "or use a mode that it has."
             )
-        return loaders[mode]
+        return self._intakes[mode]
+
+
+def _check_model(model: Model) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(f"model is a {type(model).__name__}. Wrap a module as Model(module, step).")
+
+
+def _check_trainable(model: Model, loaders: Mapping[str, Loader]) -> None:
+    _check_model(model)
+    if model.optimizer is None:
+        raise ValueError(f"{model.name!r} has no optimizer, so it cannot train. Pass Model an optimizer.")
+    optimized = set(map(id, parameters_of(model.optimizer)))
+    if optimized.isdisjoint(map(id, model.module.parameters())):
+        raise ValueError(
+            f"The optimizer of {model.name!r} holds none of its module's parameters, so training would "
+            "not change the module. Make it from module.parameters(), after copying or replacing layers."
+        )
+    if isinstance(model.scheduler, ReduceLROnPlateau) and "validation" not in loaders:
+        raise ValueError(
+            "ReduceLROnPlateau follows the validation loss, but the trainer has no 'validation' loader. "
+            "Add one, or choose another scheduler."
+        )
+
+
+def _check_ends(limits: Limits, callbacks: Iterable[Callback]) -> None:
+    if not limits.arguments and all(isinstance(each, Checkpoint | Tournament) for each in callbacks):
+        raise ValueError("train was given no limit, so it would never end. Pass epochs, batches or seconds.")
+
+
+def _name(thing: object) -> str:
+    return str(getattr(thing, "__name__", type(thing).__name__))
+
+
+def _size(intake: Intake) -> str:
+    batches = "a stream in" if intake.core.steps is None else f"{intake.core.steps:,}"
+    return f"{batches} batches of {intake.loader.batch_size:,}"
+
+
+def _place(course: Course) -> str:
+    context = course.context
+    return f"{type(course.model.module).__name__}, at epoch {context.epoch}, step {context.step}"

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from ._model._weights._tensors import fitted
+from ._checks import fitted
 
 __all__ = [
     "Constant",

@@ -110,9 +110,9 @@ def stops_and_resumes(folder):
     first = meet(os.getpid())[0]
 
     def train(name, train="sound", validation="sound"):
-        model, trainer = make_model(), make_trainer(folder / name, train=stuck.LOADERS[train]())
-        trainer._setup.loaders["validation"] = stuck.LOADERS[validation]()
-        trainer.train(model, epochs=2)
+        model = make_model()
+        loaders = {"train": stuck.LOADERS[train](), "validation": stuck.LOADERS[validation]()}
+        make_trainer(folder / name, **loaders).train(model, epochs=2)
         return weights(model), on_leader(read_log, folder / name)
 
     unbroken = train("unbroken")

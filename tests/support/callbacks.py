@@ -6,6 +6,7 @@ import torch
 from headrace.stages import Loader
 from headrace.store._checkpoints._reader import read_checkpoint
 from headrace.trainer import ClipGradients
+from headrace.trainer._model._model import model_core
 from support.training import at, classify, hooks, make_model, make_trainer, points, read_log
 
 
@@ -57,7 +58,7 @@ def clipped_steps(limit, batch_size, *, accumulate, model=None):
         clip(plain.module.parameters(), *limit.values())
         plain.optimizer.step()
         plain.scheduler.step()
-    return model._layout.module_state(), plain.module.state_dict()
+    return model_core(model).layout.module_state(), plain.module.state_dict()
 
 
 def last_epoch(run_dir):

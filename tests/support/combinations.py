@@ -19,6 +19,7 @@ from headrace.trainer import (
     StopOnNonFinite,
     TensorBoard,
 )
+from headrace.trainer._model._model import model_core
 from support.adversaries import adversaries, alternate, critic_step, generator_step
 from support.callbacks import saved_weights, scalars, scripted
 from support.training import at, classify, hooks, make_model, make_trainer, points, read_log, weights
@@ -83,7 +84,7 @@ def each_optimizer_has_its_own_penalty_clipping_and_chart(**options):
             loss = step(plain.module, whole(10 * number, 10 * number + 10))
             clipped_step(loss, plain.optimizer[name], 0.2)
             losses[f"step/{name}_loss"].append((number + 1, pytest.approx(loss.mean().item(), rel=1e-5)))
-    assert_close(model._layout.module_state(), plain.module.state_dict())
+    assert_close(model_core(model).layout.module_state(), plain.module.state_dict())
     assert {tag: scalars(run_dir)[tag] for tag in losses} == losses
 
 

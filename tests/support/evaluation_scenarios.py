@@ -21,6 +21,7 @@ from headrace.store import world
 from headrace.store._internal import group_of
 from headrace.trainer import Branches, Evaluation, Mean, Model, Trainer
 from headrace.trainer._loops._predictions import _rows as _prediction_rows
+from headrace.trainer._model._model import model_core
 from support.training import Rows, hooks, points, read_log
 
 #: In batches of 5, the shares are uneven and the last batch leaves a rank with no sample.
@@ -56,7 +57,7 @@ def check_training(model, loss_of, *, accumulate=1, frozen=()):
         optimizer.step()
     trainer = trainer_of(accumulate=accumulate)
     trainer.train(model, epochs=1)
-    assert_close(model._layout.module_state(), plain.state_dict())
+    assert_close(model_core(model).layout.module_state(), plain.state_dict())
     result = trainer.evaluate(model)
     assert result["loss"] == pytest.approx(loss_of(plain, X, Y).item(), rel=1e-5)
     return result, plain

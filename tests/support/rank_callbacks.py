@@ -44,7 +44,7 @@ def a_resumed_run_stops_early_and_keeps_its_best():
         try:
             trainer.train(model, epochs=5)
         except Killed:
-            trainer._setup.run.folder.wait()
+            trainer._run.folder.wait()
     assert last_epoch(run_dir) == 4
     assert saved_steps(run_dir / "best/model/score") == [6, 9]
     assert best.path(model).name == "step-000000000006.zarr"

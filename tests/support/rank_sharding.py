@@ -18,6 +18,7 @@ from headrace.store import world
 from headrace.store._internal import group_of
 from headrace.trainer import ClipGradients, Mean, Model, Trainer
 from headrace.trainer._layouts import _sharded_passes
+from headrace.trainer._model._model import model_core
 from headrace.trainer._team import _carriers
 from support.rank_gradients import batch_mean, weighted
 from support.training import at, classify, hooks, points
@@ -75,7 +76,7 @@ def fit(model, *callbacks, ranks=None, epochs=1, validate=False, **options):
 
 
 def state(model):
-    return dict(model._layout.module_state()), model._layout.optimizer_state()["state"]
+    return dict(model_core(model).layout.module_state()), model_core(model).layout.optimizer_state()["state"]
 
 
 def same_as_alone(make, *callbacks, atol=1e-5, ranks=None, **options):
@@ -110,7 +111,7 @@ def each_rank_holds_its_part():
     plain = Network()
     plain.load_state_dict(values)
     close(module(torch.ones(2, 4)), plain(torch.ones(2, 4)))
-    with model._layout.whole_module() as copied:
+    with model_core(model).layout.whole_module() as copied:
         if rank == 0:
             assert [type(part) for part in copied.modules()] == [type(part) for part in plain.modules()]
             assert copied.blocks[3].weight is copied.blocks[2].weight
@@ -170,7 +171,7 @@ def norms_and_whole_values():
     norms = []
 
     def measure(context):
-        layout, parameters = context.model._layout, list(context.model.module.parameters())
+        layout, parameters = model_core(context.model).layout, list(context.model.module.parameters())
         found = [layout.gradient_norm(parameters, order) for order in (1.0, 2.0, torch.inf)]
         norms.append(
             [*found, layout.gradient_norm(parameters[:1], torch.inf), layout.squared_norm(parameters)]
@@ -179,8 +180,8 @@ def norms_and_whole_values():
     model = same_as_alone(partial(new_model, l2=0.1), hooks(on_backward_end=measure), ClipGradients(norm=0.5))
     close(norms[:3], norms[3:])
     values = torch.arange(20.0).view(5, 4)
-    model._layout.assign(model.module.first.weight, values)
-    assert torch.equal(model._layout.whole(model.module.first.weight), values)
+    model_core(model).layout.assign(model.module.first.weight, values)
+    assert torch.equal(model_core(model).layout.whole(model.module.first.weight), values)
 
 
 def bfloat16():

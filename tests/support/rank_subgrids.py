@@ -16,6 +16,7 @@ from headrace.store import world
 from headrace.store._internal import group_of
 from headrace.store._ranks import _collectives
 from headrace.trainer import Branches, Callback, Checkpoint, ClipGradients, Mean, Model, Slice, Trainer
+from headrace.trainer._model._model import model_core
 from support.scenarios import on_leader
 from support.training import Rows
 
@@ -70,7 +71,7 @@ def make_trainer(ranks=None, *callbacks, rows=15, **options):
 
 
 def state(model):
-    return [model._layout.module_state(), model._layout.optimizer_state()["state"]]
+    return [model_core(model).layout.module_state(), model_core(model).layout.optimizer_state()["state"]]
 
 
 def same_as_alone(build=two_branches, step=error, *, callbacks=list, **options):
@@ -161,7 +162,7 @@ def a_loss_without_gradient_on_some_ranks():
             # One sample of each batch counts, so one process always has a gradient.
             first = context.batch["samples"][:, 0]
             first.zero_()
-            first[:1] = float(context.trainer._setup.team.leads)
+            first[:1] = float(context.trainer._team.leads)
 
     same_as_alone(two_in_a_row, step, callbacks=lambda: [OneCounts()])
 
@@ -204,7 +205,7 @@ def whole_values_and_norms():
         model = make_model(two_in_a_row)
         make_trainer(ranks).train(model, batches=1)
         make_trainer(ranks).train(model := Model(model.module, error, optimizer=model.optimizer), batches=2)
-        layout, parameters = model._layout, list(model.module.parameters())
+        layout, parameters = model_core(model).layout, list(model.module.parameters())
         for each in parameters:
             layout.assign(each, layout.whole(each) + 1)
         rows = torch.full((2, 7), 0.1, dtype=torch.float64)

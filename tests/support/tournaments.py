@@ -97,7 +97,7 @@ def copying(folder, steps):
 
     def copy(context):
         if context.step in steps:
-            context.trainer._setup.run.folder.wait()
+            context.trainer._run.folder.wait()
             by_first_rank(lambda: shutil.copytree(folder, f"{folder}-at-{context.step}"))
 
     return At(copy)

@@ -49,11 +49,11 @@ def make_model(step=classify, *, width=8, schedule_by="step", name="model", plai
     return Model(module, step, optimizer=optimizer, scheduler=scheduler, schedule_by=schedule_by, name=name)
 
 
-def make_trainer(run_dir=None, *callbacks, train=None, **options):
+def make_trainer(run_dir=None, *callbacks, train=None, validation=None, **options):
     """By default, epochs of three batches: 8, 8 and 5 samples."""
     loaders = {
         "train": Loader(points(21), 8) if train is None else train,
-        "validation": Loader(points(11, seed=1), 4),
+        "validation": Loader(points(11, seed=1), 4) if validation is None else validation,
         "test": Loader(points(7, seed=2), 4, shuffle=False),
     }
     options = {"progress": False, "device": "cpu", **options}

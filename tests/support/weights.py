@@ -9,6 +9,7 @@ from headrace.store import world
 from headrace.store._internal import group_of
 from headrace.trainer import Branches, Checkpoint, Model, Slice, Trainer
 from headrace.trainer import initializers as init
+from headrace.trainer._model._model import model_core
 
 from .training import at, classify, points, weights
 
@@ -52,7 +53,7 @@ def frozen_values_and_momentum_stay_and_then_go_on(**options):
         weight = model.weights["0.weight"]
 
         def note(moment, model=model, weight=weight, seen=seen):
-            momentum = model._layout.optimizer_state()["state"][0]["momentum_buffer"]
+            momentum = model_core(model).layout.optimizer_state()["state"][0]["momentum_buffer"]
             seen[moment] = weight.values.tolist(), momentum.tolist(), model.weights["2.bias"].values.tolist()
 
         calls = []

@@ -18,7 +18,7 @@ def test_alternating_updates_equal_a_plain_loop():
         for name, step in list(turns.items())[: 2 - number % 2]:
             net.zero_grad()
             step(net, batch).mean().backward()
-            plain._optimizer_named(name).step()
+            plain.optimizer[name].step()
     assert weights(model) == weights(plain)
     assert all(parameter.requires_grad for parameter in model.module.parameters())
 
@@ -35,7 +35,7 @@ def test_on_backward_end_is_told_which_optimizer_steps():
     model, seen = adversaries(), []
     watch = hooks(on_backward_end=lambda context: seen.append(context.optimizer))
     make_trainer(None, watch, algorithm=alternate).train(model, batches=2)
-    assert seen == [model._optimizer_named(name) for name in ("critic", "generator", "critic")]
+    assert seen == [model.optimizer[name] for name in ("critic", "generator", "critic")]
 
 
 def test_accumulated_updates_have_the_whole_batchs_gradient():
@@ -46,7 +46,7 @@ def test_accumulated_updates_have_the_whole_batchs_gradient():
 
     def gradients(batch_size, accumulate):
         model, seen = adversaries(), []
-        model._optimizer_named("generator").param_groups[0]["lr"] = 0.0
+        model.optimizer["generator"].param_groups[0]["lr"] = 0.0
         watch = hooks(
             on_backward_end=lambda c: seen.append(
                 [x.grad.clone() for x in c.optimizer.param_groups[0]["params"]]

@@ -113,9 +113,9 @@ def test_a_metric_that_cannot_be_followed_is_refused(tmp_path, kind):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: EarlyStopping(patience=0), "patience=0"),
+        (lambda: EarlyStopping(patience=0), "patience must be at least 1, not 0"),
         (lambda: EarlyStopping(min_change=-1), "min_change=-1"),
-        (lambda: KeepBest(keep=0), "keep=0"),
+        (lambda: KeepBest(keep=0), "keep must be at least 1, not 0"),
         (lambda: make_trainer(None, KeepBest()), "no run_dir"),
         (lambda: make_trainer("unused", KeepBest(), KeepBest(keep=2)), "Two KeepBest"),
         (lambda: make_trainer(None, TensorBoard()), "no run_dir"),

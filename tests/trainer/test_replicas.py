@@ -3,13 +3,13 @@
 import torch
 
 from headrace.trainer import Model
-from headrace.trainer._layouts._replicas import describe_model
+from headrace.trainer._model._model import model_core
 
 
 def facts(**settings):
     net = torch.nn.Linear(2, 1)
     model = Model(net, print, optimizer=torch.optim.Adam(net.parameters(), **settings))
-    return describe_model(model, training=True)
+    return model_core(model).parts.describe(torch.Tensor.size, training=True)
 
 
 def test_ranks_with_other_betas_differ():

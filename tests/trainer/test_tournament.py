@@ -10,7 +10,7 @@ from headrace.stages import Loader
 from headrace.store import world
 from headrace.trainer import Tournament, Trainer
 from headrace.trainer._tournament._adoption import adopt, mutate, training_state
-from headrace.trainer._tournament._selection import beats, draw_partners
+from headrace.trainer._tournament._contest import beats, draw_partners
 from support.training import make_model, points
 
 

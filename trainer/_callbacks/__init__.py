@@ -5,9 +5,7 @@ _keep_best           `KeepBest`
 _clip_gradients      `ClipGradients`
 _stop_on_non_finite  `StopOnNonFinite`
 _tensorboard         `TensorBoard`, with `_event_file`
-_follower            following a validation metric, for the first two
-_names               folder names for models and metrics
-_tensors             the numbers that this rank holds of a tensor
+_built_in            what they share
 """
 
 from ._clip_gradients import ClipGradients

@@ -5,9 +5,10 @@ import math
 import torch
 
 from .._layouts._optimizers import parameters_of
+from .._layouts._shards import held_values
+from .._model._model import model_core
 from .._state._callback import Callback
 from .._state._context import Context
-from ._tensors import held_values
 
 #: Keeps a zero norm from dividing, as in `torch.nn.utils.clip_grad_norm_`.
 _EPSILON = 1e-6
@@ -39,7 +40,7 @@ class ClipGradients(Callback):
         gradients = [held_values(each.grad) for each in parameters if each.grad is not None]
         if self._by_norm:
             # Also with no gradients here, since the norm may be over other ranks' too.
-            norm = context.model._layout.gradient_norm(parameters, 2.0)
+            norm = model_core(context.model).layout.gradient_norm(parameters, 2.0)
             # Always multiplying, if only by 1, spares the host from waiting for the norm.
             _scale(gradients, (self._limit / (norm + _EPSILON)).clamp(max=1.0))
         else:

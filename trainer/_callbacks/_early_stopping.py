@@ -4,11 +4,10 @@ import logging
 import math
 from typing import Any
 
-from .._checks import check_count
+from ...pipeline._internal import whole_number
+from .._resuming._run_state import run_of
 from .._state._context import Context
-from ._follower import Direction, Follower
-
-logger = logging.getLogger("headrace.trainer")
+from ._built_in import Direction, Follower
 
 
 class EarlyStopping(Follower):
@@ -32,10 +31,9 @@ class EarlyStopping(Follower):
         direction: Direction | None = None,
     ) -> None:
         super().__init__(metric, direction)
-        check_count("patience", patience, least=1)
         if isinstance(min_change, str) or not 0 <= min_change < math.inf:
             raise ValueError(f"min_change={min_change!r} is not the size of a change. Pass 0 or more.")
-        self._patience = patience
+        self._patience = whole_number("patience", patience, 1)
         self._min_change = float(min_change)
         #: By model: what is `followed`, its `best` value, the `epoch` last seen and the epochs `waited`.
         self._records: dict[str, dict[str, Any]] = {}
@@ -74,9 +72,8 @@ class EarlyStopping(Follower):
         if record["waited"] < self._patience:
             return
         context.stop()
-        if context.trainer._setup.team.leads:
-            logger.log(
-                level,
-                "%r %s: up to epoch %d, %d validations have not improved on its best %r, %s.",
-                *(context.model.name, outcome, context.epoch, record["waited"], self._metric, record["best"]),
-            )
+        run_of(context).settings.team.log(
+            level,
+            "%r %s: up to epoch %d, %d validations have not improved on its best %r, %s.",
+            *(context.model.name, outcome, context.epoch, record["waited"], self._metric, record["best"]),
+        )

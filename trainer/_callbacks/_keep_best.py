@@ -6,18 +6,16 @@ date after a kill, and name checkpoints that better ones have replaced.
 
 import logging
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from ...pipeline._internal import whole_number
 from ...store._internal import CheckpointFolder, Damage, Entry, checkpoint_names, local_part, read_stored_part
-from .._checks import check_count
 from .._model._model import Model
+from .._resuming._run_state import RunState, run_of
+from .._state._callback import Callback
 from .._state._context import Context
-from ._follower import Direction, Follower, course_of
-from ._names import folder_name
-
-if TYPE_CHECKING:
-    from .._loops._setup import Setup
+from ._built_in import Direction, Follower, course_of, folder_name
 
 logger = logging.getLogger("headrace.trainer")
 
@@ -35,8 +33,7 @@ class KeepBest(Follower):
 
     def __init__(self, metric: str = "loss", *, keep: int = 1, direction: Direction | None = None) -> None:
         super().__init__(metric, direction)
-        check_count("keep", keep, least=1)
-        self._keep = keep
+        self._keep = whole_number("keep", keep, 1)
         self._run_dir: Path | None = None
 
     def path(self, model: Model) -> Path:
@@ -52,7 +49,7 @@ class KeepBest(Follower):
     def on_train_begin(self, context: Context) -> None:
         super().on_train_begin(context)
         folder = self._folder(context.model)
-        if context.step == 0 and context.trainer._setup.team.leads and checkpoint_names.complete(folder):
+        if context.step == 0 and run_of(context).settings.team.leads and checkpoint_names.complete(folder):
             logger.warning(
                 "%r starts from step 0, but %s holds checkpoints of an earlier launch. They stay until "
                 "this run beats them: remove them if they are of another experiment.",
@@ -60,34 +57,32 @@ class KeepBest(Follower):
                 folder,
             )
 
-    def _join_trainer(self, setup: "Setup") -> None:
-        self._run_dir = setup.run.folder.path
-        if self._run_dir is None:
+    def _join_trainer(self, run_dir: Path | None, callbacks: Sequence[Callback]) -> None:
+        self._run_dir = run_dir
+        if run_dir is None:
             raise ValueError("KeepBest was given but no run_dir, so nothing could be kept. Pass run_dir.")
-        if sum(isinstance(x, KeepBest) and x._metric == self._metric for x in setup.callbacks) > 1:
+        if sum(isinstance(x, KeepBest) and x._metric == self._metric for x in callbacks) > 1:
             raise ValueError(
                 f"Two KeepBest follow {self._metric!r}, and would remove each other's checkpoints. Pass one."
             )
 
     def _on_validation(self, context: Context, value: float) -> None:
-        setup = context.trainer._setup
-        self._join_trainer(setup)  # several trainers may have been given this callback
-        folder, team = self._folder(context.model), setup.team
-        wanted: list[bool] = []
-        team.by_leader("ranking a validation", lambda: wanted.append(self._deserves_place(folder, value)))
-        if team.vote([any(wanted)], "ranking a validation")[0]:
-            setup.call("_before_save", course_of(context).context)
-            self._save(setup, folder, value)
+        run = run_of(context)
+        self._run_dir = run.folder.path  # several trainers may have been given this callback
+        folder, team = self._folder(context.model), run.settings.team
+        if team.ask_leader("ranking a validation", lambda: self._deserves_place(folder, value)):
+            run.hooks.before_save(course_of(context).context)
+            self._save(run, folder, value)
         team.by_leader("removing the worse checkpoints", lambda: self._remove_worse(folder))
 
     def _deserves_place(self, folder: Path, value: float) -> bool:
         rivals = sum(self._cost(score) <= self._cost(value) for score in self._scores(folder).values())
         return math.isfinite(value) and rivals < self._keep
 
-    def _save(self, setup: "Setup", folder: Path, value: float) -> None:
+    def _save(self, run: RunState, folder: Path, value: float) -> None:
         """Write it aside: a resumed run may be behind the folder's latest, and a save there would refuse."""
-        team, aside = setup.team, folder / _ASIDE
-        step, trees = setup.run.capture()
+        team, aside = run.settings.team, folder / _ASIDE
+        step, trees = run.capture()
         trees["local"]["score"] = value  # the smallest part, so that ranking reads little
         team.by_leader("clearing a cut-off save", lambda: checkpoint_names.discard(aside))
         checkpoints = CheckpointFolder(aside, keep=None, ranks=team.ranks)

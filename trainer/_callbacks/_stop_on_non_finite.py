@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from ...stages._internal import Indices
+from ...stages._internal import Indices, core_of
 from .._layouts._optimizers import parameters_of
+from .._layouts._shards import held_values
 from .._metrics._values import Term
+from .._resuming._run_state import run_of
 from .._state._callback import Callback
-from .._state._context import Context
-from ._tensors import held_values
+from .._state._context import Context, record_of
 
 #: How many optimizer steps late a device's results are read, so that it still has work while the host waits.
 _LAG = {"cuda": 3}
@@ -51,15 +52,17 @@ class StopOnNonFinite(Callback):
 
     def on_backward_end(self, context: Context) -> None:
         assert context.optimizer is not None
-        setup = context.trainer._setup
+        settings = run_of(context).settings
         self._note_losses(context)
         step, self._open = self._open, _Step()
-        if setup.precision.name != "float16":  # whose scaler finds its scale by overflowing, and then skips
+        if (
+            settings.precision.name != "float16"
+        ):  # whose scaler finds its scale by overflowing, and then skips
             step.gradient = _to_host(_gradients_are_finite(context.optimizer))
-        if setup.device.type == "cuda":
-            step.arrived = torch.cuda.current_stream(setup.device).record_event()
+        if settings.device.type == "cuda":
+            step.arrived = torch.cuda.current_stream(settings.device).record_event()
         self._unread.append(step)
-        self._check_steps(context, leaving=_LAG.get(setup.device.type, 0))
+        self._check_steps(context, leaving=_LAG.get(settings.device.type, 0))
 
     def on_batch_end(self, context: Context) -> None:
         if context.mode == "train":
@@ -71,34 +74,35 @@ class StopOnNonFinite(Callback):
     def _before_save(self, context: Context) -> None:
         self._check_steps(context, leaving=0)
         # A finite gradient can still overflow a weight. And a checkpoint holds every model.
-        setup = context.trainer._setup
+        run = run_of(context)
         own = [
             f"{name!r} of {course.model.name!r}"
-            for course in setup.run.courses
+            for course in run.courses
             if (exempt := self._exempt.get(course.model.module)) is not None
             for name in _non_finite_tensors(course.model.module)
             if name not in exempt
         ]
-        if first := next(chain(*setup.team.meet("checking the weights", own[:1])), None):
+        if first := next(chain(*run.settings.team.meet("checking the weights", own[:1])), None):
             _raise(context, f"{first} holds NaN or infinity after {context.step} optimizer steps")
 
     def _note_losses(self, context: Context) -> None:
         """An algorithm's updates step their optimizers within a batch, so its losses come in several lots."""
-        number, indices = context._place
+        record = record_of(context)
+        number, indices = record.place
         batch = f"batch.epoch {context.epoch}, batch.step {number}, after {context.step} optimizer steps"
-        for _, loss in context._losses[self._losses_seen :]:
+        for _, loss in record.losses[self._losses_seen :]:
             self._open.losses.append(_Loss(batch, indices, _to_host(_is_finite(loss))))
-        self._losses_seen = len(context._losses)
+        self._losses_seen = len(record.losses)
 
     def _check_steps(self, context: Context, *, leaving: int) -> None:
-        setup = context.trainer._setup
+        settings = run_of(context).settings
         while len(self._unread) > leaving:
             step = self._unread.popleft()
-            if setup.team.vote([not step.is_finite()], "checking a step's loss and gradient")[0]:
+            if settings.team.anyone(not step.is_finite(), "checking a step's loss and gradient"):
                 # A collate_fn or a stage of the user's may have put the samples in another order.
-                in_order = setup.loaders["train"]._transforms_come_last
-                own = step.suspects(setup.team.ranks.rank, in_order=in_order)
-                _raise(context, _blame(setup.team.meet("naming the batch", own)))
+                in_order = core_of(settings.loaders["train"]).transforms_come_last
+                own = step.suspects(settings.team.ranks.rank, in_order=in_order)
+                _raise(context, _blame(settings.team.meet("naming the batch", own)))
 
 
 class _Loss(NamedTuple):
@@ -153,10 +157,10 @@ def _blame(ranks: list[_Suspects]) -> str:
 
 
 def _raise(context: Context, fault: str) -> None:
-    setup = context.trainer._setup
+    folder = run_of(context).folder
     # An error that no one catches ends the job, and with it the last good checkpoint's write.
-    setup.run.folder.wait()
-    kept = "" if setup.run.folder.path is None else " The checkpoints are all from before that."
+    folder.wait()
+    kept = "" if folder.path is None else " The checkpoints are all from before that."
     raise FloatingPointError(
         f"Training of {context.model.name!r} has stopped: {fault}.{kept} Look at the data and at the step "
         "function's logarithms, roots and divisions, or lower the learning rate."

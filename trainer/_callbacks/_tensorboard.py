@@ -2,23 +2,22 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ...pipeline._internal import whole_number
 from ...stages._internal import require
-from .._checks import check_count
 from .._metrics._values import Term
+from .._resuming._run_state import run_of
 from .._state._callback import Callback
-from .._state._context import Context
-from ._follower import course_of
-from ._names import folder_name
+from .._state._context import Context, record_of
+from ._built_in import course_of, folder_name
 
 if TYPE_CHECKING:
-    from .._loops._setup import Setup
     from ._event_file import EventFile
 
 logger = logging.getLogger("headrace.trainer")
@@ -37,9 +36,8 @@ class TensorBoard(Callback):
     """
 
     def __init__(self, *, steps: int = 50) -> None:
-        check_count("steps", steps, least=1)
+        self._steps = whole_number("steps", steps, 1)
         require("tensorboard", extra="tensorboard", needed_by="TensorBoard")
-        self._steps = steps
         self._files: dict[Path, EventFile] = {}
         self._too_large: set[str] = set()
         #: The optimizer step under way, if it is to be written, with its batches' losses and its rates.
@@ -54,7 +52,7 @@ class TensorBoard(Callback):
         def is_ahead(tag: str, step: int) -> bool:
             return course.is_behind({"mode": tag.partition("/")[0], "step": step})
 
-        team = context.trainer._setup.team
+        team = run_of(context).settings.team
         team.by_leader("matching the events to the checkpoint", lambda: self._file(context).drop(is_ahead))
 
     def on_batch_begin(self, context: Context) -> None:
@@ -66,7 +64,7 @@ class TensorBoard(Callback):
 
     def on_batch_end(self, context: Context) -> None:
         if context.mode == "train" and self._due:
-            self._losses += [(name, loss.detached()) for name, loss in context._losses]
+            self._losses += [(name, loss.detached()) for name, loss in record_of(context).losses]
             if context.step == self._due:
                 self._write_step(context)
 
@@ -75,12 +73,12 @@ class TensorBoard(Callback):
 
     def on_evaluate_end(self, context: Context) -> None:
         # Otherwise the weights belong to no step of the run, and metrics.jsonl leaves it out too.
-        if not context.trainer._setup.run.catching_up:
+        if not run_of(context).catching_up:
             self._write_metrics(context)
 
-    def _join_trainer(self, setup: "Setup") -> None:
+    def _join_trainer(self, run_dir: Path | None, callbacks: Sequence[Callback]) -> None:
         self._files = {}  # those of an earlier trainer may be gone
-        if setup.run.folder.path is None:
+        if run_dir is None:
             raise ValueError(
                 "TensorBoard was given but no run_dir, so it has nowhere to write. Pass run_dir."
             )
@@ -90,7 +88,7 @@ class TensorBoard(Callback):
             file.sync()
 
     def _write_step(self, context: Context) -> None:
-        team = context.trainer._setup.team
+        team = run_of(context).settings.team
         own = [(name, *_sums(loss)) for name, loss in self._losses]
         self._losses = []
         sums: dict[str, tuple[float, float]] = {}
@@ -108,7 +106,7 @@ class TensorBoard(Callback):
             self._file(context).add(context.step, scalars)
 
     def _write_metrics(self, context: Context) -> None:
-        if context.trainer._setup.team.leads:
+        if run_of(context).settings.team.leads:
             self._file(context).add(context.step, self._scalars(context.mode, context.metrics))
 
     def _scalars(self, mode: str, metrics: Mapping[str, Any]) -> dict[str, float]:
@@ -126,7 +124,7 @@ class TensorBoard(Callback):
     def _file(self, context: Context) -> "EventFile":
         from ._event_file import EventFile
 
-        run_dir = context.trainer._setup.run.folder.path
+        run_dir = run_of(context).folder.path
         assert run_dir is not None
         folder = run_dir / "tensorboard" / folder_name(context.model.name)
         if folder not in self._files:

@@ -1,11 +1,9 @@
-"""How a model's weights lie on the ranks.
+"""Where a model's weights and gradients lie on the ranks.
 
-`_layout` (the interface, and the default: a whole copy on each rank), `_choice` (which one a model gets),
-`_subgrids` (each branch on ranks of its own), `_sharded` (a shard of each weight on each rank,
-with `_sharded_units`, `_sharded_passes` and `_sharded_values`)
+_parts      the module, optimizer and scheduler, with `_optimizers` and `_schedulers` (several as one)
+_layout     the interface, and the default: a whole copy on each rank, kept equal by `_replicas`
+_gradients  summing gradients during the backward pass, packed in `_buckets`
+_sharded    a shard of each weight on each rank, with `_shards` (its values) and `_sharded_passes` (FSDP2)
+_subgrids/  each of the `_branches` on ranks of its own; `_slice` cuts samples into their pieces
+_placement  which layout a model has
 """
-
-from ._choice import choose_layout, layout_as_found
-from ._layout import Layout, Sums
-
-__all__ = ["Layout", "Sums", "choose_layout", "layout_as_found"]

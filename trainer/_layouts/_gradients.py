@@ -1,30 +1,32 @@
 """Summing gradients over the ranks while the backward pass goes on."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ...store._internal import group_of
 from .._metrics._values import Number
 from .._team._carriers import Transfer, choose_carrier
 from .._team._team import Team
 from ._buckets import Bucket, group_for_buckets
+from ._shards import is_shard, local
+
+#: Lists the parameters that may get a gradient, in the same order on each rank.
+Parameters = Callable[[], list[torch.Tensor]]
 
 
 class GradientSums:
     """Every rank starts the same buckets in the same order: from hooks as they fill, or else afterwards."""
 
-    def __init__(self, team: Team, parameters: Callable[[], list[torch.Tensor]]) -> None:
+    def __init__(self, team: Team, parameters: Parameters) -> None:
         self._team = team
         self._parameters = parameters
         #: The `id` of each parameter that has required a gradient in this window.
         self._wanted: set[int] = set()
         self._laid_out: set[int] = set()
-        #: Set on all ranks when any may have frozen or unfrozen a parameter, so that they compare them.
-        self.in_doubt = True
+        self._in_doubt = True
         self._buckets: list[Bucket] = []
         self._hooks: list[RemovableHandle] = []
         #: The buckets that have got more gradient after they were full, and so wait for the pass to end.
@@ -43,12 +45,16 @@ class GradientSums:
     def layout_is_stale(self) -> bool:
         return self._unfrozen() != self._laid_out
 
+    def doubt(self) -> None:
+        """All ranks call this when any may have frozen or unfrozen a parameter, so that they compare them."""
+        self._in_doubt = True
+
     @contextmanager
     def overlapping(self, divisor: Number, weight: Number) -> Iterator[None]:
         """Surround a window's last backward pass. This rank's gradients are of its total over `divisor`."""
         self._team.settle()
         wanted, self._wanted = self._wanted, set()
-        if self.in_doubt or wanted != self._laid_out:
+        if self._in_doubt or wanted != self._laid_out:
             self._lay_out(wanted)
         self._scale, self._transfers, self._outdated = (divisor, weight), [], set()
         self._missing = [set(map(id, bucket.parameters)) for bucket in self._buckets[:-1]]
@@ -66,9 +72,8 @@ class GradientSums:
             transfer.wait()
         if len(self._buckets) > 1:
             own = [number in self._outdated for number in range(len(self._buckets))]
-            for bucket, outdated in zip(
-                self._buckets, self._team.vote(own, "summing gradients"), strict=True
-            ):
+            anywhere = self._team.vote(own, "summing gradients")
+            for bucket, outdated in zip(self._buckets, anywhere, strict=True):
                 if outdated:
                     bucket.start(*self._scale).wait()
         for bucket in self._buckets:
@@ -84,11 +89,11 @@ class GradientSums:
     def _lay_out(self, wanted: set[int]) -> None:
         everything = {id(parameter): parameter for parameter in self._parameters()}
         frozen = [number for number, key in enumerate(everything) if key not in wanted]
-        group_of(self._team.ranks).training.agree(
+        self._team.group.training.agree(
             "summing gradients",
             {"the number of parameters": len(everything), "the list of frozen ones": frozen},
         )
-        self.in_doubt = False
+        self._in_doubt = False
         if wanted == self._laid_out:
             return
         self.close()
@@ -118,3 +123,52 @@ class GradientSums:
             self._transfers.append(self._buckets[following].start(*self._scale))
         if self._transfers:
             self._transfers[-1].poll()  # MPI advances all that is under way
+
+
+class CoupledSums:
+    """The same where the ranks hold different weights. The divisor and the weight are those of all ranks.
+
+    Each gradient is summed over the team that holds its weight. One that a single rank holds, or that FSDP
+    has summed already, is only rescaled, and so needs no second copy in a bucket.
+    """
+
+    def __init__(self, parameters: dict[Team, Parameters]) -> None:
+        self._shared = {team: GradientSums(team, each) for team, each in parameters.items() if team.several}
+        self._unshared = [each for team, each in parameters.items() if not team.several]
+        self._factor = 1.0
+
+    def note_parameters(self) -> None:
+        for sums in self._shared.values():
+            sums.note_parameters()
+
+    def layout_is_stale(self) -> bool:
+        return any(sums.layout_is_stale() for sums in self._shared.values())
+
+    def doubt(self) -> None:
+        for sums in self._shared.values():
+            sums.doubt()
+
+    @contextmanager
+    def overlapping(self, divisor: Number, weight: Number) -> Iterator[None]:
+        self._factor = float(divisor / weight) if weight else 0.0
+        with ExitStack() as stack:
+            for team, sums in self._shared.items():
+                # Buckets add up their ranks' weights, so one of them gives it all.
+                stack.enter_context(sums.overlapping(divisor, weight if team.leads else 0))
+            yield
+
+    def finish(self) -> None:
+        for sums in self._shared.values():
+            sums.finish()
+        if self._factor != 1:
+            for parameter in {id(each): each for listed in self._unshared for each in listed()}.values():
+                if (gradient := parameter.grad) is not None:
+                    (local(gradient) if is_shard(gradient) else gradient).mul_(self._factor)
+
+    def close(self) -> None:
+        for sums in self._shared.values():
+            sums.close()
+
+
+#: Turns each rank's gradients into those of the global batch.
+Sums = GradientSums | CoupledSums

@@ -2,33 +2,19 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from .._metrics._values import Number, Term
+from .._metrics._values import Term
 from .._team._team import Team
-from ._gradients import GradientSums
-from ._optimizers import load_in_place, parameters_of
-from ._replicas import Buffers, copy_optimizer_state, copy_parameters, describe_model
-
-if TYPE_CHECKING:
-    from .._model._model import Model
+from ._gradients import GradientSums, Parameters, Sums
+from ._optimizers import load_in_place
+from ._parts import Parts
+from ._replicas import Buffers, copy_optimizer_state
 
 T = TypeVar("T")
-
-
-class Sums(Protocol):
-    """Turns each rank's gradients into those of the global batch. See `GradientSums`."""
-
-    in_doubt: bool
-
-    def note_parameters(self) -> None: ...
-    def layout_is_stale(self) -> bool: ...
-    def overlapping(self, divisor: Number, weight: Number) -> AbstractContextManager[None]: ...
-    def finish(self) -> None: ...
-    def close(self) -> None: ...
 
 
 class Layout:
@@ -41,13 +27,13 @@ class Layout:
     #: another's samples at zero weight if it has none, and `Sums` are given the weights of all ranks.
     coupled = False
 
-    def __init__(self, model: "Model", team: Team) -> None:
-        self.model = model
+    def __init__(self, parts: Parts, team: Team) -> None:
+        self.parts = parts
         self.team = team
 
     def place(self, device: torch.device) -> None:
         """Put the module and its optimizer's state where they belong. It may be there already."""
-        module, optimizer = self.model.module, self.model.optimizer
+        module, optimizer = self.parts.module, self.parts.optimizer
         before = [parameter.device for parameter in module.parameters()]
         module.to(device)
         moved = before != [parameter.device for parameter in module.parameters()]
@@ -55,14 +41,20 @@ class Layout:
             # Loading puts each tensor of the state where this optimizer wants it, given its parameter.
             self.load_optimizer_state(optimizer.state_dict())
 
+    def compare(self, *, training: bool, more: Mapping[str, Any] | None = None) -> None:
+        """Refuse models that differ between the ranks in more than their values."""
+        if self.team.several:
+            facts = self.parts.describe(self.shape, training=training)
+            self.team.agree("comparing their models", {**facts, **(more or {})})
+
     def equalise(self, *, training: bool) -> None:
         """Give all copies of a weight the same values, and for training the same optimizer state."""
-        team, model = self.team, self.model
-        if team.several:
-            team.agree("comparing their models", describe_model(model, training=training))
-            copy_parameters(team, model, training=training)
-            if training and model.optimizer is not None:
-                copy_optimizer_state(team, model.optimizer)
+        self.compare(training=training)
+        if self.team.several:
+            for parameter in self.parts.parameters(training=training).values():
+                self.team.copy_from_leader(parameter, "copying rank 0's parameters")
+            if training and self.parts.optimizer is not None:
+                copy_optimizer_state(self.team, self.parts.optimizer)
 
     def run(self, passes: Callable[[], T], *, borrowed: bool = False) -> T:
         """Run a step function, which may use any of the module's weights, on own or `borrowed` samples."""
@@ -74,13 +66,12 @@ class Layout:
 
     def whole_module(self) -> AbstractContextManager[torch.nn.Module]:
         """A module that, at least on rank 0, has all the weights and runs without the other ranks."""
-        return nullcontext(self.model.module)
+        return nullcontext(self.parts.module)
 
     def new_buffers(self) -> Buffers:
-        return Buffers(self.model.module)
+        return Buffers(self.parts.module)
 
-    def new_sums(self, parameters: Callable[[], list[torch.Tensor]]) -> Sums | None:
-        """`parameters` lists those that may get a gradient, in the same order on each rank."""
+    def new_sums(self, parameters: Parameters) -> Sums | None:
         return GradientSums(self.team, parameters) if self.team.several else None
 
     def distribution(self, parameter: torch.Tensor) -> str:
@@ -112,30 +103,32 @@ class Layout:
 
     def outline(self) -> dict[str, Any]:
         """`module_state` with the right names, shapes and types but any values. One rank may ask alone."""
-        return self.model.module.state_dict()
+        return self.parts.module.state_dict()
 
     def module_state(self) -> dict[str, Any]:
-        return self.model.module.state_dict()
+        return self.parts.module.state_dict()
 
     def load_module_state(self, state: Mapping[str, Any]) -> None:
         # Starting from the module's own dict keeps the version numbers that torch attaches to it.
-        merged = self.model.module.state_dict()
+        merged = self.parts.module.state_dict()
         merged.update(state)
-        self.model.module.load_state_dict(merged)
+        self.parts.module.load_state_dict(merged)
 
     def optimizer_state(self) -> dict[str, Any] | None:
-        optimizer = self.model.optimizer
+        optimizer = self.parts.optimizer
         return None if optimizer is None else optimizer.state_dict()
 
+    def keyed(self, state: Mapping[str, Any]) -> dict[int, torch.Tensor]:
+        """The parameter that each key of an optimizer's state stands for."""
+        keys = [key for group in state["param_groups"] for key in group["params"]]
+        return dict(zip(keys, self.parts.optimized, strict=False))  # torch says so if they do not match
+
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
-        assert self.model.optimizer is not None
-        load_in_place(self.model.optimizer, state)
+        assert self.parts.optimizer is not None
+        load_in_place(self.parts.optimizer, state)
 
     def saveable_so_far(self) -> dict[str, Any]:
         """This rank's state without the lazy tensors, which have no values yet. One rank may ask alone."""
-        module = {name: x for name, x in self.model.module.state_dict().items() if not is_lazy(x)}
-        optimizer = self.model.optimizer
+        module = {name: x for name, x in self.parts.module.state_dict().items() if not is_lazy(x)}
+        optimizer = self.parts.optimizer
         return {"module": module, "optimizer": None if optimizer is None else optimizer.state_dict()}
-
-    def _optimized(self) -> list[torch.Tensor]:
-        return [] if self.model.optimizer is None else parameters_of(self.model.optimizer)

@@ -1,20 +1,19 @@
 """A shard of each weight on each rank, through torch's FSDP2."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from .._metrics._values import Number
 from .._team._carriers import registered_group
 from .._team._team import Team
-from ._layout import Layout, Sums
-from ._replicas import describe_model
+from ._gradients import CoupledSums, Parameters, Sums
+from ._layout import Layout
+from ._parts import Parts
 from ._shards import gathered, is_shard, local, map_shards, scattered, total_norm
 
 if TYPE_CHECKING:
-    from .._model._model import Model
     from ._sharded_passes import Passes
 
 T = TypeVar("T")
@@ -23,21 +22,21 @@ T = TypeVar("T")
 _PASSES = "_headrace_passes"
 
 
-def is_sharded(model: "Model") -> bool:
+def is_sharded(parts: Parts) -> bool:
     """Whether it is to be, or its module is already."""
-    return model.distribution == "sharded" or any(map(is_shard, model.module.parameters()))
+    return parts.distribution == "sharded" or any(map(is_shard, parts.module.parameters()))
 
 
 class Sharded(Layout):
     """Until it is placed on several ranks, the module is an ordinary one, and this acts as a `Layout`."""
 
-    def __init__(self, model: "Model", team: Team) -> None:
-        super().__init__(model, team)
+    def __init__(self, parts: Parts, team: Team) -> None:
+        super().__init__(parts, team)
         self.coupled = team.several
 
     @property
     def _passes(self) -> "Passes | None":
-        return vars(self.model.module).get(_PASSES)
+        return vars(self.parts.module).get(_PASSES)
 
     def place(self, device: torch.device) -> None:
         shards = self._shards()
@@ -50,27 +49,26 @@ class Sharded(Layout):
             return
         self._check_optimizer()
         if mesh is None:
-            super().equalise(training=self.model.optimizer is not None)
-        _check_shardable(self.model.module)
+            super().equalise(training=self.parts.optimizer is not None)
+        _check_shardable(self.parts.module)
         self._shard(_new_mesh(self.team, device) if mesh is None else mesh)
 
     def equalise(self, *, training: bool) -> None:
         """Each value lies on one rank, so there is nothing to copy."""
-        if self.team.several:
-            self.team.agree("comparing their models", describe_model(self.model, training=training))
+        self.compare(training=training)
 
     def run(self, passes: Callable[[], T], *, borrowed: bool = False) -> T:
         return passes() if self._passes is None else self._passes.run(self.team, passes)
 
     def whole_module(self) -> AbstractContextManager[torch.nn.Module]:
-        module = self.model.module
+        module = self.parts.module
         if self._passes is None and (shards := self._shards()):  # the script's doing
             self._shard(shards[0].device_mesh)
         return nullcontext(module if self._passes is None else self._passes.plain_copy(module))
 
-    def new_sums(self, parameters: Callable[[], list[torch.Tensor]]) -> Sums | None:
+    def new_sums(self, parameters: Parameters) -> Sums | None:
         self._check_optimizer()
-        return _Rescaling(parameters) if self.team.several else None
+        return CoupledSums({Team(self.team.ranks.alone): parameters}) if self.team.several else None
 
     def distribution(self, parameter: torch.Tensor) -> str:
         return "sharded"
@@ -105,7 +103,7 @@ class Sharded(Layout):
         return state
 
     def load_module_state(self, state: Mapping[str, Any]) -> None:
-        held = self.model.module.state_dict()
+        held = self.parts.module.state_dict()
         super().load_module_state(
             {name: scattered(x, held[name]) if is_shard(held.get(name)) else x for name, x in state.items()}
         )
@@ -115,10 +113,9 @@ class Sharded(Layout):
         return state
 
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
-        numbers = [number for group in state["param_groups"] for number in group["params"]]
-        owners = dict(zip(numbers, self._optimized(), strict=False))  # torch says so if they do not match
-        parts = {number: _state_for(owners.get(number), values) for number, values in state["state"].items()}
-        super().load_optimizer_state(state | {"state": parts})
+        owners = self.keyed(state)
+        held = {number: _state_for(owners.get(number), values) for number, values in state["state"].items()}
+        super().load_optimizer_state(state | {"state": held})
 
     def saveable_so_far(self) -> dict[str, Any]:
         return dict(map_shards(local, super().saveable_so_far()))
@@ -127,56 +124,27 @@ class Sharded(Layout):
         """FSDP replaces the parameters, so the optimizer is given the new ones."""
         from ._sharded_passes import Passes
 
-        module, optimizer = self.model.module, self.model.optimizer
+        module, optimizer = self.parts.module, self.parts.optimizer
         state = super().optimizer_state() if optimizer is not None and optimizer.state else None
         names = {id(parameter): name for name, parameter in module.named_parameters()}
         vars(module)[_PASSES] = Passes(module, mesh)
         shards = dict(module.named_parameters())
-        for group in [] if optimizer is None else optimizer.param_groups:
+        for group in self.parts.groups:
             group["params"][:] = [shards[names[id(each)]] for each in group["params"]]
         if state is not None:
             self.load_optimizer_state(state)
 
     def _shards(self) -> list[Any]:
-        return [each for each in self.model.module.parameters() if is_shard(each)]
+        return [each for each in self.parts.module.parameters() if is_shard(each)]
 
     def _check_optimizer(self) -> None:
-        own = set(map(id, self.model.module.parameters()))
-        if self.team.several and (strays := [each for each in self._optimized() if id(each) not in own]):
+        own = set(map(id, self.parts.module.parameters()))
+        if self.team.several and (strays := [each for each in self.parts.optimized if id(each) not in own]):
             raise ValueError(
-                f"The optimizer of {self.model.name!r} holds a parameter of shape {tuple(strays[0].shape)} "
+                f"The optimizer of {self.parts.name!r} holds a parameter of shape {tuple(strays[0].shape)} "
                 "that its sharded module does not, so that gradient would not be summed over the ranks. Make "
                 "it part of the module. If you call fully_shard yourself, make the optimizer afterwards."
             )
-
-
-class _Rescaling:
-    """FSDP has summed the ranks' gradients, which are of their totals over one divisor."""
-
-    def __init__(self, parameters: Callable[[], list[torch.Tensor]]) -> None:
-        self._parameters = parameters
-        self._factor = 1.0
-        self.in_doubt = False
-
-    def note_parameters(self) -> None:
-        """FSDP looks for frozen ones in each pass."""
-
-    def layout_is_stale(self) -> bool:
-        return False
-
-    @contextmanager
-    def overlapping(self, divisor: Number, weight: Number) -> Iterator[None]:
-        self._factor = float(divisor / weight) if weight else 1.0
-        yield
-
-    def finish(self) -> None:
-        if self._factor != 1:
-            for parameter in {id(each): each for each in self._parameters()}.values():
-                if parameter.grad is not None:
-                    local(parameter.grad).mul_(self._factor)
-
-    def close(self) -> None:
-        """It has set no hooks."""
 
 
 def _state_for(parameter: torch.Tensor | None, state: Any) -> Any:

@@ -22,6 +22,12 @@ def local(tensor: Any) -> torch.Tensor:
     return held
 
 
+def held_values(tensor: torch.Tensor) -> torch.Tensor:
+    """The same as a dense tensor: of a sparse one, its values."""
+    tensor = local(tensor)
+    return tensor._values() if tensor.is_sparse else tensor
+
+
 def gathered(tensor: Any) -> torch.Tensor:
     """All ranks' values, on the host. Only this one tensor is ever whole on the device."""
     whole: torch.Tensor = tensor.detach().full_tensor().cpu()

@@ -9,18 +9,16 @@ from typing import Protocol
 import torch
 
 from ...stages._internal import Delivery
-from .._layouts import Sums
+from .._layouts._gradients import Sums
 from .._layouts._optimizers import parameters_of
-from .._metrics._values import Term
-from .._model._model import Model
-from .._resuming._model_state import note_optimizer_has_stepped
+from .._layouts._parts import Parts
+from .._model._model import Step, model_core
+from .._state._callback import Hooks
 from .._state._context import Context
 from .._state._course import Course
-from ._forward import Share, Step, begin_batch, count, run_step
-from ._setup import Setup
+from .._state._settings import Settings
+from ._forward import Forward, Share, Terms
 from ._window import Window
-
-logger = logging.getLogger("headrace.trainer")
 
 
 class Update(Protocol):
@@ -33,33 +31,34 @@ Algorithm = Callable[[Context, Update], None]
 class Descent:
     """Lives for one call of `train`. Each optimizer has a window of its own."""
 
-    def __init__(self, setup: Setup, course: Course, algorithm: Algorithm | None) -> None:
-        self._setup = setup
+    def __init__(self, course: Course, settings: Settings, hooks: Hooks, algorithm: Algorithm | None) -> None:
         self._course = course
+        self._settings = settings
+        self._hooks = hooks
         self._algorithm = algorithm
-        self._context = course.context
-        self._model = course.model
-        self._layout = course.model._layout
+        self._context, self._record, self._team = course.context, course.record, settings.team
+        core = model_core(course.model)
+        self._parts, self._layout, self._objective = core.parts, core.layout, core.objective
+        self._forward = Forward(course.context, settings, training=True)
         self._windows: dict[str | None, Window] = {}
         #: The sums over ranks, of the windows that have any.
         self._sums: list[Sums] = []
         self._batches = 0
         self._saw_epoch_begin = self._warned_of_freezing = False
         # An algorithm may leave an optimizer out of the first steps, and float16 often skips them.
-        if algorithm is not None or setup.precision.name == "float16":
-            note_optimizer_has_stepped(self._model)
-        self._model.weights._loads.clear()  # training moves on from them
+        if algorithm is not None or settings.precision.name == "float16":
+            core.parts.note_optimizer_has_stepped()
+        core.weights.forget_loads()  # training moves on from them
 
     def train_batch(self, delivery: Delivery) -> bool:
-        """Whether the batch has ended an optimizer step."""
-        setup, context = self._setup, self._context
+        """Train on the context's batch. Whether that has ended an optimizer step."""
         self._batches += 1
-        last = delivery.last or self._batches == setup.accumulate
-        context._losses, context._place = [], (delivery.step, delivery.indices)
-        share = begin_batch(setup, context, delivery)
+        last = delivery.last or self._batches == self._settings.accumulate
+        self._record.losses, self._record.place = [], (delivery.step, delivery.indices)
+        share = self._forward.share(delivery.size)
         if self._algorithm is None:
-            terms = run_step(setup, context, share, self._model.step)
-            count(context, share, terms)
+            terms = self._forward.terms(share, self._context.model.step)
+            self._forward.count(share, terms)
             window = self._window(None)
             if not self._warned_of_freezing and window.is_frozen:
                 self._report_all_frozen()
@@ -67,7 +66,7 @@ class Descent:
         else:
             self._run_algorithm(self._algorithm, share, last=last)
             self._refuse_idle_epoch(delivery)
-        context._metrics.end_batch()
+        self._record.metrics.end_batch()
         if last:
             for window in self._windows.values():
                 self._step(window)
@@ -80,14 +79,14 @@ class Descent:
     def doubt_layout(self) -> None:
         """Some rank may have frozen or unfrozen a parameter."""
         for sums in self._sums:
-            sums.in_doubt = True
+            sums.doubt()
 
     def close(self) -> None:
         for sums in self._sums:
             sums.close()
 
     def _run_algorithm(self, algorithm: Algorithm, share: Share, *, last: bool) -> None:
-        values: dict[str, Term] = {}
+        values: Terms = {}
 
         def update(step: Step | None = None, optimizer: str | None = None) -> None:
             if not (step is None or callable(step)):
@@ -95,8 +94,8 @@ class Descent:
                     f"update was given {step!r}. Pass the step function first, and then the optimizer's name."
                 )
             window, loss = self._window(optimizer), "loss" if optimizer is None else f"{optimizer}_loss"
-            with nullcontext() if optimizer is None else _only(window.optimizer, self._model):
-                terms = run_step(self._setup, self._context, share, step or self._model.step)
+            with nullcontext() if optimizer is None else _only(window.optimizer, self._parts):
+                terms = self._forward.terms(share, step or self._context.model.step)
                 for name, term in (terms or {}).items():
                     values[loss if name == "loss" else name] = term.detached()
                 self._backward(window, loss, share, terms, last=last)
@@ -104,7 +103,7 @@ class Descent:
                 self._step(window)
 
         algorithm(self._context, update)
-        count(self._context, share, values if share.size else None)
+        self._forward.count(share, values if share.size else None)
         if last:  # those that the algorithm has used in earlier batches only
             for window in self._windows.values():
                 if window.batches:
@@ -119,33 +118,29 @@ class Descent:
             )
 
     def _report_all_frozen(self) -> None:
-        fault = f"All the optimizer's weights of {self._model.name!r} are frozen, so the loss has no gradient"
+        fault = f"All the optimizer's weights of {self._parts.name!r} are frozen, so the loss has no gradient"
         if self._context.step == 0:
             raise ValueError(f"{fault} and training would change nothing. Unfreeze some.")
         self._warned_of_freezing = True
-        if self._setup.team.leads:
-            logger.warning(
-                "%s. From step %d on, none changes until it is unfrozen.", fault, self._context.step
-            )
+        message = "%s. From step %d on, none changes until it is unfrozen."
+        self._team.log(logging.WARNING, message, fault, self._context.step)
 
-    def _backward(
-        self, window: Window, name: str, share: Share, terms: dict[str, Term] | None, *, last: bool
-    ) -> None:
+    def _backward(self, window: Window, name: str, share: Share, terms: Terms | None, *, last: bool) -> None:
         if self._layout.coupled and terms is not None and "loss" in terms:
             terms = {**terms, "loss": self._layout.tied(terms["loss"])}
         window.add(terms, last=last)
         if terms is not None and not share.borrowed:
-            self._context._losses.append((name, terms["loss"]))
+            self._record.losses.append((name, terms["loss"]))
 
     def _step(self, window: Window) -> None:
         if not window.batches:
             return
         context = self._context
         window.close()
-        self._setup.team.settle()  # the ranks have just met, so this costs no waiting
-        self._model._objective.add_penalty_gradient(window.optimizer)
+        self._team.settle()  # the ranks have just met, so this costs no waiting
+        self._objective.add_penalty_gradient(self._layout, window.optimizer)
         context.optimizer = window.optimizer
-        self._setup.call("on_backward_end", context)
+        self._hooks.call("on_backward_end", context)
         context.optimizer = None
         window.step()
 
@@ -160,11 +155,10 @@ class Descent:
         return self._windows[name]
 
     def _new_window(self, name: str | None) -> Window:
-        model = self._model
-        optimizer, layout = model._optimizer_named(name), self._layout
-        others = list(model.module.parameters()) if name is None else []
+        optimizer, layout = self._parts.optimizer_named(name), self._layout
+        others = list(self._parts.module.parameters()) if name is None else []
         sums = layout.new_sums(partial(_with_optimized, others, optimizer))
-        scaler = self._course.scaler(name, self._setup.precision)
+        scaler = self._course.scaler(name, self._settings.precision)
         if scaler is not None and layout.coupled:
             raise ValueError(
                 "precision='float16' needs every rank to see an overflow, but this model's ranks hold "
@@ -172,7 +166,7 @@ class Descent:
             )
         if sums is not None:
             self._sums.append(sums)
-        return Window(optimizer, sums, scaler, self._setup.team if layout.coupled else None)
+        return Window(optimizer, sums, scaler, self._team if layout.coupled else None)
 
 
 def _with_optimized(others: list[torch.nn.Parameter], optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -180,11 +174,11 @@ def _with_optimized(others: list[torch.nn.Parameter], optimizer: torch.optim.Opt
 
 
 @contextmanager
-def _only(optimizer: torch.optim.Optimizer, model: Model) -> Iterator[None]:
+def _only(optimizer: torch.optim.Optimizer, parts: Parts) -> Iterator[None]:
     """Keep gradients away from the parameters of other optimizers."""
     own = set(parameters_of(optimizer))
     # An optimizer may also hold tensors from outside the module, such as a learned temperature.
-    everything = _with_optimized(list(model.module.parameters()), model._optimizer_named(None))
+    everything = parts.parameters(training=True).values()
     paused = [each for each in everything if each.requires_grad and each not in own]
     for parameter in paused:
         parameter.requires_grad_(False)

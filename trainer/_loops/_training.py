@@ -1,208 +1,239 @@
 """The training loop: epochs, validation, stopping and saving, for one model."""
 
 import logging
-from collections.abc import Iterator, Sequence
 from contextlib import closing, nullcontext
+from typing import NamedTuple
 
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from ...pipeline._internal import hurry
-from ...stages._internal import Delivery, core_of
-from .._reporting import StageWatch
+from ...stages._internal import Delivery
+from .._metrics._means import Metrics
+from .._model._model import model_core
+from .._reporting import Reporter, StageWatch
+from .._resuming._run_state import RunState
+from .._state._context import Context, record_of
 from .._state._course import Course, Limits, Phase
 from .._team._random_state import preserved_random_state
 from .._team._signals import Signals
-from .._tournament import rounds_of
-from ._descent import Algorithm, Descent
-from ._evaluation import validate
-from ._missing import refuse_missing_values
-from ._setup import Setup, restart, resting_after
+from ._descent import Descent
+from ._evaluation import Evaluator
+from ._intake import Batches
 
-logger = logging.getLogger("headrace.trainer")
+
+class Interlude:
+    """What training pauses for between two steps, such as a tournament's round. Here, nothing."""
+
+    #: Whether it knows that a callback has stopped this call of `train` in an earlier launch.
+    has_stopped = False
+
+    def is_due(self, context: Context) -> bool:
+        """The same on all ranks. While it holds, training does not end, whatever its limits."""
+        return False
+
+    def play(self, course: Course) -> bool | None:
+        """Whether the model has changed, and must be saved. None if a signal has put it off."""
+        return False
+
+
+class _Vote(NamedTuple):
+    """What one rank alone may know. Each holds for all ranks if it holds for any."""
+
+    stopping: bool
+    at_limit: bool
+    signalled: bool
+    # Only after an optimizer step:
+    save: bool = False
+    report: bool = False
+    layout_is_stale: bool = False
+    batch_is_late: bool = False
 
 
 class Training:
-    """One call of `Trainer.train`. It can be left between any two optimizer steps or phases of an epoch.
-
-    What one rank alone may know (a stop, the time, a signal) acts only through a vote of all ranks.
-    """
+    """One call of `Trainer.train`. It can be left between any two optimizer steps or phases of an epoch."""
 
     def __init__(
-        self, setup: Setup, course: Course, algorithm: Algorithm | None, limits: Limits, signals: Signals
+        self,
+        run: RunState,
+        course: Course,
+        descent: Descent,
+        evaluator: Evaluator,
+        reporter: Reporter,
+        limits: Limits,
+        signals: Signals,
+        interlude: Interlude,
     ) -> None:
-        self._setup = setup
-        self._course = course
+        self._run, self._hooks, self._team = run, run.hooks, run.settings.team
+        self._course, self._context, self._record = course, course.context, course.record
+        self._core = model_core(course.model)
+        self._descent = descent
+        self._evaluator = evaluator
+        self._intake = evaluator.intakes["train"]
+        self._reporter = reporter
         self._limits = limits
         self._signals = signals
-        self._context = course.context
-        self._model = course.model
-        self._loader = setup.loaders["train"]
-        self._team = setup.team
-        self._descent = Descent(setup, course, algorithm)
-        self._rounds = rounds_of(setup)
+        self._interlude = interlude
         # The outcome of the last vote.
         self._enough = self._signalled = False
-        #: Whether the next batch begins a step, and some rank may have to wait for its share.
-        self._may_wait = True
 
     def run(self) -> None:
-        setup, course, context = self._setup, self._course, self._context
-        context._stopping = self._rounds is not None and self._rounds.has_stopped
-        resumed = setup.run.prepare_random_state()
+        if not self._begin():
+            return
+        with torch.enable_grad(), self._intake.resting_after():
+            watch = self._reporter.watch(self._intake.loader, self._context)
+            with closing(self._descent), closing(watch):
+                self._loop(watch)
+            self._end()
+        self._run.folder.wait()  # this save keeps no interval, so following another closely is no fault
+        self._run.save(self._context)
+        self._run.note_held_weights(self._course)
+
+    # The loop.
+
+    def _loop(self, watch: StageWatch) -> None:
+        self._confer()
+        while not (self._finished() or self._signalled):
+            if self._interlude.is_due(self._context):  # a signal came before it
+                self._pause(save=False)
+            elif self._course.epoch_is_closing:
+                self._end_epoch()
+            elif self._course.phase == Phase.BATCHES or self._begin_epoch():
+                self._train_epoch(watch)
+            self._confer()
+
+    def _train_epoch(self, watch: StageWatch) -> None:
+        context, hooks, intake, reporter = self._context, self._hooks, self._intake, self._reporter
+        if intake.loader.state_dict() != self._course.position:  # an evaluation has used the same loader
+            self._rewind_loader()
+        delivery = None
+        with (
+            reporter.following(context, watch, intake.core.steps, epoch=context.epoch + 1) as report,
+            intake.open(reporter, self._signals, voters=self._team) as batches,
+        ):
+            for delivery in batches:
+                context.batch = delivery.batch
+                hooks.call("on_batch_begin", context)
+                if stepped := self._descent.train_batch(delivery):
+                    self._count_step(delivery)
+                hooks.call("on_batch_end", context)
+                report(delivery.step + 1)
+                if stepped:
+                    self._after_step(batches, ends_epoch=delivery.last)
+                    if self._should_leave() and not delivery.last:
+                        break
+        self._signalled |= batches.gave_up
+        self._after_batches(got_any=delivery is not None)
+
+    # Its parts, in the order in which they run.
+
+    def _begin(self) -> bool:
+        """Whether there is anything to do."""
+        context, record, course = self._context, self._record, self._course
+        record.stopping = self._interlude.has_stopped
+        resumed = self._run.prepare_random_state()
         course.buffers.take_leaders(self._team)
         self._confer()
         if self._finished() or self._limits.passed(course):
-            if self._team.leads:
-                logger.info("%r is at its limit already, at step %d.", self._model.name, context.step)
-            return
-        self._begin(resumed)
-        with torch.enable_grad(), resting_after(self._loader):
-            with closing(self._descent):
-                self._train_epochs()
-            setup.reporter.collect_stages()
-            course.buffers.take_leaders(self._team)
-            if self._finished():
-                setup.call("on_train_end", context)
-        setup.run.folder.wait()  # this save keeps no interval, so following another closely is no fault
-        self._save()
-        setup.run.note_held_weights(course)
+            message = "%r is at its limit already, at step %d."
+            self._team.log(logging.INFO, message, course.model.name, context.step)
+            return False
+        self._rewind_loader()
+        self._reporter.rewind(course)
+        self._core.holds = None
+        course.buffers.take_own()
+        record.metrics.roll_back()
+        so_far, record.metrics = record.metrics.state_dict(), self._new_metrics()
+        record.metrics.load_state_dict(so_far)
+        self._core.parts.enter_train_mode()
+        # The saved random state already follows what this hook drew in the first launch.
+        with preserved_random_state(self._run.settings.device) if resumed else nullcontext():
+            self._hooks.call("on_train_begin", context)
+        self._run.check_saveable(course.model)
+        return True
 
-    def _train_epochs(self) -> None:
-        with closing(self._setup.reporter.watch(self._loader, self._context)) as watch:
-            self._confer()
-            while not (self._finished() or self._signalled):
-                if self._round_is_due():  # a signal came before it
-                    self._play_and_save(save=False)
-                elif self._course.epoch_is_closing:
-                    self._end_epoch()
-                else:
-                    self._train_epoch(watch)
-                self._confer()
-
-    def _train_epoch(self, watch: StageWatch) -> None:
-        setup, course, context = self._setup, self._course, self._context
-        if course.phase == Phase.BEGIN:
-            context._metrics = setup.new_metrics(context)
-            setup.call("on_epoch_begin", context)
-            course.phase = Phase.BATCHES
-            if self._team.confer([context._stopping], "beginning an epoch")[0]:
-                return
-        if self._loader.state_dict() != course.position:  # an evaluation has used the same loader
-            self._rewind_loader()
-        with (
-            setup.reporter.following(
-                context, watch, core_of(self._loader).steps, epoch=context.epoch + 1
-            ) as report,
-            setup.deliveries(self._loader) as deliveries,
-        ):
-            delivery = None
-            for delivery in self._unless_stuck(deliveries):
-                if window_ends := self._descent.train_batch(delivery):
-                    self._count_step(delivery)
-                setup.call("on_batch_end", context)
-                report(delivery.step + 1)
-                if window_ends:
-                    self._after_step(ends_epoch=delivery.last)
-                    if self._should_leave() and not delivery.last:
-                        break
-        if delivery is None and self._signalled:
-            return
-        if delivery is None:
-            self._end_without_batches()
-        context._metrics.complete()
-        refuse_missing_values(self._loader, context)
-
-    def _unless_stuck(self, deliveries: Iterator[Delivery]) -> Iterator[Delivery]:
-        """No rank begins a step before all have their batch, so the last can be saved if one never does."""
-        self._may_wait = True
-        while True:
-            if self._may_wait:
-                delivery, gave_up = self._signals.next_unless_stuck(deliveries)
-                if self._team.vote([gave_up], "waiting for every rank's batch")[0]:
-                    self._signalled = True
-                    hurry()
-                    return
-            else:
-                delivery = next(deliveries, None)
-            if delivery is None:
-                return
-            self._may_wait = False
-            yield delivery
-
-    def _end_without_batches(self) -> None:
-        """A stream that was resumed in mid-epoch may turn out to have no more."""
-        assert self._course.position is not None
-        if self._course.position["step"] == 0:
-            raise ValueError(
-                f"The stream gave no samples for epoch {self._context.epoch + 1}. A generator can be read "
-                "only once: pass an object whose __iter__ starts anew, or train for fewer epochs."
-            )
-        self._course.position, self._course.phase = self._loader.state_dict(), Phase.COUNT
-
-    def _after_step(self, *, ends_epoch: bool) -> None:
-        setup = self._setup
-        own = (
-            *self._reasons_to_leave(),
-            setup.run.folder.due_after_step(self._context.step),
-            setup.reporter.wants_stages,
-            self._descent.layout_is_stale(),
-            not (core_of(self._loader).next_is_ready or ends_epoch),
-        )
-        *reasons, save, collect, stale, self._may_wait = self._team.vote(own, "ending a step")
-        self._accept(reasons)
-        if stale or ends_epoch:  # the epoch's hooks come next
-            self._descent.doubt_layout()
-        if collect:
-            setup.reporter.collect_stages()
-        if save or self._rounds is not None:
-            self._play_and_save(save=save)
-
-    def _play_and_save(self, *, save: bool) -> None:
-        if self._rounds is not None and self._round_is_due() and not self._signalled:
-            adopted = self._rounds.play(self._course)
-            self._signalled, save = adopted is None, save or bool(adopted)
-        if save and not self._should_leave():
-            self._save()
-
-    def _round_is_due(self) -> bool:
-        return self._rounds is not None and self._rounds.is_due(self._context)
-
-    def _save(self) -> None:
-        self._setup.call("_before_save", self._context)
-        self._setup.run.save()
+    def _begin_epoch(self) -> bool:
+        """Whether its batches follow: a callback may stop training here."""
+        self._record.metrics = self._new_metrics()
+        self._hooks.call("on_epoch_begin", self._context)
+        self._course.phase = Phase.BATCHES
+        return not self._team.confer([self._record.stopping], "beginning an epoch")[0]
 
     def _count_step(self, delivery: Delivery) -> None:
-        if self._model.scheduler is not None and self._model.schedule_by == "step":
-            self._model.scheduler.step()
+        parts = self._core.parts
+        if parts.scheduler is not None and parts.schedule_by == "step":
+            parts.scheduler.step()
         self._context.step += 1
-        self._context._metrics.commit()
-        self._course.position = self._loader.state_dict()
+        self._record.metrics.commit()
+        self._course.position = self._intake.loader.state_dict()
         if delivery.last:
             self._course.phase = Phase.COUNT
 
+    def _after_step(self, batches: Batches, *, ends_epoch: bool) -> None:
+        own = _Vote(
+            *self._reasons_to_leave(),
+            save=self._run.folder.due_after_step(self._context.step),
+            report=self._reporter.wants_stages,
+            layout_is_stale=self._descent.layout_is_stale(),
+            batch_is_late=not (self._intake.core.next_is_ready or ends_epoch),
+        )
+        vote = _Vote._make(self._team.vote(own, "ending a step"))
+        self._accept(vote)
+        batches.may_give_up = vote.batch_is_late
+        if vote.layout_is_stale or ends_epoch:  # the epoch's hooks come next
+            self._descent.doubt_layout()
+        if vote.report:
+            self._reporter.collect_stages()
+        self._pause(save=vote.save)
+
+    def _pause(self, *, save: bool) -> None:
+        if self._interlude.is_due(self._context) and not self._signalled:
+            changed = self._interlude.play(self._course)
+            self._signalled, save = changed is None, save or bool(changed)
+        if save and not self._should_leave():
+            self._run.save(self._context)
+
+    def _after_batches(self, *, got_any: bool) -> None:
+        course = self._course
+        if not got_any:
+            if self._signalled:
+                return
+            assert course.position is not None
+            if course.position["step"] == 0:
+                raise ValueError(
+                    f"The stream gave no samples for epoch {self._context.epoch + 1}. A generator can be "
+                    "read only once: pass an object whose __iter__ starts anew, or train for fewer epochs."
+                )
+            # A stream that was resumed in mid-epoch has turned out to have no more.
+            course.position, course.phase = self._intake.loader.state_dict(), Phase.COUNT
+        self._record.metrics.complete()
+        self._intake.refuse_missing_values(self._context)
+
     def _end_epoch(self) -> None:
-        setup, course, context = self._setup, self._course, self._context
+        course, context = self._course, self._context
         if course.phase == Phase.COUNT:
             context.epoch += 1
             course.phase = Phase.END
-            setup.reporter.finished(context)
-        validated: dict[str, float] | None = {}
-        if "validation" in setup.loaders:
-            validation = course.evaluation_context("validation", self._model)
-            validated = validate(setup, validation, course.buffers, self._signals)
-            context._stopping |= validation._stopping
-        if validated is None:
+            self._reporter.finished(context)
+        if (validated := self._validate()) is None:
             return
         self._schedule_epoch(validated)
         course.phase = Phase.BEGIN
-        setup.call("on_epoch_end", context)
+        self._hooks.call("on_epoch_end", context)
         self._confer()
-        if not self._should_leave() and setup.run.folder.due_after_epoch(context.epoch):
-            self._save()
+        if not self._should_leave() and self._run.folder.schedule.due_after_epoch(context.epoch):
+            self._run.save(context)
+
+    def _validate(self) -> dict[str, float] | None:
+        """None, on a signal."""
+        if "validation" not in self._evaluator.intakes:
+            return {}
+        validation = self._course.evaluation_context("validation", self._course.model)
+        validated = self._evaluator.validate(validation, self._course.buffers, self._signals)
+        self._record.stopping |= record_of(validation).stopping
+        return validated
 
     def _schedule_epoch(self, validated: dict[str, float]) -> None:
-        scheduler = self._model.scheduler
+        scheduler = self._core.parts.scheduler
         if isinstance(scheduler, ReduceLROnPlateau):
             if "loss" not in validated:
                 raise ValueError(
@@ -210,50 +241,41 @@ class Training:
                     "mode too."
                 )
             scheduler.step(validated["loss"])
-        elif scheduler is not None and self._model.schedule_by == "epoch":
+        elif scheduler is not None and self._core.parts.schedule_by == "epoch":
             scheduler.step()
 
-    def _begin(self, resumed: bool) -> None:
-        setup = self._setup
-        self._rewind_loader()
-        setup.reporter.rewind(self._course)
-        self._model._holds = None
-        self._course.buffers.take_own()
-        self._context._metrics.roll_back()
-        so_far, self._context._metrics = self._context._metrics.state_dict(), setup.new_metrics(self._context)
-        self._context._metrics.load_state_dict(so_far)
-        self._model._enter_train_mode()
-        # The saved random state already follows what this hook drew in the first launch.
-        with preserved_random_state(setup.device) if resumed else nullcontext():
-            setup.call("on_train_begin", self._context)
-        setup.run.check_saveable(self._model)
+    def _end(self) -> None:
+        self._reporter.collect_stages()
+        self._course.buffers.take_leaders(self._team)
+        if self._finished():
+            self._hooks.call("on_train_end", self._context)
+
+    def _new_metrics(self) -> Metrics:
+        return self._core.new_metrics(self._team, self._run.settings.device, watched=self._hooks.see_batches)
 
     def _rewind_loader(self) -> None:
         if self._course.position is None:
-            restart(self._loader)
-            self._course.position = self._loader.state_dict()
+            self._intake.restart()
+            self._course.position = self._intake.loader.state_dict()
         else:
-            self._loader.load_state_dict(self._course.position)
+            self._intake.loader.load_state_dict(self._course.position)
+
+    # When to leave. A stop, the time and a signal act only through a vote of all ranks.
 
     def _reasons_to_leave(self) -> tuple[bool, bool, bool]:
-        return (
-            self._context._stopping,
-            self._limits.reached(self._context),
-            self._signals.received is not None,
-        )
+        return self._record.stopping, self._limits.reached(self._context), self._signals.received is not None
 
     def _confer(self) -> None:
-        self._accept(self._team.confer(self._reasons_to_leave(), f"training at step {self._context.step}"))
+        doing = f"training at step {self._context.step}"
+        self._accept(_Vote(*self._team.confer(self._reasons_to_leave(), doing)))
 
-    def _accept(self, reasons: Sequence[bool]) -> None:
-        stopping, at_limit, self._signalled = reasons
-        self._enough = stopping or at_limit
-        if stopping:
-            self._context._stopping = True
+    def _accept(self, vote: _Vote) -> None:
+        self._enough, self._signalled = vote.stopping or vote.at_limit, vote.signalled
+        self._record.stopping |= vote.stopping
 
     def _finished(self) -> bool:
-        """Whatever the limits, an epoch whose batches are done is ended, and a due round is played."""
-        return self._enough and not (self._course.epoch_is_closing or self._round_is_due())
+        """Whatever the limits, an epoch whose batches are done is ended, and a due interlude is played."""
+        return self._enough and not (self._course.epoch_is_closing or self._interlude.is_due(self._context))
 
     def _should_leave(self) -> bool:
         """Then no save is due but the last, so that a run never looks finished before `on_train_end`."""

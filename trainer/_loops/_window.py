@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from .._layouts import Sums
+from .._layouts._gradients import Sums
 from .._layouts._optimizers import parameters_of
 from .._metrics._values import Number, Term, unless_zero, widened
 from .._team._team import Team

@@ -10,11 +10,12 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.module_tracker import ModuleTracker
 
+from ...pipeline._internal import whole_number
 from ...stages._internal import require_mpi
 from ...store import Ranks, world
 from ...store._internal import Pending, group_of
-from .._checks import check_count
-from ._values import checked_scale, widened
+from .._checks import checked_scale
+from ._values import widened
 
 #: Every finite double is a whole multiple of 2**-_SHIFT, and any sum of them fits in this many 32-bit words.
 _SHIFT = 1126
@@ -71,7 +72,7 @@ class Evaluation(torch.nn.Module):
         self.deterministic = deterministic
         # A copy of the module shares a function, whereas it could not copy the ranks.
         self._ranks = world if ranks is None else lambda: ranks
-        self._mean: RankMean | None = None
+        self._mean: _RankMean | None = None
         self._divisor = 1
 
     def forward(self, values: torch.Tensor, global_size: int | None = None) -> torch.Tensor:
@@ -124,13 +125,13 @@ class Evaluation(torch.nn.Module):
             count = np.array([len(values)], np.int64)
             group_of(ranks).meetings.start_sum(count, "counting an Evaluation's samples").wait()
             global_size = int(count[0])
-        check_count("global_size", global_size, least=len(values))
+        global_size = whole_number("global_size", global_size, len(values))
         self._divisor = max(global_size, 1)
-        self._mean = RankMean(ranks, values, global_size, exact=self.deterministic)
+        self._mean = _RankMean(ranks, values, global_size, exact=self.deterministic)
 
 
-class RankMean:
-    """All ranks make one together, and each may read it alone.
+class _RankMean:
+    """The mean of every rank's values, summed in the background. All make it; each may read it alone.
 
     With `exact`, the values are added as integers, so neither their order nor their ranks change a bit.
     """

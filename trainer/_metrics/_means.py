@@ -1,24 +1,19 @@
 """Exact means of the values that steps return, on one rank or summed over several."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...store._internal import Pending, group_of
-from .._model._objective import Objective
+from ...store._internal import Pending
 from .._team._team import Team
 from ._tallies import Tallies
 from ._values import Number, Term
-
-if TYPE_CHECKING:
-    from .._model._objective import Objective
-    from ._tallies import Tallies
 
 #: Reading a tensor makes the host wait for the device, so values wait until either count is reached.
 _BATCHES_PER_READ = 128
@@ -26,6 +21,11 @@ _SAMPLES_PER_READ = 1 << 20
 
 #: A row for each batch, of a total and a weight.
 Table = NDArray[np.float64]
+#: A total and a weight for each name.
+Totals = dict[str, tuple[float, float]]
+#: Turns the means of a pass, given their weights, into what is reported of them.
+Reported = Callable[[dict[str, float], Mapping[str, float]], dict[str, float]]
+
 
 _DOING = "summing metrics"
 
@@ -33,19 +33,20 @@ _DOING = "summing metrics"
 class Metrics:
     """Totals and weights in float64. Batches are added in order, so when they are read changes no bit."""
 
-    def __init__(self, objective: "Objective | None" = None, tallies: "Tallies | None" = None) -> None:
-        self._objective = objective
+    def __init__(self, reported: Reported | None = None, tallies: Tallies | None = None) -> None:
+        self._reported = reported
         #: The metrics that are not means, or else their saved state, until something takes it over.
         self.tallies = tallies
         self._saved_tallies: Mapping[str, Any] = {}
         self._samples = 0
-        self._sums: dict[str, tuple[float, float]] = {}
+        #: Of the batches that have been read.
+        self.sums: Totals = {}
         #: The latest batches' samples and values, which are not in the sums yet.
         self._waiting: list[tuple[int, dict[str, Term]]] = []
         self._waiting_samples = 0
         #: The batches since `commit`, and the sums without them once any is in the sums.
         self._uncommitted = 0
-        self._committed: tuple[int, dict[str, tuple[float, float]]] | None = None
+        self._committed: tuple[int, Totals] | None = None
 
     def add(self, terms: Mapping[str, Term], samples: int) -> None:
         self._waiting.append((samples, {name: term.detached() for name, term in terms.items()}))
@@ -81,16 +82,19 @@ class Metrics:
             self._uncommitted -= 1
         self.complete()
         if self._committed is not None:
-            self._samples, self._sums = self._committed
+            self._samples, self.sums = self._committed
         self.commit()
 
     def means(self) -> dict[str, float]:
         """`samples`, and each value's mean. A value whose weights sum to zero has the mean NaN."""
         self._read()
-        means = {name: total / weight if weight else math.nan for name, (total, weight) in self._sums.items()}
-        if self._objective is not None:
-            means = self._objective.reported(means, {name: sums[1] for name, sums in self._sums.items()})
-        return {"samples": self._samples, **means}
+        return {"samples": self._samples, **self.means_of(self.sums)}
+
+    def means_of(self, sums: Totals) -> dict[str, float]:
+        """What is reported of such sums, which may be those of a part of the pass."""
+        means = {name: total / weight if weight else math.nan for name, (total, weight) in sums.items()}
+        weights = {name: weight for name, (_, weight) in sums.items()}
+        return means if self._reported is None else self._reported(means, weights)
 
     def results(self) -> dict[str, Any]:
         """The means, and what the metric objects compute, which may take long."""
@@ -98,20 +102,20 @@ class Metrics:
 
     def total(self, name: str) -> float:
         self._read()
-        return self._sums.get(name, (0.0, 0.0))[0]
+        return self.sums.get(name, (0.0, 0.0))[0]
 
     def state_dict(self) -> dict[str, Any]:
         self._read()
-        state = {"samples": self._samples, "sums": [[name, *sums] for name, sums in self._sums.items()]}
+        state = {"samples": self._samples, "sums": [[name, *sums] for name, sums in self.sums.items()]}
         tallies = self._saved_tallies if self.tallies is None else self.tallies.state_dict()
         return state | ({"objects": tallies} if tallies else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._samples = state["samples"]
-        self._sums = {name: (total, weight) for name, total, weight in state["sums"]}
+        self.sums = {name: (total, weight) for name, total, weight in state["sums"]}
         if self.tallies is not None:
             self.tallies.load_state_dict(state.get("objects", {}), begun=self._samples > 0)
-        elif self._objective is None:
+        elif self._reported is None:
             self._saved_tallies = state.get("objects", {})
 
     def _read(self) -> None:
@@ -127,7 +131,7 @@ class Metrics:
         committed = len(samples) + len(self._waiting) - self._uncommitted
         if 0 <= committed < len(samples):
             self._count_rows(samples, tables, slice(committed))
-            self._committed = self._samples, dict(self._sums)
+            self._committed = self._samples, dict(self.sums)
             self._count_rows(samples, tables, slice(committed, None))
         else:
             self._count_rows(samples, tables, slice(None))
@@ -136,8 +140,8 @@ class Metrics:
         self._samples += sum(samples[rows])
         for name, table in tables.items():
             for total, weight in table[rows].tolist():
-                summed_total, summed_weight = self._sums.get(name, (0.0, 0.0))
-                self._sums[name] = (summed_total + total, summed_weight + weight)
+                summed_total, summed_weight = self.sums.get(name, (0.0, 0.0))
+                self.sums[name] = (summed_total + total, summed_weight + weight)
 
 
 def _tables(batches: list[dict[str, Term]]) -> dict[str, Table]:
@@ -186,10 +190,8 @@ class SharedMetrics(Metrics):
     sum has places for the names seen so far. When a rank has a new name, all exchange names and sum the rest.
     """
 
-    def __init__(
-        self, objective: Objective, tallies: Tallies | None, team: Team, batches_per_sum: int
-    ) -> None:
-        super().__init__(objective, tallies)
+    def __init__(self, reported: Reported, tallies: Tallies | None, team: Team, batches_per_sum: int) -> None:
+        super().__init__(reported, tallies)
         self._team = team
         self._batches_per_sum = batches_per_sum
 
@@ -207,8 +209,8 @@ class SharedMetrics(Metrics):
 
     def _send(self) -> None:
         self._team.settle()
-        (samples, own), names = self._take_waiting(), list(self._sums)
-        has_new_names = not own.keys() <= self._sums.keys()
+        (samples, own), names = self._take_waiting(), list(self.sums)
+        has_new_names = not own.keys() <= self.sums.keys()
         counts = np.array([(each, has_new_names) for each in samples], np.float64)
         sums = np.stack([counts, *_in_order(own, names, len(samples))])
         pending = self._team.start_sum(sums, _DOING)
@@ -222,9 +224,7 @@ class SharedMetrics(Metrics):
         samples, new_names = sums[0].T.astype(int).tolist()
         tables = dict(zip(names, sums[1:], strict=True))
         if any(new_names):
-            everyones = group_of(self._team.ranks).training.meet(
-                _DOING, [x for x in own if x not in self._sums]
-            )
+            everyones = self._team.group.training.meet(_DOING, [x for x in own if x not in self.sums])
             names = list(dict.fromkeys(name for each in everyones for name in each))
             rest = np.stack(_in_order(own, names, len(samples)))
             self._team.start_sum(rest, _DOING).wait()

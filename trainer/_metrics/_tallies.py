@@ -16,9 +16,9 @@ from ...stages._internal import map_tensors
 from .._team._team import Team
 from ._values import checked_name
 
-logger = logging.getLogger("headrace.trainer")
-
 Arguments = tuple[Any, ...]
+
+_METHODS = ("update", "compute", "reset", "state_dict", "load_state_dict")
 
 
 class _Share(NamedTuple):
@@ -30,7 +30,7 @@ class Tallies:
     """One pass's copies of a model's metric objects. They take a batch in once it is committed."""
 
     def __init__(self, objects: Mapping[str, Any], team: Team, device: torch.device) -> None:
-        self._objects = {name: fresh_copy(each, device) for name, each in objects.items()}
+        self._objects = {name: _fresh_copy(each, device) for name, each in objects.items()}
         self._team = team
         self._device = device
         self._updated: set[str] = set()
@@ -81,7 +81,7 @@ class Tallies:
     def state_dict(self) -> dict[str, Any]:
         self._take_in()
         return {
-            name: {"type": type(each).__name__, "state": tally_state(each), "used": name in self._updated}
+            name: {"type": type(each).__name__, "state": _state_of(each), "used": name in self._updated}
             for name, each in self._objects.items()
         }
 
@@ -91,12 +91,12 @@ class Tallies:
             saved = state.get(name)
             if saved is not None and saved["type"] == type(each).__name__:
                 if saved["used"]:
-                    load_tally_state(each, map_tensors(lambda x: x.to(self._device), saved["state"]))
+                    _load_state(each, map_tensors(lambda x: x.to(self._device), saved["state"]))
                     self._updated.add(name)
             elif begun:
                 del self._objects[name]
-                if self._team.leads:
-                    logger.warning("The metric %r is new, so it is reported from the next epoch on.", name)
+                message = "The metric %r is new, so it is reported from the next epoch on."
+                self._team.log(logging.WARNING, message, name)
 
     def _take_in(self) -> None:
         calls, self._committed = self._committed, []
@@ -109,8 +109,8 @@ def check_metric_objects(objects: Mapping[str, Any], *, taken: Collection[str]) 
     for name, each in objects.items():
         if checked_name(name, "metrics has an object") in taken:
             raise ValueError(f"metrics has an object named {name!r}, which is part of the loss. Rename it.")
-        works = all(callable(getattr(each, method, None)) for method in ("update", "compute", "reset"))
-        if isinstance(each, type) or not (works and is_saveable(each)):
+        works = all(callable(getattr(each, method, None)) for method in _METHODS)
+        if isinstance(each, type) or not works:
             raise TypeError(
                 f"metrics[{name!r}] is {each!r}, which cannot accumulate a metric. Pass a torchmetrics "
                 "object, or one with update, compute, reset, state_dict and load_state_dict."
@@ -174,11 +174,7 @@ def _plain(name: str, result: Any) -> Any:
     )
 
 
-def is_saveable(tally: Any) -> bool:
-    return all(callable(getattr(tally, method, None)) for method in ("state_dict", "load_state_dict"))
-
-
-def fresh_copy(original: Any, device: torch.device) -> Any:
+def _fresh_copy(original: Any, device: torch.device) -> Any:
     tally = copy.deepcopy(original)
     tally.reset()
     for part in _torchmetrics_in(tally).values():
@@ -186,7 +182,8 @@ def fresh_copy(original: Any, device: torch.device) -> Any:
     return tally.to(device) if isinstance(tally, torch.nn.Module) else tally
 
 
-def tally_state(tally: Any) -> Any:
+def _state_of(tally: Any) -> Any:
+    """The objects of torchmetrics leave their running state out of `state_dict`."""
     if not (parts := _torchmetrics_in(tally)):
         return tally.state_dict()
     return {
@@ -195,7 +192,7 @@ def tally_state(tally: Any) -> Any:
     }
 
 
-def load_tally_state(tally: Any, state: Mapping[str, Any]) -> None:
+def _load_state(tally: Any, state: Mapping[str, Any]) -> None:
     if not (parts := _torchmetrics_in(tally)):
         tally.load_state_dict(copy.deepcopy(state))
     for name, part in parts.items():

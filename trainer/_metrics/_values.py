@@ -1,7 +1,5 @@
 """What a step function returns, brought to one form."""
 
-import math
-import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -66,14 +64,6 @@ def unless_zero(test: Number, value: Number, *, otherwise: Number) -> Number:
     if isinstance(test, torch.Tensor):
         return torch.where(test != 0, value, otherwise)
     return value if test else otherwise
-
-
-def checked_scale(what: str, scale: object) -> float:
-    if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
-        raise TypeError(f"{what} is {scale!r}, which cannot scale a loss. Pass a plain number.")
-    if not math.isfinite(scale):
-        raise ValueError(f"{what} is {scale}, which would ruin the gradient. Pass a finite number.")
-    return float(scale)
 
 
 def checked_name(name: object, subject: str = "step returned a value") -> str:

@@ -6,28 +6,25 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from ...stages._internal import require
+from .._layouts._layout import Layout
 from ._onnx import write_onnx
 
-if TYPE_CHECKING:
-    from ._model import Model
 
-
-def export(model: "Model", path: Path, example: Any) -> None:
+def export(layout: Layout, path: Path, example: Any) -> None:
     """All ranks call this together. It returns on each once the file is there, or raises on each."""
-    suffix, layout = path.suffix.lower(), model._layout
+    suffix = path.suffix.lower()
     _check_request(path, example)
-    model.weights._finish_reconciling()
     if lazy := [name for name, tensor in layout.outline().items() if is_lazy(tensor)]:
         raise ValueError(f"{lazy[0]!r} is lazy and has no values to export yet. Call the module once first.")
 
     def publish(write: Callable[[Path], None]) -> None:
-        layout.team.by_leader(f"exporting {model.name!r}", lambda: _write_whole(path, write))
+        layout.team.by_leader(f"exporting {layout.parts.name!r}", lambda: _write_whole(path, write))
 
     if suffix == ".onnx":
         for library in ("onnx", "onnxscript"):

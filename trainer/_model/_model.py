@@ -3,18 +3,46 @@
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar, cast
 
 import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from .._checks import check_name
-from .._layouts import Layout, choose_layout, layout_as_found
+from .._layouts._layout import Layout
 from .._layouts._optimizers import GivenOptimizers, join_optimizers, members, parameters_of
+from .._layouts._parts import Parts
+from .._layouts._placement import Placement
 from .._layouts._schedulers import GivenSchedulers, join_schedulers, scheduler_kind
+from .._metrics._means import Metrics, SharedMetrics
+from .._metrics._tallies import Tallies, check_metric_objects
 from .._team._team import Team
 from ._export import export
-from ._objective import Objective
-from ._weights import Initializer, Weights
+from ._objective import PENALTY, Objective
+from ._weights._initialization import Initializer
+from ._weights._state import WeightState
+from ._weights._weights import Weights
+
+T = TypeVar("T")
+
+Step = Callable[[Any, Any], Any]
+
+#: How many batches' metrics are summed over the ranks at once when no callback can read them in between.
+_BATCHES_PER_SUM = 16
+
+
+class _Part(Generic[T]):
+    """An attribute of `Model` that is kept in its `Parts`, where its layout and its weights see it too."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, model: "Model | None", owner: type) -> T:
+        return cast(T, self if model is None else getattr(model._core.parts, self._name))
+
+    def __set__(self, model: "Model", value: T) -> None:
+        setattr(model._core.parts, self._name, value)
 
 
 class Model:
@@ -36,10 +64,18 @@ class Model:
         distribution: Whether each rank holds all of each weight, or a shard of it through torch's FSDP2.
     """
 
+    name = _Part[str]()
+    #: Without `torch.compile`'s wrapper, so that compiling changes no weight's name.
+    module = _Part[torch.nn.Module]()
+    optimizer = _Part[Optimizer | None]()
+    scheduler = _Part[LRScheduler | None]()
+    schedule_by = _Part[Literal["step", "epoch"]]()
+    distribution = _Part[Literal["replicated", "sharded"]]()
+
     def __init__(
         self,
         module: torch.nn.Module,
-        step: Callable[[Any, Any], Any],
+        step: Step,
         *,
         optimizer: GivenOptimizers = None,
         scheduler: GivenSchedulers = None,
@@ -63,21 +99,13 @@ class Model:
         check_name(name, "model")
         if distribution not in ("replicated", "sharded"):
             raise ValueError(f"distribution={distribution!r} is unknown. Pass 'replicated' or 'sharded'.")
-        #: Without `torch.compile`'s wrapper, so that compiling changes no weight's name.
-        self.module: torch.nn.Module = getattr(module, "_orig_mod", module)
-        self._compiled = None if self.module is module else module
+        bare = getattr(module, "_orig_mod", module)
+        joined = join_optimizers(optimizer, bare)
+        scheduled = join_schedulers(scheduler, joined, schedule_by)
+        parts = Parts(name, bare, joined, scheduled, schedule_by, distribution)
+        self._core = ModelCore(parts, None if bare is module else module, Objective(objective, l2), metrics)
         self.step = step
-        self.optimizer = join_optimizers(optimizer, self.module)
-        self.scheduler = join_schedulers(scheduler, self.optimizer, schedule_by)
-        self.schedule_by = schedule_by
-        self.name = name
-        self.distribution = distribution
-        self._metrics = dict(metrics or {})
-        self._objective = Objective(self, objective, l2)
-        self._placed: Layout | None = None
-        self.weights = Weights(self, initializers)
-        #: The run folder and step whose weights the module last held, so that they are not restored twice.
-        self._holds: tuple[Path, int] | None = None
+        self.weights = Weights(self._core.weights, initializers)
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r}: {type(self.module).__name__}>"
@@ -102,37 +130,47 @@ class Model:
         `.safetensors` and `.pt` hold the state dict. `.onnx` needs an `example` of what `forward` takes: a
         tensor, a tuple, a dict or a loader's batch. On several ranks, all call this.
         """
-        export(self, Path(path).expanduser(), example)
+        self._core.weights.finish_reconciling()
+        export(self._core.layout, Path(path).expanduser(), example)
+
+
+def model_core(model: Model) -> "ModelCore":
+    return model._core
+
+
+class ModelCore:
+    """The inside of a `Model`."""
+
+    def __init__(
+        self,
+        parts: Parts,
+        compiled: torch.nn.Module | None,
+        objective: Objective,
+        metrics: Mapping[str, Any] | None,
+    ) -> None:
+        self.parts = parts
+        #: The module in `torch.compile`'s wrapper, if it was given so. Steps are given this one.
+        self.compiled = compiled
+        self.objective = objective
+        self.metric_objects = dict(metrics or {})
+        check_metric_objects(self.metric_objects, taken={"loss", PENALTY, *objective.scales})
+        self._placement = Placement(parts)
+        self.weights = WeightState(self._placement)
+        #: The run folder and step whose weights the module last held, so that they are not restored twice.
+        self.holds: tuple[Path, int] | None = None
 
     @property
-    def _callable(self) -> torch.nn.Module:
-        return self.module if self._compiled is None else self._compiled
+    def layout(self) -> Layout:
+        return self._placement.layout
 
-    @property
-    def _layout(self) -> Layout:
-        """Until a trainer has taken up the model, the weights lie as its module was found."""
-        return self._placed or layout_as_found(self)
-
-    def _take_up(self, team: Team, device: torch.device, seed: int) -> None:
+    def take_up(self, team: Team, device: torch.device, seed: int) -> None:
         """Make the model ready for a trainer. All ranks call this together."""
-        self.weights._initialize(seed)
-        if self._placed is None or self._placed.team is not team:
-            self._placed = choose_layout(self, team)
-        self._placed.place(device)
+        self.weights.initialize(seed)
+        self._placement.place(team, device)
 
-    def _optimizer_named(self, name: str | None) -> torch.optim.Optimizer:
-        """One of the optimizers that were given as a dict; for None, all as one."""
-        named = members(self.optimizer)
-        if name is None and self.optimizer is not None:
-            return self.optimizer
-        if not isinstance(name, str) or name not in named:
-            raise ValueError(
-                f"{self.name!r} has no optimizer named {name!r}, only {list(named)}. Use one of those names, "
-                "or give Model its optimizers by name: optimizer={'name': optimizer, ...}."
-            )
-        return named[name]
-
-    def _enter_train_mode(self) -> None:
-        # A module in train mode may have parts that were put in eval mode on purpose.
-        if not self.module.training:
-            self.module.train()
+    def new_metrics(self, team: Team, device: torch.device, *, watched: bool) -> Metrics:
+        """For one pass. If it is `watched`, they may be read after any batch."""
+        tallies = Tallies(self.metric_objects, team, device) if self.metric_objects else None
+        if not team.several:
+            return Metrics(self.objective.reported, tallies)
+        return SharedMetrics(self.objective.reported, tallies, team, 1 if watched else _BATCHES_PER_SUM)

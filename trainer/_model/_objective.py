@@ -2,19 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
+from .._checks import checked_scale
+from .._layouts._layout import Layout
 from .._layouts._optimizers import parameters_of
-from .._metrics._tallies import check_metric_objects
-from .._metrics._values import Number, Term, checked_name, checked_scale, unless_zero, widened
+from .._metrics._values import Number, Term, checked_name, unless_zero, widened
 from .._team._team import Team
-
-if TYPE_CHECKING:
-    from ._model import Model
 
 #: The name that λ/2 · Σw² is reported under.
 PENALTY = "l2_penalty"
@@ -23,13 +20,11 @@ PENALTY = "l2_penalty"
 class Objective:
     """The penalty enters no backward pass. Its gradient is added to the summed one, so it counts once."""
 
-    def __init__(self, model: "Model", scales: Mapping[str, float] | None, l2: float) -> None:
-        self._model = model
+    def __init__(self, scales: Mapping[str, float] | None, l2: float) -> None:
         self.scales = {} if scales is None else _checked_scales(scales)
         self.l2 = checked_scale("l2", l2)
         if self.l2 < 0:
             raise ValueError(f"l2={l2} would reward large weights without limit. Pass 0 or more.")
-        check_metric_objects(model._metrics, taken={"loss", PENALTY, *self.scales})
 
     def with_loss(
         self, terms: dict[str, Term] | None, size: int, team: Team | None, *, accumulating: bool
@@ -56,19 +51,17 @@ class Objective:
             loss = sum(parts) if any(weights[name] for name in self.scales) else math.nan
         return {**means, "loss": loss + means.get(PENALTY, 0.0) if self.l2 else loss}
 
-    def penalty(self) -> torch.Tensor | None:
+    def penalty(self, layout: Layout) -> torch.Tensor:
         """λ/2 · Σw² of the trainable weights as they are now. All ranks call this together."""
-        if not self.l2:
-            return None
-        return self._model._layout.squared_norm(self._penalised()) * (self.l2 / 2)
+        return layout.squared_norm(_penalised(layout.parts.module)) * (self.l2 / 2)
 
-    def add_penalty_gradient(self, optimizer: torch.optim.Optimizer) -> None:
+    def add_penalty_gradient(self, layout: Layout, optimizer: torch.optim.Optimizer) -> None:
         """Called once per optimizer step, when the gradients are complete."""
         if not self.l2:
             return
-        stepping, layout = set(map(id, parameters_of(optimizer))), self._model._layout
+        stepping = set(map(id, parameters_of(optimizer)))
         with torch.no_grad():
-            for weight in (each for each in self._penalised() if id(each) in stepping):
+            for weight in (each for each in _penalised(layout.parts.module) if id(each) in stepping):
                 if weight.grad is None:
                     if layout.replicas(weight) is not None:
                         weight.grad = weight * self.l2
@@ -76,9 +69,6 @@ class Objective:
                     weight.grad = weight * self.l2 + weight.grad
                 else:
                     weight.grad.add_(weight, alpha=self.l2)
-
-    def _penalised(self) -> list[torch.Tensor]:
-        return [each for each in self._model.module.parameters() if each.requires_grad and not is_lazy(each)]
 
     def _select(self, terms: dict[str, Term]) -> list[Term]:
         """The objective's terms; none for an algorithm's other steps, which have a loss of their own."""
@@ -127,6 +117,10 @@ class Objective:
             part * scale for part, scale in zip(parts, self.scales.values(), strict=True) if scale
         )
         return sum(rest, first)
+
+
+def _penalised(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [each for each in module.parameters() if each.requires_grad and not is_lazy(each)]
 
 
 def _checked_scales(scales: Mapping[str, float]) -> dict[str, float]:

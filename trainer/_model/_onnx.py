@@ -13,8 +13,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...stages import Batch
-from ...stages._internal import TupleBatch
-from .._eval_mode import eval_mode
+from ...stages._internal import TupleBatch, fields_by_name
+from .._layouts._parts import eval_mode
 
 #: Positional and keyword arguments.
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -63,7 +63,7 @@ def _arguments(module: torch.nn.Module, example: Any) -> Arguments:
 def _from_batch(module: torch.nn.Module, batch: Any) -> Arguments:
     """The fields that `forward` names, or else the samples."""
     if isinstance(batch, TupleBatch):
-        fields = dict(zip(batch._names, batch, strict=False))
+        fields = fields_by_name(batch)
     else:
         fields = dict(batch) if isinstance(batch, Mapping) else {}
     parameters = inspect.signature(module.forward).parameters.values()

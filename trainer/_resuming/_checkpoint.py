@@ -3,8 +3,10 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from .._checks import check_count, check_seconds
+from ...pipeline._internal import whole_number
+from .._checks import optional_count, optional_seconds
 from .._state._callback import Callback
 
 
@@ -31,35 +33,63 @@ class Checkpoint(Callback):
         keep: int = 3,
         distributed: str | os.PathLike[str] | None = None,
     ) -> None:
-        for name, count in (("steps", steps), ("epochs", epochs)):
-            if count is not None:
-                check_count(name, count, least=1)
-        if seconds is not None:
-            check_seconds(seconds)
-        check_count("keep", keep, least=1)
         if not isinstance(distributed, str | os.PathLike | None):
             raise TypeError(
                 f"distributed={distributed!r} is not a folder. Pass a path on each host's own disk."
             )
-        self._distributed = None if distributed is None else Path(distributed).expanduser().resolve()
-        self._steps = steps
-        self._epochs = 1 if steps is None and epochs is None and seconds is None else epochs
-        self._seconds = seconds
-        self._keep = keep
-
-    def _due_after_step(self, step: int, seconds_since_save: float) -> bool:
-        by_steps = self._steps is not None and step % self._steps == 0
-        return by_steps or (self._seconds is not None and seconds_since_save >= self._seconds)
-
-    def _due_after_epoch(self, epoch: int) -> bool:
-        return self._epochs is not None and epoch % self._epochs == 0
-
-
-def distributed_folder(schedules: Sequence[Checkpoint]) -> Path | None:
-    first, *others = dict.fromkeys(schedule._distributed for schedule in schedules)
-    if others:
-        raise ValueError(
-            f"One Checkpoint has distributed={first} and another {others[0]}, but a run keeps its "
-            "checkpoints in one place. Give all the same."
+        has_interval = (steps, epochs, seconds) != (None, None, None)
+        self._interval = _Interval(
+            optional_count("steps", steps, 1),
+            optional_count("epochs", epochs, 1) if has_interval else 1,
+            optional_seconds(seconds),
+            whole_number("keep", keep, 1),
+            None if distributed is None else Path(distributed).expanduser().resolve(),
         )
-    return first
+
+    def _join_trainer(self, run_dir: Path | None, callbacks: Sequence[Callback]) -> None:
+        if run_dir is None:
+            raise ValueError(
+                "A Checkpoint was given but no run_dir, so nothing could be saved. Pass run_dir."
+            )
+
+
+class _Interval(NamedTuple):
+    """The inside of a `Checkpoint`."""
+
+    steps: int | None
+    epochs: int | None
+    seconds: float | None
+    keep: int
+    distributed: Path | None
+
+    def ends_at(self, step: int, seconds_since_save: float) -> bool:
+        by_steps = self.steps is not None and step % self.steps == 0
+        return by_steps or (self.seconds is not None and seconds_since_save >= self.seconds)
+
+
+class Schedule:
+    """All of a trainer's `Checkpoint`s as one."""
+
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
+        checkpoints = [each for each in callbacks if isinstance(each, Checkpoint)] or [Checkpoint()]
+        self._intervals = [each._interval for each in checkpoints]
+        self.keep = max(each.keep for each in self._intervals)
+        self.distributed, *others = dict.fromkeys(each.distributed for each in self._intervals)
+        if others:
+            raise ValueError(
+                f"One Checkpoint has distributed={self.distributed} and another {others[0]}, but a run keeps "
+                "its checkpoints in one place. Give all the same."
+            )
+
+    def describe(self) -> dict[str, Any]:
+        """What the ranks must have in common."""
+        return {
+            "Checkpoint's (steps, epochs, keep)": [(x.steps, x.epochs, x.keep) for x in self._intervals],
+            "whether checkpoints are distributed": self.distributed is not None,
+        }
+
+    def due_after_step(self, step: int, seconds_since_save: float) -> bool:
+        return any(each.ends_at(step, seconds_since_save) for each in self._intervals)
+
+    def due_after_epoch(self, epoch: int) -> bool:
+        return any(each.epochs is not None and epoch % each.epochs == 0 for each in self._intervals)

@@ -8,17 +8,18 @@ import torch
 
 from ...stages import Loader
 from ...store._internal import Saved
-from .._model._model import Model
+from .._model._model import ModelCore
 from .._state._callback import Callback
 from .._state._course import Course
+from .._state._settings import Settings
 from .._team._random_state import derived_seed, restore_random_state, seed_torch
 from ._data_marks import Marks, data_differences
-from ._model_state import ModelState, recipe_differences, setting_differences, weight_differences
+from ._model_state import ModelState, setting_differences, weight_differences
 
 _DIFFERENCES_SHOWN = 5
 
 #: Each call that has returned, by its place and arguments, with an evaluation's result.
-Record = dict[str, dict[str, float] | None]
+Returned = dict[str, dict[str, float] | None]
 
 
 class Found:
@@ -38,11 +39,11 @@ class Found:
         self._random_state = None if saved.local is None else saved.local["random"]
         self._step = sum(each.leading["course"]["step"] for each in self.models.values())
 
-    def course(self, model: Model) -> Course:
-        course, leading = Course(model), self.models[model.name].leading
+    def restore_course(self, course: Course) -> None:
+        name = course.model.name
+        leading = self.models[name].leading
         course.load_state_dict(leading["course"])
-        course.buffers.load_state_dict(self.buffers.get(model.name, {}), leading["buffers"])
-        return course
+        course.buffers.load_state_dict(self.buffers.get(name, {}), leading["buffers"])
 
     def restore_callbacks(self, callbacks: Mapping[str, Callback]) -> None:
         for name, callback in callbacks.items():
@@ -53,16 +54,17 @@ class Found:
     def release_callbacks(self) -> None:
         self._callbacks = dict.fromkeys(self._callbacks)
 
-    def restore_random_state(self, device: torch.device, seed: int, rank: int) -> None:
+    def restore_random_state(self, settings: Settings) -> None:
+        device, rank = settings.device, settings.team.ranks.rank
         if self._random_state is not None:
             restore_random_state(self._random_state, device)
         else:  # the checkpoint is of another number of ranks
-            seed_torch(derived_seed(seed, rank, self._step), device)
+            seed_torch(derived_seed(settings.model_seed, rank, self._step), device)
 
-    def model_differences(self, model: Model, loader: Loader, data: Marks | None) -> Iterator[str]:
-        saved = self.models[model.name]
-        yield from weight_differences(model, saved)
-        yield from recipe_differences(model, saved)
+    def model_differences(self, core: ModelCore, loader: Loader, data: Marks | None) -> Iterator[str]:
+        saved = self.models[core.parts.name]
+        yield from weight_differences(core, saved)
+        yield from setting_differences(core.parts.recipe(), saved.leading["recipe"])
         try:
             if (position := saved.leading["course"]["position"]) is not None:
                 loader.load_state_dict(position)
@@ -104,11 +106,11 @@ class Calls:
     """
 
     def __init__(self) -> None:
-        self.record: Record = {}
+        self.record: Returned = {}
         self._earlier: Mapping[str, dict[str, float] | None] = {}
         self._trainings = self._evaluations = 0
 
-    def follow(self, earlier: Record) -> None:
+    def follow(self, earlier: Returned) -> None:
         """Compare the coming calls with those of an earlier launch."""
         self._earlier = earlier
 

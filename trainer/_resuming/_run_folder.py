@@ -2,29 +2,23 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from ...store import Ranks
 from ...store._internal import CheckpointFolder, Saved, checkpoint_names
 from .._reporting._json_lines import JsonLines, encode
-from .._state._callback import Callback
 from .._team._team import Team
-from ._checkpoint import Checkpoint, distributed_folder
+from ._checkpoint import Schedule
 from ._lock import check_own_files, locked
 
 _TRAINERS = "trainers.json"
 
 
-def own_folder(run_dir: Path, ranks: Ranks) -> Path:
+def _own_folder(run_dir: Path, ranks: Ranks) -> Path:
     """The trainers of one job each have a folder inside the run's."""
     return run_dir if ranks.groups == 1 else run_dir / f"trainer-{ranks.group}"
-
-
-def common_folder(own: Path, ranks: Ranks) -> Path:
-    return own if ranks.groups == 1 else own.parent
 
 
 def _recorded_trainers(path: Path) -> int:
@@ -56,24 +50,18 @@ def _is_unclaimed(run_dir: Path, ranks: Ranks) -> bool:
 class RunFolder:
     """Without a path, nothing is locked, found or due."""
 
-    def __init__(self, path: Path | None, callbacks: Sequence[Callback], team: Team) -> None:
-        self.path = path
+    def __init__(self, run_dir: Path | None, schedule: Schedule, team: Team) -> None:
+        #: That of the whole job.
+        self.run_dir = run_dir
+        #: This trainer's.
+        self.path = run_dir and _own_folder(run_dir, team.ranks)
+        self.schedule = schedule
         self._team = team
-        self._schedules = [each for each in callbacks if isinstance(each, Checkpoint)] or [Checkpoint()]
-        self._distributed = distributed_folder(self._schedules)
         self._checkpoints: CheckpointFolder | None = None
         self._holders = 0
         #: The newest checkpoint when the lock was last held; None if a save was left under way.
         self._newest_seen: list[Path] | None = None
         self._saved_at = 0.0
-
-    def describe(self) -> dict[str, Any]:
-        """What the ranks must have in common."""
-        return {
-            "run_dir": self.path and str(self.path),
-            "Checkpoint's (steps, epochs, keep)": [(x._steps, x._epochs, x._keep) for x in self._schedules],
-            "whether checkpoints are distributed": self._distributed is not None,
-        }
 
     @property
     def held_by_script(self) -> bool:
@@ -95,13 +83,7 @@ class RunFolder:
             yield
 
     def due_after_step(self, step: int) -> bool:
-        if self.path is None:
-            return False
-        waited = time.monotonic() - self._saved_at
-        return any(schedule._due_after_step(step, waited) for schedule in self._schedules)
-
-    def due_after_epoch(self, epoch: int) -> bool:
-        return any(schedule._due_after_epoch(epoch) for schedule in self._schedules)
+        return self.path is not None and self.schedule.due_after_step(step, time.monotonic() - self._saved_at)
 
     def save(self, step: int, *, replicated: object, leading: object, local: object) -> None:
         if self._checkpoints is not None:
@@ -127,8 +109,7 @@ class RunFolder:
                 yield
 
     def _lock(self, path: Path, stack: ExitStack) -> None:
-        ranks = self._team.ranks
-        run_dir = common_folder(path, ranks)
+        ranks, run_dir = self._team.ranks, self.run_dir or path
         for folder in dict.fromkeys([run_dir, path]):
             check_own_files(folder)
         # The trainers of a split job share the run's lock, which keeps out a job that is not split.
@@ -151,10 +132,10 @@ class RunFolder:
 
     def _open(self, path: Path, found: Callable[[Saved], None]) -> CheckpointFolder:
         if self._checkpoints is None:
-            ranks, local = self._team.ranks, self._distributed
+            ranks, local = self._team.ranks, self.schedule.distributed
             checkpoints = CheckpointFolder(
-                path / "checkpoints" if local is None else own_folder(local, ranks) / f"rank-{ranks.rank}",
-                keep=max(schedule._keep for schedule in self._schedules),
+                path / "checkpoints" if local is None else _own_folder(local, ranks) / f"rank-{ranks.rank}",
+                keep=self.schedule.keep,
                 ranks=ranks,
                 distributed=local is not None,
             )

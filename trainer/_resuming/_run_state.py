@@ -5,61 +5,46 @@ calls of `train` are skipped, and the first one that is not puts back whatever t
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from ...stages import Loader
-from ...store._internal import Encoded, Saved, group_of, waiting
-from .._model._model import Model
-from .._state._callback import Callback, stateful_callbacks
+from ...store._internal import Encoded, Saved, waiting
+from .._model._model import Model, ModelCore, model_core
+from .._state._callback import Hooks
+from .._state._context import Context, record_of
 from .._state._course import Course, Limits
+from .._state._settings import Settings
 from .._team._random_state import capture_random_state, derived_seed, seed_torch
-from .._team._team import Team
 from ._data_marks import Marks, marks_of
 from ._found import Calls, Found
 from ._model_state import (
     capture_model,
-    note_optimizer_has_stepped,
     overridden_settings,
     restore_optimizer,
-    restore_weights,
     state_so_far,
     weight_differences,
 )
 from ._run_folder import RunFolder
 
-logger = logging.getLogger("headrace.trainer")
 
-
-class Run:
+class RunState:
     """The courses of a trainer's models. Without a folder, nothing is saved or restored."""
 
-    def __init__(
-        self,
-        folder: RunFolder,
-        callbacks: Sequence[Callback],
-        device: torch.device,
-        team: Team,
-        *,
-        seed: int,
-        accumulate: int,
-        precision: str,
-        loader: Loader | None,
-    ) -> None:
+    def __init__(self, settings: Settings, hooks: Hooks, folder: RunFolder) -> None:
+        self.settings = settings
+        self.hooks = hooks
         self.folder = folder
         self.calls = Calls()
-        self._device = device
-        self._team = team
-        self._settings = {"seed": seed, "accumulate": accumulate}
-        self._precision = precision
+        self._team = settings.team
+        #: The settings that a resumed run must share with its checkpoint.
+        self._fixed = {"seed": settings.seed, "accumulate": settings.accumulate}
         #: The training loader, until its data has been looked at.
-        self._unmarked = None if folder.path is None else loader
+        self._unmarked = None if folder.path is None else settings.loaders.get("train")
         self._data: Marks | None = None
-        self.model_seed = group_of(team.ranks).mixed(seed)
-        self._callbacks = stateful_callbacks(callbacks)
+        self._callbacks = hooks.stateful()
         self._courses: dict[tuple[str, torch.nn.Module], Course] = {}
         self._found: Found | None = None
         #: Whether any call of `train` has not been skipped.
@@ -71,8 +56,12 @@ class Run:
 
     def describe(self) -> dict[str, Any]:
         """What the ranks must have in common."""
-        stateful = {"the list of callbacks with state": list(self._callbacks)}
-        return self.folder.describe() | self._settings | stateful
+        return {
+            "run_dir": self.folder.path and str(self.folder.path),
+            **self.folder.schedule.describe(),
+            **self._fixed,
+            "the list of callbacks with state": list(self._callbacks),
+        }
 
     def held(self) -> AbstractContextManager[None]:
         return self.folder.held(self._take)
@@ -104,31 +93,30 @@ class Run:
         found = self._found
         if found is None or model.name not in found.models:
             return None
-        model._take_up(self._team, self._device, self.model_seed)
-        course = found.course(model)
+        core, course = self._take_up(model), Course(model, self)
+        found.restore_course(course)
         repeated = self.folder.held_by_script and self.calls.repeats_training(arguments)
         if not (repeated or limits.passed(course)):
             return None
-        if repeated and any(weight_differences(model, found.models[model.name])):
+        if repeated and any(weight_differences(core, found.models[model.name])):
             # The script may be about to change the module's shape, as it did before.
-            self._log(
-                logging.WARNING, "%r does not fit %s yet, so it keeps its weights.", model.name, found.path
-            )
+            message = "%r does not fit %s yet, so it keeps its weights."
+            self._team.log(logging.WARNING, message, model.name, found.path)
         else:
             self._course(model, again=True)
         level = logging.INFO if limits.counted_out(course.context) else logging.WARNING
-        self._log(
+        self._team.log(
             level,
             "train(%s) is skipped, since an earlier launch went on from it to step %d. "
             "To train from there, pass other limits.",
             arguments,
             course.context.step,
         )
-        self._skipped[model.name], model._holds = model, None
-        model._enter_train_mode()
-        note_optimizer_has_stepped(model)
+        self._skipped[model.name], core.holds = model, None
+        core.parts.enter_train_mode()
+        core.parts.note_optimizer_has_stepped()
         if not self._started:
-            found.restore_random_state(self._device, self.model_seed, self._team.ranks.rank)
+            found.restore_random_state(self.settings)
         return course
 
     def repeated_result(self, model: Model, arguments: str) -> dict[str, float] | None:
@@ -142,21 +130,20 @@ class Run:
 
     def course_to_evaluate(self, model: Model) -> Course:
         """The model's course. The first time, its weights come from the checkpoint, if there is one."""
-        found = self._found
+        found, core = self._found, model_core(model)
         if found and model.name not in found.models and self.course_of(model) is None:
-            self._log(
-                logging.WARNING, "%s has no model named %r, so it keeps its weights.", found.path, model.name
-            )
-        held = model._holds
+            message = "%s has no model named %r, so it keeps its weights."
+            self._team.log(logging.WARNING, message, found.path, model.name)
+        held = core.holds
         course = self._course(model)
-        if model._holds != held and model.weights._repeat_loads(self.folder.path):
+        if core.holds != held and core.weights.repeat_loads(self.folder.path):
             self._evaluated_again.add(model.name)  # training still resumes from the checkpoint's weights
         return course
 
-    def course_to_train(self, model: Model, loader: Loader) -> Course:
+    def course_to_train(self, model: Model) -> Course:
         """The model's course. The first time, all its state comes from the checkpoint, if there is one."""
         if self._found is not None:
-            self._resume(self._found, self._skipped | {model.name: model}, loader)
+            self._resume(self._found, self._skipped | {model.name: model})
         course = self._course(model)
         course.context.model, course.in_training = model, True
         return course
@@ -165,11 +152,11 @@ class Run:
         """Seed or restore the generators at the first call not skipped; True if they were restored."""
         if self._started:
             return False
-        self._started, rank = True, self._team.ranks.rank
+        self._started = True
         if self._found is None:
-            seed_torch(derived_seed(self.model_seed, rank), self._device)
+            seed_torch(derived_seed(self.settings.model_seed, self._team.ranks.rank), self.settings.device)
             return False
-        self._found.restore_random_state(self._device, self.model_seed, rank)
+        self._found.restore_random_state(self.settings)
         self._found.release_callbacks()
         return True
 
@@ -177,19 +164,20 @@ class Run:
         """Raise now what the first save would raise about a value that it cannot hold."""
 
         def encode() -> None:
-            Encoded("model", state_so_far(model))
+            Encoded("model", state_so_far(model_core(model)))
             for name, callback in self._callbacks.items():
                 Encoded(f"{name}.state_dict()", callback.state_dict())
 
         if self.folder.path is not None:
             self._team.by_leader("checking that the state can be saved", encode)
 
-    @waiting("checkpoints")
-    def save(self) -> None:
-        """Snapshot every model now, and write in the background."""
+    def save(self, context: Context) -> None:
+        """Snapshot every model now, unless a callback objects, and write in the background."""
+        self.hooks.before_save(context)
         if self.folder.path is not None:
-            step, trees = self.capture()
-            self.folder.save(step, **trees)
+            with waiting("checkpoints"):
+                step, trees = self.capture()
+                self.folder.save(step, **trees)
 
     def capture(self) -> tuple[int, dict[str, Any]]:
         """The step that names a checkpoint taken now, and its three trees. All ranks call this together."""
@@ -198,8 +186,9 @@ class Run:
         models, buffers = (dict(found.models), dict(found.buffers)) if found else ({}, {})
         for course in self._courses.values():
             if course.in_training:
-                course.context._metrics.roll_back()
-                models[course.model.name] = capture_model(course.model, course.state_dict(), self._data)
+                course.record.metrics.roll_back()
+                core = model_core(course.model)
+                models[course.model.name] = capture_model(core, course.state_dict(), self._data)
                 if not self._team.leads:
                     buffers[course.model.name] = course.buffers.state_dict()
         return sum(model.leading["course"]["step"] for model in models.values()), {
@@ -207,11 +196,11 @@ class Run:
             "leading": {
                 "models": {name: model.leading for name, model in models.items()},
                 "callbacks": {name: callback.state_dict() for name, callback in self._callbacks.items()},
-                "settings": self._settings,
-                "precision": self._precision,
+                "settings": self._fixed,
+                "precision": self.settings.precision.name,
                 "calls": self.calls.record,
             },
-            "local": {"random": capture_random_state(self._device)}
+            "local": {"random": capture_random_state(self.settings.device)}
             | ({"buffers": buffers} if buffers else {}),
         }
 
@@ -234,36 +223,41 @@ class Run:
         self.calls.follow(calls)
         self._found = found
 
-    def _resume(self, found: Found, models: dict[str, Model], loader: Loader) -> None:
-        found.refuse(self._differences(found, models, loader))
-        if not self._started and found.precision not in (None, self._precision):
+    def _resume(self, found: Found, models: dict[str, Model]) -> None:
+        found.refuse(self._differences(found, models))
+        if not self._started and found.precision not in (None, self.settings.precision.name):
             message = "The run was saved with precision=%r, and goes on with %r."
-            self._log(logging.WARNING, message, found.precision, self._precision)
+            self._team.log(logging.WARNING, message, found.precision, self.settings.precision.name)
         repeated = self._skipped.keys() | self._evaluated_again
         if repeated and not self._started:
             found.restore_callbacks(self._callbacks)
         for name, model in models.items():
             if saved := found.models.get(name):
                 course = self._course(model, again=name in repeated)
-                if settings := list(overridden_settings(model, saved)):
-                    self._log(logging.WARNING, "The resumed run keeps its %s.", "; ".join(settings))
-                restore_optimizer(model, saved)
+                if settings := list(overridden_settings(model_core(model), saved)):
+                    self._team.log(logging.WARNING, "The resumed run keeps its %s.", "; ".join(settings))
+                restore_optimizer(model_core(model), saved)
                 course.context.model, course.in_training = model, True
                 del found.models[name]
         self._skipped, self._evaluated_again = {}, set()
 
-    def _differences(self, found: Found, models: dict[str, Model], loader: Loader) -> Iterator[str]:
+    def _differences(self, found: Found, models: dict[str, Model]) -> Iterator[str]:
         saved = [model for name, model in models.items() if name in found.models]
         for model in saved:
-            yield from found.model_differences(model, loader, self._data)
+            yield from found.model_differences(model_core(model), self.settings.loaders["train"], self._data)
         if not saved and not any(course.in_training for course in self._courses.values()):
             [name] = models
             yield f"the model is named {name!r} here but the checkpoint has {list(found.models)}"
-        yield from found.trainer_differences(self._settings, self._callbacks)
+        yield from found.trainer_differences(self._fixed, self._callbacks)
+
+    def _take_up(self, model: Model) -> ModelCore:
+        core = model_core(model)
+        core.take_up(self._team, self.settings.device, self.settings.model_seed)
+        return core
 
     def _course(self, model: Model, *, again: bool = False) -> Course:
         """With `again`, the saved weights are restored even if they have been before."""
-        model._take_up(self._team, self._device, self.model_seed)
+        self._take_up(model)
         key = model.name, model.module
         taken = key not in self._courses and any(name == model.name for name, _ in self._courses)
         if taken and self.folder.path is not None:
@@ -276,23 +270,25 @@ class Run:
         return self._courses[key]
 
     def _new_course(self, model: Model, *, again: bool) -> Course:
-        found = self._found
-        if found is None or model.name not in found.models:
-            return Course(model)
-        found.refuse(weight_differences(model, found.models[model.name]))
-        course = found.course(model)
-        if again or model._holds != (self.folder.path, course.context.step):
-            restore_weights(model, found.models[model.name])
+        found, core, course = self._found, model_core(model), Course(model, self)
+        if found is None or (saved := found.models.get(model.name)) is None:
+            return course
+        found.refuse(weight_differences(core, saved))
+        found.restore_course(course)
+        step = course.context.step
+        if again or core.holds != (self.folder.path, step):
+            core.layout.load_module_state(saved.module_state)
             self.note_held_weights(course)
-        self._log(
-            logging.INFO, "Restored %r at step %d from %s.", model.name, course.context.step, found.path
-        )
+        self._team.log(logging.INFO, "Restored %r at step %d from %s.", model.name, step, found.path)
         return course
 
     def note_held_weights(self, course: Course) -> None:
         if self.folder.path is not None:
-            course.model._holds = (self.folder.path, course.context.step)
+            model_core(course.model).holds = (self.folder.path, course.context.step)
 
-    def _log(self, level: int, message: str, *values: object) -> None:
-        if self._team.leads:
-            logger.log(level, message, *values)
+
+def run_of(context: Context) -> RunState:
+    """That of the trainer which has handed this context to a callback."""
+    run = record_of(context).run
+    assert isinstance(run, RunState)
+    return run

@@ -4,13 +4,11 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from inspect import getattr_static
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 from ...store import world
-from ._context import Context
-
-if TYPE_CHECKING:
-    from .._loops._setup import Setup
+from ._context import Context, TrainerCalls
 
 logger = logging.getLogger("headrace.trainer")
 
@@ -45,8 +43,8 @@ class Callback:
     def on_evaluate_end(self, context: Context) -> None:
         """After a validation or an evaluation, with its result in `context.metrics`."""
 
-    def _join_trainer(self, setup: "Setup") -> None:
-        """A trainer has been made with this callback."""
+    def _join_trainer(self, run_dir: Path | None, callbacks: Sequence["Callback"]) -> None:
+        """A trainer is being made with this among its `callbacks`. Raising prevents it."""
 
     def _before_save(self, context: Context) -> None:
         """On all ranks, before a checkpoint is taken. Raising prevents it."""
@@ -62,29 +60,54 @@ class Callback:
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
 
+class Hooks:
+    """A trainer's callbacks."""
+
+    def __init__(self, trainer: TrainerCalls, callbacks: Iterable[Callback]) -> None:
+        self.trainer = trainer
+        self.callbacks = _checked(callbacks)
+
+    def join(self, run_dir: Path | None) -> None:
+        for callback in self.callbacks:
+            callback._join_trainer(run_dir, self.callbacks)
+
+    def call(self, hook: str, context: Context) -> None:
+        context.trainer = self.trainer
+        for callback in self.callbacks:
+            getattr(callback, hook)(context)
+
+    def before_save(self, context: Context) -> None:
+        self.call("_before_save", context)
+
+    def in_use(self) -> list[str]:
+        return [hook for hook in _HOOKS if self.has(hook)]
+
+    def has(self, *hooks: str) -> bool:
+        return any(overrides(callback, hook) for callback in self.callbacks for hook in hooks)
+
+    @property
+    def see_batches(self) -> bool:
+        """Whether any runs between two batches of a pass, where it may read the metrics."""
+        return self.has("on_batch_begin", "on_backward_end", "on_batch_end")
+
+    def stateful(self) -> dict[str, Callback]:
+        """Under names that are the same in each launch. Those without state may come and go."""
+        named = {}
+        seen: Counter[str] = Counter()
+        for callback in self.callbacks:
+            if overrides(callback, "state_dict"):
+                kind = type(callback).__name__
+                seen[kind] += 1
+                named[kind if seen[kind] == 1 else f"{kind} #{seen[kind]}"] = callback
+        return named
+
+
 def overrides(callback: Callback, method: str) -> bool:
     """In its class, or on itself."""
     return method in vars(callback) or getattr(type(callback), method) is not getattr(Callback, method)
 
 
-def hooks_in_use(callbacks: Sequence[Callback]) -> list[str]:
-    return [hook for hook in _HOOKS if any(overrides(each, hook) for each in callbacks)]
-
-
-def stateful_callbacks(callbacks: Sequence[Callback]) -> dict[str, Callback]:
-    """Under names that are the same in each launch. Those without state may come and go."""
-    named = {}
-    seen: Counter[str] = Counter()
-    for callback in callbacks:
-        if not overrides(callback, "state_dict"):
-            continue
-        kind = type(callback).__name__
-        seen[kind] += 1
-        named[kind if seen[kind] == 1 else f"{kind} #{seen[kind]}"] = callback
-    return named
-
-
-def checked_callbacks(given: Iterable[Callback]) -> tuple[Callback, ...]:
+def _checked(given: Iterable[Callback]) -> tuple[Callback, ...]:
     if isinstance(given, Callback):
         raise TypeError(f"callbacks is one {type(given).__name__}. Write callbacks=[...], even for one.")
     callbacks = tuple(given)

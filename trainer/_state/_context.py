@@ -1,6 +1,7 @@
 """What callbacks are told."""
 
-from typing import TYPE_CHECKING, Any
+import os
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -8,10 +9,31 @@ import torch
 from ...stages._internal import Indices
 from .._metrics._means import Metrics
 from .._metrics._values import Term
-from .._model._model import Model
+from .._model._model import Model, Step
 
-if TYPE_CHECKING:
-    from .._trainer import Trainer
+
+class TrainerCalls(Protocol):
+    """`Trainer`, for type checkers. It is built on contexts, so they cannot name it."""
+
+    name: str
+
+    @property
+    def seeds(self) -> dict[str, int]: ...
+
+    def train(
+        self,
+        model: Model,
+        *,
+        epochs: int | None = ...,
+        batches: int | None = ...,
+        seconds: float | None = ...,
+    ) -> None: ...
+
+    def evaluate(self, model: Model, mode: str = ..., *, batches: int | None = ...) -> dict[str, Any]: ...
+
+    def predict(
+        self, model: Model, path: str | os.PathLike[str], *, step: Step | None = ..., mode: str = ...
+    ) -> None: ...
 
 
 class Context:
@@ -28,7 +50,7 @@ class Context:
         trainer: The `Trainer`.
     """
 
-    trainer: "Trainer"
+    trainer: TrainerCalls
 
     def __init__(self, model: Model, mode: str) -> None:
         self.model = model
@@ -38,12 +60,7 @@ class Context:
         self.seconds = 0.0
         self.batch: Any = None
         self.optimizer: torch.optim.Optimizer | None = None
-        #: The losses of the current training batch on this rank, one for each update, as they are named.
-        self._losses: list[tuple[str, Term]] = []
-        #: That batch's number in its epoch, and its samples on this rank.
-        self._place: tuple[int, Indices] = (0, np.empty(0, np.int64))
-        self._metrics = Metrics()
-        self._stopping = False
+        self._record = Record()
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -51,7 +68,7 @@ class Context:
 
         Reading waits for the device, and for the other ranks to finish the batch. One rank may read alone.
         """
-        return self._metrics.results()
+        return self._record.metrics.results()
 
     def stop(self) -> None:
         """End this call of `train` after the current optimizer step, or of `evaluate` after this batch.
@@ -59,7 +76,26 @@ class Context:
         Called during validation, it lets the validation finish and then ends training. Called on one
         rank, it stops all.
         """
-        self._stopping = True
+        self._record.stopping = True
 
     def __repr__(self) -> str:
         return f"<Context of {self.model.name!r}: {self.mode}, epoch {self.epoch}, step {self.step}>"
+
+
+def record_of(context: Context) -> "Record":
+    return context._record
+
+
+class Record:
+    """The inside of a `Context`."""
+
+    def __init__(self) -> None:
+        self.metrics = Metrics()
+        #: Whether `stop` has been called.
+        self.stopping = False
+        #: The losses of the current training batch on this rank, one for each update, as they are named.
+        self.losses: list[tuple[str, Term]] = []
+        #: That batch's number in its epoch, and its samples on this rank.
+        self.place: tuple[int, Indices] = (0, np.empty(0, np.int64))
+        #: The `RunState` that keeps this context, for the built-in callbacks.
+        self.run: object = None

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from .._checks import check_count, check_seconds
-from .._model._model import Model
-from ._context import Context
-from ._precision import Precision
+from .._checks import optional_count, optional_seconds
+from .._model._model import Model, model_core
+from ._context import Context, record_of
+from ._settings import Precision
 
 
 class Phase(StrEnum):
@@ -26,10 +26,12 @@ class Phase(StrEnum):
 class Course:
     """A model's contexts, and how far it has come through the training data."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, run: object) -> None:
         self.context = Context(model, "train")
+        self.record = record_of(self.context)
+        self.record.run = run
         self.phase = Phase.BEGIN
-        self.buffers = model._layout.new_buffers()
+        self.buffers = model_core(model).layout.new_buffers()
         #: The training loader's state after the last optimizer step. Models may share the loader.
         self.position: dict[str, Any] | None = None
         #: Whether `train` has seen this model, which then holds all its state and not just its weights.
@@ -52,6 +54,7 @@ class Course:
     def evaluation_context(self, mode: str, model: Model) -> Context:
         context = self._evaluation_contexts.setdefault(mode, Context(model, mode))
         context.model, context.epoch, context.step = model, self.context.epoch, self.context.step
+        record_of(context).run = self.record.run
         return context
 
     def scaler(self, optimizer: str | None, precision: Precision) -> torch.amp.GradScaler | None:
@@ -78,7 +81,7 @@ class Course:
             "phase": self.phase.value,
             "position": self.position,
             "own_settings": self.own_settings,
-            "metrics": self.context._metrics.state_dict(),
+            "metrics": self.record.metrics.state_dict(),
             "scalers": self._scaler_states | {name: x.state_dict() for name, x in self._scalers.items()},
         }
 
@@ -89,7 +92,7 @@ class Course:
         self.phase = Phase(state["phase"])
         self.position = state["position"]
         self.own_settings = state.get("own_settings")
-        self.context._metrics.load_state_dict(state["metrics"])
+        self.record.metrics.load_state_dict(state["metrics"])
         self._scalers, self._scaler_states = {}, dict(state["scalers"])
 
 
@@ -97,26 +100,16 @@ class Limits:
     """Totals of epochs and optimizer steps, and seconds from now. The first one reached ends training."""
 
     def __init__(self, epochs: int | None, batches: int | None, seconds: float | None) -> None:
-        for name, count in (("epochs", epochs), ("batches", batches)):
-            if count is not None:
-                check_count(name, count, least=0)
-        if seconds is not None:
-            check_seconds(seconds)
-        #: What all ranks must have been given. Each may have its own seconds.
-        self.common = {
-            "epochs": epochs,
-            "batches": batches,
-            "whether seconds are limited": seconds is not None,
-        }
-        #: For JSON.
-        self.numbers = {
-            "epochs": None if epochs is None else int(epochs),
-            "batches": None if batches is None else int(batches),
-            "seconds": None if seconds is None else float(seconds),
-        }
-        given = (("epochs", epochs), ("batches", batches), ("seconds", seconds))
+        given = {"epochs": epochs, "batches": batches, "seconds": seconds}
         #: As the script wrote them.
-        self.arguments = [f"{name}={value}" for name, value in given if value is not None]
+        self.arguments = [f"{name}={value}" for name, value in given.items() if value is not None]
+        timed = seconds is not None
+        #: What all ranks must have been given. Each may have its own seconds.
+        self.common = {"epochs": epochs, "batches": batches, "whether seconds are limited": timed}
+        epochs, batches = optional_count("epochs", epochs, 0), optional_count("batches", batches, 0)
+        seconds = optional_seconds(seconds)
+        #: For JSON.
+        self.numbers = {"epochs": epochs, "batches": batches, "seconds": seconds}
         self._epochs = math.inf if epochs is None else epochs
         self._steps = math.inf if batches is None else batches
         self._deadline = math.inf if seconds is None else time.monotonic() + seconds

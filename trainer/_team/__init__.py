@@ -1,9 +1,7 @@
-"""The ranks of one trainer, each with a share of every batch.
+"""The ranks of one trainer, each with a share of every batch: agreeing, and stopping together.
 
-_team            their votes, meetings and broadcasts
-_replicas        making their copies of a model equal
-_gradients       summing gradients during the backward pass
-_buckets         gradients packed side by side
-_carriers        what sums a bucket: MPI or torch.distributed
-_process_groups  starting torch.distributed
+_team          their votes, meetings and broadcasts
+_carriers      what sums a tensor over them: MPI or torch.distributed
+_signals       turning a signal to any of them into a stop of all
+_random_state  each one's global random generators
 """

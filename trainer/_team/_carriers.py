@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from ...store import world
-from ...store._internal import group_of, waiting
+from ...store._internal import waiting
 from ._team import Team
 
 #: torch.distributed's backend for each kind of device. Other tensors go through MPI.
@@ -47,10 +47,7 @@ Carrier = Callable[[torch.Tensor], Transfer]
 
 
 def choose_carrier(team: Team, device: torch.device) -> tuple[Carrier, torch.device]:
-    """The carrier for gradients on `device`, and where its tensors must lie.
-
-    The team's ranks call this together. The job's other ranks have no part in it.
-    """
+    """The carrier for gradients on `device`, and where its tensors must lie."""
 
     def through_mpi(tensor: torch.Tensor) -> Transfer:
         pending = team.start_sum(tensor.numpy(), "summing gradients")
@@ -58,7 +55,7 @@ def choose_carrier(team: Team, device: torch.device) -> tuple[Carrier, torch.dev
 
     if device.type not in _BACKENDS:
         return through_mpi, torch.device("cpu")
-    group = summing_group(team, _BACKENDS[device.type])
+    group = _summing_group(team, _BACKENDS[device.type])
 
     def through_torch(tensor: torch.Tensor) -> Transfer:
         work = group.allreduce([tensor])
@@ -67,7 +64,7 @@ def choose_carrier(team: Team, device: torch.device) -> tuple[Carrier, torch.dev
     return through_torch, device
 
 
-def summing_group(team: Team, backend: str) -> Any:
+def _summing_group(team: Team, backend: str) -> Any:
     """Something with torch's `allreduce` over the team. For the whole job, that is the default group."""
     members, defaults = _survey(team)
     if len(members) == world().size and not any(defaults):
@@ -135,7 +132,7 @@ def _leave_default() -> None:
 
 
 def _on_one_host(team: Team) -> bool:
-    return group_of(team.ranks).host.size == team.ranks.size
+    return team.group.host.size == team.ranks.size
 
 
 @contextmanager

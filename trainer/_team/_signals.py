@@ -59,11 +59,12 @@ class Signals:
     def __enter__(self) -> Self:
         self.listening = True
         self._stack.enter_context(while_waiting(self._abandon_if_due))
-        if self._team is not None and (circle := group_of(self._team.ranks).training.circle) is not None:
+        if self._team is not None and (circle := self._team.group.training.circle) is not None:
             self._listen_in(circle)
             roll_call = circle.roll_call
             self._stack.callback(setattr, roll_call, "team", roll_call.team)
-            roll_call.team, roll_call.pulse = circle, time.monotonic()
+            roll_call.team = circle
+            self.show_life()
         if threading.current_thread() is threading.main_thread():
             self._outer_in_use, Signals.in_use = Signals.in_use, True
             for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
@@ -86,6 +87,11 @@ class Signals:
         if self._ending is not None:
             self.hear(self._elsewhere())
         return self._own or self._heard
+
+    def show_life(self) -> None:
+        """Tell the roll call of a batch, so that it can tell a rank that is busy from one that is stuck."""
+        if self._ending is not None:
+            self._ending.roll_call.pulse = time.monotonic()
 
     def hear(self, received: signal.Signals | None) -> None:
         self._heard = self._heard or received

@@ -1,6 +1,7 @@
 """The ranks that train together, as the trainer uses them. For one process, nothing here communicates."""
 
 import io
+import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -14,6 +15,8 @@ from ...store._internal import Pending, group_of
 
 T = TypeVar("T")
 
+logger = logging.getLogger("headrace.trainer")
+
 #: How many batches a rank may be ahead of the slowest in a validation, and so how late a signal is seen.
 _POLL_LAG = 3
 
@@ -23,11 +26,17 @@ class Team:
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
+        self.group = group_of(ranks)
         self.leads = ranks.rank == 0
         self.several = ranks.size > 1
         #: Finishes the sum of metrics that is under way. That may take further collectives, so every rank
         #: calls it before it starts any other, and a rank that reads its metrics calls it sooner.
         self.unsettled: Callable[[], None] | None = None
+
+    def log(self, level: int, message: str, *values: object) -> None:
+        """Say once what all the ranks have found."""
+        if self.leads:
+            logger.log(level, message, *values, stacklevel=2)
 
     def settle(self) -> None:
         finish, self.unsettled = self.unsettled, None
@@ -36,7 +45,7 @@ class Team:
 
     def start_sum(self, array: NDArray[Any], doing: str) -> Pending:
         self.settle()
-        return group_of(self.ranks).training.start_sum(array, doing)
+        return self.group.training.start_sum(array, doing)
 
     def vote(self, flags: Sequence[bool], doing: str) -> Sequence[bool]:
         """For each flag, whether any rank has raised it. Cheap enough for every step."""
@@ -46,28 +55,42 @@ class Team:
         self.start_sum(counts, doing).wait()
         return [count > 0 for count in counts.tolist()]
 
+    def anyone(self, flag: bool, doing: str) -> bool:
+        return self.vote([flag], doing)[0]
+
     def confer(self, flags: Sequence[bool], doing: str) -> Sequence[bool]:
         """A vote between phases, which also finds a rank that is doing something else."""
         return [any(votes) for votes in zip(*self.meet(doing, flags), strict=True)]
 
     def meet(self, doing: str, value: T) -> list[T]:
         self.settle()
-        return group_of(self.ranks).meetings.meet(doing, value)
+        return self.group.meetings.meet(doing, value)
 
     def agree(self, doing: str, facts: dict[str, Any]) -> None:
         self.settle()
-        group_of(self.ranks).meetings.agree(doing, facts)
+        self.group.meetings.agree(doing, facts)
 
-    def by_leader(self, doing: str, action: Callable[[], object]) -> None:
-        """Run `action` on rank 0. If it refuses, or the disk does, all ranks raise its error."""
+    def ask_leader(self, doing: str, question: Callable[[], T]) -> T:
+        """What `question` returns on rank 0. If it refuses, or the disk does, all ranks raise its error."""
+        answer: Any = None
         failure = None
         try:
             if self.leads:
-                action()
+                answer = question()
         except (OSError, RuntimeError, TypeError, ValueError) as error:
             failure = error
-        if leaders := self.meet(doing, failure)[0]:
-            raise failure or leaders
+        leaders: tuple[T, Exception | None] = self.meet(doing, (answer, failure))[0]
+        if leaders[1] is not None:
+            raise failure or leaders[1]
+        return leaders[0]
+
+    def by_leader(self, doing: str, action: Callable[[], object]) -> None:
+        """As `ask_leader`, for an action whose result stays on rank 0."""
+
+        def act() -> None:
+            action()
+
+        self.ask_leader(doing, act)
 
     def copy_from_leader(self, tensor: torch.Tensor, doing: str) -> None:
         """Overwrite a tensor, whose shape and type all ranks agree on, with rank 0's."""
@@ -91,7 +114,7 @@ class Team:
 
     def _broadcast(self, array: NDArray[Any], doing: str) -> None:
         self.settle()
-        group_of(self.ranks).training.start_broadcast(array, doing).wait()
+        self.group.training.start_broadcast(array, doing).wait()
 
 
 class Poll:
@@ -107,7 +130,7 @@ class Poll:
         """Whether an earlier vote has been carried. All ranks get the same answer."""
         if self._team.several:
             count = np.array([flag], np.int32)
-            self._open.append((group_of(self._team.ranks).meetings.start_sum(count, self._doing), count))
+            self._open.append((self._team.group.meetings.start_sum(count, self._doing), count))
             self._count(leaving=_POLL_LAG)
         else:
             self._carried |= flag

@@ -11,10 +11,9 @@ import numpy as np
 import torch
 
 from .._layouts._schedulers import each_scheduler
-from .._model._model import Model
-from .._resuming._model_state import note_optimizer_has_stepped
+from .._model._model import Model, model_core
 from .._team._random_state import preserved_random_state, seed_torch
-from ._callback import Mutation
+from ._contest import Mutation
 
 #: Where torch's schedulers keep rates: on themselves, with one for each group, and in the optimizer's groups.
 _SCHEDULERS_RATES = ("base_lrs", "max_lrs", "_last_lr")
@@ -23,13 +22,15 @@ _GROUPS_RATES = ("initial_lr", "max_lr", "min_lr")
 
 def training_state(model: Model) -> dict[str, Any]:
     """What an adopter takes besides the module's state."""
-    return {"optimizer": model._layout.optimizer_state(), "rates": [_rates(x) for x in _schedulers(model)]}
+    optimizer = model_core(model).layout.optimizer_state()
+    return {"optimizer": optimizer, "rates": [_rates(x) for x in _schedulers(model)]}
 
 
 def adopt(model: Model, state: dict[str, Any]) -> None:
-    model._layout.load_module_state(state["module"])
-    model._layout.load_optimizer_state(state["optimizer"])
-    note_optimizer_has_stepped(model)
+    core = model_core(model)
+    core.layout.load_module_state(state["module"])
+    core.layout.load_optimizer_state(state["optimizer"])
+    core.parts.note_optimizer_has_stepped()
     for scheduler, rates in zip(_schedulers(model), state["rates"], strict=True):
         vars(scheduler).update(rates)
 

@@ -1,19 +1,17 @@
 """Scoring models on the tournament data, and one pair's part in a round."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
 from ...store._internal import Peers, swap_states
-from .._loops._evaluation import copy_to_host, evaluate, on_leaders_buffers
-from .._loops._setup import Setup
-from .._reporting import Reporter
+from .._loops._evaluation import Evaluator, copy_to_host
+from .._model._model import model_core
 from .._state._context import Context
 from .._state._course import Course
 from .._team._signals import Signals
 from ._adoption import training_state
-from ._selection import Scores, beats
+from ._contest import Scores, beats
 
 
 class Outcome(NamedTuple):
@@ -26,16 +24,17 @@ class Outcome(NamedTuple):
 class Referee:
     """Leaves the model as it found it. All the trainer's ranks call each method together."""
 
-    def __init__(self, setup: Setup, peers: Peers, metrics: Mapping[str, str]) -> None:
+    def __init__(self, evaluator: Evaluator, peers: Peers, metrics: Mapping[str, str]) -> None:
         # Callbacks and logs would take the partner's results for this trainer's.
-        self._setup = replace(setup, callbacks=(), reporter=Reporter(None, setup.team, progress=False))
+        self._evaluator = evaluator.unobserved()
+        self._team = evaluator.team
         self._peers = peers
         self._metrics = metrics
 
     def match(self, course: Course, partner: int) -> Outcome:
         """The partner calls this too. A signal waits until it is over."""
-        layout = course.model._layout
-        with on_leaders_buffers(self._setup, course.buffers):
+        layout = model_core(course.model).layout
+        with course.buffers.as_leaders(self._team):
             weights = copy_to_host(layout.module_state())
             offered = self._swap(partner, weights)
             own = self._score(course, Signals())
@@ -52,14 +51,15 @@ class Referee:
 
     def score(self, course: Course, signals: Signals) -> Scores | None:
         """None, on a signal."""
-        with on_leaders_buffers(self._setup, course.buffers):
+        with course.buffers.as_leaders(self._team):
             return self._score(course, signals)
 
     def _score(self, course: Course, signals: Signals) -> Scores | None:
         model = course.model
         context = Context(model, "tournament")
         context.epoch, context.step = course.context.epoch, course.context.step
-        result = evaluate(self._setup, context, model._layout.new_buffers(), None, signals)
+        buffers = model_core(model).layout.new_buffers()
+        result = self._evaluator.evaluate(context, buffers, signals, None, logged=False)
         if result is None:
             return None
         numbers = [name for name, value in result.items() if isinstance(value, Real)]
@@ -69,8 +69,8 @@ class Referee:
                 "Return it from step in eval mode, or pass Tournament other metrics."
             )
         # Rank 0's, so that rounding cannot lead a trainer's ranks to different verdicts.
-        return self._setup.team.meet("scoring a model", {name: result[name] for name in self._metrics})[0]
+        return self._team.meet("scoring a model", {name: result[name] for name in self._metrics})[0]
 
     def _swap(self, partner: int, state: object) -> Any:
-        self._setup.team.settle()
+        self._team.settle()
         return swap_states(self._peers, partner, state, f"trading models with trainer {partner}")

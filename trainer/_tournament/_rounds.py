@@ -8,71 +8,70 @@ import logging
 from typing import Any
 
 from ...store._internal import Peers
-from .._loops._setup import Setup
-from .._model._model import Model
-from .._resuming._model_state import optimizer_settings
-from .._state._context import Context
+from .._loops._training import Interlude
+from .._model._model import Model, model_core
+from .._resuming._run_state import RunState
+from .._state._context import Context, record_of
 from .._state._course import Course
 from .._team._signals import Signals
 from ._adoption import adopt, mutate
-from ._callback import Tournament
+from ._contest import Contest, Scores, draw_partners
 from ._journal import Journal, last_finished_round
 from ._match import Outcome, Referee
-from ._selection import Scores, draw_partners
 
 logger = logging.getLogger("headrace.tournament")
 
 
-class Rounds:
+class Rounds(Interlude):
     """Making one is a meeting of all trainers, which settles where the tournament stands."""
 
     def __init__(
-        self, tournament: Tournament, setup: Setup, peers: Peers, model: Model, call: str, signals: Signals
+        self, contest: Contest, run: RunState, referee: Referee, peers: Peers, model: Model, signals: Signals
     ) -> None:
-        self.call = call
-        self._tournament = tournament
-        self._setup = setup
+        self._contest = contest
+        self._run, self._team = run, run.settings.team
+        self._referee = referee
         self._peers = peers
         self._model = model
         self._signals = signals
-        self._trainer = setup.team.ranks.group
-        self._referee = Referee(setup, peers, tournament._metrics)
-        self._seed = peers.meet("beginning a tournament", setup.seed)[0]
-        folder = setup.run.folder.path
-        self._journal = None if folder is None else Journal(folder, setup.team)
+        self._trainer = self._team.ranks.group
+        self._seed = peers.meet("beginning a tournament", run.settings.seed)[0]
+        folder = run.folder.path
+        self._journal = None if folder is None else Journal(folder, self._team)
         #: This model's finished rounds, by their step. A checkpoint may be behind them.
         self._recorded = {} if self._journal is None else self._recover(self._journal)
         self._last_recorded = max(self._recorded, default=0)
-        #: Whether a callback stopped this call in an earlier launch, so that the others went on alone.
-        self.has_stopped = folder is not None and not setup.run.is_new and tournament._stopped_in == call
+        # Then the others went on alone.
+        self.has_stopped = folder is not None and not run.is_new and contest.stopped_in == contest.call
 
     def is_due(self, context: Context) -> bool:
-        step, tournament = context.step, self._tournament
-        if context._stopping or step in (0, tournament._played.get(self._model.name)):
+        step, contest = context.step, self._contest
+        if record_of(context).stopping or step in (0, contest.played.get(self._model.name)):
             return False
-        return step in self._recorded if step <= self._last_recorded else step % tournament._steps == 0
+        return step in self._recorded if step <= self._last_recorded else step % contest.steps == 0
 
     def play(self, course: Course) -> bool | None:
         """Whether this trainer adopted another's model. None if a signal has put the round off."""
-        self._model.weights._finish_reconciling()  # or its mean would overwrite an adopted model
+        core = model_core(self._model)
+        core.weights.finish_reconciling()  # or its mean would overwrite an adopted model
         step = course.context.step
         played = self._replay(self._recorded[step]) if step in self._recorded else self._compete(course)
         if played is None:
             return None
         number, adopted = played
         if adopted is not None:
-            course.own_settings = course.own_settings or optimizer_settings(self._model)
+            course.own_settings = course.own_settings or core.parts.optimizer_settings()
             adopt(self._model, adopted)
-            if (mutation := self._tournament._mutate) is not None:
-                mutate(self._model, mutation, [self._seed, number, 1 + self._trainer], self._setup.device)
-        self._tournament._played[self._model.name] = step
+            if (mutation := self._contest.mutation) is not None:
+                key = [self._seed, number, 1 + self._trainer]
+                mutate(self._model, mutation, key, self._run.settings.device)
+        self._contest.played[self._model.name] = step
         return adopted is not None
 
     def sit_out(self) -> Scores | None:
         """Wait until no trainer plays. Gives the final model's scores, unless a signal has cut that short."""
-        run = self._setup.run
-        run.folder.wait()  # so that no trainer's checkpoint is ever a whole call ahead of this one's
-        course = run.course_of(self._model)
+        self._run.folder.wait()  # so that no trainer's checkpoint is ever a whole call ahead of this one's
+        course = self._run.course_of(self._model)
         scores = None if course is None else self._referee.score(course, self._signals)
         while True:
             players, signalled = self._gather(playing=False)
@@ -84,18 +83,18 @@ class Rounds:
     def _recover(self, journal: Journal) -> dict[int, dict[str, Any]]:
         doing, entries = "resuming a tournament", journal.read()
         # With no checkpoint anywhere the run starts afresh, perhaps from a script that has changed.
-        afresh = all(self._peers.meet(doing, self._setup.run.is_new))
+        afresh = all(self._peers.meet(doing, self._run.is_new))
         last = 0 if afresh else last_finished_round(self._peers.meet(doing, entries[-1] if entries else None))
         journal.forget_after(last)
         self._peers.meet(doing, None)
-        self._tournament._count = last
+        self._contest.rounds = last
         return {x["step"]: x for x in entries if x["round"] <= last and x["model"] == self._model.name}
 
     def _compete(self, course: Course) -> tuple[int, dict[str, Any] | None] | None:
         players, signalled = self._gather(playing=True)
         if signalled:
             return None
-        number, context = self._tournament._count + 1, course.context
+        number, context = self._contest.rounds + 1, course.context
         partner = draw_partners(players, self._seed, number).get(self._trainer)
         outcome = Outcome() if partner is None else self._referee.match(course, partner)
         entry = {
@@ -111,30 +110,30 @@ class Rounds:
         }
         if self._journal is not None:
             if outcome.adopted is not None:
-                self._setup.run.folder.wait()  # for the checkpoint that makes an older adoption needless
+                self._run.folder.wait()  # for the checkpoint that makes an older adoption needless
             self._journal.write(entry, outcome.adopted)
         self._finish_round()
-        if self._setup.team.leads:
+        if self._team.leads:
             logger.info("Trainer %d: %s", self._trainer, entry)
         return number, outcome.adopted
 
     def _replay(self, entry: dict[str, Any]) -> tuple[int, dict[str, Any] | None]:
         assert self._journal is not None
         adopted = self._journal.adopted_in(entry["round"]) if entry["adopted"] else None
-        if entry["adopted"] and adopted is None and self._setup.team.leads:
+        if entry["adopted"] and adopted is None and self._team.leads:
             logger.warning(
                 "The model that trainer %d adopted in round %d is damaged or no longer kept in %s, so it "
                 "goes on with its own, and will not end as an unbroken run would.",
                 self._trainer,
                 entry["round"],
-                self._setup.run.folder.path,
+                self._run.folder.path,
             )
         return entry["round"], adopted
 
     def _gather(self, *, playing: bool) -> tuple[list[int], bool]:
         """The trainers that have come to play, and whether any rank has had a signal."""
         doing, signals = "waiting for the other trainers", self._signals
-        self._setup.team.settle()
+        self._team.settle()
         self._peers.assemble(doing, lambda: signals.received)
         answers = self._peers.everyone.meet(doing, (self._trainer, playing, signals.received))
         received = next((signal for _, _, signal in answers if signal), None)
@@ -143,4 +142,4 @@ class Rounds:
 
     def _finish_round(self) -> None:
         self._peers.assemble("finishing a round", lambda: None)
-        self._tournament._count += 1
+        self._contest.rounds += 1

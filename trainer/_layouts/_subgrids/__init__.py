@@ -1,11 +1,8 @@
 """Each branch of a `Branches` on ranks of its own.
 
-_grids      which ranks have which branch, and freeing the others
-_passes     running the branches: pieces out, results back
-_exchange   the same for autograd, whose gradients travel the other way
-_transport  tensors between ranks
-_sums       gradients, each summed over the ranks that hold its weight
-_layout     all this as the trainer's `Layout`
+_exchange  tensors between ranks, with their gradients travelling the other way
+_spread    which ranks have which branch, and running the branches there
+_layout    all this as the trainer's `Layout`
 """
 
 from ._layout import SubGrids

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ....store import Ranks
-from ....store._internal import Pending, group_of, pieces
+from ....store._internal import Group, Pending, pieces
 from ..._team._team import Team
 
 if TYPE_CHECKING:
@@ -52,11 +51,11 @@ class Trip(NamedTuple):
         return self._replace(source=self.target, target=self.source)
 
 
-def carry(
+def _carry(
     team: Team, trips: Sequence[Trip], leaving: dict[Trip, torch.Tensor], doing: str
 ) -> dict[Trip, torch.Tensor]:
     """The tensors that arrive here, none of which shares memory. All ranks pass the same `trips`."""
-    rank, comm = team.ranks.rank, _private_comm(team.ranks)
+    rank, comm = team.ranks.rank, _private_comm(team.group)
     arriving, requests, in_transit = {}, [], []
     for trip in trips:
         if trip.source == rank == trip.target:
@@ -68,7 +67,7 @@ def carry(
             arriving[trip] = trip.form.empty()
             in_transit.append(_bytes(arriving[trip]))
             requests += [comm.Irecv(part, trip.source) for part in pieces(in_transit[-1])]
-    Pending(group_of(team.ranks).meetings, requests, doing, sum(each.nbytes for each in in_transit)).wait()
+    Pending(team.group.meetings, requests, doing, sum(each.nbytes for each in in_transit)).wait()
     return arriving
 
 
@@ -81,7 +80,7 @@ def from_rank(team: Team, root: int, value: T, doing: str) -> T:
     for number, form in enumerate(forms):
         if isinstance(form, Form):
             forms[number] = _on_host(leaves[number]) if leads else form.empty()
-            group_of(team.ranks).training.start_broadcast(_bytes(forms[number]), doing, root).wait()
+            team.group.training.start_broadcast(_bytes(forms[number]), doing, root).wait()
             if leads:
                 forms[number] = None  # a copy from the GPU need not be kept
     received: T = value if leads else tree_unflatten(forms, structure)
@@ -104,12 +103,12 @@ def _bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
 
 
 @cache
-def _private_comm(ranks: Ranks) -> "Intracomm":
+def _private_comm(group: Group) -> "Intracomm":
     """On the group's other communicators, a message between two ranks means that one has ended."""
-    everyone = group_of(ranks).meetings.comm
+    everyone = group.meetings.comm
     assert everyone is not None
     comm, request = everyone.Idup()
-    group_of(ranks).meetings.ahead_of_next([request], "connecting the sub-grids", 0).wait()
+    group.meetings.ahead_of_next([request], "connecting the sub-grids", 0).wait()
     return comm
 
 
@@ -156,7 +155,7 @@ class Chain:
 
 def _send(plan: _Plan, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     leaving = dict(zip(plan.leaving, tensors, strict=True))
-    arrived = carry(plan.team, plan.trips, leaving, f"sending {plan.what}")
+    arrived = _carry(plan.team, plan.trips, leaving, f"sending {plan.what}")
     return [arrived[trip].to(plan.device) for trip in plan.arriving]
 
 
@@ -181,7 +180,7 @@ class _Exchange(torch.autograd.Function):
         doing = f"returning the gradients of {plan.what}"
         own = {trip.back(): x for trip, x in zip(plan.arriving, gradients, strict=True) if x is not None}
         trips = [trip for each in plan.team.meet(doing, list(own)) for trip in each]
-        arrived = carry(plan.team, trips, own, doing)
+        arrived = _carry(plan.team, trips, own, doing)
         found = [arrived.get(trip.back()) for trip in plan.leaving]
         moved = [x if x is None else x.to(device) for x, device in zip(found, ctx.devices, strict=True)]
         return None, None, *moved

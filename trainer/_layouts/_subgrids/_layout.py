@@ -4,20 +4,18 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from ..._metrics._values import Term
 from ..._team._team import Team
-from .._layout import Layout, Sums
-from .._replicas import Buffers, Tensors, copy_optimizer_state, describe_model
+from .._gradients import CoupledSums, Parameters, Sums
+from .._layout import Layout
+from .._parts import Parts
+from .._replicas import Buffers, Tensors, copy_optimizer_state
 from ._exchange import Chain, from_rank
 from ._spread import Spread, check_disjoint, own_subgrid, spread_branches
-from ._sums import GridSums
-
-if TYPE_CHECKING:
-    from ..._model._model import Model
 
 T = TypeVar("T")
 
@@ -39,9 +37,9 @@ class SubGrids(Layout):
 
     coupled = True
 
-    def __init__(self, model: "Model", team: Team) -> None:
-        super().__init__(model, team)
-        self._branches = dict(spread_branches(model.module))
+    def __init__(self, parts: Parts, team: Team) -> None:
+        super().__init__(parts, team)
+        self._branches = dict(spread_branches(parts.module))
         self._spreads: list[Spread] = []
         self._homes: list[_Home] = []
         self._home_of: dict[torch.Tensor, _Home] = {}
@@ -66,14 +64,14 @@ class SubGrids(Layout):
 
     def _spread_out(self) -> None:
         """Start from rank 0's values, as one process would, while it still has them all."""
-        team, model = self.team, self.model
-        check_disjoint(model.module)
+        team, parts = self.team, self.parts
+        check_disjoint(parts.module)
         counts = {f"the number of branches in {path!r}": len(each) for path, each in self._branches.items()}
         fresh = {path: each for path, each in self._branches.items() if each._spread is None}
         if len(fresh) == len(self._branches):
-            team.agree("comparing their models", describe_model(model, training=False) | counts)
-            if model.optimizer is not None:
-                copy_optimizer_state(team, model.optimizer)
+            self.compare(training=False, more=counts)
+            if parts.optimizer is not None:
+                copy_optimizer_state(team, parts.optimizer)
         for path, branches in fresh.items():
             if branches._spread is None:  # it may have two names
                 for parameter in branches.parameters():
@@ -82,7 +80,7 @@ class SubGrids(Layout):
                 branches._spread = Spread(path, branches, team)
 
     def _let_go(self) -> None:
-        optimizer = self.model.optimizer
+        optimizer = self.parts.optimizer
         for parameter, home in self._home_of.items():
             if home.team is None:
                 parameter.grad, parameter.data = None, parameter.data.new_empty(0)
@@ -98,20 +96,18 @@ class SubGrids(Layout):
             super().place(device)
 
     def equalise(self, *, training: bool) -> None:
-        model = self.model
-        self.team.agree("comparing their models", describe_model(model, training=training, shape=self.shape))
-        optimized = self._optimized() if training else []
+        self.compare(training=training)
         for team in self._teams.values():
             if team.several:
-                for parameter in self._on(team, dict.fromkeys([*model.module.parameters(), *optimized])):
+                for parameter in self._on(team, self.parts.parameters(training=training).values()):
                     team.copy_from_leader(parameter, "copying the first rank's parameters")
-                if optimized:
+                if training and self.parts.optimized:
                     self._equalise_optimizer(team)
 
     def _equalise_optimizer(self, team: Team) -> None:
-        assert self.model.optimizer is not None
-        state, doing = self.model.optimizer.state_dict(), "copying the first rank's optimizer"
-        keys = {key for key, each in self._keyed(state).items() if self.replicas(each) is team}
+        assert self.parts.optimizer is not None
+        state, doing = self.parts.optimizer.state_dict(), "copying the first rank's optimizer"
+        keys = {key for key, each in self.keyed(state).items() if self.replicas(each) is team}
         firsts = from_rank(team, 0, {key: x for key, x in state["state"].items() if key in keys}, doing)
         if not team.leads:
             others = {key: x for key, x in state["state"].items() if key not in keys}
@@ -129,12 +125,12 @@ class SubGrids(Layout):
     def tied(self, loss: Term) -> Term:
         chain, self._chain = self._chain, Chain(self.team)
         # A loss that has a gradient on no rank stays so, and is refused.
-        [has_gradient] = self.team.vote([loss.values.requires_grad], "starting the backward pass")
+        has_gradient = self.team.anyone(loss.values.requires_grad, "starting the backward pass")
         return loss._replace(values=chain.tie(loss.values)) if has_gradient else loss
 
     @contextmanager
     def whole_module(self) -> Iterator[torch.nn.Module]:
-        module = self.model.module
+        module = self.parts.module
         given: dict[int, Any] = {id(spread): None for spread in self._spreads}
         given |= {id(each): each for each in (*module.parameters(), *module.buffers())}
         device = next((x.device for x in module.parameters() if self.replicas(x) is not None), "cpu")
@@ -147,7 +143,7 @@ class SubGrids(Layout):
         yield copy.deepcopy(module, given)
 
     def new_buffers(self) -> Buffers:
-        return Buffers(self.model.module, self._buffers_of_branches)
+        return Buffers(self.parts.module, self._buffers_of_branches)
 
     def _buffers_of_branches(self) -> Tensors:
         return {
@@ -157,11 +153,11 @@ class SubGrids(Layout):
             for name, buffer in self._from_home(home, dict(home.branch.named_buffers())).items()
         }
 
-    def new_sums(self, parameters: Callable[[], list[torch.Tensor]]) -> Sums:
+    def new_sums(self, parameters: Parameters) -> Sums:
         def listed(team: Team) -> list[torch.Tensor]:
             return self._on(team, parameters())
 
-        return GridSums({team: partial(listed, team) for team in self._teams.values()})
+        return CoupledSums({team: partial(listed, team) for team in self._teams.values()})
 
     def distribution(self, parameter: torch.Tensor) -> str:
         return "sub-grid" if parameter in self._home_of else "replicated"
@@ -194,13 +190,13 @@ class SubGrids(Layout):
         return sum(self._from_all(super().squared_norm(own) if own else None), torch.zeros(()))
 
     def outline(self) -> dict[str, Any]:
-        state = self.model.module.state_dict()
+        state = self.parts.module.state_dict()
         for name, parameter in self._absent().items():
             state[name] = parameter.new_zeros(()).expand(self.shape(parameter))
         return state
 
     def module_state(self) -> dict[str, Any]:
-        state = self.model.module.state_dict()
+        state = self.parts.module.state_dict()
         for home in self._homes:
             own = {name: value for name, value in state.items() if name.startswith(home.prefix)}
             state.update(self._from_home(home, own))
@@ -214,7 +210,7 @@ class SubGrids(Layout):
         state = super().optimizer_state()
         if state is None:
             return None
-        homes = {key: self._home_of.get(each) for key, each in self._keyed(state).items()}
+        homes = {key: self._home_of.get(each) for key, each in self.keyed(state).items()}
         found = {key: x for key, x in state["state"].items() if homes.get(key) is None}
         for home in self._homes:
             found |= self._from_home(
@@ -224,7 +220,7 @@ class SubGrids(Layout):
         return state | {"state": {key: found[key] for key in homes | found if key in found}}
 
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
-        absent = {key for key, each in self._keyed(state).items() if self.replicas(each) is None}
+        absent = {key for key, each in self.keyed(state).items() if self.replicas(each) is None}
         held = {key: value for key, value in state["state"].items() if key not in absent}
         super().load_optimizer_state(state | {"state": held})
 
@@ -243,10 +239,5 @@ class SubGrids(Layout):
         return [each for each in parameters if (team := self.replicas(each)) is not None and team.leads]
 
     def _absent(self) -> Tensors:
-        named = self.model.module.named_parameters(remove_duplicate=False)
+        named = self.parts.module.named_parameters(remove_duplicate=False)
         return {name: each for name, each in named if self.replicas(each) is None}
-
-    def _keyed(self, state: Mapping[str, Any]) -> dict[int, torch.Tensor]:
-        """The parameter that each key of an optimizer's state stands for."""
-        keys = [key for group in state["param_groups"] for key in group["params"]]
-        return dict(zip(keys, self._optimized(), strict=True))

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,80 +10,74 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ....stages import ByChunk, ByLength, Loader
-from ....stages._internal import Delivery, core_of
-from ..._model._model import Model
+from ....stages import ByChunk, ByLength
+from ....stages._internal import Delivery
+from ..._model._model import Model, Step
+from ..._state._context import record_of
 from ..._state._course import Course
 from ..._team._signals import Signals
-from ..._team._team import Poll
-from .._evaluation import each_batch, evaluating, on_leaders_buffers
-from .._forward import Share, Step, call_step
-from .._setup import Setup
+from ..._team._team import Team
+from .._evaluation import Evaluator
+from .._forward import Forward, Share
+from .._intake import Intake
 from ._destination import Destination
 from ._rows import MASK, Rows, write_group
 
-logger = logging.getLogger("headrace.trainer")
-
 
 def predict(
-    setup: Setup, course: Course, model: Model, mode: str, path: Path, step: Step | None, signals: Signals
+    evaluator: Evaluator,
+    course: Course,
+    model: Model,
+    mode: str,
+    path: Path,
+    step: Step | None,
+    signals: Signals,
+    *,
+    catching_up: bool,
 ) -> None:
     """On a signal, it returns with nothing written."""
-    loader, team = setup.loaders[mode], setup.team
+    intake, team = evaluator.intakes[mode], evaluator.team
     if not (step is None or callable(step)):
         raise TypeError(f"step is a {type(step).__name__}. Pass a function step(module, batch).")
-    _check_covers_reader(loader, mode)
+    _check_covers_reader(intake, mode)
     # Callbacks are told "predict" whichever loader it is, so that none takes this for a validation.
     context = course.evaluation_context("predict", model)
     destination = Destination(path.resolve(), team, {"model": model.name, "mode": mode})
-    if setup.run.catching_up and _keeps_earlier(setup, destination, context.step):
+    if catching_up and _keeps_earlier(team, destination, context.step):
         return
-    with destination.staged(), on_leaders_buffers(setup, course.buffers), evaluating(setup, context):
-        rows, signalled = Rows(destination.scratch, team.ranks.rank), Poll(team, "predicting")
+    rows = Rows(destination.scratch, team.ranks.rank)
 
-        def work(share: Share, delivery: Delivery) -> None:
-            passes = partial(call_step, setup, model, share, step or _default_step)
-            returned = model._layout.run(passes, borrowed=share.borrowed) if share.size else None
-            if delivery.size:
-                with destination.writing():
-                    rows.append(delivery.indices, _as_arrays(returned, delivery.size))
-            context._metrics.add({}, delivery.size)
+    def work(forward: Forward, share: Share, delivery: Delivery) -> None:
+        returned = forward.outputs(share, step or _default_step)
+        if delivery.size:
+            with destination.writing():
+                rows.append(delivery.indices, _as_arrays(returned, delivery.size))
+        record_of(context).metrics.add({}, delivery.size)
 
-        with closing(rows), closing(each_batch(setup, context, loader, None, work, signals)) as steps:
-            for _ in steps:
-                if signalled.cast(signals.received is not None):
-                    break
-        if signalled.result():
-            return
-        context._metrics.complete()
-        if write_group(rows, destination, team, len(core_of(loader).reader), context.step, signals):
-            setup.reporter.finished(context, logged=False)
-            setup.reporter.collect_stages()
-            setup.call("on_evaluate_end", context)
+    with destination.staged(), course.buffers.as_leaders(team), evaluator.evaluating(context):
+        with closing(rows):
+            whole = evaluator.run(context, intake, work, signals, "predicting")
+        if whole and write_group(rows, destination, team, len(intake.core.reader), context.step, signals):
+            evaluator.finish(context, logged=False)
 
 
-def _keeps_earlier(setup: Setup, destination: Destination, step: int) -> bool:
+def _keeps_earlier(team: Team, destination: Destination, step: int) -> bool:
     """After a skipped call of `train`, the weights are later ones than the script means."""
     kept = destination.check()
-    if setup.team.leads:
-        outcome = "is kept as it is; remove it to predict with" if kept else "is written with"
-        logger.warning(
-            "%s %s the weights of step %d, which are from after the call of train that was skipped.",
-            *(destination.path, outcome, step),
-        )
+    outcome = "is kept as it is; remove it to predict with" if kept else "is written with"
+    message = "%s %s the weights of step %d, which are from after the call of train that was skipped."
+    team.log(logging.WARNING, message, destination.path, outcome, step)
     return kept
 
 
-def _check_covers_reader(loader: Loader, mode: str) -> None:
-    core = core_of(loader)
-    if core_of(loader).steps is None:
+def _check_covers_reader(intake: Intake, mode: str) -> None:
+    core = intake.core
+    if core.steps is None:
         fault, remedy = "reads a stream, whose samples have no place", "Give it a reader with a length"
     elif not (core.order is None or isinstance(core.order, ByChunk | ByLength)):
-        fault, remedy = (
-            "has an order that may repeat or omit samples",
-            "Leave out order=, and choose by subset",
-        )
-    elif core.drop_last and len(core_of(loader).reader) % loader.batch_size:
+        fault = "has an order that may repeat or omit samples"
+        remedy = "Leave out order=, and choose by subset"
+    elif core.drop_last and len(core.reader) % intake.loader.batch_size:
         fault, remedy = "drops its last batch", "Leave out drop_last"
     else:
         return

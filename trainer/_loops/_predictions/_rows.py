@@ -18,8 +18,6 @@ from ..._team._signals import Signals
 from ..._team._team import Team
 from ._destination import Destination
 
-logger = logging.getLogger("headrace.trainer")
-
 #: The array that tells which rows were written, if any were not.
 MASK = "predicted"
 _CHUNK_BYTES = 4 << 20
@@ -116,8 +114,9 @@ def write_group(rows: Rows, to: Destination, team: Team, size: int, step: int, s
     if team.confer([signals.received is not None], "writing predictions")[0]:
         return False
     to.publish()
-    if missing and team.leads:
-        logger.warning("%d skipped samples have blank rows in %s; see its array %r.", missing, to.path, MASK)
+    if missing:
+        message = "%d skipped samples have blank rows in %s; see its array %r."
+        team.log(logging.WARNING, message, missing, to.path, MASK)
     return True
 
 

@@ -1,12 +1,6 @@
 """A model's parameters by name.
 
-What users hold:   `_weights` (all of them), `_group` (some), `_weight` (one)
-What they do:      `_initialization`, `_freezing`, `_reconciling`, `_reassigning` (to another optimizer),
-                   `_loading` and `_files` (from a save)
-Shared:            `_names` (patterns, ties and hints), `_tensors` (checking users' values)
+What users hold:  `_weights` (all of them, or a group) and `_weight` (one)
+Behind those:     `_state`, with what is frozen and being reconciled
+What they do:     `_initialization`, `_reassigning` (to another optimizer), `_loading` (from `_files`)
 """
-
-from ._initialization import Initializer
-from ._weights import Weights
-
-__all__ = ["Initializer", "Weights"]

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 from ....store._internal import Damage, Saved, checkpoint_names, read_checkpoint, usable_memory
-from ._tensors import some
+from ..._checks import some
 
 logger = logging.getLogger("headrace.trainer")
 

@@ -4,19 +4,15 @@ import logging
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn.parameter import is_lazy
 
+from ..._checks import fitted, some
+from ..._layouts._placement import Placement
 from ..._team._random_state import derived_seed
-from ._tensors import fitted, some
-
-if TYPE_CHECKING:
-    from .._model import Model
-
-logger = logging.getLogger("headrace.trainer")
 
 Initializer = Callable[[torch.Tensor], object]
 
@@ -32,8 +28,9 @@ class _Due(NamedTuple):
 
 
 class Initialization:
-    def __init__(self, model: "Model") -> None:
-        self._model = model
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        self._parts = placement.parts
         self.initializers: dict[str, Initializer] = {}
         self._due: dict[str, _Due] = {}
 
@@ -48,7 +45,7 @@ class Initialization:
             )
         else:
             self.initializers[name] = initializer
-            self._due[name] = _as_it_is(self._model.module.get_parameter(name))
+            self._due[name] = _as_it_is(self._parts.module.get_parameter(name))
 
     def settle(self, name: str) -> None:
         """No initializer may replace this weight's values any more."""
@@ -58,13 +55,13 @@ class Initialization:
     @contextmanager
     def overlooking_writes(self) -> Iterator[None]:
         """For a load, which also writes the weights that it does not have back onto themselves."""
-        parameters = dict(self._model.module.named_parameters(remove_duplicate=False))
+        parameters = dict(self._parts.module.named_parameters(remove_duplicate=False))
         unwritten = [x for x in self._due if x in parameters and not self._has_values(x, parameters[x])]
         yield
         self._due |= {name: _as_it_is(parameters[name]) for name in unwritten}
 
     def apply(self, seed: int) -> None:
-        parameters = dict(self._model.module.named_parameters(remove_duplicate=False))
+        parameters = dict(self._parts.module.named_parameters(remove_duplicate=False))
         kept = []
         for name in [name for name in parameters if name in self._due]:
             if self._has_values(name, parameters[name]):
@@ -74,8 +71,9 @@ class Initialization:
             del self._due[name]
         for name in parameters:
             self.settle(name)
-        if kept and self._model._layout.team.leads:
-            logger.info("Not initialized, since they were loaded, assigned or trained: %s.", some(kept))
+        if kept:
+            message = "Not initialized, since they were loaded, assigned or trained: %s."
+            self._placement.layout.team.log(logging.INFO, message, some(kept))
 
     def _has_values(self, name: str, parameter: torch.Tensor) -> bool:
         (settled, attribute), due = self._record(name), self._due[name]
@@ -86,10 +84,10 @@ class Initialization:
 
     def _record(self, name: str) -> tuple[set[str], str]:
         path, _, attribute = name.rpartition(".")
-        return _SETTLED.setdefault(self._model.module.get_submodule(path), set()), attribute
+        return _SETTLED.setdefault(self._parts.module.get_submodule(path), set()), attribute
 
     def _fill(self, name: str, parameter: torch.Tensor, seed: int) -> None:
-        initializer, layout = self.initializers[name], self._model._layout
+        initializer, layout = self.initializers[name], self._placement.layout
         try:
             if is_lazy(parameter):
                 raise ValueError("it has no shape yet. Call the module once, on loader.peek() for example.")

@@ -5,19 +5,13 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.parameter import is_lazy
 
+from ..._checks import matches, some, type_and_shape
+from ..._layouts._layout import Layout
 from ._files import read_tensors
-from ._names import first_names, matches
-from ._tensors import some, type_and_shape
-
-if TYPE_CHECKING:
-    from .._model import Model
-
-logger = logging.getLogger("headrace.trainer")
 
 #: What `torch.compile` adds at any depth, and torch's parallel wrappers at the front.
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
@@ -48,16 +42,16 @@ class LoadReport:
 
 
 def load(
-    model: "Model",
+    layout: Layout,
     path: Path,
     patterns: Collection[str],
     key: str | None,
     rename: Callable[[str], str] | None,
 ) -> LoadReport:
-    here = {name: x for name, x in model._layout.outline().items() if isinstance(x, torch.Tensor)}
-    firsts = {name: name for name in here} | first_names(model.module)
+    here = {name: x for name, x in layout.outline().items() if isinstance(x, torch.Tensor)}
+    firsts = {name: name for name in here} | layout.parts.first_names()
     wanted = {firsts[name]: None for name in (matches(patterns, here) if patterns else here)}
-    path, there = read_tensors(path, key, model.name)
+    path, there = read_tensors(path, key, layout.parts.name)
     sources: dict[str, str] = {}
     unused = []
     for source, name in _targets(there, here, rename).items():
@@ -75,9 +69,8 @@ def load(
     report = LoadReport(path, tuple(values), missing, tuple(unused), mismatched)
     if not values:
         raise ValueError(f"{report} Pass another file, or rename= to turn its names into the model's.")
-    model._layout.load_module_state({name: values[firsts[name]] for name in here if firsts[name] in values})
-    if model._layout.team.leads:
-        logger.log(logging.WARNING if missing or mismatched else logging.INFO, "%s", report)
+    layout.load_module_state({name: values[firsts[name]] for name in here if firsts[name] in values})
+    layout.team.log(logging.WARNING if missing or mismatched else logging.INFO, "%s", report)
     return report
 
 

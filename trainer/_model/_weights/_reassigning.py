@@ -1,32 +1,30 @@
 """Moving weights from one optimizer to another."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch.optim import Optimizer
 
+from ..._checks import some
 from ..._layouts._optimizers import Optimizers, members, parameters_of
+from ..._layouts._placement import Placement
 from ..._team._signals import Signals
-from ._tensors import some
-
-if TYPE_CHECKING:
-    from .._model import Model
 
 #: An optimizer, or a function that makes one from a list of parameters.
 Assigned = Optimizer | Callable[[list[torch.nn.Parameter]], Optimizer] | None
 
 
-def reassign(model: "Model", names: Sequence[str], given: Assigned, *, label: str) -> None:
+def reassign(placement: Placement, names: Sequence[str], given: Assigned, *, label: str) -> None:
     """A new optimizer is named `label`. What the old ones knew of these weights is dropped."""
-    if Signals.in_use and model._placed is not None:
+    if Signals.in_use and placement.is_placed:
         raise RuntimeError(
             f"The optimizer of {label!r} cannot change while a trainer runs, since the run could not resume. "
             "Assign it between calls of train, or give it one from the start and use freeze and unfreeze."
         )
-    parameters = {name: model.module.get_parameter(name) for name in names}
+    parts = placement.parts
+    parameters = {name: parts.module.get_parameter(name) for name in names}
     target = given(list(parameters.values())) if callable(given) else given
-    named, moving = dict(members(model.optimizer)), set(map(id, parameters.values()))
+    named, moving = dict(members(parts.optimizer)), set(map(id, parameters.values()))
     if target is not None:
         _check(target, named, moving)
         _add(target, parameters)
@@ -36,11 +34,11 @@ def reassign(model: "Model", names: Sequence[str], given: Assigned, *, label: st
     if target is None or target in named.values():
         return
     # One with nothing left is kept only for the sake of a scheduler.
-    named = {name: each for name, each in named.items() if parameters_of(each) or model.scheduler is not None}
+    named = {name: each for name, each in named.items() if parameters_of(each) or parts.scheduler is not None}
     while label in named:
         label += "+"
-    several = named or isinstance(model.optimizer, Optimizers)
-    model.optimizer = Optimizers(named | {label: target}) if several else target
+    several = named or isinstance(parts.optimizer, Optimizers)
+    parts.optimizer = Optimizers(named | {label: target}) if several else target
 
 
 def _check(target: Optimizer, named: dict[str, Optimizer], moving: set[int]) -> None:

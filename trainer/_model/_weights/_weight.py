@@ -1,37 +1,35 @@
 """One parameter of a model."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from ..._checks import fitted, type_and_shape
+from ..._layouts._layout import Layout
 from ..._layouts._optimizers import holds, members
 from ._initialization import Initializer, label
 from ._reassigning import Assigned, reassign
-from ._reconciling import Reconciliation
-from ._tensors import fitted, type_and_shape
-
-if TYPE_CHECKING:
-    from .._model import Model
+from ._state import Reconciliation, WeightState
 
 
 class Weight:
     """A parameter, known by its name. On several ranks, all make the same calls."""
 
     # Slots make a mistyped assignment an error.
-    __slots__ = ("_model", "_name")
+    __slots__ = ("_name", "_state")
 
-    def __init__(self, model: "Model", name: str) -> None:
-        self._model = model
+    def __init__(self, state: WeightState, name: str) -> None:
+        self._state = state
         self._name = name
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Weight) and (self._model, self._name) == (other._model, other._name)
+        return isinstance(other, Weight) and (self._state, self._name) == (other._state, other._name)
 
     def __hash__(self) -> int:
-        return hash((self._model, self._name))
+        return hash((self._state, self._name))
 
     def __repr__(self) -> str:
         return f"<Weight {self}>"
@@ -54,7 +52,7 @@ class Weight:
     @property
     def dimensions(self) -> tuple[int, ...]:
         """The whole weight's shape, however little of it this rank holds."""
-        return tuple(self._model._layout.shape(self._shaped))
+        return tuple(self._layout.shape(self._shaped))
 
     @property
     def height(self) -> int:
@@ -78,10 +76,9 @@ class Weight:
     @property
     def distribution(self) -> str:
         """How the values lie on the ranks, such as `"replicated"` or `"sharded"`."""
-        model = self._model
-        if model._placed is None and model.distribution == "sharded":
+        if not self._state.placement.is_placed and self._state.parts.distribution == "sharded":
             return "sharded"  # as it is going to be
-        return model._layout.distribution(self._parameter)
+        return self._layout.distribution(self._parameter)
 
     @property
     def values(self) -> torch.Tensor:
@@ -89,8 +86,8 @@ class Weight:
 
         Assigning copies a tensor, an array or nested lists of the same shape.
         """
-        self._model.weights._finish_reconciling()
-        return self._model._layout.whole(self._shaped)
+        self._state.finish_reconciling()
+        return self._layout.whole(self._shaped)
 
     @values.setter
     def values(self, values: Any) -> None:
@@ -98,31 +95,29 @@ class Weight:
             tensor = fitted(values, self.dimensions, self.dtype)
         except ValueError as error:
             raise ValueError(f"Cannot assign to {self.name!r}: {error}") from None
-        self._model.weights._finish_reconciling()
+        self._state.finish_reconciling()
         # A copy, since it may be a view of this weight, such as its transpose.
-        self._model._layout.assign(self._parameter, tensor.clone())
-        self._model.weights._initialization.settle(self.name)
+        self._layout.assign(self._parameter, tensor.clone())
+        self._state.initialization.settle(self.name)
 
     @property
     def initializer(self) -> Initializer | None:
         """What fills the weight when a trainer first sees it, unless it was loaded, assigned or trained."""
-        return self._model.weights._initialization.initializers.get(self.name)
+        return self._state.initialization.initializers.get(self.name)
 
     @initializer.setter
     def initializer(self, initializer: Initializer | None) -> None:
-        self._model.weights._initialization.choose(self.name, initializer)
+        self._state.initialization.choose(self.name, initializer)
 
     @property
     def optimizer(self) -> Optimizer | None:
         """What updates the weight. Assign an optimizer, a function of a list of parameters, or None."""
-        parameter = self._parameter
-        return next(
-            (each for each in members(self._model.optimizer).values() if holds(each, parameter)), None
-        )
+        parameter, named = self._parameter, members(self._state.parts.optimizer)
+        return next((each for each in named.values() if holds(each, parameter)), None)
 
     @optimizer.setter
     def optimizer(self, optimizer: Assigned) -> None:
-        reassign(self._model, [self.name], optimizer, label=self.name)
+        reassign(self._state.placement, [self.name], optimizer, label=self.name)
 
     @property
     def frozen(self) -> bool:
@@ -130,15 +125,15 @@ class Weight:
 
     def freeze(self) -> None:
         """Stop updating it, from the step under way on. Its optimizer's state is kept for `unfreeze`."""
-        self._model.weights._freezing.set(self.name, True)
+        self._state.freezing.set(self.name, True)
 
     def unfreeze(self) -> None:
         """Update it again, with the gradients of the forward passes from now on."""
-        self._model.weights._freezing.set(self.name, False)
+        self._state.freezing.set(self.name, False)
 
     def reconcile(self, *, blocking: bool = True) -> Reconciliation:
         """Set the values to their mean over the replicas. Unless `blocking`, call `wait()` on the result."""
-        return self._model.weights._reconcile([self.name], blocking=blocking)
+        return self._state.reconcile([self.name], blocking=blocking)
 
     def steal(self, other: "Weight") -> None:
         """Take the values of a weight of the same shape, and leave it this one's former values.
@@ -151,9 +146,8 @@ class Weight:
                 f"{self.name!r} cannot steal from a {type(other).__name__}. Pass model.weights[name], or "
                 "assign a tensor to values."
             )
-        if self.dimensions != other.dimensions or torch.can_cast(self.dtype, other.dtype) != torch.can_cast(
-            other.dtype, self.dtype
-        ):
+        of_one_kind = torch.can_cast(self.dtype, other.dtype) == torch.can_cast(other.dtype, self.dtype)
+        if self.dimensions != other.dimensions or not of_one_kind:
             raise ValueError(
                 f"{self.name!r} is {type_and_shape(self.dtype, self.dimensions)}, so it cannot steal from "
                 f"{other.name!r}, which is {type_and_shape(other.dtype, other.dimensions)}. Choose a weight "
@@ -165,12 +159,16 @@ class Weight:
             return
         self._parameter.data, other._parameter.data = others, own
         for weight in (self, other):
-            weight._model.weights._initialization.settle(weight.name)
+            weight._state.initialization.settle(weight.name)
+
+    @property
+    def _layout(self) -> Layout:
+        return self._state.placement.layout
 
     @property
     def _parameter(self) -> torch.nn.Parameter:
         """Looked up each time, since sharding replaces the object."""
-        return self._model.module.get_parameter(self.name)
+        return self._state.parts.module.get_parameter(self.name)
 
     @property
     def _shaped(self) -> torch.nn.Parameter:
@@ -182,7 +180,7 @@ class Weight:
 
     @property
     def _lies_whole(self) -> bool:
-        return self._model._layout.distribution(self._parameter) == "replicated"
+        return self._layout.distribution(self._parameter) == "replicated"
 
 
 def _memory_layout(tensor: torch.Tensor) -> tuple[object, ...]:

@@ -1,40 +1,114 @@
-"""All of a model's weights."""
+"""A model's weights by name: all of them, or some to act on together."""
 
-import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from ._freezing import Freezing
-from ._group import Group
-from ._initialization import Initialization, Initializer
-from ._loading import LoadReport, load
-from ._reconciling import Reconciliation
+from torch.optim import Optimizer
 
-if TYPE_CHECKING:
-    from .._model import Model
+from ..._checks import hint, matches
+from ._initialization import Initializer
+from ._loading import LoadReport
+from ._reassigning import Assigned, reassign
+from ._state import Reconciliation, WeightState
+from ._weight import Weight
 
-logger = logging.getLogger("headrace.trainer")
+
+class _Unknown(KeyError):
+    """Shows its message as a sentence, where `KeyError` would quote it."""
+
+    __str__ = Exception.__str__
+
+
+class Group(Mapping[str, Weight]):
+    """Weights by name. A tied parameter is listed once, and found under each of its names."""
+
+    __slots__ = ("_chosen", "_label", "_state")
+
+    def __init__(self, state: WeightState, chosen: frozenset[str] | None, label: str) -> None:
+        self._state = state
+        self._chosen = chosen
+        self._label = label
+
+    def __getitem__(self, name: str) -> Weight:
+        names = self._names()
+        if name not in names:
+            raise _Unknown(f"{self._state.parts.name!r} has no weight {name!r} here. {hint(name, names)}")
+        return Weight(self._state, names[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys(self._names().values()))
+
+    def __len__(self) -> int:
+        return len(set(self._names().values()))
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} weights of {self._state.parts.name!r}>"
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self._weights()))
+
+    def matching(self, pattern: str, *more: str) -> "Group":
+        """Those whose names fit a shell pattern such as `"*.bias"`, or that lie in a submodule that does."""
+        names, patterns = self._names(), (pattern, *more)
+        return Group(self._state, frozenset(names[x] for x in matches(patterns, names)), ",".join(patterns))
+
+    @property
+    def initializer(self) -> Initializer | None:
+        """The one that they all have, or else None. Assigning gives it to each."""
+        first, *rest = [weight.initializer for weight in self._weights()] or [None]
+        return first if all(each == first for each in rest) else None
+
+    @initializer.setter
+    def initializer(self, initializer: Initializer | None) -> None:
+        for weight in self._weights():
+            weight.initializer = initializer
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """The one that they all have, or else None. An assigned function makes one optimizer for them all."""
+        found = {weight.optimizer for weight in self._weights()}
+        return found.pop() if len(found) == 1 else None
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Assigned) -> None:
+        reassign(self._state.placement, list(self), optimizer, label=self._label)
+
+    def freeze(self) -> None:
+        for weight in self._weights():
+            weight.freeze()
+
+    def unfreeze(self) -> None:
+        """Integer weights can have no gradient, and stay frozen."""
+        for weight in self._weights():
+            if weight.dtype.is_floating_point or weight.dtype.is_complex:
+                weight.unfreeze()
+
+    def reconcile(self, *, blocking: bool = True) -> Reconciliation:
+        return self._state.reconcile(list(self), blocking=blocking)
+
+    def _names(self) -> dict[str, str]:
+        names, chosen = self._state.parts.first_names(), self._chosen
+        return names if chosen is None else {name: first for name, first in names.items() if first in chosen}
+
+    def _weights(self) -> list[Weight]:
+        return [Weight(self._state, name) for name in self]
 
 
 class Weights(Group):
     """A model's parameters, by their `named_parameters` names."""
 
-    __slots__ = ("_freezing", "_initialization", "_loads", "_reconciling")
+    __slots__ = ()
 
-    def __init__(self, model: "Model", initializers: Mapping[str, Initializer] | None) -> None:
-        super().__init__(model, None, "*")
-        self._freezing = Freezing(model)
-        self._initialization = Initialization(model)
-        self._reconciling: list[Reconciliation] = []
-        #: What has been loaded since the last training, and how to load it again.
-        self._loads: list[tuple[Path, Callable[[Weights], LoadReport]]] = []
+    def __init__(self, state: WeightState, initializers: Mapping[str, Initializer] | None) -> None:
+        super().__init__(state, None, "*")
         if not isinstance(initializers, Mapping | None):
             raise TypeError(f"initializers is {initializers!r}. Pass a dict of patterns and initializers.")
         for pattern, initializer in (initializers or {}).items():
-            for name in self.matching(pattern):
-                self._initialization.choose(name, initializer)
+            self.matching(pattern).initializer = initializer
 
     def load(
         self,
@@ -51,45 +125,4 @@ class Weights(Group):
             key: Which of a checkpoint's models, or which entry of a torch file, holds them.
             rename: Turns a name in the file into this model's.
         """
-        self._finish_reconciling()
-        with self._initialization.overlooking_writes():
-            report = load(self._model, Path(path).expanduser(), patterns, key, rename)
-        for name in self._names().keys() & report.loaded:
-            self._initialization.settle(name)
-        source = report.path.resolve()
-        self._loads.append((source, lambda own: own.load(source, *patterns, key=key, rename=rename)))
-        return report
-
-    def _repeat_loads(self, run_dir: Path | None) -> bool:
-        """A run's newest checkpoint has replaced the weights. Whether some of its others are put back.
-
-        A load from elsewhere gave way for good: it is usually where the run started from.
-        """
-        loads, self._loads = self._loads, []
-        for source, repeat in loads:
-            if run_dir in source.parents and source.is_dir():
-                repeat(self)
-            elif self._model._layout.team.leads:
-                logger.warning(
-                    "The weights loaded from %r are replaced by the newest checkpoint in %r. To use them "
-                    "instead, make a Trainer without that run_dir.",
-                    *(str(source), str(run_dir)),
-                )
-        return bool(self._loads)
-
-    def _initialize(self, seed: int) -> None:
-        """Apply the initializers that are still due. A trainer calls this before placing the model."""
-        self._finish_reconciling()
-        self._initialization.apply(seed)
-        self._freezing.begin()
-
-    def _reconcile(self, names: Sequence[str], *, blocking: bool) -> Reconciliation:
-        if blocking:
-            self._finish_reconciling()
-        started = Reconciliation(self._model, names, blocking=blocking)
-        self._reconciling = [each for each in (*self._reconciling, started) if not each._finished]
-        return started
-
-    def _finish_reconciling(self) -> None:
-        while self._reconciling:
-            self._reconciling.pop(0).wait()
+        return self._state.load(Path(path).expanduser(), patterns, key, rename)

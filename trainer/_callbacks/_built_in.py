@@ -1,7 +1,9 @@
-"""Following one metric through the validations of a training run."""
+"""What the built-in callbacks share: following a metric through the validations, and naming folders."""
 
 from typing import Literal
+from urllib.parse import quote
 
+from .._resuming._run_state import run_of
 from .._state._callback import Callback
 from .._state._context import Context
 from .._state._course import Course, Phase
@@ -29,7 +31,7 @@ class Follower(Callback):
         self._direction = direction or _OBVIOUS[metric]
 
     def on_train_begin(self, context: Context) -> None:
-        if "validation" not in context.trainer._setup.loaders:
+        if "validation" not in run_of(context).settings.loaders:
             raise ValueError(
                 f"{type(self).__name__} follows the validation's {self._metric!r}, but the trainer has no "
                 "'validation' loader. Add one to its loaders."
@@ -61,6 +63,12 @@ class Follower(Callback):
 
 
 def course_of(context: Context) -> Course:
-    course = context.trainer._setup.run.course_of(context.model)
+    course = run_of(context).course_of(context.model)
     assert course is not None
     return course
+
+
+def folder_name(name: str) -> str:
+    """One part of a path, which no other name shares, whatever slashes and dots the name has."""
+    quoted = quote(name, safe="")
+    return quoted.replace(".", "%2E") if quoted.startswith(".") else quoted

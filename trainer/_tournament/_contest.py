@@ -1,11 +1,31 @@
-"""Who meets whom, and which scores are better."""
+"""A tournament's rules and how far it has come, who meets whom, and which scores are better."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from .._model._model import Model
+
 Scores = dict[str, float]
+Mutation = Callable[[Model, np.random.Generator], object]
+
+
+@dataclass
+class Contest:
+    """The inside of a `Tournament`."""
+
+    steps: int
+    metrics: dict[str, str]
+    mutation: Mutation | None
+    #: How many rounds the job has played.
+    rounds: int = 0
+    #: The step of each model's latest round.
+    played: dict[str, int] = field(default_factory=dict)
+    #: The call of `train` that is under way, and the one that a callback has stopped.
+    call: str | None = None
+    stopped_in: str | None = None
 
 
 def draw_partners(players: Sequence[int], seed: int, round_number: int) -> dict[int, int]:
