@@ -1,12 +1,10 @@
-import dataclasses
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 from headrace.stages import Loader
 from headrace.trainer import Callback, Checkpoint, Mean, Model, Trainer
-from support.training import at, classify, hooks, make_model, make_trainer, points, weights
+from support.training import Rows, at, classify, hooks, make_model, make_trainer, points, weights
 
 
 def per_sample(module, batch):
@@ -92,11 +90,11 @@ def test_hooks_come_in_order_with_finished_counts():
 
 
 def test_a_batch_with_no_samples_runs_callbacks_and_skips_the_step():
-    class WithAnEmptyShare(Loader):
-        def _deliveries(self, device):
-            for delivery in super()._deliveries(device):
-                empty = dataclasses.replace(delivery, indices=delivery.indices[:0])
-                yield empty if delivery.step == 1 else delivery
+    class WithABadBatch(Rows):
+        def read(self, indices):
+            if {2, 3} & set(indices.tolist()):
+                raise ValueError("unreadable")
+            return super().read(indices)
 
     stepped, samples = [], []
 
@@ -105,7 +103,7 @@ def test_a_batch_with_no_samples_runs_callbacks_and_skips_the_step():
         return classify(module, batch)
 
     count = at("on_batch_end", lambda context: samples.append(context.metrics["samples"]), mode="train")
-    loaders = {"train": WithAnEmptyShare(points(6), 2)}
+    loaders = {"train": Loader(WithABadBatch(**points(6).columns), 2, shuffle=False, skip_bad=2)}
     Trainer(loaders, callbacks=[count], device="cpu").train(make_model(step, plain=True), epochs=1)
     assert (stepped, samples) == ([0, 2], [2, 2, 4])
 
