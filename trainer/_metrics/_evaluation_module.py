@@ -27,8 +27,7 @@ _under_way: deque[tuple[Pending, NDArray[Any]]] = deque()
 
 
 class _Local(threading.local):
-    #: Whether this thread's Evaluations keep to their own rank, and the samples it has, if that is known.
-    active = False
+    #: This rank's samples, while this thread's Evaluations keep to their own rank.
     size: int | None = None
 
 
@@ -38,15 +37,14 @@ _local = _Local()
 class LocalMeans:
     """Within it, an `Evaluation` is the scaled mean of what it is given, and no other rank takes part."""
 
-    def __init__(self, size: int | None = None) -> None:
+    def __init__(self, size: int) -> None:
         self._size = size
 
     def __enter__(self) -> None:
-        self._outer = _local.active, _local.size
-        _local.active, _local.size = True, self._size
+        self._outer, _local.size = _local.size, self._size
 
     def __exit__(self, *_: object) -> None:
-        _local.active, _local.size = self._outer
+        _local.size = self._outer
 
 
 class Evaluation(torch.nn.Module):
@@ -85,7 +83,7 @@ class Evaluation(torch.nn.Module):
         values = values.reshape(-1).double() if self.deterministic else widened(values.reshape(-1))
         if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return values.mean() * self.scale
-        if _local.active:
+        if _local.size is not None:
             self._keep_local(values.shape[0])
         else:
             self._start_sum(values, global_size)
@@ -107,7 +105,7 @@ class Evaluation(torch.nn.Module):
         return {**super().__getstate__(), "_mean": None}  # type: ignore[no-untyped-call]
 
     def _keep_local(self, size: int) -> None:
-        if _local.size is not None and size != _local.size:
+        if size != _local.size:
             raise ValueError(
                 f"Evaluation was given {size} values for a batch of {_local.size} samples, so ranks and "
                 "batches would be weighed wrongly. Give it one per sample, or return Mean(total, weight)."

@@ -1,4 +1,4 @@
-"""Taking a run folder: one job at a time, and only after a look at it, since it may come from a stranger."""
+"""Taking a run folder: one job at a time, and only after a look at it, since it may be a stranger's."""
 
 import fcntl
 import logging
@@ -18,8 +18,8 @@ _open_locks: set[FileIO] = set()
 
 #: What a trainer reads or writes, with the drafts of each. Whatever else the user keeps there is left alone.
 _OWN = re.compile(
-    r"\.lock(-gate)?|\..*\.partial|(metrics|stages|tournament)\.jsonl|(status|trace|trainers|standings)\.json"
-    r"|checkpoints|adoptions|best|tensorboard|trainer-[0-9]+",
+    r"\.lock(-gate)?|\..*\.partial|(metrics|stages(\.1)?|tournament)\.jsonl"
+    r"|(status|trace|trainers|standings)\.json|checkpoints|adoptions|best|tensorboard|trainer-[0-9]+",
     re.IGNORECASE,
 )
 #: The reader checks what is inside a checkpoint, and each trainer its own folder.

@@ -29,7 +29,7 @@ class ModelState(NamedTuple):
 def capture_model(core: ModelCore, course: dict[str, Any], data: dict[str, Any] | None) -> ModelState:
     core.weights.finish_reconciling()
     state = core.layout.module_state()
-    parameter_names = {name for name, _ in core.parts.module.named_parameters(remove_duplicate=False)}
+    parameter_names = core.parts.first_names()
     replicated = {
         "parameters": {name: value for name, value in state.items() if name in parameter_names},
         "optimizer": core.layout.optimizer_state(),
