@@ -1,6 +1,6 @@
 """What the other folders may use of this one, beyond its public names."""
 
-from ._data._batch import Delivery, TupleBatch
+from ._data._batch import Delivery, TupleBatch, fields_by_name
 from ._data._columns import Indices
 from ._data._extras import require
 from ._data._parcel import Form
@@ -23,6 +23,7 @@ __all__ = [
     "TupleBatch",
     "chosen_rows",
     "core_of",
+    "fields_by_name",
     "fields_of",
     "first_missing",
     "image_fields",

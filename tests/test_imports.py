@@ -51,7 +51,8 @@ LAYERS = {
         "_layouts",
         "_model",
         "_state",
-        "_resuming _reporting",
+        "_reporting",
+        "_resuming",
         "_loops",
         "_callbacks _tournament",
         "_trainer",
@@ -70,6 +71,9 @@ LAYERS = {
 FRONTS = ("__init__", "_internal")
 #: Other libraries' underscored names. Those of named tuples and of `os` are documented.
 OF_LIBRARIES = {"_asdict", "_exit", "_fields", "_make", "_replace", "_current_frames", "_register_atexit"}
+#: What torch and torchmetrics offer in no public way.
+OF_LIBRARIES |= {"_base", "_cdata", "_disable_dynamo", "_foreach_copy_", "_foreach_mul_", "_modules"}
+OF_LIBRARIES |= {"_reductions", "_update_count", "_values", "_version"}
 HEAVY = {"torch", "mpi4py", "zarr", "tensorstore"}
 
 

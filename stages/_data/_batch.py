@@ -50,6 +50,10 @@ class TupleBatch(Batch, tuple[Any, ...]):
         return tuple.__getitem__(self, self._names.index(key))
 
 
+def fields_by_name(batch: TupleBatch) -> dict[str, Any]:
+    return dict(zip(batch._names, batch, strict=False))
+
+
 _LABELLED: dict[type, Any] = {dict: MappingBatch, list: ListBatch, tuple: TupleBatch}
 
 

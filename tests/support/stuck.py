@@ -124,9 +124,7 @@ def main(use, kind):
             if use == "slow loop":
                 stand_still()
     elif use == "validate":
-        trainer = make_trainer("run", train=LOADERS["sound"]())
-        trainer._setup.loaders["validation"] = loader
-        trainer.train(make_model(), epochs=1)
+        make_trainer("run", train=LOADERS["sound"](), validation=loader).train(make_model(), epochs=1)
     else:
         model = make_model(plain=True)  # batch norm refuses the one sample that each of four ranks has
         make_trainer("run", train=loader, accumulate=4 if use == "accumulate" else 1).train(model, epochs=1)

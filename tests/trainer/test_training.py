@@ -1,12 +1,10 @@
-import dataclasses
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 from headrace.stages import Loader
 from headrace.trainer import Callback, Checkpoint, Mean, Model, Trainer
-from support.training import at, classify, hooks, make_model, make_trainer, points, weights
+from support.training import Rows, at, classify, hooks, make_model, make_trainer, points, weights
 
 
 def per_sample(module, batch):
@@ -92,11 +90,11 @@ def test_hooks_come_in_order_with_finished_counts():
 
 
 def test_a_batch_with_no_samples_runs_callbacks_and_skips_the_step():
-    class WithAnEmptyShare(Loader):
-        def _deliveries(self, device):
-            for delivery in super()._deliveries(device):
-                empty = dataclasses.replace(delivery, indices=delivery.indices[:0])
-                yield empty if delivery.step == 1 else delivery
+    class WithABadBatch(Rows):
+        def read(self, indices):
+            if {2, 3} & set(indices.tolist()):
+                raise ValueError("unreadable")
+            return super().read(indices)
 
     stepped, samples = [], []
 
@@ -105,7 +103,7 @@ def test_a_batch_with_no_samples_runs_callbacks_and_skips_the_step():
         return classify(module, batch)
 
     count = at("on_batch_end", lambda context: samples.append(context.metrics["samples"]), mode="train")
-    loaders = {"train": WithAnEmptyShare(points(6), 2)}
+    loaders = {"train": Loader(WithABadBatch(**points(6).columns), 2, shuffle=False, skip_bad=2)}
     Trainer(loaders, callbacks=[count], device="cpu").train(make_model(step, plain=True), epochs=1)
     assert (stepped, samples) == ([0, 2], [2, 2, 4])
 
@@ -207,12 +205,16 @@ def test_bad_values_are_explained(returned, error, message):
         (lambda: make_trainer(None, Checkpoint()), ValueError, "no run_dir"),
         (lambda: make_trainer(None, print), TypeError, "not a callback"),
         (lambda: make_trainer(None, hooks(state_dict=dict)), TypeError, "no load_state_dict"),
-        (lambda: make_trainer(accumulate=0), ValueError, "accumulate=0"),
+        (lambda: make_trainer(accumulate=0), ValueError, "accumulate must be at least 1, not 0"),
         (lambda: make_trainer(train=[1]), TypeError, "'train' loader is a list"),
         (lambda: Trainer({"val": Loader(points(4), 2)}), ValueError, "'val' is not a mode"),
-        (lambda: Checkpoint(steps=0), ValueError, "steps=0"),
+        (lambda: Checkpoint(steps=0), ValueError, "steps must be at least 1, not 0"),
         (lambda: make_trainer().train(make_model()), ValueError, "no limit"),
-        (lambda: make_trainer().train(make_model(), epochs=1.5), TypeError, "epochs=1.5"),
+        (
+            lambda: make_trainer().train(make_model(), epochs=1.5),
+            TypeError,
+            "epochs must be a whole number, not 1.5",
+        ),
         (lambda: make_trainer().train(make_model().module, epochs=1), TypeError, "Wrap a module"),
         (
             lambda: make_trainer().train(Model(torch.nn.ReLU(), classify), epochs=1),

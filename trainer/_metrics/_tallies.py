@@ -14,12 +14,11 @@ import torch
 
 from ...stages._internal import map_tensors
 from .._team._team import Team
-from ._tally_state import fresh_copy, is_saveable, load_tally_state, tally_state
 from ._values import checked_name
 
-logger = logging.getLogger("headrace.trainer")
-
 Arguments = tuple[Any, ...]
+
+_METHODS = ("update", "compute", "reset", "state_dict", "load_state_dict")
 
 
 class _Share(NamedTuple):
@@ -31,7 +30,7 @@ class Tallies:
     """One pass's copies of a model's metric objects. They take a batch in once it is committed."""
 
     def __init__(self, objects: Mapping[str, Any], team: Team, device: torch.device) -> None:
-        self._objects = {name: fresh_copy(each, device) for name, each in objects.items()}
+        self._objects = {name: _fresh_copy(each, device) for name, each in objects.items()}
         self._team = team
         self._device = device
         self._updated: set[str] = set()
@@ -82,7 +81,7 @@ class Tallies:
     def state_dict(self) -> dict[str, Any]:
         self._take_in()
         return {
-            name: {"type": type(each).__name__, "state": tally_state(each), "used": name in self._updated}
+            name: {"type": type(each).__name__, "state": _state_of(each), "used": name in self._updated}
             for name, each in self._objects.items()
         }
 
@@ -92,12 +91,12 @@ class Tallies:
             saved = state.get(name)
             if saved is not None and saved["type"] == type(each).__name__:
                 if saved["used"]:
-                    load_tally_state(each, map_tensors(lambda x: x.to(self._device), saved["state"]))
+                    _load_state(each, map_tensors(lambda x: x.to(self._device), saved["state"]))
                     self._updated.add(name)
             elif begun:
                 del self._objects[name]
-                if self._team.leads:
-                    logger.warning("The metric %r is new, so it is reported from the next epoch on.", name)
+                message = "The metric %r is new, so it is reported from the next epoch on."
+                self._team.log(logging.WARNING, message, name)
 
     def _take_in(self) -> None:
         calls, self._committed = self._committed, []
@@ -110,8 +109,8 @@ def check_metric_objects(objects: Mapping[str, Any], *, taken: Collection[str]) 
     for name, each in objects.items():
         if checked_name(name, "metrics has an object") in taken:
             raise ValueError(f"metrics has an object named {name!r}, which is part of the loss. Rename it.")
-        works = all(callable(getattr(each, method, None)) for method in ("update", "compute", "reset"))
-        if isinstance(each, type) or not (works and is_saveable(each)):
+        works = all(callable(getattr(each, method, None)) for method in _METHODS)
+        if isinstance(each, type) or not works:
             raise TypeError(
                 f"metrics[{name!r}] is {each!r}, which cannot accumulate a metric. Pass a torchmetrics "
                 "object, or one with update, compute, reset, state_dict and load_state_dict."
@@ -173,3 +172,53 @@ def _plain(name: str, result: Any) -> Any:
         f"The metric {name!r} computed a {type(result).__name__}, which cannot be logged. Have compute "
         "return real numbers: one, an array or a list of them, or a dict of those."
     )
+
+
+def _fresh_copy(original: Any, device: torch.device) -> Any:
+    tally = copy.deepcopy(original)
+    tally.reset()
+    for part in _torchmetrics_in(tally).values():
+        part.distributed_available_fn = _never  # its own sum over ranks would count each sample again
+    return tally.to(device) if isinstance(tally, torch.nn.Module) else tally
+
+
+def _state_of(tally: Any) -> Any:
+    """The objects of torchmetrics leave their running state out of `state_dict`."""
+    if not (parts := _torchmetrics_in(tally)):
+        return tally.state_dict()
+    return {
+        name: (part.update_count, {key: _packed(part, key, x) for key, x in part.metric_state.items()})
+        for name, part in parts.items()
+    }
+
+
+def _load_state(tally: Any, state: Mapping[str, Any]) -> None:
+    if not (parts := _torchmetrics_in(tally)):
+        tally.load_state_dict(copy.deepcopy(state))
+    for name, part in parts.items():
+        part._update_count, values = state[name]
+        if unknown := values.keys() - part.metric_state.keys():
+            raise ValueError(
+                f"The checkpoint gives {type(part).__name__} the state {min(map(repr, unknown)):.80}, which "
+                "it does not have. Resume with the metric as it was, or give the new one another name."
+            )
+        for key, value in values.items():
+            setattr(part, key, copy.deepcopy(value))
+
+
+def _torchmetrics_in(tally: Any) -> dict[str, Any]:
+    """The object itself, and those that it wraps or collects."""
+    modules = tally.named_modules() if isinstance(tally, torch.nn.Module) else ()
+    return {name: part for name, part in modules if hasattr(type(part), "update_count")}
+
+
+def _packed(part: Any, key: str, value: Any) -> Any:
+    """One tensor in place of one per batch, where the metric would join them anyway."""
+    joined = getattr(part._reductions[key], "__name__", None) == "dim_zero_cat"
+    if joined and isinstance(value, list) and len({(x.ndim > 0, x.shape[1:], x.dtype) for x in value}) == 1:
+        return [torch.cat(value)] if value[0].ndim else value
+    return value
+
+
+def _never() -> bool:
+    return False

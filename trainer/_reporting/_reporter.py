@@ -11,7 +11,7 @@ import torch
 from ...stages import Loader
 from ...stages._internal import core_of
 from .._model._model import Model
-from .._state._context import Context
+from .._state._context import Context, record_of
 from .._state._course import Course
 from .._team._signals import Signals
 from .._team._team import Team
@@ -114,7 +114,7 @@ class Reporter:
         self, context: Context, watch: StageWatch, batches: int | None, *, epoch: int
     ) -> Iterator[Callable[[int], None]]:
         """Time and show one pass over a loader. Call what this yields with the number of batches done."""
-        metrics = context._metrics
+        metrics = record_of(context).metrics
         progress = self._terminal.progress(_place_of(context)._replace(epoch=epoch), batches, metrics.means)
         origin = self._now() - context.seconds
 

@@ -1,4 +1,4 @@
-"""The checkpoint that a launch found, and whether it is of this run."""
+"""What an earlier launch left: its checkpoint, whether that is of this run, and the calls it had made."""
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,14 +8,18 @@ import torch
 
 from ...stages import Loader
 from ...store._internal import Saved
-from .._model._model import Model
+from .._model._model import ModelCore
 from .._state._callback import Callback
 from .._state._course import Course
+from .._state._settings import Settings
 from .._team._random_state import derived_seed, restore_random_state, seed_torch
 from ._data_marks import Marks, data_differences
-from ._model_state import ModelState, recipe_differences, setting_differences, weight_differences
+from ._model_state import ModelState, setting_differences, weight_differences
 
 _DIFFERENCES_SHOWN = 5
+
+#: Each call that has returned, by its place and arguments, with an evaluation's result.
+Returned = dict[str, dict[str, float] | None]
 
 
 class Found:
@@ -35,11 +39,11 @@ class Found:
         self._random_state = None if saved.local is None else saved.local["random"]
         self._step = sum(each.leading["course"]["step"] for each in self.models.values())
 
-    def course(self, model: Model) -> Course:
-        course, leading = Course(model), self.models[model.name].leading
+    def restore_course(self, course: Course) -> None:
+        name = course.model.name
+        leading = self.models[name].leading
         course.load_state_dict(leading["course"])
-        course.buffers.load_state_dict(self.buffers.get(model.name, {}), leading["buffers"])
-        return course
+        course.buffers.load_state_dict(self.buffers.get(name, {}), leading["buffers"])
 
     def restore_callbacks(self, callbacks: Mapping[str, Callback]) -> None:
         for name, callback in callbacks.items():
@@ -50,16 +54,17 @@ class Found:
     def release_callbacks(self) -> None:
         self._callbacks = dict.fromkeys(self._callbacks)
 
-    def restore_random_state(self, device: torch.device, seed: int, rank: int) -> None:
+    def restore_random_state(self, settings: Settings) -> None:
+        device, rank = settings.device, settings.team.ranks.rank
         if self._random_state is not None:
             restore_random_state(self._random_state, device)
         else:  # the checkpoint is of another number of ranks
-            seed_torch(derived_seed(seed, rank, self._step), device)
+            seed_torch(derived_seed(settings.model_seed, rank, self._step), device)
 
-    def model_differences(self, model: Model, loader: Loader, data: Marks | None) -> Iterator[str]:
-        saved = self.models[model.name]
-        yield from weight_differences(model, saved)
-        yield from recipe_differences(model, saved)
+    def model_differences(self, core: ModelCore, loader: Loader, data: Marks | None) -> Iterator[str]:
+        saved = self.models[core.parts.name]
+        yield from weight_differences(core, saved)
+        yield from setting_differences(core.parts.recipe(), saved.leading["recipe"])
         try:
             if (position := saved.leading["course"]["position"]) is not None:
                 loader.load_state_dict(position)
@@ -91,3 +96,45 @@ class Found:
             f"Cannot resume from {self.path}, which is of a different run: {shown}. "
             "Undo the change to go on with that run, or choose another run folder to start a new one."
         )
+
+
+class Calls:
+    """The calls of `train` and `evaluate` that the script itself has made, and not its callbacks.
+
+    A call is recorded when it returns. So a checkpoint lists those before the one that saved it, and a call
+    that is tried again after an error keeps its place.
+    """
+
+    def __init__(self) -> None:
+        self.record: Returned = {}
+        self._earlier: Mapping[str, dict[str, float] | None] = {}
+        self._trainings = self._evaluations = 0
+
+    def follow(self, earlier: Returned) -> None:
+        """Compare the coming calls with those of an earlier launch."""
+        self._earlier = earlier
+
+    def name_training(self, arguments: str) -> str:
+        """A name for the call of `train` that is under way, which it has in each launch."""
+        return f"{self._trainings + 1} train({arguments})"
+
+    def repeats_training(self, arguments: str) -> bool:
+        return self.name_training(arguments) in self._earlier
+
+    def earlier_result(self, arguments: str) -> dict[str, float] | None:
+        """What the evaluation that comes next returned in the earlier launch, if that made it too."""
+        result = self._earlier.get(self._evaluation(arguments))
+        return None if result is None else dict(result)
+
+    def trained(self, arguments: str) -> None:
+        if not self.repeats_training(arguments):
+            self._earlier = {}
+        self.record[self.name_training(arguments)] = None
+        self._trainings, self._evaluations = self._trainings + 1, 0
+
+    def evaluated(self, arguments: str, result: dict[str, float]) -> None:
+        self.record[self._evaluation(arguments)] = dict(result)
+        self._evaluations += 1
+
+    def _evaluation(self, arguments: str) -> str:
+        return f"{self._trainings}.{self._evaluations + 1} evaluate({arguments})"
