@@ -11,25 +11,3 @@ from ._loader._from_torch import UNSEEDED_SPLIT, chosen_rows
 from ._loader._loader import core_of
 from ._loader._options import named_device, require_mpi
 from ._views._view import fields_of, first_missing, image_fields, leaves
-
-__all__ = [
-    "UNSEEDED_SPLIT",
-    "Core",
-    "Delivery",
-    "Field",
-    "Form",
-    "Indices",
-    "Reader",
-    "TupleBatch",
-    "chosen_rows",
-    "core_of",
-    "fields_by_name",
-    "fields_of",
-    "first_missing",
-    "image_fields",
-    "leaves",
-    "map_tensors",
-    "named_device",
-    "require",
-    "require_mpi",
-]

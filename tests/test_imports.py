@@ -166,8 +166,17 @@ def test_a_part_imports_only_those_below_it(folder):
 @pytest.mark.parametrize("folder", ["store", "stages", "trainer"])
 def test_a_folder_uses_only_what_the_others_list_for_it(folder):
     for where, name, _ in imports_from_other_folders(folder):
-        assert name[2:-1] in ([], ["_internal"]), where
-        assert name[-1] in importlib.import_module(".".join(name[:-1])).__all__, where
+        public = importlib.import_module(".".join(name[:2])).__all__
+        assert name[2] == "_internal" or (len(name) == 3 and name[2] in public), where
+
+
+@pytest.mark.parametrize("folder", ["pipeline", "store", "stages"])
+def test_a_folder_lists_only_what_the_others_use(folder):
+    used = {
+        name[3] for other in MAY_IMPORT for _, name, _ in imports(other) if name[1:3] == [folder, "_internal"]
+    }
+    listed = vars(importlib.import_module(f"headrace.{folder}._internal"))
+    assert [name for name in listed if not name.startswith("__") and name not in used] == []
 
 
 @pytest.mark.parametrize("folder", LAYERS)

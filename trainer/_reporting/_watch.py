@@ -1,6 +1,5 @@
 """One rank's measurements of one loader, cut into intervals."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -78,7 +77,7 @@ class IntervalValues:
     def follow(self, metrics: Metrics) -> None:
         """Go on with these from where they stand. Each epoch has its own."""
         self._add_latest()
-        self._metrics, self._seen = metrics, dict(metrics._sums)
+        self._metrics, self._seen = metrics, dict(metrics.sums)
 
     def read(self) -> None:
         """Have the metrics sum what they can without a new collective. It waits for the device."""
@@ -88,17 +87,11 @@ class IntervalValues:
         """The means of the batches that have been summed since the last time."""
         self._add_latest()
         gained, self._gained = self._gained, {}
-        return _means_of(self._metrics, gained) if any(weight > 0 for _, weight in gained.values()) else {}
+        return self._metrics.means_of(gained) if any(weight > 0 for _, weight in gained.values()) else {}
 
     def _add_latest(self) -> None:
-        seen, self._seen = self._seen, dict(self._metrics._sums)
+        seen, self._seen = self._seen, dict(self._metrics.sums)
         for name, (total, weight) in self._seen.items():
             seen_total, seen_weight = seen.get(name, (0.0, 0.0))
             own_total, own_weight = self._gained.get(name, (0.0, 0.0))
             self._gained[name] = own_total + (total - seen_total), own_weight + (weight - seen_weight)
-
-
-def _means_of(metrics: Metrics, sums: _Sums) -> dict[str, float]:
-    means = {name: total / weight if weight > 0 else math.nan for name, (total, weight) in sums.items()}
-    weights = {name: weight for name, (_, weight) in sums.items()}
-    return means if metrics._objective is None else metrics._objective.reported(means, weights)
