@@ -6,7 +6,6 @@ from ._data._extras import require
 from ._data._parcel import Form
 from ._data._reader import Field, Reader
 from ._data._tensors import map_tensors
-from ._loader._core import Core
 from ._loader._from_torch import UNSEEDED_SPLIT, chosen_rows
 from ._loader._loader import core_of
 from ._loader._options import named_device, require_mpi
