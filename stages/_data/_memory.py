@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from .._formats._named import Fields, NamedReader
-from .._formats._variable import ArrayVariable, Variable, lone
 from ._columns import Indices, stack, take
+from ._named import Fields, NamedReader
 from ._parcel import Form, tuple_fields
 from ._reader import Reader
+from ._variable import ArrayVariable, Variable, lone
 
 _SOURCE = "the given data"
 _ARRAYS = (np.ndarray, torch.Tensor)

@@ -2,8 +2,9 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from numpy.typing import ArrayLike
 from ._columns import Columns, Indices
 from ._encoded import all_decoded
 from ._parcel import Form
+
+_MOST_NAMES_SHOWN = 30
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,17 @@ class Reader(ABC):
 def name_of(reader: object) -> str:
     """What messages call a reader."""
     return getattr(reader, "source", "the data") if isinstance(reader, Reader) else type(reader).__name__
+
+
+def quoted(path: str | Path) -> str:
+    """A user's path for a message, with control characters escaped."""
+    return repr(str(path))
+
+
+def listed(names: Iterable[str]) -> str:
+    shown = list(map(repr, names))
+    rest = len(shown) - _MOST_NAMES_SHOWN
+    return ", ".join(shown[:_MOST_NAMES_SHOWN]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def chunks_of(reader: Any) -> Indices | None:

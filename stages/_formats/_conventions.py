@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from .._data._columns import Array, Column, Indices
-from ._messages import listed
-from ._variable import Derived, Variable
+from .._data._reader import listed
+from .._data._variable import Derived, Variable
 
 
 def check_first_dimensions(source: str, dimensions: Mapping[str, Sequence[object]]) -> None:

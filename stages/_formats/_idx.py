@@ -12,11 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from .._data._reader import Reader
-from ._binary import Layout, MappedVariable, load
-from ._messages import listed, quoted
-from ._named import Fields, NamedReader
-from ._variable import ArrayVariable, Variable
+from .._data._named import Fields, NamedReader
+from .._data._reader import Reader, listed, quoted
+from .._data._variable import ArrayVariable, Variable
+from ._files import Layout, MappedVariable, load
 
 _log = logging.getLogger("headrace.stages")
 

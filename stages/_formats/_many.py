@@ -7,10 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from .._data._columns import Columns, Indices
-from .._data._reader import Reader, name_of
+from .._data._reader import Reader, listed, name_of, quoted
 from .._views._joins import Concat, concat
 from .._views._view import first_missing
-from ._messages import listed, quoted
 
 
 def join_files(paths: Sequence[Path | str], readers: Sequence[Reader]) -> Reader:
@@ -58,47 +57,33 @@ def with_classes(reader: Reader, classes: tuple[str, ...] | None) -> Reader:
     return reader if named[name] == classes else _Renumbered(reader, {name: classes})
 
 
-class _Files(Reader):
-    """Unlike `concat`, this is one reader to a loader: one set of threads and one cache for all files."""
+class Wrapper(Reader):
+    """Stands for `reader`, as one leaf to a loader. A subclass changes what it must."""
 
-    def __init__(self, source: str, readers: Sequence[Reader]) -> None:
-        self.source, self._joined = source, Concat(readers)
-        self.fields, self.chunks = self._joined.fields, self._joined.chunks
-        self.packed = self._joined.packed
-        self.on_storage = any(reader.on_storage for reader in readers)
-        self.encodes = any(reader.encodes for reader in readers)
-        self.sample_bytes = _mean_bytes(readers)
-        self.whole_chunks = any(reader.whole_chunks for reader in readers)
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self.source, self.form = reader, name_of(reader), reader.form
+        self.fields, self.chunks, self.packed = reader.fields, reader.chunks, reader.packed
+        self.on_storage, self.whole_chunks = reader.on_storage, reader.whole_chunks
+        self.encodes, self.sample_bytes = reader.encodes, reader.sample_bytes
 
     def __len__(self) -> int:
-        return len(self._joined)
+        return len(self._reader)
 
     def read_stored(self, indices: Indices) -> Columns:
-        return self._joined.read_stored(indices)
+        return self._reader.read_stored(indices)
 
     def locate(self, index: int) -> str | None:
-        ((reader, (row,)),) = self._joined._route(np.array([index]))
-        place: str | None = reader.locate(int(row))
-        return place
+        return self._reader.locate(index)
 
     def first_missing(self, field: str | None = None) -> str | None:
-        return first_missing(self._joined, field)
+        return first_missing(self._reader, field)
 
 
-def _mean_bytes(readers: Sequence[Reader]) -> int | None:
-    """Weighted, since the store decides by it whether all the files fit."""
-    known = [(reader.sample_bytes, len(reader)) for reader in readers if reader.sample_bytes and len(reader)]
-    return sum(size * count for size, count in known) // sum(count for _, count in known) if known else None
-
-
-class _Renumbered(Reader):
+class _Renumbered(Wrapper):
     """A reader whose class numbers count in longer lists of classes."""
 
     def __init__(self, reader: Reader, classes: dict[str, tuple[str, ...]]) -> None:
-        self._reader, self.source, self.form = reader, name_of(reader), reader.form
-        self.chunks, self.packed, self.on_storage = reader.chunks, reader.packed, reader.on_storage
-        self.whole_chunks, self.encodes = reader.whole_chunks, reader.encodes
-        self.sample_bytes = reader.sample_bytes
+        super().__init__(reader)
         self.fields = fields = dict(reader.fields)
         self._numbers: dict[str, Indices] = {}
         for name, field in reader.fields.items():
@@ -107,15 +92,30 @@ class _Renumbered(Reader):
                 self._numbers[name] = np.array([numbers[label] for label in field.classes], np.int64)
                 fields[name] = replace(field, classes=classes[name])
 
-    def __len__(self) -> int:
-        return len(self._reader)
-
     def read_stored(self, indices: Indices) -> Columns:
         columns = self._reader.read_stored(indices)
         return columns | {name: numbers[columns[name]] for name, numbers in self._numbers.items()}
 
-    def locate(self, index: int) -> str | None:
-        return self._reader.locate(index)
 
-    def first_missing(self, field: str | None = None) -> str | None:
-        return self._reader.first_missing(field)
+class _Files(Wrapper):
+    """Unlike `concat`, this is one reader to a loader: one set of threads and one cache for all files."""
+
+    _reader: Concat
+
+    def __init__(self, source: str, readers: Sequence[Reader]) -> None:
+        super().__init__(Concat(readers))
+        self.source, self.sample_bytes = source, _mean_bytes(readers)
+        self.on_storage = any(reader.on_storage for reader in readers)
+        self.encodes = any(reader.encodes for reader in readers)
+        self.whole_chunks = any(reader.whole_chunks for reader in readers)
+
+    def locate(self, index: int) -> str | None:
+        ((reader, (row,)),) = self._reader.route(np.array([index]))
+        place: str | None = reader.locate(int(row))
+        return place
+
+
+def _mean_bytes(readers: Sequence[Reader]) -> int | None:
+    """Weighted, since the store decides by it whether all the files fit."""
+    known = [(reader.sample_bytes, len(reader)) for reader in readers if reader.sample_bytes and len(reader)]
+    return sum(size * count for size, count in known) // sum(count for _, count in known) if known else None

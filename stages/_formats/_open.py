@@ -1,31 +1,76 @@
-"""From what a user names to a reader."""
+"""From what a user names to a reader. To add a format, write its file and add its line to `FORMATS`."""
 
 import glob
+import inspect
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._data._memory import arrays_reader
-from .._data._reader import Reader
-from ._braces import expand_braces
-from ._formats import open_path
-from ._image_files import named_as_images, open_images
+from .._data._named import Channels, Fields
+from .._data._reader import Reader, listed, quoted
+from ._files import head_of, natural
+from ._hdf5 import is_hdf5, open_hdf5
+from ._idx import is_idx, open_idx
+from ._image_files import (
+    is_image,
+    is_image_folder,
+    is_image_list,
+    named_as_images,
+    open_image,
+    open_image_folder,
+    open_image_list,
+    open_images,
+)
 from ._many import join_files, with_classes
-from ._messages import listed, quoted
-from ._named import Channels, Fields
-from ._natural import natural
-from ._sample_lists import first_trainers_list
+from ._numpy import is_npy, is_npz, open_npy, open_npz
+from ._sample_lists import first_trainers_list, is_sample_list, open_sample_list
+from ._tables import is_csv, is_parquet, open_csv, open_parquet
+from ._tar import is_tar, open_tar
+from ._zarr import is_zarr, open_zarr, open_zarr_url
 
 #: What operating systems, office programs and Spark leave beside data. Wildcards already skip hidden files.
 _STRAY = re.compile(
     r"\._.*|\.DS_Store|__MACOSX|Thumbs\.db|desktop\.ini|~\$.*|_SUCCESS|.*\.partial-\w{8}", re.I
 )
+_BRACES = re.compile(r"\{(?:([0-9]+)\.\.([0-9]+)|([^{}]*,[^{}]*))\}")
+
+
+class Format(NamedTuple):
+    name: str
+    #: Given a path and the file's first bytes (none for a folder). It imports no heavy library.
+    matches: Callable[[Path, bytes], bool]
+    #: Given the path and `fields`. Its keyword-only parameters are the format's options.
+    open: Callable[..., Reader]
+
+
+#: The first match wins, so formats told by their content come before those told by their name.
+FORMATS = [
+    Format("Zarr", is_zarr, open_zarr),
+    Format(".npy", is_npy, open_npy),
+    Format(".npz", is_npz, open_npz),
+    Format("WebDataset tar", is_tar, open_tar),
+    Format("HDF5", is_hdf5, open_hdf5),
+    Format("Parquet", is_parquet, open_parquet),
+    Format("image", is_image, open_image),
+    Format("IDX", is_idx, open_idx),
+    Format("LBANN sample list", is_sample_list, open_sample_list),
+    Format("image list", is_image_list, open_image_list),
+    Format("CSV", is_csv, open_csv),
+    Format("image folder", is_image_folder, open_image_folder),
+]
+
+
+#: Options for any format. One whose `open` takes such an option gets it; `open_data` applies it for the rest.
+_COMMON = ("classes", "max_files")
+_URL = Format("remote Zarr", lambda path, head: False, open_zarr_url)
 
 
 def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, **options: Any) -> Reader:
@@ -57,7 +102,7 @@ def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, *
     if len(paths) > 1 and options.keys() <= {"max_files"} and named_as_images(paths):
         return open_images(paths, fields)
     alone = patterns is not path and paths == [Path(os.fsdecode(path)).expanduser()]
-    readers = [with_classes(open_path(match, fields, options, alone=alone), classes) for match in paths]
+    readers = [with_classes(_open_path(match, fields, options, alone=alone), classes) for match in paths]
     return join_files(paths, readers)
 
 
@@ -86,6 +131,60 @@ def _checked_classes(classes: Any) -> tuple[str, ...] | None:
     return tuple(map(str, names))
 
 
+def _open_path(
+    path: Path | str, fields: Fields | None, options: Mapping[str, Any], *, alone: bool = False
+) -> Reader:
+    """The reader for a file or folder, or, given a string, a URL. `alone` is outside any glob or list."""
+    name, _, open_ = _URL if isinstance(path, str) else _format_of(path)
+    parameters = inspect.signature(open_).parameters.values()
+    known = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+    if alone and options.get("max_files") and "max_files" not in known and Path(path).is_dir():
+        raise TypeError(
+            f"max_files counts the paths in a glob or a list, but {quoted(path)} is one {name} data set, so "
+            "all of it would be read. Take a part of it with subset()."
+        )
+    if unknown := [option for option in options if option not in (*known, *_COMMON)]:
+        example = f" such as {quoted(path)}" if isinstance(path, Path) else ""  # A URL may hold a password.
+        raise TypeError(
+            f"open_data has no option {listed(unknown)} for {name} data{example}. "
+            f"It takes {listed(dict.fromkeys(['fields', *known, *_COMMON]))}."
+        )
+    return open_(path, fields, **{option: options[option] for option in options if option in known})
+
+
+def _format_of(path: Path) -> Format:
+    head = b"" if path.is_dir() else _checked_head(path)
+    for candidate in FORMATS:
+        if candidate.matches(path, head):
+            return candidate
+    names = ", ".join(candidate.name for candidate in FORMATS)
+    if path.is_dir():
+        raise ValueError(
+            f"the folder {quoted(path)} is not a data set in a known format ({names}). "
+            f"Name a file in it, or join several with a glob such as {quoted(path / _commonest(path))}."
+        )
+    raise ValueError(
+        f"{quoted(path)} is in no known format ({names}): it starts with {head[:24]!r}. "
+        "Save it in one of those, or give the loader a reader of your own."
+    )
+
+
+def _commonest(folder: Path) -> str:
+    """A pattern for the kind of file that a folder has most of."""
+    suffixes = Counter(file.suffix for file in islice(folder.iterdir(), 1000) if file.suffix)
+    return f"*{max(suffixes, key=suffixes.__getitem__, default='.npy')}"
+
+
+def _checked_head(path: Path) -> bytes:
+    if not path.is_file():
+        raise ValueError(
+            f"{quoted(path)} is a pipe or a device, which cannot be read at random. Save the data to a file."
+        )
+    if not (head := head_of(path)):
+        raise ValueError(f"{quoted(path)} is empty (0 bytes), so it has no samples. Copy or write it again.")
+    return head
+
+
 def _expand(pattern: object) -> Sequence[Path | str]:
     """The paths that a pattern matches. A URL stays a string."""
     if not isinstance(pattern, (str, os.PathLike)):
@@ -103,8 +202,8 @@ def _expand(pattern: object) -> Sequence[Path | str]:
         return [path]
     if own := first_trainers_list(path):
         return [own]
-    if next(expand_braces(text)) != text:
-        return [match for each in expand_braces(text) for match in _expand(each)]
+    if next(_expand_braces(text)) != text:
+        return [match for each in _expand_braces(text) for match in _expand(each)]
     matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 (Path.glob also matches hidden files)
     spelled_out = set(path.parts)
     matches = [
@@ -114,3 +213,20 @@ def _expand(pattern: object) -> Sequence[Path | str]:
         where = "" if path.is_absolute() else f" in {quoted(Path.cwd())}"
         raise FileNotFoundError(f"no file or folder matches {text!r}{where}. Check the path.")
     return [Path(match) for match in sorted(matches, key=natural)]
+
+
+def _expand_braces(pattern: str) -> Iterator[str]:
+    """`{000..009}` and `{train,extra}`, as in a shell. Lazily, so a mistyped range ends at a missing file."""
+    if (group := _BRACES.search(pattern)) is None:
+        yield pattern
+        return
+    first, last, words = group.groups()
+    for choice in words.split(",") if words else _numbers(first, last):
+        yield from _expand_braces(pattern[: group.start()] + choice + pattern[group.end() :])
+
+
+def _numbers(first: str, last: str) -> Iterable[str]:
+    padded = any(len(end) > 1 and end.startswith("0") for end in (first, last))
+    width = max(len(first), len(last)) if padded else 0
+    step = 1 if int(first) <= int(last) else -1
+    return (str(number).zfill(width) for number in range(int(first), int(last) + step, step))

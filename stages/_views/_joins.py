@@ -17,10 +17,10 @@ _PIXELS = {"uint8", "uint16"}
 
 
 class Concat(View):
-    _keeps_samples_whole = True
+    keeps_samples_whole = True
 
     def __init__(self, parts: Sequence[Any]) -> None:
-        self._parts = parts
+        self.parts = parts
         self._by_sample = all(map(_gives_whole_samples, parts))
         self._first_seen: tuple[bool, dict[str, str]] | None = None
         self._starts = np.cumsum([0, *map(len, parts)], dtype=np.int64)
@@ -45,20 +45,20 @@ class Concat(View):
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def _places(self, indices: Indices) -> Indices:
+    def places(self, indices: Indices) -> Indices:
         return self._starts.searchsorted(indices, side="right") - 1
 
-    def _route(self, indices: Indices) -> list[tuple[Any, Indices]]:
-        places = self._places(indices)
+    def route(self, indices: Indices) -> list[tuple[Any, Indices]]:
+        places = self.places(indices)
         return [
-            (self._parts[place], indices[places == place] - self._starts[place])
+            (self.parts[place], indices[places == place] - self._starts[place])
             for place in np.unique(places).tolist()
         ]
 
-    def _join(self, indices: Indices, answers: list[Rows]) -> Rows:
+    def join(self, indices: Indices, answers: list[Rows]) -> Rows:
         if not self._by_sample:
             answers = [self._checked(self._cast(answer.stacked())) for answer in answers]
-        return interleave(answers, self._places(indices))
+        return interleave(answers, self.places(indices))
 
     def _checked(self, answer: Rows) -> Rows:
         """Users' readers say nothing of themselves, so each answer is held against the first."""
@@ -86,8 +86,8 @@ class Concat(View):
 
 
 def _gives_whole_samples(reader: Any) -> bool:
-    if isinstance(reader, View) and reader._keeps_samples_whole:
-        return all(map(_gives_whole_samples, reader._parts))
+    if isinstance(reader, View) and reader.keeps_samples_whole:
+        return all(map(_gives_whole_samples, reader.parts))
     return not reads_batches(reader)
 
 
@@ -134,7 +134,7 @@ class Merge(View):
                 f"merge joins fields of the same samples, but the readers have {sorted(lengths)} samples. "
                 "To join their samples, use concat."
             )
-        self._parts = parts
+        self.parts = parts
         described = [fields for part in parts if (fields := fields_of(part)) is not None]
         fields = _side_by_side(described)
         if len(described) == len(parts):
@@ -143,12 +143,12 @@ class Merge(View):
         self.chunks = chunks_of(parts[0])
 
     def __len__(self) -> int:
-        return len(self._parts[0])
+        return len(self.parts[0])
 
-    def _route(self, indices: Indices) -> list[tuple[Any, Indices]]:
-        return [(part, indices) for part in self._parts]
+    def route(self, indices: Indices) -> list[tuple[Any, Indices]]:
+        return [(part, indices) for part in self.parts]
 
-    def _join(self, indices: Indices, answers: list[Rows]) -> Rows:
+    def join(self, indices: Indices, answers: list[Rows]) -> Rows:
         return Rows(_side_by_side([answer.stacked().columns for answer in answers]), Form.MAPPING)
 
 

@@ -22,12 +22,10 @@ _LISTED_UP_TO = 2**24
 
 
 class Subset(View):
-    _keeps_samples_whole = True
-    #: Whether it is a random choice.
-    _random = False
+    keeps_samples_whole = True
 
     def __init__(self, reader: Any, length: int, source_indices: Callable[[Indices], Indices]) -> None:
-        self._parts = [reader]
+        self.parts = [reader]
         self._length = length
         self._source_indices = source_indices
         if (fields := fields_of(reader)) is not None:
@@ -36,16 +34,16 @@ class Subset(View):
     def __len__(self) -> int:
         return self._length
 
-    def _route(self, indices: Indices) -> list[tuple[Any, Indices]]:
-        return [(self._parts[0], self._source_indices(indices))]
+    def route(self, indices: Indices) -> list[tuple[Any, Indices]]:
+        return [(self.parts[0], self._source_indices(indices))]
 
-    def _join(self, indices: Indices, answers: list[Rows]) -> Rows:
+    def join(self, indices: Indices, answers: list[Rows]) -> Rows:
         return answers[0]
 
 
 def _with_chunks(part: Subset, rank_of: Callable[[Indices], Indices]) -> Subset:
     """Give a subset in storage order its source's chunks. `rank_of` counts its samples below an index."""
-    if (chunks := chunks_of(part._parts[0])) is not None:
+    if (chunks := chunks_of(part.parts[0])) is not None:
         starts = np.unique(rank_of(chunks))
         part.chunks = starts[starts < len(part)]
     return part
@@ -65,7 +63,7 @@ def _shuffled(reader: Any, key: int, start: int, count: int) -> Subset:
         blocks = np.array_split(np.arange(start, start + count), count // 65536 + 1)
         chosen = np.sort(np.concatenate([permutation(block) for block in blocks]))
         part = _with_chunks(Subset(reader, count, chosen.take), chosen.searchsorted)
-    part._random = True
+    part.random = True
     return part
 
 

@@ -18,16 +18,18 @@ from .._data._rows import Rows, read_batch, read_sample, reads_async, reads_batc
 
 
 class View(Reader):
-    _parts: Sequence[Any]
+    parts: Sequence[Any]
     #: Whether what a part's `__getitem__` returned passes untouched.
-    _keeps_samples_whole = False
+    keeps_samples_whole = False
+    #: Whether it is a random choice of its part's samples.
+    random = False
 
     @abstractmethod
-    def _route(self, indices: Indices) -> list[tuple[Any, Indices]]:
+    def route(self, indices: Indices) -> list[tuple[Any, Indices]]:
         """The parts to ask for these samples, each with its own indices."""
 
     @abstractmethod
-    def _join(self, indices: Indices, answers: list[Rows]) -> Rows:
+    def join(self, indices: Indices, answers: list[Rows]) -> Rows:
         """These samples, from what each routed part gave."""
 
     def _rows(self, indices: Indices) -> Rows:
@@ -59,10 +61,10 @@ class Plan(NamedTuple):
 def plan_reads(reader: Any, indices: Indices) -> Plan:
     if not isinstance(reader, View):
         return Plan([(reader, indices)], next)
-    plans = [plan_reads(part, wanted) for part, wanted in reader._route(indices)]
+    plans = [plan_reads(part, wanted) for part, wanted in reader.route(indices)]
     return Plan(
         [read for plan in plans for read in plan.reads],
-        lambda answers: reader._join(indices, [plan.assemble(answers) for plan in plans]),
+        lambda answers: reader.join(indices, [plan.assemble(answers) for plan in plans]),
     )
 
 
@@ -70,7 +72,7 @@ def leaves(reader: Any) -> list[Any]:
     """The distinct readers at the bottom of `reader`."""
     if not isinstance(reader, View):
         return [reader]
-    return list({id(leaf): leaf for part in reader._parts for leaf in leaves(part)}.values())
+    return list({id(leaf): leaf for part in reader.parts for leaf in leaves(part)}.values())
 
 
 def image_fields(reader: Any) -> set[str]:

@@ -11,13 +11,12 @@ from .._data._encoded import Encoded, Undecodable, is_encoded
 from .._data._parcel import Form
 from .._data._reader import Reader, chunks_of
 from .._data._rows import Rows
-from ._subsets import Subset
 from ._view import View, as_reader, fields_of
 
 
 class Windows(View):
     def __init__(self, reader: Any, offsets: Mapping[str, Indices], field: str | None) -> None:
-        self._parts, self._offsets, self._field = [reader], offsets, field
+        self.parts, self._offsets, self._field = [reader], offsets, field
         #: Every offset in use. 0 is among them, so each window's own row exists.
         self._used = np.unique(np.concatenate([[0], *offsets.values()]))
         span = int(self._used[-1] - self._used[0]) + 1
@@ -28,16 +27,13 @@ class Windows(View):
             )
         self._length = len(reader) - span + 1
         if (fields := fields_of(reader)) is not None:
-            self.fields = {
-                name: fields[source]
-                if steps is None
-                else replace(fields[source], shape=(len(steps), *fields[source].shape))
-                for name, (source, steps) in self._layout(fields).items()
-            }
-            layout = self._layout(fields).items()
-            self.packed = {
-                name: reader.packed[source] for name, (source, _) in layout if source in reader.packed
-            }
+            self.fields = described = {}
+            self.packed = packed = {}
+            for name, (source, steps) in self._layout(fields).items():
+                lead = () if steps is None else (len(steps),)
+                described[name] = replace(fields[source], shape=(*lead, *fields[source].shape))
+                if source in reader.packed:
+                    packed[name] = reader.packed[source]
         if (chunks := chunks_of(reader)) is not None:
             self.chunks = chunks[chunks < self._length]
 
@@ -62,10 +58,10 @@ class Windows(View):
         """Each row once, however many of the windows hold it."""
         return np.unique((indices - self._used[0])[:, None] + self._used)
 
-    def _route(self, indices: Indices) -> list[tuple[Any, Indices]]:
-        return [(self._parts[0], self._needed(indices))]
+    def route(self, indices: Indices) -> list[tuple[Any, Indices]]:
+        return [(self.parts[0], self._needed(indices))]
 
-    def _join(self, indices: Indices, answers: list[Rows]) -> Rows:
+    def join(self, indices: Indices, answers: list[Rows]) -> Rows:
         columns, needed, own = answers[0].stacked().columns, self._needed(indices), indices - self._used[0]
         return Rows(
             {
@@ -112,9 +108,7 @@ def _rows_at(column: Column, rows: Indices) -> Column:
 
 
 def _is_random(reader: Any) -> bool:
-    if isinstance(reader, Subset) and reader._random:
-        return True
-    return isinstance(reader, View) and any(map(_is_random, reader._parts))
+    return isinstance(reader, View) and (reader.random or any(map(_is_random, reader.parts)))
 
 
 def windows(reader: Any, offsets: Mapping[str, Sequence[int]], *, field: str | None = None) -> Reader:

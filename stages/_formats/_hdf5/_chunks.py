@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._data._columns import Array, Indices
-from .._variable import Variable
+from ..._data._variable import Variable
 from ._files import Descriptor, File, Held
 from ._filters import Filter, inflater, undo
 

@@ -12,8 +12,8 @@ from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 from ..._data._extras import require
+from ..._data._reader import quoted
 from .._files import FileVersion
-from .._messages import quoted
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..._data._columns import Array, Column, Indices, native
-from .._messages import listed
-from .._named import Fields, NamedReader
-from .._variable import ArrayVariable, Variable
+from ..._data._named import Fields, NamedReader
+from ..._data._reader import listed
+from ..._data._variable import ArrayVariable, Variable
 from ._catalog import Entry, catalog, find
 from ._files import File, Held, check_stored_elsewhere, h5py
 from ._rows import check_size, stored_rows

@@ -8,19 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from ..._data._reader import Reader
+from ..._data._named import Fields, NamedReader, wanted_names
+from ..._data._reader import Reader, listed, quoted
+from ..._data._variable import Variable
 from .._conventions import check_first_dimensions
-from .._files import head_of
-from .._messages import listed, quoted
-from .._named import Fields, NamedReader, wanted_names
-from .._natural import natural
-from .._variable import Variable
+from .._files import head_of, natural
 from ._catalog import Entry, catalog, find, subgroups
 from ._files import File, h5py
 from ._groups import GroupReader, holds
-from ._netcdf import dimensions_of, with_dimensions
 from ._rows import stored_rows
-from ._values import check_matlab, conventions_of, meant
+from ._values import check_matlab, conventions_of, dimensions_of, meant, with_dimensions
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 #: Formats that go by the same names, but are not HDF5: how each starts, what it is, and the way out.

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from ..._data._columns import Array, Indices
-from .._binary import RUN_BYTES, Layout, MappedVariable
-from .._variable import ArrayVariable, Variable
+from ..._data._variable import ArrayVariable, Variable
+from .._files import RUN_BYTES, Layout, MappedVariable
 from ._chunks import Chunked, runs
 from ._files import File, Held, check_stored_elsewhere, h5py
 from ._filters import Filter, can_undo

@@ -4,17 +4,18 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
-from .._messages import listed, quoted
-from .._named import Fields
-from ._reader import ImageReader, Listing, Paths
-from ._reuse import Sources, listing_of
-from ._walk import Entry, by_name, files_under, has_images, is_image_file
+from ..._data._images import SUFFIXES
+from ..._data._named import Fields
+from ..._data._reader import listed, quoted
+from ._reader import ImageReader, Listing, Paths, Sources, listing_of, starts_as_image
 
 _log = logging.getLogger("headrace.stages")
 
@@ -26,10 +27,16 @@ _SPLIT = re.compile(
 )
 _OTHER_IMAGES = {".heic", ".heif", ".avif", ".jxl", ".jp2", ".ppm", ".pgm", ".pbm", ".tga", ".exr", ".dcm"}
 _UNLABELLED = "For all its images without labels, pass fields={'samples': 'samples'}."
+Entry: TypeAlias = os.DirEntry[str]
+
+#: What operating systems and file servers leave behind, besides names that start with a dot.
+_STRAYS = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found", "__pycache__"}
+#: When only asking whether a folder has images, this many files with other names are opened.
+_MOST_OPENED = 100
 
 
 def is_image_folder(path: Path, head: bytes) -> bool:
-    return not head and has_images(path)
+    return not head and _has_images(path)
 
 
 def open_image_folder(
@@ -44,11 +51,11 @@ def open_image_folder(
 def _list_folder(sources: Sources, root: Path, labelled: bool, given: tuple[str, ...]) -> Listing:
     images = _Images(root)
     sources.note(root)
-    inside = by_name(root)
+    inside = _by_name(root)
     folders = [entry for entry in inside if labelled and entry.is_dir()]
     if not {entry.name for entry in folders} <= set(given):
         _refuse_splits(root, [entry.name for entry in folders])
-    walk = partial(files_under, ordered=True, sources=sources)
+    walk = partial(_files_under, ordered=True, sources=sources)
     above = (os.path.realpath(root),)
     counts = {each.name: images.add(walk(each.path, above=above)) for each in folders}
     names = [name for name, count in counts.items() if count]
@@ -57,7 +64,7 @@ def _list_folder(sources: Sources, root: Path, labelled: bool, given: tuple[str,
         return Listing(images.finished())
     if len(names) == 1 and not given:
         _refuse_wrapper(root / names[0])
-    _check_loose(root, [e for e in inside if not e.is_dir() and is_image_file(e)], len(images.paths))
+    _check_loose(root, [e for e in inside if not e.is_dir() and _is_image_file(e)], len(images.paths))
     if empty := [name for name, count in counts.items() if not count]:
         _log.warning(
             "%s: the folders %s hold no images, so they are not classes", quoted(root), listed(empty)
@@ -79,7 +86,7 @@ class _Images:
     def add(self, files: Iterable[Entry]) -> int:
         before = len(self.paths)
         for entry in files:
-            if is_image_file(entry):
+            if _is_image_file(entry):
                 self.paths.append(entry.path[self._prefix :])
             else:
                 self._others[Path(entry.name).suffix.lower()] += 1
@@ -115,9 +122,9 @@ def _refuse_splits(root: Path, names: list[str]) -> None:
 
 
 def _refuse_wrapper(only: Path) -> None:
-    inside = by_name(only)
+    inside = _by_name(only)
     if sum(entry.is_dir() for entry in inside) > 1 and not any(
-        e.is_file() and is_image_file(e) for e in inside
+        e.is_file() and _is_image_file(e) for e in inside
     ):
         raise ValueError(
             f"all the images are in folders inside {quoted(only)}, which would be their one class. Open that "
@@ -144,12 +151,12 @@ def _classes_of_training(root: Path, names: list[str], sources: Sources) -> list
         return names
     try:
         sources.note(root.parent)
-        beside = [entry for entry in by_name(root.parent) if _is_training(entry.name) and entry.is_dir()]
+        beside = [entry for entry in _by_name(root.parent) if _is_training(entry.name) and entry.is_dir()]
         if len(beside) != 1:
             return names
         sources.note(beside[0].path)
-        folders = by_name(beside[0].path)
-        theirs = [entry.name for entry in folders if entry.is_dir() and has_images(entry.path, sources)]
+        folders = _by_name(beside[0].path)
+        theirs = [entry.name for entry in folders if entry.is_dir() and _has_images(entry.path, sources)]
     except PermissionError:
         return names
     own = sorted(set(names) - set(theirs))
@@ -163,3 +170,44 @@ def _classes_of_training(root: Path, names: list[str], sources: Sources) -> list
             "They are numbered after its classes." if related else "The two are numbered separately.",
         )
     return theirs + own if related else names
+
+
+def _entries(folder: str | Path) -> Iterator[Entry]:
+    """What is in a folder and is neither hidden nor a stray, in no set order."""
+    with os.scandir(folder) as found:
+        yield from (each for each in found if each.name[0] != "." and each.name.lower() not in _STRAYS)
+
+
+def _by_name(folder: str | Path) -> list[Entry]:
+    return sorted(_entries(folder), key=attrgetter("name"))
+
+
+def _files_under(
+    folder: str | Path, *, ordered: bool, above: tuple[str, ...] = (), sources: Sources | None = None
+) -> Iterator[Entry]:
+    """The files at any depth. Links are followed, unless they lead back to a folder on the way here."""
+    real = os.path.realpath(folder)
+    if any(Path(each).is_relative_to(real) for each in above):
+        return
+    if sources is not None:
+        sources.note(folder)
+    for entry in _by_name(folder) if ordered else _entries(folder):
+        if entry.is_dir():
+            yield from _files_under(entry.path, ordered=ordered, above=(*above, real), sources=sources)
+        else:
+            yield entry
+
+
+def _is_image_file(entry: Entry) -> bool:
+    """A file named as an image is one, unopened: if it is broken, reading it must say so."""
+    if entry.name.lower().endswith(SUFFIXES):
+        return entry.is_symlink() or entry.is_file()
+    return entry.is_file() and starts_as_image(Path(entry))
+
+
+def _has_images(folder: str | Path, sources: Sources | None = None) -> bool:
+    return any(
+        _is_image_file(entry)
+        for count, entry in enumerate(_files_under(folder, ordered=False, sources=sources))
+        if count < _MOST_OPENED or entry.name.lower().endswith(SUFFIXES)
+    )

@@ -5,18 +5,16 @@ import os
 import re
 from array import array
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 
 from ..._data._columns import Indices
 from ..._data._images import SUFFIXES
-from .._messages import quoted
-from .._named import Fields
-from ._labels import class_number, is_numeric
-from ._reader import ImageReader, Listing, Paths
-from ._reuse import Sources, listing_of
-from ._walk import starts_as_image
+from ..._data._named import Fields
+from ..._data._reader import quoted
+from ._reader import ImageReader, Listing, Paths, Sources, listing_of, starts_as_image
 
 _log = logging.getLogger("headrace.stages")
 
@@ -29,6 +27,10 @@ _HEADER = re.compile(r"\w*(?:path|file|image|img|name)\w*(?:\s+\w*(?:label|class
 _NO_NAME = re.compile(r"nan|none|null|n/?a|<na>|\?|[-+]?[0-9]+\s*(?:#.*|[\x00-\x1f]+)", re.IGNORECASE)
 _LINES_PROBED = 8
 _TABLES = (".csv", ".tsv")
+_NUMBER = re.compile(r"[-+]?[0-9]{1,18}(?:\.[0-9]*)?(?:[eE][-+]?[0-9]{1,2})?")
+_ANY = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?"
+#: A range or a date, such as `18-25`, is a name.
+_NUMBERS = re.compile(rf"\[?{_ANY}(?:[,\s]++{_ANY})*+,?\]?")
 
 
 def is_image_list(path: Path, head: bytes) -> bool:
@@ -162,3 +164,16 @@ def _numbered(path: Path, labels: list[str]) -> tuple[Indices, list[str] | None]
         )
     numbers = {name: number for number, name in enumerate(sorted(labels))}
     return np.array([numbers[label] for label in labels], np.int64), list(numbers)
+
+
+def is_numeric(label: str) -> bool:
+    """Whether it is a number of any kind, or several."""
+    return _NUMBERS.fullmatch(label) is not None
+
+
+def class_number(label: str) -> int | None:
+    """The whole number in `7`, `7.0` or `7.000e+00`, as `numpy.savetxt` writes it."""
+    if not _NUMBER.fullmatch(label):
+        return None
+    number = Decimal(label)
+    return int(number) if number == int(number) and abs(number) < 2**63 else None

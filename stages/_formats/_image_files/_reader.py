@@ -1,23 +1,29 @@
-"""The reader of image files, which leaves them encoded."""
+"""The reader of image files, which leaves them encoded, and the listing of paths that readers share."""
 
 import contextlib
 import os
 import stat
+import time
+import weakref
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from ....store._internal import once_per_job
 from ..._data._columns import Column, Indices
-from ..._data._images import SUFFIXES, EncodedImage, image_kind, require_decoders
-from .._messages import quoted
-from .._named import Fields, NamedReader
-from .._variable import ArrayVariable, Variable
+from ..._data._images import HEAD_BYTES, SUFFIXES, EncodedImage, image_kind, require_decoders
+from ..._data._named import Fields, NamedReader
+from ..._data._reader import quoted
+from ..._data._variable import ArrayVariable, Variable
 
 #: More than the largest image allowed takes uncompressed, with four channels of 16 bits.
 _MOST_BYTES = 2**30
 _FILES_MEASURED = 64
+#: A time stamp this recent may not move at the next change: some file systems count in steps of 2 seconds.
+_SETTLED_SECONDS = 2
 
 
 class Paths:
@@ -61,27 +67,20 @@ class Listing:
 
 
 class ImageReader(NamedReader):
-    encodes = True
-
     def __init__(self, path: Path, listing: Listing, fields: Fields | None) -> None:
         require_decoders()
-        variables: dict[str, Variable] = {"samples": _Files(listing.paths)}
+        variables: dict[str, Callable[[], Variable]] = {"samples": partial(_Files, listing.paths)}
         if listing.labels is not None:
-            variables["labels"] = ArrayVariable(listing.labels)
-            variables["labels"].classes = listing.classes
-        super().__init__(quoted(path), {name: _given(each) for name, each in variables.items()}, fields)
+            variables["labels"] = partial(ArrayVariable, listing.labels, listing.classes)
+        super().__init__(quoted(path), variables, fields)
         self._listing, self.sample_bytes = listing, listing.mean_bytes
 
     def locate(self, index: int) -> str:
         return _printable(self._listing.paths[index])
 
 
-def _given(variable: Variable) -> Callable[[], Variable]:
-    return lambda: variable
-
-
 class _Files(Variable):
-    on_storage = True
+    encodes = True
 
     def __init__(self, paths: Paths) -> None:
         self.shape, self.dtype = (len(paths), 3, None, None), np.dtype(np.uint8)
@@ -114,6 +113,14 @@ def is_image(path: Path, head: bytes) -> bool:
     return image_kind(head) is not None or (bool(head) and path.name.lower().endswith(SUFFIXES))
 
 
+def starts_as_image(path: Path) -> bool:
+    try:
+        with path.open("rb", buffering=0) as file:
+            return image_kind(file.read(HEAD_BYTES)) is not None
+    except OSError:
+        return False
+
+
 def open_image(path: Path, fields: Fields | None) -> ImageReader:
     """One image as one sample, so that a glob or a list of them is a data set."""
     return ImageReader(path, Listing(Paths(path.absolute().parent, [path.name])), fields)
@@ -129,3 +136,45 @@ def open_images(files: Sequence[Path | str], fields: Fields | None) -> ImageRead
     root = Path(os.path.commonpath(absolute)).parent
     paths = Paths(root, (file[len(os.fspath(root)) :].lstrip(os.sep) for file in absolute))
     return ImageReader(root, Listing(paths), fields)
+
+
+class Sources:
+    """The folders and files that a listing was made from, each noted before it was read."""
+
+    def __init__(self) -> None:
+        self._stamps: dict[str, tuple[int, ...]] = {}
+        self._settled = True
+
+    def note(self, path: str | Path) -> None:
+        status = Path(path).stat()
+        self._stamps.setdefault(os.fspath(path), _stamp(status))
+        self._settled &= status.st_mtime < time.time() - _SETTLED_SECONDS
+
+    def unchanged(self) -> bool:
+        try:
+            return self._settled and all(_stamp(Path(x).stat()) == was for x, was in self._stamps.items())
+        except OSError:
+            return False
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+_listings: weakref.WeakValueDictionary[Hashable, Listing] = weakref.WeakValueDictionary()
+_sources: weakref.WeakKeyDictionary[Listing, Sources] = weakref.WeakKeyDictionary()
+
+
+def listing_of(make: Callable[..., Listing], *arguments: Hashable) -> Listing:
+    """`make(sources, *arguments)` on one rank, unless a reader there holds a listing that is still true."""
+    return once_per_job(_kept_or_made, make, arguments)
+
+
+def _kept_or_made(make: Callable[..., Listing], arguments: tuple[Hashable, ...]) -> Listing:
+    listing = _listings.get((make, arguments))
+    if listing is None or not _sources[listing].unchanged():
+        sources = Sources()
+        listing = make(sources, *arguments)
+        _sources[listing] = sources
+        _listings[make, arguments] = listing
+    return listing

@@ -8,19 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from ....store._internal import once_per_job, usable_memory
-from ..._data._columns import Indices
+from ..._data._columns import Columns, Indices
 from ..._data._images import image_kind
-from ..._data._reader import Reader
+from ..._data._named import Fields, wanted_names
+from ..._data._reader import Field, Reader, listed, quoted
 from .._files import head_of
 from .._hdf5 import is_hdf5, open_groups, open_hdf5, top_groups
 from .._image_files._reader import ImageReader, Listing, Paths
-from .._many import join_files
-from .._messages import listed, quoted
-from .._named import Fields, wanted_names
-from .._npy import is_npy, open_npy
-from ._chosen import Chosen
-from ._text import Kind, Line, SampleList, is_number, parse_labels, parse_list
-from ._trainers import list_for
+from .._many import Wrapper, join_files
+from .._numpy import is_npy, open_npy
+from ._text import Kind, Line, SampleList, is_number, list_for, parse_labels, parse_list
 
 #: What a sample's row, its label and the check for repeats take while a list is opened.
 _BYTES_PER_SAMPLE = 64
@@ -144,14 +141,14 @@ def _open_line(
     elif _names_groups(line, groups := top_groups(path)):
         names = _chosen_groups(line, kind, groups)
         reader = open_groups(path, names, fields)
-        return Chosen(reader, np.arange(len(names)), _labels_of(line, names, labels))
+        return _Chosen(reader, np.arange(len(names)), _labels_of(line, names, labels))
     else:
         reader = open_hdf5(path, fields, samples="rows")
     _check_total(line, len(reader), "rows")
     if excess is not None:
         raise excess
     rows = _chosen_rows(line, kind, len(reader))
-    return Chosen(reader, rows, _labels_of(line, map(str, rows), labels))
+    return _Chosen(reader, rows, _labels_of(line, map(str, rows), labels))
 
 
 def _labels_of(line: Line, ids: Iterable[str], labels: _Labels | None) -> Indices | None:
@@ -213,3 +210,25 @@ def _check_total(line: Line, held: int, unit: str) -> None:
 def _check_distinct(line: Line, ids: Iterable[str]) -> None:
     if twice := [name for name, count in Counter(ids).items() if count > 1]:
         raise ValueError(f"{line.place} names {listed(twice)} more than once. Name each sample once.")
+
+
+class _Chosen(Wrapper):
+    """The given rows of one file's reader, with the labels that the list gives them."""
+
+    def __init__(self, reader: Reader, rows: Indices, labels: Indices | None) -> None:
+        super().__init__(reader)
+        self._rows, self._labels = rows, labels
+        if labels is not None:
+            self.fields = {**reader.fields, "labels": Field((), labels.dtype)}
+        if reader.chunks is not None:
+            self.chunks = np.flatnonzero(np.diff(reader.chunks.searchsorted(rows, "right"), prepend=0))
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def read_stored(self, indices: Indices) -> Columns:
+        columns = self._reader.read_stored(self._rows[indices])
+        return columns if self._labels is None else columns | {"labels": self._labels[indices]}
+
+    def locate(self, index: int) -> str | None:
+        return self._reader.locate(int(self._rows[index]))

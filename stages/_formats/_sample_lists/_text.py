@@ -1,14 +1,17 @@
-"""A sample list and its label file, parsed and checked against their own counts."""
+"""A sample list and its label file: which is a trainer's own, and their lines, held to their counts."""
 
 import codecs
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import NamedTuple
 
 from ....store._internal import usable_memory
-from .._messages import quoted
+from ..._data._reader import quoted
+from .._files import head_of
 
 
 class Kind(NamedTuple):
@@ -178,3 +181,32 @@ def _lines(path: Path) -> list[tuple[int, str]]:
         )
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         return [(number, text) for number, line in enumerate(file, 1) if (text := line.strip())]
+
+
+def first_trainers_list(path: Path) -> Path | None:
+    """The list that stands for `path`, which does not exist."""
+    first = _numbered(path, 0)
+    if not os.path.isfile(first):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
+        return None
+    return first if is_sample_list(first, head_of(first)) else None
+
+
+def list_for(path: Path, trainer: int | None) -> Path:
+    if trainer is None:
+        return path
+    if isinstance(trainer, bool) or not isinstance(trainer, Integral) or trainer < 0:
+        raise ValueError(f"trainer is {trainer!r}, but must be a trainer's index: 0, 1 and so on")
+    common = path.parent / re.sub("^t[0-9]+_", "", path.name)
+    own = _numbered(common, trainer)
+    if own.exists():
+        return own
+    if path == common and not _numbered(common, 0).exists():
+        return path  # All trainers share it.
+    raise FileNotFoundError(
+        f"trainer {trainer} has no list {quoted(own)}, though others have their own. "
+        "Write one for each trainer."
+    )
+
+
+def _numbered(path: Path, trainer: int) -> Path:
+    return path.parent / f"t{trainer}_{path.name}"

@@ -15,6 +15,6 @@ _row_groups      Parquet's row groups, read and cached
 _parquet_column  from Arrow's types to arrays and lists
 """
 
-from ._formats import is_csv, is_parquet, open_csv, open_parquet
+from ._open import is_csv, is_parquet, open_csv, open_parquet
 
 __all__ = ["is_csv", "is_parquet", "open_csv", "open_parquet"]

@@ -10,8 +10,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 import pyarrow.compute as pc
 
-from .._messages import listed, quoted
-from .._named import Fields, wanted_names
+from ..._data._named import Fields, wanted_names
+from ..._data._reader import listed, quoted
 from ._cells import Converter
 from ._footer import without_footer
 from ._header import split_header

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from ..._data._columns import Column, Indices
-from .._messages import listed, quoted
-from .._named import Fields
-from .._natural import natural
-from ._formats import parquet_parts
+from ..._data._named import Fields
+from ..._data._reader import listed, quoted
+from .._files import natural
+from ._open import parquet_parts
 from ._parquet_column import ColumnPath, Images, is_file_struct, open_column
 from ._reader import TableColumn, TableReader, first_true, labels_column
 from ._row_groups import Part, RowGroups

@@ -9,10 +9,9 @@ from functools import cache
 import numpy as np
 
 from ..._data._columns import Column, Indices
-from ..._data._reader import Field
-from .._messages import listed
-from .._named import Fields, NamedReader
-from .._variable import ArrayVariable, Variable
+from ..._data._named import Fields, NamedReader
+from ..._data._reader import Field, listed
+from ..._data._variable import ArrayVariable, Variable
 
 _log = logging.getLogger("headrace.stages")
 

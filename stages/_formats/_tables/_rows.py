@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 
 from ....store._internal import usable_memory
 from ..._data._columns import Indices
-from .._messages import quoted
+from ..._data._reader import quoted
 from ._spelling import is_number, shown
 
 #: In the order that breaks a tie: the earlier ones are rarer inside cells.

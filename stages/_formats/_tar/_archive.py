@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from .._messages import quoted
+from ..._data._reader import quoted
 
 MOST_MEMBER_BYTES = 2**30
 #: A compressed archive may unpack to this many times its size, or to `_ALWAYS_ALLOWED` if that is more.

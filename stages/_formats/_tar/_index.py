@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from ..._data._columns import Array, Indices
-from .._binary import Layout
-from .._messages import quoted
-from .._npy import read_header
+from ..._data._reader import quoted
+from .._files import Layout
+from .._numpy import read_header
 from ._archive import MOST_MEMBER_BYTES, Stream, unpacked
 
 CLASS_EXTENSIONS = ("cls", "cls2", "class")

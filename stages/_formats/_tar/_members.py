@@ -11,9 +11,9 @@ import numpy as np
 
 from ..._data._columns import Array, Column, Indices, native
 from ..._data._images import SUFFIXES, EncodedImage, require_decoders
+from ..._data._variable import Variable
 from .._image_files import class_number, is_numeric
-from .._npy import read_header
-from .._variable import Variable
+from .._numpy import read_header
 from ._index import CLASS_EXTENSIONS, kind_of
 from ._shard import Shard
 
@@ -76,7 +76,9 @@ class Member(Variable):
         return f"{f'{self._shard.key(sample)}.{extension}'!r} in {self.source}"
 
 
-class Images(Member):
+class _Images(Member):
+    encodes = True
+
     def _describe(self) -> None:
         require_decoders()
         self.shape, self.dtype = (*self.shape, 3, None, None), np.dtype(np.uint8)
@@ -146,7 +148,7 @@ class _Classes(Member):
 
 
 _KINDS: dict[str, type[Member]] = {
-    **dict.fromkeys(IMAGE_EXTENSIONS, Images),
+    **dict.fromkeys(IMAGE_EXTENSIONS, _Images),
     **dict.fromkeys(CLASS_EXTENSIONS, _Classes),
     **dict.fromkeys(("txt", "text", "transcript"), _Text),
     **dict.fromkeys(("json", "jsn"), _Json),

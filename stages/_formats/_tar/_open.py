@@ -1,18 +1,17 @@
 """Which members of an archive become which fields."""
 
 import logging
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
-from ..._data._reader import Reader
-from .._binary import RUN_BYTES
-from .._messages import listed, quoted
-from .._named import Fields, NamedReader
+from ..._data._named import Fields, NamedReader
+from ..._data._reader import Reader, listed, quoted
+from .._files import RUN_BYTES
 from ._index import Index, kind_of
-from ._members import IMAGE_EXTENSIONS, Images, Member, member
+from ._members import IMAGE_EXTENSIONS, Member, member
 from ._shard import Shard, open_shard
 
 _log = logging.getLogger("headrace.stages")
@@ -23,15 +22,9 @@ _MOST_MEMBERS = 100
 class _TarReader(NamedReader):
     def __init__(self, source: str, shard: Shard, names: dict[str, list[str]], fields: Fields) -> None:
         self._shard = shard
-        used: list[Member] = []
-
-        def open_member(extensions: Sequence[str]) -> Member:
-            used.append(member(source, shard, extensions))
-            return used[-1]
-
-        super().__init__(source, {name: partial(open_member, x) for name, x in names.items()}, fields)
-        self.encodes = any(isinstance(variable, Images) for variable in used)
-        self.sample_bytes = max(1, sum(variable.mean_bytes for variable in used))
+        members = {name: partial(member, source, shard, extensions) for name, extensions in names.items()}
+        super().__init__(source, members, fields)
+        self.sample_bytes = max(1, sum(cast(Member, each).mean_bytes for each in self.used.values()))
         # A compressed archive is unpacked whole for any one sample, so one rank should own all of it.
         rows = len(self) if shard.index.unpacked_bytes else max(1, RUN_BYTES // self.sample_bytes)
         self.chunks = np.arange(0, len(self), rows, dtype=np.int64)

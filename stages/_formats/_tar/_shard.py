@@ -10,8 +10,8 @@ from typing import Any
 
 from ....store._internal import once_per_job
 from ..._data._columns import Indices
+from ..._data._reader import quoted
 from .._files import FileVersion
-from .._messages import quoted
 from ._archive import unpacked
 from ._index import build_index
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from ....pipeline._internal import allocate
 from ..._data._columns import Array, Indices
-from .._variable import Variable
+from ..._data._variable import Variable
 from ._nodes import Node
 from ._remote import reason
 from ._shards import has_odd_shards, shard_with_gap, with_another_fill_value

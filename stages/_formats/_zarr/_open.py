@@ -5,11 +5,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..._data._reader import Reader
+from ..._data._named import Fields, NamedReader, wanted_names
+from ..._data._reader import Reader, listed
+from ..._data._variable import Variable, Variables, lone, members
 from .._conventions import check_first_dimensions
-from .._messages import listed
-from .._named import Fields, NamedReader, wanted_names
-from .._variable import Variable, Variables, lone, members
 from ._array import ZarrVariable
 from ._nodes import Node, descendants, node_at
 from ._remote import Remote

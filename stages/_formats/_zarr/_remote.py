@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-from .._messages import listed
+from ..._data._reader import listed
 from ._storage import METADATA, Storage
 
 _DRIVERS = {"s3": "s3", "gs": "gcs", "http": "http", "https": "http"}

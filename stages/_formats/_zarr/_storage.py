@@ -6,9 +6,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from zipfile import ZIP_STORED, BadZipFile, ZipFile
 
+from ..._data._reader import quoted
 from .._files import FileVersion
-from .._messages import quoted
-from .._npz import data_offset
+from .._numpy import data_offset
 
 METADATA = ("zarr.json", ".zarray", ".zgroup")
 _MOST_OPEN_ARCHIVES = 32

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..._data._columns import Array, Indices
+from ..._data._reader import listed
+from ..._data._variable import Derived, Variable
 from .._conventions import unpacked
-from .._messages import listed
-from .._variable import Derived, Variable
 from ._array import ZarrVariable
 from ._nodes import Node
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._data._columns import Array, Column, Indices
+from ._columns import Array, Column, Indices
 
 
 class Variable(ABC):
@@ -23,6 +23,8 @@ class Variable(ABC):
     #: Whether reading one row costs as much as reading all `chunk_rows`.
     whole_chunks = False
     on_storage = True
+    #: Whether its rows are `Encoded` values.
+    encodes = False
     #: The names of its axes, where the format has them.
     dimensions: tuple[str, ...] | None = None
     #: For stored class numbers, the names that they stand for.
@@ -49,8 +51,8 @@ class ArrayVariable(Variable):
 
     on_storage = False
 
-    def __init__(self, array: Array) -> None:
-        self.shape, self.dtype = array.shape, array.dtype
+    def __init__(self, array: Array, classes: tuple[str, ...] | None = None) -> None:
+        self.shape, self.dtype, self.classes = array.shape, array.dtype, classes
         self._array = array
 
     def take(self, indices: Indices) -> Array:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..._data._extras import require
+from ..._data._named import Fields
 from ..._data._reader import Reader
-from .._named import Fields
 
 _SUFFIXES = (".csv", ".tsv", ".tab")
 #: Other things go by these names too, so the first bytes must hold a delimiter, or two numbers in a row.

@@ -6,10 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._data._columns import Array, Column, Columns, Indices, native
-from .._data._parcel import Form
-from .._data._reader import Field, Reader
-from ._messages import listed
+from ._columns import Array, Column, Columns, Indices, native
+from ._parcel import Form
+from ._reader import Field, Reader, listed
 from ._variable import ArrayVariable, Variable, Variables
 
 #: For each field, the name of its variable, or the names of several to pack side by side.
@@ -36,26 +35,28 @@ class NamedReader(Reader):
         fields = {name: name for name in variables} if fields is None else fields
         used = _open_used(source, variables, fields)
         self.source, self.form = source, form
+        #: The variables that the fields use, by name.
+        self.used = used
         self._length = _common_length(source, used)
         self._variables: dict[str, Variable] = {}
         self.fields, self.packed = {}, {}
         for field, names in fields.items():
-            classes = None
             if isinstance(names, Channels):
                 variable: Variable = _Stacked(source, [(name, used[name]) for name in names])
             elif not isinstance(names, str):
                 variable = _Packed(source, [(name, used[name]) for name in names])
                 self.packed[field] = (0, *accumulate(used[name].row_size for name in names))
             elif field == "labels" and used[names].dtype.kind in _TEXT:
-                variable, classes = _class_numbers(used[names], self._length)
+                variable = _class_numbers(used[names], self._length)
             else:
-                variable, classes = used[names], used[names].classes
+                variable = used[names]
                 if variable.slice_points is not None:
                     self.packed[field] = variable.slice_points
             self._variables[field] = variable
             dtype = np.dtype(str) if variable.dtype.kind in _TEXT else variable.dtype.newbyteorder("=")
-            self.fields[field] = Field(variable.shape[1:], dtype, classes)
+            self.fields[field] = Field(variable.shape[1:], dtype, variable.classes)
         self.on_storage = any(variable.on_storage for variable in used.values())
+        self.encodes = any(variable.encodes for variable in used.values())
         self.whole_chunks = any(variable.whole_chunks for variable in used.values())
         self.chunks = _chunk_starts(used.values(), self._length)
 
@@ -170,11 +171,11 @@ def _plain(column: Column) -> Column:
     return column if column.dtype.isnative else native(column)
 
 
-def _class_numbers(variable: Variable, length: int) -> tuple[Variable, tuple[str, ...]]:
+def _class_numbers(variable: Variable, length: int) -> Variable:
     text = np.array(_plain(variable.take(np.arange(length))), np.dtypes.StringDType())
     names, numbers = np.unique(text, return_inverse=True)
     shape = (length, *(size or 0 for size in variable.shape[1:]))
-    return ArrayVariable(numbers.astype(np.int64, copy=False).reshape(shape)), tuple(names.tolist())
+    return ArrayVariable(numbers.astype(np.int64, copy=False).reshape(shape), tuple(names.tolist()))
 
 
 def _chunk_starts(variables: Iterable[Variable], length: int) -> Indices | None:
