@@ -35,8 +35,6 @@ class NamedReader(Reader):
         fields = {name: name for name in variables} if fields is None else fields
         used = _open_used(source, variables, fields)
         self.source, self.form = source, form
-        #: The variables that the fields use, by name.
-        self.used = used
         self._length = _common_length(source, used)
         self._variables: dict[str, Variable] = {}
         self.fields, self.packed = {}, {}
@@ -172,8 +170,10 @@ def _plain(column: Column) -> Column:
 
 
 def _class_numbers(variable: Variable, length: int) -> Variable:
-    text = np.array(_plain(variable.take(np.arange(length))), np.dtypes.StringDType())
-    names, numbers = np.unique(text, return_inverse=True)
+    coded = variable.coded()
+    text = coded[0] if coded else _plain(variable.take(np.arange(length)))
+    names, numbers = np.unique(np.array(text, np.dtypes.StringDType()), return_inverse=True)
+    numbers = numbers[coded[1]] if coded else numbers
     shape = (length, *(size or 0 for size in variable.shape[1:]))
     return ArrayVariable(numbers.astype(np.int64, copy=False).reshape(shape), tuple(names.tolist()))
 

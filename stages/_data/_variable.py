@@ -36,6 +36,10 @@ class Variable(ABC):
     def take(self, indices: Indices) -> Column:
         """A copy of the rows, which are in range, in any order, and may repeat. Called on several threads."""
 
+    def coded(self) -> tuple[list[str], Array] | None:
+        """For text that is held as a few names and each row's place among them, those two."""
+        return None
+
     @property
     def row_size(self) -> int:
         """The values in one row. A length that differs between samples counts as 1."""

@@ -1,14 +1,11 @@
 """Tables: CSV, TSV and Parquet. pyarrow is imported only when one is opened.
 
-_formats         telling these files, and their options
+_open            telling these files, and their options
 _reader          what both kinds share: labels, and the place of a missing value
-_csv             from a text file to a reader
-_rows            from bytes to rows of cells, with the delimiter found
-_header          which rows above the data are titles, and which is the header
-_footer          totals and notes below the data
-_subtotals       sums between the rows
-_lone_column     one column that looks like several, and the reverse
-_spelling        how numbers and missing values are written
+_csv             from a text file to a reader, by way of the next four
+_text            from bytes to columns of cells
+_layout          the delimiter, the titles and the header
+_totals          totals, subtotals and notes
 _cells           from a column of cells to numbers, booleans or text
 _parquet         from a file or a folder of parts to a reader
 _row_groups      Parquet's row groups, read and cached

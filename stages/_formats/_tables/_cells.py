@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -11,14 +12,44 @@ import pyarrow.compute as pc
 
 from ..._data._columns import Array, Column, Indices
 from ._reader import TableColumn, first_true, row_name
-from ._rows import SAMPLE_ROWS, Options, Rows
-from ._spelling import ALSO_NAMES, ANY_NUMBER, DRESSED_NUMBER, GAPS, MINUS, NUMBER, OTHER_MARK, shown
+from ._text import SAMPLE_ROWS, Grid, Options, Text, shown
 
-_EXACT_IN_FLOAT = 2**53
-_GROUPED = {
-    ".": r".*,[0-9]{3}[.,].*",  # 1,234.5 or 1,234,567
-    ",": r".*\.[0-9]{3}[.,].*",
+#: Missing in any column. A dash is not here: accountants write it for zero.
+_MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "null", "\\N", "?")
+#: Missing only among numbers, since they make good names for classes.
+_ALSO_NAMES = ("None", "na")
+#: Spaces of several widths, and apostrophes: these can only separate thousands.
+_GAPS = " \u00a0\u202f\u2009'\u2019"
+_MINUS = "\u2212"
+_SIGN = f"[-+{_MINUS}]?"
+#: For each decimal mark, the other mark, which then separates thousands.
+_OTHER = {".": ",", ",": "."}
+#: The patterns suit both `re` and pyarrow's RE2.
+_NUMBER = {
+    mark: rf"{_SIGN}(([0-9]+([{mark}][0-9]*)?|[{mark}][0-9]+)([eE][-+]?[0-9]+)?"
+    rf"|[1-9][0-9]{{0,2}}(([{other}][0-9]{{3}})+|([{_GAPS}][0-9]{{3}})+)([{mark}][0-9]*)?|(?i:inf|infinity))"
+    for mark, other in _OTHER.items()
 }
+_ANY_NUMBER = f"({_NUMBER['.']}|{_NUMBER[',']})"
+_UNIT = f"([{_GAPS}]?[-%$€£¥]|[{_GAPS}][A-Za-z°µ/]{{1,4}})"
+#: A number with a currency, a unit or an accountant's minus.
+_DRESSED = rf"{_SIGN}[$€£¥] ?{_ANY_NUMBER}|\({_ANY_NUMBER}\)|{_ANY_NUMBER}{_UNIT}"
+_SWAP_MARKS = bytes.maketrans(b".,", b",.")
+_EXACT_IN_FLOAT = 2**53
+
+
+def missing_marks(options: Options) -> set[str]:
+    return {"", *((*_MISSING, *_ALSO_NAMES) if options.missing is None else options.missing)}
+
+
+def is_number(cell: str) -> bool:
+    return re.fullmatch(_ANY_NUMBER, cell) is not None
+
+
+def value_of(cell: str) -> float:
+    """A cell that `is_number`, with a decimal point if that fits."""
+    mark = "." if re.fullmatch(_NUMBER["."], cell) else ","
+    return float(re.sub(f"[{_GAPS}{_OTHER[mark]}]", "", cell).replace(mark, ".").replace(_MINUS, "-"))
 
 
 class _Numbers(TableColumn):
@@ -34,7 +65,7 @@ class _Numbers(TableColumn):
         return first_true(np.isnan(self._values))
 
 
-class _Text(TableColumn):
+class _Words(TableColumn):
     on_storage = False
 
     def __init__(self, names: list[str], codes: Array, missing: Collection[str]) -> None:
@@ -44,6 +75,9 @@ class _Text(TableColumn):
     def take(self, indices: Indices) -> Column:
         return [self._names[code] for code in self._codes[indices].tolist()]
 
+    def coded(self) -> tuple[list[str], Array]:
+        return self._names, self._codes
+
     def first_missing(self) -> int | None:
         return first_true(np.array([name in self._missing for name in self._names])[self._codes])
 
@@ -51,189 +85,220 @@ class _Text(TableColumn):
 class _Cells:
     """A column as its distinct values, so that each is matched and parsed once. Masks are over those."""
 
-    def __init__(self, rows: Rows, name: str, place: int, missing: Collection[str]) -> None:
-        encoded = rows.column(place).dictionary_encode()
-        self.rows, self.name = rows, name
-        self.values, self.codes = encoded.dictionary, encoded.indices.to_numpy()
-        self.present = ~_mask(pc.is_in(self.values, pa.array(list(missing), self.values.type)))
+    def __init__(self, column: Any, missing: Collection[str]) -> None:
+        encoded = column.cast(pa.large_string()).dictionary_encode().combine_chunks()
+        # Exports from fixed-width records pad text with NUL.
+        self.values = pc.utf8_trim_whitespace(pc.utf8_rtrim(encoded.dictionary, "\0"))
+        self.codes = encoded.indices.to_numpy()
+        self.present: Array = ~np.asarray(pc.is_in(self.values, pa.array(list(missing), self.values.type)))
 
     def matching(self, pattern: str) -> Array:
-        matches: Array = _mask(pc.match_substring_regex(self.values, f"^({pattern})$")) & self.present
+        matches: Array = np.asarray(pc.match_substring_regex(self.values, f"^({pattern})$")) & self.present
         return matches
 
     def mostly(self, mask: Array) -> bool:
         """By cells or by distinct values: an unknown mark for gaps may fill most of a column of numbers."""
+        if not mask.any():
+            return False
         counts = [(mask, self.present), (mask[self.codes], self.present[self.codes])]
-        return bool(mask.any()) and any(2 * some.sum() >= every.sum() for some, every in counts)
-
-    @cached_property
-    def numbers(self) -> Array:
-        return self.matching(ANY_NUMBER)
+        signs_only = (mask | self.matching(r"[^\pL\pN]+") == self.present).all()
+        return bool(signs_only) or any(2 * some.sum() > every.sum() for some, every in counts)
 
     @cached_property
     def fits(self) -> dict[str, Array]:
         """For each decimal mark, the values that are numbers under it."""
-        return {mark: self.matching(pattern) for mark, pattern in NUMBER.items()}
+        return {mark: self.matching(pattern) for mark, pattern in _NUMBER.items()}
 
-    def needing(self, mark: str) -> Array:
-        """The values that are numbers only under this decimal mark."""
-        mask: Array = self.fits[mark] & ~self.fits[OTHER_MARK[mark]]
+    @property
+    def numbers(self) -> Array:
+        mask: Array = self.fits["."] | self.fits[","]
         return mask
+
+    @cached_property
+    def needing(self) -> dict[str, Array]:
+        """For each decimal mark that some values need, those values."""
+        masks = {mark: self.fits[mark] & ~self.fits[other] for mark, other in _OTHER.items()}
+        return {mark: mask for mark, mask in masks.items() if mask.any()}
+
+    def as_arrow_spells(self, mark: str) -> Any:
+        """The values that are numbers under `mark`."""
+        text = pc.replace_substring_regex(
+            self.values.filter(self.fits[mark]), f"^[+]|[{_GAPS}{_OTHER[mark]}]", ""
+        )
+        return pc.replace_substring(pc.replace_substring(text, mark, "."), _MINUS, "-")
+
+    def floats(self, mark: str) -> Array:
+        """NaN for what is no number under `mark`."""
+        values = np.full(len(self.values), np.nan)
+        values[self.fits[mark]] = self.as_arrow_spells(mark).cast(pa.float64())
+        return values
 
     def first(self, mask: Array) -> tuple[int, str]:
         index = int(np.argmax(mask[self.codes]))
         return index, self.values[self.codes[index]].as_py()
 
-    def describe(self, mask: Array) -> str:
-        index, value = self.first(mask)
-        place = f"{row_name(index, self.rows.lines)}, column {self.name!r} of {self.rows.source}"
-        return f"{place} holds {shown(value)}"
-
 
 class Converter:
     """Gives each column its type. It sees all of them, since one may settle another's decimal mark."""
 
-    def __init__(self, rows: Rows, places: Mapping[str, int], options: Options, missing: set[str]) -> None:
-        self._rows, self._places, self._options, self._missing = rows, places, options, missing
+    def __init__(self, text: Text, grid: Grid, places: Mapping[str, int]) -> None:
+        self._text, self._grid, self._places, self._options = text, grid, places, text.options
+        self._missing = missing_marks(text.options)
 
     def column(self, name: str) -> TableColumn:
-        cells = self._cells(name)
-        if name not in self._options.text:
-            if (plain := self._plain_numbers(cells)) is not None:
-                return _Numbers(plain[cells.codes])
-            if cells.mostly(cells.numbers) or not cells.present.any():
-                return _Numbers(self._numbers(cells)[cells.codes])
-            if cells.mostly(truths := cells.matching("(?i:true|false)")):
-                self._refuse_words(cells, truths, "true or false")
-                values = cells.matching("(?i:true)")
-                values = values if cells.present.all() else np.where(cells.present, values, np.nan)
-                return _Numbers(values[cells.codes])
-            if cells.mostly((dressed := cells.matching(DRESSED_NUMBER)) | cells.numbers):
-                raise ValueError(
-                    f"{cells.describe(dressed)}, a number with a unit or sign that cannot be read, so the "
-                    f"column would be text. Save it as plain numbers, or pass {self._as_text(name)}."
-                )
-        given = self._options.missing is not None
-        missing = self._missing if given else self._missing.difference(ALSO_NAMES)
-        return _Text(cells.values.to_pylist(), cells.codes, missing)
+        column, as_text = self._grid.cells.column(self._places[name]), name in self._options.text
+        if not as_text and (plain := self._plain_numbers(column)) is not None:
+            return _Numbers(plain)
+        cells = _Cells(column, self._missing)
+        if not as_text and (values := self._typed(name, cells)) is not None:
+            return _Numbers(values[cells.codes])
+        missing = self._missing.difference(_ALSO_NAMES if self._options.missing is None else ())
+        return _Words(cells.values.to_pylist(), cells.codes, missing)
 
-    def _plain_numbers(self, cells: _Cells) -> Array | None:
-        """A short cut for the commonest columns: small integers, or floats that need their points."""
-        if not cells.present.all():
+    def any_numbers(self, column: Any) -> Array:
+        """The likeliest reading, with NaN for anything but a finite number. Nothing is refused."""
+        if (values := self._plain_numbers(column)) is None:
+            cells = _Cells(column, self._missing)
+            mark = self._options.decimal or next(iter(cells.needing), self._usual_mark or ".")
+            values = cells.floats(mark)[cells.codes]
+        return np.where(np.isfinite(values), values, np.nan)
+
+    def _plain_numbers(self, column: Any) -> Array | None:
+        """A short cut for numbers that Arrow casts as they stand, or after small changes to all of them."""
+        top = _Cells(column[:SAMPLE_ROWS], self._missing)
+        if (top.matching("-?[0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?") != top.present).any():
             return None
-        if cells.matching("-?[0-9]{1,18}").all():
-            return np.asarray(cells.values.cast(pa.int64()))
-        if self._options.decimal == "," or not cells.matching(r"-?[0-9]+(\.[0-9]+)?(e[-+]?[0-9]+)?").all():
-            return None
-        needs_point = re.compile(r".*\.([0-9]{1,2}|[0-9]{4,})")
-        if any(map(needs_point.fullmatch, cells.values[:SAMPLE_ROWS].to_pylist())):
-            return np.asarray(cells.values.cast(pa.float64()))
+        whole = (top.matching("-?[0-9]+") == top.present).all()
+        mark = self._options.decimal or next(iter(top.needing), None) or self._usual_mark
+        for kind in [pa.int64()] * bool(whole) + [pa.float64()] * bool(mark):
+            with suppress(pa.ArrowInvalid):
+                chunks = (self._cast(chunk, kind, mark) for chunk in column.chunks)
+                values: Array = pa.chunked_array(chunks, kind).to_numpy()
+                # Whole numbers that lose digits as floats must be refused.
+                exact = values.dtype.kind == "i" or not whole or not (abs(values) >= _EXACT_IN_FLOAT).any()
+                return values if exact else None
         return None
 
-    def _cells(self, name: str) -> _Cells:
-        return _Cells(self._rows, name, self._places[name], self._missing)
+    def _cast(self, cells: Any, kind: Any, mark: str | None) -> Any:
+        # A cast that fails is slow, so a few cells go first. The user's marks for gaps may be numbers.
+        if self._options.missing is None and (mark != "," or kind == pa.int64()):
+            with suppress(pa.ArrowInvalid):
+                cells[:SAMPLE_ROWS].cast(kind)
+                return cells.cast(kind)
+        cells = pc.utf8_trim_whitespace(cells)
+        cells = pc.if_else(pc.is_in(cells, pa.array(list(self._missing))), pa.scalar(None, cells.type), cells)
+        if mark == "," and len(cells):
+            valid, offsets, data = cells.buffers()
+            swapped = pa.py_buffer(data.to_pybytes().translate(_SWAP_MARKS))
+            cells = pa.Array.from_buffers(cells.type, len(cells), [valid, offsets, swapped], -1, cells.offset)
+        return cells.cast(kind)
 
-    def _as_text(self, name: str) -> str:
-        return f"text={[*self._options.text, name]} to read the column as text"
+    def _typed(self, name: str, cells: _Cells) -> Array | None:
+        """The number or truth of each distinct value, unless they are text."""
+        if cells.mostly(cells.numbers) or not cells.present.any():
+            self._refuse_words(name, cells, cells.numbers, "numbers")
+            return self._numbers(name, cells, self._decimal_mark(name, cells))
+        if cells.mostly(truths := cells.matching("(?i:true|false)")):
+            self._refuse_words(name, cells, truths, "true or false")
+            values = cells.matching("(?i:true)")
+            return values if cells.present.all() else np.where(cells.present, values, np.nan)
+        if cells.mostly((dressed := cells.matching(_DRESSED)) | cells.numbers):
+            raise ValueError(
+                f"{self._describe(name, cells, dressed)}, a number with a unit or sign that cannot be read, "
+                f"so the column would be text. Save it as plain numbers, or pass {self._as_text(name)}."
+            )
+        return None
 
-    def _refuse_words(self, cells: _Cells, good: Array, kind: str) -> None:
-        if not (bad := cells.present & ~good).any():
-            return
-        index, value = cells.first(bad)
-        used = [] if self._options.missing is None else self._options.missing
-        if self._options.missing is None:
-            for name in self._places:
-                other = self._cells(name)
-                used += other.values.filter(~other.present).to_pylist()
-        raise ValueError(
-            f"{cells.describe(bad)}, but the column's other values are mostly {kind}. Correct it, or pass "
-            f"missing={sorted({*used, value[:60]} - {''})} if it marks a missing value, "
-            f"{self._rows.skip_option(index)} if the row is no sample, or {self._as_text(cells.name)}."
-        )
-
-    def _numbers(self, cells: _Cells) -> Array:
-        """The number for each distinct value."""
-        self._refuse_words(cells, cells.numbers, "numbers")
-        text = cells.values.filter(cells.present)
-        whole = (cells.matching("-?[0-9]+") == cells.present).all()
-        if not whole:
-            mark = self._decimal_mark(cells)
-            text = pc.replace_substring_regex(text, f"^[+]|[{GAPS}{OTHER_MARK[mark]}]", "")
-            text = pc.replace_substring(pc.replace_substring(text, mark, "."), MINUS, "-")
-            whole = pc.all(pc.match_substring_regex(text, "^-?[0-9]+$")).as_py()
+    def _numbers(self, name: str, cells: _Cells, mark: str) -> Array:
+        text = cells.as_arrow_spells(mark)
+        whole = pc.all(pc.match_substring_regex(text, "^-?[0-9]+$")).as_py()
         if whole and cells.present.all():
             for integer in (pa.int64(), pa.uint64()):
-                try:
+                with suppress(pa.ArrowInvalid):
                     return np.asarray(text.cast(integer))
-                except pa.ArrowInvalid:
-                    continue
-        values = np.full(len(cells.values), np.nan)
-        values[cells.present] = text.cast(pa.float64())
+        values = cells.floats(mark)
         if whole and (large := np.abs(values) >= _EXACT_IN_FLOAT).any():
             cause = (
                 "no 64-bit integer type holds the column" if cells.present.all() else "the column has gaps"
             )
             raise ValueError(
-                f"{cells.describe(large)}, which would lose digits as a float, and {cause}. "
-                f"Leave it out of fields, or pass {self._as_text(cells.name)}."
+                f"{self._describe(name, cells, large)}, which would lose digits as a float, and {cause}. "
+                f"Leave it out of fields, or pass {self._as_text(name)}."
             )
         return values
 
-    def _decimal_mark(self, cells: _Cells) -> str:
+    def _decimal_mark(self, name: str, cells: _Cells) -> str:
         if (mark := self._options.decimal) is not None:
             if (bad := cells.present & ~cells.fits[mark]).any():
                 raise ValueError(
-                    f"{cells.describe(bad)}, which is no number under decimal={mark!r}. "
+                    f"{self._describe(name, cells, bad)}, which is no number under decimal={mark!r}. "
                     "Correct the cell or the option."
                 )
             return mark
-        own = [mark for mark in NUMBER if cells.needing(mark).any()]
-        if len(own) > 1:
-            rare, common = sorted(own, key=lambda mark: int(cells.needing(mark)[cells.codes].sum()))
+        if len(cells.needing) > 1:
+            rare, common = sorted(cells.needing.values(), key=lambda mask: int(mask[cells.codes].sum()))
             raise ValueError(
-                f"{cells.describe(cells.needing(rare))}, but the column also holds "
-                f"{shown(cells.first(cells.needing(common))[1])}, so it mixes decimal points and commas. "
-                f"Write them one way, or pass {self._as_text(cells.name)}."
+                f"{self._describe(name, cells, rare)}, but the column also holds "
+                f"{shown(cells.first(common)[1])}, so it mixes decimal points and commas. "
+                f"Write them one way, or pass {self._as_text(name)}."
             )
-        either = cells.fits["."] & cells.fits[","]
-        unclear = {mark: either & cells.matching(f".*[{mark}].*") for mark in NUMBER}
-        if not any(mask.any() for mask in unclear.values()):
-            return own[0] if own else "."
-        marks = own or sorted(self._file_marks[0]) or ["."] * (self._rows.delimiter != ";")
-        if len(marks) != 1:
-            raise _ambiguous(cells, unclear["."] | unclear[","])
-        (mark,) = marks
-        if (groups := unclear[OTHER_MARK[mark]]).any():
-            # Where commas separate cells and points mark decimals, "1,234" was quoted on purpose.
-            usual = mark == "." == OTHER_MARK.get(self._rows.delimiter) and self._file_marks[0] == {"."}
-            if not usual and mark not in self._file_marks[1]:
-                raise _ambiguous(cells, groups)
-        return mark
+        mark = next(iter(cells.needing), None) or self._usual_mark
+        # `1,234` and `1.234` fit both marks. Reading either as thousands takes a reason.
+        unclear = (
+            cells.fits["."] & cells.fits[","] & cells.matching(f".*[{_OTHER[mark] if mark else '.,'}].*")
+        )
+        if unclear.any() and not (mark and self._groups_thousands(mark)):
+            value = cells.first(unclear)[1]
+            used = "." if "." in value else ","
+            raise ValueError(
+                f"{self._describe(name, cells, unclear)}, which may mean {value.replace(used, '.')} or "
+                f"{value.replace(used, '')}. Pass decimal={used!r} for the first, or "
+                f"decimal={_OTHER[used]!r} for the second."
+            )
+        return mark or "."
 
     @cached_property
-    def _file_marks(self) -> tuple[set[str], set[str]]:
-        """The decimal marks that some number in the file needs, and those seen with grouped thousands."""
-        needed, grouped = set(), set()
-        for name in self._places:
-            cells = self._cells(name)
-            if name in self._options.text or not cells.mostly(cells.numbers):
-                continue
-            for mark in NUMBER:
-                if (mask := cells.needing(mark)).any():
-                    needed.add(mark)
-                    if (mask & cells.matching(_GROUPED[mark])).any():
-                        grouped.add(mark)
-        return needed, grouped
+    def _numeric_tops(self) -> list[_Cells]:
+        """The first rows of the columns of numbers, which tell the file's habits."""
+        places = [place for name, place in self._places.items() if name not in self._options.text]
+        tops = (_Cells(self._grid.cells.column(place)[: 10 * SAMPLE_ROWS], self._missing) for place in places)
+        return [top for top in tops if top.mostly(top.numbers)]
 
+    @cached_property
+    def _usual_mark(self) -> str | None:
+        """The one decimal mark that the file needs. If it needs none, a point, except beside semicolons."""
+        needed = {mark for top in self._numeric_tops for mark in top.needing}
+        if not needed:
+            return None if self._text.delimiter == ";" else "."
+        return needed.pop() if len(needed) == 1 else None
 
-def _ambiguous(cells: _Cells, mask: Array) -> ValueError:
-    value = cells.first(mask)[1]
-    mark = "." if "." in value else ","
-    return ValueError(
-        f"{cells.describe(mask)}, which may mean {value.replace(mark, '.')} or {value.replace(mark, '')}. "
-        f"Pass decimal={mark!r} for the first, or decimal={OTHER_MARK[mark]!r} for the second."
-    )
+    def _groups_thousands(self, mark: str) -> bool:
+        needing = [(top, top.needing[mark]) for top in self._numeric_tops if mark in top.needing]
+        # Where commas separate cells and points mark decimals, "1,234" was quoted on purpose.
+        if needing and mark == self._usual_mark == "." and self._text.delimiter == ",":
+            return True
+        return any(
+            (mask & top.matching(f".*[{_OTHER[mark]}][0-9]{{3}}[.,].*")).any() for top, mask in needing
+        )
 
+    def _refuse_words(self, name: str, cells: _Cells, good: Array, kind: str) -> None:
+        if not (bad := cells.present & ~good).any():
+            return
+        index, value = cells.first(bad)
+        every = map(self._grid.column, self._places.values())
+        marks = pa.array(list(self._missing))
+        used = {mark for each in every for mark in each.filter(pc.is_in(each, marks)).unique().to_pylist()}
+        raise ValueError(
+            f"{self._describe(name, cells, bad)}, but the column's other values are mostly {kind}. Correct "
+            f"it, or pass missing={sorted({*(self._options.missing or used), value[:60]} - {''})} if it "
+            f"marks a missing value, {self._text.skip_option(self._grid.lines[index])} if the row is no "
+            f"sample, or {self._as_text(name)}."
+        )
 
-def _mask(array: Any) -> Array:
-    return np.asarray(array.to_numpy(zero_copy_only=False), bool)
+    def _describe(self, name: str, cells: _Cells, mask: Array) -> str:
+        index, value = cells.first(mask)
+        place = f"{row_name(index, self._grid.lines)}, column {name!r} of {self._text.source}"
+        return f"{place} holds {shown(value)}"
+
+    def _as_text(self, name: str) -> str:
+        return f"text={[*self._options.text, name]} to read the column as text"

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from ..._data._extras import require
 from ..._data._named import Fields
 from ..._data._reader import Reader
+from ._reader import labels_column
 
 _SUFFIXES = (".csv", ".tsv", ".tab")
 #: Other things go by these names too, so the first bytes must hold a delimiter, or two numbers in a row.
@@ -51,7 +52,7 @@ def open_csv(
     skip_lines: Iterable[int] | None = None,
     missing: Iterable[str] | None = None,
     text: Iterable[str] = (),
-    classes: Iterable[str] | None = None,
+    classes: Sequence[str] | None = None,
 ) -> Reader:
     if delimiter is not None and (
         not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'
@@ -66,26 +67,27 @@ def open_csv(
         )
     require("pyarrow", extra="tables")
     from ._csv import read_csv
-    from ._rows import Options
+    from ._text import Options
 
+    # With `classes`, the labels are text even if they look like numbers.
+    labels = labels_column(fields) if classes else None
     options = Options(
         delimiter=delimiter,
         decimal=decimal,
         header=None if header == "auto" else header,
-        encoding=encoding,
         quotes=quotes,
         skip_lines=_list_of(int, "skip_lines", skip_lines),
         missing=_list_of(str, "missing", missing),
-        text=_list_of(str, "text", text) or [],
+        text=[*(_list_of(str, "text", text) or []), *([labels] if labels else [])],
     )
-    return read_csv(path, fields, options, _list_of(str, "classes", classes))
+    return read_csv(path, fields, encoding, options).checked(classes)
 
 
-def open_parquet(path: Path, fields: Fields | None, *, classes: Iterable[str] | None = None) -> Reader:
+def open_parquet(path: Path, fields: Fields | None, *, classes: Sequence[str] | None = None) -> Reader:
     require("pyarrow", extra="tables")
     from ._parquet import read_parquet
 
-    return read_parquet(path, fields, _list_of(str, "classes", classes))
+    return read_parquet(path, fields).checked(classes)
 
 
 def _list_of(kind: type, option: str, given: Any) -> list[Any] | None:

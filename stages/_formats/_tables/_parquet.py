@@ -15,7 +15,7 @@ from ..._data._named import Fields
 from ..._data._reader import listed, quoted
 from .._files import natural
 from ._open import parquet_parts
-from ._parquet_column import ColumnPath, Images, is_file_struct, open_column
+from ._parquet_column import ColumnPath, is_file_struct, open_column
 from ._reader import TableColumn, TableReader, first_true, labels_column
 from ._row_groups import Part, RowGroups
 
@@ -24,7 +24,7 @@ _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 _NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
-def read_parquet(path: Path, fields: Fields | None, classes: Sequence[str] | None) -> TableReader:
+def read_parquet(path: Path, fields: Fields | None) -> TableReader:
     paths = _part_paths(path) if path.is_dir() else [path]
     parts = [Part(each) for each in paths]
     kinds = _common_columns(parts)
@@ -39,13 +39,15 @@ def read_parquet(path: Path, fields: Fields | None, classes: Sequence[str] | Non
         }
     if fields is None:
         fields = {name: name for name in columns if not _PANDAS_INDEX.fullmatch(name)}
-    reader = TableReader(quoted(path), columns, fields, classes)
-    used = reader._used
-    reader.encodes = any(isinstance(column, Images) for column in used.values())
+    reader = TableReader(quoted(path), columns, fields)
     if len(reader):
         reader.chunks = groups.starts[:-1]
         if any(None in field.shape or field.dtype.kind in "OU" for field in reader.fields.values()):
-            sizes = [_bytes(groups, kinds[name][0], column) for name, column in used.items() if name in kinds]
+            sizes = [
+                _bytes(groups, kinds[name][0], column)
+                for name, column in reader.columns.items()
+                if name in kinds
+            ]
             reader.sample_bytes = -(-sum(sizes) // len(reader))
     return reader
 

@@ -33,7 +33,7 @@ def open_column(groups: RowGroups, path: ColumnPath, kind: Any, *, is_label: boo
         return _Text(groups, path, np.dtype(str), ())
     if not depth and (is_bytes or is_file_struct(leaf)) and _starts_with_image(groups, path):
         require_decoders()
-        return Images(groups, path, np.dtype(np.uint8), (3, None, None))
+        return _Images(groups, path, np.dtype(np.uint8), (3, None, None))
     return _Objects(groups, path, np.dtype(object), (None,) * bool(depth))
 
 
@@ -101,7 +101,9 @@ class _Text(_ParquetColumn):
         return first_true(np.asarray(pc.binary_length(array).fill_null(0)) == 0)
 
 
-class Images(_ParquetColumn):
+class _Images(_ParquetColumn):
+    encodes = True
+
     def _convert(self, array: Any, group: int, rows: Indices) -> Column:
         column = self._describe(group)
         return [

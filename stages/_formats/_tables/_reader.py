@@ -5,13 +5,14 @@ import unicodedata
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from typing import Self
 
 import numpy as np
 
 from ..._data._columns import Column, Indices
-from ..._data._named import Fields, NamedReader
-from ..._data._reader import Field, listed
-from ..._data._variable import ArrayVariable, Variable
+from ..._data._named import Fields, NamedReader, wanted_names
+from ..._data._reader import listed
+from ..._data._variable import Variable
 
 _log = logging.getLogger("headrace.stages")
 
@@ -23,57 +24,48 @@ class TableColumn(Variable):
 
 
 class TableReader(NamedReader):
-    """`lines` gives each row's line in a text file. `label_remedy` says what to do about a missing label."""
+    """`lines` gives each row's line, in a text file."""
 
     def __init__(
         self,
         source: str,
         columns: Mapping[str, Callable[[], TableColumn]],
         fields: Fields,
-        classes: Sequence[str] | None,
-        *,
         lines: Indices | None = None,
-        label_remedy: str = "",
     ) -> None:
         opened = {name: cache(column) for name, column in columns.items()}
         super().__init__(source, opened, fields)
-        self._lines = lines
-        self._columns = {
-            field: {name: opened[name]() for name in ([names] if isinstance(names, str) else names)}
-            for field, names in fields.items()
-        }
+        self.columns, self.lines = {name: opened[name]() for name in wanted_names(fields)}, lines
+        self._names = {field: wanted_names({field: names}) for field, names in fields.items()}
         if labels_column(fields) is not None and self.fields["labels"].shape == ():
-            self._check_labels(label_remedy)
-        if classes is not None:
-            self._number_by(tuple(classes))
-
-    @property
-    def _used(self) -> dict[str, TableColumn]:
-        """The columns of all fields, by name."""
-        return {name: column for each in self._columns.values() for name, column in each.items()}
+            self._check_labels()
 
     def locate(self, index: int) -> str:
-        return f"{row_name(index, self._lines)} of {self.source}"
+        return f"{row_name(index, self.lines)} of {self.source}"
 
     def first_missing(self, field: str | None = None) -> str | None:
         """Where the first NaN is, in one field or in any. This may read all of their columns."""
         found = [
             (index, name)
             for each in (self.fields if field is None else [field])
-            for name, column in self._columns[each].items()
-            if column.dtype.kind == "f" and (index := column.first_missing()) is not None
+            for name in self._names[each]
+            if self.columns[name].dtype.kind == "f"
+            and (index := self.columns[name].first_missing()) is not None
         ]
         return self._cell(*min(found, key=lambda place: place[0])) if found else None
 
     def _cell(self, index: int, name: str) -> str:
-        return f"{row_name(index, self._lines)}, column {name!r} of {self.source}"
+        return f"{row_name(index, self.lines)}, column {name!r} of {self.source}"
 
-    def _check_labels(self, remedy: str) -> None:
-        ((name, column),) = self._columns["labels"].items()
-        if (index := column.first_missing()) is not None:
+    def _check_labels(self) -> None:
+        (name,) = self._names["labels"]
+        if (index := self.columns[name].first_missing()) is not None:
+            remedy = (
+                " If its text is a class's name, list the real marks for missing values, as in missing=[]."
+            )
             raise ValueError(
                 f"the label in {self._cell(index, name)} is missing, so the sample has no class. "
-                f"Fill it in or remove the row.{remedy}"
+                f"Fill it in or remove the row.{'' if self.lines is None else remedy}"
             )
         # Only a warning, since such names can be meant: "Polish" and "polish".
         spellings: dict[str, str] = {}
@@ -87,27 +79,26 @@ class TableReader(NamedReader):
                 )
                 break
 
-    def _number_by(self, classes: tuple[str, ...]) -> None:
+    def checked(self, classes: Sequence[str] | None) -> Self:
+        """`open_data` numbers the labels by `classes`, but cannot say in which row an unknown one is."""
+        if classes is None:
+            return self
         found = self.fields["labels"].classes if "labels" in self.fields else None
         if found is None:
             raise ValueError(
                 f"classes was given, but no text column of {self.source} is the field 'labels', so there "
                 "is nothing to number. Name one, as in fields={'labels': 'species'}, or leave classes out."
             )
-        number = {name: place for place, name in enumerate(classes)}
-        if len(number) < len(classes):
-            raise ValueError(f"classes repeats a name ({listed(classes)}), which would get two numbers")
-        old = np.asarray(self._variables["labels"].take(np.arange(len(self))))
-        new = np.array([number.get(name, -1) for name in found], np.int64)[old]
-        if (index := first_true(new < 0)) is not None:
-            (name,) = self._columns["labels"]
+        given = set(classes)
+        if unknown := [number for number, name in enumerate(found) if name not in given]:
+            labels = np.asarray(self._variables["labels"].take(np.arange(len(self))))
+            index, (name,) = int(np.isin(labels, unknown).argmax()), self._names["labels"]
             raise ValueError(
-                f"the label {found[old[index]]!r} in {self._cell(index, name)} "
+                f"the label {found[labels[index]]!r} in {self._cell(index, name)} "
                 f"is not among the classes ({listed(classes)}), so it has no number. "
                 "Correct it, or add it to classes."
             )
-        self._variables["labels"] = ArrayVariable(new)
-        self.fields = {**self.fields, "labels": Field((), new.dtype, classes)}
+        return self
 
 
 def labels_column(fields: Fields | None) -> str | None:

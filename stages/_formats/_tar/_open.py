@@ -1,17 +1,16 @@
 """Which members of an archive become which fields."""
 
 import logging
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 
-from ..._data._named import Fields, NamedReader
+from ..._data._named import Fields, NamedReader, wanted_names
 from ..._data._reader import Reader, listed, quoted
 from .._files import RUN_BYTES
 from ._index import Index, kind_of
-from ._members import IMAGE_EXTENSIONS, Member, member
+from ._members import IMAGE_EXTENSIONS, member
 from ._shard import Shard, open_shard
 
 _log = logging.getLogger("headrace.stages")
@@ -22,9 +21,9 @@ _MOST_MEMBERS = 100
 class _TarReader(NamedReader):
     def __init__(self, source: str, shard: Shard, names: dict[str, list[str]], fields: Fields) -> None:
         self._shard = shard
-        members = {name: partial(member, source, shard, extensions) for name, extensions in names.items()}
+        members = {name: cache(partial(member, source, shard, each)) for name, each in names.items()}
         super().__init__(source, members, fields)
-        self.sample_bytes = max(1, sum(cast(Member, each).mean_bytes for each in self.used.values()))
+        self.sample_bytes = max(1, sum(members[name]().mean_bytes for name in wanted_names(fields)))
         # A compressed archive is unpacked whole for any one sample, so one rank should own all of it.
         rows = len(self) if shard.index.unpacked_bytes else max(1, RUN_BYTES // self.sample_bytes)
         self.chunks = np.arange(0, len(self), rows, dtype=np.int64)

@@ -57,12 +57,15 @@ SAME = {
     "comments": "# from the survey\n# second line\n" + CLEAN,
     "commented header": "# " + CLEAN,
     "totals": CLEAN + "Total,1227.75,12\n",
+    "totals with no name": CLEAN + ",1227.75,12\n",
+    "rounded totals in any language": CLEAN + "合計,1228,12\n",
     "totals and a note": GERMAN + ";;\nSumme;1.227,75;12\nSource: survey;;\n",
     "note set apart": CLEAN + "\nWeighed in May\nby two people\n",
     "empty columns after": CLEAN.replace("\n", ",,\n"),
     "empty columns after the data only": CLEAN.replace("\n", ",\n").replace("count,", "count"),
     "empty column before": re.sub("(?m)^(?=.)", ",", CLEAN),
     "spaces": CLEAN.replace(",", " , "),
+    "padded with NUL": CLEAN.replace("emu", "emu\0\0"),
     "all quoted": re.sub("[^,\n]+", r'"\g<0>"', CLEAN).replace(",", ", "),
     "pandas' index": ",kind,mass,count\n0,owl,1234.5,3\n1,emu,0.25,4\n7,owl,-7,5\n",
     "gzip": gzip.compress(CLEAN.encode()),
@@ -99,6 +102,9 @@ def test_spreadsheet_variants_read_alike(table, variant):
         ('a,b\n"x\n\n""y""",1\nz;w,2\n', {"a": ['x\n\n"y"', "z;w"], "b": [1, 2]}),
         ('a\n"x\n\ny"\nz\n', {"a": ["x\n\ny", "z"]}),
         ("a,b\ncafe\u0301,1\n", {"a": ["caf\u00e9"], "b": [1]}),
+        ("a,b\nnull,1\nNA,2\n007,3\nhi,4\n", {"a": ["null", "NA", "007", "hi"], "b": [1, 2, 3, 4]}),
+        ("a,b\nadd,0\ncut,1\nmax,0\nmean,1\n", {"a": ["add", "cut", "max", "mean"], "b": [0, 1, 0, 1]}),
+        ("a,b\nUp,8.2\nHeat,8.3\nMean Girls,7\n", {"a": ["Up", "Heat", "Mean Girls"], "b": [8.2, 8.3, 7]}),
         ("a,b\ntotal,1\npart,5\ntotal,2\n", {"a": ["total", "part", "total"], "b": [1, 5, 2]}),
     ],
 )
@@ -133,8 +139,10 @@ def test_small_tables(table, content, expected):
         ("a,b\n9007199254740993,1\n,2\n", "lose digits", {"text": ["a"]}, {"a": ["9007199254740993", ""]}),
         ("a,b\n" + "9" * 30 + ",1\n", "lose digits", {"text": ["a"]}, {"a": ["9" * 30]}),
         (CLEAN + "Average,409.25,4\n", "line 5.*summary", {"skip_lines": [5]}, VALUES),
-        (CLEAN + "Mean,1,4\n", "line 5.*summary", {"skip_lines": []}, {"count": [3, 4, 5, 4]}),
-        (CLEAN + ",1227.75,12\n", "line 5.*sums", {"skip_lines": [5]}, VALUES),
+        (CLEAN + "tit,409.25,4\n", "line 5.*means", {"skip_lines": []}, {"count": [3, 4, 5, 4]}),
+        (CLEAN + "Total,,12\n", "line 5.*sums", {"skip_lines": [5]}, VALUES),
+        (CLEAN + "Total,1227.75,4\n", "line 5.*sums", {"skip_lines": [5]}, VALUES),
+        (CLEAN + "Source: survey\n", "line 5.*note", {"skip_lines": [5]}, VALUES),
         ("a,b\nx,2\ny,3\nz,4\n合計,9\n", "line 5.*sums", {"skip_lines": [5]}, {"b": [2, 3, 4]}),
         (CLEAN + "Weighed in May,,\n", "line 5.*note", {"skip_lines": [5]}, VALUES),
         (CLEAN + "emu,1", "line 5.*2 cell", {"skip_lines": [5]}, VALUES),
@@ -166,6 +174,7 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(table, content, mess
         ("a,b\n" + "1,2\n" * 500 + "\x1b[0m,2\n1,2\n", {}, r"row 501 \(line 502\).*\\x1b"),
         ("a,b\n" + "1,2\n" * 500 + "500,1000\n", {}, "line 502.*sums"),
         ("a,b\n1,2\n\nx,y,z\n3,4,5\n6,7,8\n", {}, "line 4.*another table"),
+        ("a,b\n" + '1,"x"\n' * 500 + '2,"y\n3,z\n', {}, "line 502.*quoted"),
         (CLEAN + CLEAN, {}, "line 5.*'mass'"),
         (gzip.compress(CLEAN.encode())[:-9], {}, "cut off"),
         (b"PK\x03\x04\xff", {}, "workbook"),
@@ -185,6 +194,30 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(table, content, mess
 def test_refusals(table, content, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         table(content, **options)
+
+
+@pytest.mark.parametrize(
+    ("late", "expected"),
+    [
+        ("2.5,0.5,x", [2.5, 0.5, "x"]),
+        (" 2 , NA , x ", [2, nan, "x"]),
+        ('2,"1,234.5","x\n""y"', [2, 1234.5, 'x\n"y']),
+        ("2,0.5,x,,\n\n , ,", [2, 0.5, "x"]),
+        ("18446744073709551615,0.5,x", [2**64 - 1, 0.5, "x"]),
+    ],
+)
+def test_a_row_that_differs_far_down_a_large_file(table, late, expected):
+    body = f"1,0.25,{'w' * 100}\n" * 25_000
+    reader = table(f"a,b,c\n{body}{late}\n{body}1,,w\n")
+    assert_equal(list(reader[25_000].values()), expected)
+    assert (len(reader), reader[25_001]["b"]) == (50_002, 0.25)
+    if "NA" not in late:
+        line = 50_003 + late.count("\n")
+        assert reader.first_missing().startswith(f"row 50002 (line {line})")
+
+
+def test_a_number_may_mark_gaps(table):
+    assert_equal(values(table("a,b\n1,0.5\n-999,-999\n", missing=["-999"])), {"a": [1, nan], "b": [0.5, nan]})
 
 
 def test_packing_and_classes(table):
@@ -207,7 +240,7 @@ def test_a_class_may_be_called_na(table):
 
 
 def test_the_log_names_dropped_rows_and_classes_that_look_alike(table, caplog):
-    table(CLEAN.replace("owl,-", "Owl,-") + "Total,,12\n", fields={"labels": "kind"})
+    table(CLEAN.replace("owl,-", "Owl,-") + "Total,1227.75,12\n", fields={"labels": "kind"})
     assert "line 5" in caplog.text
     assert "'Owl' and 'owl'" in caplog.text
 

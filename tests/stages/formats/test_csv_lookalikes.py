@@ -23,9 +23,9 @@ CLEAN = {"region": ["East", "East", "West", "West"], "year": [2023, 2024] * 2, "
 
 
 @pytest.mark.parametrize("end", ["", "Grand Total,,7.75\n", "Total,,7.75\n\nSource: a survey\n"])
-@pytest.mark.parametrize("labels", [("Subtotal,",) * 2, ("East Total,", "West Total,"), ("Total,",) * 2])
+@pytest.mark.parametrize("labels", [("Subtotal,",) * 2, ("East Total,", "West Total,"), (",",) * 2])
 @pytest.mark.parametrize("german", [False, True])
-def test_named_subtotals_are_left_out(labels, end, german, table, caplog):
+def test_subtotals_are_left_out(labels, end, german, table, caplog):
     text = SALES.format(*labels) + end
     assert table(text.replace(",", ";").replace(".", ",") if german else text) == CLEAN
     assert re.search(r"subtotals, starting with line 4", caplog.text)
@@ -36,7 +36,7 @@ def test_a_subtotal_of_subtotals_is_left_out(table):
     assert table(SALES.format("East Total,", "West Total,") + more)["sales"] == [1.5, 2, 4, 0.25, 1]
 
 
-@pytest.mark.parametrize("label", ["Total,2024", ","])
+@pytest.mark.parametrize("label", ["Total,2024", "North,2024"])
 def test_sums_that_may_be_samples_are_an_error_whose_options_work(label, table):
     text = SALES.format(label, label)
     with pytest.raises(ValueError, match=r"line 4 .* subtotal.*skip_lines=\[4, 7\].*skip_lines=\[\]"):
@@ -99,9 +99,9 @@ def test_a_lone_column_of_text_stays_one(lines, table):
     assert table("\n".join(lines)) == {lines[0]: lines[1:]}
 
 
-def test_the_option_for_unnamed_subtotals_leaves_out_the_grand_total_too(table):
+def test_the_option_for_doubtful_subtotals_leaves_out_the_grand_total_too(table):
     with pytest.raises(ValueError, match=r"skip_lines=\[4, 7, 8\]"):
-        table(SALES.format(",", ",") + "Total,,7.75\n")
+        table(SALES.format("All,2024", "All,2024") + "Total,,7.75\n")
 
 
 @pytest.mark.parametrize("seed", [1, 2])
@@ -114,10 +114,41 @@ def test_small_counts_beside_a_column_with_blanks_are_no_subtotals(seed, table):
     assert len(table("\n".join([",".join("abcdefghijklmnop"), *lines]))["a"]) == 40
 
 
+KINDS = {
+    "counts": lambda rng, shape: rng.poisson(2, shape),
+    "signs": lambda rng, shape: rng.choice([-1, 1], shape),
+    "around zero": lambda rng, shape: rng.integers(-50, 50, shape),
+    "round prices": lambda rng, shape: rng.integers(1, 9, shape) * 500,
+    "measured": lambda rng, shape: rng.normal(size=shape).round(2),
+    "steps": lambda rng, shape: np.outer(np.arange(shape[0]), rng.random(shape[1])).round(4),
+    "constant": lambda rng, shape: np.full(shape, 7.5),
+}
+
+
+def as_text(rows):
+    return "a,b,c,d\n" + "".join(f"{','.join(map(str, row))}\n" for row in rows)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_ordinary_numbers_lose_no_row(kind, table):
+    rng = np.random.default_rng(0)
+    for count in (5, 8, 13, 30, 100, 300):
+        assert len(table(as_text(KINDS[kind](rng, (count, 4))), header=True)["a"]) == count
+
+
+@pytest.mark.parametrize(("groups", "size"), [(1, 6), (1, 12_000), (3, 5), (30, 400)])
+def test_sums_need_no_name(groups, size, table):
+    data = np.random.default_rng(0).integers(1, 5000, (groups, size, 4))
+    rows = [row for group in data for row in (*group, group.sum(0))] + [data.sum((0, 1))] * (groups > 1)
+    assert table(as_text(rows))["c"] == data[..., 2].ravel().tolist()
+
+
 @pytest.mark.parametrize("marks", [".,", ",."])
 def test_subtotals_add_up_every_spelling(marks, table):
-    text = "name;sales\na;1,250\nb;2,000.5\nc;NA\nd;+1\ne;-2.5e1\nSubtotal;3,226.5\nf;1.5\n"
-    assert table(text.translate(str.maketrans(".,", marks)))["name"] == list("abcdef")
+    text = (
+        "name;sales\na;1,250\nb;2,000.5\nc;NA\nd;+1\ne;-2.5e1\nSubtotal;3,226.5\nf;1.5\ng;2\nSubtotal;3.5\n"
+    )
+    assert table(text.translate(str.maketrans(".,", marks)))["name"] == list("abcdefg")
 
 
 @pytest.mark.parametrize(
@@ -126,6 +157,7 @@ def test_subtotals_add_up_every_spelling(marks, table):
         ("E,1 E,3 E_Average,2 W,4 W,6 W_Average,5 N,4", [4, 7]),
         ("Total_East,3 a,1 b,2 Total_West,9 c,4 d,5", [2, 5]),
         ("E,7 E_Total,7 W,4 W_Total,4 N,3", [3, 5]),
+        ("E,1 E,2 W,4 Total,9", [5]),
         ("E,1 E,2 Subtotal,4 W,4", [4]),
     ],
 )
