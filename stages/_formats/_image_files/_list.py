@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
+from unicodedata import is_normalized, normalize
 
 import numpy as np
 
@@ -23,8 +24,10 @@ _SUFFIX = "|".join(map(re.escape, SUFFIXES))
 _LINE = re.compile(rf"""(["']?)(.+(?:{_SUFFIX}))\1(?:\s+(.+))?""", re.IGNORECASE)
 _TWO_IMAGES = re.compile(rf"(?:{_SUFFIX})[\"']?\s.*(?:{_SUFFIX})[\"']?$", re.IGNORECASE)
 _HEADER = re.compile(r"\w*(?:path|file|image|img|name)\w*(?:\s+\w*(?:label|class|category|target)\w*)?", re.I)
-#: Among numbers, these are no names: marks of a missing value, and a number with a remark or a stray byte.
-_NO_NAME = re.compile(r"nan|none|null|n/?a|<na>|\?|[-+]?[0-9]+\s*(?:#.*|[\x00-\x1f]+)", re.IGNORECASE)
+#: Among numbers, these are no names: marks of a gap or a spreadsheet's error, and a number with a remark.
+_NO_NAME = re.compile(
+    r"nan|none|null|n/?a|<na>|\?|-?inf(inity)?|#\w\S*|[-+]?[0-9]+\s*(?:#.*|[\x00-\x1f]+)|.*\s[0-9]+", re.I
+)
 _LINES_PROBED = 8
 _TABLES = (".csv", ".tsv")
 _NUMBER = re.compile(r"[-+]?[0-9]{1,18}(?:\.[0-9]*)?(?:[eE][-+]?[0-9]{1,2})?")
@@ -62,7 +65,9 @@ def _split(line: str) -> tuple[str, str]:
         name, label = match[2], match[3] or ""
     else:
         name, label, *_ = (*line.rsplit("\t" if "\t" in line else None, 1), "")
-    return _unquoted(name.strip()), _unquoted(label.strip())
+    label = _unquoted(label.strip())
+    # Full-width digits, and the two spellings of an accented letter, would make classes of their own.
+    return _unquoted(name.strip()), normalize("NFKC" if label.isdecimal() else "NFC", label)
 
 
 def _unquoted(text: str) -> str:
@@ -94,6 +99,8 @@ def _read_list(sources: Sources, path: Path, root: Path) -> Listing:
         name, label = _split(line)
         if "\\" in name and not _exists(root, name):  # Written on Windows.
             name = name.replace("\\", "/")
+        if not is_normalized("NFC", name) and not _exists(root, name):  # Written on macOS.
+            name = normalize("NFC", name)
         is_remark = line[0] == "#" or (not paths and _HEADER.fullmatch(line))
         if is_remark and not _exists(root, name):
             continue

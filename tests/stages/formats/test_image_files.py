@@ -94,6 +94,8 @@ def test_a_broken_file_is_listed_and_then_named(tmp_path):
             [1, 0],
             ("cat", "snowy owl"),
         ),
+        ("d/a 1.png \uff17\nd/b 12\n", [7, 12], None),
+        ("d/a 1.png \u00e9mu\nd/b e\u0301mu\n", [0, 0], ("\u00e9mu",)),
         ("d/a 1.png\nd/b\n", None, None),
         ("d/a 1.png 1.000000000000000000e+01\nd/b 2.0\n", [10, 2], None),
         ("d/a 1.png 26-40\nd/b 18-25\n", [1, 0], ("18-25", "26-40")),
@@ -114,6 +116,8 @@ def test_lists(tmp_path, text, labels, classes):
         (b"a.png [1, 2]\n", "fraction or several"),
         (b"a.png 10\nb.png nan\n", "numbers for labels, and also 'nan'"),
         (b"a.png 10\nb.png 2 # blurred\n", "numbers for labels, and also '2 # blurred'"),
+        (b"a.png 10\nb.png #DIV/0!\n", "numbers for labels, and also '#DIV/0!'"),
+        (b"a.png 10\nb.png about 2\n", "numbers for labels, and also 'about 2'"),
         (b"a.png b.png\n", "two images"),
         (b"My pets\na.png 0\n", "line 1 .* names no file"),
         ("a.png 0\n".encode("utf-16"), "Save it as UTF-8"),
@@ -124,6 +128,12 @@ def test_doubtful_lists_are_refused(tmp_path, data, message):
     (tmp_path / "list.txt").write_bytes(data)
     with pytest.raises(ValueError, match=message):
         open_data(tmp_path / "list.txt")
+
+
+def test_a_path_with_its_accents_apart_finds_its_file(tmp_path):
+    write(tmp_path, "\u00e9.png")
+    (tmp_path / "list.txt").write_bytes("e\u0301.png 3\n".encode())
+    assert contents(open_data(tmp_path / "list.txt")) == ([0], [3], None)
 
 
 def test_a_list_elsewhere_needs_its_root(tmp_path):
