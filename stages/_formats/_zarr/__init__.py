@@ -4,7 +4,7 @@ _open     from a path or URL to a reader
 _storage  where the keys are: a folder or a zip file; _remote adds object stores and web servers
 _nodes    the metadata of arrays and groups
 _xarray   xarray's coordinates and encodings
-_array    reading chunks; for zarr-python, _adapter wraps a storage and _shards finds missing ones
+_array    reading chunks. Only this imports zarr-python, and only once an array is opened.
 """
 
 from ._open import is_zarr, open_zarr, open_zarr_url

@@ -5,23 +5,26 @@ except those in zip files and those of arrays that it does not know: text, and s
 chunk once per call.
 """
 
+import asyncio
 import math
 import warnings
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import numpy as np
+import tensorstore
+import zarr
+from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store, SuffixByteRequest
+from zarr.core.buffer import Buffer, BufferPrototype
+from zarr.storage import LocalStore, StorePath
 
 from ....pipeline._internal import allocate
 from ..._data._columns import Array, Indices
 from ..._data._variable import Variable
 from ._nodes import Node
 from ._remote import reason
-from ._shards import has_odd_shards, shard_with_gap, with_another_fill_value
-
-if TYPE_CHECKING:
-    import tensorstore
-    import zarr
+from ._storage import Folder, Storage
 
 #: A chunk is decoded whole, and a failed allocation inside TensorStore would abort the process.
 _MOST_CHUNK_BYTES = 2**33
@@ -34,8 +37,8 @@ class ZarrVariable(Variable):
     def __init__(self, node: Node, strict: bool, axis: int = 0) -> None:
         """`axis` is the stored axis that counts samples."""
         self._axis = axis
-        self._node, self._name, self._strict = node, node.name, strict
-        self._array = _open_array(node, strict)
+        self._name, self._strict = node.name, strict
+        self._array = _open_array(node)
         stored, self.dtype = self._array.shape, self._array.dtype
         self.shape = (*stored[axis : axis + 1], *stored[:axis], *stored[axis + 1 :])
         self.fill_value = self._array.fill_value
@@ -48,9 +51,7 @@ class ZarrVariable(Variable):
                 f"{self._array.chunks}), past the limit of 8 GiB. Write it with smaller ones."
             )
         self._engine = _open_engine(node, strict) if self.dtype.kind in "biufc" else None
-        self._refilled = None
-        if strict and self._engine is None and has_odd_shards(node):
-            self._refilled = _open_array(with_another_fill_value(node, self._array), strict)
+        self._gaps = _Gaps(node, self._array) if strict and self._engine is None else None
 
     def take(self, indices: Indices) -> Array:
         if not len(indices):
@@ -63,12 +64,8 @@ class ZarrVariable(Variable):
                 return self._read_runs(self._engine, np.split(indices, breaks))
             if self._engine is not None:
                 found = self._engine[chosen].read(order="C").result()
-            elif self._refilled is not None:
-                found = np.asarray(self._array.oindex[chosen])
-                if not np.array_equal(found, self._refilled.oindex[chosen], self.dtype.kind in "fcmM"):
-                    raise ValueError("NOT_FOUND: it belongs in a shard")
-            elif self._strict and (key := shard_with_gap(self._node, self._array, indices, self._axis)):
-                raise ValueError(f"NOT_FOUND: it belongs in the shard {key}")
+            elif self._gaps is not None:
+                found = self._gaps.checked(chosen, indices, self._axis)
             else:
                 found = np.asarray(self._array.oindex[chosen])
             return np.ascontiguousarray(np.moveaxis(found, self._axis, 0))
@@ -83,10 +80,8 @@ class ZarrVariable(Variable):
             return False
         return bool((indices[breaks] // self.chunk_rows > indices[breaks - 1] // self.chunk_rows).all())
 
-    def _read_runs(self, engine: "tensorstore.TensorStore", runs: list[Indices]) -> Array:
+    def _read_runs(self, engine: tensorstore.TensorStore, runs: list[Indices]) -> Array:
         """Side by side. TensorStore takes twice as long for the same rows as a list of indices."""
-        import tensorstore
-
         result = allocate((sum(map(len, runs)), *engine.shape[1:]), self.dtype.newbyteorder("="))
         targets = np.split(result, np.cumsum([len(run) for run in runs[:-1]]))
         copies = [
@@ -117,28 +112,92 @@ class ZarrVariable(Variable):
         return ValueError(f"a chunk of {self._name} could not be read ({cause!r}). Copy or write it again.")
 
 
-def _open_array(node: Node, strict: bool) -> "zarr.Array[Any]":
-    import zarr
-    from zarr.storage import StorePath
+class _Gaps:
+    """Finds missing chunks, for which zarr-python gives the fill value and no sign.
 
-    from ._adapter import Adapter
+    The array is read with a rare fill value. Where that shows, and the true one reads differently, is a gap.
+    """
 
+    def __init__(self, node: Node, array: "zarr.Array[Any]") -> None:
+        rare = (np.array(b"%d" % n if array.dtype.kind == "O" else n).astype(array.dtype) for n in (165, 0))
+        self._mark = next(mark for mark in rare if mark != array.fill_value)
+        with warnings.catch_warnings(action="ignore"):  # They were judged when the array was opened.
+            metadata = replace(array.metadata, fill_value=self._mark[()])
+            self._marked = zarr.Array(zarr.AsyncArray(metadata, array.store_path))
+        self._array = array
+        # A gap shows at its chunk's corner. Where shards are nested or transposed, corners may be anywhere.
+        codecs = node.metadata.get("codecs", [])
+        odd = str(codecs).count("sharding_indexed") > (len(codecs) == 1)
+        self._corners = [slice(None, None, 1 if odd else step) for step in array.chunks]
+
+    def checked(self, chosen: Any, rows: Indices, axis: int) -> Array:
+        found = np.asarray(self._marked.oindex[chosen])
+        corners = np.moveaxis(found[*self._corners[:axis], :, *self._corners[axis + 1 :]], axis, 0)
+        suspects = np.flatnonzero((corners == self._mark).any(axis=tuple(range(1, found.ndim))))
+        if len(suspects):
+            again = self._array.oindex[*chosen[:axis], rows[suspects]]
+            gaps = np.argwhere((found.take(suspects, axis) == self._mark) & (again != self._mark))
+            if len(gaps):
+                gaps[:, axis] = rows[suspects[gaps[:, axis]]]
+                place = (gaps[0] // (self._array.shards or self._array.chunks)).tolist()
+                # In TensorStore's words.
+                raise ValueError(
+                    f"NOT_FOUND: it belongs in {self._array.metadata.encode_chunk_key(tuple(place))}"
+                )
+        return found
+
+
+class _ReadOnlyStore(Store):
+    """A zip file or a server, for zarr-python. Its own store for servers needs fsspec, and other options."""
+
+    supports_writes = supports_deletes = supports_listing = False
+
+    def __init__(self, storage: Storage, prefix: str) -> None:
+        super().__init__(read_only=True)
+        self._storage, self._prefix = storage, prefix
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    async def get(
+        self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
+    ) -> Buffer | None:
+        match byte_range:
+            case RangeByteRequest():
+                part = slice(byte_range.start, byte_range.end)
+            case OffsetByteRequest():
+                part = slice(byte_range.offset, None)
+            case SuffixByteRequest():
+                part = slice(-byte_range.suffix, None)
+            case _:
+                part = slice(None)
+        value = await asyncio.to_thread(self._storage.get, self._prefix + key, part)
+        return None if value is None else prototype.buffer.from_bytes(value)
+
+    def _unused(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise NotImplementedError("this store only gives the chunks of one array")
+
+    get_partial_values = exists = set = delete = list = list_prefix = list_dir = _unused
+
+
+def _open_array(node: Node) -> "zarr.Array[Any]":
     if node.fault is not None:
         raise node.damaged(node.fault)
+    if isinstance(node.storage, Folder):
+        store: Store = LocalStore(node.storage.path / node.prefix, read_only=True)
+    else:
+        store = _ReadOnlyStore(node.storage, node.prefix)
     try:
         with warnings.catch_warnings():
             # Advice for whoever writes such an array.
             warnings.filterwarnings("ignore", "Numcodecs codecs are not in the Zarr version 3")
             warnings.filterwarnings("ignore", "Combining a `sharding_indexed` codec")
-            place = StorePath(Adapter(node.storage, node.prefix, strict))
-            return zarr.Array.from_dict(place, deepcopy(node.metadata))
+            return zarr.Array.from_dict(StorePath(store), deepcopy(node.metadata))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise node.damaged(error) from error
 
 
-def _open_engine(node: Node, strict: bool) -> "tensorstore.TensorStore | None":
-    import tensorstore
-
+def _open_engine(node: Node, strict: bool) -> tensorstore.TensorStore | None:
     spec = {"driver": "zarr3" if node.version == 3 else "zarr", "fill_missing_data_reads": not strict}
     try:
         if (kvstore := node.storage.kvstore(node.prefix)) is None:

@@ -9,7 +9,6 @@ from ..._data._named import Fields, NamedReader, wanted_names
 from ..._data._reader import Reader, listed
 from ..._data._variable import Variable, Variables, lone, members
 from .._conventions import check_first_dimensions
-from ._array import ZarrVariable
 from ._nodes import Node, descendants, node_at
 from ._remote import Remote
 from ._storage import METADATA, Archive, Folder, Storage
@@ -67,8 +66,11 @@ def _open(
 
 
 def _variable(node: Node, strict: bool, dimension: str | int | None = None) -> Variable:
+    from ._array import ZarrVariable
+
     axis = axis_of(node, dimension)
-    variable, names = decoded(node, ZarrVariable(node, strict, axis)), dimensions_of(node)
+    stored = ZarrVariable(node, strict, axis)
+    variable, names = decoded(node, stored, stored.fill_value), dimensions_of(node)
     if names and all(names):
         variable.dimensions = (names[axis], *names[:axis], *names[axis + 1 :])
     return variable
@@ -128,6 +130,8 @@ def _converted(root: Node, strict: bool) -> Variables:
 
 
 def _converted_field(root: Node, array: str, entry: Mapping[str, Any], strict: bool) -> Variable:
+    from ._array import ZarrVariable
+
     if (node := _array_at(root, array)) is None:
         raise ValueError(f"{root.name} has lost its array {array!r}. Copy it or convert the data again.")
     variable = ZarrVariable(node, strict)

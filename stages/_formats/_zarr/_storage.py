@@ -37,28 +37,31 @@ class Storage(ABC):
 
 class Folder(Storage):
     def __init__(self, path: Path) -> None:
-        self._given, self._path = path, path.resolve()
+        self._given, self.path = path, path.resolve()
 
     def name(self, prefix: str = "") -> str:
         return quoted(self._given / prefix)
 
     def get(self, key: str, part: slice = slice(None)) -> bytes | None:
         try:
-            return _read_part(self._path / key, part, 0, (self._path / key).stat().st_size)
+            return (self.path / key).read_bytes()[part]
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
 
     def children(self, prefix: str) -> list[str]:
-        return [child.name for child in (self._path / prefix).iterdir()]
+        return [child.name for child in (self.path / prefix).iterdir()]
 
     def kvstore(self, prefix: str) -> Any:
         import tensorstore
 
-        return tensorstore.KvStore.Spec({"driver": "file", "path": f"{(self._path / prefix).resolve()}/"})
+        return tensorstore.KvStore.Spec({"driver": "file", "path": f"{(self.path / prefix).resolve()}/"})
 
 
 class Archive(Storage):
-    """A zip file. zarr-python appends a key again when it changes, and `zipfile` gives the last one."""
+    """A zip file. zarr-python appends a key again when it changes, and `zipfile` gives the last one.
+
+    TensorStore's zip driver refuses such a file, and `ZipStore` reads through a shard to reach each chunk.
+    """
 
     def __init__(self, path: Path) -> None:
         self._given, self._file = path, FileVersion.of(path)
@@ -99,11 +102,12 @@ class Archive(Storage):
         try:
             if part == slice(None):
                 return archive.read(member)
-            # zipfile seeks by reading from the start, which would cost a whole shard for each chunk.
             if member.compress_type != ZIP_STORED:
                 return _unzipped(self._file, member.filename)[part]
-            path = self._file.path
-            return _read_part(path, part, data_offset(path, member), member.file_size)
+            start, stop, _ = part.indices(member.file_size)
+            with self._file.path.open("rb") as file:
+                file.seek(data_offset(self._file.path, member) + start)
+                return file.read(stop - start)
         except MemoryError:
             raise
         except Exception as error:  # Each of zipfile's decompressors has exceptions of its own.
@@ -125,11 +129,3 @@ def _opened(file: FileVersion) -> ZipFile:
 @lru_cache(_MOST_UNZIPPED_SHARDS)
 def _unzipped(file: FileVersion, name: str) -> bytes:
     return _opened(file).read(name)
-
-
-def _read_part(path: Path, part: slice, offset: int, size: int) -> bytes:
-    """A part of the `size` bytes at `offset` in a file."""
-    start, stop, _ = part.indices(size)
-    with path.open("rb") as file:
-        file.seek(offset + start)
-        return file.read(stop - start)

@@ -11,7 +11,6 @@ from ..._data._columns import Array, Indices
 from ..._data._reader import listed
 from ..._data._variable import Derived, Variable
 from .._conventions import unpacked
-from ._array import ZarrVariable
 from ._nodes import Node
 
 #: Attributes that name arrays which describe the data and are not data.
@@ -46,15 +45,15 @@ def axis_of(node: Node, dimension: str | int | None) -> int:
     raise ValueError(f"{node.name} has {has}, so dimension={dimension!r} cannot count its samples")
 
 
-def decoded(node: Node, stored: ZarrVariable) -> Variable:
+def decoded(node: Node, stored: Variable, fill_value: Any) -> Variable:
     """The array with the values that xarray gives, except that times stay the numbers they are stored as."""
     if stored.dtype.kind not in "iuf":
         return stored
     if node.attributes.get("dtype") == "bool":
         return _Booleans(stored)
     attributes = dict(node.attributes)
-    if node.version == 2 and "_ARRAY_DIMENSIONS" in attributes and stored.fill_value is not None:
-        attributes["_FillValue"] = stored.fill_value
+    if node.version == 2 and "_ARRAY_DIMENSIONS" in attributes and fill_value is not None:
+        attributes["_FillValue"] = fill_value
     elif isinstance(text := attributes.get("_FillValue"), str) and text.endswith("="):
         attributes["_FillValue"] = _from_base64(text)
     try:

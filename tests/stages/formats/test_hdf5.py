@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.stages import Loader, open_data
-from headrace.stages._formats._hdf5 import _chunks, is_hdf5
+from headrace.stages._formats._hdf5 import _chunks
 
 VALUES = np.random.default_rng(0).integers(0, 30_000, (23, 5, 7))
 ROWS = [22, 0, 7, 7, 3, 4, 5, 21, 1]
@@ -343,7 +343,7 @@ def test_a_tar_of_hdf5_files_is_not_taken_for_a_user_block(path):
     with tarfile.open(archive, "w", format=tarfile.GNU_FORMAT) as tar:
         tar.add(write(path, {"x": [1]}), "a.h5")
     assert archive.read_bytes()[512:516] == b"\x89HDF"
-    assert not is_hdf5(archive, archive.read_bytes()[:1024])
+    assert list(open_data(archive).fields) == ["h5"]
 
 
 def write_netcdf(path, **variables):

@@ -3,6 +3,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
+from headrace.stages import open_data
 from headrace.stages._data._memory import arrays_reader
 
 
@@ -14,7 +15,7 @@ class Doubled(TensorDataset):
 @pytest.mark.parametrize("make", [np.zeros, torch.zeros, lambda shape: np.zeros(shape[::-1]).T])
 def test_a_lone_array_is_not_copied(make):
     data = make((3, 2))
-    reader = arrays_reader(data)
+    reader = open_data(data)
     data[1] = 5
     assert reader.read([1, 0])["samples"].tolist() == [[5, 5], [0, 0]]
     assert not reader.on_storage
@@ -23,14 +24,14 @@ def test_a_lone_array_is_not_copied(make):
 
 @pytest.mark.parametrize("wrap", [tuple, lambda tensors: TensorDataset(*tensors)])
 def test_tuples(wrap):
-    reader = arrays_reader(wrap([torch.arange(3.0, requires_grad=True), torch.arange(3) * 2, torch.ones(3)]))
+    reader = open_data(wrap([torch.arange(3.0, requires_grad=True), torch.arange(3) * 2, torch.ones(3)]))
     assert list(reader.fields) == ["samples", "labels", "2"]
     assert reader[2] == (2, 4, 1)
 
 
 def test_lists():
     ragged = [np.zeros((2, 3)), np.ones((1, 3))]
-    reader = arrays_reader({"text": ["a", "b"], "labels": ["y", "x"], "mass": [1.5, 2], "points": ragged})
+    reader = open_data({"text": ["a", "b"], "labels": ["y", "x"], "mass": [1.5, 2], "points": ragged})
     columns = reader.read([1, 0])
     assert columns["text"] == ["b", "a"]
     assert columns["labels"].tolist() == [0, 1]
@@ -44,7 +45,7 @@ def test_lists():
 )
 def test_tensors_that_numpy_cannot_view(convert):
     dense = torch.arange(6.0).reshape(3, 2)
-    reader = arrays_reader(convert(dense))
+    reader = open_data(convert(dense))
     rows = reader.read([2, 0])["samples"]
     torch.testing.assert_close(rows, [convert(dense[2]), convert(dense[0])])
     assert reader.fields["samples"].shape == (2,)
@@ -69,4 +70,4 @@ def test_other_things_are_left_to_others(data):
 )
 def test_bad_data(data, error, message):
     with pytest.raises(error, match=message):
-        arrays_reader(data)
+        open_data(data)

@@ -183,6 +183,23 @@ def test_strict_reads_the_index_of_shards_in_a_zip_store(tmp_path, index):
         reader[6]
 
 
+@pytest.mark.filterwarnings("ignore:The data type")
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize(
+    "dtype", ["?", "u1", "i1", "f2", "c8", "U1", "S4", "M8[s]", [("a", "i4"), ("b", "f4")]]
+)
+def test_strict_tells_any_value_from_a_gap_in_a_zip_store(tmp_path, version, dtype):
+    values = np.arange(1, 257).reshape(128, 2).astype(dtype)
+    with zarr.storage.ZipStore(tmp_path / "a.zip", mode="w") as store:
+        options = {"zarr_format": version, "config": {"write_empty_chunks": True}}
+        zarr.create_array(store, shape=(128, 3), dtype=dtype, chunks=(64, 1), **options)[:, :2] = values
+    reader = open_data(tmp_path / "a.zip", strict=True, dimension=1)
+    whole = open_data(tmp_path / "a.zip", dimension=1)
+    np.testing.assert_equal(reader.read([1, 0]), whole.read([1, 0]))
+    with pytest.raises(ValueError, match=r"is missing.*0[./]2"):
+        reader.read([0, 2])
+
+
 def test_structured_arrays_in_a_group(tmp_path):
     records = np.array([(1, 2.5)], [("n", "i4"), ("x", "f4")])
     zarr.open_group(tmp_path, mode="w", zarr_format=2).create_array("t", data=records)
