@@ -98,11 +98,8 @@ class _Cells:
 
     def mostly(self, mask: Array) -> bool:
         """By cells or by distinct values: an unknown mark for gaps may fill most of a column of numbers."""
-        if not mask.any():
-            return False
         counts = [(mask, self.present), (mask[self.codes], self.present[self.codes])]
-        signs_only = (mask | self.matching(r"[^\pL\pN]+") == self.present).all()
-        return bool(signs_only) or any(2 * some.sum() > every.sum() for some, every in counts)
+        return bool(mask.any()) and any(2 * some.sum() >= every.sum() for some, every in counts)
 
     @cached_property
     def fits(self) -> dict[str, Array]:
@@ -195,14 +192,16 @@ class Converter:
 
     def _typed(self, name: str, cells: _Cells) -> Array | None:
         """The number or truth of each distinct value, unless they are text."""
-        if cells.mostly(cells.numbers) or not cells.present.any():
+        # Among as many words, `007` is a word too.
+        codes = cells.matching("0[0-9]+") & (2 * cells.numbers.sum() <= cells.present.sum())
+        if cells.mostly(numbers := cells.numbers & ~codes) or not cells.present.any():
             self._refuse_words(name, cells, cells.numbers, "numbers")
             return self._numbers(name, cells, self._decimal_mark(name, cells))
         if cells.mostly(truths := cells.matching("(?i:true|false)")):
             self._refuse_words(name, cells, truths, "true or false")
             values = cells.matching("(?i:true)")
             return values if cells.present.all() else np.where(cells.present, values, np.nan)
-        if cells.mostly((dressed := cells.matching(_DRESSED)) | cells.numbers):
+        if cells.mostly((dressed := cells.matching(_DRESSED)) | numbers):
             raise ValueError(
                 f"{self._describe(name, cells, dressed)}, a number with a unit or sign that cannot be read, "
                 f"so the column would be text. Save it as plain numbers, or pass {self._as_text(name)}."

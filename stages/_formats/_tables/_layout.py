@@ -72,7 +72,7 @@ def _check_not_spaced(text: Text, lines: list[str]) -> None:
     rows = list(split_lines((line[:4096] for line in lines), " ", quotes=True, strict=False))
     first, rest = rows[:1], rows[1:] or rows
     width = mode(map(len, rest)) if rest else 0
-    if width < 2 or is_number(lines[-1].strip()):  # `1 234`
+    if width < 2 or all(is_number(line.strip()) for line in lines[1:] or lines):  # `1 234`
         return
     # A cell of several words, such as `New York`, makes its row longer.
     even = [words for words in rest if len(words) == width]
@@ -80,7 +80,7 @@ def _check_not_spaced(text: Text, lines: list[str]) -> None:
         f"the rows of {text.source} have {width} words between spaces, as in {shown(' '.join(even[-1]))}, "
         "so they may be columns. Pass delimiter=' ' to split at spaces, or delimiter=',' for one column."
     )
-    if 2 * sum(map(is_number, even[-1])) > max(2, width):
+    if any(2 * sum(map(is_number, words)) > max(2, len(words)) for words in (even[-1], rest[-1])):
         raise ValueError(message)
     if len(first[0]) not in (width, max(2, width - 1)) or min(map(len, rest)) < width:
         return

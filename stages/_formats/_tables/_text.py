@@ -217,7 +217,7 @@ class Text:
         reader = split_lines(self._lines(), self.delimiter, quotes=self.options.quotes, strict=True)
         while (start := self._at) < end:
             try:
-                row = Row(self._line, [cell.strip() for cell in next(reader)])
+                row = Row(self._line, list(map(str.strip, next(reader))))
             except csv.Error as error:
                 raise ValueError(
                     f"line {self._line} of {self.source} ({shown(self._text[start : start + 60])}) has a "
@@ -264,15 +264,14 @@ class Text:
         return bool(pc.match_substring_regex(text.encode(), f"^(?:{cell}[{ends}])*{cell}$").as_py())
 
     def _uneven_block(self, end: int, width: int) -> Grid:
-        rows = list(self._rows(end))
-        columns = {
-            str(place): pa.array(
-                [cells[place] if place < len(cells) else "" for _, cells in rows], pa.string()
-            )
-            for place in range(width)
-        }
-        uneven = {line: len(cells) for line, cells in rows if len(cells) < width or any(cells[width:])}
-        return Grid(pa.table(columns), np.array([row.line for row in rows], np.int64), uneven)
+        lines, flat, uneven = [], [], {}
+        for line, cells in self._rows(end):
+            if len(cells) < width or any(cells[width:]):
+                uneven[line] = len(cells)
+            lines.append(line)
+            flat += cells[:width] + [""] * (width - len(cells))
+        columns = {str(place): pa.array(flat[place::width], pa.string()) for place in range(width)}
+        return Grid(pa.table(columns), np.array(lines, np.int64), uneven)
 
 
 def _blank(columns: list[Any]) -> Array:

@@ -6,6 +6,7 @@ row is left out when they are long, and is an error when they leave a doubt. A w
 
 import logging
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -124,7 +125,7 @@ class Summaries:
             cell, numeric = row.cells[row.filled[0]], row.filled[0] in self._numeric
             # Some programs leave a blank line after every row.
             set_apart = index > 1 and row.line - grid.lines[index - 1] > grid.lines[1] - grid.lines[0]
-            if after_sums or set_apart or cell.startswith("# ") or (numeric and " " in cell):
+            if after_sums or set_apart or re.match(r"#\s", cell) or (numeric and " " in cell):
                 return list(range(index, len(grid)))
             if not numeric and (" " in cell or row.line in grid.uneven):
                 reason = "has only text, so it may be a note, a sample or a row that was cut off"
@@ -185,7 +186,7 @@ def _chain(values: Array) -> tuple[list[int], float]:
 
 
 def _equal(first: Any, second: Any) -> Array:
-    return np.isclose(first, second, rtol=1e-9, atol=0)
+    return np.asarray(np.isclose(first, second, rtol=1e-9, atol=0))
 
 
 def _grain(values: Array) -> float:

@@ -10,7 +10,7 @@ import math
 import warnings
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import tensorstore
@@ -122,7 +122,7 @@ class _Gaps:
         rare = (np.array(b"%d" % n if array.dtype.kind == "O" else n).astype(array.dtype) for n in (165, 0))
         self._mark = next(mark for mark in rare if mark != array.fill_value)
         with warnings.catch_warnings(action="ignore"):  # They were judged when the array was opened.
-            metadata = replace(array.metadata, fill_value=self._mark[()])
+            metadata: Any = replace(array.metadata, fill_value=cast(Any, self._mark[()]))
             self._marked = zarr.Array(zarr.AsyncArray(metadata, array.store_path))
         self._array = array
         # A gap shows at its chunk's corner. Where shards are nested or transposed, corners may be anywhere.

@@ -149,6 +149,8 @@ def test_small_tables(table, content, expected):
         (CLEAN + "emu,1,5,6\n", "line 5.*4 cell", {"skip_lines": [5]}, VALUES),
         ("a\n1\n\n2\n", "line 3.*blank", {"skip_lines": [3]}, {"a": [1, 2]}),
         ('a\tb\n"x\t1\ny\t2\n', "line 2.*quoted", {"quotes": False}, {"a": ['"x', "y"]}),
+        ("a,b\n1,2\nx,4\n", "line 3.*mostly numbers", {"text": ["a"]}, {"a": ["1", "x"]}),
+        ("a b\n63 24\n522 151\n", "spaces", {"delimiter": " "}, {"b": [24, 151]}),
         ("a b\n1.5  2\n", "spaces", {"delimiter": " "}, {"a": [1.5], "b": [2]}),
         ("a,b\né,1\n".encode("cp1252"), "line 2.*not utf-8", {"encoding": "cp1252"}, {"a": ["é"]}),
         (CLEAN.encode("utf-16"), "not utf-8", {"encoding": "utf-16"}, VALUES),
