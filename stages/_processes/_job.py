@@ -86,9 +86,9 @@ class Job:
         if not isinstance(reader, View):
             yield keys
             return
-        routes = reader._route(indices)
+        routes = reader.route(indices)
         if isinstance(reader, Concat):
-            places = reader._places(indices)
+            places = reader.places(indices)
             shares = [keys[places == place] for place in np.unique(places)]
         elif isinstance(reader, Merge):
             shares = [random_words(keys, np.array([place])) for place in range(len(routes))]

@@ -5,18 +5,17 @@ import os
 import re
 from array import array
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
+from unicodedata import is_normalized, normalize
 
 import numpy as np
 
 from ..._data._columns import Indices
 from ..._data._images import SUFFIXES
-from .._messages import quoted
-from .._named import Fields
-from ._labels import class_number, is_numeric
-from ._reader import ImageReader, Listing, Paths
-from ._reuse import Sources, listing_of
-from ._walk import starts_as_image
+from ..._data._named import Fields
+from ..._data._reader import quoted
+from ._reader import ImageReader, Listing, Paths, Sources, listing_of, starts_as_image
 
 _log = logging.getLogger("headrace.stages")
 
@@ -25,10 +24,16 @@ _SUFFIX = "|".join(map(re.escape, SUFFIXES))
 _LINE = re.compile(rf"""(["']?)(.+(?:{_SUFFIX}))\1(?:\s+(.+))?""", re.IGNORECASE)
 _TWO_IMAGES = re.compile(rf"(?:{_SUFFIX})[\"']?\s.*(?:{_SUFFIX})[\"']?$", re.IGNORECASE)
 _HEADER = re.compile(r"\w*(?:path|file|image|img|name)\w*(?:\s+\w*(?:label|class|category|target)\w*)?", re.I)
-#: Among numbers, these are no names: marks of a missing value, and a number with a remark or a stray byte.
-_NO_NAME = re.compile(r"nan|none|null|n/?a|<na>|\?|[-+]?[0-9]+\s*(?:#.*|[\x00-\x1f]+)", re.IGNORECASE)
+#: Among numbers, these are no names: marks of a gap or a spreadsheet's error, and a number with a remark.
+_NO_NAME = re.compile(
+    r"nan|none|null|n/?a|<na>|\?|-?inf(inity)?|#\w\S*|[-+]?[0-9]+\s*(?:#.*|[\x00-\x1f]+)|.*\s[0-9]+", re.I
+)
 _LINES_PROBED = 8
 _TABLES = (".csv", ".tsv")
+_NUMBER = re.compile(r"[-+]?[0-9]{1,18}(?:\.[0-9]*)?(?:[eE][-+]?[0-9]{1,2})?")
+_ANY = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?"
+#: A range or a date, such as `18-25`, is a name.
+_NUMBERS = re.compile(rf"\[?{_ANY}(?:[,\s]++{_ANY})*+,?\]?")
 
 
 def is_image_list(path: Path, head: bytes) -> bool:
@@ -60,7 +65,9 @@ def _split(line: str) -> tuple[str, str]:
         name, label = match[2], match[3] or ""
     else:
         name, label, *_ = (*line.rsplit("\t" if "\t" in line else None, 1), "")
-    return _unquoted(name.strip()), _unquoted(label.strip())
+    label = _unquoted(label.strip())
+    # Full-width digits, and the two spellings of an accented letter, would make classes of their own.
+    return _unquoted(name.strip()), normalize("NFKC" if label.isdecimal() else "NFC", label)
 
 
 def _unquoted(text: str) -> str:
@@ -92,6 +99,8 @@ def _read_list(sources: Sources, path: Path, root: Path) -> Listing:
         name, label = _split(line)
         if "\\" in name and not _exists(root, name):  # Written on Windows.
             name = name.replace("\\", "/")
+        if not is_normalized("NFC", name) and not _exists(root, name):  # Written on macOS.
+            name = normalize("NFC", name)
         is_remark = line[0] == "#" or (not paths and _HEADER.fullmatch(line))
         if is_remark and not _exists(root, name):
             continue
@@ -162,3 +171,16 @@ def _numbered(path: Path, labels: list[str]) -> tuple[Indices, list[str] | None]
         )
     numbers = {name: number for number, name in enumerate(sorted(labels))}
     return np.array([numbers[label] for label in labels], np.int64), list(numbers)
+
+
+def is_numeric(label: str) -> bool:
+    """Whether it is a number of any kind, or several."""
+    return _NUMBERS.fullmatch(label) is not None
+
+
+def class_number(label: str) -> int | None:
+    """The whole number in `7`, `7.0` or `7.000e+00`, as `numpy.savetxt` writes it."""
+    if not _NUMBER.fullmatch(label):
+        return None
+    number = Decimal(label)
+    return int(number) if number == int(number) and abs(number) < 2**63 else None
