@@ -1,13 +1,20 @@
-"""A state tree back from its JSON and its arrays' bytes. Only the types named here can be made."""
+"""A state tree back from its JSON and its arrays' bytes, which a checkpoint or another rank gave.
 
+Only the types named here can be made.
+"""
+
+import json
 from collections import defaultdict, deque
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype
 
-from ._encode import COLLECTIONS, FACTORIES, MAPPINGS, MAX_DEPTH, MAX_TIES, has_absurd_rows, most_named_bytes
+from .._ranks._collectives import Peers
+from . import _encode
+from ._encode import COLLECTIONS, FACTORIES, MAPPINGS, MAX_DEPTH, MAX_TIES, Encoded, flat_bytes
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 
@@ -26,7 +33,7 @@ class Decoder:
         self._data = data
         self._tied: dict[Hashable, Any] = {}
         self._depth = 0
-        self._bytes_left = most_named_bytes(sum(length for _, length in data))
+        self._bytes_left = _encode.most_named_bytes(sum(length for _, length in data))
 
     def decode(self, node: Any) -> Any:
         self._depth += 1
@@ -113,7 +120,7 @@ class Decoder:
         shape = entry["shape"]
         if not all(type(size) is int and 0 <= size < 2**63 for size in shape):
             raise ValueError(f"{name!r:.80} has {shape!r:.80} in place of a shape")
-        if not entry["nbytes"] and has_absurd_rows(shape):
+        if not entry["nbytes"] and _encode.has_absurd_rows(shape):
             raise ValueError(f"{name!r:.80} has no values, but claims the shape {shape!r:.80}")
 
     def _sparse(self, node: dict[str, Any]) -> torch.Tensor:
@@ -129,3 +136,24 @@ def _with_autograd(tensor: torch.Tensor, node: dict[str, Any]) -> torch.Tensor:
     if "parameter" in node:
         return torch.nn.Parameter(tensor, requires_grad="requires_grad" in node)
     return tensor.requires_grad_("requires_grad" in node)
+
+
+def new_bytes(length: int) -> torch.Tensor:
+    return torch.empty(length, dtype=torch.uint8, device="cpu")
+
+
+def swap_states(peers: Peers, group: int, state: object, doing: str) -> Any:
+    """Give `state` to the rank at this one's place in `group`, and return its, with tensors on the CPU."""
+    own = Encoded("the state", state)
+    own_head = np.frombuffer(json.dumps([own.index, own.tree]).encode(), np.uint8)
+    length = np.zeros(1, np.int64)
+    peers.swap(group, [np.array([len(own_head)], np.int64).view(np.uint8)], [length.view(np.uint8)], doing)
+    head = np.empty(length[0], np.uint8)
+    peers.swap(group, [own_head], [head], doing)
+    index, tree = json.loads(head.tobytes())
+    spans = sorted({(entry["offset"], entry["nbytes"]) for entry in index.values()})
+    data = {span: new_bytes(span[1]) for span in spans}
+    flat = (flat_bytes(array) for _, array in own.arrays)
+    outgoing = [each.cpu().numpy() if isinstance(each, torch.Tensor) else each for each in flat]
+    peers.swap(group, outgoing, [each.numpy() for each in data.values()], doing)
+    return Decoder(index, data).decode(tree)

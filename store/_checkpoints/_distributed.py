@@ -4,19 +4,19 @@ The ranks cannot rename at one moment, so a save counts only if every rank holds
 renames until all copies are durable, and none prunes until all have renamed.
 """
 
-import shutil
+import logging
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from . import _damage, _format, _names
+from . import _format, _names
 from ._format import Damage
 from ._names import Entry
-from ._reader import Saved, read_group, read_stored_part
-from ._team import Team
-from ._writer import Write
+from ._reader import Saved, read_group, read_or_damage, read_stored_part
+from ._team import Team, Write
+
+_log = logging.getLogger("headrace.checkpoint")
 
 
 class _Copy(NamedTuple):
@@ -26,14 +26,12 @@ class _Copy(NamedTuple):
 
 
 class DistributedCheckpoints:
-    def __init__(self, folder: Path, keep: int | None) -> None:
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._keep = keep
         #: Whether this rank may hold a copy of a save that another did not finish.
         self._unsettled = True
 
     async def write(self, write: Write) -> None:
-        """Write, publish and prune. If cancelled, it leaves what a kill would, for the next save to clear."""
         if self._unsettled:
             unfinished = await write.threads.run(self._unfinished, write.team)
             await write.on_each_rank(_names.remove, self._folder, unfinished)
@@ -42,12 +40,12 @@ class DistributedCheckpoints:
         try:
             await write.fill_group(_create_group, _finish_group)
         except Exception:
-            await write.threads.run(partial(shutil.rmtree, write.group, ignore_errors=True))
+            await write.clear_group()
             raise
         self._unsettled = True
         await write.on_each_rank(_names.publish, self._folder, write.step)
         self._unsettled = False
-        await write.on_each_rank(_names.prune, self._folder, write.step, self._keep)
+        await write.on_each_rank(_names.prune, self._folder, write.step, write.keep)
 
     def load_newest(self, team: Team) -> Saved | None:
         self._unsettled = True
@@ -60,7 +58,7 @@ class DistributedCheckpoints:
                 continue
             if saved := _read(own, team):
                 if saved.step < newest_step and not damaged and team.rank == 0:
-                    _damage.logger.warning(
+                    _log.warning(
                         "Not every rank has the checkpoint of step %d, so the run resumes from step %d.",
                         newest_step,
                         saved.step,
@@ -69,7 +67,7 @@ class DistributedCheckpoints:
             damaged = True
         if damaged:
             names = [copy.entry.path.name for copy in copies]
-            raise _damage.none_left(self._folder, team.first(lambda: names))
+            raise _names.none_left(self._folder, team.first(lambda: names))
         self._check_never_finished(copies, team)
         return None
 
@@ -96,7 +94,7 @@ class DistributedCheckpoints:
     def _check_undamaged(self, copies: list[_Copy]) -> None:
         unreadable = [copy.entry.path.name for copy in copies if copy.save_id is None]
         if lost := _names.damaged(self._folder) + unreadable:
-            raise _damage.none_left(self._folder, lost)
+            raise _names.none_left(self._folder, lost)
 
     def _check_holds(self, wanted: _Copy, copies: list[_Copy], team: Team) -> None:
         unrenamed = _names.partial_path(self._folder, wanted.entry.step)
@@ -137,13 +135,11 @@ def _own_copy(copies: list[_Copy], wanted: _Copy) -> Entry | None:
 
 def _read(own: Entry | None, team: Team) -> Saved | None:
     """Every rank's copy, with rank 0's `leading`. None if any is damaged, which its rank sets aside."""
-    found = team.own(lambda: own and _damage.read_or_damage(own.path, team, distributed=True))
-    warning = ""
-    if own is not None and isinstance(found, Damage):
-        warning = _damage.set_aside(own.path, _damage.describe(found, team))
+    found = team.own(lambda: own and read_or_damage(own.path, team.rank, team.size, distributed=True))
+    warning = _names.set_aside(own.path, found) if own and isinstance(found, str) else ""
     if warning := next(filter(None, team.gather(warning)), ""):
         if team.rank == 0:
-            _damage.logger.warning("%s", warning)
+            _log.warning("%s", warning)
         return None
     assert isinstance(found, Saved)
     if team.size == 1:

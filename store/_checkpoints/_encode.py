@@ -25,6 +25,8 @@ FACTORIES: dict[str, Any] = {"none": None} | {
     kind.__name__: kind for kind in (bool, int, float, str, list, tuple, set, dict, OrderedDict, Counter)
 }
 _TAGS = {kind: tag for tag, kind in (COLLECTIONS | MAPPINGS).items()}
+# torch cannot copy its bit-level types, so narrow values are copied as integers of their width.
+_INTEGERS = {1: torch.uint8, 2: torch.int16}
 
 Array = torch.Tensor | NDArray[Any]
 TreePath = tuple[Any, ...]
@@ -190,3 +192,16 @@ class Encoded:
 @cache
 def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def flat_bytes(array: Array) -> Array:
+    """The bytes in C order, since a chunk may end inside a value. A view, if they lie in that order."""
+    if not isinstance(array, torch.Tensor):
+        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    dense = copyable(array.detach()).resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def copyable(tensor: torch.Tensor) -> torch.Tensor:
+    integer = _INTEGERS.get(tensor.itemsize)
+    return tensor if integer is None else tensor.resolve_neg().view(integer)

@@ -1,5 +1,7 @@
 """A run's checkpoints: save in the background, and load the newest sound one."""
 
+import hashlib
+import json
 import logging
 import os
 import secrets
@@ -7,28 +9,26 @@ import time
 from collections import defaultdict
 from concurrent import futures
 from concurrent.futures import Future
-from functools import cache
+from functools import cache, partial
+from itertools import zip_longest
 from pathlib import Path
 
 from ...pipeline._internal import Threads, before_exit, submit, tracing
-from .._ranks import Ranks
 from .._ranks._collectives import Collectives
-from .._ranks._group import group_of
+from .._ranks._group import Ranks, group_of
 from .._waits import waiting
 from . import _names
 from ._distributed import DistributedCheckpoints
 from ._encode import Encoded
 from ._format import local_part
-from ._layout import check_same_layout
 from ._reader import Saved
 from ._shared import SharedCheckpoints
-from ._snapshot import Snapshot, SnapshotBuffer
-from ._team import Team
-from ._writer import THREADS, Write
+from ._snapshot import CHUNK_BYTES, Snapshot, SnapshotBuffer
+from ._team import THREADS, Team, Write
 
-logger = logging.getLogger("headrace.checkpoint")
+_log = logging.getLogger("headrace.checkpoint")
 
-_NO_OTHER_WRITERS = Collectives(None)
+_ALONE = Collectives(None)
 _NOTICEABLE_SECONDS = 0.5
 #: Shorter waits are reported once they add up to this long, and to this share of the time.
 _NOTICEABLE_TOTAL, _NOTICEABLE_SHARE = 1.0, 0.1
@@ -48,17 +48,18 @@ class CheckpointFolder:
         keep: int | None = 3,
         ranks: Ranks | None = None,
         distributed: bool = False,
+        chunk_bytes: int = CHUNK_BYTES,
     ) -> None:
         if keep is not None and keep < 1:
             raise ValueError(f"keep={keep} would leave no checkpoint. Pass 1 or more, or None to keep all.")
         self.path = Path(path).absolute()
         self.keep = keep
         self.distributed = distributed
-        self._meetings = Collectives(None) if ranks is None else group_of(ranks).meetings
-        self._writing = _NO_OTHER_WRITERS if ranks is None or ranks.size == 1 else group_of(ranks).writing
-        self._checkpoints = (DistributedCheckpoints if distributed else SharedCheckpoints)(self.path, keep)
+        group = None if ranks is None or ranks.size == 1 else group_of(ranks)
+        self._meetings, self._writing = (group.meetings, group.writing) if group else (_ALONE, _ALONE)
+        self._checkpoints = (DistributedCheckpoints if distributed else SharedCheckpoints)(self.path)
         self._kind = "distributed" if distributed else "shared"
-        self._buffers: defaultdict[str, SnapshotBuffer] = defaultdict(SnapshotBuffer)
+        self._buffers: defaultdict[str, SnapshotBuffer] = defaultdict(partial(SnapshotBuffer, chunk_bytes))
         self._write: Future[None] | None = None
         self._reported_slow = False
         self._made, self._waited = time.monotonic(), 0.0
@@ -78,7 +79,7 @@ class CheckpointFolder:
         # The ranks meet here, away from any disk, so that a write begins on all of them or on none.
         team = Team(self._meetings, f"saving a {self._kind} checkpoint of step {step!r}")
         layout, parts = team.own(self._snapshot, team, step, replicated, leading, local)
-        check_same_layout(layout, team)
+        _check_same_layout(layout, team)
         save_id = team.gather(secrets.token_hex(8))[0]
         self._write = submit(self._write_out, step, save_id, parts).future
         self._unawaited().add(self._write)
@@ -126,7 +127,7 @@ class CheckpointFolder:
         started = time.perf_counter()
         team = Team(self._writing, f"writing the checkpoint of step {step}")
         async with Threads("checkpoint", THREADS) as threads:
-            await self._checkpoints.write(Write(team, threads, self.path, step, save_id, parts))
+            await self._checkpoints.write(Write(team, threads, self.path, self.keep, step, save_id, parts))
         if tracing.active:
             tracing.span("checkpoint", started, time.perf_counter(), f"writing step {step}")
 
@@ -141,7 +142,7 @@ class CheckpointFolder:
         self._waited += time.monotonic() - began
         if late or self._waited > max(_NOTICEABLE_TOTAL, _NOTICEABLE_SHARE * (began - self._made)):
             self._reported_slow = True
-            logger.warning(
+            _log.warning(
                 "Saves are slower than their interval: training waits at step %d for the previous "
                 "checkpoint to reach %s. Save less often, or to a faster disk.",
                 step,
@@ -158,6 +159,27 @@ class CheckpointFolder:
             _names.check_not_behind(self.path, step)
 
 
+def _check_same_layout(state: Encoded, team: Team) -> None:
+    """Raise unless all ranks have the same tensors in the same places, or their chunks would not add up."""
+    if team.size == 1:
+        return
+    digests = team.gather(hashlib.sha256(json.dumps(state.index).encode()).digest())
+    odd = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
+    if odd is None:
+        return
+    layout = [
+        f"{name!r} ({entry['dtype']}, shape {entry['shape']}, at byte {entry['offset']:,})"
+        for name, entry in state.index.items()
+    ]
+    layouts = team.gather(layout if team.rank in (0, odd) else [])
+    pairs = zip_longest(layouts[0], layouts[odd], fillvalue="nothing")
+    first, other = next(pair for pair in pairs if pair[0] != pair[1])
+    raise ValueError(
+        f"the replicated state has {first} on rank 0 where rank {odd} has {other}, so the checkpoint was "
+        "not saved. Build the same model and optimizer on every rank."
+    )
+
+
 @cache
 def _unawaited_writes(process: int, writers: Collectives) -> set[Future[None]]:
     """The writes to finish at exit.
@@ -170,7 +192,7 @@ def _unawaited_writes(process: int, writers: Collectives) -> set[Future[None]]:
     def finish() -> None:
         while writes:
             if failure := writes.pop().exception():
-                logger.error("%s", failure)
+                _log.error("%s", failure)
 
     before_exit(finish)
     return writes

@@ -1,9 +1,10 @@
-"""Zarr v3 metadata and chunk files, with their checksums.
+"""A checkpoint's files: Zarr v3 metadata and chunks, with their checksums, written to outlast a crash.
 
 A chunk is its bytes and their CRC-32C, so plain file calls write it straight from the snapshot. They
 also keep `errno`, which tells damage from a full disk or a missing permission.
 """
 
+import errno
 import json
 import os
 import stat
@@ -14,7 +15,8 @@ from typing import Any, BinaryIO
 
 import google_crc32c
 import numpy as np
-from numpy.typing import NDArray
+
+from .._ranks._collectives import Bytes
 
 VERSION = 1
 METADATA = "zarr.json"
@@ -22,7 +24,14 @@ MAX_METADATA_BYTES = 64 << 20
 MAX_CHUNK_BYTES = 256 << 20
 CHECKSUM_BYTES = 4
 
-Bytes = NDArray[np.uint8]
+_REMEDIES = {
+    errno.ENOSPC: "The disk is full: free some space",
+    errno.EDQUOT: "The disk quota is used up: free some space",
+    errno.EFBIG: "Files may not be that large: raise the limit (ulimit -f) or use another disk",
+    errno.EROFS: "The file system is read-only: use a folder that can be written",
+    errno.EACCES: "The folder is read-only to this user: change its permissions or use another",
+}
+
 Document = dict[str, Any]
 
 
@@ -120,6 +129,24 @@ def read_chunk(path: Path, chunk_size: int) -> Bytes:
     if _chunk_checksum(data) != stored[-CHECKSUM_BYTES:].tobytes():
         raise Damage(f"chunk {_label(path)} does not match its checksum")
     return data
+
+
+@contextmanager
+def explained(doing: str, outcome: str) -> Iterator[None]:
+    """A failed write gives neither its file nor what it was for, so this adds both."""
+    try:
+        yield
+    except OSError as error:
+        remedy = _REMEDIES.get(error.errno or 0, "Check the folder and its disk")
+        raise OSError(
+            error.errno, f"{doing} failed: {error.strerror or error}. {remedy}. {outcome}"
+        ) from error
+
+
+def make_folder(folder: Path) -> None:
+    for missing in reversed([path for path in (folder, *folder.parents) if not path.is_dir()]):
+        missing.mkdir(exist_ok=True)
+        sync_folder(missing.parent)
 
 
 def sync_folder(path: Path) -> None:

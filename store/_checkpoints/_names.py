@@ -9,8 +9,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from ._disk import make_folder
-from ._format import sync_folder
+from ._format import make_folder, sync_folder
 
 MAX_STEP = 10**12 - 1
 
@@ -83,9 +82,23 @@ def prune(folder: Path, step: int, keep: int | None) -> None:
         remove(folder, [entry for entry in earlier if entry.step not in kept])
 
 
-def set_aside(path: Path) -> Path:
+def set_aside(path: Path, damage: str) -> str:
+    """Take a damaged checkpoint out of use, and give the warning to log."""
     suffixes = (f".damaged-{number}" if number > 1 else ".damaged" for number in itertools.count(1))
-    return path.rename(next(aside for aside in map(path.with_suffix, suffixes) if not aside.exists()))
+    try:
+        aside = path.rename(next(name for name in map(path.with_suffix, suffixes) if not name.exists()))
+        outcome = f"It was set aside as {aside.name}"
+    except OSError as error:
+        outcome = f"It could not be set aside ({error.strerror})"
+    return f"Checkpoint {path} is damaged: {damage}. {outcome}; looking for an earlier one."
+
+
+def none_left(folder: Path, names: list[str]) -> ValueError:
+    """A run never starts afresh unasked."""
+    return ValueError(
+        f"every checkpoint in {folder} is damaged ({', '.join(names)}), so the run cannot resume. "
+        "Restore one from a backup, or start afresh by removing that folder or using another."
+    )
 
 
 def remove(folder: Path, entries: list[Entry]) -> None:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._ranks._collectives import Bytes
 from .._ranks._host import usable_memory
 from . import _format
-from ._decode import Decoder, Span
-from ._format import Bytes, Damage
+from ._decode import Decoder, Span, new_bytes
+from ._format import Damage
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,14 @@ def read_checkpoint(path: Path, *, rank: int, ranks: int, distributed: bool = Fa
         _check_memory(sum(part.size for part in parts))
         replicated, leading, *local = (_decode(part.attributes, _read_spans(part)) for part in parts)
     return Saved(step, path, saved_ranks, replicated, leading, local[0] if local else None)
+
+
+def read_or_damage(path: Path, rank: int, ranks: int, *, distributed: bool) -> Saved | str:
+    """The checkpoint, or else what is damaged in it."""
+    try:
+        return read_checkpoint(path, rank=rank, ranks=ranks, distributed=distributed)
+    except Damage as damage:
+        return str(damage) if ranks == 1 else f"on rank {rank}, {damage}"
 
 
 def read_group(path: Path, *, distributed: bool) -> Group:
@@ -139,10 +148,6 @@ def _check_understood(node: Path, document: _format.Document, expected: _format.
 
 def _decode(attributes: dict[str, Any], data: dict[Span, torch.Tensor]) -> Any:
     return Decoder(attributes["tensors"], data).decode(attributes["tree"])
-
-
-def new_bytes(length: int) -> torch.Tensor:
-    return torch.empty(length, dtype=torch.uint8, device="cpu")
 
 
 def _count(value: object) -> int:

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ._encode import Array, Encoded
-from ._format import Bytes, Document, array_document
+from .._ranks._collectives import Bytes
+from ._encode import Array, Encoded, copyable, flat_bytes
+from ._format import Document, array_document
 
 #: Large enough that an fsync per chunk is cheap, small enough to share out among threads and ranks.
 CHUNK_BYTES = 8 << 20
-
-# torch cannot copy its bit-level types, so narrow values are copied as integers of their width.
-_INTEGERS = {1: torch.uint8, 2: torch.int16}
 
 #: A tensor's offset, type and shape.
 _Place = tuple[int, torch.dtype, torch.Size]
@@ -29,7 +27,8 @@ class Snapshot:
 class SnapshotBuffer:
     """Memory kept between saves: touching fresh pages costs several times the copy itself."""
 
-    def __init__(self) -> None:
+    def __init__(self, chunk_bytes: int = CHUNK_BYTES) -> None:
+        self._chunk_bytes = chunk_bytes
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
         #: The last state's places in it. Making them anew would add a third to the pause.
         self._views: dict[_Place, torch.Tensor] = {}
@@ -37,7 +36,7 @@ class SnapshotBuffer:
     def take(self, state: Encoded, attributes: Document, rank: int = 0, ranks: int = 1) -> Snapshot:
         """Copy chunks `rank`, `rank + ranks`, … of `state`. The snapshot holds until the next call."""
         # Zarr pads the last chunk to full size, so the chunks are cut evenly.
-        count = -(-state.size // CHUNK_BYTES)
+        count = -(-state.size // self._chunk_bytes)
         chunk_size = -(-state.size // count) if count else 1
         own = range(rank, count, ranks)
         size = len(own) * chunk_size
@@ -63,7 +62,7 @@ class SnapshotBuffer:
         views, sources = {}, []
         for offset, array in arrays:
             if isinstance(array, torch.Tensor) and (array.is_cuda or array.is_cpu):
-                sources.append(source := _copyable(array))
+                sources.append(source := copyable(array))
                 place = offset, source.dtype, source.shape
                 view = self._views.get(place)
                 views[place] = _viewed_as(source, self._memory[offset:]) if view is None else view
@@ -80,7 +79,7 @@ def _viewed_as(source: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
 
 def _copy_whole(array: Array, target: torch.Tensor) -> None:
     if isinstance(array, torch.Tensor):
-        source = _copyable(array)
+        source = copyable(array)
         _viewed_as(source, target).copy_(source, non_blocking=source.is_cuda)
     else:
         np.copyto(target.numpy().view(array.dtype).reshape(array.shape), array)
@@ -98,16 +97,3 @@ def _copy_share(array: Array, offset: int, rows: torch.Tensor, own: range) -> No
         start = index * chunk_size - offset
         piece = source[max(start, 0) : start + chunk_size]
         _copy_whole(piece, rows[own.index(index), max(-start, 0) :][: len(piece)])
-
-
-def flat_bytes(array: Array) -> Array:
-    """The bytes in C order, since a chunk may end inside a value. A view, if they lie in that order."""
-    if not isinstance(array, torch.Tensor):
-        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    dense = _copyable(array.detach()).resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-
-
-def _copyable(tensor: torch.Tensor) -> torch.Tensor:
-    integer = _INTEGERS.get(tensor.itemsize)
-    return tensor if integer is None else tensor.resolve_neg().view(integer)

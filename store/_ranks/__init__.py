@@ -1,17 +1,14 @@
 """The processes of a job, and how they talk.
 
-_group        `Ranks`, and `world()`
-_launch       noticing a launcher, and starting MPI
-_collectives  operations that all ranks of a group take part in
-_peers        how the groups of one `split` talk to each other
+_group        `Ranks`, the `Group` inside it, and `world()`
+_launch       noticing a launcher, starting MPI, and aborting it
+_host         this host's cores and memory, and how its ranks share them
+_collectives  operations that all ranks of a group, or of several, take part in
 _post         requests and replies between two ranks
 _wire         those messages as MPI sends them
 _once         work that rank 0 does for all
+_roll_call    a thread that tells who has ended or had a signal, and names the rank that is late
 _endings      ending the job: together, or at once when a rank fails
-_roll_call    naming the rank that keeps others waiting, and spreading word of a signal
-_whereabouts  what a rank's script is doing
-_watcher      a process that names the rank that has died
-_host         this host's cores and memory
 """
 
 from ._group import Ranks, once_per_job, world

@@ -6,20 +6,21 @@ None of them blocks inside MPI, where a rank would burn a core and never notice 
 import os
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._waits import waiting
-from ._roll_call import Circle, Wait
+from ._roll_call import RollCall, Wait
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request
 
 T = TypeVar("T")
+Bytes: TypeAlias = NDArray[np.uint8]
 
 #: MPI counts are 32-bit, so larger arrays go in pieces of this many bytes.
 LARGEST_MESSAGE = 2**30
@@ -43,7 +44,9 @@ def pieces(array: NDArray[Any]) -> list[NDArray[Any]]:
     return [flat[start : start + step] for start in range(0, flat.size, step)]
 
 
-def poll_until(done: Callable[[], bool], eager_seconds: float, while_asleep: Callable[[float], None]) -> None:
+def poll_until(
+    done: Callable[[], bool], eager_seconds: float = 0, while_asleep: Callable[[float], None] = lambda _: None
+) -> None:
     """Poll eagerly at first and then between sleeps, each time telling `while_asleep` the seconds waited."""
     started = time.monotonic()
     while not done():
@@ -88,14 +91,9 @@ class Pending:
             poll_until(self.test, eager_seconds, lambda _: self._check(meanwhile))
 
     def _check(self, meanwhile: Callable[[], object] | None) -> None:
-        owner = self._owner
-        if (joined := owner.neighbours_last()) is not None and joined < self._number:
-            circle = owner.circle
-            other, own = (
-                (circle.before, circle.own) if circle else ((owner.rank - 1) % owner.size, owner.rank)
-            )
+        if (circle := self._owner.circle) is not None and circle.is_deserted(self._number):
             raise RuntimeError(
-                f"rank {other} has ended, so rank {own} would wait for ever "
+                f"rank {circle.before} has ended, so rank {circle.own} would wait for ever "
                 f"while {self._doing}. Every rank must make the same loaders and trainer calls. {_ALONE}"
             )
         if meanwhile is not None:
@@ -108,7 +106,7 @@ class Collectives:
     Each takes `doing`, a phrase such as "summing gradients", for the message if it cannot finish.
     """
 
-    def __init__(self, comm: "Intracomm | None") -> None:
+    def __init__(self, comm: "Intracomm | None", roll_call: RollCall | None = None) -> None:
         self.comm = comm
         self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
         #: How many operations this rank has started.
@@ -117,9 +115,8 @@ class Collectives:
             from mpi4py.MPI import IN_PLACE
 
             self._in_place = IN_PLACE
-        self._neighbours_last: int | None = None
         #: Its ranks, as the roll call knows them.
-        self.circle: Circle | None = None
+        self.circle = roll_call.enrol(comm, lambda: self.started) if comm and roll_call else None
 
     def noting(self, doing: str, number: int, *, patient: bool) -> AbstractContextManager[None]:
         """Goes around a wait, so that the rank that makes it long is named."""
@@ -181,16 +178,38 @@ class Collectives:
         self.started += 1
         return Pending(self, requests, doing, array.nbytes)
 
-    def leave(self) -> "Request":
-        """Tell the next rank how many operations this one joined. If it waits in a later one, it gives up."""
-        assert self.comm is not None
-        return self.comm.Isend(np.array([self.started], np.int64), (self.rank + 1) % self.size)
 
-    def neighbours_last(self) -> int | None:
-        """The last operation that the rank before this one joined, if that rank has ended."""
-        assert self.comm is not None
-        if self._neighbours_last is None and (message := self.comm.Improbe((self.rank - 1) % self.size)):
-            count = np.zeros(1, np.int64)
-            message.Recv(count)
-            self._neighbours_last = int(count[0])
-        return self._neighbours_last
+class Peers:
+    """The groups that one `split` made, as they talk to each other. With one process, nothing is sent.
+
+    Unless a method says otherwise, all ranks of all groups call it together, on the caller's thread.
+    """
+
+    def __init__(self, comm: "Intracomm | None", groups: int, roll_call: RollCall | None) -> None:
+        self.everyone = Collectives(comm and comm.Dup(), roll_call)
+        self._letters = comm and comm.Dup()
+        self._group_size = self.everyone.size // groups
+        #: Kept, since MPI may still write to it after a rank has given up waiting.
+        self._zero = np.zeros(1, np.int32)
+
+    def meet(self, doing: str, value: T) -> list[T]:
+        """The small `value` of each group's first rank."""
+        own = None if self.everyone.rank % self._group_size else value
+        return self.everyone.meet(doing, own)[:: self._group_size]  # type: ignore[return-value]
+
+    def assemble(self, doing: str, meanwhile: Callable[[], object]) -> None:
+        """Return once all have come. That may rightly take hours."""
+        self.everyone.start_sum(self._zero, doing).wait(meanwhile)
+
+    def swap(self, group: int, outgoing: Sequence[Bytes], incoming: Sequence[Bytes], doing: str) -> None:
+        """Send bytes to the rank at this one's place in `group`, and receive its. Only those two call this.
+
+        Both go on to a call that all make, so a rank that has ended instead is noticed.
+        """
+        letters = self._letters
+        assert letters is not None
+        other = group * self._group_size + letters.rank % self._group_size
+        requests = [letters.Irecv(piece, other) for array in incoming for piece in pieces(array)]
+        requests += [letters.Isend(piece, other) for array in outgoing for piece in pieces(array)]
+        nbytes = sum(array.nbytes for array in (*outgoing, *incoming))
+        self.everyone.ahead_of_next(requests, doing, nbytes).wait(lambda: None)

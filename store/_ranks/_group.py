@@ -9,13 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import torch
 
-from . import _watcher
-from ._collectives import Collectives
+from ._collectives import Collectives, Peers
 from ._endings import Ending
-from ._host import usable_cores
+from ._host import Seat, on_this_host, take_seat, usable_cores
 from ._launch import start_mpi, torch_place
 from ._once import Once
-from ._peers import Peers
 from ._post import Post
 
 if TYPE_CHECKING:
@@ -66,31 +64,34 @@ def group_of(ranks: Ranks) -> "Group":
 class Group:
     """The inside of a `Ranks`: the communicators through which its ranks talk."""
 
-    def __init__(self, comm: "Intracomm | None", local_rank: int, local_size: int, cores: int) -> None:
+    def __init__(self, comm: "Intracomm | None", seat: Seat, ending: Ending | None = None) -> None:
         self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
-        self.local_rank, self.local_size = local_rank, local_size
         self.group, self.groups = 0, 1
-        #: This rank's share of the host's cores.
-        self.cores = cores
+        self._seat = seat
+        self.local_rank, self.local_size, self.cores = seat
+        #: How the job ends, if it has several MPI ranks.
+        self.ending = ending
+        self._roll_call = roll_call = ending.roll_call if ending else None
         # Each actor has its own communicator, so that their operations need no common order.
         #: For the caller's thread: checks and agreements between phases.
-        self.meetings = Collectives(comm and comm.Dup())
+        self.meetings = Collectives(comm and comm.Dup(), roll_call)
         #: For the caller's thread: gradients and metrics.
-        self.training = Collectives(comm and comm.Dup())
+        self.training = Collectives(comm and comm.Dup(), roll_call)
         #: For the checkpoint writer.
-        self.writing = Collectives(comm and comm.Dup())
+        self.writing = Collectives(comm and comm.Dup(), roll_call)
         #: The group's ranks on this host.
-        self.host = Collectives(comm and _on_this_host(comm))
+        self.host = Collectives(comm and on_this_host(comm), roll_call)
         self.post = None if comm is None else Post(comm.Dup())
+        if ending and self.post:
+            ending.posts.append(self.post)
         self.from_torch = False
         self.once: Once | None = None
-        self.ending: Ending | None = None
         #: The way to the other groups, if `split` made this one.
         self.peers: Peers | None = None
         self.alike = False
         #: The groups made of this one, kept because an MPI library has few communicators to give.
         self._parts: dict[Hashable, Group] = {}
-        self.alone: Group = self if comm is None else Group(None, local_rank, local_size, cores)
+        self.alone: Group = self if comm is None else Group(None, seat)
 
     @cached_property
     def ranks(self) -> Ranks:
@@ -104,9 +105,7 @@ class Group:
             group = self.rank // (self.size // count)
             part = self._parts[key] = self._part(group)
             part.group, part.groups, part.alike = group, count, alike
-            part.peers = Peers(self.meetings.comm, count)
-            if self.ending is not None:
-                self.ending.include([part.peers.everyone])
+            part.peers = Peers(self.meetings.comm, count, self._roll_call)
         return self._parts[key]
 
     def _check_split(self, count: int) -> None:
@@ -135,17 +134,16 @@ class Group:
         """The ranks have just met, so MPI's blocking calls find all of them here."""
         from_all = self.meetings.comm
         comm: Any = from_all and from_all.Split(color, self.rank)
-        part = Group(comm if comm and comm.size > 1 else None, self.local_rank, self.local_size, self.cores)
+        part = Group(comm if comm and comm.size > 1 else None, self._seat, self.ending)
         if comm:
             comm.Free()
         part.alone = self.alone
-        if self.ending is not None:
-            part._end_with(self.ending)
         return part
 
-    def _end_with(self, ending: Ending) -> None:
-        self.ending = ending
-        ending.include([self.meetings, self.training, self.writing, self.host], self.post)
+    def follow(self, process_group: object) -> None:
+        """Name a rank that is late in torch's group of these ranks, and end the job if one has ended."""
+        if (circle := self.training.circle) is not None:
+            circle.roll_call.enrol_torch(process_group, circle)
 
     def mixed(self, seed: int) -> int:
         """This group's own seed, given one that all groups have. Group 0 keeps the seed itself."""
@@ -164,49 +162,33 @@ class Group:
         return torch.device("cuda", torch.cuda.current_device())
 
 
-def _on_this_host(comm: "Intracomm") -> "Intracomm":
-    from mpi4py import MPI
-
-    return MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank))
-
-
 def world() -> Ranks:
     """All the processes that `mpiexec`, `srun` or `torchrun` started, or else just this one."""
-    ranks = _mpi_world()
-    return (_torch_world(*place) if ranks.size == 1 and (place := torch_place()) else ranks).ranks
+    group = _mpi_world()
+    return (_torch_world(*place) if group.size == 1 and (place := torch_place()) else group).ranks
 
 
 @cache
 def _torch_world(rank: int, size: int, local_rank: int, local_size: int) -> Group:
     """Ranks that share batches but cannot talk: their collectives belong to the user's own loop."""
-    ranks = Group(None, local_rank, local_size, max(1, len(usable_cores()) // local_size))
-    ranks.alone = Group(None, local_rank, local_size, ranks.cores)
-    ranks.rank, ranks.size, ranks.from_torch = rank, size, True
-    return ranks
+    seat = Seat(local_rank, local_size, max(1, len(usable_cores()) // local_size))
+    group = Group(None, seat)
+    group.rank, group.size, group.from_torch, group.alone = rank, size, True, Group(None, seat)
+    return group
 
 
 @cache
 def _mpi_world() -> Group:
-    comm = start_mpi()
-    own_cores = usable_cores()
-    if comm is None:
-        return Group(None, 0, 1, len(own_cores))
+    if (comm := start_mpi()) is None:
+        return Group(None, Seat(0, 1, len(usable_cores())))
     # mpi4py's first such call holds the GIL while it waits. In a script, that would stop this rank serving.
     comm.allreduce(0)
-    host = _on_this_host(comm)
-    # A launcher may have bound each rank to its own cores already.
-    sharing = sum(not own_cores.isdisjoint(cores) for cores in host.allgather(own_cores))
-    ranks = Group(comm, host.rank, host.size, max(1, len(own_cores) // sharing))
-    explained = _watcher.start(host, comm.rank)
-    host.Free()
+    group = Group(comm, take_seat(comm), Ending(comm))
+    assert group.post is not None
+    group.once = Once(group.post, group.meetings)
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(torch.get_num_threads(), ranks.cores))
-    assert ranks.post is not None
-    ranks.once = Once(ranks.post, ranks.meetings)
-    ending = Ending(comm.Dup(), explained)
-    ranks._end_with(ending)
-    ending.install()
-    return ranks
+        torch.set_num_threads(min(torch.get_num_threads(), group.cores))
+    return group
 
 
 def once_per_job(function: Callable[..., T], *arguments: Hashable) -> T:

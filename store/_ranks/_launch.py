@@ -1,13 +1,18 @@
-"""Noticing that a launcher started this process, and starting MPI. One process alone loads no MPI library."""
+"""Noticing a launcher, starting MPI, and aborting it. One process alone loads no MPI library."""
 
+import logging
 import os
 import sys
-from typing import TYPE_CHECKING
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn
 
 from torch import distributed
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
+
+_log = logging.getLogger("headrace.ranks")
 
 #: Where launchers put the number of ranks: MPICH and its relatives, Open MPI, MVAPICH, Cray's PALS and srun.
 _SIZES = (
@@ -71,3 +76,21 @@ def start_mpi() -> "Intracomm | None":
             "Use a library that has it, and leave mpi4py.rc.thread_level at 'multiple'."
         )
     return MPI.COMM_WORLD
+
+
+def abort_job(status: int, reason: str | None = None) -> NoReturn:
+    """End every rank now. Any thread may call this."""
+    from mpi4py import MPI
+
+    if reason is not None:
+        _log.error("%s", reason)
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    # The launcher drops output that it has not forwarded when the abort reaches it.
+    time.sleep(0.3)
+    with suppress(Exception):
+        # The reason has been given, and the library would add a line of its own.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        MPI.COMM_WORLD.Abort(status)
+    os._exit(status)  # Abort can return

@@ -5,9 +5,9 @@ The actor lives on the background loop. It polls and sleeps, and never waits ins
 
 import itertools
 import logging
-import os
 import pickle
 import threading
+import time
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import wait
@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from ...pipeline._internal import background, clue, is_cancellation, patience
-from ._collectives import poll_until
-from ._wire import Arrival, Bytes, Inbox, send
+from ...pipeline._internal import background, clue, is_cancellation
+from ._collectives import Bytes, poll_until
+from ._launch import abort_job
+from ._wire import Arrival, Inbox, send
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request
@@ -35,8 +36,7 @@ _PAUSE_AWAITING, _PAUSE_SERVING, _PAUSE_IDLE = 0.004, 0.016, 0.2
 _GROWTH = 2
 #: A call into MPI moves a transfer on by one step only, so a poll makes several.
 _STEPS_PER_POLL = 32
-#: How long an ending rank waits for the replies to what it had prefetched.
-_SECONDS_TO_DRAIN = 3.0
+_SECONDS_TO_STOP = 3.0
 
 
 @dataclass
@@ -101,20 +101,17 @@ class Post:
         finally:
             del question  # or the failure would hold itself, and the asker's loader, until a collection
 
-    def stop_asking(self) -> None:
-        self._asking = False
-
-        def give_up(waited: float) -> None:
-            if waited > patience(_SECONDS_TO_DRAIN):
-                self._questions.clear()
-
-        poll_until(lambda: not self._questions, 0, give_up)
+    def stop_asking(self, seconds: float) -> None:
+        """Wait that long for the replies to what has been asked."""
+        self._asking, deadline = False, time.monotonic() + seconds
+        poll_until(lambda: not self._questions or time.monotonic() > deadline)
+        self._questions.clear()
 
     def stop(self) -> None:
         self._stopped = True
         if self._job is not None:
             self._job.cancel()
-            wait([self._job.future], _SECONDS_TO_DRAIN)
+            wait([self._job.future], _SECONDS_TO_STOP)
 
     def drain(self) -> int:
         """After `stop`, drop what has come. Gives the values sent less those received."""
@@ -137,13 +134,13 @@ class Post:
                 raise
             # Other ranks would wait for this one's samples for ever.
             _log.exception("Rank %d can no longer exchange samples, which ends the job.", self._comm.rank)
-            os._exit(1)  # on a rank, this aborts the whole job and not only this communicator's ranks
+            abort_job(1)
 
     async def _poll(self, nursery: trio.Nursery) -> None:
         from mpi4py import MPI
 
         inbox, pause = self._inbox, _SHORTEST_PAUSE
-        while not (self._stopped or MPI.Is_finalized()):
+        while not self._stopped:
             arrived = self._take_in(inbox, nursery)
             if self.unsent or inbox.under_way:
                 for _ in range(_STEPS_PER_POLL):

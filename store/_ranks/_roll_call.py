@@ -1,4 +1,4 @@
-"""Naming the rank that keeps others waiting, and spreading word of a signal or of the job's end.
+"""What ranks tell each other whatever their scripts are doing: who has ended, had a signal, or is late.
 
 A thread of its own does this, so it works whatever the script, the loop or torch.distributed is stuck in. A
 rank that has waited long asks only the rank before it, and speaks only if that one is at fault. So the cost
@@ -6,36 +6,47 @@ per rank does not grow with the job, and one absent rank gives one message.
 """
 
 import logging
+import os
+import signal
+import socket
 import threading
 import time
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ._whereabouts import in_torch_distributed, whereabouts
+from ._launch import abort_job
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request
 
 _log = logging.getLogger("headrace.ranks")
 
-WARN_AFTER_SECONDS = 60.0
-#: The same after a signal, since SIGKILL may be about to follow.
-_WARN_AFTER_SIGNAL = 10.0
-_SECONDS_TO_ANSWER = 5.0
 _TICK = 0.1
 
-_Key = tuple[int, int]
+#: Names a circle alike on all its ranks.
+_Key = tuple[int, ...]
+
+
+class TimeOuts(NamedTuple):
+    """In seconds."""
+
+    #: The wait after which a rank is named.
+    warn: float = 60.0
+    #: The same after a signal, since SIGKILL may be about to follow.
+    warn_after_signal: float = 10.0
+    #: How long another rank's thread may take to answer, and torch to finish what an ended rank had joined.
+    answer: float = 5.0
 
 
 @dataclass(eq=False)
 class Circle:
-    """The ranks of one communicator. They are numbered as in the world."""
+    """The ranks of a communicator, or of a process group of torch's. They are numbered as in the world."""
 
     key: _Key
     roll_call: "RollCall"
@@ -52,13 +63,17 @@ class Circle:
     alarm: tuple[int, int] = (0, 0)
     passed_on: int = 0
 
+    def is_deserted(self, number: int) -> bool:
+        """Whether the rank before this one has ended without starting that operation."""
+        return self.roll_call.farewells.get(self.key, number) < number
+
 
 @dataclass(eq=False)
 class Wait:
     circle: Circle
     doing: str
-    #: The operation that is waited for. None for one outside MPI.
-    number: int | None
+    #: The operation that is waited for.
+    number: int
     #: Whether it may rightly be long, so that only a rank that stands still is worth a warning.
     patient: bool = False
     since: float = field(default_factory=time.monotonic)
@@ -70,55 +85,82 @@ class _Answer(NamedTuple):
     started: int
     waits_in: set[_Key]
     idle_seconds: float
-    ended: bool
     doing: str
 
 
 class RollCall:
-    def __init__(
-        self, comm: "Intracomm", on_ending: Callable[[], None], abort: Callable[[int, str], object]
-    ) -> None:
-        self._comm, self._on_ending, self._abort = comm, on_ending, abort
-        self._circles: dict[_Key, Circle] = {}
-        self._alike: Counter[int] = Counter()
-        self.waits: dict[int, Wait] = {}
+    def __init__(self, comm: "Intracomm") -> None:
+        self._comm = comm
+        self.time_outs = TimeOuts()
         #: When a trainer on this rank last took a batch, and its ranks while a call of it is under way.
         self.pulse = time.monotonic()
         self.team: Circle | None = None
-        self.has_ended = False
-        #: Whether some rank has said why the job is ending, and is about to end it.
-        self.job_is_ending = False
-        self._ending_passed_on = False
-        #: A status and a message for rank 0 to end the job with. It takes the first that it gets.
-        self.last_words: tuple[int, str] | None = None
+        #: For each circle in which the rank before this one has ended: how many operations it had started.
+        self.farewells: dict[_Key, int] = {}
+        #: The signal by which another rank has ended.
+        self.signal_elsewhere: signal.Signals | None = None
         self.unsent: list[Request] = []
+        self._circles: dict[_Key, Circle] = {}
+        self._alike: Counter[object] = Counter()
+        self._waits: list[Wait] = []
+        #: For each of torch's process groups, the operation that this rank started last and may wait for.
+        self._in_torch: dict[object, Wait] = {}
+        self._has_ended = False
+        self._outbox: deque[tuple[int, tuple[object, ...]]] = deque()
         self._balance = 0
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._serve, name="roll-call", daemon=True)
+        self._thread.start()
 
     def enrol(self, comm: "Intracomm", started: Callable[[], int]) -> Circle:
-        """All of a communicator's ranks do this, in the same order. The first has all the job's ranks."""
+        """All of a communicator's ranks do this, in the same order."""
         own, world = comm.Get_group(), self._comm.Get_group()
         members = own.Translate_ranks(list(range(comm.size)), world)
         own.Free()
         world.Free()
-        name, rank, size = zlib.crc32(np.array(members).data), comm.rank, comm.size
-        self._alike[name] += 1
+        key, rank, size = self._new_key(zlib.crc32(np.array(members).data)), comm.rank, comm.size
         onward = [members[(rank + 2**power) % size] for power in range((size - 1).bit_length())]
-        key = name, self._alike[name]
         self._circles[key] = Circle(key, self, rank == 0, members[rank], members[rank - 1], onward, started)
         return self._circles[key]
 
+    def enrol_torch(self, process_group: Any, ranks: Circle) -> None:
+        """Waits inside torch cannot be marked, so they are told from its own count of the operations."""
+        if process_group in self._in_torch:
+            return
+        with suppress(AttributeError, RuntimeError):  # some backends do not count
+            started = process_group._get_sequence_number_for_group
+            circle = replace(ranks, key=self._new_key(*ranks.key), started=started, alarm=(0, 0))
+            self._in_torch[process_group] = Wait(circle, "in torch.distributed", started())
+            self._circles[circle.key] = circle
+
+    def _new_key(self, *name: int) -> _Key:
+        self._alike[name] += 1
+        return *name, self._alike[name]
+
     @contextmanager
     def waiting(self, wait: Wait) -> Iterator[None]:
-        self.waits[id(wait)] = wait
+        self._waits.append(wait)
         try:
             yield
         finally:
-            del self.waits[id(wait)]
+            self._waits.remove(wait)
 
-    def start(self) -> None:
-        self._thread.start()
+    def tell_of(self, received: signal.Signals, *, everyone: bool) -> None:
+        """Say that a signal ends this rank, at least to those that `leave` then tells of its end."""
+        nexts = {rank for circle in self._circles.values() for rank in circle.onward[:1]}
+        for rank in range(self._comm.size) if everyone else nexts:
+            self._tell(rank, "signal", received)
+
+    def leave(self) -> None:
+        """Tell the next rank of each circle how far this one got. If it waits beyond that, it gives up."""
+        self._has_ended = True
+        for circle in self._circles.values():
+            for rank in circle.onward[:1]:
+                self._tell(rank, "farewell", circle.key, circle.started())
+
+    def ask_to_abort(self, status: int, message: str) -> None:
+        """Have rank 0 end the job. Of several ranks that ask, it gives only the first one's message."""
+        self._tell(0, "abort", status, message)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -129,20 +171,25 @@ class RollCall:
         self._receive()
         return self._balance
 
+    def _tell(self, rank: int, *message: object) -> None:
+        self._outbox.append((rank, message))
+
     def _serve(self) -> None:
-        from mpi4py import MPI
-
-        while not self._stopped.wait(_TICK) and not MPI.Is_finalized():
+        while not self._stopped.wait(_TICK):
+            for circle in list(self._circles.values()):
+                self._pass_alarm_on(circle)
+            waits = self._waits.copy() + self._torch_waits()
             for message in self._receive():
-                self._take(*message)
-            self._pass_news_on()
-            self._notice_torch_wait()
-            for wait in self.waits.copy().values():
+                self._take(waits, *message)
+            for wait in waits:
                 self._look_into(wait)
+            self._send()
 
-    def _send(self, rank: int, *message: object) -> None:
-        self._balance += 1
-        self.unsent.append(self._comm.isend(message, rank))
+    def _send(self) -> None:
+        while self._outbox:
+            rank, message = self._outbox.popleft()
+            self.unsent.append(self._comm.isend(message, rank))
+            self._balance += 1
 
     def _receive(self) -> list[Any]:
         self.unsent = [request for request in self.unsent if not request.Test()]
@@ -153,71 +200,68 @@ class RollCall:
         self._balance -= len(messages)
         return messages
 
-    def _take(self, kind: str, *content: Any) -> None:
-        if kind == "ending":
-            self.job_is_ending = True
-        elif kind == "last words" and not self.job_is_ending:
-            self.job_is_ending = True
-            self._pass_news_on()
-            self._abort(*content)
-        elif kind == "alarm" and (circle := self._circles.get(content[0])):
-            circle.alarm = max(circle.alarm, content[1], key=lambda alarm: alarm[0])
-        elif kind == "question":
-            rank, ticket, key = content
-            self._send(rank, "answer", ticket, self._answer(key))
-        elif kind == "answer" and (wait := self.waits.get(content[0])) and wait.asked_at is not None:
-            self._judge(wait, content[1])
+    def _take(self, waits: list[Wait], *message: Any) -> None:
+        match message:
+            case "abort", status, text:
+                abort_job(status, text)
+            case "signal", received:
+                self.signal_elsewhere = self.signal_elsewhere or received
+            case "farewell", key, started:
+                self.farewells[key] = started
+            case "alarm", key, alarm if circle := self._circles.get(key):
+                circle.alarm = max(circle.alarm, alarm, key=lambda alarm: alarm[0])
+            case "question", rank, ticket, key:
+                self._tell(rank, "answer", ticket, self._answer(key))
+            case "answer", ticket, answer:
+                for wait in waits:
+                    if id(wait) == ticket and wait.asked_at is not None:
+                        self._judge(wait, answer)
 
-    def _pass_news_on(self) -> None:
-        circles = list(self._circles.values())
-        if self.last_words is not None:
-            self._send(0, "last words", *self.last_words)
-            self.last_words = None
-        if self.job_is_ending and not self._ending_passed_on:
-            self._ending_passed_on = True
-            self._on_ending()
-            for rank in circles[0].onward:
-                self._send(rank, "ending")
-        for circle in circles:
-            if (alarm := circle.alarm)[0] > circle.passed_on:
-                circle.passed_on = alarm[0]
-                for rank in circle.onward:
-                    self._send(rank, "alarm", circle.key, alarm)
+    def _pass_alarm_on(self, circle: Circle) -> None:
+        if (alarm := circle.alarm)[0] > circle.passed_on:
+            circle.passed_on = alarm[0]
+            for rank in circle.onward:
+                self._tell(rank, "alarm", circle.key, alarm)
 
-    def _notice_torch_wait(self) -> None:
-        """Sharded models and GPU gradients wait inside torch, where only the stack shows it."""
-        team, pulse = self.team, self.pulse
-        if team and time.monotonic() - pulse > WARN_AFTER_SECONDS / 2 and in_torch_distributed():
-            if not self.waits:
-                self.waits[0] = Wait(team, "in torch.distributed", None, since=pulse)
-        elif 0 in self.waits:
-            del self.waits[0]
+    def _torch_waits(self) -> list[Wait]:
+        """A trainer that takes no batch, starts no operation and is not waiting in MPI may be in its last."""
+        waits = []
+        for group, wait in self._in_torch.copy().items():
+            circle, number = wait.circle, wait.circle.started()
+            if self.team is None or self._waits or number != wait.number or self.pulse > wait.since:
+                self._in_torch[group] = Wait(circle, wait.doing, number)
+                continue
+            waits.append(wait)
+            # Gloo also counts messages between two ranks, so a lower count alone would prove nothing.
+            if circle.is_deserted(number) and time.monotonic() - wait.since > self.time_outs.answer:
+                news = f"Rank {circle.before} has ended without taking part, which ends the job."
+                abort_job(1, f"Rank {circle.own} would wait for ever while {wait.doing}. {news}")
+        return waits
 
     def _look_into(self, wait: Wait) -> None:
-        now, team = time.monotonic(), self.team
-        signalled = team is not None and team.alarm[0] == team.calls
-        first = min(WARN_AFTER_SECONDS, _WARN_AFTER_SIGNAL) if signalled else WARN_AFTER_SECONDS
+        now, team, first = time.monotonic(), self.team, self.time_outs.warn
+        if team is not None and team.alarm[0] == team.calls:
+            first = min(first, self.time_outs.warn_after_signal)
         if wait.asked_at is not None:
-            if now - wait.asked_at > _SECONDS_TO_ANSWER:
+            if now - wait.asked_at > self.time_outs.answer:
                 self._judge(wait, None)
         elif now - wait.since > first * 2**wait.rounds:
             wait.asked_at, wait.rounds = now, wait.rounds + 1
-            ticket = 0 if wait is self.waits.get(0) else id(wait)
-            self._send(wait.circle.before, "question", self._comm.rank, ticket, wait.circle.key)
+            self._tell(wait.circle.before, "question", self._comm.rank, id(wait), wait.circle.key)
 
     def _answer(self, key: _Key) -> _Answer:
-        waits, circle = list(self.waits.copy().values()), self._circles.get(key)
-        doing = whereabouts()
-        if self.has_ended:
+        waits, circle = self._waits.copy(), self._circles.get(key)
+        doing = f"is at work as process {os.getpid()} on {socket.gethostname()}"
+        if self._has_ended:
             doing = "has reached the end of its script"
         elif waits:
-            doing = f"waits for other ranks while {waits[-1].doing}, and {doing}"
+            doing = f"waits for other ranks while {waits[-1].doing}"
         keys = {wait.circle.key for wait in waits}
-        idle = time.monotonic() - self.pulse
-        return _Answer(circle.started() if circle else 0, keys, idle, self.has_ended, doing)
+        return _Answer(circle.started() if circle else 0, keys, time.monotonic() - self.pulse, doing)
 
     def _judge(self, wait: Wait, answer: _Answer | None) -> None:
         wait.asked_at, other = None, wait.circle.before
+        in_torch = wait in self._in_torch.copy().values()
         waited = f"Rank {self._comm.rank} has waited {time.monotonic() - wait.since:.0f} s while {wait.doing}"
         if answer is None:
             _log.warning(
@@ -226,17 +270,14 @@ class RollCall:
                 waited,
                 other,
             )
-        elif answer.ended and wait.number is None:
-            self.last_words = 1, f"{waited}. Rank {other} has ended without taking part, which ends the job."
-        elif _is_at_fault(answer, wait):
+        elif answer.started < wait.number if in_torch else self._is_at_fault(answer, wait):
             _log.warning("%s. Rank %d has not come: it %s.", waited, other, answer.doing)
-        elif wait.circle.leads and wait.rounds > 1 and not wait.patient:
+        elif wait.circle.leads and wait.rounds > 1 and not (wait.patient or in_torch):
             _log.warning("%s. If no rank has been named, all have come: check the network.", waited)
 
-
-def _is_at_fault(answer: _Answer, wait: Wait) -> bool:
-    if wait.circle.key in answer.waits_in:
-        return False
-    if wait.patient:
-        return not answer.waits_in and answer.idle_seconds > WARN_AFTER_SECONDS / 2
-    return not answer.waits_in or (wait.number is not None and answer.started < wait.number)
+    def _is_at_fault(self, answer: _Answer, wait: Wait) -> bool:
+        if wait.circle.key in answer.waits_in:
+            return False
+        if wait.patient:
+            return not answer.waits_in and answer.idle_seconds > self.time_outs.warn / 2
+        return not answer.waits_in or answer.started < wait.number

@@ -3,18 +3,15 @@
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...pipeline._internal import allocate
-from ._collectives import pieces
+from ._collectives import Bytes, pieces
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request
-
-Bytes: TypeAlias = NDArray[np.uint8]
 
 _HEAD, _BODY = 0, 1
 #: An array of this many bytes is sent from where it lies, and not copied into the pickle.

@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 
 from ...pipeline._internal import StoreStatistics, background, gather
-from .._ranks import Ranks
-from .._ranks._group import group_of
-from ._filling import Filling
-from ._ownership import Ownership, grouped
+from .._ranks._group import Group
+from ._ownership import Filling, Ownership, grouped
 from ._recent import RecentChunks
 from ._records import Bytes, Indices, Landing, Records, Source, Span, copy_soon
 from ._shelves import Shelves
@@ -22,34 +20,24 @@ _Answer = tuple[list[Records], dict[int, Any]]
 
 
 class Cache:
-    """With `per_host`, the shelves are the host's and hold every rank's samples once they are preloaded."""
+    """Shelves that are the host's hold every rank's samples, once those are preloaded."""
 
     def __init__(
-        self,
-        number: int,
-        source: Source,
-        ranks: Ranks,
-        ownership: Ownership,
-        shelves: Shelves,
-        per_host: bool,
+        self, number: int, source: Source, group: Group, ownership: Ownership, shelves: Shelves
     ) -> None:
         self.number = number
         self.source = source
-        self.ranks = ranks
+        self.group = group
         self.ownership = ownership
         self.shelves = shelves
-        self.per_host = per_host
-        self.filling = Filling(source, ownership, shelves, by_index=per_host)
+        #: Whether batches need other ranks' samples.
+        self.exchanges = group.size > 1 and not shelves.per_host
+        self.filling = Filling(source, ownership, shelves)
         #: Set by a loader whose order goes through the chunks a few at a time.
         self.chunk_wise = False
         self._recent: RecentChunks | None = None
         self._said_full = False
         self._hits = self._misses = self._exchanged = 0
-
-    @property
-    def exchanges(self) -> bool:
-        """Whether batches need other ranks' samples."""
-        return self.ranks.size > 1 and not self.per_host
 
     def statistics(self) -> StoreStatistics:
         """Any thread may call this."""
@@ -67,8 +55,8 @@ class Cache:
     async def fetch_own(self, indices: Indices) -> list[Records]:
         """The records of those `indices` that need no other rank."""
         if not self.exchanges:
-            return await self._get(indices, keeping=not self.per_host)
-        rows = np.flatnonzero(self.ownership.owner_of(indices) == self.ranks.rank)
+            return await self._get(indices, keeping=not self.shelves.per_host)
+        rows = np.flatnonzero(self.ownership.owner_of(indices) == self.group.rank)
         return [records.at(rows) for records in await self._get(indices[rows], keeping=True)]
 
     async def fetch_others(self, indices: Indices, landing: Landing | None = None) -> list[Records]:
@@ -76,7 +64,7 @@ class Cache:
         asks = [
             partial(self._ask, owner, indices, rows, landing)
             for owner, rows in grouped(self.ownership.owner_of(indices))
-            if owner != self.ranks.rank
+            if owner != self.group.rank
         ]
         return [records for answer in await gather(asks) for records in answer]
 
@@ -84,7 +72,7 @@ class Cache:
         """Put own samples on the shelves, as far as they fit."""
         await self.filling.fill(indices)
         if not self.shelves.full:
-            await self._read_rest(indices[~self.shelves.hold(self.filling.slot_of(indices))], keeping=True)
+            await self._read_rest(self.filling.missing(indices), keeping=True)
 
     async def serve(self, request: tuple[Indices, Span | None]) -> tuple[_Answer, list[Bytes]]:
         indices, span = request
@@ -101,7 +89,7 @@ class Cache:
     async def _ask(
         self, owner: int, indices: Indices, rows: Indices, landing: Landing | None
     ) -> list[Records]:
-        post = group_of(self.ranks).post
+        post = self.group.post
         assert post is not None
         places = [] if landing is None else [landing.target[row] for row in rows.tolist()]
         request = (indices[rows], landing and landing.span)
@@ -138,7 +126,7 @@ class Cache:
         return [records]
 
     def _note_full(self) -> None:
-        if self.chunk_wise and not self.per_host and self._recent is None:
+        if self.chunk_wise and not self.shelves.per_host and self._recent is None:
             # A fixed part of the data would save little; the same bytes can hold the chunks in use.
             self.shelves.give_up_memory()
             self._recent = RecentChunks(self.source, self.ownership, self.shelves.budget)
@@ -148,6 +136,6 @@ class Cache:
                 "The store is full at %.0f MB on rank %d, so the rest of %s is read again in each epoch. "
                 "Give the DataStore more memory or a spill folder, or use more ranks.",
                 sum(self.shelves.used) / 1e6,
-                self.ranks.rank,
+                self.group.rank,
                 self.source.name,
             )

@@ -1,11 +1,23 @@
-"""The user's settings for keeping samples."""
+"""The user's settings for keeping samples, and the caches that they lead to: one per reader and settings."""
 
+import itertools
 import os
+import sys
+import weakref
+import zlib
+from collections.abc import Callable, MutableMapping
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
 from ...pipeline._internal import byte_count
-from ._tiers import Budget
+from .._ranks._group import Group, Ranks, group_of
+from .._ranks._host import usable_memory
+from ._cache import Cache
+from ._ownership import Ownership
+from ._records import Source
+from ._shelves import Budget, Shelves
 
 Mode = Literal["lazy", "preload", "node"]
 
@@ -59,3 +71,94 @@ def settings_of(store: DataStore) -> Settings:
 def keep(store: DataStore, lease: object) -> None:
     """Let the cache of `lease` live as long as `store` does."""
     store._leases.add(lease)
+
+
+class Lease:
+    """Keeps a cache alive. When all ranks' leases have gone, so does the cache."""
+
+    def __init__(self, entry: "_Entry") -> None:
+        self.cache, self._entry = entry.cache, entry
+
+    # Not `weakref.finalize`, which would hold the reader, and so a loader that the reader refers to.
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not finalizing() and self.cache.group.size == 1:
+            self.cache.close()
+
+
+@dataclass
+class _Entry:
+    reader: object
+    settings: Settings
+    cache: Cache
+    #: What the cache will take when it is full, if that is known.
+    expected_bytes: int
+    lease: Callable[[], Lease | None] = lambda: None
+
+
+class Registry:
+    """A group's caches. Every rank makes the same calls here, so their registries stay alike."""
+
+    def __init__(self, group: Group) -> None:
+        self._group, self._post = group, group.post
+        #: With no other rank to serve, only its lease keeps an entry.
+        self._entries: MutableMapping[int, _Entry] = {} if group.size > 1 else weakref.WeakValueDictionary()
+        self._new_number = itertools.count().__next__ if group.post is None else group.post.new_number
+        self._default_budget = Budget(usable_memory() // group.local_size // 2)
+
+    def sweep(self) -> None:
+        """Free the caches that no rank uses any more. Until then, each rank serves the others."""
+        if self._post is not None and self._entries:
+            unused = {number for number, entry in self._entries.items() if entry.lease() is None}
+            for number in set.intersection(*self._group.meetings.meet("freeing unused stores", unused)):
+                self._entries.pop(number).cache.close()
+                self._post.withdraw(number)
+
+    def existing(self, reader: object, settings: Settings | None) -> Lease | None:
+        """The reader's cache with these settings, or with any if they are None."""
+        for entry in list(self._entries.values()):
+            if entry.reader is reader and settings in (None, entry.settings):
+                lease = entry.lease()
+                if lease is not None or self._group.size > 1:
+                    return lease or _lease(entry)
+        return None
+
+    def fits(self, source: Source, record_bytes: int) -> bool:
+        """Whether every rank has room for its share beside the other caches, at the default limit."""
+        promised = sum(entry.expected_bytes for entry in list(self._entries.values()))
+        fits = promised + self._ownership(source).most_samples * record_bytes <= self._default_budget.limit
+        return all(self._group.meetings.meet("choosing a store", fits))
+
+    def add(self, reader: object, source: Source, store: DataStore, record_bytes: int) -> Lease:
+        """A new cache. `record_bytes` is the usual size of a record, or 0 if that is unknown."""
+        group, number, ownership = self._group, self._new_number(), self._ownership(source)
+        settings, budget = store._settings, store._budget or self._default_budget
+        per_host = settings.mode == "node" and group.size > 1
+        slots = source.length if per_host else ownership.samples
+        shelves = Shelves(slots, budget, settings.spill, group, per_host)
+        cache = Cache(number, source, group, ownership, shelves)
+        expected = min(ownership.samples * record_bytes, budget.limit)
+        entry = self._entries[number] = _Entry(reader, settings, cache, expected)
+        if self._post is not None:
+            self._post.offer(number, cache.serve)
+            chunks = None if source.chunks is None else (len(source.chunks), zlib.crc32(source.chunks.data))
+            facts = {
+                "the store's number": number,
+                "the length": source.length,
+                "the chunks' count and sum": chunks,
+            }
+            group.meetings.agree("making a store", facts)
+        return _lease(entry)
+
+    def _ownership(self, source: Source) -> Ownership:
+        return Ownership(source.length, source.chunks, self._group.rank, self._group.size)
+
+
+def _lease(entry: _Entry) -> Lease:
+    lease = Lease(entry)
+    entry.lease = weakref.ref(lease)
+    return lease
+
+
+@cache
+def registry(ranks: Ranks) -> Registry:
+    return Registry(group_of(ranks))

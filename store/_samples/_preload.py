@@ -11,7 +11,6 @@ import trio
 from tqdm import tqdm
 
 from ...pipeline._internal import background, gather
-from .._ranks._group import group_of
 from ._cache import Cache
 from ._records import Indices
 
@@ -28,40 +27,33 @@ def preload(cache: Cache, wanted: Iterable[Indices], tolerated: Callable[[Except
 
     A sample whose error is `tolerated` stays off the shelves.
     """
-    ranks, started = cache.ranks, time.monotonic()
+    group, started = cache.group, time.monotonic()
     own, copied = _shares(cache, wanted)
-    shown = ranks.rank == 0 and sys.stderr is not None and sys.stderr.isatty()
+    shown = group.rank == 0 and sys.stderr is not None and sys.stderr.isatty()
     with tqdm(desc="preloading", total=len(own) + len(copied), unit="sample", disable=not shown) as bar:
         background.run(_in_blocks, cache, own, partial(_around_faults, cache.load, tolerated), bar.update)
-        group_of(ranks).meetings.meet("preloading", None)
-        if cache.per_host:
-            background.run(
-                _in_blocks,
-                cache,
-                copied,
-                partial(_around_faults, partial(_copy, cache), tolerated),
-                bar.update,
-            )
+        group.meetings.meet("preloading", None)
+        if cache.shelves.per_host:
+            copy = partial(_around_faults, partial(_copy, cache), tolerated)
+            background.run(_in_blocks, cache, copied, copy, bar.update)
             # The meeting also orders the writes to shared memory before the reads of the host's other ranks.
-            for layouts in group_of(ranks).meetings.meet(
-                "copying samples to each host", dict(cache.source.layouts)
-            ):
+            for layouts in group.meetings.meet("copying samples to each host", dict(cache.source.layouts)):
                 cache.source.layouts.update(layouts)
-    if ranks.rank == 0:
+    if group.rank == 0:
         _log.info("Preloaded %s in %.1f s.", cache.source.name, time.monotonic() - started)
 
 
 def _shares(cache: Cache, wanted: Iterable[Indices]) -> tuple[Indices, Indices]:
     """The samples that this rank reads, and those that it copies to its host from their owners elsewhere."""
-    ranks, host = cache.ranks, group_of(cache.ranks).host
-    copiers = np.full(ranks.size, -1)
-    if cache.per_host:
-        elsewhere = np.setdiff1d(np.arange(ranks.size), host.meet("finding the host's ranks", ranks.rank))
+    group, host = cache.group, cache.group.host
+    copiers = np.full(group.size, -1)
+    if cache.shelves.per_host:
+        elsewhere = np.setdiff1d(np.arange(group.size), host.meet("finding the host's ranks", group.rank))
         copiers[elsewhere] = np.arange(len(elsewhere)) % host.size
     own, copied = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
     for indices in wanted:
         owners = cache.ownership.owner_of(indices)
-        own.append(indices[owners == ranks.rank])
+        own.append(indices[owners == group.rank])
         copied.append(indices[copiers[owners] == host.rank])
     return np.unique(np.concatenate(own)), np.unique(np.concatenate(copied))
 
@@ -79,7 +71,7 @@ async def _around_faults(
 
 
 async def _copy(cache: Cache, indices: Indices) -> None:
-    indices = indices[~cache.shelves.hold(indices)]
+    indices = cache.filling.missing(indices)
     for records in await cache.fetch_others(indices):
         await cache.shelves.keep(indices[records.rows], records)
 

@@ -9,9 +9,9 @@ import trio
 from numpy.typing import NDArray
 
 from ...pipeline._internal import allocate
+from .._ranks._collectives import Bytes as Bytes
 
 T = TypeVar("T")
-Bytes: TypeAlias = NDArray[np.uint8]
 Indices: TypeAlias = NDArray[np.int64]
 
 #: Copying less than this takes less time than a hop to a thread.
@@ -30,11 +30,13 @@ class Records(NamedTuple):
     cut: bool = False
 
     @classmethod
+    def end_to_end(cls, rows: Indices, data: Bytes, lengths: Indices, *, cut: bool = False) -> "Records":
+        return cls(rows, data, lengths.cumsum() - lengths, lengths, cut)
+
+    @classmethod
     def blank(cls, rows: Indices, lengths: Indices) -> "Records":
         """Room for records of these lengths, one after another."""
-        return cls(
-            rows, allocate((int(lengths.sum()),), np.dtype(np.uint8)), lengths.cumsum() - lengths, lengths
-        )
+        return cls.end_to_end(rows, allocate((int(lengths.sum()),), np.dtype(np.uint8)), lengths)
 
     @property
     def nbytes(self) -> int:
@@ -63,7 +65,7 @@ class Records(NamedTuple):
         """A copy of these records, one after another."""
         even = (self.lengths == self.lengths[0]).all()
         data = self.block(int(self.lengths[0])) if even else np.concatenate(self.each())
-        return Records(self.rows, data, self.lengths.cumsum() - self.lengths, self.lengths)
+        return Records.end_to_end(self.rows, data, self.lengths)
 
 
 class Span(NamedTuple):
@@ -80,10 +82,8 @@ class Span(NamedTuple):
         """The records without this span, and each one's span."""
         start, end, whole = self.offset, self.offset + self.size, records.each()
         data = np.concatenate([part for record in whole for part in (record[:start], record[end:])])
-        lengths = records.lengths - self.size
-        return Records(records.rows, data, lengths.cumsum() - lengths, lengths, True), [
-            x[start:end] for x in whole
-        ]
+        rests = Records.end_to_end(records.rows, data, records.lengths - self.size, cut=True)
+        return rests, [record[start:end] for record in whole]
 
 
 class Landing(NamedTuple):
@@ -95,8 +95,7 @@ class Landing(NamedTuple):
         """Records that were cut, made whole again."""
         start, pairs = self.span.offset, zip(records.each(), self.target[records.rows], strict=True)
         data = np.concatenate([part for rest, span in pairs for part in (rest[:start], span, rest[start:])])
-        lengths = records.lengths + self.span.size
-        return Records(records.rows, data, lengths.cumsum() - lengths, lengths)
+        return Records.end_to_end(records.rows, data, records.lengths + self.span.size)
 
 
 class Source(Protocol):

@@ -1,4 +1,4 @@
-"""A rank dies, freezes or leaves: the job says which. Exceptions and exits are in store/test_endings.py."""
+"""A rank dies, freezes or leaves in training. The ways in which a job ends are in store/test_endings.py."""
 
 import logging
 import os
@@ -17,8 +17,8 @@ from torch import distributed
 from headrace.pipeline import _stalls
 from headrace.stages import Loader
 from headrace.store import DataStore, world
-from headrace.store._checkpoints import _format
-from headrace.store._ranks import _roll_call
+from headrace.store._internal import group_of
+from headrace.store._ranks._roll_call import TimeOuts
 from headrace.trainer import Checkpoint, Tournament, Trainer
 from headrace.trainer._team import _carriers
 from support import stuck
@@ -27,7 +27,7 @@ from support.scenarios import check_scenarios, meet
 from support.training import at, make_model, make_trainer, points
 
 DYING = """
-import ctypes, os, signal
+import os, signal
 from support.stuck import shared_memory_of
 from support.training import at, make_model, make_trainer
 Path(f"segments-{rank}").write_text("\\n".join(shared_memory_of([os.getpid()])))
@@ -39,22 +39,19 @@ make_trainer("run", dying).train(make_model(plain=True), epochs=9)
 @pytest.mark.parametrize(
     ("death", "news"),
     [
-        ("os.kill(os.getpid(), signal.SIGKILL)", r"Rank 1 \(pid \d+\) was the first to die"),
-        ("ctypes.string_at(0)", r"Rank 1 \(pid \d+\) was the first to die"),
-        ("os._exit(0)", "rank 1 has ended, so rank 0 would wait for ever while ending a step"),
-        ("os._exit(3)", r"Rank 1 called os._exit\(3\)"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "BAD TERMINATION"),
+        ("sys.exit(3)", "rank 1 has ended, so rank 0 would wait for ever while"),
     ],
 )
-def test_a_rank_that_dies_is_named(tmp_path, death, news):
+def test_a_rank_that_dies_or_exits_ends_the_training(tmp_path, death, news):
     done = run(2, DYING, tmp_path, death, timeout=100)
     assert done.returncode != 0
-    assert len(re.findall(news, done.stderr)) == 1, done.stderr
-    assert done.stderr.count("first to die") == ("first to die" in news)
+    assert (done.stdout + done.stderr).count(news) == 1, done.stdout + done.stderr
     stuck.assert_nothing_is_left(tmp_path, (tmp_path / "segments-1").read_text().splitlines())
 
 
 @contextmanager
-def naming(folder, pattern):
+def naming(folder, pattern, **time_outs):
     """Gives a function that returns once some rank has logged `pattern`."""
     named = folder.with_suffix(".named")
 
@@ -72,7 +69,7 @@ def naming(folder, pattern):
 
     logging.getLogger("headrace").addHandler(listener := Listener(10**6))
     meet()
-    with patch.object(_roll_call, "WARN_AFTER_SECONDS", 0.3):
+    with patch.object(group_of(world()).ending.roll_call, "time_outs", TimeOuts(warn=0.3, **time_outs)):
         yield until_named
     meet()
     logging.getLogger("headrace").removeHandler(listener)
@@ -84,9 +81,8 @@ def on_rank_1(action, hook="on_batch_begin", step=2):
 
 
 def an_endless_step(folder):
-    news = (
-        r"while summing gradients\. Rank 1 has not come: it is in until_named, at line \d+ of .*absent_ranks"
-    )
+    late = meet(os.getpid())[1]
+    news = rf"while summing gradients\. Rank 1 has not come: it is at work as process {late} on "
     with naming(folder, news) as until_named:
         make_trainer(None, on_rank_1(until_named)).train(make_model(plain=True), epochs=1)
 
@@ -99,14 +95,14 @@ def an_endless_step_under_gloo(folder):
 
 
 def a_wait_inside_torch(folder):
-    """As a sharded model has."""
+    """In an operation that the trainer did not start, as a sharded model has."""
     with naming(folder, r"while in torch\.distributed\. Rank 1 has not come") as until_named:
         summing = at("on_batch_begin", lambda _: distributed.all_reduce(torch.ones(1)), step=2)
         make_trainer(None, on_rank_1(until_named), summing).train(make_model(plain=True), epochs=1)
 
 
 def a_stuck_reader(folder):
-    with naming(folder, "Rank 1 has not come: it waits for a batch") as until_named:
+    with naming(folder, "Rank 1 has not come: it is at work") as until_named:
 
         class Stuck(stuck.Points):
             def __getitem__(self, index):
@@ -119,14 +115,14 @@ def a_stuck_reader(folder):
 
 def a_stuck_disk(folder):
     with naming(folder, r"while .*checkpoint.*Rank 1 has not come") as until_named:
-        sync = _format.sync_folder
+        sync = os.fsync
 
         def slow_sync(*arguments):
             if world().rank == 1:
                 until_named()
             sync(*arguments)
 
-        with patch.object(_format, "sync_folder", slow_sync):
+        with patch.object(os, "fsync", slow_sync):
             make_trainer(folder, Checkpoint(steps=1)).train(make_model(plain=True), batches=2)
 
 
@@ -148,10 +144,7 @@ def freezing(until_named):
 
 
 def a_frozen_rank(folder):
-    with (
-        naming(folder, "Rank 1 does not answer") as until_named,
-        patch.object(_roll_call, "_SECONDS_TO_ANSWER", 0.5),
-    ):
+    with naming(folder, "Rank 1 does not answer", answer=0.5) as until_named:
         freezing(until_named)
         make_trainer().train(make_model(plain=True), epochs=1)
 
@@ -175,10 +168,9 @@ def test_a_rank_that_keeps_the_others_waiting_is_named_and_the_job_goes_on(tmp_p
 
 def test_a_rank_that_leaves_the_loop_alone_ends_a_wait_in_gloo(tmp_path):
     program = """
-    from headrace.store._ranks import _roll_call
     from headrace.trainer._team import _carriers
     from support.training import at, make_model, make_trainer
-    _carriers._BACKENDS["cpu"], _roll_call.WARN_AFTER_SECONDS = "gloo", 1
+    _carriers._BACKENDS["cpu"] = "gloo"
     failing = at("on_batch_begin", lambda _: 1 / (1 - rank), step=2)
     try:
         make_trainer(None, failing).train(make_model(plain=True), epochs=1)
@@ -188,3 +180,21 @@ def test_a_rank_that_leaves_the_loop_alone_ends_a_wait_in_gloo(tmp_path):
     done = run(2, program, tmp_path, timeout=100)
     assert done.returncode == 1
     assert "while in torch.distributed. Rank 1 has ended without taking part" in done.stderr
+
+
+def test_a_rank_goes_on_alone_though_it_has_done_more_in_torchs_group(tmp_path):
+    program = """
+    import time, torch
+    from torch import distributed
+    from headrace.store._ranks._roll_call import TimeOuts
+    from headrace.trainer._team import _carriers
+    from support.training import make_model, make_trainer
+    _carriers._BACKENDS["cpu"] = "gloo"
+    make_trainer().train(make_model(plain=True), epochs=1)
+    if rank != 1:
+        group_of(world()).ending.roll_call.time_outs = TimeOuts(answer=0.1)
+        (distributed.recv if rank else distributed.send)(torch.ones(1), 2 - rank)
+        time.sleep(1)
+    """
+    done = run(3, program, tmp_path, timeout=100)
+    assert done.returncode == 0, done.stderr

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.store._checkpoints._reader import read_checkpoint
+from headrace.store._internal import read_checkpoint
 from support.ranks import launch
 from support.training import read_log
 

@@ -14,8 +14,7 @@ import torch
 
 from headrace.stages import open_data
 from headrace.store import world
-from headrace.store._checkpoints import CheckpointFolder
-from headrace.store._ranks._host import usable_memory
+from headrace.store._internal import CheckpointFolder, usable_memory
 from headrace.trainer import Model
 from headrace.trainer._team._team import Team
 from headrace.trainer._tournament._journal import Journal

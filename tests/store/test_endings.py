@@ -1,9 +1,75 @@
-"""A job ends, whatever one of its ranks does. The others here would otherwise wait for an hour."""
+"""A job ends, whatever one of its ranks does, and Headrace takes over nothing of the process for that."""
 
+import re
 import subprocess
 import sys
+import textwrap
+import time
 
-from support.ranks import reports, run
+import pytest
+
+from support import stuck
+from support.ranks import launch, reports, run
+
+LEAVING = """
+import ctypes, os, signal, time
+from mpi4py import MPI
+from headrace.stages import Loader
+Path(f"maps-{rank}").write_text(Path("/proc/self/maps").read_text())
+loader = Loader(np.arange(9), 3, store=DataStore())
+if rank == 1:
+    Path("left").write_text(str(time.time()))
+    exec(sys.argv[1])
+else:
+    Loader(np.arange(9), 3)
+"""
+NEEDED = "rank 1 has ended, so rank 0 would wait for ever while making a Loader"
+
+
+@pytest.mark.parametrize(
+    ("leaving", "status", "news"),
+    [
+        ("pass", 1, NEEDED),
+        ("sys.exit(0)", 1, NEEDED),
+        ("sys.exit(3)", 1, NEEDED),
+        ("raise SystemExit", 1, NEEDED),
+        ("MPI.Finalize(); time.sleep(3600)", 1, NEEDED),
+        ("os._exit(3)", 3, None),
+        # MPICH's launcher ends the others, but reports the status that it was given.
+        ("os._exit(0)", None, None),
+        ("os.kill(os.getpid(), signal.SIGKILL)", 9, "Killed (signal 9)"),
+        ("ctypes.string_at(0)", 11, "Segmentation fault (signal 11)"),
+    ],
+)
+def test_a_rank_that_leaves_while_it_is_needed_ends_the_job(tmp_path, leaving, status, news):
+    done = run(2, LEAVING, tmp_path, leaving, cold=True)
+    assert time.time() - float((tmp_path / "left").read_text()) < 20
+    assert status is None or done.returncode % 128 == status, done.stderr
+    assert news is None or (done.stdout + done.stderr).count(news) == 1, done.stdout + done.stderr
+    files = set(re.findall(r"/dev/shm/\S+", (tmp_path / "maps-1").read_text()))
+    assert any("mpich" in file for file in files)
+    stuck.assert_nothing_is_left(tmp_path, files)
+
+
+def test_importing_replaces_no_function_and_starts_no_process(tmp_path):
+    program = """
+    import os, sys
+    from pathlib import Path
+    import psutil
+    from mpi4py import MPI
+    originals = sys.exit, os._exit, MPI.Finalize
+    sys.excepthook = lambda kind, *_: print("the earlier hook has", kind.__name__)
+    import headrace.stages, headrace.store, headrace.trainer
+    from support.stuck import processes_in
+    assert headrace.store.world().size == 2
+    assert (sys.exit, os._exit, MPI.Finalize) == originals
+    expected = {*MPI.COMM_WORLD.allgather(os.getpid()), *(each.pid for each in psutil.Process().parents())}
+    assert set(map(int, processes_in(Path.cwd()))) <= expected
+    MPI.COMM_WORLD.Barrier()
+    1 / MPI.COMM_WORLD.rank
+    """
+    done = launch(2, "-c", textwrap.dedent(program), cwd=tmp_path, cold=True)
+    assert (done.returncode, done.stdout) == (1, "the earlier hook has ZeroDivisionError\n")
 
 
 def test_an_exception_on_one_rank_ends_the_job_with_that_error(tmp_path):
@@ -27,21 +93,27 @@ def test_so_it_does_when_a_library_has_replaced_the_exception_hook(tmp_path):
     assert "ZeroDivisionError" in done.stderr
 
 
-def test_a_failing_exit_on_one_rank_ends_the_job_with_that_status(tmp_path):
-    done = run(2, "import time; sys.exit(3) if rank else time.sleep(3600)", tmp_path, cold=True)
-    assert done.returncode == 3
-    assert "Rank 1 exited with status 3" in done.stderr
+def test_the_exit_of_a_rank_that_is_not_needed_is_named_and_gives_the_job_its_status(tmp_path):
+    program = """
+    import logging, time
+    from headrace.store._ranks._roll_call import TimeOuts
+    group_of(world()).ending.roll_call.time_outs, named = TimeOuts(warn=0.3), Path("named")
+    logging.getLogger("headrace.ranks").addFilter(lambda _: named.touch() or True)
+    if rank == 1:
+        sys.exit(3)
+    while not named.exists():
+        time.sleep(0.01)
+    print("finished")
+    """
+    done = run(2, program, tmp_path, cold=True)
+    assert (done.returncode, done.stdout) == (3, "finished\n")
+    assert len(re.findall(r"Rank 1 ended \d+ s ago, but rank 0 has not", done.stderr)) == 1
 
 
-def test_a_rank_that_waits_for_one_that_has_ended_says_so(tmp_path):
-    done = run(2, "from headrace.stages import Loader; rank or Loader(np.arange(9), 3)", tmp_path)
-    assert done.returncode != 0
-    assert "rank 1 has ended, so rank 0 would wait for ever while making a Loader" in done.stderr
-
-
-def test_a_rank_that_has_ended_still_serves_its_samples(tmp_path):
+def test_ranks_that_end_well_at_different_times_serve_their_samples_until_all_have(tmp_path):
     program = """
     import time
+    from mpi4py import MPI
     from headrace.stages import Loader
     from support.loading import ByBatch
     loader = Loader(ByBatch(500), 10, store=DataStore())
@@ -50,11 +122,29 @@ def test_a_rank_that_has_ended_still_serves_its_samples(tmp_path):
             sys.exit(9)
         except SystemExit:
             sys.exit()
-    time.sleep(6)  # longer than a failed rank waits before it ends the job
-    print(sum(batch["samples"][:, 0].tolist() == batch.indices.tolist() for batch in loader))
+    elif rank == 2:
+        MPI.Finalize()
+    elif rank == 0:
+        time.sleep(6)  # so that the others have long since ended
+        print(sum(batch["samples"][:, 0].tolist() == batch.indices.tolist() for batch in loader))
     """
-    done = run(2, program, tmp_path, cold=True)
+    done = run(4, program, tmp_path, cold=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "50\n", "")
+
+
+def test_a_script_may_finalize_mpi_in_an_exit_hook_or_raise_afterwards(tmp_path):
+    program = """
+    import atexit
+    from mpi4py import MPI
+    if rank == 0:
+        atexit.register(MPI.Finalize)
+    else:
+        MPI.Finalize()
+        raise KeyError("late")
+    """
+    done = run(2, program, tmp_path)
+    assert done.returncode == 1
+    assert done.stderr.count("Traceback") == 1 and done.stderr.endswith("KeyError: 'late'\n")
 
 
 def test_a_script_may_use_mpi4py_itself_while_another_rank_needs_its_samples(tmp_path):

@@ -16,7 +16,7 @@ from headrace.pipeline import _background as background
 from headrace.stages import ByChunk, Loader, open_data, split
 from headrace.stages import transforms as T
 from headrace.store import DataStore, world
-from headrace.store._internal import group_of
+from headrace.store._internal import group_of, registry
 from headrace.store._ranks import _collectives
 from headrace.trainer import Model, Trainer
 from support.loading import AsyncBySample, ByBatch, BySample, HoledBase
@@ -209,8 +209,6 @@ def holdings():
 
 
 def _entries():
-    from headrace.store._samples._registry import registry
-
     return registry(world())._entries
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -15,9 +16,10 @@ import torch
 import trio
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from headrace.pipeline._internal import Handoff
 from headrace.stages import Loader
 from headrace.store import DataStore, world
-from headrace.store._ranks._whereabouts import whereabouts
+from headrace.store._internal import preload
 
 from . import warm
 from .ranks import MPIEXEC
@@ -78,6 +80,13 @@ LOADERS = {
 }
 
 
+def waits_for_data():
+    """Whether the script's thread is in a loader's wait for a batch, or in preloading."""
+    stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident])
+    modules = (Handoff.__module__, preload.__module__)
+    return any(frame.f_globals.get("__name__") in modules for frame, _ in stack)
+
+
 def when_stuck(action):
     """Call `action` on a thread, once this rank's script has stood still for a while behind the reader."""
 
@@ -85,8 +94,7 @@ def when_stuck(action):
         still = 0
         while still < 5:
             time.sleep(0.05)
-            waits = whereabouts().startswith(("waits for a batch", "preloads"))
-            still = still + 1 if waits and Path("stuck").exists() else 0
+            still = still + 1 if waits_for_data() and Path("stuck").exists() else 0
         action()
 
     threading.Thread(target=watch, daemon=True).start()

@@ -4,15 +4,14 @@ import shutil
 import pytest
 import torch
 
-from headrace.store._checkpoints import CheckpointFolder, _format, _snapshot
-from headrace.store._checkpoints._reader import read_checkpoint
+from headrace.store._checkpoints import _format
+from headrace.store._internal import CheckpointFolder, read_checkpoint
 from support.strangers import rewrite
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(_snapshot, "CHUNK_BYTES", 64)
-    folder = CheckpointFolder(tmp_path / "checkpoints")
+def folder(tmp_path):
+    folder = CheckpointFolder(tmp_path / "checkpoints", chunk_bytes=64)
     for step in (1, 2):
         folder.save(step, replicated={"w": torch.zeros(40)}, leading={"rate": 0.25}, local=b"seed")
     folder.wait()

@@ -1,4 +1,5 @@
 import errno
+import logging
 import os
 import signal
 import subprocess
@@ -10,8 +11,8 @@ from tempfile import TemporaryDirectory
 import pytest
 import torch
 
-from headrace.store._checkpoints import CheckpointFolder, _folder, _names
-from headrace.store._checkpoints._reader import read_checkpoint
+from headrace.store._checkpoints import _names
+from headrace.store._internal import CheckpointFolder, read_checkpoint
 from support import warm
 
 
@@ -58,7 +59,11 @@ def test_bad_arguments(tmp_path):
 def test_a_slow_write_keeps_its_snapshot_and_is_reported_once(tmp_path, monkeypatch):
     disk_ready, mkdir, warnings = threading.Event(), os.mkdir, []
     monkeypatch.setattr(os, "mkdir", lambda *args: (disk_ready.wait(), mkdir(*args)))
-    monkeypatch.setattr(_folder.logger, "warning", lambda text, *_: (warnings.append(text), disk_ready.set()))
+    monkeypatch.setattr(
+        logging.getLogger("headrace.checkpoint"),
+        "warning",
+        lambda text, *_: (warnings.append(text), disk_ready.set()),
+    )
     folder, weights = CheckpointFolder(tmp_path, keep=None), torch.zeros(5)
     for step in range(4):
         save(folder, step, weights)
@@ -126,7 +131,7 @@ def test_a_discarded_folders_checkpoints_lose_their_names_first(tmp_path, monkey
 # Child n is killed just before its n-th change to the disk. Forking saves an import of torch for each.
 KILLED_SAVES = """
 import itertools, os, signal, sys, torch
-from headrace.store._checkpoints import CheckpointFolder
+from headrace.store._internal import CheckpointFolder
 
 def save(folder, step, value):
     folder.save(step, replicated=torch.full((9,), value), leading=value, local=value)

@@ -2,12 +2,12 @@
 
 import pytest
 
-from headrace.store._checkpoints import CheckpointFolder
+from headrace.store._internal import CheckpointFolder
 from support import ranks
 
 COMMON = """
 import torch
-from headrace.store._checkpoints import CheckpointFolder
+from headrace.store._internal import CheckpointFolder
 
 def opened(name, group=world()):
     distributed = not name.startswith("shared")
@@ -19,8 +19,6 @@ def save(folder, step, value):
 
 KILL = """
 import os, signal, threading, time
-from mpi4py import MPI
-from headrace.store._internal import Group
 
 # For each folder: the step saved before, the step being saved, and the change that rank 1 never makes.
 CASES = {
@@ -33,7 +31,7 @@ CASES = {
     "replaced": (1, 1, "os.rename", ".zarr"),
 }
 # With communicators of its own, a stalled write holds up no other.
-folders = {name: opened(name, Group(MPI.COMM_WORLD, rank, size, 1).ranks) for name in CASES}
+folders = {name: opened(name, group_of(world()).subgroup(color)) for color, name in enumerate(CASES)}
 for name, (before, *_) in CASES.items():
     if before:
         save(folders[name], before, 10)

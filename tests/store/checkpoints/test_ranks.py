@@ -3,17 +3,15 @@
 import pytest
 import zarr
 
-from headrace.store._checkpoints import CheckpointFolder
+from headrace.store._internal import CheckpointFolder
 from support import ranks
 
 JOB = """
 import errno, logging, os, shutil, threading, torch
 from mpi4py import MPI
-from headrace.store._internal import Group
-from headrace.store._checkpoints import CheckpointFolder, _snapshot
+from headrace.store._internal import CheckpointFolder
 from support.states import described
 
-_snapshot.CHUNK_BYTES = 250
 barrier, seen, warnings, full, written = MPI.COMM_WORLD.Barrier, {}, [], [], []
 disk_ready = threading.Event()
 disk_ready.set()
@@ -45,7 +43,8 @@ def state():
     }
 
 def opened(name, distributed, keep=3, group=world()):
-    return CheckpointFolder(f"{name}/{rank}" if distributed else name, keep, group, distributed)
+    path = f"{name}/{rank}" if distributed else name
+    return CheckpointFolder(path, keep, group, distributed, chunk_bytes=250)
 
 def save(folder, step, **trees):
     usual = {"replicated": state(), "leading": [torch.tensor(rank)], "local": [rank, b"x"]}
@@ -124,9 +123,8 @@ def scenarios(kind, distributed):
 for kind in ("shared", "distributed"):
     seen[kind] = dict(scenarios(kind, kind == "distributed"))
 
-pair = MPI.COMM_WORLD.Split(rank < 2, rank)
+pair = group_of(world()).subgroup(rank // 2)
 if rank < 2:
-    pair = Group(pair, rank, 2, 1).ranks
     for distributed in (False, True):
         saved(opened(f"pair-{distributed}", distributed, group=pair), 1)
 barrier()

@@ -12,15 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.optim import lr_scheduler, swa_utils
 
-from headrace.store._checkpoints import CheckpointFolder, _snapshot
+from headrace.store._internal import CheckpointFolder
 from support.states import described
 
 DTYPES = sorted({v for v in vars(torch).values() if isinstance(v, torch.dtype)}, key=str)
 DTYPES = [dtype for dtype in DTYPES if not str(dtype).startswith("torch.q")]
 
 
-def round_trip(path, state):
-    folder = CheckpointFolder(path)
+def round_trip(path, state, **options):
+    folder = CheckpointFolder(path, **options)
     folder.save(1, replicated=state, leading=None, local=None)
     loaded = folder.load_newest().replicated
     assert described(loaded) == described(state)
@@ -50,9 +50,8 @@ def tensors():
 
 
 @pytest.mark.parametrize("chunk_bytes", [100, 8 << 20])
-def test_tensors(tmp_path, monkeypatch, chunk_bytes):
-    monkeypatch.setattr(_snapshot, "CHUNK_BYTES", chunk_bytes)
-    round_trip(tmp_path, tensors())
+def test_tensors(tmp_path, chunk_bytes):
+    round_trip(tmp_path, tensors(), chunk_bytes=chunk_bytes)
 
 
 def test_other_values(tmp_path):
@@ -177,15 +176,14 @@ def test_what_needs_pickle_is_refused_with_its_place(tmp_path, make):
     assert not folder.path.exists()
 
 
-def test_the_documented_lines_read_every_tensor(tmp_path, monkeypatch):
-    monkeypatch.setattr(_snapshot, "CHUNK_BYTES", 500)
+def test_the_documented_lines_read_every_tensor(tmp_path):
     page = (Path(__file__).parents[3] / "docs/checkpoint-format.md").read_text()
     [block] = [b for b in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "def read_tensor" in b]
     namespace = {}
     exec(block, namespace)
     state = {name: tensor.detach() for name, tensor in tensors().items()}
     state["tied/to.grid"] = state["grid"]
-    round_trip(tmp_path, {"model": state})
+    round_trip(tmp_path, {"model": state}, chunk_bytes=500)
     for name, tensor in state.items():
         read = namespace["read_tensor"](max(tmp_path.glob("*.zarr")), f"model/{name}")
         assert described(read) == described(tensor)
