@@ -101,6 +101,8 @@ class CheckpointFolder:
     def load_newest(self) -> Saved | None:
         """The newest sound checkpoint, or None if there never was one. Damaged ones are set aside."""
         self.wait()
+        # A write whose trainer has raised may still be publishing and pruning in this folder.
+        futures.wait(self._unawaited().copy())
         return self._checkpoints.load_newest(Team(self._meetings, f"loading a {self._kind} checkpoint"))
 
     def load(self, step: int) -> Saved | None:

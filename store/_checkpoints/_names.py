@@ -46,8 +46,10 @@ def prepare(folder: Path) -> None:
 
 
 def clear_leftovers(folder: Path) -> None:
-    for name in _matching(folder, _LEFTOVER):
-        _delete(folder / name[0])
+    """A partial group loses its name first, so that a save under way cannot publish it half deleted."""
+    for name in sorted(_matching(folder, _LEFTOVER), key=lambda name: name[1] == "partial"):
+        path = folder / name[0]
+        _delete(path.rename(path.with_suffix(".removed")))
 
 
 def check_not_behind(folder: Path, step: int) -> None:

@@ -118,9 +118,11 @@ class _Memory:
         with suppress(AttributeError, OSError):  # where there are huge pages, they speed up random reads
             pages.madvise(mmap.MADV_HUGEPAGE)
         data = np.frombuffer(pages, np.uint8)
-        return cls(
-            data, lambda offset, new: np.copyto(data[offset : offset + len(new)], new), 0, size, budget
-        )
+
+        def write(offset: int, new: Bytes) -> None:
+            data[offset : offset + len(new)] = new
+
+        return cls(data, write, 0, size, budget)
 
     @classmethod
     def shared(cls, budget: Budget, host: Collectives) -> "_Memory":

@@ -128,6 +128,41 @@ def test_a_discarded_folders_checkpoints_lose_their_names_first(tmp_path, monkey
     assert named == list(tmp_path.iterdir()) == []
 
 
+def hold_before_publishing(monkeypatch):
+    """Gives events: that a write has come that far, and that it may go on."""
+    there, go_on, publish = threading.Event(), threading.Event(), _names.publish
+    monkeypatch.setattr(_names, "publish", lambda *args: (there.set(), go_on.wait(), publish(*args)))
+    return there, go_on
+
+
+def test_a_write_whose_group_is_cleared_under_it_publishes_and_prunes_nothing(tmp_path, monkeypatch):
+    save(folder := CheckpointFolder(tmp_path, keep=1), 1)
+    folder.wait()
+    (there, go_on), rmdir = hold_before_publishing(monkeypatch), os.rmdir
+
+    def let_it_go_on_midway(*args, **options):
+        rmdir(*args, **options)
+        if not go_on.is_set():
+            go_on.set()
+            with pytest.raises(FileNotFoundError):
+                folder.wait()
+
+    save(folder, 2)
+    there.wait()
+    monkeypatch.setattr(os, "rmdir", let_it_go_on_midway)
+    _names.clear_leftovers(tmp_path)
+    assert names(folder) == ["step-000000000001.zarr"]
+
+
+def test_a_load_waits_for_a_write_that_was_left_under_way(tmp_path, monkeypatch):
+    there, go_on = hold_before_publishing(monkeypatch)
+    save(left := CheckpointFolder(tmp_path), 1)
+    there.wait()
+    threading.Timer(0.2, go_on.set).start()
+    assert CheckpointFolder(tmp_path).load_newest().step == 1
+    left.wait()
+
+
 # Child n is killed just before its n-th change to the disk. Forking saves an import of torch for each.
 KILLED_SAVES = """
 import itertools, os, signal, sys, torch
