@@ -70,10 +70,20 @@ LAYERS = {
 #: A folder's two lists of names: for users, and for the other folders.
 FRONTS = ("__init__", "_internal")
 #: Other libraries' underscored names. Those of named tuples and of `os` are documented.
-OF_LIBRARIES = {"_asdict", "_exit", "_fields", "_make", "_replace", "_current_frames", "_register_atexit"}
+OF_LIBRARIES = {
+    "_asdict",
+    "_exit",
+    "_fields",
+    "_make",
+    "_replace",
+    "_current_frames",
+    "_getframe",
+    "_register_atexit",
+}
 #: What torch and torchmetrics offer in no public way.
 OF_LIBRARIES |= {"_base", "_cdata", "_disable_dynamo", "_foreach_copy_", "_foreach_mul_", "_modules"}
-OF_LIBRARIES |= {"_reductions", "_update_count", "_values", "_version"}
+OF_LIBRARIES |= {"_reductions", "_update_count", "_values", "_version", "_indices", "_metadata"}
+OF_LIBRARIES |= {"_get_sequence_number_for_group"}
 HEAVY = {"torch", "mpi4py", "zarr", "tensorstore"}
 
 

@@ -1,7 +1,6 @@
 """The order, the exchange and the checkpoint, for any size, batch size, rank count, seed and stop."""
 
 import json
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -108,10 +107,8 @@ def write_as_ranks(group, state, ranks, chunk_bytes):
     for name, tree in {"replicated": state, "leading": None}.items():
         (group / name).mkdir()
         for rank in range(ranks):
-            with mock.patch.object(_snapshot, "CHUNK_BYTES", chunk_bytes):
-                part = _snapshot.SnapshotBuffer().take(
-                    Encoded(name, tree), {"step": 1, "part": name}, rank, ranks
-                )
+            buffer = _snapshot.SnapshotBuffer(chunk_bytes)
+            part = buffer.take(Encoded(name, tree), {"step": 1, "part": name}, rank, ranks)
             for index, chunk in part.chunks.items():
                 _format.write_chunk(_format.chunk_path(group / name, index), chunk)
         _format.write_metadata(group / name, part.document)
@@ -148,11 +145,10 @@ def test_the_deepest_state_that_is_saved_is_loaded(wrap, tmp_path):
 JOB = """
 import torch
 from headrace.stages import Loader
-from headrace.store._checkpoints import CheckpointFolder, _snapshot
+from headrace.store._checkpoints import CheckpointFolder
 from support.format_1 import take
 from support.loading import ByBatch
 
-_snapshot.CHUNK_BYTES = 100
 results = []
 for number, case in enumerate(json.loads(Path("cases.json").read_text())):
     reader = ByBatch(case["size"])
@@ -160,7 +156,7 @@ for number, case in enumerate(json.loads(Path("cases.json").read_text())):
     options = {"seed": case["seed"], "store": DataStore(case["mode"])}
     with Loader(reader, case["batch_size"], **options) as loader:
         before = take(loader, case["stop"])
-        folder = CheckpointFolder(str(number), ranks=world())
+        folder = CheckpointFolder(str(number), ranks=world(), chunk_bytes=100)
         folder.save(1, replicated=torch.arange(case["size"]), leading=loader.state_dict(), local=None)
         folder.wait()
     saved = CheckpointFolder(str(number)).load_newest()

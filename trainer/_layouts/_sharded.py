@@ -159,6 +159,7 @@ def _new_mesh(team: Team, device: torch.device) -> Any:
     from torch.distributed.device_mesh import DeviceMesh
 
     group = registered_group(team, "nccl" if device.type == "cuda" else "gloo")
+    team.group.follow(group)
     return DeviceMesh.from_group(group, device.type)
 
 

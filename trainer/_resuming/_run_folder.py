@@ -119,9 +119,6 @@ class RunFolder:
             stack.enter_context(locked(path))
         if unclaimed and ranks.group == 0:
             JsonLines(run_dir / _TRAINERS).replace([encode({"trainers": ranks.groups})])
-        # A run that was killed in its last save's clean-up never saves again.
-        with suppress(OSError):
-            checkpoint_names.clear_leftovers(path / "checkpoints")
         if self._checkpoints is None or self._newest_seen is None:
             return
         if (newest := _newest(self._checkpoints)) and newest != self._newest_seen:
@@ -141,6 +138,11 @@ class RunFolder:
             )
             if (newest := checkpoints.load_newest()) is not None:
                 found(newest)
+            # A run that was killed in its last save's clean-up never saves again. The load has waited for
+            # any write that an earlier trainer left under way.
+            if self._team.leads:
+                with suppress(OSError):
+                    checkpoint_names.clear_leftovers(path / "checkpoints")
             self._checkpoints = checkpoints
         return self._checkpoints
 

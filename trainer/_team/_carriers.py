@@ -56,6 +56,7 @@ def choose_carrier(team: Team, device: torch.device) -> tuple[Carrier, torch.dev
     if device.type not in _BACKENDS:
         return through_mpi, torch.device("cpu")
     group = _summing_group(team, _BACKENDS[device.type])
+    team.group.follow(group)
 
     def through_torch(tensor: torch.Tensor) -> Transfer:
         work = group.allreduce([tensor])

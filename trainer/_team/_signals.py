@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 from ...pipeline._internal import hurry, while_waiting
 from ...store import world
-from ...store._internal import Circle, Peers, exit_now, group_of
+from ...store._internal import Circle, Peers, group_of
 from ._team import Team
 
 T = TypeVar("T")
@@ -81,9 +81,10 @@ class Signals:
 
     @property
     def received(self) -> signal.Signals | None:
-        """The first signal so far. Among trainers, asking also passes it on or listens for theirs."""
-        if self._peers is not None and (number := self._peers.alarm(self._own)):
-            self.hear(signal.Signals(number))
+        """The first signal so far. In a tournament, one to any of the trainers counts."""
+        circle = self._peers and self._peers.everyone.circle
+        if circle and circle.alarm[0] == circle.calls:
+            self.hear(signal.Signals(circle.alarm[1]))
         if self._ending is not None:
             self.hear(self._elsewhere())
         return self._own or self._heard
@@ -116,7 +117,6 @@ class Signals:
         everyones = team.meet(doing, self.received)
         if (peers := self._peers) is not None:
             everyones, leads = peers.everyone.meet(doing, self.received), peers.everyone.rank == 0
-            peers.clear_alarms(doing)
         received = next(filter(None, everyones), None)
         if received is None:
             return
@@ -194,9 +194,7 @@ class Signals:
             raise KeyboardInterrupt
         # Unwinding would wait for readers and the checkpoint writer. A half-written checkpoint is harmless.
         os.write(2, b"\nStopped at once by a second SIGINT, without waiting for a checkpoint.\n")
-        if self._ending is not None:
-            self._ending.explained()
-        exit_now(_INTERRUPT_STATUS)
+        os._exit(_INTERRUPT_STATUS)
 
 
 def _status_after(received: signal.Signals) -> int:

@@ -104,7 +104,7 @@ def _bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
 
 @cache
 def _private_comm(group: Group) -> "Intracomm":
-    """On the group's other communicators, a message between two ranks means that one has ended."""
+    """So that messages between two ranks meet none of the group's other operations."""
     everyone = group.meetings.comm
     assert everyone is not None
     comm, request = everyone.Idup()
