@@ -7,58 +7,53 @@ import dis
 import inspect
 import sys
 import threading
+import time
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
-_COLLECTIVES = (
-    "barrier",
-    "bcast",
-    "gather",
-    "scatter",
-    "reduce",
-    "allgather",
-    "allreduce",
-    "alltoall",
-    "scan",
-)
-_BETWEEN_TWO = ("recv", "send", "ssend", "probe")
+#: No rank can leave these before all have come.
+_OF_ALL = ("barrier", "all")
+#: A rank may have done its part in these and ended, so they tell something only if there is no third.
+_OF_TWO = ("bcast", "broadcast", "gather", "scatter", "reduce", "recv", "send", "ssend", "probe")
 
 
-class OwnWait(NamedTuple):
-    """Equal for as long as the script stands at the same place."""
+class OwnWaits:
+    def __init__(self, ranks: int) -> None:
+        self._ranks, self._calls = ranks, _OF_ALL + _OF_TWO * (ranks == 2)
+        self._place: tuple[int, int] | None = None
+        self._since = 0.0
 
-    call: str
-    frame: int
-    instruction: int
-
-
-def own_wait(ranks: int) -> OwnWait | None:
-    """The call that the main thread is in, if it needs every one of the job's `ranks`."""
-    if (frame := sys._current_frames().get(threading.main_thread().ident or 0)) is None:
+    def stuck_in(self, seconds: float) -> str | None:
+        """The call that needs all ranks, if the main thread has been in one each time for that long."""
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        place, now = frame and (id(frame), frame.f_lasti), time.monotonic()
+        if frame is None or place != self._place:
+            self._place, self._since = place, now
+        elif now - self._since > seconds:
+            self._since, (names, size) = now, _in_torch(frame) or _in_mpi4py(frame)
+            if size == self._ranks and names[-1].lower().startswith(self._calls):
+                return ".".join(names)
         return None
-    call = _in_torch(frame, ranks) or _in_mpi4py(frame, ranks)
-    return OwnWait(call, id(frame), frame.f_lasti) if call else None
 
 
-def _in_torch(frame: FrameType, ranks: int) -> str | None:
+def _in_torch(frame: FrameType) -> tuple[list[str], int] | None:
+    """The call's dotted name, and the size of its group."""
     if frame.f_globals.get("__name__") != "torch.distributed.distributed_c10d":
         return None
-    torch, variables = sys.modules["torch.distributed"], frame.f_locals
     # A collective waits for its `work`, and has its `group` by then.
-    waits = "work" in variables and isinstance(group := variables.get("group"), torch.ProcessGroup)
-    return f"torch.distributed.{frame.f_code.co_name}" if waits and group.size() == ranks else None
+    group = frame.f_locals.get("group") if "work" in frame.f_locals else None
+    known = isinstance(group, sys.modules["torch.distributed"].ProcessGroup)
+    return ["torch.distributed", frame.f_code.co_name], group.size() if group and known else 0
 
 
-def _in_mpi4py(frame: FrameType, ranks: int) -> str | None:
+def _in_mpi4py(frame: FrameType) -> tuple[list[str], int]:
     from mpi4py import MPI
 
-    if len(names := _names_called(frame)) < 2:
-        return None
-    owner: Any = frame.f_locals.get(names[0], frame.f_globals.get(names[0]))
+    names = _names_called(frame)
+    owner: Any = names and frame.f_locals.get(names[0], frame.f_globals.get(names[0]))
     for name in names[1:-1]:
         owner = inspect.getattr_static(owner, name, None)
-    needs_all = names[-1].lower().startswith(_COLLECTIVES + _BETWEEN_TWO * (ranks == 2))
-    return ".".join(names) if needs_all and isinstance(owner, MPI.Intracomm) and owner.size == ranks else None
+    return names, owner.size if isinstance(owner, MPI.Intracomm) and owner else 0
 
 
 def _names_called(frame: FrameType) -> list[str]:

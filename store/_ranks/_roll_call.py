@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ._launch import abort_job
-from ._own_waits import OwnWait, own_wait
+from ._own_waits import OwnWaits
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm, Request
@@ -107,8 +107,7 @@ class RollCall:
         #: For each of torch's process groups, the operation that this rank started last and may wait for.
         self._in_torch: dict[object, Wait] = {}
         self._has_ended = False
-        #: The call of its own that the script was last seen in, and since when.
-        self._own_wait: tuple[OwnWait | None, float] = None, 0.0
+        self._own_waits = OwnWaits(comm.size)
         self._outbox: deque[tuple[int, tuple[object, ...]]] = deque()
         self._balance = 0
         self._stopped = threading.Event()
@@ -245,13 +244,10 @@ class RollCall:
 
     def _look_at_script(self) -> None:
         """Once a rank has ended, a call that needs all of them can only be finishing, or stuck for good."""
-        now, (before, since) = time.monotonic(), self._own_wait
-        if (wait := own_wait(self._comm.size)) is None or wait != before:
-            self._own_wait = wait, now
-        elif now - since > self.time_outs.answer:
+        if call := self._own_waits.stuck_in(self.time_outs.answer):
             gone = self._circles[next(iter(self.farewells))].before
             news = f"Rank {gone} has ended without taking part, which ends the job."
-            abort_job(1, f"Rank {self._comm.rank} would wait for ever in {wait.call}. {news}")
+            abort_job(1, f"Rank {self._comm.rank} would wait for ever in {call}. {news}")
 
     def _look_into(self, wait: Wait) -> None:
         now, team, first = time.monotonic(), self.team, self.time_outs.warn

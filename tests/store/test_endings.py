@@ -75,6 +75,20 @@ def test_so_does_one_that_exits_while_the_script_waits_for_it_in_a_call_of_its_o
     assert f"Rank 0 would wait for ever in {named}. Rank 1 has ended" in done.stderr
 
 
+def test_a_rank_may_end_after_its_part_of_a_gather_that_waits_for_a_third(tmp_path):
+    program = """
+    import time
+    from mpi4py import MPI
+    from headrace.store._ranks._roll_call import TimeOuts
+    group_of(world()).ending.roll_call.time_outs = TimeOuts(answer=0.2)
+    time.sleep(2 * (rank == 1))
+    total = np.zeros(size, int)
+    MPI.COMM_WORLD.Gather(np.array([rank]), total)
+    report(total.tolist())
+    """
+    assert reports(3, program, tmp_path)[0] == [0, 1, 2]
+
+
 def test_importing_replaces_no_function_and_starts_no_process(tmp_path):
     program = """
     import os, sys
