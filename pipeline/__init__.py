@@ -6,6 +6,7 @@ _run          one pass through the stages, and its supervisor
 _actors       the Trio tasks behind the source and each stage
 _mailbox      the ordered, bounded channel between two actors
 _handoff      the compute actor, which hands results to a thread outside Trio
+_consumer     calls that stages have the consumer's own thread make
 _threads      worker threads for plain functions
 _life         an actor's start and stop, around a context manager
 _host         holding a user's object open for all the runs that use it

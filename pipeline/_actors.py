@@ -28,6 +28,8 @@ from ._tuning._governor import Governor
 Source = Iterable[Any] | AsyncIterable[Any]
 
 _END = object()
+#: A source yields this to wait until the run's gate is opened.
+GATE = object()
 
 
 class EndOfItems(Exception):
@@ -88,12 +90,18 @@ class SourceActor(Actor):
     """Draws items from an iterable. With `demand`, it draws one for each release of that semaphore."""
 
     def __init__(
-        self, source: Source, name: str, max_bytes: int, stopwatch: Stopwatch, demand: trio.Semaphore | None
+        self,
+        source: Source,
+        name: str,
+        max_bytes: int,
+        stopwatch: Stopwatch,
+        demand: trio.Semaphore | None,
+        gate: trio.Semaphore,
     ) -> None:
         meter = Meter(name, 1, stopwatch)
         super().__init__(Life(None, name, 1), meter, Mailbox(2, max_bytes, meter))
         self._source = source
-        self._demand = demand
+        self._demand, self._gate = demand, gate
 
     async def _work(self, threads: Threads) -> None:
         if not isinstance(self._source, AsyncIterable):
@@ -117,10 +125,10 @@ class SourceActor(Actor):
 
     async def _send_all(self, draw: Callable[[], Awaitable[Any]]) -> None:
         self._stalls.end(STARTING)
-        self.meter.set_starving(False)
+        self.meter.set_starving(at_gate := False)
         for number in count():
             await self.outbox.wait_for_room()
-            if self._demand is not None:
+            if self._demand is not None and not at_gate:
                 await self._demand.acquire()
             self.meter.add_running(+1)
             started = trio.current_time()
@@ -137,7 +145,10 @@ class SourceActor(Actor):
                 self.meter.add_running(-1)
             if item is _END:
                 return
-            self._send(self.outbox.reserve(), item, number, started)
+            if at_gate := item is GATE:
+                await self._gate.acquire()
+            else:
+                self._send(self.outbox.reserve(), item, number, started)
             del item
 
 

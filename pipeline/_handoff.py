@@ -1,5 +1,6 @@
 """The compute actor for a consumer outside Trio: it hands results from the background loop to a thread."""
 
+import os
 import time
 import weakref
 from collections.abc import Callable
@@ -41,11 +42,11 @@ class Handoff:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        # Results; None once everything has stopped; and, in lockstep, calls for this thread to make.
-        self._queue: SimpleQueue[Slot | Callable[[], None] | None] = SimpleQueue()
+        # Results; None once everything has stopped; and calls for this thread to make.
+        self._queue: SimpleQueue[Slot | Callable[[], object] | None] = SimpleQueue()
         self._taken = trio.Semaphore(0)
-        self._ended = self._cancelled = False
-        self._haste = Haste()
+        self._ended = self._cancelled = self._has_result = False
+        self._haste, self._process = Haste(), os.getpid()
         self._job = background.submit(self._serve)
         self._job.future.add_done_callback(lambda _, queue=self._queue: queue.put(None))  # type: ignore[misc]
 
@@ -57,22 +58,31 @@ class Handoff:
     @property
     def ready(self) -> bool:
         """Whether `next` would not wait."""
-        return not (self.run.lockstep or self._queue.empty())
+        return (self._has_result or not self.alive) and not self.run.lockstep
 
     async def _serve(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.run.supervise, self._queue.put)
             while (slot := await self.run.next_slot()) is not None:
+                self._has_result = True
                 self._queue.put(slot)
                 if slot.error is not None:
                     return
                 del slot
                 await self._taken.acquire()
 
+    def open_gate(self) -> None:
+        self._job.call_soon(self.run.open_gate)
+
     def __iter__(self) -> "Handoff":
         return self
 
     def __next__(self) -> Any:
+        if self._process != os.getpid():
+            raise RuntimeError(
+                "this loop began before the process was forked, and its threads have stayed in the parent. "
+                "Begin a new loop in the child."
+            )
         if self.run.lockstep:
             self._job.call_soon(self.run.ask)
         self.run.compute.add_running(-1)
@@ -89,6 +99,7 @@ class Handoff:
             raise StopIteration
         if slot.error is not None:
             raise slot.error
+        self._has_result = False
         self._job.call_soon(self._taken.release)
         return slot.item
 
@@ -104,8 +115,8 @@ class Handoff:
                 return message
             if message is None:
                 self._ended = True
-            else:
-                message()
+            elif isinstance(raised := message(), KeyboardInterrupt):
+                raise raised  # ahead of the results that are waiting
         return None
 
     def cancel(self) -> None:

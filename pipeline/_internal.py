@@ -1,11 +1,12 @@
 """What the other folders may use of this one, beyond its public names."""
 
 from . import _background as background
-from ._actors import EndOfItems
+from ._actors import GATE, EndOfItems
 from ._background import before_exit, submit
 from ._buffers import allocate
 from ._cargo import Cargo, measure, size_of
 from ._checks import byte_count, whole_number
+from ._consumer import Consumer, consumer
 from ._handoff import Handoff, Witness
 from ._host import Host, hosted, is_context_manager
 from ._interruption import Haste, hurry, while_waiting

@@ -9,6 +9,7 @@ from typing import Any
 import trio
 
 from ._actors import Actor, Source, SourceActor, StageActor
+from ._consumer import Consumer, consumer
 from ._mailbox import Slot
 from ._measuring._compute import ComputeMeter
 from ._measuring._meters import Stopwatch
@@ -35,9 +36,10 @@ class Run:
         self.lockstep = wiring.lockstep
         self.stopwatch = Stopwatch(clock)
         self._demand = trio.Semaphore(0) if self.lockstep else None
+        self._gate = trio.Semaphore(0)
         share = wiring.memory // (len(wiring.stages) + 1)
         self._actors: list[Actor] = [
-            SourceActor(source, wiring.source_name, share, self.stopwatch, self._demand)
+            SourceActor(source, wiring.source_name, share, self.stopwatch, self._demand, self._gate)
         ]
         for stage in wiring.stages:
             self._actors.append(StageActor(stage, argument, self._actors[-1].outbox, share, self.stopwatch))
@@ -56,6 +58,7 @@ class Run:
         token = trio.lowlevel.current_trio_token()
         executor = executor or (lambda call: token.run_sync_soon(_call_now, call))
         inline_executor.set(executor if self.lockstep else None)
+        consumer.set(Consumer(executor, self.compute))
         try:
             async with trio.open_nursery() as nursery:
                 for place, actor in enumerate(self._actors):
@@ -96,6 +99,10 @@ class Run:
         """Say that the consumer wants a result."""
         if self._demand is not None:
             self._demand.release()
+
+    def open_gate(self) -> None:
+        """Let the source go on past one `GATE`."""
+        self._gate.release()
 
     async def next_slot(self) -> Slot | None:
         """The next result or failure, or None at the end. Everything has stopped before either of those."""
@@ -144,7 +151,7 @@ class Run:
 
 
 @trio.lowlevel.disable_ki_protection
-def _call_now(call: Callable[[], None]) -> None:
+def _call_now(call: Callable[[], object]) -> None:
     call()
 
 

@@ -21,13 +21,16 @@ _MOST_CLUES = 4
 #: A watch that wakes this late was suspended with its process, so the item gets as long again to end.
 _AFTER_SUSPENSION = 2.0
 
-_Clue = Callable[[], str]
+_Clue = Callable[[], str | None]
 _clues: weakref.WeakKeyDictionary[Meter, dict[_Clue, None]] = weakref.WeakKeyDictionary()
 
 
 @contextmanager
 def clue(tell: _Clue) -> Iterator[None]:
-    """If the current stage stalls meanwhile, its warning includes what `tell` returns."""
+    """If the current stage stalls meanwhile, its warning includes what `tell` returns.
+
+    None says that the work only waits for the loop that takes the results, which is no stall.
+    """
     meter = current_meter.get()
     clues = {} if meter is None else _clues.setdefault(meter, {})
     clues[tell] = None
@@ -83,6 +86,9 @@ class Stalls:
         what = "starting" if number == STARTING else f"on item {number}"
         if item is not None:
             what = f"on {describe(item, number)}"
-        told = dict.fromkeys(filter(None, (tell() for tell in list(_clues.get(self._meter, ())))))
+        answers = [tell() for tell in list(_clues.get(self._meter, ()))]
+        if set(answers) == {None}:
+            return
+        told = dict.fromkeys(filter(None, answers))
         clues = "".join(f"; {text}" for text in list(told)[:_MOST_CLUES])
         _log.warning("The stage %r has stalled for %.0f s %s%s.", self._meter.name, seconds, what, clues)

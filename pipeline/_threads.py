@@ -22,7 +22,7 @@ from ._measuring._meters import current_meter
 from ._measuring._probe import StageThread, ThreadUse
 
 T = TypeVar("T")
-Executor = Callable[[Callable[[], None]], None]
+Executor = Callable[[Callable[[], object]], None]
 
 _log = logging.getLogger("headrace.pipeline")
 
@@ -47,7 +47,7 @@ def on_engine_thread() -> bool:
     return getattr(_local, "engine", False)
 
 
-class _Call:
+class Call:
     """One call, made on some thread and awaited on the loop."""
 
     def __init__(self, function: Callable[[], Any]) -> None:
@@ -60,20 +60,31 @@ class _Call:
         self.finished = threading.Event()
         self.finished_at = math.inf
 
-    def __call__(self) -> None:
+    def __call__(self) -> BaseException | None:
+        """Gives what the function raised."""
         # A worker does nothing between two calls, so the end of one serves as the start of the next.
         use = getattr(_local, "use", None) or ThreadUse()
+        function, self._function = self._function, None
         try:
-            assert self._function is not None
-            self._value = self._function()
+            self._value = function and function()
         except BaseException as error:
             self._error = error
-        self._function = None
+        del function
+        raised = self._error
         use.charge(self.meter)
         self.finished_at = time.monotonic()
         self.finished.set()
         with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(self._event.set)
+        return raised
+
+    def withdraw(self) -> None:
+        """If it has not begun, it does nothing."""
+        self._function = None
+
+    @property
+    def waits(self) -> bool:
+        return self._function is not None
 
     async def result(self) -> Any:
         await self._event.wait()
@@ -89,8 +100,8 @@ class _Call:
 
 class _Worker:
     def __init__(self, name: str) -> None:
-        self.calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self.latest: _Call | None = None
+        self.calls: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self.latest: Call | None = None
         # A daemon, so that a call that never returns cannot keep the process alive.
         self.thread = StageThread(target=self._serve, name=f"headrace-{name}", daemon=True)
         self.thread.start()
@@ -135,7 +146,7 @@ class Threads:
             await self.limiter.acquire()
         try:
             await trio.lowlevel.checkpoint_if_cancelled()
-            call = _Call(partial(function, *args))
+            call = Call(partial(function, *args))
             # What must stay on one thread, and has one already, stays there.
             pinned = self._workers and self.limiter.total_tokens == 1
             (self._start if pinned else inline_executor.get() or self._start)(call)
@@ -149,7 +160,7 @@ class Threads:
         self._entered = True
         await self.run(self._contexts.enter_context, context)
 
-    def _start(self, call: _Call) -> None:
+    def _start(self, call: Call) -> None:
         worker = next((worker for worker in self._workers if worker.idle), None)
         if worker is None:
             worker = _Worker(self._name)
@@ -170,7 +181,7 @@ class Threads:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not (self._workers or self._entered):
             return
-        leave = _Call(partial(self._contexts.__exit__, *exc_info(self.failure)))
+        leave = Call(partial(self._contexts.__exit__, *exc_info(self.failure)))
         with trio.CancelScope(shield=True):
             if self.inline is not None and not self._workers:
                 self.inline(leave)
@@ -178,7 +189,7 @@ class Threads:
                     await leave.result()
                 return
             # The waits are in real time, on a thread, so that a virtual clock cannot skip them.
-            report, self.still_at_work = _Call(lambda: None), True
+            report, self.still_at_work = Call(lambda: None), True
             stopper = threading.Thread(
                 target=self._stop, args=(leave, report), name=f"headrace-{self._name}-stop", daemon=True
             )
@@ -188,7 +199,7 @@ class Threads:
             stopper.join()
             leave.unwrap()
 
-    def _stop(self, leave: _Call, report: _Call) -> None:
+    def _stop(self, leave: Call, report: Call) -> None:
         """Leave the context manager after the last call, however late. `report` lets the actor go on."""
         calls = [worker.latest for worker in self._workers if worker.latest is not None]
         self._wait(calls, lambda: self._haste.patience(PATIENCE), report, "a call")
@@ -203,7 +214,7 @@ class Threads:
         if not report.finished.is_set():
             report()
 
-    def _wait(self, calls: list[_Call], limit: Callable[[], float], report: _Call, what: str) -> None:
+    def _wait(self, calls: list[Call], limit: Callable[[], float], report: Call, what: str) -> None:
         deadline = math.inf
         for call in calls:
             while not call.finished.wait(None if report.finished.is_set() else 0.1):

@@ -26,7 +26,7 @@ LAYERS = {
         "_verdict _mailbox _stalls",
         "_statistics _tuning",
         "_threads _stage",
-        "_life _background",
+        "_life _background _consumer",
         "_host",
         "_actors",
         "_run",

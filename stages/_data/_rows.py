@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -73,6 +74,28 @@ def _layout(sample: object) -> tuple[Form, list[str]]:
 def reads_batches(reader: object) -> bool:
     kind: type = type(reader)
     return _has_batch_method(kind)
+
+
+def is_dataset(reader: Any) -> bool:
+    """Whether it is the user's own, and is read as torch reads a map-style dataset."""
+    return not (isinstance(reader, Reader) or reads_batches(reader))
+
+
+def is_read_by_batch(reader: object) -> bool:
+    """A user's method may pad to the longest row of its call, so its calls must not depend on the parcels."""
+    return reads_batches(reader) and not isinstance(reader, Reader)
+
+
+def needs_entering(reader: object) -> bool:
+    """Whether a loader enters and leaves it.
+
+    A dataset whose `__enter__` only returns it has nothing to open, and its `__exit__` would destroy it.
+    """
+    if not isinstance(reader, AbstractContextManager):
+        return False
+    code = getattr(type(reader).__enter__, "__code__", None)
+    opens = code is not None and code.co_code != (lambda self: self).__code__.co_code
+    return opens or callable(getattr(type(reader), "read", None))
 
 
 def reads_async(reader: Any) -> bool:

@@ -14,7 +14,9 @@ _SPARE_SECONDS = 0.005
 class Pace:
     """Grows parcels until the work on one dwarfs the hops between stages."""
 
-    def __init__(self, *, grouping: bool, memory: int) -> None:
+    def __init__(self, *, grouping: bool, memory: int, brief: bool = False) -> None:
+        """Parcels are `brief` where each epoch starts cold, and ends with the slowest of several workers."""
+        self._most_seconds = _MOST_SECONDS / 8 if brief else _MOST_SECONDS
         #: Batches that the loader has handed out.
         self.consumed = 0
         self.memory = memory
@@ -28,7 +30,7 @@ class Pace:
     def observe(self, stage: str, batches: int, seconds: float, nbytes: int) -> None:
         # The scheduler may hold up all the calls under way, so the quickest of the last few counts.
         (recent := self._seconds_per_batch[stage]).append(seconds / batches)
-        in_time = _MOST_SECONDS / max(min(recent.copy()), 1e-6)
+        in_time = self._most_seconds / max(min(recent.copy()), 1e-6)
         self._wanted[stage] = int(min(in_time, batches * self._most_bytes / max(nbytes, 1)))
 
     def batches_per_parcel(self) -> int:

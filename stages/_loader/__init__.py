@@ -5,7 +5,7 @@ _core        the owner of its runs and worker processes; _feeds hands out one ru
 _cursor      where it stands, and its state
 _indexed     the source over a reader with a length; _schedule cuts its order into parcels
 _streams     the source over a stream
-_stages      the stages after either source
+_stages      the stages after either source; _placement says which of them use worker processes
 _skipping    leaving out unreadable samples; _skips_agreed tells the other ranks
 _advice      what the verdict advises
 _moments     a field's mean and deviation, through a loader

@@ -8,8 +8,6 @@ from ...pipeline._internal import Advisor, Load, Remedy, StoreStatistics, clues_
 from ...store._internal import group_of
 from .._data._reader import Reader
 from .._views._view import leaves
-from ..transforms import PerSample
-from ..transforms._transform import Transform
 from ._indexed import IndexedSource
 from ._options import Options
 from ._streams import StreamSource
@@ -25,10 +23,7 @@ _CHEAPER = {
 
 def advisor_for(source: IndexedSource | StreamSource, options: Options) -> Callable[[], Advisor]:
     """What a loader's statistics call at each snapshot."""
-    built_in = all(
-        isinstance(x, Transform) and not isinstance(x, PerSample) for x in options.batching.transforms
-    )
-    own_transforms = options.collate_fn is not None or not built_in
+    own_transforms = options.batching.runs_users_code
     fixed = LoaderAdvisor(group_of(options.ranks).cores, stream=True, own_transforms=own_transforms)
     if isinstance(source, StreamSource):
         return lambda: fixed
@@ -36,6 +31,7 @@ def advisor_for(source: IndexedSource | StreamSource, options: Options) -> Calla
     fixed = replace(
         fixed,
         stream=False,
+        no_processes=options.processes == 0,
         own_order=options.order is not None,
         own_reader=not all(isinstance(leaf, Reader) for leaf in sources),
         all_stored=len(caches) == len(sources),
@@ -61,6 +57,7 @@ class LoaderAdvisor(Advisor):
     own_reader: bool = False
     own_transforms: bool = False
     own_order: bool = False
+    no_processes: bool = False
     all_stored: bool = False
     store_full: bool = False
     #: Whether `store="auto"` found no room for the data.
@@ -182,8 +179,10 @@ class LoaderAdvisor(Advisor):
         return Remedy(cause, f"{condition}pass store=DataStore()", gain)
 
     def _for_processes(self, load: Load, name: str) -> Remedy | None:
-        if not (now := load.fact(name, "processes")):
+        if (now := load.fact(name, "processes")) is None:
             return None
+        if not now:
+            return self._for_loops_thread(load, name)
         stage, floor = load.stages[name], load.next_limit(name)
         computes = stage.cores > 0.6 * min(now, load.free_cores)
         if computes and (now >= self.cores or load.crowded):
@@ -195,6 +194,16 @@ class LoaderAdvisor(Advisor):
         count = min(max(now + 1, enough(now / floor)), self.cores if computes else 4 * now)
         cause = f"All that processes={now} allows is busy"
         return Remedy(cause, f"pass processes={count}", 1 / max(floor, now / count))
+
+    def _for_loops_thread(self, load: Load, name: str) -> Remedy:
+        cause, gain = "It runs on your loop's own thread", self.without(load, name)
+        if obstacle := load.fact(name, "obstacle"):
+            change = "open or start that in the dataset's __enter__, or return only what can be pickled"
+            return Remedy(f"{cause} and not in worker processes, since {obstacle}", change, gain)
+        if self.no_processes:
+            return Remedy(cause, "leave out processes=0", gain)
+        change = "give the dataset a read(indices) that returns a whole batch"
+        return Remedy(f"{cause}, which costs less than a trip to a worker process", change, gain)
 
     def _for_exchange(self, load: Load) -> Remedy:
         gain = self.without(load, "exchange")

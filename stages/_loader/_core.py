@@ -1,12 +1,13 @@
-"""The inside of a `Loader`, and the one owner of its runs, its worker processes and their device.
+"""The inside of a `Loader`, and the one owner of its runs, with their workers and their device.
 
-A run is `looping` while a loop takes its batches, and `waiting` between two epochs, with the next one
-prefetched. Whatever ends a run goes through `_stop`.
+A run is `looping` while a loop takes its batches, and `waiting` between two epochs, where it may prefetch
+the next. Whatever ends a run goes through `_stop`.
 """
 
+import os
 import time
-from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from copy import deepcopy
 from typing import Any, Self
 
@@ -22,12 +23,13 @@ from ._advice import advisor_for
 from ._feeds import Feed, PlainFeed, TrioFeed
 from ._indexed import IndexedSource
 from ._options import Options
+from ._placement import pool_for
 from ._schedule import Position
-from ._stages import build_stages, pool_for
+from ._stages import build_stages
 from ._streams import StreamSource, is_stream
 
 _CLOSED = "the loader was closed during this loop. Finish the loop first, or begin a new one."
-_MOVED = "load_state_dict moved the loader during this loop. Begin a new loop, which goes on from the state."
+_MOVED = "seek or load_state_dict moved the loader during this loop. Begin a new one, which goes on there."
 _OVERTAKEN = (
     "another loop or a peek has taken over this stream, so this loop would miss samples. Peek before the "
     "loop, and give loops that overlap a stream each."
@@ -43,21 +45,22 @@ class Core:
         #: The run of the newest plain loop, and the one that waits for the next.
         self._looping: PlainFeed | None = None
         self._waiting: PlainFeed | None = None
-        self._holds_pool = False
+        self._process = os.getpid()
         self.options, self.ranks, self.seed = options, options.ranks, options.seed
         self.order, self.drop_last = options.order, options.drop_last
         self.reader = reader if is_stream(reader) else as_reader(reader)
         # A user's stage has its workers, retries and timeout per batch, and skipping is per batch too.
         grouping = not (options.stages or options.workers.inline or options.skip_bad)
-        self._pace = pace = Pace(grouping=grouping, memory=options.memory)
-        self._pool = pool = pool_for(self.reader, options)
+        pool = pool_for(reader, self.reader, options)
+        self._pace = pace = Pace(grouping=grouping, memory=options.memory, brief=pool is not None)
         self.source = (
             StreamSource(reader, options)
             if is_stream(reader)
             else IndexedSource(self.reader, options, pace, pool)
         )
-        #: The batches in an epoch are None for a stream.
-        self.cursor, self.steps = self.source.cursor, self.source.steps
+        self.cursor = self.source.cursor
+        #: Whether a run serves the next epoch too. Workers are forked for each, to see what has changed.
+        self.runs_last = not (is_stream(reader) or pool or options.workers.inline)
         self.wiring = Wiring(
             self.source.name,
             build_stages(self.source, options, pace, pool),
@@ -66,32 +69,49 @@ class Core:
             lockstep=options.workers.inline,
         )
 
+    @property
+    def steps(self) -> int | None:
+        """The batches in an epoch. None for a stream."""
+        self._refresh()
+        return self.cursor.steps
+
+    def _refresh(self) -> None:
+        if self.ranks.size > 1 and self._process != os.getpid():
+            raise RuntimeError(
+                "this loader belongs to a rank, and a process forked from it cannot talk to the other "
+                "ranks. Make a new loader in the child."
+            )
+        if isinstance(self.source, IndexedSource) and self.source.follow_length():
+            self.rest()
+
     def deliveries(self, device: torch.device | None, *, bare: bool = False) -> Generator[Any, None, None]:
         """One epoch, or the rest of one, for `device` unless the loader has its own.
 
         With `bare` it gives the batches themselves, and so need not wait to know that a stream's is its last.
         """
-        with self._keeping_pool():
-            feed = self._looping = self._feed_at(self.cursor.next_start, device)
-            loop, witness, last = self.cursor.begin(), Witness(), False
-            try:
-                while not last:
-                    delivery = feed.take(mark_last=not bare)
-                    self.cursor.advance(loop, feed.position, delivery)
-                    if delivery is None:
-                        return
-                    last = delivery.last
-                    yield delivery.batch if bare else delivery
-            finally:
-                if self._looping is feed:
-                    self._looping = None
-                if witness.collected:
-                    feed.cancel()
-                elif last and self.steps is not None and not self.options.workers.inline and feed.usable:
-                    feed.park()
-                    self._keep_waiting(feed)
-                else:
-                    self._stop([feed])
+        self._refresh()
+        if self.cursor.skips_loop():
+            return
+        feed = self._looping = self._feed_at(self.cursor.next_start, device)
+        loop, witness, last = self.cursor.begin(), Witness(), False
+        try:
+            while not last:
+                delivery = feed.take(mark_last=not bare)
+                self.cursor.advance(loop, feed.position, delivery)
+                if delivery is None:
+                    return
+                last = delivery.last
+                yield delivery.batch if bare else delivery
+        finally:
+            if self._looping is feed:
+                self._looping = None
+            if witness.collected:
+                feed.cancel()
+            elif last and self.runs_last and feed.usable:
+                feed.park()
+                self._keep_waiting(feed)
+            else:
+                self._stop([feed])
 
     @property
     def next_is_ready(self) -> bool:
@@ -99,25 +119,25 @@ class Core:
         return self._looping is not None and self._looping.ready
 
     def peek(self) -> Any:
+        self._refresh()
         start = self.cursor.next_start
-        with self._keeping_pool():
-            if isinstance(self.source, StreamSource):
-                # A stream's samples cannot be drawn again, so its run waits for the next loop.
-                self._keep_waiting(feed := self._feed_at(start, None))
-                return deepcopy(feed.peek())
-            route = self._route(None)
-            run = Run(self.wiring, [self.source.schedule.parcel(start, 1)], time.perf_counter, route)
-            self._feeds.add(feed := PlainFeed(run, route, start, self.steps, self._pace))
-            try:
-                return feed.peek()
-            finally:
-                self._stop([feed])
+        if isinstance(self.source, StreamSource):
+            # A stream's samples cannot be drawn again, so its run waits for the next loop.
+            self._keep_waiting(feed := self._feed_at(start, None))
+            return deepcopy(feed.peek())
+        route = self._route(None)
+        run = Run(self.wiring, [self.source.schedule.parcel(start, 1)], time.perf_counter, route)
+        self._feeds.add(feed := PlainFeed(run, route, start, self.cursor.steps, self._pace))
+        try:
+            return feed.peek()
+        finally:
+            self._stop([feed])
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator["TrioEpochs"]:
         if self._waiting is not None:
             await trio.to_thread.run_sync(self.rest)
-        async with self._pool.held() if self._pool else nullcontext(), plain_nursery() as nursery:
+        async with plain_nursery() as nursery:
             epochs = TrioEpochs(self, nursery)
             try:
                 yield epochs
@@ -126,24 +146,29 @@ class Core:
             await epochs.stop()
 
     def load(self, state: Mapping[str, Any]) -> None:
+        self._refresh()
         self.cursor.load(state)
+        self._end_loops()
+
+    def seek(self, position: Position) -> None:
+        self._refresh()
+        self.cursor.seek(position)
+        self._end_loops()
+
+    def _end_loops(self) -> None:
         # What a peek drew of a stream that cannot go back must not be lost.
         self._stop(self._feeds - {None if self.source.rewinds else self._waiting}, _MOVED)
 
     def rest(self) -> None:
-        """Leave nothing prefetching for a later loop. Worker processes stay, since they are slow to start."""
+        """Leave nothing prefetching for a later loop."""
         self._keep_waiting(None)
 
     def close(self) -> None:
-        try:
-            self._stop(self._feeds.copy(), _CLOSED)
-        finally:
-            self._let_pool_go(wait=True)
+        self._stop(self._feeds.copy(), _CLOSED)
 
     def __del__(self) -> None:
         for feed in self._feeds.copy():
             feed.cancel()
-        self._let_pool_go(wait=False)
 
     def read_singly(self, samples: Sequence[int], seconds: float) -> dict[int, Columns]:
         assert isinstance(self.source, IndexedSource)
@@ -194,25 +219,6 @@ class Core:
                 feed.cancel(why)
                 waits.callback(feed.join)
 
-    @contextmanager
-    def _keeping_pool(self) -> Iterator[None]:
-        """Keep the workers for later loops. An error lets them go, so that the next has new copies."""
-        if self._pool is not None and not self._holds_pool:
-            self._pool.acquire()
-            self._holds_pool = True
-        try:
-            yield
-        except GeneratorExit:  # a break
-            raise
-        except BaseException:
-            self._let_pool_go(wait=True)
-            raise
-
-    def _let_pool_go(self, *, wait: bool) -> None:
-        held, self._holds_pool = self._holds_pool, False
-        if held and self._pool and (crew := self._pool.release()) and wait:
-            crew.end()
-
 
 class TrioEpochs:
     """What `Loader.open` gives. Each `async for` over it is an epoch."""
@@ -234,7 +240,10 @@ class TrioEpochs:
                 self._feed.run.stopwatch.pause()
             raise StopAsyncIteration
         if self._loop is None or self._feed is None:
-            self._feed = await self._feed_at(cursor.next_start)
+            steps = self._core.steps
+            if cursor.skips_loop():
+                raise StopAsyncIteration
+            self._feed = await self._feed_at(cursor.next_start, steps)
             self._loop = cursor.begin()
         try:
             delivery = await self._feed.take()
@@ -247,13 +256,15 @@ class TrioEpochs:
             raise StopAsyncIteration
         return delivery.batch
 
-    async def _feed_at(self, start: Position) -> TrioFeed:
-        if self._feed is not None and self._feed.position == start and self._feed.usable:
-            self._feed.run.stopwatch.resume()
-            return self._feed
+    async def _feed_at(self, start: Position, steps: int | None) -> TrioFeed:
+        feed = self._feed
+        if feed and self._core.runs_last and (feed.position, feed.steps) == (start, steps) and feed.usable:
+            feed.run.stopwatch.resume()
+            feed.run.open_gate()
+            return feed
         await self.stop()
-        feed: TrioFeed = self._core.new_feed(start, None, self._nursery)
-        return feed
+        new: TrioFeed = self._core.new_feed(start, None, self._nursery)
+        return new
 
     def cancel(self) -> None:
         if self._feed is not None:

@@ -26,16 +26,24 @@ class Cursor:
         self._skip_bad = skip_bad
         #: The distinct samples that have been left out of the batches handed out so far.
         self.skipped: set[int] = set()
-        self._steps = steps
+        #: The batches in an epoch, unless only their end tells.
+        self.steps = steps
         self._identity = identity
         self._position = Position(0, 0)
         #: The loop that has begun the position's epoch, if one has.
         self._loop: object | None = None
+        #: Whether the position is that of a state just loaded, and whether the next loop is to be empty.
+        self._loaded = self._spent = False
 
     @property
     def next_start(self) -> Position:
         """Where a new loop would begin."""
         return self._position if self._loop is None else Position(self._position.epoch + 1, 0)
+
+    def skips_loop(self) -> bool:
+        """Whether this loop is for an epoch that a loaded state had finished, and so has no batches."""
+        spent, self._spent, self._loaded = self._spent, False, False
+        return spent
 
     def begin(self) -> object:
         """Begin a loop at `next_start`. What it returns stands for that loop."""
@@ -58,8 +66,22 @@ class Cursor:
 
     def set_epoch(self, epoch: int) -> None:
         # Scripts call this at the top of each epoch, also the one that a loaded state is in the middle of.
-        if self._loop is not None or epoch != self._position.epoch:
-            self._position, self._loop = Position(epoch, 0), None
+        self._spent = self._loaded and self._position == (epoch + 1, 0)
+        if not self._spent and (self._loop is not None or epoch != self._position.epoch):
+            self._position, self._loop, self._loaded = Position(epoch, 0), None, False
+
+    def seek(self, position: Position) -> None:
+        if position.step >= (self.steps or 1):
+            limit = (
+                f"an epoch has {self.steps}" if self.steps else "a stream cannot be entered without reading"
+            )
+            raise ValueError(f"cannot seek step {position.step}, since {limit}")
+        self._position, self._loop, self._loaded, self._spent = position, None, False, False
+
+    def resize(self, steps: int, identity: Mapping[str, Any]) -> None:
+        self.steps, self._identity = steps, identity
+        if self._position.step >= steps:
+            self._position, self._loop = Position(self._position.epoch + 1, 0), None
 
     def state(self) -> dict[str, Any]:
         skipped = {"skipped": sorted(self.skipped)} if self.skipped else {}
@@ -68,7 +90,7 @@ class Cursor:
     def load(self, state: Mapping[str, Any]) -> None:
         """A state that is refused changes nothing."""
         self._position, self.skipped = self._checked(state)
-        self._loop = None
+        self._loop, self._loaded, self._spent = None, True, False
         for sample in self.skipped:
             self.faults.setdefault(sample, "was unreadable before the resume")
 
@@ -91,8 +113,8 @@ class Cursor:
                 "samples and miss others. Restore those settings, or start afresh."
             )
         position = Position(*(whole_number(f"the state's {key}", state[key], 0) for key in Position._fields))
-        if self._steps is not None and position.step >= self._steps:
-            raise ValueError(f"the state's step is {position.step}, but an epoch has {self._steps}")
+        if self.steps is not None and position.step >= self.steps:
+            raise ValueError(f"the state's step is {position.step}, but an epoch has {self.steps}")
         return position, {whole_number("a skipped sample", index, 0) for index in state.get("skipped", ())}
 
 

@@ -32,7 +32,7 @@ class Feed(ABC):
         self.run, self.route = run, route
         #: The position of the batch that comes next.
         self.position = start
-        self._steps, self._pace = steps, pace
+        self.steps, self._pace = steps, pace
         self._arrived: deque[Delivery] = deque()
         self._why_cancelled: str | None = None
 
@@ -64,7 +64,7 @@ class Feed(ABC):
         if last or not arrived:
             self.position = Position(self.position.epoch + 1, 0)
         else:
-            self.position = self.position.next(self._steps)
+            self.position = self.position.next(self.steps)
         if not arrived:
             return None
         delivery = arrived.popleft()
@@ -86,17 +86,17 @@ class PlainFeed(Feed):
     def usable(self) -> bool:
         # A stream's run may have reached its end, with batches still waiting here.
         return self._why_cancelled is None and (
-            self._handoff.alive or (self._steps is None and self.run.finished)
+            self._handoff.alive or (self.steps is None and self.run.finished)
         )
 
     @property
     def ready(self) -> bool:
         """Whether `take` would not wait, even to mark a stream's last batch."""
-        return len(self._arrived) + self._handoff.ready > (self._steps is None)
+        return len(self._arrived) + self._handoff.ready > (self.steps is None)
 
     def take(self, *, mark_last: bool) -> Delivery | None:
         """To mark a stream's last batch, each batch must wait for the one after it."""
-        looking_ahead = mark_last and self._steps is None
+        looking_ahead = mark_last and self.steps is None
         self._wait_for(1 + looking_ahead)
         return self._hand_out(last=looking_ahead and len(self._arrived) == 1)
 
@@ -131,6 +131,7 @@ class PlainFeed(Feed):
             _parked.pop(self, None)
             if usable := self.usable:
                 self.run.stopwatch.resume()
+                self._handoff.open_gate()
         return usable
 
     def _cancel_run(self) -> None:

@@ -17,16 +17,16 @@ UNSEEDED_SPLIT = "random_split draws anew in each process, unless it is given a 
 _COMPARED = 5
 
 _REMEDIES = {
-    "num_workers": "Leave it out, since threads tune themselves, or pass processes=N for Python-heavy code.",
+    "num_workers": "Leave it out, since workers tune themselves, or pass processes=N.",
     "pin_memory": "Leave it out, or pass device= to get batches on the GPU.",
     "prefetch_factor": "Leave it out. Prefetching tunes itself, within memory=.",
-    "persistent_workers": "Leave it out. Workers always last across epochs.",
+    "persistent_workers": "Leave it out. Workers start in milliseconds, and see what changed between epochs.",
     "sampler": "Leave out a DistributedSampler, since ranks share each batch by themselves. "
     "For another kind, pass order= or a subset().",
     "batch_sampler": "Pass order=ByLength(...), or a function of (seed, epoch, step).",
     "generator": "Pass seed=.",
     "worker_init_fn": "Workers are seeded for you. Open files and connections in the reader's __enter__.",
-    "multiprocessing_context": "Leave it out. Worker processes are always spawned.",
+    "multiprocessing_context": "Leave it out. Worker processes are always forked.",
     "in_order": "Leave it out. Batches always come in order.",
 }
 

@@ -13,6 +13,7 @@ from ...store._internal import group_of
 from .._data._columns import Columns
 from .._data._encoded import all_decoded
 from .._data._parcel import Parcel
+from .._data._reader import Reader
 from .._fetching._fetcher import attached
 from .._fetching._pace import Pace
 from .._fetching._reading import reading
@@ -41,11 +42,8 @@ class IndexedSource:
             require_mpi(ranks, "a DataStore", "leave out store=")
         if options.skip_bad:
             require_mpi(ranks, "skip_bad", "leave the bad samples out with subset")
-        order = bind_order(options.order, reader, options.batch_size, options.seed, shuffle=options.shuffle)
-        self.schedule = make_schedule(order, options.batch_size, options.drop_last, ranks)
-        self.steps: int | None = self.schedule.steps
-        identity = options.identity(len(reader), order.name)
-        self.cursor = Cursor(self.steps, identity, options.skip_bad, speaks=ranks.rank == 0)
+        identity = self._plan()
+        self.cursor = Cursor(self.schedule.steps, identity, options.skip_bad, speaks=ranks.rank == 0)
         facts = {**identity, "store": describe_store(options.store), "skip_bad": options.skip_bad}
         group.meetings.agree("making a Loader", facts)
         #: The pool, if it reads whole samples, as against single leaves for a store.
@@ -67,9 +65,34 @@ class IndexedSource:
         #: Whether other ranks keep some of its samples.
         self.exchanges = any(lease.cache.exchanges for lease in self.leases.values())
         pace.reads_are_kept = all(id(leaf) in self.leases for leaf in leaves(reader))
+        # Arrays in memory and the user's own objects may be changed between two epochs.
+        fixed = all(id(x) in self.leases or (isinstance(x, Reader) and x.on_storage) for x in leaves(reader))
+        self._gated = not fixed or options.batching.runs_users_code or bool(options.stages)
+
+    def _plan(self) -> dict[str, Any]:
+        """Make the schedule. Gives what a state must have alike."""
+        options, self._length = self._options, len(self.reader)
+        order = bind_order(
+            options.order, self.reader, options.batch_size, options.seed, shuffle=options.shuffle
+        )
+        self.schedule = make_schedule(order, options.batch_size, options.drop_last, options.ranks)
+        return options.identity(self._length, order.name)
+
+    def follow_length(self) -> bool:
+        """Plan anew if the dataset has grown or shrunk. Whether it has."""
+        if isinstance(self.reader, Reader) or len(self.reader) == self._length:
+            return False
+        if self.leases:
+            raise ValueError(
+                f"the dataset had {self._length:,} samples and now has {len(self.reader):,}, so those in its "
+                "DataStore may be others. Make a new loader and a new store."
+            )
+        identity = self._plan()
+        self.cursor.resize(self.schedule.steps, identity)
+        return True
 
     def parcels(self, start: Position) -> AsyncIterator[Parcel]:
-        return self.schedule.parcels(start, self._pace)
+        return self.schedule.parcels(start, self._pace, gated=self._gated)
 
     def read_singly(self, samples: Sequence[int], seconds: float) -> dict[int, Columns]:
         """Those of `samples` that can be read within `seconds`, each as one decoded row, untransformed.

@@ -2,7 +2,8 @@
 
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Never, Self
+from functools import cached_property
+from typing import Any, Literal, Never, Self
 
 import torch
 from numpy.typing import ArrayLike
@@ -19,6 +20,7 @@ from ..transforms._batching import Batching, Collate
 from ._core import Core
 from ._from_torch import refuse_arguments, refuse_data_loader
 from ._options import Options, named_device
+from ._schedule import Position
 from ._stages import OWN_STAGES, UserStage
 from ._streams import is_stream
 
@@ -51,8 +53,8 @@ class Loader:
         retries: How often a call to the reader that raises is made again, after a pause that doubles.
         workers: How many reads and transforms run at once: one number, or `{"read": n, "transform": m}`.
             With 0, everything runs on the loop's own thread when a batch is asked for, for debugging.
-        processes: How many worker processes run your reader, the transforms and `collate_fn`, for code that
-            holds the GIL. With 0 they run on threads.
+        processes: How many worker processes run your reader, the transforms and `collate_fn`. With `"auto"`
+            a dataset that has `__getitem__` gets as many as it needs, and any other reader none.
         memory: The bytes that prefetched batches may take. Each stage may hold one however large it is.
         ranks: The ranks that share each batch; by default all. Each of them must make this loader.
     """
@@ -76,13 +78,15 @@ class Loader:
         timeout: float | None = None,
         retries: int = 0,
         workers: WorkersSetting = "auto",
-        processes: int = 0,
+        processes: int | Literal["auto"] = "auto",
         memory: int = DEFAULT_MEMORY,
         ranks: Ranks | None = None,
         **refused: Never,
     ) -> None:
-        refuse_arguments(refused, Loader.__init__.__kwdefaults__ or ())
+        refuse_arguments(refused, _ARGUMENTS)
         refuse_data_loader(reader)
+        given = {name: value for name, value in locals().items() if name in _ARGUMENTS}
+        stages = list(stages)
         group = group_of(ranks := ranks or world())
         seed, counts = group.mixed(whole_number("seed", seed, 0)), Workers(workers, group.cores)
         options = Options(
@@ -100,11 +104,14 @@ class Loader:
             skip_bad=whole_number("skip_bad", skip_bad, 0),
             persistence=persistence_for(timeout, retries, stream=is_stream(reader), inline=counts.inline),
             workers=counts,
-            processes=whole_number("processes", processes, 0),
+            processes="auto"
+            if processes == "auto"
+            else whole_number('processes, unless "auto",', processes, 0),
             memory=byte_count("memory", memory),
             ranks=ranks,
         )
         self._dataset, self._core = reader, Core(reader, options)
+        self._given: dict[str, Any] = given | {"transforms": options.batching.transforms, "stages": stages}
 
     @property
     def dataset(self) -> Any:
@@ -116,11 +123,21 @@ class Loader:
         """The samples in a full batch, over all ranks."""
         return self._core.options.batch_size
 
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next loop."""
+        return self._core.cursor.next_start.epoch
+
+    @property
+    def step(self) -> int:
+        """The step at which the next loop begins."""
+        return self._core.cursor.next_start.step
+
     def __len__(self) -> int:
         """The batches in an epoch."""
-        if self._core.steps is None:
+        if (steps := self._core.steps) is None:
             raise TypeError("a loader over a stream has no length")
-        return self._core.steps
+        return steps
 
     def __bool__(self) -> bool:
         return True
@@ -140,8 +157,12 @@ class Loader:
         return self._core.peek()
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next loop epoch `epoch`. If a state was just loaded in that epoch, its step is kept."""
+        """Make the next loop epoch `epoch`. What a state just loaded had done of it is not done again."""
         self._core.cursor.set_epoch(whole_number("epoch", epoch, 0))
+
+    def seek(self, epoch: int, step: int) -> None:
+        """Make the next loop begin there. Nothing is read, and loops under way end."""
+        self._core.seek(Position(whole_number("epoch", epoch, 0), whole_number("step", step, 0)))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as a small JSON-able dict."""
@@ -159,11 +180,29 @@ class Loader:
         """End every loop, leave the reader and end worker processes. A later loop starts anew."""
         self._core.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the same arguments, and its next loop is this one's. It has no runs or statistics."""
+        state = dict(vars(self))
+        if core := state.pop("_core", None):
+            state["_copied"] = self.batch_size, core.cursor.state() | core.cursor.next_start._asdict()
+        return state
+
+    @cached_property
+    def _core(self) -> Core:
+        """A copy's is made at its first use, since that takes all ranks, and one of them may copy alone."""
+        batch_size, state = vars(self)["_copied"]
+        core = Loader(self._dataset, batch_size, **self._given)._core
+        core.load(state)
+        return core
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+_ARGUMENTS = tuple(Loader.__init__.__kwdefaults__ or ())
 
 
 def core_of(loader: Loader) -> Core:

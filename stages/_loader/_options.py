@@ -1,7 +1,7 @@
 """A loader's arguments, checked."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -30,7 +30,7 @@ class Options:
     skip_bad: int
     persistence: Persistence
     workers: Workers
-    processes: int
+    processes: int | Literal["auto"]
     memory: int
     ranks: Ranks
 

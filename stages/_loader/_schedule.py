@@ -3,11 +3,11 @@
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...pipeline._internal import Threads
+from ...pipeline._internal import GATE, Threads
 from ...store import Ranks
 from ...store._internal import group_of
 from .._data._columns import Indices
@@ -46,6 +46,11 @@ class Schedule:
         return -(-self.batch_size // self.ranks)
 
     @property
+    def samples(self) -> int:
+        """About how many a rank has of an epoch."""
+        return -(-self.order.size // self.ranks)
+
+    @property
     def steps(self) -> int:
         """The batches in an epoch."""
         full, rest = divmod(self.order.size, self.batch_size)
@@ -68,8 +73,8 @@ class Schedule:
         """This rank's places in a batch of `size`, or the place of a stand-in if it has none."""
         return np.arange(self.rank, size, self.ranks) if self.rank < size else np.array([self.rank % size])
 
-    async def parcels(self, start: Position, pace: Pace) -> AsyncIterator[Parcel]:
-        """Parcels from `start` on, epoch after epoch, without end."""
+    async def parcels(self, start: Position, pace: Pace, *, gated: bool) -> AsyncIterator[Any]:
+        """Parcels from `start` on, without end. If `gated`, each further epoch waits for its loop."""
         steps = max(1, min(_SAMPLES_AT_ONCE // self.share, _BATCHES_AT_ONCE))
         first_epoch, left_in_it = start.epoch, self.steps - start.step
         async with Threads("order", 1) as thread:
@@ -78,11 +83,13 @@ class Schedule:
                 done, total = 0, len(block.global_sizes)
                 while done < total:
                     # Many loaders have one epoch only, so little is read for a second until it begins.
-                    in_doubt = start.epoch > first_epoch and pace.consumed <= left_in_it
+                    in_doubt = not gated and start.epoch > first_epoch and pace.consumed <= left_in_it
                     end = min(total, done + (1 if in_doubt else pace.batches_per_parcel()))
                     yield block.part(done, end)
                     done = end
                 start = Position(start.epoch, start.step + total - 1).next(self.steps)
+                if gated and not start.step:
+                    yield GATE
 
 
 def make_schedule(order: Order, batch_size: int, drop_last: bool, ranks: Ranks) -> Schedule:

@@ -29,11 +29,7 @@ class Skipping:
 
     def __init__(self, source: IndexedSource, options: Options, read: Opener, transform: Opener) -> None:
         self._limit, self._threads = options.skip_bad, options.workers.most_transforms
-        self._samples, self._schedule, self._faults = (
-            len(source.reader),
-            source.schedule,
-            source.cursor.faults,
-        )
+        self._source, self._faults = source, source.cursor.faults
         self._read, self._transform = read, transform
 
     @asynccontextmanager
@@ -53,7 +49,7 @@ class Skipping:
     async def try_out(self, position: Position) -> list[Skipped]:
         """The samples that this rank would leave out of a batch."""
         async with self.reading(None) as read, self.transforming(None) as transform:
-            return (await transform(await read(self._schedule.parcel(position, 1))))[0].skipped
+            return (await transform(await read(self._source.schedule.parcel(position, 1))))[0].skipped
 
     async def _read_good(self, read: Read, parcel: Parcel) -> Parcel:
         while True:
@@ -101,11 +97,11 @@ class Skipping:
 
     def _standing_in(self, parcel: Parcel) -> Parcel:
         """With no sample left, the next readable one gives the empty batch its shapes."""
-        first = int(parcel.indices[0])
-        for distance in range(1, min(self._samples, self._limit + 1)):
-            if (index := (first + distance) % self._samples) not in self._faults:
+        first, samples = int(parcel.indices[0]), len(self._source.reader)
+        for distance in range(1, min(samples, self._limit + 1)):
+            if (index := (first + distance) % samples) not in self._faults:
                 return replace(_only(parcel, np.arange(1)), indices=np.array([index]), stand_ins=[True])
-        if self._samples <= self._limit:
+        if samples <= self._limit:
             raise ValueError(f"no sample can be read. For one, sample {first} {self._faults[first]}")
         raise too_many(self._limit, Skipped(first, self._faults[first]))
 

@@ -14,13 +14,12 @@ from typing import Any
 
 from ...pipeline import Stage
 from ...pipeline._internal import OpenedStage, Tuning, current_meter, measure, size_of
-from ...store import DataStore
 from .._data._batch import Delivery
 from .._data._parcel import Parcel
 from .._data._rows import gives_plain_rows
 from .._fetching._pace import Pace
 from .._fetching._reading import Gathering, reading
-from .._processes import Pool, Recipe, leaves_for_workers
+from .._processes import Pool
 from .._transfer import Route, transferring
 from .._views._view import leaves
 from ..transforms._functions import adopt
@@ -28,7 +27,7 @@ from ._indexed import IndexedSource
 from ._options import Options
 from ._skipping import Opener, Skipping
 from ._skips_agreed import SkipsAgreed
-from ._streams import StreamSource, is_stream
+from ._streams import StreamSource
 
 OWN_STAGES = ("order", "read", "exchange", "transform", "transfer", "compute")
 #: A reply takes some milliseconds when the other rank is busy computing.
@@ -55,7 +54,7 @@ def build_stages(
     elif source.reading_pool:
         # The transform stage only keeps its line in the statistics.
         own = [
-            _read(partial(work.one_trip, source.reading_pool), source, options, pace),
+            _read(partial(work.one_trip, source, source.reading_pool), source, options, pace),
             Stage(_done_already, name="transform", capacity=0),
         ]
     else:
@@ -70,28 +69,9 @@ def build_stages(
     return [*own, *options.stages, OpenedStage(transfer, "transfer", 1, capacity=1)]
 
 
-def pool_for(reader: Any, options: Options) -> Pool | None:
-    """The worker processes, if they are asked for and have something to do."""
-    if not options.processes:
-        return None
-    if options.workers.inline:
-        raise ValueError(
-            f"workers=0 runs everything on the loop's own thread, so processes={options.processes} could not "
-            "be used. Leave out one of them."
-        )
-    read = (
-        [] if is_stream(reader) else leaves_for_workers(reader, stored=isinstance(options.store, DataStore))
-    )
-    transforms = list(options.batching.transforms)
-    recipe = Recipe(
-        reader if read else None, transforms, options.collate_fn, options.seed, read, options.persistence
-    )
-    return Pool(options.processes, recipe) if read or not options.batching.only_cuts else None
-
-
 def _read(opener: Opener, source: IndexedSource, options: Options, pace: Pace, spare: int = 0) -> Stage:
     if source.reading_pool:
-        return OpenedStage(opener, "read", source.reading_pool.lines, starts_singly=True)
+        return OpenedStage(opener, "read", 1, tuning=source.reading_pool.tuning, starts_singly=True)
     workers, share = options.workers, source.schedule.share
     readers = [
         (partial(workers.parcels, leaf, share, stored=id(leaf) in source.leases), knob)
@@ -111,7 +91,7 @@ def _exchange(work: Callable[[Any], Any]) -> Stage:
 
 def _transform(opener: Opener, options: Options, pool: Pool | None) -> Stage:
     if pool:
-        return OpenedStage(opener, "transform", pool.lines, starts_singly=True)
+        return OpenedStage(opener, "transform", 1, tuning=pool.tuning, starts_singly=True)
     return OpenedStage(
         opener, "transform", options.workers.transform, tuning=options.workers.transform_tuning()
     )
@@ -145,9 +125,9 @@ class _Work:
             return
 
         async def read_there(parcel: Parcel) -> Any:
-            return (await pool.ask(parcel.describe(), "read", parcel)).value
+            return (await shift.ask(parcel.describe(), "read", parcel)).value
 
-        async with pool.held():
+        async with pool.shift(route) as shift:
             yield read_there
 
     @asynccontextmanager
@@ -167,24 +147,25 @@ class _Work:
     @asynccontextmanager
     async def transform_on(self, pool: Pool, route: Route | None) -> AsyncIterator[Any]:
         async def transform(parcel: Parcel) -> list[Delivery]:
-            reply = await pool.ask(parcel.describe(), "transform", parcel, self._defers(route))
+            reply = await shift.ask(parcel.describe(), "transform", parcel, self._defers(route))
             return self._paced(reply.value, reply.seconds, "transform")
 
-        async with pool.held():
+        async with pool.shift(route) as shift:
             yield transform
 
     @asynccontextmanager
-    async def one_trip(self, pool: Pool, route: Route | None) -> AsyncIterator[Any]:
+    async def one_trip(self, source: IndexedSource, pool: Pool, route: Route | None) -> AsyncIterator[Any]:
         async def read_and_transform(parcel: Parcel) -> list[Delivery]:
-            reply = await pool.ask(parcel.describe(), "read_and_transform", parcel, self._defers(route))
+            reply = await shift.ask(parcel.describe(), "read_and_transform", parcel, self._defers(route))
             deliveries, transform_seconds = reply.value
+            pool.headcount.observe(*measure(deliveries), reply.seconds, source.schedule.samples)
             self._seconds += reply.seconds
             self._transform_seconds += transform_seconds
             if (meter := current_meter.get()) is not None:
                 meter.note(transform_share=self._transform_seconds / self._seconds)
             return self._paced(deliveries, reply.seconds, "read", "transform")
 
-        async with pool.held():
+        async with pool.shift(route) as shift:
             yield read_and_transform
 
     def _defers(self, route: Route | None) -> bool:

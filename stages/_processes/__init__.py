@@ -1,14 +1,16 @@
-"""Worker processes for the user's reader, the transforms and `collate_fn`.
+"""Worker processes for the user's dataset, the transforms and `collate_fn`.
 
-_pool      what they do for a loader, and keeping them while anyone needs them
-_crew      one set of them: their start, the calls to them, and their end; _worker is one, seen from outside
-_boot      the script that each begins with
-_serve     a worker's loop, around its _job; _attempts gives that the reader's time-out and retries
-_shelf     the shared memory that a message lies in; _pickling makes the message
-_arrays    how tensors, views and mapped arrays are pickled
+_pool        where each call goes: to a worker, or to the loop's own thread; _headcount counts the workers
+_crew        one run's workers: their start, the calls to them, and their end; _worker is one, from outside
+_fork        how each begins
+_serve       a worker's loop, around its _job; _attempts gives that the reader's time-out and retries
+_generators  keying the user's random draws
+_reach       finding the user's generators, and what cannot be forked
+_shelf       the shared memory that a message lies in; _pickling makes the message
 """
 
+from ._headcount import Headcount
 from ._job import Recipe
-from ._pool import Pool, leaves_for_workers
+from ._pool import Pool, Shift
 
-__all__ = ["Pool", "Recipe", "leaves_for_workers"]
+__all__ = ["Headcount", "Pool", "Recipe", "Shift"]

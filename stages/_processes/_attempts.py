@@ -1,8 +1,10 @@
-"""A reader's time-out and retries inside a worker process, where a timer's signal can end a call."""
+"""A reader's time-out and retries on a process's main thread, where a timer's signal can end a call."""
 
 import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 from ...pipeline._internal import log_retry, pauses
@@ -22,8 +24,6 @@ class _Late(BaseException):
 class Attempts:
     def __init__(self, persistence: Persistence, status: Status) -> None:
         self._persistence, self._status = persistence, status
-        if persistence.timeout:
-            signal.signal(signal.SIGALRM, _ring)
 
     def repeat(self, call: Callable[[], T], reader: object, argument: Any) -> T:
         for pause in pauses(self._persistence.retries):
@@ -35,19 +35,35 @@ class Attempts:
         return self.once(call, reader, argument)
 
     def once(self, call: Callable[[], T], reader: object, argument: Any) -> T:
-        if not (timeout := self._persistence.timeout):
+        if (
+            not (timeout := self._persistence.timeout)
+            or threading.current_thread() is not threading.main_thread()
+        ):
             return call()
         self._status.words[Status.DEADLINE] = int(1000 * (time.monotonic() + timeout + _SECONDS_TO_YIELD))
         try:
-            try:
-                signal.setitimer(signal.ITIMER_REAL, timeout)
+            with _alarm(timeout):
                 return call()
-            finally:
-                signal.setitimer(signal.ITIMER_REAL, 0)
         except _Late as late:
             raise self._persistence.timed_out(type(reader).__name__, argument) from late
         finally:
             self._status.words[Status.DEADLINE] = 0
+
+
+@contextmanager
+def _alarm(seconds: float) -> Iterator[None]:
+    """The script's own timer, if it has one, goes on afterwards."""
+    began, (left, interval) = time.monotonic(), signal.setitimer(signal.ITIMER_REAL, 0)
+    handler = signal.signal(signal.SIGALRM, _ring)
+    try:
+        try:
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    finally:
+        signal.signal(signal.SIGALRM, handler or signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, left and max(1e-6, began + left - time.monotonic()), interval)
 
 
 def _ring(*_: object) -> NoReturn:

@@ -1,8 +1,7 @@
-"""What a worker process can be asked to do."""
+"""What a worker process can be asked to do, or the loop's own thread in its place."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -11,11 +10,11 @@ import numpy as np
 
 from .._data._batch import Delivery
 from .._data._columns import Indices
-from .._data._global_random import READER, STORE, WINDOW_ROWS, keys_of, seed_globals, seeds_of
+from .._data._global_random import READER, STORE, WINDOW_ROWS, keys_of
 from .._data._parcel import Parcel
 from .._data._random import Words, random_words
 from .._data._reader import Reader
-from .._data._rows import Rows, read_batch, read_sample, reads_batches, whole_samples
+from .._data._rows import Rows, is_read_by_batch, read_batch, read_sample, reads_batches, whole_samples
 from .._data._unreadable import blame
 from .._fetching._persistence import ONCE, Persistence
 from .._views._joins import Concat, Merge
@@ -23,6 +22,8 @@ from .._views._view import View, leaves, plan_reads
 from .._views._windows import Windows
 from ..transforms._batching import Batching, Collate
 from ._attempts import Attempts
+from ._generators import Generators
+from ._reach import Reach, reach_of
 from ._shelf import Status
 
 T = TypeVar("T")
@@ -30,9 +31,6 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Recipe:
-    """What each worker is sent once."""
-
-    #: None where the workers need not know it.
     reader: Any
     transforms: Sequence[Any]
     collate_fn: Collate | None
@@ -41,22 +39,27 @@ class Recipe:
     read_leaves: Sequence[int]
     persistence: Persistence
 
+    @property
+    def leaves_read(self) -> list[Any]:
+        found = leaves(self.reader)
+        return [found[place] for place in self.read_leaves]
+
+    def reach(self) -> Reach:
+        read = {type(leaf).__name__ + f" {n + 1}" * (n > 0): leaf for n, leaf in enumerate(self.leaves_read)}
+        return reach_of({**read, "transforms": self.transforms, "collate_fn": self.collate_fn})
+
 
 class Job:
-    def __init__(self, recipe: Recipe, status: Status, contexts: ExitStack) -> None:
+    """Its leaves have been entered."""
+
+    def __init__(self, recipe: Recipe, status: Status) -> None:
         self._reader, self._seed, self._status = recipe.reader, recipe.seed, status
-        self._batching = Batching(recipe.transforms, recipe.seed, recipe.collate_fn, seeds_globals=True)
+        self.generators = Generators(lambda: recipe.reach().generators)
+        self._batching = Batching(recipe.transforms, recipe.seed, recipe.collate_fn, self.generators.seed)
         self._persistence, self._attempts = recipe.persistence, Attempts(recipe.persistence, status)
         self._leaves = leaves(recipe.reader)
         # A user's `read` may pad to the longest row of its call, so its calls must not depend on the parcels.
-        self._by_batch = any(reads_batches(leaf) and not isinstance(leaf, Reader) for leaf in self._leaves)
-        for leaf in (self._leaves[place] for place in recipe.read_leaves):
-            if isinstance(leaf, AbstractContextManager):
-                try:
-                    contexts.enter_context(leaf)
-                except Exception as error:
-                    error.add_note(f"while opening the reader {type(leaf).__name__}")
-                    raise
+        self._by_batch = any(is_read_by_batch(leaf) for leaf in self._leaves)
 
     def read(self, parcel: Parcel) -> Parcel:
         for part in parcel.to_read(by_batch=self._by_batch):
@@ -102,28 +105,40 @@ class Job:
     def _rows(self, leaf: Any, indices: Indices, keys: Words) -> Rows:
         if reads_batches(leaf):
             return self._batch(leaf, indices, keys)
-        samples, begin, once = [], self._status.begin, self._persistence == ONCE
-        for index, seeds in zip(indices.tolist(), seeds_of(keys), strict=True):
-            begin(index)
+        numbers, begin, once = indices.tolist(), self._status.begin, self._persistence == ONCE
+
+        def read(row: int) -> Any:
+            begin(index := numbers[row])
             try:
-                read = partial(_seeded, seeds, read_sample, leaf, index)
-                samples.append(read() if once else self._attempts.repeat(read, leaf, index))
+                if once:
+                    return read_sample(leaf, index)
+                return self._attempts.repeat(
+                    partial(self._seeded, keys[row:], read_sample, leaf, index), leaf, index
+                )
             except Exception as error:
                 blame(error, index, type(leaf).__name__)
                 raise
+
+        samples = self.generators.each(keys, read) if once else list(map(read, range(len(numbers))))
         begin(Status.NO_SAMPLE)
         return whole_samples(samples)
 
     def _batch(self, leaf: Any, indices: Indices, keys: Words) -> Rows:
         self._status.begin(Status.NO_SAMPLE)
-        read = partial(_seeded, seeds_of(keys[:1])[0], read_batch, leaf, indices)
         try:
-            return self._attempts.repeat(read, leaf, indices)
+            return self._attempts.repeat(
+                partial(self._seeded, keys, read_batch, leaf, indices), leaf, indices
+            )
         except Exception as error:
             if (index := self._first_to_fail(leaf, indices, type(error))) is not None:
                 place = leaf.locate(index) if isinstance(leaf, Reader) else None
                 blame(error, index, place or type(leaf).__name__)
             raise
+
+    def _seeded(self, keys: Words, read: Callable[[Any, Any], T], leaf: Any, argument: Any) -> T:
+        """Each attempt draws the same random numbers."""
+        self.generators.seed(keys)
+        return read(leaf, argument)
 
     def _first_to_fail(self, leaf: Any, indices: Indices, kind: type[Exception]) -> int | None:
         """The first of `indices` that fails in the same way alone, found by halving."""
@@ -138,9 +153,3 @@ class Job:
                 if isinstance(error, kind):
                     return self._first_to_fail(leaf, half, kind)
         return None
-
-
-def _seeded(seeds: Any, read: Callable[[Any, Any], T], leaf: Any, argument: Any) -> T:
-    """Each attempt draws the same random numbers."""
-    seed_globals(seeds)
-    return read(leaf, argument)

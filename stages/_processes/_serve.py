@@ -2,22 +2,19 @@
 
 import os
 import selectors
-import sys
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-import torch
-
-from ._job import Job
-from ._pickling import pack, unpack, unpicklable
+from .._data._rows import needs_entering
+from ._job import Job, Recipe
+from ._pickling import pack, unpack
 from ._shelf import Phase, Shelf, Status
 
 BELL = b"!"
-_REMEDY = "Return arrays, tensors, numbers, text or containers of those, or leave out processes=."
 
 
 class Reply(NamedTuple):
@@ -27,35 +24,22 @@ class Reply(NamedTuple):
     cpu_seconds: float
 
 
-def serve(setup: int, status_file: int, *lines: int) -> NoReturn:
-    """The arguments are descriptors. A line has two: a socket that is rung, and a shelf."""
-    status, code = Status(status_file), 0
-    try:
-        with ExitStack() as contexts:
-            status.enter(Phase.OPENING)
-            work = _open(Shelf(setup), status, contexts)
-            _answer_all(dict(zip(lines[::2], map(Shelf, lines[1::2]), strict=True)), work, status)
-            status.enter(Phase.LEAVING)
-    except BaseException:
-        traceback.print_exc()
-        code = 1
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError):
-            stream.flush()
-    # Taking the interpreter down in order would make the parent wait half a second.
-    os._exit(code)
+def serve(recipe: Recipe, status: Status, lines: dict[int, Shelf]) -> None:
+    """`lines` has a shelf for each socket that is rung."""
+    with ExitStack() as contexts:
+        _answer_all(lines, _open(recipe, status, contexts), status)
+        status.enter(Phase.LEAVING)
 
 
-def _open(setup: Shelf, status: Status, contexts: ExitStack) -> Any:
+def _open(recipe: Recipe, status: Status, contexts: ExitStack) -> Any:
     """The job, or else the error that is the answer to every request."""
-    try:
-        torch.set_num_threads(1)
-        recipe, sys.argv[:], dtype = unpack(setup.share())
-        torch.set_default_dtype(dtype)
-        return Job(recipe, status, contexts)
-    except BaseException as error:
-        error.add_note("while a worker process was starting")
-        return _portable(error)
+    for leaf in filter(needs_entering, recipe.leaves_read):
+        try:
+            contexts.enter_context(leaf)
+        except BaseException as error:
+            error.add_note(f"while opening the reader {type(leaf).__name__}")
+            return _portable(error)
+    return Job(recipe, status)
 
 
 def _answer_all(lines: dict[int, Shelf], job: Any, status: Status) -> None:
@@ -73,7 +57,7 @@ def _answer_all(lines: dict[int, Shelf], job: Any, status: Status) -> None:
                 if isinstance(job, Job):
                     _answer(line.data, partial(_call, job, line.data))
                 else:
-                    line.data.put(pack(Reply(None, job, 0.0, 0.0))[0])
+                    line.data.put(pack(Reply(None, job, 0.0, 0.0)))
                 status.enter(Phase.IDLE)
                 os.write(line.fd, BELL)
 
@@ -87,14 +71,9 @@ def _answer(shelf: Shelf, call: Callable[[], Any]) -> None:
     started, cpu = time.perf_counter(), time.process_time()
     try:
         value = call()
-        reply = Reply(value, None, time.perf_counter() - started, time.process_time() - cpu)
-        try:
-            pieces, _ = pack(reply)
-        except Exception as error:
-            raise unpicklable({"a worker's result": value}, error, _REMEDY) from None
-        shelf.put(pieces)
+        shelf.put(pack(Reply(value, None, time.perf_counter() - started, time.process_time() - cpu)))
     except BaseException as error:
-        shelf.put(pack(Reply(None, _portable(error), 0.0, time.process_time() - cpu))[0])
+        shelf.put(pack(Reply(None, _portable(error), 0.0, time.process_time() - cpu)))
 
 
 def _portable(error: BaseException) -> Any:
@@ -106,7 +85,7 @@ def _portable(error: BaseException) -> Any:
     error.__notes__ = notes
     for candidate in (error, _Rebuilt(type(error), error.args, vars(error))):
         with suppress(Exception):
-            copy = unpack([bytearray(piece) for piece in pack(candidate)[0]])
+            copy = unpack([bytearray(piece) for piece in pack(candidate)])
             if str(copy) == str(error) and copy.__notes__ == notes:
                 return candidate
     return _Rebuilt(RuntimeError, (f"{type(error).__name__}: {error}",), {"__notes__": notes})

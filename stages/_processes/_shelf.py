@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import Any, Self
@@ -12,13 +11,6 @@ import numpy as np
 from ...pipeline._internal import allocate
 
 _WORD, _ALIGNMENT = 8, 64
-
-
-def nameless_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("headrace")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
 
 
 class Shelf:
@@ -45,12 +37,6 @@ class Shelf:
                 done += os.preadv(self.descriptor, [piece.data[done:]], offset + done)
         return pieces
 
-    def share(self) -> list[Any]:
-        """The pieces in place. Processes have the same pages until they write to them."""
-        sizes = self._sizes()
-        whole = memoryview(mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_COPY))
-        return [whole[offset : offset + size] for size, offset in zip(sizes, _offsets(sizes), strict=True)]
-
     def _sizes(self) -> list[int]:
         (count,) = memoryview(os.pread(self.descriptor, _WORD, 0)).cast("q")
         return list(memoryview(os.pread(self.descriptor, count * _WORD, _WORD)).cast("q"))
@@ -65,11 +51,10 @@ def _offsets(sizes: Sequence[int]) -> Iterator[int]:
 
 
 class Phase(IntEnum):
-    IMPORTING = 0
-    OPENING = 1
-    IDLE = 2
-    WORKING = 3
-    LEAVING = 4
+    OPENING = 0
+    IDLE = 1
+    WORKING = 2
+    LEAVING = 3
 
 
 class Status:
@@ -81,9 +66,8 @@ class Status:
     #: In place of a sample's index.
     NO_SAMPLE = -1
 
-    def __init__(self, descriptor: int) -> None:
-        os.ftruncate(descriptor, 5 * _WORD)
-        self._memory = mmap.mmap(descriptor, 0)
+    def __init__(self) -> None:
+        self._memory = mmap.mmap(-1, 5 * _WORD)
         self.words = memoryview(self._memory).cast("q")
 
     def __enter__(self) -> Self:

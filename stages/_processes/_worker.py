@@ -1,20 +1,19 @@
 """One worker process, as its parent sees it."""
 
-import json
 import logging
 import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from ...pipeline._internal import EXIT_PATIENCE, PATIENCE
-from . import _boot
-from ._serve import BELL
-from ._shelf import Phase, Shelf, Status, nameless_file
+from ._fork import Child
+from ._job import Recipe
+from ._serve import BELL, serve
+from ._shelf import Phase, Shelf, Status
 
 _log = logging.getLogger("headrace.loader")
 
@@ -22,9 +21,6 @@ _log = logging.getLogger("headrace.loader")
 LINES = 2
 #: How often a worker that has not answered is looked at. A child of its own may keep its socket open.
 _CHECK_SECONDS = 0.25
-#: With these, a worker that imports MPI would take itself for its parent's rank.
-_LAUNCHERS = ("PMI_", "PMIX_", "OMPI_", "MV2_COMM_", "PALS_", "HYDRA_", "TORCHELASTIC_RUN_ID")
-_THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 @dataclass(eq=False)
@@ -36,49 +32,51 @@ class Line:
 
 
 class Worker:
-    """On Linux it is killed when the thread that made it ends. `resources` closes what it has open."""
+    """A fork of the thread that makes it."""
 
-    def __init__(self, name: str, setup: Shelf, resources: ExitStack) -> None:
+    def __init__(self, number: int, recipe: Recipe) -> None:
         self._lines: list[Line] = []
-        self._overdue = False
+        self._overdue, self.asked_at = False, 0.0
         #: What the requests under way are about, the oldest first.
         self.busy: dict[Line, str] = {}
-        with ExitStack() as its_ends:
-            descriptors = [setup.descriptor, new_file(its_ends)]
-            self._status = resources.enter_context(Status(descriptors[1]))
+        with ExitStack() as resources, ExitStack() as its_ends:
+            self._status = resources.enter_context(Status())
+            shelves = {}
             for _ in range(LINES):
                 ours, theirs = socket.socketpair()
                 its_ends.enter_context(theirs).setblocking(True)
                 resources.enter_context(ours).settimeout(_CHECK_SECONDS)
-                self._lines.append(Line(ours, Shelf(new_file(resources))))
-                descriptors += [theirs.fileno(), self._lines[-1].shelf.descriptor]
-            self._process = _spawn(descriptors)
-        self._name = f"{name} (pid {self._process.pid})"
+                shelves[theirs.fileno()] = shelf = Shelf(os.memfd_create("headrace"))
+                resources.callback(os.close, shelf.descriptor)
+                self._lines.append(Line(ours, shelf))
+            keeps = [*shelves, *(shelf.descriptor for shelf in shelves.values())]
+            self.process = Child(partial(serve, recipe, self._status, shelves), keeps)
+            #: Closes what this side has open.
+            self.close = resources.pop_all().close
+        self._name = f"worker process {number} (pid {self.process.pid})"
 
     def reserve(self, about: str) -> Line:
         line = next(line for line in self._lines if line not in self.busy)
-        self.busy[line] = about
+        self.busy[line], self.asked_at = about, time.monotonic()
         return line
 
     def ring_and_wait(self, line: Line) -> bool:
         """Whether a reply lies on the line's shelf. If not, the worker has died or has been dismissed."""
         with suppress(ConnectionError):
-            line.bell.send(BELL, getattr(socket, "MSG_NOSIGNAL", 0))
+            line.bell.send(BELL, socket.MSG_NOSIGNAL)
             while True:
                 try:
                     return bool(line.bell.recv(1))
                 except TimeoutError:
                     if 0 < self._status.words[Status.DEADLINE] < 1000 * time.monotonic():
                         self._overdue = True
-                        self._process.kill()
-                    if self._process.poll() is not None:
+                        self.process.kill()
+                    if self.process.wait() is not None:
                         break
         return False
 
     def obituary(self) -> str:
-        try:
-            code = self._process.wait(PATIENCE)
-        except subprocess.TimeoutExpired:
+        if (code := self.process.wait(PATIENCE)) is None:
             return f"{self._name} has closed its connection. Let the dataset close only its own descriptors."
         fate, remedy = f"exited with status {code}", "Look above for what it printed."
         if code < 0:
@@ -90,7 +88,7 @@ class Worker:
                 "The call could not be interrupted, nor tried again.",
             )
         elif code == -signal.SIGKILL:
-            remedy = "Most often the system has run out of memory: use fewer processes, or ask for more."
+            remedy = "Most often the system has run out of memory: pass a lower processes=, or ask for more."
         return f"{self._name} {fate} {self._occupation()}. {remedy}"
 
     def whereabouts(self) -> str:
@@ -114,31 +112,10 @@ class Worker:
                 line.bell.shutdown(socket.SHUT_RDWR)
 
     def end(self, dismissed: float, patience: float) -> None:
-        """Wait for it to end, and kill it if it has nothing to leave or takes too long."""
-        limits = {Phase.IMPORTING: 0.0, Phase.OPENING: patience, Phase.WORKING: patience}
-        while self._process.poll() is None:
-            limit = limits.get(Phase(self._status.words[Status.PHASE]), EXIT_PATIENCE)
-            if time.monotonic() - dismissed >= limit:
-                self._process.kill()
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(0.05)
-        if self._process.returncode and self._status.words[Status.PHASE] == Phase.LEAVING:
+        """Wait for it to end, and kill it if that takes too long."""
+        while self.process.wait(0.05) is None:
+            calling = self._status.words[Status.PHASE] in (Phase.OPENING, Phase.WORKING)
+            if time.monotonic() - dismissed >= (patience if calling else EXIT_PATIENCE):
+                self.process.kill()
+        if self.process.returncode and self._status.words[Status.PHASE] == Phase.LEAVING:
             _log.warning("The reader's __exit__ failed or took too long in %s.", self._name)
-
-
-def new_file(resources: ExitStack) -> int:
-    resources.callback(os.close, descriptor := nameless_file())
-    return descriptor
-
-
-def _spawn(descriptors: list[int]) -> "subprocess.Popen[bytes]":
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHERS)}
-    environment |= dict.fromkeys(_THREAD_COUNTS, "1") | {"HEADRACE_MPI": "0"}
-    arguments = json.dumps([os.getpid(), __package__, [str(folder) for folder in sys.path], descriptors])
-    # The mask is inherited, and protects the worker until it has its handlers.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _boot.IGNORED)
-    try:
-        command = [sys.executable, "-P", *["-O"] * sys.flags.optimize, _boot.__file__, arguments]
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, pass_fds=descriptors)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -6,12 +6,13 @@ from typing import Any
 from ...pipeline._internal import size_of
 from .._data._batch import Delivery
 from .._data._encoded import Undecodable, is_encoded
-from .._data._global_random import COLLATE, keys_of, seed_globals, seeds_of
+from .._data._global_random import COLLATE, Seeder, keys_of
 from .._data._parcel import Parcel
 from .._data._rows import Rows
 from .._data._tensors import to_samples, without_rows
 from .._data._unreadable import with_its_sample
 from ._chain import Chain
+from ._transform import Transform
 
 Collate = Callable[[list[Any]], Any]
 
@@ -19,7 +20,7 @@ Collate = Callable[[list[Any]], Any]
 class Batching:
     """Cuts a parcel into batches, each a dict of arrays or what `collate_fn` made of its samples.
 
-    With `seeds_globals`, the global random generators are seeded before each call of the user's code.
+    With a `seeder`, the user's generators are seeded before each call of their code.
     """
 
     def __init__(
@@ -27,13 +28,13 @@ class Batching:
         transforms: Iterable[Any],
         seed: int,
         collate_fn: Collate | None,
-        *,
-        seeds_globals: bool = False,
+        seeder: Seeder | None = None,
     ) -> None:
-        self._chain = Chain(transforms, seed, ragged=collate_fn is not None, seeds_globals=seeds_globals)
+        self._chain = Chain(transforms, seed, ragged=collate_fn is not None, seeder=seeder)
         self.transforms = self._chain.transforms
-        self._collate_fn, self._seed, self._seeds_globals = collate_fn, seed, seeds_globals
+        self._collate_fn, self._seed, self._seeder = collate_fn, seed, seeder
         self.only_cuts = not (self._chain or collate_fn)
+        self.runs_users_code = bool(collate_fn) or not all(isinstance(x, Transform) for x in self.transforms)
 
     def __call__(self, parcel: Parcel, *, defer: bool) -> list[Delivery]:
         """With `defer`, arithmetic at the end of the transforms is left for the device."""
@@ -58,8 +59,8 @@ class Batching:
     def _delivery(self, parcel: Parcel) -> Delivery:
         batch: Any = parcel.columns
         if self._collate_fn and parcel.columns:
-            if self._seeds_globals:
-                seed_globals(seeds_of(keys_of(self._seed, parcel.epoch, COLLATE, parcel.positions[:1]))[0])
+            if self._seeder:
+                self._seeder(keys_of(self._seed, parcel.epoch, COLLATE, parcel.positions[:1]))
             try:
                 batch = self._collate_fn(to_samples(parcel.columns, parcel.form))
             except Exception as error:

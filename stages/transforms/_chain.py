@@ -10,7 +10,7 @@ import numpy as np
 
 from .._data._columns import Column, stack
 from .._data._encoded import Encoded, Undecodable, decoded, is_encoded
-from .._data._global_random import keys_of, seeds_of
+from .._data._global_random import Seeder, keys_of
 from .._data._images import pictures_to_arrays
 from .._data._parcel import Parcel
 from ._elementwise import Elementwise
@@ -24,12 +24,12 @@ class Chain:
 
     Unless `ragged`, the fields that arrive encoded must come out at one size in each batch.
 
-    With `seeds_globals`, the global random generators are seeded before each call of a user's function. Then
-    only one thread may call it.
+    With a `seeder`, the user's generators are seeded before each call of one of their functions. Then only
+    one thread may call it.
     """
 
     def __init__(
-        self, transforms: Iterable[Any], seed: int, *, ragged: bool = False, seeds_globals: bool = False
+        self, transforms: Iterable[Any], seed: int, *, ragged: bool = False, seeder: Seeder | None = None
     ) -> None:
         self.transforms = checked(transforms)
         self._steps = plan(self.transforms)
@@ -38,7 +38,7 @@ class Chain:
         #: The last steps, which a device can do, and those before them.
         self._tail, self._head = closing[::-1], self._steps[: len(self._steps) - len(closing)]
         self._head_path = ImagePath(self._head)
-        self._seed, self._ragged, self._seeds_globals = seed, ragged, seeds_globals
+        self._seed, self._ragged, self._seeder = seed, ragged, seeder
 
     def __len__(self) -> int:
         return len(self.transforms)
@@ -102,11 +102,9 @@ class Chain:
             draws = step.draws(self._seed, part)
             if isinstance(step.transform, Transform):
                 step.transform._run(part, draws)
-            elif self._seeds_globals:
-                keys = keys_of(self._seed, part.epoch, step.place, part.positions)
-                step.transform._run(part, draws, seeds_of(keys))
             else:
-                step.transform._run(part, draws, seeds=())
+                keys = keys_of(self._seed, part.epoch, step.place, part.positions)
+                step.transform._run(part, draws, self._seeder, keys)
 
 
 @contextmanager

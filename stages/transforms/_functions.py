@@ -1,7 +1,7 @@
 """The user's own transforms: a plain function of a batch, or one of a sample."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from .._data._columns import stack
-from .._data._global_random import seed_globals
+from .._data._global_random import Seeder
 from .._data._images import pictures_to_arrays
 from .._data._parcel import Parcel
-from .._data._random import Draws
+from .._data._random import Draws, Words
 from ._transform import check_row_count
 
 
@@ -32,15 +32,15 @@ class PerSample:
     def __repr__(self) -> str:
         return f"PerSample({name_of(self.fn)})"
 
-    def _run(self, batch: Parcel, draws: Draws, seeds: Sequence[Sequence[int]]) -> None:
-        """Replace the columns of a one-batch parcel. `seeds`, if any, are for the global generators."""
+    def _run(self, batch: Parcel, draws: Draws, seed: Seeder | None, keys: Words) -> None:
+        """Replace the columns of a one-batch parcel. `keys`, one for each row, are for `seed`."""
         columns = {name: column for name, column in batch.columns.items() if _has_rows(column)}
         for name, column in columns.items():
             check_row_count(batch, name, column)
         results: list[Mapping[str, Any]] = []
         for row, rng in enumerate(draws.generators()):
-            if seeds:
-                seed_globals(seeds[row])
+            if seed:
+                seed(keys[row:])
             try:
                 sample = {name: deepcopy(column[row]) for name, column in columns.items()}
                 result = _returned_fields(self.fn(sample, rng), "sample")
@@ -64,9 +64,9 @@ class PerBatch:
     def __init__(self, fn: Callable[[dict[str, Any]], Any]) -> None:
         self.fn = fn
 
-    def _run(self, batch: Parcel, draws: Draws, seeds: Sequence[Sequence[int]]) -> None:
-        if seeds:
-            seed_globals(seeds[0])
+    def _run(self, batch: Parcel, draws: Draws, seed: Seeder | None, keys: Words) -> None:
+        if seed:
+            seed(keys)
         given = {name: pictures_to_arrays(column) for name, column in batch.columns.items()}
         try:
             returned = self.fn(dict(given))

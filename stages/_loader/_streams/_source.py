@@ -112,7 +112,6 @@ class StreamCursor(Cursor):
 
 class StreamSource:
     name = "read"
-    steps = None
 
     def __init__(self, source: Any, options: Options) -> None:
         _check(options)

@@ -1,0 +1,133 @@
+"""Keying the random generators that the user's code draws from: the global ones, and its own."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from .._data._random import Words, random_words
+
+T = TypeVar("T")
+
+#: So many calls are watched one by one, to learn which generators they draw from.
+_WATCHED_CALLS = 32
+
+
+class _Generator(NamedTuple):
+    seed: Callable[[int], object]
+    #: Gives something that compares with ==.
+    save: Callable[[], Any]
+    restore: Callable[[Any], object]
+
+
+class Generators:
+    """Seeding them all takes longer than many a sample, so only those that are drawn from are seeded.
+
+    A generator's seed depends only on the key and on its place, so that changes no draw.
+    """
+
+    def __init__(self, find_own: Callable[[], list[Any]]) -> None:
+        self._find_own, self._own = find_own, find_own()
+        self._all = [*_GLOBAL, *map(_adapt, self._own)]
+        self._used: set[int] = set()
+        self._watched = 0
+
+    def seed(self, key: Words) -> None:
+        """Seed them all from one key."""
+        for generator, seed in zip(self._all, self._seeds(key[:1], range(len(self._all)))[0], strict=True):
+            generator.seed(seed)
+
+    def each(self, keys: Words, call: Callable[[int], T]) -> list[T]:
+        """`call(row)` for each key, with draws that depend on that key alone."""
+        watched = min(len(keys), _WATCHED_CALLS - self._watched)
+        results = [self._watch(keys[row : row + 1], call, row) for row in range(watched)]
+        while watched < len(keys):
+            used = sorted(self._used)
+            before = self._states_of_unused()
+            seeders, rest = [self._all[place].seed for place in used], []
+            for row, seeds in enumerate(self._seeds(keys[watched:], used), watched):
+                for seed, value in zip(seeders, seeds, strict=True):
+                    seed(value)
+                rest.append(call(row))
+            # Otherwise a rare draw came from a generator that was not seeded, and all is done again.
+            if not self._note_draws(before):
+                return results + rest
+        return results
+
+    def _watch(self, key: Words, call: Callable[[int], T], row: int) -> T:
+        self.seed(key)
+        before, result = self._states_of_unused(), call(row)
+        self._note_draws(before)
+        self._watched += 1
+        if self._watched == 1 and list(map(id, own := self._find_own())) != list(map(id, self._own)):
+            # It makes a generator on first use, which would be the same in every worker.
+            self._own, self._all, self._used = own, [*_GLOBAL, *map(_adapt, own)], set()
+            return self._watch(key, call, row)
+        return result
+
+    def _states_of_unused(self) -> dict[int, Any]:
+        return {place: each.save() for place, each in enumerate(self._all) if place not in self._used}
+
+    def _note_draws(self, before: dict[int, Any]) -> bool:
+        drawn = {place for place, state in before.items() if self._all[place].save() != state}
+        self._used |= drawn
+        return bool(drawn)
+
+    @staticmethod
+    def _seeds(keys: Words, places: Sequence[int]) -> list[list[int]]:
+        """One for each generator: most are Mersenne Twisters, which one seed would tie together."""
+        words = random_words(keys[:, None], np.array(places, np.int64) + 1)
+        seeds: list[list[int]] = (words >> np.uint64(32)).tolist()
+        return seeds
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """For the training thread, which gets its generators back as they were."""
+        saved = [(generator, generator.save()) for generator in self._all]
+        try:
+            yield
+        finally:
+            for generator, state in saved:
+                generator.restore(state)
+
+
+def _adapt(generator: Any) -> _Generator:
+    if isinstance(generator, torch.Generator):
+        return _Generator(
+            generator.manual_seed,
+            lambda: generator.get_state().numpy().tobytes(),
+            lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+        )
+    if hasattr(generator, "getstate"):
+        return _Generator(generator.seed, generator.getstate, generator.setstate)
+    if hasattr(generator, "get_state"):
+        return _Generator(
+            generator.seed,
+            lambda: _frozen(generator.get_state(legacy=False)),
+            lambda state: generator.set_state(_thawed(state)),
+        )
+    return _Generator(
+        lambda seed: setattr(generator, "state", type(generator)(seed).state),
+        lambda: _frozen(generator.state),
+        lambda state: setattr(generator, "state", _thawed(state)),
+    )
+
+
+def _frozen(state: Any) -> Any:
+    """NumPy's states are dicts that hold arrays."""
+    if isinstance(state, dict):
+        return {name: _frozen(value) for name, value in state.items()}
+    return (state.tobytes(), state.dtype) if isinstance(state, np.ndarray) else state
+
+
+def _thawed(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _thawed(value) for name, value in state.items()}
+    return np.frombuffer(*state).copy() if isinstance(state, tuple) else state
+
+
+# `torch.manual_seed` also visits every kind of accelerator, which takes far longer than many a sample.
+_GLOBAL = [_adapt(random), _adapt(np.random), _adapt(torch.default_generator)]
