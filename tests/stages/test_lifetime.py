@@ -13,7 +13,7 @@ import trio
 
 from headrace.pipeline import Pipeline, Stage
 from headrace.stages import Loader, split
-from support.loading import Guarded, GuardedStage, worker_threads
+from support.loading import Guarded, GuardedDataset, GuardedStage, worker_threads
 from support.streams import Counter
 
 
@@ -27,9 +27,9 @@ class Connection(Guarded):
     async def __aexit__(self, *error):
         self.__exit__()
 
-    async def __getitem__(self, index):
+    async def read(self, indices):
         assert trio.lowlevel.current_trio_token() is self.token
-        return super().__getitem__(index)
+        return super().read(indices)
 
 
 def indices(batches):
@@ -68,7 +68,7 @@ def test_closing_wakes_a_loop_that_waits_on_another_thread():
     asked, release = threading.Event(), threading.Event()
 
     class Slow(Guarded):
-        async def __getitem__(self, index):
+        async def read(self, indices):
             asked.set()
             await trio.to_thread.run_sync(release.wait, abandon_on_cancel=True)
 
@@ -183,6 +183,16 @@ def test_a_siblings_loop_inside_a_loop_keeps_their_reader_open(outer, inner):
     assert reader.events == ["enter", "exit"]
     assert len(reader.threads) == 1
     assert (threading.get_ident() in reader.threads) == (outer == 0)
+
+
+@pytest.mark.parametrize("options", [{"workers": 0}, {"processes": 0}])
+def test_so_it_is_with_a_dataset_on_the_loops_own_thread(options):
+    first, second = split(dataset := GuardedDataset(40), test=0.2).values()
+    with Loader(first, 4, **options) as train, Loader(second, 4, **options) as test:
+        for _ in train:
+            assert len(list(test)) == 2
+            assert dataset.events == ["enter"]
+    assert (dataset.events, dataset.threads) == (["enter", "exit"], {threading.get_ident()})
 
 
 def test_a_stream_with_a_connection_is_never_entered_twice_over():

@@ -11,7 +11,7 @@ import trio
 import trio.testing
 
 from headrace.pipeline import Stage
-from headrace.stages import Loader, transforms
+from headrace.stages import Loader, open_data, transforms
 from support.loading import READERS, AsyncByBatch, ByBatch, check_resumes_everywhere, plain, worker_threads
 
 
@@ -89,21 +89,20 @@ def test_peek_shows_the_next_batch_and_moves_nothing():
             assert epoch_of(loader)[0] == peeked
 
 
-async def test_little_is_read_for_a_second_epoch_until_it_begins():
+async def test_of_a_file_little_is_read_for_a_second_epoch_until_it_begins(tmp_path):
     async def read_ahead():
         async for _ in batches:
             pass
         await trio.testing.wait_all_tasks_blocked(0.2)
-        return len(reader.asked) % len(reader)
+        return loader.statistics().stages["read"].samples % 3000
 
-    reader = AsyncByBatch(3000)
-    async with Loader(reader, 2, workers=1).open() as batches:
+    np.save(tmp_path / "rows.npy", np.zeros(3000))
+    loader = Loader(open_data(tmp_path / "rows.npy"), 2, workers=1)
+    async with loader.open() as batches:
         assert 0 < await read_ahead() <= 2 * 16 < await read_ahead()
 
 
-def test_the_next_epoch_is_prefetched_and_not_read_again():
-    ahead = threading.Event()
-
+async def test_a_users_reader_stays_open_between_epochs_and_nothing_is_read_ahead_of_one():
     class Watched(ByBatch):
         entered = 0
 
@@ -113,18 +112,40 @@ def test_the_next_epoch_is_prefetched_and_not_read_again():
         def __exit__(self, *error):
             pass
 
-        def read(self, indices):
-            if len(self.asked) >= 8:
-                ahead.set()
-            return super().read(indices)
-
-    with Loader(reader := Watched(8), 4, workers=1) as loader:
-        list(loader)
-        assert ahead.wait(30)
-        loader.set_epoch(1)
-        second = np.concatenate([batch.indices for batch in loader])
+    async with Loader(reader := Watched(8), 4).open() as batches:
+        for epoch in (1, 2):
+            found = [index async for batch in batches for index in batch.indices.tolist()]
+            await trio.testing.wait_all_tasks_blocked(0.2)
+            assert (len(reader.asked), reader.asked[-8:]) == (8 * epoch, found)
     assert reader.entered == 1
-    assert reader.asked[8:16] == second.tolist()
+
+
+def test_it_says_where_the_next_loop_begins_and_goes_elsewhere_without_reading():
+    with noisy(ByBatch(20)) as reference, noisy(reader := ByBatch(20)) as loader:
+        expected = [epoch_of(reference) for _ in range(3)]
+        loader.seek(2, 3)
+        assert (loader.epoch, loader.step, reader.asked) == (2, 3, [])
+        assert epoch_of(loader) == expected[2][3:]
+        assert (loader.epoch, loader.step) == (3, 0)
+        next(loop := iter(loader))
+        assert (loader.epoch, loader.step) == (4, 0)
+        with pytest.raises(ValueError, match="step 5, since an epoch has 5"):
+            loader.seek(0, 5)
+        loader.seek(0, 0)
+        with pytest.raises(RuntimeError, match="moved the loader"):
+            next(loop)
+        assert epoch_of(loader) == expected[0]
+
+
+def test_an_epoch_that_a_loaded_state_had_finished_is_not_given_again():
+    with Loader(ByBatch(8), 4) as loader:
+        list(loader)
+        loader.load_state_dict(loader.state_dict())
+        found = []
+        for epoch in (0, 1, 1, 0):
+            loader.set_epoch(epoch)
+            found.append([batch.epoch for batch in loader])
+    assert found == [[], [1, 1], [1, 1], [0, 0]]
 
 
 def test_a_dropped_loader_leaves_its_reader():

@@ -1,6 +1,5 @@
-"""Worker processes. Each takes seconds to start, so a test puts many things through one loader."""
+"""A set number of worker processes: what they do, how they fail, and that they go."""
 
-import gc
 import json
 import os
 import random
@@ -8,47 +7,23 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from collections import namedtuple
 from contextlib import suppress
-from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 
 from headrace.stages import Loader, concat, merge, subset, windows
 from headrace.stages import transforms as T
-from headrace.stages._internal import core_of
-from headrace.stages._processes._pickling import pack, unpack
 from headrace.store import DataStore
 from headrace.trainer import Trainer
 from support.loading import AsyncBySample, ByBatch, BySample, plain
+from support.processes import children, shared_memory
 from support.training import hooks, make_model, read_log, weights
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these tests look into /proc")
-
-# A worker cannot import this module, so it gets these classes as it would a script's.
-
-
-def children():
-    return {int(x) for file in Path("/proc/self/task").glob("*/children") for x in read(file).split()}
-
-
-def read(file):
-    with suppress(FileNotFoundError, ProcessLookupError):
-        return file.read_text()
-    return ""
-
-
-def shared_memory():
-    found = []
-    for link in Path("/proc/self/fd").iterdir():
-        with suppress(FileNotFoundError):
-            found.append(str(link.readlink()))
-    return sorted(name for name in found if name.startswith(("/memfd:headrace", "socket:")))
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +71,7 @@ def by_position(batches, field):
     return np.concatenate([batch[field].numpy() for batch in batches])
 
 
-def test_batches_are_those_of_threads_and_draws_depend_only_on_the_position(tmp_path):
+def test_batches_are_those_of_no_workers_and_draws_depend_only_on_the_position(tmp_path):
     rng = np.random.default_rng(0)
     np.save(tmp_path / "images.npy", rng.integers(0, 256, (61, 3, 64, 64), np.uint8))
     images = np.load(tmp_path / "images.npy", mmap_mode="r")[1:, ::-1]
@@ -126,19 +101,16 @@ def test_batches_are_those_of_threads_and_draws_depend_only_on_the_position(tmp_
         return Loader(subset(joined, count=50), batch_size, seed=3, transforms=transforms, **options)
 
     with make(8, processes=2) as loader:
-        first = list(loader)
-        workers = children()
-        second = list(loader)
-        assert children() == workers
+        first, second = list(loader), list(loader)
         assert loader.statistics().stages["read"].cpu_seconds > 0
     pids = set(by_position(first + second, "noise pid").tolist())
-    assert pids <= workers
+    assert os.getpid() not in pids
     assert [(logs / str(pid)).read_text() for pid in pids] == ["left"] * len(pids)
 
-    with make(8) as loader:
+    with make(8, processes=0) as loader:
         for ours, theirs in zip(first + second, [*loader, *loader], strict=True):
             assert (ours.indices.tolist(), ours["text"]) == (theirs.indices.tolist(), theirs["text"])
-            for field in ("image", "samples", "labels", "own"):
+            for field in ("image", "samples", "labels", "own", "noise", "other", "drawn", "now"):
                 torch.testing.assert_close(ours[field], theirs[field], rtol=0, atol=0)
 
     # Other batches on another number of processes, from the middle of an epoch.
@@ -149,13 +121,6 @@ def test_batches_are_those_of_threads_and_draws_depend_only_on_the_position(tmp_
         assert np.array_equal(by_position(resumed, field), by_position(second, field)[10:])
     values = [by_position(first + second, field) for field in ("noise", "other", "drawn", "now")]
     assert len(np.unique(np.concatenate(values, axis=None).round(9))) == 4 * 100 * 3
-
-    before = children()
-    del loader
-    gc.collect()
-    deadline = time.monotonic() + 60
-    while (children() >= before or "/memfd" in str(shared_memory())) and time.monotonic() < deadline:
-        time.sleep(0.01)
 
 
 class Odd(Exception):
@@ -171,7 +136,7 @@ class Faulty(BySample):
         return super().__getitem__(index)
 
 
-def test_errors_arrive_as_themselves_and_a_death_is_named(request):
+def test_errors_arrive_as_themselves_and_a_death_is_named():
     Pair = namedtuple("Pair", "halves last")
 
     def collate(samples):
@@ -191,8 +156,6 @@ def test_errors_arrive_as_themselves_and_a_death_is_named(request):
         return loader.peek()
 
     loader = Loader(Fatal(20), 4, shuffle=False, collate_fn=collate, processes=1)
-    (pool := core_of(loader)._pool).acquire()  # or each error would cost a new worker
-    request.addfinalizer(lambda: pool.release().end())
     with loader:
         batch = peek_at(0)
         assert type(batch) is Pair
@@ -201,16 +164,10 @@ def test_errors_arrive_as_themselves_and_a_death_is_named(request):
         with pytest.raises(Odd, match=r"(?s)torn at 7.*sample 7 \(Fatal\).*in __getitem__.*raise Odd") as odd:
             peek_at(1)
         assert odd.value.index == 7
-        with pytest.raises(TypeError, match=r"result.*\.batch, a lock, cannot be pickled"):
-            peek_at(3)
-        death = r"worker process 1 of 1 \(pid \d+\) was killed by SIGKILL .*16, 17, 18, 19.*reading sample 18"
-        (worker,) = pool._crew._workers
-        overtaken = worker.reserve("a batch whose thread has not rung yet")
-        try:
-            with pytest.raises(RuntimeError, match=death):
-                peek_at(4)
-        finally:
-            del worker.busy[overtaken]
+        assert peek_at(3).acquire()
+        death = r"worker process 1 \(pid \d+\) was killed by SIGKILL .*16, 17, 18, 19.*reading sample 18"
+        with pytest.raises(RuntimeError, match=death):
+            peek_at(4)
 
 
 def test_a_dataset_as_users_write_it_and_a_worker_that_exits(tmp_path, capfd, monkeypatch):
@@ -234,37 +191,16 @@ def test_a_dataset_as_users_write_it_and_a_worker_that_exits(tmp_path, capfd, mo
 
     loader = Loader(dataset := Lazy(), 2, shuffle=False, processes=1)
     dataset[0]
-    with dataset.file, pytest.raises(TypeError, match=r"reader\.file, a File, .* set it back to None"):
-        loader.peek()
+    with dataset.file:
+        assert loader.peek()[0].tolist() == [0, 10]
     dataset.file = None
     assert [x.tolist() for x in loader.peek()] == [[0, 10], [99_999, 100_000]]
-    with pytest.raises(RuntimeError, match=r"process 1 of 1 .* exited with status 0 .* reading sample 5"):
+    with pytest.raises(RuntimeError, match=r"process 1 .* exited with status 0 .* reading sample 5"):
         list(loader)
     assert capfd.readouterr().out == "last words\n"
 
 
-@pytest.mark.parametrize("mapped", [False, True], ids=["in memory", "mapped"])
-@pytest.mark.parametrize(
-    "view",
-    [
-        lambda x: x[:, :-1],
-        lambda x: x.T,
-        lambda x: sliding_window_view(x, 50, axis=0),
-        lambda x: sliding_window_view(x[::-1, 1:], 50, axis=0)[3:, ::-2],
-        lambda x: np.broadcast_to(x[7], (5000, 20)),
-    ],
-    ids=["columns", "transposed", "windows", "reversed windows", "broadcast"],
-)
-def test_a_datasets_views_are_neither_expanded_nor_copied_for_each_worker(tmp_path, view, mapped):
-    np.save(tmp_path / "x.npy", whole := np.random.default_rng(0).random((1000, 20)))
-    array = view(np.asarray(np.load(tmp_path / "x.npy", mmap_mode="r" if mapped else None)))
-    (pickle, *shared), _ = pack(array, (), lasting=True)
-    assert pickle.nbytes < 1000
-    assert sum(piece.nbytes for piece in shared) <= (0 if mapped else whole.nbytes)
-    assert np.array_equal(unpack([bytearray(piece) for piece in (pickle, *shared)]), view(whole))
-
-
-def test_a_trainer_keeps_its_workers_through_validations_calls_and_a_resume(tmp_path):
+def test_a_trainers_draws_repeat_through_validations_calls_and_a_resume(tmp_path):
     class Jittered:
         def __len__(self):
             return 20
@@ -288,7 +224,7 @@ def test_a_trainer_keeps_its_workers_through_validations_calls_and_a_resume(tmp_
         one.load_state_dict(start)
         train("parts", 2, 4)
         assert train("parts", 9) == whole
-        assert len(pids["train"]) == len(pids["validation"]) == 1
+        assert all(found and os.getpid() not in found for found in pids.values())
 
 
 @pytest.mark.parametrize("store", [None, DataStore], ids=["no store", "store"])
@@ -301,17 +237,12 @@ def test_bad_samples_are_skipped_and_a_store_keeps_the_first_draws(store):
     loader = make(processes=1, store=store and store())
     first, second = list(loader), list(loader)
     assert by_position(first, "samples")[:, 0].tolist() == [x for x in range(24) if x != 7]
-    assert {*by_position(first, "noise pid"), *by_position(second, "where")} <= children()
+    assert os.getpid() not in {*by_position(first, "noise pid"), *by_position(second, "where")}
     assert np.array_equal(by_position(first, "noise"), by_position(second, "noise")) == bool(store)
-    workers = children()
-    for _ in range(2):
-        for batch in loader:
-            assert {*batch["where"].tolist()} <= workers == children()
-            break
     loader.close()
 
 
-async def test_a_stream_is_transformed_by_one_worker_in_all_its_epochs():
+async def test_a_stream_is_transformed_by_a_worker_in_each_epoch():
     class Stream:
         def __iter__(self):
             return (BySample(9)[index] for index in range(9))
@@ -322,25 +253,15 @@ async def test_a_stream_is_transformed_by_one_worker_in_all_its_epochs():
 
     async with make(processes=1).open() as batches:
         ours = [batch for _ in range(2) async for batch in batches]
-    (pid,) = {batch.pop("where").item() for batch in ours}
-    assert pid != os.getpid()
+    assert len({batch.pop("where").item() for batch in ours} - {os.getpid()}) == 2
     with make() as loader:
         theirs = [*loader, *loader]
     assert all(batch.pop("where") == os.getpid() for batch in theirs)
     assert list(map(plain, ours)) == list(map(plain, theirs))
 
 
-def test_what_cannot_be_pickled_is_named():
-    lock, reader = threading.Lock(), BySample(8)
-    reader.handles = {"db": lock}
-    with pytest.raises(TypeError, match=r"reader's BySample.handles\['db'\], a lock, cannot be.*__enter__"):
-        list(Loader(subset(reader, first=4), 2, processes=1))
-    with pytest.raises(TypeError, match=r"transforms\[1\]'s variable 'lock', a lock, cannot be pickled"):
-        Loader(np.zeros(4), 2, transforms=[T.ToFloat(), lambda batch: lock], processes=1).peek()
-
-
 def test_settings_that_cannot_work_are_refused():
-    with pytest.raises(ValueError, match="processes must"):
+    with pytest.raises(ValueError, match="processes, unless"):
         Loader(BySample(4), 2, processes=-1)
     with pytest.raises(ValueError, match="workers=0 runs everything"):
         Loader(BySample(4), 2, processes=1, workers=0)
@@ -389,10 +310,9 @@ class Data(torch.utils.data.Dataset):
         if os.path.exists("go"):
             open("stuck", "w").close()
             sum(range(10**15))  # holds the GIL
-        return Tag(), [os.getpid(), helper.VALUE, torch.get_num_threads(), os.environ.get("PMI_SIZE")]
+        return Tag(), [os.getpid(), helper.VALUE, torch.get_num_threads()]
 
 loader = Loader(Data(), 1, shuffle=False, collate_fn=lambda x: x[0], processes=1)
-os.environ["PMI_SIZE"] = "4"
 batches = iter(loader)
 next(batches)
 tag, facts = next(batches)
@@ -419,5 +339,5 @@ def test_a_scripts_worker_outlives_signals_to_the_group_but_not_its_parent(tmp_p
             with suppress(ProcessLookupError):
                 os.killpg(job.pid, signal.SIGKILL)
     offset, pid, *rest = json.loads(facts)
-    assert (started, job.returncode, offset, rest) == ("started", -signal.SIGKILL, 5, [42, 1, None])
+    assert (started, job.returncode, offset, rest) == ("started", -signal.SIGKILL, 5, [42, 1])
     assert pid != job.pid

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from headrace.stages import Loader
-from support.loading import Guarded, GuardedStage
+from support.loading import Guarded, GuardedDataset, GuardedStage
 
 SAMPLES, BATCH, STEPS = 11, 3, 4
+CASES = [*((Guarded, {"workers": n}) for n in ("auto", 0, 2)), (GuardedDataset, {"processes": 0})]
 
 
 @functools.cache
@@ -34,12 +35,15 @@ class Loop:
 
 
 class Calls(RuleBasedStateMachine):
-    @initialize(workers=st.sampled_from(["auto", 0, 2]), staged=st.booleans())
-    def make(self, workers, staged):
-        self.reader, self.stage = Guarded(SAMPLES), GuardedStage(0)
-        self.loader = Loader(self.reader, BATCH, workers=workers, stages=[self.stage] * staged)
+    @initialize(case=st.sampled_from(CASES), staged=st.booleans())
+    def make(self, case, staged):
+        kind, options = case
+        self.reader, self.stage = kind(SAMPLES), GuardedStage(0)
+        self.loader = Loader(self.reader, BATCH, stages=[self.stage] * staged, **options)
         #: What the state says, and the loop that moves it, if one is in the middle of that epoch.
         self.position, self.leader = (0, 0), None
+        #: Whether a state has just been loaded, and whether `set_epoch` has named the epoch that it finished.
+        self.loaded = self.empty = False
         self.loops, self.states = [], [self.loader.state_dict()]
 
     @property
@@ -60,6 +64,10 @@ class Calls(RuleBasedStateMachine):
             self.position, self.leader = ((epoch + 1, 0), None) if step + 1 == STEPS else (loop.at, loop)
         self.states.append(self.loader.state_dict())
 
+    def begins_empty(self):
+        empty, self.loaded, self.empty = self.empty, False, False
+        return empty
+
     def cut_loops_short(self):
         for loop in self.loops:
             loop.cut_short = loop.at is not None
@@ -74,7 +82,7 @@ class Calls(RuleBasedStateMachine):
     def next(self, which, count):
         loop = self.loops[which % len(self.loops)]
         for _ in range(count):
-            over = loop.at is not None and loop.at[1] == STEPS
+            over = self.begins_empty() if loop.at is None else loop.at[1] == STEPS
             if over or loop.cut_short:
                 with pytest.raises(StopIteration if over else RuntimeError):
                     next(loop.iterator)
@@ -96,14 +104,14 @@ class Calls(RuleBasedStateMachine):
         async def block():
             async with self.loader.open() as batches:
                 for count in counts:
-                    loop, left = Loop(), count
+                    loop, left, empty = Loop(), count, self.begins_empty()
                     async for batch in batches:
                         self.hand_out(loop, batch)
                         if peek:
                             self.peek()
                         if not (left := left - 1):
                             break
-                    assert not left or loop.at[1] == STEPS
+                    assert loop.at is None if empty else not left or loop.at[1] == STEPS
 
         trio.run(block)
 
@@ -116,14 +124,22 @@ class Calls(RuleBasedStateMachine):
     @rule(epoch=st.integers(0, 3))
     def set_epoch(self, epoch):
         self.loader.set_epoch(epoch)
-        if self.leader is not None or epoch != self.position[0]:
-            self.position, self.leader = (epoch, 0), None
+        self.empty = self.loaded and self.position == (epoch + 1, 0)
+        if not self.empty and (self.leader is not None or epoch != self.position[0]):
+            self.position, self.leader, self.loaded = (epoch, 0), None, False
+
+    @rule(epoch=st.integers(0, 3), step=st.integers(0, STEPS - 1))
+    def seek(self, epoch, step):
+        self.loader.seek(epoch, step)
+        self.position, self.leader, self.loaded, self.empty = (epoch, step), None, False, False
+        self.cut_loops_short()
 
     @rule(which=st.integers(0, 99))
     def load_state_dict(self, which):
         state = self.states[which % len(self.states)]
         self.loader.load_state_dict(state)
         self.position, self.leader = (state["epoch"], state["step"]), None
+        self.loaded, self.empty = True, False
         self.cut_loops_short()
 
     @rule()
@@ -135,6 +151,7 @@ class Calls(RuleBasedStateMachine):
     def the_state_counts_what_was_handed_out(self):
         state = self.loader.state_dict()
         assert (state["epoch"], state["step"]) == self.position
+        assert (self.loader.epoch, self.loader.step) == self.next_start
 
     @invariant()
     def a_live_loop_has_its_reader_open_and_on_one_thread(self):

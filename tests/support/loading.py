@@ -79,6 +79,14 @@ class Guarded:
     def __len__(self):
         return self.size
 
+    def read(self, indices):
+        self.note_call()
+        return {"samples": indices.astype("f4")}
+
+
+class GuardedDataset(Guarded):
+    read = None
+
     def __getitem__(self, index):
         self.note_call()
         return np.float32(index)
