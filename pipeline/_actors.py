@@ -1,7 +1,6 @@
 """The Trio tasks behind a pipeline's source and stages."""
 
 import inspect
-import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -21,7 +20,7 @@ from ._measuring._meters import Meter, Stopwatch, current_meter
 from ._retries import with_retries
 from ._stage import OpenedStage, Stage
 from ._stalls import STARTING, Stalls
-from ._tasks import closed_in_time, is_async, plain_nursery, sole_error
+from ._tasks import Overdue, closed_in_time, is_async, plain_nursery, sole_error, within
 from ._threads import PATIENCE, Threads
 from ._tuning._governor import Governor
 
@@ -171,13 +170,16 @@ class StageActor(Actor):
         stage = self._stage
         work = self.life.entered if isinstance(stage, OpenedStage) else stage.work
         if not is_context_manager(work):
-            await self._serve(work if is_async(work) else partial(threads.run, work))
+            await self._serve(
+                partial(within, stage.timeout, work if is_async(work) else partial(threads.run, work))
+            )
             return
         async with hosted(Host(work, stage.name, stage.workers, awaits=is_async(work)), patient=True) as host:
+            plain = partial(host.run, work, threads=stage.workers, timeout=stage.timeout)
             try:
                 await host.call(trio.lowlevel.checkpoint)
                 await self._serve(
-                    partial(host.call, work if is_async(work) else partial(host.threads.run, work))
+                    partial(host.call, partial(within, stage.timeout, work) if is_async(work) else plain)
                 )
             finally:
                 host.tell(self.failure)
@@ -241,9 +243,13 @@ class StageActor(Actor):
 
     async def _call(self, item: Any) -> Any:
         stage = self._stage
-        argument = stage._argument(item)
-        with trio.move_on_after(stage.timeout or math.inf):
-            result = await self._function(argument)
-            # A lambda around a coroutine function looks plain until it returns.
-            return stage._result(item, await result if inspect.iscoroutine(result) else result)
-        raise TimeoutError(f"the stage {stage.name!r} did not finish within its timeout of {stage.timeout} s")
+        try:
+            result = await self._function(stage._argument(item))
+            if inspect.iscoroutine(
+                result
+            ):  # a lambda around a coroutine function looks plain until it returns
+                result = await within(stage.timeout, lambda coroutine: coroutine, result)
+        except Overdue:
+            late = f"the stage {stage.name!r} did not finish within its timeout of {stage.timeout} s"
+            raise TimeoutError(late) from None
+        return stage._result(item, result)

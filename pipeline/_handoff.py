@@ -1,5 +1,6 @@
 """The compute actor for a consumer outside Trio: it hands results from the background loop to a thread."""
 
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -44,7 +45,7 @@ class Handoff:
         # Results; None once everything has stopped; and, in lockstep, calls for this thread to make.
         self._queue: SimpleQueue[Slot | Callable[[], None] | None] = SimpleQueue()
         self._taken = trio.Semaphore(0)
-        self._ended = self._cancelled = False
+        self._ended = self._cancelled = self._abandoned = False
         self._haste = Haste()
         self._job = background.submit(self._serve)
         self._job.future.add_done_callback(lambda _, queue=self._queue: queue.put(None))  # type: ignore[misc]
@@ -61,13 +62,19 @@ class Handoff:
 
     async def _serve(self) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self.run.supervise, self._queue.put)
+            nursery.start_soon(self.run.supervise, self._execute)
             while (slot := await self.run.next_slot()) is not None:
                 self._queue.put(slot)
                 if slot.error is not None:
                     return
                 del slot
                 await self._taken.acquire()
+
+    def _execute(self, call: Callable[[], None]) -> None:
+        if self._abandoned:
+            threading.Thread(target=call, name="headrace-leave", daemon=True).start()
+        else:
+            self._queue.put(call)
 
     def __iter__(self) -> "Handoff":
         return self
@@ -112,6 +119,11 @@ class Handoff:
         """Stop the run without waiting for it. Safe in a finalizer."""
         self._cancelled = True
         self._job.cancel()
+
+    def abandon(self) -> None:
+        """`cancel`, with no `close` to come. What this thread would have left is then left by another."""
+        self._abandoned = True
+        self.cancel()
 
     def close(self) -> None:
         """Stop the run and wait for that, which takes a few seconds at most."""

@@ -8,6 +8,7 @@ import contextvars
 import os
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -17,7 +18,7 @@ import trio
 from . import _background as background
 from ._life import Life
 from ._measuring._meters import current_meter
-from ._tasks import sole_error
+from ._tasks import sole_error, within
 from ._threads import Threads, inline_executor
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ class Host:
         self._token = trio.lowlevel.current_trio_token() if self._awaits else background.token()
         # Coroutines with nothing to enter may run on several loops at once.
         self._key = (id(owner), type(self), self._token if awaits and not is_context_manager(owner) else None)
-        self._users = 0
+        self._users, self._turns = 0, trio.CapacityLimiter(1)
         self._ready, self._unused, self._ended = trio.Event(), trio.Event(), trio.Event()
         self._calls: set[trio.CancelScope] = set()
         self._error: BaseException | None = None
@@ -58,6 +59,29 @@ class Host:
     async def call(self, function: Callable[..., Awaitable[T]], *args: Any) -> T:
         """Await `function(*args)` on the host's loop, once the object has been entered."""
         return await self._on_its_loop(self._call, function, args)
+
+    async def run(self, work: Callable[[Any], T], item: Any, threads: int, timeout: float | None) -> T:
+        """`work(item)` on one of so many threads. Raises `Overdue` once it has taken `timeout`.
+
+        A call keeps its thread when its run is cancelled, so that the other runs' calls do not overlap it.
+        """
+        self._turns.total_tokens = self.threads.limiter.total_tokens = max(threads, self._turns.total_tokens)
+        await self._turns.acquire_on_behalf_of(ended := trio.Event())
+        outcome: Future[T] = Future()
+
+        async def finish() -> None:
+            try:
+                outcome.set_result(await within(timeout, partial(self.threads.run, work), item))
+            except trio.Cancelled:
+                raise
+            except BaseException as error:
+                outcome.set_exception(error)
+            self._turns.release_on_behalf_of(ended)
+            ended.set()
+
+        self.nursery.start_soon(finish)
+        await ended.wait()
+        return outcome.result()
 
     def tell(self, failure: BaseException | None) -> None:
         """Say what the object is told went wrong, if it is left now."""
@@ -69,7 +93,7 @@ class Host:
     async def _on_its_loop(self, function: Callable[..., Awaitable[T]], *args: Any) -> T:
         if self._token is trio.lowlevel.current_trio_token():
             return await function(*args)
-        return await background.call(_within, contextvars.copy_context(), function, args)
+        return await background.call(_in_context, contextvars.copy_context(), function, args)
 
     async def _call(self, function: Callable[..., Awaitable[T]], args: tuple[Any, ...]) -> T:
         if not self._ready.is_set():
@@ -163,7 +187,7 @@ async def hosted(candidate: H, *, patient: bool = False) -> AsyncIterator[H]:
         await host._leave(patient)
 
 
-async def _within(context: contextvars.Context, function: Callable[..., Awaitable[T]], args: Any) -> T:
+async def _in_context(context: contextvars.Context, function: Callable[..., Awaitable[T]], args: Any) -> T:
     for variable, value in context.items():
         variable.set(value)
     return await function(*args)

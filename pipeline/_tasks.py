@@ -1,6 +1,7 @@
 """Small pieces of structured concurrency that keep users' exceptions out of exception groups."""
 
 import inspect
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -77,6 +78,16 @@ async def closed_in_time(iterator: object, seconds: float) -> AsyncIterator[None
                         raise rest from None
     if failure is not None:  # running out of time must not hide it
         raise failure
+
+
+class Overdue(Exception):
+    """Not `TimeoutError`, which the user's own code may raise."""
+
+
+async def within(seconds: float | None, function: Callable[[Any], Awaitable[T]], argument: Any) -> T:
+    with trio.move_on_after(seconds or math.inf):
+        return await function(argument)
+    raise Overdue
 
 
 async def gather(calls: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:

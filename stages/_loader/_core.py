@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 import trio
 
-from ...pipeline._internal import Run, Wiring, Witness, plain_nursery
+from ...pipeline._internal import Run, Wiring, Witness, is_context_manager, plain_nursery
 from .._data._columns import Columns
 from .._fetching._pace import Pace
 from .._transfer import Route
@@ -86,7 +86,7 @@ class Core:
                 if self._looping is feed:
                     self._looping = None
                 if witness.collected:
-                    feed.cancel()
+                    feed.abandon()
                 elif last and self.steps is not None and not self.options.workers.inline and feed.usable:
                     feed.park()
                     self._keep_waiting(feed)
@@ -130,6 +130,12 @@ class Core:
         # What a peek drew of a stream that cannot go back must not be lost.
         self._stop(self._feeds - {None if self.source.rewinds else self._waiting}, _MOVED)
 
+    def move(self, state: Mapping[str, Any]) -> None:
+        """`load` for the trainer. A loop of the user's own over the same loader goes on, as an older one."""
+        self.cursor.load(state)
+        if self.source.rewinds:
+            self.rest()
+
     def rest(self) -> None:
         """Leave nothing prefetching for a later loop. Worker processes stay, since they are slow to start."""
         self._keep_waiting(None)
@@ -142,7 +148,7 @@ class Core:
 
     def __del__(self) -> None:
         for feed in self._feeds.copy():
-            feed.cancel()
+            feed.abandon()
         self._let_pool_go(wait=False)
 
     def read_singly(self, samples: Sequence[int], seconds: float) -> dict[int, Columns]:
@@ -152,6 +158,8 @@ class Core:
     def new_feed(self, start: Position, device: torch.device | None, nursery: trio.Nursery | None) -> Any:
         """A new run: in `nursery`, or else on the background loop."""
         spent = {feed for feed in self._feeds.copy() if self.source.exclusive or feed.spent}
+        if is_stream(self.reader) and is_context_manager(self.reader):
+            self._refuse_if_open_in_trio()
         self._stop(spent, _OVERTAKEN)
         clock = time.perf_counter if nursery is None else trio.lowlevel.current_clock().current_time
         route = self._route(device)
@@ -164,6 +172,13 @@ class Core:
         )
         self._feeds.add(feed := PlainFeed(*parts) if nursery is None else TrioFeed(*parts, nursery))
         return feed
+
+    def _refuse_if_open_in_trio(self) -> None:
+        if any(isinstance(feed, TrioFeed) and not feed.run.finished for feed in self._feeds.copy()):
+            raise RuntimeError(
+                "the stream is open on the Trio loop of an `async with open()`, and cannot be entered twice "
+                "over. Leave that block first, or loop inside it."
+            )
 
     def _feed_at(self, start: Position, device: torch.device | None) -> PlainFeed:
         """The run that waits, if it has the right batches, or else a new one."""
@@ -188,7 +203,8 @@ class Core:
         """Stop these runs side by side, and wait for all. Their loops raise `why` if they go on."""
         with ExitStack() as waits:
             for feed in feeds:
-                self._feeds.discard(feed)
+                if isinstance(feed, PlainFeed) or feed.spent:  # any other ends only when its Trio loop runs
+                    self._feeds.discard(feed)
                 if feed is self._waiting:
                     self._waiting = None
                 feed.cancel(why)

@@ -47,6 +47,10 @@ class Feed(ABC):
         self._arrived = deque()
         self._cancel_run()
 
+    def abandon(self) -> None:
+        """`cancel`, with no `join` to come."""
+        self.cancel()
+
     @abstractmethod
     def _cancel_run(self) -> None: ...
 
@@ -132,6 +136,10 @@ class PlainFeed(Feed):
             if usable := self.usable:
                 self.run.stopwatch.resume()
         return usable
+
+    def abandon(self) -> None:
+        self._handoff.abandon()
+        self.cancel()
 
     def _cancel_run(self) -> None:
         self._handoff.cancel()

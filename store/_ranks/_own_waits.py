@@ -1,59 +1,53 @@
-"""Seeing, from another thread, that the script waits for all ranks in a call of its own.
+"""Seeing, from another thread, that the script stands in a call of its own to mpi4py or torch.distributed.
 
-Such a call to mpi4py or torch.distributed passes Headrace by, and never returns once a rank has ended.
+Such calls pass Headrace by. If every rank has ended or stands in one, none of them will ever return.
 """
 
 import dis
 import inspect
+import re
 import sys
 import threading
 import time
 from types import FrameType
 from typing import Any
 
-#: No rank can leave these before all have come.
-_OF_ALL = ("barrier", "all")
-#: A rank may have done its part in these and ended, so they tell something only if there is no third.
-_OF_TWO = ("bcast", "broadcast", "gather", "scatter", "reduce", "recv", "send", "ssend", "probe")
+#: How the names of mpi4py's blocking methods begin.
+_BLOCKING = re.compile("all|barrier|bcast|gather|scatter|reduce|(ex)?scan|split|dup|recv|s?send|probe|wait")
 
 
 class OwnWaits:
-    def __init__(self, ranks: int) -> None:
-        self._ranks, self._calls = ranks, _OF_ALL + _OF_TWO * (ranks == 2)
+    def __init__(self) -> None:
         self._place: tuple[int, int] | None = None
         self._since = 0.0
 
-    def stuck_in(self, seconds: float) -> str | None:
-        """The call that needs all ranks, if the main thread has been in one each time for that long."""
+    def look(self) -> FrameType | None:
+        """Note where the main thread stands. This must be called often."""
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        place, now = frame and (id(frame), frame.f_lasti), time.monotonic()
-        if frame is None or place != self._place:
-            self._place, self._since = place, now
-        elif now - self._since > seconds:
-            self._since, (names, size) = now, _in_torch(frame) or _in_mpi4py(frame)
-            if size == self._ranks and names[-1].lower().startswith(self._calls):
-                return ".".join(names)
-        return None
+        if (place := frame and (id(frame), frame.f_lasti)) != self._place:
+            self._place, self._since = place, time.monotonic()
+        return frame
+
+    def call(self, seconds: float) -> str | None:
+        """The name of the call, if the main thread has been in it at every look for that long."""
+        if (frame := self.look()) is None or time.monotonic() - self._since < seconds:
+            return None
+        if frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d":
+            return f"torch.distributed.{frame.f_code.co_name}"
+        names = _names_called(frame)
+        blocking = len(names) > 1 and _BLOCKING.match(names[-1].lower())
+        return ".".join(names) if blocking and _may_be_mpis(frame, names[:-1]) else None
 
 
-def _in_torch(frame: FrameType) -> tuple[list[str], int] | None:
-    """The call's dotted name, and the size of its group."""
-    if frame.f_globals.get("__name__") != "torch.distributed.distributed_c10d":
-        return None
-    # A collective waits for its `work`, and has its `group` by then.
-    group = frame.f_locals.get("group") if "work" in frame.f_locals else None
-    known = isinstance(group, sys.modules["torch.distributed"].ProcessGroup)
-    return ["torch.distributed", frame.f_code.co_name], group.size() if group and known else 0
-
-
-def _in_mpi4py(frame: FrameType) -> tuple[list[str], int]:
-    from mpi4py import MPI
-
-    names = _names_called(frame)
-    owner: Any = names and frame.f_locals.get(names[0], frame.f_globals.get(names[0]))
-    for name in names[1:-1]:
-        owner = inspect.getattr_static(owner, name, None)
-    return names, owner.size if isinstance(owner, MPI.Intracomm) and owner else 0
+def _may_be_mpis(frame: FrameType, names: list[str]) -> bool:
+    """Whether that dotted name is an object of mpi4py's, or a function or property that may give one."""
+    owner: Any = frame.f_locals.get(names[0], frame.f_globals.get(names[0]))
+    for name in names[1:]:
+        if not isinstance(owner, property):
+            owner = inspect.getattr_static(owner, name, None)
+    kind = owner if isinstance(owner, type) else type(owner)
+    hidden = isinstance(owner, property) or inspect.isfunction(owner)
+    return hidden or any(base.__module__.startswith("mpi4py") for base in kind.__mro__)
 
 
 def _names_called(frame: FrameType) -> list[str]:

@@ -107,7 +107,8 @@ class RollCall:
         #: For each of torch's process groups, the operation that this rank started last and may wait for.
         self._in_torch: dict[object, Wait] = {}
         self._has_ended = False
-        self._own_waits = OwnWaits(comm.size)
+        self._own_waits = OwnWaits()
+        self._asked_around = 0.0
         self._outbox: deque[tuple[int, tuple[object, ...]]] = deque()
         self._balance = 0
         self._stopped = threading.Event()
@@ -185,8 +186,10 @@ class RollCall:
                 self._take(waits, *message)
             for wait in waits:
                 self._look_into(wait)
-            if self.farewells and not self._has_ended:
-                self._look_at_script()
+            self._own_waits.look()
+            if self._has_ended and time.monotonic() > self._asked_around + self.time_outs.answer / 2:
+                self._asked_around = time.monotonic()
+                self._ask_around(self._comm.rank, None)
             self._send()
 
     def _send(self) -> None:
@@ -210,6 +213,13 @@ class RollCall:
                 abort_job(status, text)
             case "signal", received:
                 self.signal_elsewhere = self.signal_elsewhere or received
+            case "stuck?", origin, stuck if origin != self._comm.rank:
+                # Of the ranks that have ended, only the lowest gets its question back.
+                if not self._has_ended or origin < self._comm.rank:
+                    self._ask_around(origin, stuck)
+            case "stuck?", origin, (rank, call):
+                news = f"Rank {origin} has ended without taking part, which ends the job."
+                abort_job(1, f"Rank {rank} would wait for ever in {call}. {news}")
             case "farewell", key, started:
                 self.farewells[key] = started
             case "alarm", key, alarm if circle := self._circles.get(key):
@@ -242,12 +252,17 @@ class RollCall:
                 abort_job(1, f"Rank {circle.own} would wait for ever while {wait.doing}. {news}")
         return waits
 
-    def _look_at_script(self) -> None:
-        """Once a rank has ended, a call that needs all of them can only be finishing, or stuck for good."""
-        if call := self._own_waits.stuck_in(self.time_outs.answer):
-            gone = self._circles[next(iter(self.farewells))].before
-            news = f"Rank {gone} has ended without taking part, which ends the job."
-            abort_job(1, f"Rank {self._comm.rank} would wait for ever in {call}. {news}")
+    def _ask_around(self, origin: int, stuck: tuple[int, str] | None) -> None:
+        """A rank that has ended sends this round the job. It goes on only from ranks that can do no more."""
+        rank = self._comm.rank
+        if self._has_ended:
+            if any(not x.daemon and x is not threading.main_thread() for x in threading.enumerate()):
+                return
+        elif call := self._own_waits.call(self.time_outs.answer):
+            stuck = stuck or (rank, call)
+        else:
+            return
+        self._tell((rank + 1) % self._comm.size, "stuck?", origin, stuck)
 
     def _look_into(self, wait: Wait) -> None:
         now, team, first = time.monotonic(), self.team, self.time_outs.warn

@@ -1,6 +1,7 @@
 """Runs that overlap or are cut short: what stays open, and what the state counts."""
 
 import gc
+import itertools
 import json
 import subprocess
 import sys
@@ -9,10 +10,12 @@ from copy import deepcopy
 
 import numpy as np
 import pytest
+import torch
 import trio
 
 from headrace.pipeline import Pipeline, Stage
 from headrace.stages import Loader, split
+from headrace.trainer import Model, Trainer
 from support.loading import Guarded, GuardedStage, worker_threads
 from support.streams import Counter
 
@@ -185,6 +188,54 @@ def test_a_siblings_loop_inside_a_loop_keeps_their_reader_open(outer, inner):
     assert (threading.get_ident() in reader.threads) == (outer == 0)
 
 
+def test_a_shared_stage_keeps_its_one_thread_when_a_loop_breaks_during_a_call():
+    called, release, calls = threading.Event(), threading.Event(), itertools.count()
+
+    class Sticking(GuardedStage):
+        def __call__(self, item):
+            if item == "stick":
+                called.set()
+                release.wait()
+            return super().__call__(item)
+
+    def later():
+        yield next(calls)
+        assert called.wait(30)
+        broken.wait()
+        yield next(calls)
+
+    broken, stage = threading.Event(), Stage(work := Sticking(0), timeout=60)
+    next(staying := iter(Pipeline(later(), stage)))
+    for _ in Pipeline(["first", "stick"], stage):
+        assert called.wait(30)
+        break
+    broken.set()
+    threading.Timer(0.2, release.set).start()
+    assert list(staying) == [1]
+    assert len(work.threads) == 1
+
+
+def test_with_no_workers_a_loop_that_the_collector_ends_leaves_its_reader():
+    loader = Loader(reader := Guarded(40), 4, workers=0)
+    cycle = [iter(loader)]
+    cycle.append(cycle)
+    next(cycle[0])
+    del cycle
+    gc.collect()
+    loader.close()
+    assert len(list(loader)) == 10
+    assert reader.events == ["enter", "exit"] * 2
+
+
+def test_a_trainer_does_not_end_the_scripts_own_loop_over_its_loader():
+    with Loader(Guarded(40), 4) as loader:
+        next(own := iter(loader))
+        Trainer({"test": loader}).evaluate(
+            Model(torch.nn.Identity(), lambda _, batch: {"x": batch["samples"]})
+        )
+        assert len(list(own)) == 9
+
+
 def test_a_stream_with_a_connection_is_never_entered_twice_over():
     class Connected:
         events = ()
@@ -203,7 +254,15 @@ def test_a_stream_with_a_connection_is_never_entered_twice_over():
         loader.peek()
         with pytest.raises(RuntimeError, match="another loop or a peek"):
             next(loop)
-    assert stream.events == ("enter", "exit") * 2
+
+        async def peek_inside_open():
+            async with loader.open() as batches:
+                await anext(batches)
+                with pytest.raises(RuntimeError, match="cannot be entered twice"):
+                    loader.peek()
+
+        trio.run(peek_inside_open)
+    assert stream.events == ("enter", "exit") * 3
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,11 @@ def test_a_rank_that_leaves_while_it_is_needed_ends_the_job(tmp_path, leaving, s
     ("call", "named"),
     [
         ("MPI.COMM_WORLD.Barrier()", "MPI.COMM_WORLD.Barrier"),
-        ("(lambda comm: print(comm.allreduce(len(sys.argv))))(own)", "comm.allreduce"),
+        ("(lambda comm: print(comm.allreduce(len(sys.argv))))(MPI.COMM_WORLD)", "comm.allreduce"),
+        (
+            "job = type('Job', (), {'comm': property(lambda _: own)})(); job.comm.bcast(0, 1)",
+            "job.comm.bcast",
+        ),
         ("dist.all_reduce(torch.ones(1))", "torch.distributed.all_reduce"),
     ],
 )
@@ -70,9 +74,9 @@ def test_so_does_one_that_exits_while_the_script_waits_for_it_in_a_call_of_its_o
         sys.exit(3)
     {call}
     """
-    done = run(2, program, tmp_path, timeout=100)
+    done = run(3, program, tmp_path, timeout=100)
     assert done.returncode == 1
-    assert f"Rank 0 would wait for ever in {named}. Rank 1 has ended" in done.stderr
+    assert re.search(rf"Rank [02] would wait for ever in {named}. Rank 1 has ended", done.stderr)
 
 
 def test_a_rank_may_end_after_its_part_of_a_gather_that_waits_for_a_third(tmp_path):
@@ -87,6 +91,19 @@ def test_a_rank_may_end_after_its_part_of_a_gather_that_waits_for_a_third(tmp_pa
     report(total.tolist())
     """
     assert reports(3, program, tmp_path)[0] == [0, 1, 2]
+
+
+def test_a_rank_whose_thread_is_still_at_work_may_be_waited_for(tmp_path):
+    program = """
+    import threading
+    from mpi4py import MPI
+    from headrace.store._ranks._roll_call import TimeOuts
+    group_of(world()).ending.roll_call.time_outs = TimeOuts(answer=0.2)
+    if rank == 1:
+        threading.Timer(2, MPI.COMM_WORLD.send, ["late", 0]).start()
+    report(rank or MPI.COMM_WORLD.recv(source=1))
+    """
+    assert reports(2, program, tmp_path) == ["late", 1]
 
 
 def test_importing_replaces_no_function_and_starts_no_process(tmp_path):

@@ -29,7 +29,7 @@ class Intake:
 
     def restart(self) -> None:
         """Go to the first batch of the first epoch. `set_epoch` would keep a step that was just loaded."""
-        self.loader.load_state_dict({**self.loader.state_dict(), "epoch": 0, "step": 0})
+        self.core.move({**self.loader.state_dict(), "epoch": 0, "step": 0})
 
     @contextmanager
     def resting_after(self) -> Iterator[None]:

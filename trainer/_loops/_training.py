@@ -258,7 +258,7 @@ class Training:
             self._intake.restart()
             self._course.position = self._intake.loader.state_dict()
         else:
-            self._intake.loader.load_state_dict(self._course.position)
+            self._intake.core.move(self._course.position)
 
     # When to leave. A stop, the time and a signal act only through a vote of all ranks.
 

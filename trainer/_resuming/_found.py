@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ...stages import Loader
+from ...stages._internal import core_of
 from ...store._internal import Saved
 from .._model._model import ModelCore
 from .._state._callback import Callback
@@ -67,7 +68,7 @@ class Found:
         yield from setting_differences(core.parts.recipe(), saved.leading["recipe"])
         try:
             if (position := saved.leading["course"]["position"]) is not None:
-                loader.load_state_dict(position)
+                core_of(loader).move(position)
         except ValueError as error:
             # The caller gives the remedy for other settings.
             fault = str(error).partition(". Resuming ")[0].removeprefix("the state is from another loader: ")

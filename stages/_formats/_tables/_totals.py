@@ -110,7 +110,8 @@ class Summaries:
         throughout = len(sums) == len(cells) and count > 2
         if throughout and odds >= _CERTAIN:
             return True
-        if odds >= (_LIKELY if throughout else _CERTAIN):
+        several = len(sums) == len(cells) and len(each) > 1 and math.prod(each) >= _LIKELY**2
+        if several or odds >= (_LIKELY if throughout else _CERTAIN):
             raise self._doubt(grid, [len(grid) - 1], "holds the sums of the rows above, so it may be a total")
         if _odds_of_means(cells) >= _CERTAIN:
             raise self._doubt(

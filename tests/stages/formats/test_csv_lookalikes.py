@@ -181,3 +181,9 @@ def test_a_header_of_numbers_far_from_the_data_is_not_taken_for_a_sample(top, ta
 def test_words_between_spaces_with_a_longer_row_are_named_in_the_log(table, caplog):
     assert len(table("name city age\nAnn Paris 3\nBob New York 4\nCy Oslo 5\nDi Rome 6\n")) == 1
     assert "delimiter=' '" in caplog.text
+
+
+def test_the_sums_of_two_rows_in_every_column_may_be_a_total(tmp_path):
+    (path := tmp_path / "two.csv").write_text("n,a,b\nx,1.5,2.25\ny,3.25,1.5\nz,4.75,3.75\n")
+    with pytest.raises(ValueError, match="may be a total"):
+        open_data(path)
