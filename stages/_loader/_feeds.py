@@ -47,6 +47,10 @@ class Feed(ABC):
         self._arrived = deque()
         self._cancel_run()
 
+    def abandon(self) -> None:
+        """`cancel`, with no `join` to come."""
+        self.cancel()
+
     @abstractmethod
     def _cancel_run(self) -> None: ...
 
@@ -133,6 +137,10 @@ class PlainFeed(Feed):
                 self.run.stopwatch.resume()
                 self._handoff.open_gate()
         return usable
+
+    def abandon(self) -> None:
+        self._handoff.abandon()
+        self.cancel()
 
     def _cancel_run(self) -> None:
         self._handoff.cancel()

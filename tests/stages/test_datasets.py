@@ -20,7 +20,7 @@ import tensorstore
 import torch
 
 from headrace.stages import Loader
-from support import ranks
+from support import ranks, warm
 from support.processes import children
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked on Linux")
@@ -53,6 +53,7 @@ def epoch(loader):
 
 @pytest.fixture(autouse=True)
 def leaves_no_process():
+    warm.server_address()
     before = children()
     yield
     assert children() <= before
@@ -152,7 +153,7 @@ def test_what_cannot_be_forked_works_on_the_loops_thread_and_the_verdict_says_wh
         dataset = make(tmp_path, stack)
         get, dataset.get = dataset.get, lambda self, index: time.sleep(0.005) or get(self, index)
         assert epoch(loader := Loader(dataset, 2)) == (list(range(SIZE)), False)
-    assert why in loader.statistics().verdict
+    assert why in loader.statistics().advice
 
 
 def test_samples_that_cannot_be_pickled_arrive_all_the_same():
