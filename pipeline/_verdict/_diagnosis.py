@@ -109,6 +109,9 @@ def _limit(load: Load) -> str:
     """The stage with the largest load, unless that is only waiting for another to let go of the GIL."""
     wait = min(load.stages[COMPUTE].starved, 1 - load.device)
     fed, name = wait < _NEGLIGIBLE, max(list(load.stages)[:-1], key=load.of)
+    # A stage that runs on compute's thread is busy for as long as it is asked, and holds up those after it.
+    if borrower := next((x for x in load.stages if load.fact(x, "processes") == 0), None):
+        return borrower if wait >= _NOTABLE else COMPUTE
     if load.loop_blocker and not fed:  # every stage then waits for the loop, and may look like the limit
         return load.loop_blocker
     # A stage that delivers in bursts makes compute wait, although compute is the busier of the two.
