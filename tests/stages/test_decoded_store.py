@@ -83,7 +83,7 @@ def test_lent_pixels_are_read_only_and_keep_their_memory_from_being_used_again()
         image,
         copy.deepcopy(image),
         pickle.loads(pickle.dumps(image, 4)),
-        _pickling.unpack([bytearray(piece) for piece in _pickling.pack(image)[0]]),  # to a worker process
+        _pickling.unpack([bytearray(piece) for piece in _pickling.pack(image)]),  # to a worker process
         through_records({"samples": [image]})[1]["samples"][0],
     ):
         assert (same.place, same.nbytes) == ("a.bmp", large.size)
