@@ -7,15 +7,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ._structures import NUMBERS, are_arrays_of_one_type, is_views, roles_in
+
 Array: TypeAlias = NDArray[Any]
 Indices: TypeAlias = NDArray[np.int64]
 #: A list holds text, ragged arrays and any other objects.
 Column: TypeAlias = Array | list[Any]
 Columns: TypeAlias = dict[str, Column]
 
-_NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 #: Rows up to this many bytes are copied without letting go of the GIL.
 _SMALL_ROW = 2**14
+#: torch copies a tensor of fewer values than this without starting a team of threads.
+_SERIAL_VALUES = 2**15
 
 
 def native(array: Array) -> Array:
@@ -48,9 +51,14 @@ def stack(column: Column) -> Column:
     """
     if isinstance(column, np.ndarray) or not column:
         return column
-    if all(isinstance(row, _NUMBERS) for row in column):
+    first = column[0]
+    if type(first) is torch.Tensor and (stacked := _stack_tensors(column)) is not None:
+        return stacked
+    if isinstance(first, NUMBERS) and roles_in(column) == {"number"}:
         numbers = np.array(column)
         return column if numbers.dtype.hasobject else numbers
+    if is_views(first) and not are_arrays_of_one_type(first):
+        return column  # one array would lose their types
     arrays = []
     for row in column:
         array = _numeric(row)
@@ -65,6 +73,19 @@ def stack(column: Column) -> Column:
     if all(array.shape == arrays[0].shape for array in arrays):
         return native(np.array(arrays))
     return [native(array.copy()) for array in arrays]
+
+
+def _stack_tensors(rows: list[Any]) -> Array | None:
+    """In one call, which takes less time than looking at each row. Types are promoted as torch does."""
+    first = rows[0]
+    if first.numel() >= _SERIAL_VALUES and all(getattr(x, "dtype", None) is first.dtype for x in rows):
+        return None
+    if not first.is_cpu:
+        return None
+    try:
+        return np.ascontiguousarray(torch.stack(rows).numpy())
+    except (TypeError, RuntimeError):  # ragged, or what NumPy cannot view
+        return None
 
 
 def _stack_alike(rows: list[Array]) -> Array:
@@ -83,7 +104,7 @@ def _numeric(row: Any) -> Array | None:
             return row.numpy()
         except (TypeError, RuntimeError):  # bfloat16, sparse, on a device, or part of a graph
             return None
-    if not isinstance(row, (list, *_NUMBERS)) and not hasattr(row, "__array__"):
+    if not isinstance(row, (list, *NUMBERS)) and not hasattr(row, "__array__"):
         return None
     try:
         array = np.asarray(row)

@@ -20,8 +20,9 @@ _ARRAYS = (np.ndarray, torch.Tensor)
 
 def arrays_reader(data: object, fields: Fields | None = None) -> Reader | None:
     """The reader for an array or tensor, a dict or tuple of them, or a `TensorDataset`; else `None`."""
-    if type(data) is TensorDataset:  # A subclass may change its samples in `__getitem__`.
-        data = data.tensors
+    # A subclass may change its samples in `__getitem__`.
+    if type(data) is TensorDataset and data.tensors and all(map(torch.is_tensor, data.tensors)):
+        return TensorsReader(data, fields)
     columns: Mapping[str, Any]
     if isinstance(data, _ARRAYS):
         variable = _variable("samples", data)
@@ -36,6 +37,29 @@ def arrays_reader(data: object, fields: Fields | None = None) -> Reader | None:
         return None
     variables = {name: partial(_variable, name, column) for name, column in columns.items()}
     return NamedReader(_SOURCE, variables, fields, form)
+
+
+class TensorsReader(NamedReader):
+    """A `TensorDataset`, whose tensors may be replaced between two loops."""
+
+    def __init__(self, dataset: TensorDataset, fields: Fields | None) -> None:
+        self._dataset, self._chosen = dataset, fields
+        self._seen: object = None
+        self.follow()
+
+    def follow(self) -> None:
+        """Read the tensors that it has now."""
+        tensors = tuple(self._dataset.tensors)
+        # The variables keep the memory that was seen, so its address is not used again.
+        seen = [
+            (x.data_ptr(), x.shape, x.stride(), x.dtype) if x.layout == torch.strided else object()
+            for x in tensors
+        ]
+        if seen != self._seen:
+            vars(self).update(vars(arrays_reader(tensors, self._chosen)), _seen=seen)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorsReader, (self._dataset, self._chosen)
 
 
 def _variable(name: str, column: object) -> Variable:

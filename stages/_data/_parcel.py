@@ -1,14 +1,16 @@
 """What travels between a loader's stages."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...pipeline._internal import Cargo, size_of
 from ._arithmetic import Owed
 from ._columns import Columns, Indices, join
+from ._structures import rebuilt
 from ._unreadable import Skipped
 
 
@@ -21,6 +23,52 @@ class Form(Enum):
     LONE = "lone"
     #: Whatever `__getitem__` returned, held in the field `samples` and not yet taken apart into fields.
     WHOLE = "whole"
+
+    @property
+    def base(self) -> "Form":
+        return self
+
+    def of(self, field: str) -> "Form":
+        return self
+
+
+class Mould(NamedTuple):
+    """The form of whole samples that were taken apart. Their batch gets the structure that torch gives."""
+
+    base: Form
+    #: The fields whose rows are lists of views, each with a view's axes if that is an array. Transforms
+    #: get such rows stacked where they can be, so only this tells them from rows that were one array.
+    views: Mapping[str, int | None]
+    #: A sample without its values, unless it is a plain dict or tuple, and the fields that it had.
+    example: Any = None
+    names: tuple[str, ...] = ()
+    #: The fields that `merge` has added from readers of columns, whose lists and objects stay rows.
+    merged: frozenset[str] = frozenset()
+
+    def of(self, field: str) -> "Form | Mould":
+        """What decides how that field's rows are batched."""
+        return self.base if field in self.merged else self
+
+    def cast(self, values: dict[str, Any]) -> Any:
+        """`values` in the samples' own class. None if that is plain, or has no room for these fields."""
+        if isinstance(self.example, Mapping):
+            return rebuilt(self.example, values)
+        if self.example is None or values.keys() != set(self.names):
+            return None
+        return rebuilt(self.example, {name: values[name] for name in self.names})
+
+    def has_stacked_views(self, name: str, column: Any) -> bool:
+        axes = self.views.get(name)
+        return axes is not None and getattr(column, "ndim", None) == axes + 2
+
+    def with_views_apart(self, columns: Columns) -> Columns:
+        """`columns` with each ragged row a list of views again, if it was stacked."""
+        apart: Columns = {
+            name: [list(row) if getattr(row, "ndim", None) == axes + 1 else row for row in column]
+            for name, axes in self.views.items()
+            if axes is not None and type(column := columns.get(name)) is list
+        }
+        return columns | apart
 
 
 def tuple_fields(length: int) -> list[str]:
@@ -52,7 +100,7 @@ class Parcel(Cargo):
     indices: Indices
     #: The arrays belong to the parcel, and may be changed in place. Arrays inside a list may not.
     columns: Columns = field(default_factory=dict)
-    form: Form = Form.MAPPING
+    form: Form | Mould = Form.MAPPING
     #: The size of a full global batch. A row's place in its global batch is its position modulo this.
     batch_size: int = 1
     #: The rows that have been left out of a parcel of one batch.

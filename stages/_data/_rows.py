@@ -4,47 +4,81 @@ import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
+from operator import countOf
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, StackDataset, Subset
 
 from ...pipeline._internal import is_async
 from ._columns import Column, Columns, Indices, join, native, stack, take
 from ._images import pictures_to_arrays
-from ._parcel import Form, tuple_fields
+from ._parcel import Form, Mould, tuple_fields
 from ._reader import Reader
+from ._returned import Returned, checked_samples
+from ._structures import attributes_of, first_views, is_views, rebuilt, role_of, roles_in, transposed
 
 
 class Rows(NamedTuple):
     columns: Columns
-    form: Form
+    form: Form | Mould
 
     def by_field(self) -> "Rows":
         """Whole samples taken apart into a list per field."""
         if self.form is not Form.WHOLE:
             return self
-        samples = self.columns["samples"]
-        form, names = _layout(samples[0])
-        for sample in samples:
-            if (other := _layout(sample)) != (form, names) and (other[0], {*other[1]}) != (form, {*names}):
-                raise ValueError(
-                    f"one sample has the fields {names} and another {other[1]}, so they cannot share a "
-                    "batch. Return the same fields for every sample, or pass a collate_fn."
-                )
+        samples: Any = self.columns["samples"]
+        first, example = samples[0], None
+        form, names = _layout(first)
         if form is Form.LONE:
-            return Rows(self.columns, form)
-        keys = names if form is Form.MAPPING else range(len(names))
-        pairs = zip(names, keys, strict=True)
-        return Rows({name: [sample[key] for sample in samples] for name, key in pairs}, form)
+            if not roles_in(samples).isdisjoint(("mapping", "tuple", "dataclass")):
+                raise _unlike(samples)
+            return Rows({"samples": checked_samples(samples)}, Mould(form, {}))
+        if (parts := transposed(samples)) is None:
+            raise _unlike(samples)
+        if type(first) not in (dict, tuple):
+            example = rebuilt(first, dict.fromkeys(parts))
+        columns: Columns = {}
+        views: dict[str, int | None] = {}
+        for name, part in zip(names, parts.values(), strict=True):
+            columns[name] = part
+            if row := first_views(part):  # PIL images become arrays with three axes
+                views[name] = getattr(row[0], "ndim", 3) if roles_in(row) == {"array"} else None
+        return Rows(columns, Mould(form, views, example, tuple(names)))
 
     def stacked(self) -> "Rows":
         """Whole samples as `read` would have given them: an array per field, where the rows allow that."""
         if self.form is not Form.WHOLE:
             return self
+        if (columns := _stacked_tuples(self.columns["samples"])) is not None:
+            return Rows(columns, _TUPLES)
         columns, form = self.by_field()
-        return Rows({name: stack(pictures_to_arrays(column)) for name, column in columns.items()}, form)
+        assert isinstance(form, Mould)
+        return Rows({name: x if name in form.views else stack_rows(x) for name, x in columns.items()}, form)
+
+
+_TUPLES = Mould(Form.TUPLE, {})
+_FLAT = {torch.Tensor, np.ndarray, int, float}
+
+
+def _stacked_tuples(samples: Column) -> Columns | None:
+    """A short cut for the commonest samples, which are tuples of tensors and numbers."""
+    if type(first := samples[0]) is not tuple or not _FLAT.issuperset(map(type, first)):
+        return None
+    if countOf(map(type, samples), tuple) != len(samples):
+        return None
+    try:
+        places = list(map(list, zip(*samples, strict=True)))
+    except ValueError:
+        return None
+    return dict(zip(tuple_fields(len(places)), map(stack, places), strict=True))
+
+
+def stack_rows(column: Column) -> Column:
+    """`stack`, for rows that may be PIL images."""
+    stacked = stack(column)
+    return pictures_to_arrays(column) if stacked is column else stacked
 
 
 def whole_samples(samples: list[Any]) -> Rows:
@@ -62,23 +96,62 @@ def interleave(answers: Sequence[Rows], keys: Indices) -> Rows:
     return Rows(columns, answers[0].form)
 
 
-def _layout(sample: object) -> tuple[Form, list[str]]:
-    if isinstance(sample, Mapping):
-        return Form.MAPPING, list(sample)
-    # `[image, label]` is meant as a tuple, but a list of numbers or words is one value.
-    if isinstance(sample, tuple) or (isinstance(sample, list) and any(getattr(x, "ndim", 0) for x in sample)):
+def _layout(sample: Any) -> tuple[Form, list[str]]:
+    kind: type = type(sample)
+    if kind is tuple:
         return Form.TUPLE, tuple_fields(len(sample))
-    return Form.LONE, ["samples"]
+    role = role_of(kind)
+    if role in ("mapping", "dataclass"):
+        return Form.MAPPING, list(sample if role == "mapping" else attributes_of(sample))
+    if role != "tuple" and not is_views(sample):
+        return Form.LONE, ["samples"]
+    places, own = tuple_fields(len(sample)), getattr(kind, "_fields", ())
+    # A named tuple's fields go by their places, as any tuple's, unless it means others by those names.
+    clash = any(name in places and name != place for name, place in zip(own, places, strict=False))
+    return Form.TUPLE, list(own) if clash else places
 
 
-def reads_batches(reader: object) -> bool:
+def _unlike(samples: list[Any]) -> ValueError:
+    form, names = _layout(first := checked_samples(samples)[0])
+    other = next((x for kind, x in map(_layout, samples) if (kind, {*x}) != (form, {*names})), None)
+    found = f"one sample has the fields {names} and another {other}"
+    if other is None:
+        odd = next(sample for sample in samples if type(sample) is not type(first))
+        found = f"one sample is a {type(first).__name__} and another a {type(odd).__name__}"
+    return ValueError(
+        f"{found}, so they cannot share a batch. "
+        "Return the same fields for every sample, or pass a collate_fn."
+    )
+
+
+def has_read(reader: object) -> bool:
+    """Whether it gives columns, by `read(indices)`."""
     kind: type = type(reader)
     return _has_batch_method(kind)
 
 
+def reads_batches(reader: object) -> bool:
+    """Whether one call gives many samples: `read_batch` makes it."""
+    return has_read(reader) or _has_getitems(reader)
+
+
+def _has_getitems(dataset: Any) -> bool:
+    # Asked of the class: a wrapper's `__getattr__` would offer that of the dataset in it, and be bypassed.
+    method = getattr(type(dataset), "__getitems__", None)
+    if method is None or is_async(method) or is_async(getattr(dataset, "__getitem__", method)):
+        return False
+    # These have it in any case. Sample by sample, draws do not depend on the rank's share.
+    if method is Subset.__getitems__:
+        return _has_getitems(dataset.dataset)
+    if method is StackDataset.__getitems__:
+        parts = dataset.datasets
+        return any(map(_has_getitems, parts.values() if isinstance(parts, dict) else parts))
+    return callable(dataset.__getitems__)
+
+
 def is_dataset(reader: Any) -> bool:
     """Whether it is the user's own, and is read as torch reads a map-style dataset."""
-    return not (isinstance(reader, Reader) or reads_batches(reader))
+    return not (isinstance(reader, Reader) or has_read(reader))
 
 
 def is_read_by_batch(reader: object) -> bool:
@@ -99,12 +172,14 @@ def needs_entering(reader: object) -> bool:
 
 
 def reads_async(reader: Any) -> bool:
-    return is_async(reader.read if reads_batches(reader) else reader.__getitem__)
+    if has_read(reader):
+        return is_async(reader.read)
+    return not _has_getitems(reader) and is_async(reader.__getitem__)
 
 
 def gives_plain_rows(reader: object) -> bool:
     """Whether its rows need neither stacking nor decoding."""
-    return reads_batches(reader) and not (isinstance(reader, Reader) and reader.encodes)
+    return has_read(reader) and not (isinstance(reader, Reader) and reader.encodes)
 
 
 @lru_cache(maxsize=256)
@@ -118,9 +193,14 @@ def _has_batch_method(kind: type) -> bool:
 
 
 def read_batch(reader: Any, indices: Indices) -> Rows:
-    """The rows from a reader whose `read` is a plain method."""
+    """The rows from a reader whose `read` or `__getitems__` is a plain method."""
     if isinstance(reader, Reader):
         return Rows(reader.read_stored(indices), reader.form)
+    if not has_read(reader):
+        result = reader.__getitems__(indices.tolist())
+        if type(result) is list and len(result) == len(indices):
+            return whole_samples(result.copy())  # it may fill the same list again
+        return whole_samples(Returned(result, len(indices), type(reader).__name__))
     return checked_rows(reader, reader.read(indices.copy()), len(indices))
 
 

@@ -20,7 +20,7 @@ import torch
 from ...pipeline._internal import allocate
 from ...store._internal import Bytes, Landing, Records, Span
 from .._data._columns import Array, Columns
-from .._data._parcel import Form
+from .._data._parcel import Form, Mould
 from .._data._rows import Rows, interleave
 
 HEADER = 8
@@ -33,7 +33,7 @@ _SENT_SINGLY = 2**17
 
 
 class Layout(NamedTuple):
-    form: Form
+    form: Form | Mould
     #: Each field's name, with its type and row shape if it is an array.
     fields: tuple[tuple[str, tuple[np.dtype[Any], tuple[int, ...]] | None], ...]
 

@@ -8,7 +8,6 @@ import torch
 
 from ...pipeline._internal import Threads
 from .._data._batch import Delivery
-from .._data._tensors import to_tensors
 from . import _cuda
 from ._cuda import Event
 from ._sender import CudaSender, Sender
@@ -76,7 +75,7 @@ async def transferring(
             senders[device] = CudaSender(device, cuda) if device and cuda else Sender(device)
         for delivery in deliveries:
             if not collated:
-                delivery.batch = {name: to_tensors(column) for name, column in delivery.batch.items()}
+                delivery.make_tensors()
             senders[device].send(delivery)
             delivery.batch = (delivery.labelled if collated else delivery.as_batch)(delivery.batch, ranks)
         return deliveries

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from .._data._columns import Indices
-from .._data._parcel import Form
+from .._data._parcel import Form, Mould
 from .._data._reader import Field, Reader, chunks_of
-from .._data._rows import Rows, interleave, reads_batches
+from .._data._rows import Rows, has_read, interleave
 from ._view import View, as_reader, fields_of
 
 _PIXELS = {"uint8", "uint16"}
@@ -63,7 +63,7 @@ class Concat(View):
     def _checked(self, answer: Rows) -> Rows:
         """Users' readers say nothing of themselves, so each answer is held against the first."""
         kinds = {name: str(getattr(x, "dtype", "")) for name, x in answer.columns.items()}
-        seen = (answer.form is Form.TUPLE, kinds)
+        seen = (answer.form.base is Form.TUPLE, kinds)
         first = self._first_seen = self._first_seen or seen
         _check_names(first[1], kinds)
         if first[0] != seen[0]:
@@ -77,18 +77,19 @@ class Concat(View):
         return answer
 
     def _cast(self, answer: Rows) -> Rows:
-        """A field has one type, whichever parts a batch comes from."""
+        """A field has one type, and a batch one class, whichever parts it comes from."""
         columns = {
             name: x.astype(self._dtypes.get(name, x.dtype), copy=False) if isinstance(x, np.ndarray) else x
             for name, x in answer.columns.items()
         }
-        return Rows(columns, answer.form)
+        form = answer.form
+        return Rows(columns, form._replace(example=None) if isinstance(form, Mould) else form)
 
 
 def _gives_whole_samples(reader: Any) -> bool:
     if isinstance(reader, View) and reader.keeps_samples_whole:
         return all(map(_gives_whole_samples, reader.parts))
-    return not reads_batches(reader)
+    return not has_read(reader)
 
 
 def _check_names(first: Mapping[str, object], second: Mapping[str, object]) -> None:
@@ -149,7 +150,13 @@ class Merge(View):
         return [(part, indices) for part in self.parts]
 
     def join(self, indices: Indices, answers: list[Rows]) -> Rows:
-        return Rows(_side_by_side([answer.stacked().columns for answer in answers]), Form.MAPPING)
+        answers = [answer.stacked() for answer in answers]
+        columns = _side_by_side([answer.columns for answer in answers])
+        views = [answer.form.views for answer in answers if isinstance(answer.form, Mould)]
+        if not views:
+            return Rows(columns, Form.MAPPING)
+        merged = frozenset(name for own, form in answers for name in own if isinstance(form.of(name), Form))
+        return Rows(columns, Mould(Form.MAPPING, _side_by_side(views), merged=merged))
 
 
 def _side_by_side(groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 from .._data._columns import Columns, Indices
 from .._data._encoded import all_decoded
-from .._data._memory import arrays_reader
+from .._data._memory import TensorsReader, arrays_reader
 from .._data._parcel import Form
 from .._data._reader import Reader, checked_indices
+from .._data._returned import checked_samples
 from .._data._rows import Rows, read_batch, read_sample, reads_async, reads_batches, whole_samples
+from .._data._tensors import as_sample
 
 
 class View(Reader):
@@ -45,10 +47,9 @@ class View(Reader):
     def __getitem__(self, index: int) -> Any:
         index = operator.index(index)
         columns, form = self._rows(checked_indices([index + len(self) if index < 0 else index], len(self)))
-        sample = {name: column[0] for name, column in all_decoded(columns).items()}
         if form is Form.WHOLE:
-            return sample["samples"]
-        return tuple(sample.values()) if form is Form.TUPLE else sample
+            return checked_samples(columns["samples"])[0]
+        return as_sample({name: column[0] for name, column in all_decoded(columns).items()}, form)
 
 
 class Plan(NamedTuple):
@@ -73,6 +74,13 @@ def leaves(reader: Any) -> list[Any]:
     if not isinstance(reader, View):
         return [reader]
     return list({id(leaf): leaf for part in reader.parts for leaf in leaves(part)}.values())
+
+
+def follow_tensors(reader: Any) -> None:
+    """Let each `TensorDataset` at the bottom of `reader` give the tensors that it has now."""
+    for leaf in leaves(reader):
+        if isinstance(leaf, TensorsReader):
+            leaf.follow()
 
 
 def image_fields(reader: Any) -> set[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._data._columns import Array, Column, Indices, take
+from .._data._columns import Array, Column, Indices, stack, take
 from .._data._encoded import Encoded, Undecodable, is_encoded
 from .._data._parcel import Form
 from .._data._reader import Reader, chunks_of
@@ -62,7 +62,9 @@ class Windows(View):
         return [(self.parts[0], self._needed(indices))]
 
     def join(self, indices: Indices, answers: list[Rows]) -> Rows:
-        columns, needed, own = answers[0].stacked().columns, self._needed(indices), indices - self._used[0]
+        (columns, form), needed, own = answers[0].stacked(), self._needed(indices), indices - self._used[0]
+        # A window is a list too, so a row's own views become an axis.
+        columns = columns | {name: stack(columns[name]) for name in getattr(form, "views", ())}
         return Rows(
             {
                 name: _rows_at(
