@@ -80,10 +80,10 @@ OF_LIBRARIES = {
     "_getframe",
     "_register_atexit",
 }
-#: What torch and torchmetrics offer in no public way.
+#: What torch, torchmetrics and multiprocessing offer in no public way.
 OF_LIBRARIES |= {"_base", "_cdata", "_disable_dynamo", "_foreach_copy_", "_foreach_mul_", "_modules"}
 OF_LIBRARIES |= {"_reductions", "_update_count", "_values", "_version", "_indices", "_metadata"}
-OF_LIBRARIES |= {"_get_sequence_number_for_group"}
+OF_LIBRARIES |= {"_get_sequence_number_for_group", "_run_after_forkers"}
 HEAVY = {"torch", "mpi4py", "zarr", "tensorstore"}
 
 

@@ -15,7 +15,7 @@ from ...store._internal import Cache, Lease, Records, copy_soon
 from .._data._columns import Indices
 from .._data._parcel import Parcel
 from .._data._reader import Reader
-from .._data._rows import Rows, reads_batches
+from .._data._rows import Rows, is_read_by_batch
 from .._views._view import Plan, leaves, plan_reads
 from ._fetcher import attached
 from ._pace import Pace
@@ -95,10 +95,7 @@ async def reading(
     """
     fetches: dict[int, _Fetch] = {}
     # A user's `read` may pad to the longest row of its call, so its calls must not depend on the parcels.
-    by_batch = any(
-        reads_batches(leaf) and not isinstance(leaf, Reader) and id(leaf) not in leases
-        for leaf in leaves(reader)
-    )
+    by_batch = any(is_read_by_batch(leaf) and id(leaf) not in leases for leaf in leaves(reader))
     # Such a parcel is many calls, which queue behind those of the parcels before it.
     queues = any(not isinstance(leaf, Reader) and id(leaf) not in leases for leaf in leaves(reader))
     under_way = 0

@@ -20,7 +20,7 @@ from .._fetching._reading import reading
 from .._fetching._stores import describe_store, lease_caches, record_size
 from .._orders import ByChunk, bind_order
 from .._processes import Pool
-from .._views._view import leaves
+from .._views._view import follow_tensors, leaves
 from ._cursor import Cursor
 from ._from_torch import compare_subsets
 from ._options import Options, require_mpi
@@ -80,7 +80,8 @@ class IndexedSource:
 
     def follow_length(self) -> bool:
         """Plan anew if the dataset has grown or shrunk. Whether it has."""
-        if isinstance(self.reader, Reader) or len(self.reader) == self._length:
+        follow_tensors(self.reader)
+        if len(self.reader) == self._length:
             return False
         if self.leases:
             raise ValueError(

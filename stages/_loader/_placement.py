@@ -39,10 +39,9 @@ def pool_for(given: Any, reader: Any, options: Options) -> Pool | None:
         usable_memory() // 2 // ranks.local_size,
         at_least=1 if timeout else 0,  # only in a worker can any call be ended
     )
-    transforms = options.batching.transforms
-    return Pool(
-        Recipe(reader, transforms, options.collate_fn, options.seed, read, options.persistence), headcount
-    )
+    transforms, nested = options.batching.transforms, not (options.collate_fn or options.stages)
+    recipe = Recipe(reader, transforms, options.collate_fn, options.seed, read, options.persistence, nested)
+    return Pool(recipe, headcount)
 
 
 def _is_from_torch(given: Any, reader: Any, options: Options) -> bool:

@@ -38,6 +38,8 @@ class Recipe:
     #: The places, among the reader's leaves, of those that workers read.
     read_leaves: Sequence[int]
     persistence: Persistence
+    #: Whether neither a `collate_fn` nor a stage of the user's needs the rows after the transforms.
+    batches_nested: bool = False
 
     @property
     def leaves_read(self) -> list[Any]:
@@ -57,7 +59,7 @@ class Job:
         self.generators = Generators(lambda: recipe.reach().generators)
         self._batching = Batching(recipe.transforms, recipe.seed, recipe.collate_fn, self.generators.seed)
         self._persistence, self._attempts = recipe.persistence, Attempts(recipe.persistence, status)
-        self._leaves = leaves(recipe.reader)
+        self._leaves, self._batches_nested = leaves(recipe.reader), recipe.batches_nested
         # A user's `read` may pad to the longest row of its call, so its calls must not depend on the parcels.
         self._by_batch = any(is_read_by_batch(leaf) for leaf in self._leaves)
 
@@ -71,7 +73,10 @@ class Job:
         return parcel
 
     def transform(self, parcel: Parcel, defer: bool) -> list[Delivery]:
-        return self._batching(parcel, defer=defer)
+        deliveries = self._batching(parcel, defer=defer)
+        for delivery in deliveries if self._batches_nested else ():
+            delivery.batch_nested()
+        return deliveries
 
     def read_and_transform(self, parcel: Parcel, defer: bool) -> tuple[list[Delivery], float]:
         """The batches, and the seconds that the transforms took."""

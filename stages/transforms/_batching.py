@@ -66,6 +66,6 @@ class Batching:
             except Exception as error:
                 error.add_note(f"in collate_fn, on {parcel.describe()}")
                 raise
-        delivery = Delivery.of(parcel, without_rows(batch) if parcel.stand_ins[0] else batch)
+        delivery = Delivery.of(parcel, without_rows(batch, parcel.form) if parcel.stand_ins[0] else batch)
         delivery.nbytes = size_of(delivery.batch)
         return delivery

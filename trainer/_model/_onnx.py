@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...stages import Batch
-from ...stages._internal import TupleBatch, fields_by_name
+from ...stages._internal import fields_by_name
 from .._layouts._parts import eval_mode
 
 #: Positional and keyword arguments.
@@ -62,10 +62,7 @@ def _arguments(module: torch.nn.Module, example: Any) -> Arguments:
 
 def _from_batch(module: torch.nn.Module, batch: Any) -> Arguments:
     """The fields that `forward` names, or else the samples."""
-    if isinstance(batch, TupleBatch):
-        fields = fields_by_name(batch)
-    else:
-        fields = dict(batch) if isinstance(batch, Mapping) else {}
+    fields = fields_by_name(batch)
     parameters = inspect.signature(module.forward).parameters.values()
     named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
     required = [each.name for each in named if each.default is each.empty]
