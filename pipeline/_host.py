@@ -15,7 +15,7 @@ from typing import Any, Self, TypeVar
 import trio
 
 from . import _background as background
-from ._life import Life
+from ._life import Contexts, Life
 from ._measuring._meters import current_meter
 from ._tasks import sole_error
 from ._threads import Threads, inline_executor
@@ -34,19 +34,22 @@ def is_context_manager(thing: object) -> bool:
 class Host:
     """A task that enters `owner`, and has up to `threads` threads for its calls.
 
-    An object that `awaits` lives on the Trio loop that first uses it. Any other lives on the background loop,
-    which no caller can block.
+    An object whose calls or whose entering Trio `awaits` lives on the Trio loop that first uses it. Any other
+    lives on the background loop, which no caller can block. `contexts` are entered in the object's place.
     """
 
     #: These are there once `call` has begun.
     threads: Threads
     nursery: trio.Nursery
 
-    def __init__(self, owner: Any, name: str, threads: float, *, awaits: bool) -> None:
+    def __init__(
+        self, owner: Any, name: str, threads: float, *, awaits: bool, contexts: Contexts | None = None
+    ) -> None:
         self.owner = owner
-        self._life = Life(owner, name, threads)
-        self._awaits = awaits or isinstance(owner, AbstractAsyncContextManager)
-        self._token = trio.lowlevel.current_trio_token() if self._awaits else background.token()
+        contexts = contexts or Contexts.of(owner)
+        self._life = Life(owner, name, threads, contexts)
+        stays = awaits or contexts.awaited is owner
+        self._token = trio.lowlevel.current_trio_token() if stays else background.token()
         # Coroutines with nothing to enter may run on several loops at once.
         self._key = (id(owner), type(self), self._token if awaits and not is_context_manager(owner) else None)
         self._users = 0

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import trio
 
@@ -13,6 +13,19 @@ from ._threads import EXIT_PATIENCE, Executor, Threads, exc_info
 _overdue: weakref.WeakValueDictionary[int, Threads] = weakref.WeakValueDictionary()
 
 
+class Contexts(NamedTuple):
+    """What is entered for an object: on the Trio loop, and then on its first thread."""
+
+    awaited: AbstractAsyncContextManager[Any] | None
+    plain: AbstractContextManager[Any] | None
+
+    @classmethod
+    def of(cls, owner: object) -> "Contexts":
+        if isinstance(owner, AbstractAsyncContextManager):
+            return cls(owner, None)
+        return cls(None, owner if isinstance(owner, AbstractContextManager) else None)
+
+
 class Life:
     """Only `stop` ends the body, not a cancellation from outside, so the object can await as it is left.
 
@@ -20,8 +33,9 @@ class Life:
     waits are bounded.
     """
 
-    def __init__(self, owner: object, name: str, threads: float) -> None:
+    def __init__(self, owner: object, name: str, threads: float, contexts: Contexts | None = None) -> None:
         self._owner = owner
+        self._awaited, self._plain = contexts or Contexts.of(owner)
         self._name = name
         self._limit = threads
         #: What entering an async context manager gave.
@@ -33,14 +47,13 @@ class Life:
         self._body = trio.CancelScope()
 
     async def live(self, body: Callable[[Threads], Awaitable[None]]) -> None:
-        owner = self._owner
         self._threads = threads = Threads(self._name, self._limit)
         threads.hurried = self._body.cancel_called
         try:
             with self._whole:
                 async with AsyncExitStack() as stack:
-                    if isinstance(owner, AbstractAsyncContextManager):
-                        self.entered = await owner.__aenter__()
+                    if self._awaited is not None:
+                        self.entered = await self._awaited.__aenter__()
                         stack.push_async_exit(self._leave_async)
                     await stack.enter_async_context(threads)
                     with self._body:
@@ -49,7 +62,7 @@ class Life:
                     threads.failure = self.failure
         finally:
             if threads.still_at_work:
-                _overdue[id(owner)] = threads
+                _overdue[id(self._owner)] = threads
 
     def leave_on(self, executor: Executor | None) -> None:
         """With no thread of its own, the object is left by `executor`, and not by the one that entered it."""
@@ -63,17 +76,11 @@ class Life:
             self._threads.hurried = True
 
     async def _enter_plain(self, threads: Threads) -> None:
-        owner = self._owner
-        plain = isinstance(owner, AbstractContextManager) and not isinstance(
-            owner, AbstractAsyncContextManager
-        )
-        if plain or not getattr(owner, "thread_safe", True):
-            while (earlier := _overdue.get(id(owner))) is not None and earlier.still_at_work:
+        if self._plain is not None:
+            while (earlier := _overdue.get(id(self._owner))) is not None and earlier.still_at_work:
                 await trio.sleep(0.05)
-        if plain:
-            assert isinstance(owner, AbstractContextManager)
-            await threads.enter(owner)
+            await threads.enter(self._plain)
 
     async def _leave_async(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
-        assert isinstance(self._owner, AbstractAsyncContextManager)
-        return bool(await self._owner.__aexit__(*exc_info(error or self.failure)))
+        assert self._awaited is not None
+        return bool(await self._awaited.__aexit__(*exc_info(error or self.failure)))

@@ -20,6 +20,7 @@ import trio
 from ._interruption import Haste
 from ._measuring._meters import current_meter
 from ._measuring._probe import StageThread, ThreadUse
+from ._turn import Errand
 
 T = TypeVar("T")
 Executor = Callable[[Callable[[], object]], None]
@@ -55,6 +56,7 @@ class Call:
         self._token = trio.lowlevel.current_trio_token()
         self._event = trio.Event()
         self.meter = current_meter.get()
+        self._errand = Errand(self.meter)
         self._value: Any = None
         self._error: BaseException | None = None
         self.finished = threading.Event()
@@ -66,7 +68,7 @@ class Call:
         use = getattr(_local, "use", None) or ThreadUse()
         function, self._function = self._function, None
         try:
-            self._value = function and function()
+            self._value = function and self._errand.run(function)
         except BaseException as error:
             self._error = error
         del function
@@ -86,8 +88,14 @@ class Call:
     def waits(self) -> bool:
         return self._function is not None
 
-    async def result(self) -> Any:
-        await self._event.wait()
+    async def result(self, *, drops: bool = True) -> Any:
+        """A cancellation that `drops` the call keeps it from taking a further turn."""
+        try:
+            await self._event.wait()
+        except trio.Cancelled:
+            if drops:
+                self._errand.drop()
+            raise
         return self.unwrap()
 
     def unwrap(self) -> Any:
@@ -186,7 +194,7 @@ class Threads:
             if self.inline is not None and not self._workers:
                 self.inline(leave)
                 with trio.move_on_after(EXIT_PATIENCE):
-                    await leave.result()
+                    await leave.result(drops=False)
                 return
             # The waits are in real time, on a thread, so that a virtual clock cannot skip them.
             report, self.still_at_work = Call(lambda: None), True

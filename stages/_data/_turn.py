@@ -1,23 +1,16 @@
 """The turn that the user's code takes, so that no two of its calls overlap in this process."""
 
-import os
-import threading
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
-_lock = threading.RLock()
+from ...pipeline._internal import Turn
+
+_FREE = nullcontext()
 
 
-def turn() -> AbstractContextManager[object]:
-    return _lock
+def turn(owner: object = None) -> AbstractContextManager[object]:
+    """Goes around a call on `owner`, which waits for no other if it says that it is thread-safe."""
+    return _FREE if is_thread_safe(owner) else Turn(owner)
 
 
 def is_thread_safe(thing: object) -> bool:
     return getattr(thing, "thread_safe", False) is True
-
-
-def _forget_parent() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_forget_parent)

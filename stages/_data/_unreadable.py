@@ -7,7 +7,18 @@ from ._columns import Columns, Indices
 from ._encoded import Undecodable
 
 REMEDY = "Repair or remove it, or pass skip_bad=N to leave out up to N such samples."
-_NOT_ASYNCIO = "Coroutines run on Trio, not asyncio. Use a client for Trio, or a blocking one in a plain def."
+_WRONG_LOOP = (
+    'Coroutines run on Trio, not asyncio, unless the reader has the attribute async_library = "asyncio". '
+    "Make that match the library that they are written for."
+)
+#: What asyncio, Trio and aiohttp say when their coroutines run on another library's loop.
+_SIGNS_OF_WRONG_LOOP = (
+    "no running event loop",
+    "no current event loop",
+    "unrecognized yield message",
+    "should be used inside a task",
+    "must be called from async context",
+)
 _READING = "while reading sample "
 #: The process or its host has run out of something, which any sample might have met.
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)
@@ -37,15 +48,19 @@ def with_its_sample(error: Undecodable, columns: Columns, indices: Indices) -> E
     return error
 
 
+def loop_remedy(error: BaseException) -> str:
+    """A sentence to append to a note, if the error comes of running on the wrong kind of event loop."""
+    text = str(error) if isinstance(error, RuntimeError | TypeError) else ""
+    return f". {_WRONG_LOOP}" if any(sign in text for sign in _SIGNS_OF_WRONG_LOOP) else ""
+
+
 def blame(error: BaseException, index: int, place: str) -> None:
     """Say on a reader's own exception which sample it is about. A note survives the way to another rank."""
-    remedy = f". {REMEDY}"
+    remedy = loop_remedy(error) or f". {REMEDY}"
     if isinstance(error, MemoryError | ImportError) or (
         isinstance(error, OSError) and error.errno in _EXHAUSTED
     ):
         remedy = ""
-    elif isinstance(error, RuntimeError) and error.args == ("no running event loop",):
-        remedy = f". {_NOT_ASYNCIO}"
     error.add_note(f"{_READING}{index} ({place}){remedy}")
 
 

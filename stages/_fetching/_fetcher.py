@@ -2,30 +2,34 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any, Protocol
 
 import numpy as np
+import trio
 
-from ...pipeline._internal import Host, Knob, clue, hosted
+from ...pipeline._internal import Contexts, Host, Knob, clue, give_up_on, hosted
 from ...store._internal import Amplification
 from .._data._columns import Indices
 from .._data._reader import Reader, chunks_of, name_of
 from .._data._rows import (
     Rows,
     checked_rows,
+    needs_entering,
     read_batch,
     read_sample,
     reads_async,
     reads_batches,
     whole_samples,
 )
-from .._data._unreadable import blame
-from ._lanes import Lanes, Request, TaskLanes, ThreadLanes
-from ._persistence import ONCE, InTurn, NeverBegun, Persistence, name_samples, on_thread
+from .._data._turn import is_thread_safe, turn
+from .._data._unreadable import blame, loop_remedy
+from ._asyncio import OnAsyncio, needs_asyncio
+from ._lanes import AsyncioLanes, Lanes, Request, TaskLanes, ThreadLanes
+from ._persistence import ONCE, Call, InTurn, NeverBegun, Persistence, name_samples, on_thread
 
 #: Reading this many samples in vain is not yet worth a warning.
 _GRACE = 50_000
@@ -39,7 +43,7 @@ _Manner = tuple[Knob, Persistence]
 
 
 def one_at_a_time(reader: Any) -> bool:
-    return not getattr(reader, "thread_safe", True) and not reads_async(reader)
+    return not (isinstance(reader, Reader) or is_thread_safe(reader) or reads_async(reader))
 
 
 class Fetches(Protocol):
@@ -58,10 +62,18 @@ def attached(reader: Any) -> AbstractAsyncContextManager[Fetches]:
 
 class Fetcher(Host):
     def __init__(self, reader: Any) -> None:
-        # The lanes keep the count of threads.
-        super().__init__(reader, "read", 1 if one_at_a_time(reader) else math.inf, awaits=reads_async(reader))
-        self._lanes: dict[_Manner, Lanes] = {}
-        self._in_turn = InTurn()
+        self._asyncio = OnAsyncio(reader) if needs_asyncio(reader, awaits=reads_async(reader)) else None
+        awaited, plain = Contexts.of(reader)
+        if plain is not None and not isinstance(reader, Reader):
+            plain = _EnteredInTurn(plain) if needs_entering(reader) else None
+        super().__init__(
+            reader,
+            "read",
+            1 if one_at_a_time(reader) else math.inf,  # the lanes keep the count of threads
+            awaits=reads_async(reader) and self._asyncio is None,
+            contexts=Contexts(self._asyncio or awaited, plain),
+        )
+        self._lanes: dict[_Manner, Lanes | AsyncioLanes] = {}
         self._amplification = Amplification(name_of(reader), _GRACE, _REMEDY)
 
     @cached_property
@@ -71,7 +83,7 @@ class Fetcher(Host):
         return None if chunks is None else np.append(chunks, len(reader))
 
     def _explain(self, error: BaseException) -> None:
-        error.add_note(f"while opening or closing the reader {type(self.owner).__name__}")
+        error.add_note(f"while opening or closing the reader {type(self.owner).__name__}{loop_remedy(error)}")
 
     async def fetch(self, calls: list[Indices], knob: Knob, persistence: Persistence) -> list[Rows]:
         """The rows for each array of indices. What the reader raises has a note that names the sample.
@@ -98,6 +110,8 @@ class Fetcher(Host):
         request = await self._call_with_each(calls, manner)
         if request.failure is not None:
             indices, error = request.failure
+            if not isinstance(error, Exception) and len(indices) > 1:
+                raise error  # a signal's doing, perhaps, which must not wait for further calls
             if (index := await self._find_culprit(indices, type(error), manner)) is not None:
                 self._name_sample(error, index)
             raise error
@@ -107,30 +121,43 @@ class Fetcher(Host):
         if manner not in self._lanes:
             self._lanes[manner] = self._new_lanes(*manner)
         request = Request(arguments)
-        with clue(partial(self._describe, request)):
-            await self._lanes[manner].serve(request)
+        try:
+            with clue(partial(self._describe, request)):
+                await self._lanes[manner].serve(request)
+        except trio.Cancelled:
+            give_up_on(self.owner)  # its thread lives on if another loader has the reader open
+            raise
         return request
 
     def _describe(self, request: Request) -> str:
         under_way = request.under_way()
         return f"{name_of(self.owner)} is reading {name_samples(np.hstack(under_way))}" if under_way else ""
 
-    def _new_lanes(self, knob: Knob, persistence: Persistence) -> Lanes:
-        if reads_async(self.owner):
-            # The sample's own coroutine is awaited directly: at this rate, each frame counts.
-            call = self._await_batch if reads_batches(self.owner) else self.owner.__getitem__
-        else:
-            plain = partial(read_batch if reads_batches(self.owner) else read_sample, self.owner)
-            if persistence == ONCE:
-                return ThreadLanes(plain, knob, self.nursery, self.threads)
-            call = partial(on_thread, self.threads, knob, plain)
+    def _new_lanes(self, knob: Knob, persistence: Persistence) -> Lanes | AsyncioLanes:
+        reader, name = self.owner, name_of(self.owner)
+        if not reads_async(reader):
+            return self._plain_lanes(knob, persistence)
+        # The sample's own coroutine is awaited directly: at this rate, each frame counts.
+        call = self._await_batch if reads_batches(reader) else reader.__getitem__
+        if self._asyncio is not None:
+            call = call if persistence == ONCE else partial(persistence.repeat_on_asyncio, call, name)
+            return AsyncioLanes(call, knob, self.nursery, self._asyncio.loop)
         if persistence != ONCE:
-            name = name_of(self.owner)
-            attempt = partial(persistence.attempt, call, name)
-            if one_at_a_time(self.owner):
-                attempt = partial(self._in_turn.attempt, self.nursery, call, persistence, name)
-            call = partial(persistence.repeat, attempt, name)
+            call = partial(persistence.repeat, partial(persistence.attempt, call, name), name)
         return TaskLanes(call, knob, self.nursery)
+
+    def _plain_lanes(self, knob: Knob, persistence: Persistence) -> Lanes:
+        reader, name, alone = self.owner, name_of(self.owner), one_at_a_time(self.owner)
+        call = partial(read_batch if reads_batches(reader) else read_sample, reader)
+        if persistence == ONCE:
+            return ThreadLanes(
+                partial(_in_turn, reader, call) if alone else call, knob, self.nursery, self.threads
+            )
+        run = partial(on_thread, self.threads, knob)
+        attempt: Call = partial(persistence.attempt, partial(run, call), name)
+        if alone:
+            attempt = InTurn(reader, call, run, self.nursery, persistence).attempt
+        return TaskLanes(partial(persistence.repeat, attempt, name), knob, self.nursery)
 
     async def _await_batch(self, indices: Indices) -> Rows:
         return checked_rows(self.owner, await self.owner.read(indices.copy()), len(indices))
@@ -157,3 +184,23 @@ class Fetcher(Host):
             return
         place = self.owner.locate(index) if isinstance(self.owner, Reader) else None
         blame(error, index, place or type(self.owner).__name__)
+
+
+def _in_turn(reader: Any, call: Callable[[Any], Any], argument: Any) -> Any:
+    with turn(reader):
+        return call(argument)
+
+
+class _EnteredInTurn:
+    """Opening a file may use the same library as another reader's call."""
+
+    def __init__(self, reader: AbstractContextManager[Any]) -> None:
+        self._reader = reader
+
+    def __enter__(self) -> None:
+        with turn(self._reader):
+            self._reader.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        with turn(self._reader):
+            self._reader.__exit__(*error)

@@ -1,5 +1,6 @@
 """Making many calls to a reader at once, with no task or thread hop for each."""
 
+import asyncio
 import itertools
 import math
 import time
@@ -13,6 +14,8 @@ from typing import Any
 import trio
 
 from ...pipeline._internal import (
+    PATIENCE,
+    Haste,
     Knob,
     Meter,
     Threads,
@@ -21,6 +24,7 @@ from ...pipeline._internal import (
     loop_clock,
     seconds_at_work,
 )
+from ._asyncio import Loop, Task
 
 #: A thread reports its CPU time to the knob this often. Each of many threads does so less often.
 _REPORT, _LONGEST_REPORT = 0.01, 0.2
@@ -241,6 +245,88 @@ class ThreadLanes(Lanes):
                 except IndexError:
                     continue
         return None
+
+
+class AsyncioLanes:
+    """Tasks on the asyncio loop, as many as `knob` says. Only whole requests pass between it and Trio."""
+
+    def __init__(
+        self, call: Callable[[Any], Awaitable[Any]], knob: Knob, nursery: trio.Nursery, loop: Loop
+    ) -> None:
+        self._call, self._knob, self._loop = call, knob, loop
+        self._token, self._haste = trio.lowlevel.current_trio_token(), Haste()
+        # All that follows is for the asyncio loop's thread.
+        self._requests: deque[Request] = deque()
+        self._lanes: set[asyncio.Task[None]] = set()
+        self._limit = 0
+        self._ending = False
+        self._report_at, self._at_work = 0.0, math.inf
+        nursery.start_soon(self._live)
+
+    async def _live(self) -> None:
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.move_on_after(self._haste.patience(PATIENCE), shield=True):
+                await Task(self._loop, self._end).wait()
+
+    async def _end(self) -> None:
+        self._ending = True
+        self._requests.clear()
+        for lane in self._lanes:
+            lane.cancel()
+        await asyncio.gather(*self._lanes, return_exceptions=True)
+
+    async def serve(self, request: Request) -> None:
+        """After a cancellation, the calls under way go on, and keep their lanes until they end."""
+        if request.todo:
+            self._loop.call_soon_threadsafe(self._accept, request)
+            try:
+                await request.done.wait()
+            finally:
+                request.todo.clear()
+
+    def _accept(self, request: Request) -> None:
+        if not self._ending:
+            self._requests.append(request)
+            self._add(len(request.todo))
+
+    def _add(self, wanted: int) -> None:
+        self._limit = self._knob.value
+        for _ in range(min(wanted, self._limit - len(self._lanes))):
+            self._lanes.add(self._loop.create_task(self._lane()))
+
+    async def _lane(self) -> None:
+        knob, requests, lanes, clock = self._knob, self._requests, self._lanes, time.perf_counter
+        now = clock()
+        while requests and len(lanes) <= knob.value:
+            request = requests[0]
+            try:
+                (place, argument), started = request.todo.popleft(), now
+            except IndexError:
+                requests.popleft()
+                continue
+            try:
+                request.results[place] = await self._call(argument)
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                request.fail(argument, error)
+            else:
+                if (now := clock()) > self._report_at:
+                    self._report(now)
+                knob.record(started, now, _samples_in(argument))
+            if request.end_call() and not self._ending:
+                with suppress(trio.RunFinishedError):
+                    self._token.run_sync_soon(request.done.set)
+            if knob.value != self._limit:
+                self._add(sum(len(request.todo) for request in requests))
+        lanes.discard(asyncio.current_task())
+
+    def _report(self, now: float) -> None:
+        before, self._at_work = self._at_work, self._loop.seconds_at_work()
+        self._knob.add_cpu(max(0.0, self._at_work - before))
+        self._report_at = now + _REPORT / 4
 
 
 def _samples_in(argument: Any) -> int:

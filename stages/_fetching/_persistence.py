@@ -1,5 +1,6 @@
 """Time-outs and retries of single calls to a reader."""
 
+import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
@@ -11,7 +12,20 @@ from typing import Any
 import numpy as np
 import trio
 
-from ...pipeline._internal import Knob, Threads, check_timeout, whole_number, with_retries
+from ...pipeline._internal import (
+    Knob,
+    Threads,
+    check_timeout,
+    give_up_on,
+    is_stuck,
+    log_retry,
+    pauses,
+    whole_number,
+    with_retries,
+)
+from .._data._reader import name_of
+from .._data._turn import turn
+from ._asyncio import from_afar
 
 _SHOWN = 8
 
@@ -41,6 +55,24 @@ class Persistence:
     async def attempt(self, call: Call, reader: str, argument: Any) -> Any:
         with trio.move_on_after(self.timeout or math.inf):
             return await call(argument)
+        raise self.timed_out(reader, argument)
+
+    async def repeat_on_asyncio(self, call: Call, reader: str, argument: Any) -> Any:
+        for pause in pauses(self.retries):
+            try:
+                return await self._attempt_on_asyncio(call, reader, argument)
+            except Exception as error:
+                log_retry(reader, error, name_samples(argument), pause)
+            await asyncio.sleep(pause)
+        return await self._attempt_on_asyncio(call, reader, argument)
+
+    async def _attempt_on_asyncio(self, call: Call, reader: str, argument: Any) -> Any:
+        try:
+            async with asyncio.timeout(self.timeout) as limit:
+                return await call(argument)
+        except TimeoutError:
+            if not limit.expired():  # the reader's own
+                raise
         raise self.timed_out(reader, argument)
 
 
@@ -81,34 +113,57 @@ async def on_thread(threads: Threads, knob: Knob, call: Callable[[Any], Any], ar
 
 
 class InTurn:
-    """Calls to a reader that is not thread-safe. One that has been given up keeps its turn until it ends."""
+    """Calls to a reader that is not thread-safe. A time-out counts from when the call has the turn."""
 
-    def __init__(self) -> None:
-        self._turn = trio.Semaphore(1)
+    def __init__(
+        self,
+        reader: Any,
+        call: Callable[[Any], Any],
+        run: Callable[[Callable[[Any], Any], Any], Awaitable[Any]],
+        nursery: trio.Nursery,
+        persistence: Persistence,
+    ) -> None:
+        """`run` makes a call on the reader's thread. It is not cancelled, so the next stays on that one."""
+        self._reader, self._call, self._run = reader, call, run
+        self._nursery, self._persistence = nursery, persistence
 
-    async def attempt(
-        self, nursery: trio.Nursery, call: Call, persistence: Persistence, reader: str, argument: Any
-    ) -> Any:
-        with trio.move_on_after(persistence.timeout or math.inf) as waiting:
-            await self._turn.acquire()
-        if waiting.cancelled_caught:
-            raise NeverBegun(
-                f"{reader} is still in an earlier call, and with thread_safe = False no other can begin. "
-                "Give the reader a time-out of its own, or use processes=."
-            )
+    async def attempt(self, argument: Any) -> Any:
         outcome: Future[Any] = Future()
-        ended = trio.Event()
+        begun, ended = trio.Event(), trio.Event()
+        tell = from_afar(begun.set)
+
+        def in_turn(argument: Any) -> Any:
+            with turn(self._reader):
+                if outcome.set_running_or_notify_cancel():
+                    tell()
+                    return self._call(argument)
+            return None
 
         async def finish() -> None:
             try:
-                outcome.set_result(await call(argument))
+                settle = partial(outcome.set_result, await self._run(in_turn, argument))
             except trio.Cancelled:
                 raise
             except BaseException as error:
-                outcome.set_exception(error)
-            self._turn.release()
+                settle = partial(outcome.set_exception, error)
+            if not outcome.cancelled():
+                settle()
+            begun.set()
             ended.set()
 
-        nursery.start_soon(finish)
-        await persistence.attempt(lambda _: ended.wait(), reader, argument)
+        self._nursery.start_soon(finish)
+        name = name_of(self._reader)
+        while not begun.is_set():
+            with trio.move_on_after(self._persistence.timeout or math.inf):
+                await begun.wait()
+            if not begun.is_set() and is_stuck(self._reader) and outcome.cancel():
+                raise NeverBegun(
+                    f"{name} is still in an earlier call, so no other can begin. Give the reader a time-out "
+                    "of its own, or thread_safe = True if threads may call it at once, or use processes=."
+                )
+        try:
+            await self._persistence.attempt(lambda _: ended.wait(), name, argument)
+        except TimeoutError:
+            give_up_on(self._reader, at_once=True)
+            raise
         return outcome.result()

@@ -10,7 +10,7 @@ from typing import Any
 
 import trio
 
-from ...pipeline._internal import PATIENCE, Cargo, Haste, background, gather, size_of
+from ...pipeline._internal import PATIENCE, Cargo, Haste, background, gather, give_up_on, size_of
 from ...store._internal import Cache, Lease, Records, copy_soon
 from .._data._columns import Indices
 from .._data._parcel import Parcel
@@ -121,7 +121,7 @@ async def reading(
                 fetcher = await stack.enter_async_context(attached(leaf))
                 fetches[id(leaf)] = partial(fetcher.fetch, knob=workers.knob(leaf), persistence=persistence)
             else:
-                await stack.enter_async_context(background.holding(partial(_in_use, lease.cache)))
+                await stack.enter_async_context(background.holding(partial(_in_use, lease.cache, leaf)))
                 fetches[id(leaf)] = partial(_from_cache, lease.cache)
         yield read
 
@@ -142,12 +142,14 @@ async def _from_cache(cache: Cache, calls: list[Indices]) -> list[_Partial]:
 
 
 @asynccontextmanager
-async def _in_use(cache: Cache) -> AsyncIterator[None]:
+async def _in_use(cache: Cache, leaf: Any) -> AsyncIterator[None]:
     haste = Haste()
     async with cache.source.held_open():
         try:
             yield
         finally:
             # Reads that this run began are kept, and the reader is left only after them.
-            with trio.move_on_after(haste.patience(PATIENCE), shield=True):
+            with trio.move_on_after(haste.patience(PATIENCE), shield=True) as settling:
                 await cache.filling.settle()
+            if settling.cancelled_caught:
+                give_up_on(leaf)

@@ -99,10 +99,10 @@ class Workers:
 
     def parcels(self, leaf: Any, batch_size: int, batches: int, calls: int, *, stored: bool) -> int:
         """The parcels, of so many batches, that must be in the read stage to keep `calls` going."""
-        if self.inline or one_at_a_time(leaf):
+        if self.inline or (one_at_a_time(leaf) and not stored):
             return 1
         if not self.automatic and reads_batches(leaf):
-            return calls
+            return self._given["read"]
         if not reads_batches(leaf):
             # Calls tend to end in waves, and the next wave must be at hand.
             needed = math.ceil(2 * calls / (batch_size * batches)) + 1

@@ -10,6 +10,7 @@ from .._data._global_random import COLLATE, Seeder, keys_of
 from .._data._parcel import Parcel
 from .._data._rows import Rows
 from .._data._tensors import to_samples, without_rows
+from .._data._turn import turn
 from .._data._unreadable import with_its_sample
 from ._chain import Chain
 from ._transform import Transform
@@ -62,7 +63,9 @@ class Batching:
             if self._seeder:
                 self._seeder(keys_of(self._seed, parcel.epoch, COLLATE, parcel.positions[:1]))
             try:
-                batch = self._collate_fn(to_samples(parcel.columns, parcel.form))
+                samples = to_samples(parcel.columns, parcel.form)
+                with turn(self._collate_fn):
+                    batch = self._collate_fn(samples)
             except Exception as error:
                 error.add_note(f"in collate_fn, on {parcel.describe()}")
                 raise

@@ -13,6 +13,7 @@ from .._data._encoded import Encoded, Undecodable, decoded, is_encoded
 from .._data._global_random import Seeder, keys_of
 from .._data._images import pictures_to_arrays
 from .._data._parcel import Parcel
+from .._data._turn import turn
 from ._elementwise import Elementwise
 from ._image_path import ImagePath, holds_images
 from ._steps import Step, checked, plan
@@ -21,6 +22,7 @@ from ._transform import Transform
 
 class Chain:
     """Runs `transforms` in order. It keeps no state, so several threads may call it at once.
+    The user's functions take the turn, until their results have been copied.
 
     Unless `ragged`, the fields that arrive encoded must come out at one size in each batch.
 
@@ -104,7 +106,8 @@ class Chain:
                 step.transform._run(part, draws)
             else:
                 keys = keys_of(self._seed, part.epoch, step.place, part.positions)
-                step.transform._run(part, draws, self._seeder, keys)
+                with turn(step.transform.fn):
+                    step.transform._run(part, draws, self._seeder, keys)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...pipeline._internal import stop_if_unwanted
 from .._data._columns import stack
 from .._data._global_random import Seeder
 from .._data._images import pictures_to_arrays
@@ -21,6 +22,7 @@ class PerSample:
 
     `sample` is a dict of the sample's fields, which `fn` may change in place. `rng` is a NumPy `Generator`
     keyed by the seed, the epoch and the sample's position, so ranks and threads change no draw.
+    Calls overlap no others, unless `fn` has the attribute `thread_safe = True`.
     """
 
     def __init__(self, fn: Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]) -> None:
@@ -39,6 +41,7 @@ class PerSample:
             check_row_count(batch, name, column)
         results: list[Mapping[str, Any]] = []
         for row, rng in enumerate(draws.generators()):
+            stop_if_unwanted()
             if seed:
                 seed(keys[row:])
             try:

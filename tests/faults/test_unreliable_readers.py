@@ -25,6 +25,8 @@ FAULTY = (5, 22)
 class Faults:
     """Sample 5 fails and sample 22 hangs, each the first `times` that it is asked for."""
 
+    thread_safe = True
+
     def __init__(self, size, times=1):
         super().__init__(size)
         self.times, self.counts, self.released = times, Counter(), threading.Event()
@@ -122,12 +124,12 @@ def test_skip_bad_leaves_out_what_never_comes(kind):
 
 
 def test_a_reader_that_is_not_thread_safe_is_never_called_beside_a_late_call():
-    class Unsafe(FaultyBySample):
+    class Unsafe(FaultyByBatch):
         thread_safe = False
 
-        def __getitem__(self, index):
+        def read(self, indices):
             threads.add(threading.get_ident())
-            return super().__getitem__(index)
+            return super().read(indices)
 
     threads, reader = set(), Unsafe(32)
     with pytest.raises(TimeoutError, match="still in an earlier call"):
@@ -162,7 +164,7 @@ def test_a_worker_process_retries_with_the_same_random_numbers(long, caplog, mon
         retried = list(map(plain, loader))
         loader.set_epoch(0)
         assert list(map(plain, loader)) == retried
-    assert "worker process 1 of 1" in caplog.text and "in reading sample 22" in caplog.text
+    assert "worker process 1 (pid" in caplog.text and "in reading sample 22" in caplog.text
     if long:
         with pytest.raises(RuntimeError, match=r"killed after its timeout .* reading sample 40"):
             epoch(Drawing([40], 48), processes=1, timeout=0.2)

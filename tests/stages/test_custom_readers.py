@@ -102,7 +102,6 @@ def test_collate_fn_after_a_transform_gets_tensors():
 
 def test_kept_batches_survive_a_reader_that_reuses_its_buffer():
     class Reusing(ByBatch):
-        thread_safe = False
         buffer = np.zeros(1000)
 
         def read(self, indices):
@@ -125,6 +124,8 @@ def test_samples_of_one_batch_are_read_on_several_threads():
     barrier = threading.Barrier(4, timeout=30)
 
     class Meeting(BySample):
+        thread_safe = True
+
         def __getitem__(self, index):
             barrier.wait()
             return index
@@ -154,7 +155,6 @@ async def test_an_async_reader_has_exactly_its_workers_in_flight():
 
 def test_two_loaders_share_one_open_reader_on_one_thread():
     class Database:
-        thread_safe = False
         entered = left = 0
 
         def __len__(self):
@@ -164,8 +164,10 @@ def test_two_loaders_share_one_open_reader_on_one_thread():
             self.entered += 1
             self.connection = sqlite3.connect(":memory:")
 
-        def __getitem__(self, index):
-            return self.connection.execute("select ?", [index]).fetchone()[0]
+        def read(self, indices):
+            return {
+                "samples": [self.connection.execute("select ?", [i]).fetchone()[0] for i in indices.tolist()]
+            }
 
         def __exit__(self, *error):
             self.connection.close()
@@ -195,7 +197,7 @@ def test_a_readers_error_names_the_stage_and_the_sample(kind):
                 self.append(index)
 
     reader = kind(100)
-    reader.asked = Fussy()
+    reader.asked, reader.thread_safe = Fussy(), True
     loader = Loader(reader, 8, shuffle=False)
     with pytest.raises(KeyError) as caught:
         list(loader)

@@ -76,6 +76,8 @@ class RemoteBatches(Remote):
 
 
 class Sleeping(Counted):
+    thread_safe = True
+
     def __getitem__(self, index):
         with self.call():
             time.sleep(self.latency)
@@ -208,8 +210,13 @@ def test_a_reader_that_sleeps_gets_more_threads(store):
 
 
 def test_a_reader_that_is_not_thread_safe_is_never_called_twice_at_once():
-    reader = Sleeping(size=120, latency=0.003)
-    reader.thread_safe = False
+    class Serial(Counted):
+        def read(self, indices):
+            with self.call():
+                time.sleep(self.latency)
+            return {"samples": indices}
+
+    reader = Serial(size=120, latency=0.012)
     with Loader(reader, 4) as tuned, Loader(reader, 4, workers=16) as by_hand:
         for _ in tuned:
             next(iter(by_hand))  # a loop that is left while its calls are under way
