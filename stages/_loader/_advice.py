@@ -7,6 +7,7 @@ from ...pipeline import StageStatistics
 from ...pipeline._internal import Advisor, Load, Remedy, StoreStatistics, clues_of, enough, plus
 from ...store._internal import group_of
 from .._data._reader import Reader
+from .._data._rows import reads_async
 from .._views._view import leaves
 from ._indexed import IndexedSource
 from ._options import Options
@@ -14,6 +15,9 @@ from ._streams import StreamSource
 
 #: A chunk that is decoded this often per epoch is worth keeping.
 _REPEATED = 3
+#: The user's calls are the limit if they have the process's turn for this share of the time.
+_TURN_FULL = 0.6
+_IF_SAFE = "if threads may call {} at once, set thread_safe = True on {}"
 _CHEAPER = {
     "read": "use faster storage or smaller samples",
     "transform": "make the transforms or collate_fn cheaper",
@@ -34,6 +38,7 @@ def advisor_for(source: IndexedSource | StreamSource, options: Options) -> Calla
         no_processes=options.processes == 0,
         own_order=options.order is not None,
         own_reader=not all(isinstance(leaf, Reader) for leaf in sources),
+        async_reader=any(map(reads_async, sources)),
         all_stored=len(caches) == len(sources),
         too_large=options.store == "auto"
         and any(isinstance(x, Reader) and x.on_storage and id(x) not in source.leases for x in sources),
@@ -55,6 +60,8 @@ class LoaderAdvisor(Advisor):
     stream: bool = False
     #: Whether reading runs the user's code.
     own_reader: bool = False
+    #: Coroutines stay in this process, so worker processes cannot help with reading.
+    async_reader: bool = False
     own_transforms: bool = False
     own_order: bool = False
     no_processes: bool = False
@@ -74,6 +81,7 @@ class LoaderAdvisor(Advisor):
     def blamed(self, load: Load, name: str) -> str:
         if name == "order":  # which sample to read is part of reading it
             return "read"
+        name = _turn_holder(load, name) or name
         # Worker processes read and transform in one trip.
         return "transform" if (load.fact(name, "transform_share") or 0) > 0.5 else name
 
@@ -113,12 +121,20 @@ class LoaderAdvisor(Advisor):
             return self.for_loop(load, name) or Remedy(
                 cause, self.cheaper(load, name), self.without(load, name)
             )
+        name = _turn_holder(load, name) or name
         own = self._for_chunks(load) if name == "read" else None
         return own or self._for_processes(load, name) or super().remedy(load, name)
 
+    def for_blocking(self, load: Load, name: str) -> Remedy | None:
+        remedy = super().for_blocking(load, name)
+        if remedy is None or name != "read":
+            return remedy
+        return remedy._replace(change=f"{remedy.change}, with thread_safe = True on the reader")
+
     def for_gil(self, load: Load, name: str) -> Remedy | None:
         # Built-in code lets go of the GIL for all but moments, so processes would only add their hops.
-        if not {"read": self.own_reader or self.stream, "transform": self.own_transforms}.get(name, True):
+        movable = (self.own_reader and not self.async_reader) or self.stream
+        if not {"read": movable, "transform": self.own_transforms}.get(name, True):
             return None
         return super().for_gil(load, name)
 
@@ -126,7 +142,7 @@ class LoaderAdvisor(Advisor):
         remedy = super().for_loop(load, name)
         if remedy is None or name != "read" or not load.fact(name, "fills_loop"):
             return remedy
-        change = f"fetch many samples in one call, with read(indices), or pass processes={max(2, self.cores)}"
+        change = "fetch many samples in one call, with read(indices), or compute in transforms= instead"
         return Remedy(remedy.cause, change, min(remedy.gain, self.cores))
 
     def for_cpu(self, load: Load, name: str) -> Remedy | None:
@@ -135,14 +151,34 @@ class LoaderAdvisor(Advisor):
             return remedy
         return self._by_store(load, remedy.cause) or remedy
 
+    def for_stall(self, load: Load, name: str) -> Remedy | None:
+        return None if _turn_holder(load, name) else super().for_stall(load, name)
+
+    def for_concurrency(self, load: Load, name: str) -> Remedy | None:
+        """More workers would only wait for the turn."""
+        return self._for_turn(load, name) or super().for_concurrency(load, name)
+
+    def _for_turn(self, load: Load, name: str) -> Remedy | None:
+        if name == "read" and load.fact(name, "ceiling") == "not thread-safe":
+            cause, change = "The reader makes one call at a time", _IF_SAFE.format("it", "it")
+            if stored := self._by_store(load, cause):
+                return stored._replace(change=f"{stored.change}; or, {change}")
+        elif name == "transform" and _turn_holder(load, name):
+            cause, change = "Your functions make one call at a time", _IF_SAFE.format("them", "each")
+            if not load.fact(name, "automatic") and load.stages[name].workers == 1:
+                change += " and leave out workers="
+        else:
+            return None
+        # The other stage looks busy while it waits for the turn.
+        other = load.fact("transform" if name == "read" else "read", "turn_share")
+        rest = max(other or 0, load.of("compute"), load.used_cores / load.free_cores, 0.01)
+        return Remedy(cause, change, 1 / (load.next_limit(name) if other is None else min(1.0, rest)))
+
     def for_the_rest(self, load: Load, name: str) -> Remedy:
         remedy = super().for_the_rest(load, name)
         if name != "read" or self.stream:
             return remedy
         ceiling = load.fact(name, "ceiling")
-        if ceiling == "not thread-safe":
-            cause = "The reader is not thread-safe, so it makes one call at a time"
-            return self._by_store(load, cause) or remedy._replace(cause=cause, change="make it thread-safe")
         if not load.still_tuning(name) and not self.in_memory:
             calls = load.stages[name].workers
             tried = (
@@ -193,7 +229,10 @@ class LoaderAdvisor(Advisor):
             return Remedy("The CPU is full with other processes", "give this job cores of its own", gain)
         count = min(max(now + 1, enough(now / floor)), self.cores if computes else 4 * now)
         cause = f"All that processes={now} allows is busy"
-        return Remedy(cause, f"pass processes={count}", 1 / max(floor, now / count))
+        change = f"pass processes={count}"
+        if not computes and name == "read" and self.blamed(load, name) == name:
+            change += f"; or, {_IF_SAFE.format('the reader', 'it')}"
+        return Remedy(cause, change, 1 / max(floor, now / count))
 
     def _for_loops_thread(self, load: Load, name: str) -> Remedy:
         cause, gain = "It runs on your loop's own thread", self.without(load, name)
@@ -214,3 +253,11 @@ class LoaderAdvisor(Advisor):
         if self._filling(load):
             return Remedy(cause, "they are still reading, so wait for the next epoch", gain)
         return Remedy(cause, "if one host has room for the data, pass store=DataStore('node')", gain)
+
+
+def _turn_holder(load: Load, name: str) -> str | None:
+    """If the stage `name` is held up by calls that go one at a time, the stage that makes most of them."""
+    shares = {stage: load.fact(stage, "turn_share") or 0.0 for stage in ("read", "transform")}
+    if not shares.get(name) or sum(shares.values()) < _TURN_FULL:
+        return None
+    return max(shares, key=shares.__getitem__)

@@ -31,6 +31,9 @@ def nap(batch=None):
     return batch
 
 
+nap.thread_safe = True
+
+
 def in_python(batch=None):
     total = 0
     for number in range(600_000):
@@ -39,6 +42,8 @@ def in_python(batch=None):
 
 
 class Slow:
+    thread_safe = True
+
     def __len__(self):
         return len(ROWS)
 
@@ -67,6 +72,43 @@ def test_a_slow_transform_is_named():
     statistics = statistics_of(Loader(ROWS, 4, transforms=[nap], workers={"transform": 1}))
     assert statistics.bottleneck == "transform"
     assert "pass workers={'transform': " in statistics.advice
+
+
+class Serial(Slow):
+    thread_safe = False
+
+
+class Quick(Serial):
+    def read(self, indices):
+        return {"samples": ROWS[indices]}
+
+
+@pytest.mark.parametrize("workers", ["auto", 1, 4])
+@pytest.mark.parametrize(
+    ("reader", "options", "stage"),
+    [
+        (Serial(), {"transforms": [lambda batch: batch]}, "read"),
+        (Quick(), {"transforms": [lambda batch: nap(batch)]}, "transform"),
+        (ROWS, {"collate_fn": lambda samples: nap(len(samples))}, "transform"),
+    ],
+)
+def test_one_call_at_a_time_is_named_and_not_the_stage_that_waits_for_it(reader, options, stage, workers):
+    statistics = statistics_of(Loader(reader, 4, workers=workers, **options), batches=6)
+    assert statistics.bottleneck == stage and statistics.gain > 1.5
+    assert "set thread_safe = True" in statistics.advice
+    assert "pass workers=" not in statistics.advice and "processes=" not in statistics.advice
+
+
+def test_a_cheap_function_beside_slow_built_in_transforms_is_not_blamed():
+    transform = {"busy": 1, "cores": 1, "facts": {"turn_share": 0.02}}
+    advice = measured(LoaderAdvisor(own_transforms=True), read={}, transform=transform, compute={}).advice
+    assert "pass workers={'transform': " in advice
+
+
+@pytest.mark.parametrize("read", [{"cores": 0.95, "gil": 0.9}, {"facts": {"fills_loop": True}}])
+def test_processes_are_not_advised_for_an_async_reader(read):
+    advisor = LoaderAdvisor(own_reader=True, async_reader=True)
+    assert "processes=" not in measured(advisor, loop=0.7, read={"busy": 1, **read}, compute={}).advice
 
 
 def test_a_slow_custom_stage_is_named():
@@ -104,7 +146,10 @@ def test_without_workers_the_gain_is_not_bound_by_the_cores_if_reads_wait(ceilin
 
 @pytest.mark.parametrize(("workers", "calls"), [({"read": 11}, 11), (3, 3), (0, 1)])
 def test_the_workers_of_read_are_the_calls_that_the_user_sets(workers, calls):
-    with Loader(list(ROWS[:64]), 16, workers=workers) as loader:
+    class Rows(list):
+        thread_safe = True
+
+    with Loader(Rows(ROWS[:64]), 16, workers=workers) as loader:
         assert loader.statistics().stages["read"].workers == calls
         list(loader)
         assert loader.statistics().stages["read"].workers == calls
@@ -229,6 +274,7 @@ HOLDS = {"cores": 0.95, "gil": 0.9}
         (OWN, {"facts": tuned("not thread-safe")}, "one call at a time; if a sample depends on its index"),
         (OWN, HOLDS | {"facts": tuned("no gain")}, "holds the GIL 90% of the time; pass processes=4"),
         (OWN, {"cores": 2, "gil": 0.9, "facts": {"processes": 2}}, "allows is busy; pass processes=7"),
+        (OWN, {"facts": {"processes": 2}}, "set thread_safe = True on it"),
         (OWN, {"cores": 7.5, "facts": {"processes": 8}}, "The CPU is full"),
         (OWN, {"cores": 2, "facts": {"processes": 2, "transform_share": 0.9}}, "transform limits this run"),
         ({"stream": True}, {}, "make the stream yield faster"),
