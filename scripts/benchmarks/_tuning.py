@@ -41,6 +41,8 @@ class _Remote:
 
 
 class _Sleeping(_Remote):
+    thread_safe = True
+
     def __getitem__(self, index: int) -> Any:
         time.sleep(_LATENCY)
         return _ROW

@@ -28,6 +28,8 @@ _ROWS = np.random.default_rng(0).integers(0, 16, (8192, 1024), np.uint8)
 
 
 class _Remote:
+    thread_safe = True
+
     def __len__(self) -> int:
         return 1024
 
@@ -36,12 +38,13 @@ class _Remote:
         return _ROWS[index]
 
 
-class _Tape(_Remote):
-    thread_safe = False
+class _Tape:
+    def __len__(self) -> int:
+        return 1024
 
-    def __getitem__(self, index: int) -> Any:
-        time.sleep(0.001)
-        return _ROWS[index]
+    def read(self, indices: Any) -> Any:
+        time.sleep(0.001 * len(indices))
+        return {"samples": _ROWS[indices]}
 
 
 def _in_python(batch: Any) -> Any:
@@ -54,6 +57,9 @@ def _in_python(batch: Any) -> Any:
 def _in_c(batch: Any) -> Any:
     zlib.compress(_ROWS[:384].data)
     return batch
+
+
+_in_c.thread_safe = True  # type: ignore[attr-defined]
 
 
 def _on_a_device(seconds: float) -> Step:

@@ -34,6 +34,14 @@ class Remote:
         return row
 
 
+class OnAsyncio(Remote):
+    async_library = "asyncio"
+
+    async def __getitem__(self, index: int) -> NDArray[np.float32]:
+        await asyncio.sleep(LATENCY)
+        return self.row(index)
+
+
 class Awaiting(Remote):
     async def __getitem__(self, index: int) -> NDArray[np.float32]:
         await trio.sleep(LATENCY)
@@ -53,9 +61,17 @@ def _draining(batches: Callable[[], Iterable[torch.Tensor]]) -> Epoch:
     return epoch
 
 
-def _headrace(source: Source) -> Epoch:
-    loader = Loader(Awaiting(source.samples), _BATCH)
+def _loading(reader: Remote) -> Epoch:
+    loader = Loader(reader, _BATCH)
     return _draining(lambda: (batch["samples"] for batch in loader))
+
+
+def _headrace(source: Source) -> Epoch:
+    return _loading(OnAsyncio(source.samples))
+
+
+def _headrace_on_trio(source: Source) -> Epoch:
+    return _loading(Awaiting(source.samples))
 
 
 def _spdl(source: Source, thread_queue: bool) -> Epoch:
@@ -115,7 +131,7 @@ def _bare_tasks(source: Source) -> Epoch:
 
 
 WORKLOAD = Workload(
-    "An async reader: it waits 20 ms per sample, in batches of 64",
+    "An asyncio reader: it waits 20 ms per sample, in batches of 64",
     [
         Contender("Headrace", _headrace),
         Contender(
@@ -124,6 +140,7 @@ WORKLOAD = Workload(
             [{"thread_queue": False}, {"thread_queue": True}],
             1,
         ),
+        Contender("Headrace, with the reader written for Trio", _headrace_on_trio),
         Contender(f"{_IN_FLIGHT} bare Trio tasks that make no batches", _bare_tasks),
     ],
     tolerances={},
