@@ -8,6 +8,7 @@ _mailbox      the ordered, bounded channel between two actors
 _handoff      the compute actor, which hands results to a thread outside Trio
 _consumer     calls that stages have the consumer's own thread make
 _threads      worker threads for plain functions
+_turn         one turn for the process, for calls that must not overlap
 _life         an actor's start and stop, around a context manager
 _host         holding a user's object open for all the runs that use it
 _tasks        running coroutines side by side, without exception groups

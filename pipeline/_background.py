@@ -16,6 +16,7 @@ import trio
 from ._interruption import LOOK_EVERY, Haste, hurry, look_up
 from ._tasks import is_cancellation
 from ._threads import EXIT_PATIENCE, PATIENCE, mark_engine_thread
+from ._turn import StandingAside
 
 T = TypeVar("T")
 
@@ -135,8 +136,9 @@ def run(function: Callable[..., Awaitable[T]], *args: Any) -> T:
     """Run `function(*args)` on the background loop and wait for it. Ctrl-C cancels it."""
     job, began = submit(function, *args), time.monotonic()
     try:
-        while not wait([job.future], LOOK_EVERY).done:
-            look_up(time.monotonic() - began)
+        with StandingAside():
+            while not wait([job.future], LOOK_EVERY).done:
+                look_up(time.monotonic() - began)
         return job.future.result()
     except KeyboardInterrupt:
         hurry()

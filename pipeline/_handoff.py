@@ -16,6 +16,7 @@ from ._interruption import LOOK_EVERY, Haste, hurry, look_up
 from ._mailbox import Slot
 from ._run import Run
 from ._threads import EXIT_PATIENCE, PATIENCE, on_engine_thread
+from ._turn import StandingAside
 
 #: After a signal, the longest wait for a run to stop. A coroutine that never awaits would make it endless.
 _SECONDS_TO_STOP = 1.5
@@ -94,7 +95,8 @@ class Handoff:
             self._job.call_soon(self.run.ask)
         self.run.compute.add_running(-1)
         try:
-            slot = self._next_slot(look_up)
+            with StandingAside():
+                slot = self._next_slot(look_up)
         except KeyboardInterrupt:
             hurry()
             raise
@@ -141,8 +143,9 @@ class Handoff:
         self.cancel()
         # A forgotten loop can be let go on any thread, and after the background loop has gone.
         if self.alive and not on_engine_thread():
-            while self._next_slot(self._give_up_if_due) is not None:
-                pass
+            with StandingAside():
+                while self._next_slot(self._give_up_if_due) is not None:
+                    pass
         self.run.raise_error_at_stop()
 
     def _give_up_if_due(self, waited: float) -> None:

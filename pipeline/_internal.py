@@ -10,6 +10,7 @@ from ._consumer import Consumer, consumer
 from ._handoff import Handoff, Witness
 from ._host import Host, hosted, is_context_manager
 from ._interruption import Haste, hurry, while_waiting
+from ._life import Contexts
 from ._measuring import _trace as tracing
 from ._measuring._meters import Meter, current_meter
 from ._measuring._readings import StoreStatistics, clues_of, plus
@@ -24,6 +25,7 @@ from ._threads import EXIT_PATIENCE, PATIENCE, Threads, inline_executor
 from ._tuning._governor import Tuning
 from ._tuning._knobs import Knob, loop_clock, seconds_at_work
 from ._tuning._rule import Bounds
+from ._turn import Turn, give_up_on, is_stuck, stop_if_unwanted
 from ._verdict._advisor import Advisor, Remedy
 from ._verdict._diagnosis import Waits
 from ._verdict._load import Load, enough

@@ -17,6 +17,7 @@ from ._measuring._readings import COMPUTE
 from ._stage import Stage
 from ._statistics import Ledger, Statistics
 from ._threads import PATIENCE, Executor, inline_executor
+from ._turn import StandingAside
 from ._verdict._advisor import Advisor
 
 DEFAULT_MEMORY = 2 * 2**30
@@ -125,7 +126,8 @@ class Run:
         self.compute.add_running(-1)
         try:
             await trio.lowlevel.checkpoint()
-            slot = await self.next_slot()
+            with StandingAside():
+                slot = await self.next_slot()
         finally:
             self.compute.add_running(+1)
         if slot is None:
@@ -140,7 +142,7 @@ class Run:
     async def stop(self) -> None:
         """Stop every actor and wait for it, even when cancelled. That takes a few seconds at most."""
         self.stop_soon()
-        with trio.CancelScope(shield=True):
+        with trio.CancelScope(shield=True), StandingAside():
             await self._stopped.wait()
 
     def raise_error_at_stop(self) -> None:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ Array: TypeAlias = NDArray[Any]
 #: Whatever `open_data` returns.
 Reader: TypeAlias = Any
 Names: TypeAlias = Mapping[str, str | list[str]]
+F = TypeVar("F")
 BatchFunction: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
 
 _CHANNEL_COUNTS = (1, 3, 4)
@@ -102,4 +103,10 @@ def channels_first(images: Any, stored: tuple[Any, ...]) -> Any:
 
 
 def to_channels_first(stored: tuple[Any, ...]) -> BatchFunction:
-    return lambda batch: {**batch, "samples": channels_first(batch["samples"], stored)}
+    return thread_safe(lambda batch: {**batch, "samples": channels_first(batch["samples"], stored)})
+
+
+def thread_safe(function: F) -> F:
+    """Let a loader call `function` on several threads at once."""
+    vars(function)["thread_safe"] = True
+    return function

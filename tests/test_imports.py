@@ -23,7 +23,7 @@ LAYERS = {
     "pipeline": [
         "_checks _cargo _buffers _interruption _interval",
         "_measuring _tasks _retries",
-        "_verdict _mailbox _stalls",
+        "_verdict _mailbox _stalls _turn",
         "_statistics _tuning",
         "_threads _stage",
         "_life _background _consumer",

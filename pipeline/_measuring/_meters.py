@@ -75,7 +75,7 @@ class Meter:
         self._fill = (0.0, 0.0)
         self._reported = (0.0, 0.0, 0.0, 0.0)
         self._samples = self._bytes = self._sleeps = 0
-        self._timed_cpu = 0.0
+        self._timed_cpu = self._in_turn = 0.0
         self._latencies = [0] * BUCKETS
 
     def record(self, seconds: float, samples: int, nbytes: int) -> None:
@@ -95,6 +95,12 @@ class Meter:
             if self._stopwatch.running:
                 self._timed_cpu += seconds
                 self._sleeps += sleeps
+
+    def add_turn(self, seconds: float) -> None:
+        """Count a call that has had the process's turn for so long."""
+        if self._stopwatch.running:
+            self._in_turn += seconds
+            self.note(turn_share=self._in_turn / max(self._stopwatch.read(), self._in_turn, 1e-9))
 
     def note(self, **facts: Any) -> None:
         """Keep the stage's latest facts for the verdict."""

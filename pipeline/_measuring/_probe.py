@@ -138,7 +138,7 @@ def _serve(ending: threading.Event) -> None:
         used = clocks.advance()
         (ran, queued), (idle, watched) = clocks.queueing(), cores.idling()
         usage = Usage(
-            loop_seconds=sum(seconds for thread, seconds in used.items() if thread.name == _LOOP_THREAD),
+            loop_seconds=sum(seconds for thread, seconds in used.items() if _LOOP_THREAD in thread.name),
             ran_seconds=ran,
             queued_seconds=queued,
             idle_seconds=idle,

@@ -7,7 +7,7 @@ import numpy as np
 from headrace.stages import transforms
 
 from .._fields import Data
-from .._reading import Array, channels_first, channels_last, is_pixels, planar, to_channels_first
+from .._reading import Array, channels_first, channels_last, is_pixels, planar, thread_safe, to_channels_first
 from ._models import Recipe
 from ._passes import check_finite, measure, numeric_shape, some_samples
 
@@ -73,6 +73,7 @@ class Arrays:
         scaling = {"mean": 0, "deviation": 255} if self._scaling is None else self._scaling.describe()
         return {"shape": self.shape, **scaling}
 
+    @thread_safe
     def _prepare(self, batch: dict[str, Any]) -> dict[str, Any]:
         samples = batch["samples"] if self._scaling is None else self._scaling.apply(batch["samples"])
         if self._is_image:

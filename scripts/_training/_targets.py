@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from .._fields import Data
-from .._reading import Array, BatchFunction
+from .._reading import Array, BatchFunction, thread_safe
 from ._passes import blocks, check_finite, measure, numeric_shape
 
 
@@ -42,6 +42,7 @@ class Classification:
             )
         numbers = np.array([known[meaning] for meaning in meanings.tolist()], np.int64)
 
+        @thread_safe
         def number_labels(batch: dict[str, Any]) -> dict[str, Any]:
             return {**batch, "labels": numbers[np.searchsorted(stored, np.ravel(batch["labels"]))]}
 
@@ -100,6 +101,7 @@ class Regression:
     def describe(self) -> dict[str, object]:
         return self._scaling.describe()
 
+    @thread_safe
     def _standardise(self, batch: dict[str, Any]) -> dict[str, Any]:
         return {**batch, "responses": self._scaling.apply(batch["responses"]).reshape(-1, self.outputs)}
 

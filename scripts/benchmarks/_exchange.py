@@ -15,6 +15,8 @@ _SAMPLE, _BATCH, _SAMPLES = 2**20, 64, 4096
 
 
 class _Filled:
+    thread_safe = True
+
     def __init__(self, length: int) -> None:
         self._length = length
 

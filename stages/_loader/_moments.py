@@ -70,6 +70,7 @@ def moments(
         parts = [rows] if isinstance(rows, np.ndarray) else [np.asarray(row)[None] for row in rows]
         return {"sums": reduce(_Sums.plus, (_sums(field, part, axis) for part in parts))}
 
+    summed.thread_safe = True  # type: ignore[attr-defined]
     size = _batch_size(reader, field) * ranks.size
     with Loader(reader, size, shuffle=False, transforms=[summed], store=store, ranks=ranks) as loader:
         own = None

@@ -26,6 +26,8 @@ from ....pipeline._internal import (
     is_cancellation,
     is_context_manager,
 )
+from ..._data._unreadable import loop_remedy
+from ..._fetching._asyncio import OnAsyncio, needs_asyncio
 
 #: Takes a count. Gives that many samples, or fewer at the end, and the source's state after them.
 Draw = Callable[[int], Awaitable[tuple[list[Any], Any]]]
@@ -60,8 +62,11 @@ async def drawing(
     Each draw holds `turn`, since a slow one may outlast its loop.
     """
     async with AsyncExitStack() as stack:
-        if isinstance(source, AbstractAsyncContextManager):
-            await stack.enter_async_context(_entered(source))
+        bridge = (
+            OnAsyncio(source) if needs_asyncio(source, awaits=isinstance(source, AsyncIterable)) else None
+        )
+        if bridge or isinstance(source, AbstractAsyncContextManager):
+            await stack.enter_async_context(_entered(bridge or source))
         thread = await stack.enter_async_context(Threads("read", 1))
         thread.hurried = True
         await thread.run(_wait_for, turn)
@@ -73,6 +78,9 @@ async def drawing(
         before = states[0] if states else await thread.run(state_of, source)
 
         async def begin() -> Draw:
+            if bridge and isinstance(source, AsyncIterable):
+                iterator = await stack.enter_async_context(bridge.iterating(source))
+                return partial(bridge.call, _draw_async, source, iterator)
             if isinstance(source, AsyncIterable):
                 await stack.enter_async_context(closed_in_time(iterator := aiter(source), PATIENCE))
                 return partial(_draw_async, source, iterator)
@@ -112,10 +120,15 @@ class _PlainPass:
 
 async def _draw_async(source: Any, iterator: AsyncIterator[Any], count: int) -> tuple[list[Any], Any]:
     samples = []
-    async for sample in iterator:
-        samples.append(_kept(sample))
-        if len(samples) == count:
-            break
+    try:
+        async for sample in iterator:
+            samples.append(_kept(sample))
+            if len(samples) == count:
+                break
+    except Exception as error:
+        if remedy := loop_remedy(error):
+            error.add_note(f"while drawing from {type(source).__name__}{remedy}")
+        raise
     return samples, state_of(source)
 
 
