@@ -1,9 +1,15 @@
-"""Sources with no length, in one process."""
+"""Sources with no length."""
 
+import copy
 import itertools
 import json
+import pickle
+import random
+import sqlite3
 import threading
+from contextlib import closing
 
+import numpy as np
 import pytest
 import torch
 import trio.testing
@@ -13,7 +19,8 @@ from headrace.stages._internal import core_of
 from headrace.store import DataStore
 from headrace.trainer import Checkpoint, Model, Trainer
 from support.loading import plain, worker_threads
-from support.streams import AsyncCounter, Counter, Restarting, numbers
+from support.ranks import reports
+from support.streams import AsyncCounter, Counter, Hub, Restarting, numbers
 
 
 class Dataset(torch.utils.data.IterableDataset):
@@ -167,7 +174,7 @@ class Wrapper(torch.utils.data.IterableDataset):
 def test_the_users_own_generator_outlives_a_break(wrap):
     loader = Loader(wrap(number for number in itertools.count()), 2)
     first, second = (next(iter(loader))["samples"].tolist() for _ in range(2))
-    assert first == [0, 1] < second
+    assert (first, second) == ([0, 1], [2, 3])
 
 
 def test_a_generator_made_for_the_loop_is_closed_at_a_break():
@@ -260,3 +267,382 @@ def test_a_used_up_generator_is_named_in_the_log(caplog):
 def test_evaluating_a_stream_with_no_samples_is_an_error():
     with pytest.raises(ValueError, match="'test' stream gave no samples"):
         Trainer({"test": Loader(iter(()), 2)}).evaluate(Model(torch.nn.Identity(), lambda module, batch: {}))
+
+
+def flat(batches):
+    return [number for batch in batches for number in numbers(batch)]
+
+
+def rows(count):
+    return ({"samples": np.full(2, number, "f4")} for number in range(count))
+
+
+class Queue:
+    """Looks as if it started over, and does not."""
+
+    def __init__(self, count):
+        self.left = rows(count)
+
+    def __iter__(self):
+        for row in self.left:  # noqa: UP028
+            yield row
+
+
+class TorchQueue(Queue, torch.utils.data.IterableDataset):
+    pass
+
+
+class AsyncQueue(Queue):
+    __iter__ = None
+
+    async def __aiter__(self):
+        for row in self.left:
+            await trio.lowlevel.checkpoint()
+            yield row
+
+
+class Sensor(Queue):
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return next(self.left)
+
+
+STATELESS = [rows, Sensor, Queue, TorchQueue, AsyncQueue]
+
+
+@pytest.mark.parametrize("kind", STATELESS)
+def test_a_break_loses_nothing_of_a_stream_without_a_state(kind):
+    loader = Loader(kind(30), 4)
+    assert [flat(itertools.islice(loader, 2)) for _ in range(5)] == [
+        [*range(30)][first : first + 8] for first in range(0, 40, 8)
+    ]
+
+
+@pytest.mark.parametrize("kind", STATELESS)
+async def test_nor_does_leaving_open(kind):
+    loader, found = Loader(kind(30), 4), []
+    for _ in range(3):
+        async with loader.open() as batches:
+            found += numbers(await anext(batches))
+            await trio.testing.wait_all_tasks_blocked(0.05)
+    assert found == list(range(12))
+
+
+@pytest.mark.parametrize("kind", [rows, Sensor])
+def test_an_iterators_shuffle_buffer_outlives_a_break(kind):
+    loader = Loader(kind(50), 4, shuffle_buffer=20)
+    assert sorted(n for _ in range(7) for n in flat(itertools.islice(loader, 2))) == list(range(50))
+
+
+def test_a_generator_is_prefetched_and_its_samples_are_transformed_once():
+    seen = threading.Event()
+
+    def doubled(samples):
+        for sample in samples:
+            sample["samples"] *= 2
+        if samples[0]["samples"][0] == 8:
+            seen.set()
+        return [int(sample["samples"][0]) for sample in samples]
+
+    loader = Loader(rows(8), 2, collate_fn=doubled)
+    for _ in loader:
+        assert seen.wait(30)
+        break
+    assert list(loader) == [[4, 6], [8, 10], [12, 14]]
+
+
+def test_an_error_that_was_prefetched_is_not_lost_at_a_break():
+    failing = threading.Event()
+
+    def samples():
+        yield from rows(6)
+        failing.set()
+        raise OSError("the sensor is gone")
+
+    loader, found = Loader(samples(), 2), []
+    for _ in loader:
+        assert failing.wait(30)
+        break
+    with pytest.raises(OSError, match="the sensor is gone"):
+        found.extend(map(numbers, loader))
+    assert found == [[2, 3], [4, 5]]
+
+
+def test_an_iterator_that_starts_over_gets_nothing_from_the_loop_before():
+    class Rewinding(Sensor):
+        def __iter__(self):
+            self.left = rows(20)
+            return self
+
+    loader = Loader(Rewinding(0), 4, shuffle_buffer=8)
+    next(iter(loader))
+    assert sorted(flat(loader)) == list(range(20))
+
+
+@pytest.mark.parametrize("kind", STATELESS)
+def test_a_trainer_that_stops_and_goes_on_loses_nothing(kind):
+    seen, net = [], torch.nn.Linear(2, 1)
+
+    def step(module, batch):
+        seen.extend(numbers(batch))
+        return module(batch["samples"]).mean()
+
+    model = Model(net, step, optimizer=torch.optim.SGD(net.parameters(), 0))
+    trainer = Trainer({"train": Loader(kind(30), 4, shuffle_buffer=12)})
+    for limit in ({"batches": 1}, {"batches": 3}, {"epochs": 1}):
+        trainer.train(model, **limit)
+    assert sorted(seen) == list(range(30))
+
+
+def test_a_stream_that_is_thread_safe_runs_ahead_on_a_thread():
+    ahead = threading.Event()
+
+    class Safe(torch.utils.data.IterableDataset):
+        thread_safe = True
+
+        def __iter__(self):
+            yield from range(4)
+            ahead.set()
+
+    assert [ahead.wait(30) for _ in Loader(Safe(), 2)] == [True, True]
+
+
+def epoch_of_hub(epoch):
+    (hub := Hub(10)).set_epoch(epoch)
+    return [int(sample["samples"][0]) for sample in hub]
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_stream_is_told_each_epoch(by_hand):
+    loader = Loader(hub := Hub(10), 4)
+    for epoch in range(3):
+        if by_hand:
+            hub.set_epoch(epoch)
+        assert flat(loader) == epoch_of_hub(epoch)
+
+
+def test_a_stream_with_epochs_begins_anew_after_a_break():
+    next(iter(loader := Loader(Hub(10), 2, shuffle_buffer=6)))
+    assert sorted(flat(loader)) == list(range(10))
+
+
+class Noisy(torch.utils.data.IterableDataset):
+    def __init__(self, count=10):
+        self.count, self.done, self.own = count, 0, np.random.default_rng()
+
+    def __iter__(self):
+        while self.done < self.count:
+            self.done += 1
+            yield np.array([random.random(), np.random.rand(), torch.rand(()).item(), self.own.random()])
+        self.done = 0
+
+
+class NoisyWithState(Noisy):
+    state_dict, load_state_dict = Counter.state_dict, Counter.load_state_dict
+
+
+class Replaying(torch.utils.data.IterableDataset):
+    """Resumes by drawing its epoch again, from the generator's state at the start."""
+
+    def __init__(self):
+        self.own, self.skip = np.random.default_rng(0), 0
+        self.start, self.done = self.own.bit_generator.state, 0
+
+    def __iter__(self):
+        self.start, skip, self.skip = self.own.bit_generator.state, self.skip, 0
+        for self.done in range(1, 11):
+            if (value := self.own.random()) and self.done > skip:
+                yield value
+        self.start, self.done = self.own.bit_generator.state, 0
+
+    def state_dict(self):
+        return {"start": self.start, "done": self.done}
+
+    def load_state_dict(self, state):
+        self.own.bit_generator.state, self.skip = state["start"], state["done"]
+
+
+@pytest.mark.parametrize("buffer", [0, 8])
+@pytest.mark.parametrize(
+    "make", [lambda: Hub(10), lambda: Hub(8), lambda: Hub(10, forgets_epoch=True), NoisyWithState, Replaying]
+)
+def test_a_torch_dataset_resumes_bit_for_bit_and_later_epochs_are_whole(make, buffer):
+    def loader_of():
+        noise = transforms.PerSample(lambda sample, _: {"samples": sample["samples"] + random.random()})
+        return Loader(make(), 4, shuffle_buffer=buffer, transforms=[noise])
+
+    loader, states, batches = loader_of(), [], []
+    for _ in range(3):
+        for batch in loader:
+            batches.append(plain(batch))
+            states.append((len(batches), loader.state_dict()))
+        states.append((len(batches), loader.state_dict()))
+    for done, state in states:
+        (resumed := loader_of()).load_state_dict(state)
+        assert [plain(batch) for _ in range(state["epoch"], 3) for batch in resumed] == batches[done:]
+
+
+@pytest.mark.parametrize("kind", [Noisy, NoisyWithState])
+def test_draws_differ_repeat_and_leave_the_loops_generators_alone(kind):
+    def draws(**options):
+        loader = Loader(kind(), 4, **options)
+        return torch.cat([batch["samples"] for _ in range(2) for batch in loader]).flatten().tolist()
+
+    def states():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+    before, first = states(), draws()
+    assert states() == before
+    assert len({*first, *draws(seed=1)}) == 160
+    assert first == draws() == draws(workers=0)
+
+
+@pytest.mark.parametrize("state", [False, True])
+def test_a_dataset_that_seeds_itself_gets_its_own_draws(state):
+    class Fixed(torch.utils.data.IterableDataset):
+        own = random.Random()
+
+        def __iter__(self):
+            torch.manual_seed(3)
+            self.own.seed(4)
+            return (np.array([torch.rand(()).item(), self.own.random()]) for _ in range(10))
+
+    if state:
+        Fixed.state_dict, Fixed.load_state_dict = lambda _: {}, lambda *_: None
+    expected, loader = np.stack(list(Fixed())).tolist(), Loader(Fixed(), 4)
+    assert [torch.cat([x["samples"] for x in loader]).tolist() for _ in range(2)] == [expected] * 2
+
+
+def test_a_torch_dataset_may_use_a_connection_of_the_loops_thread():
+    events = []
+
+    class Table(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            with closing(connection.execute("VALUES (0), (1), (2), (3), (4)")) as cursor:
+                for (number,) in cursor:
+                    yield number
+
+    def collate(samples):
+        events.append("collate")
+        return connection.execute("SELECT ?", [sum(samples)]).fetchone()[0]
+
+    with closing(sqlite3.connect(":memory:")) as connection:
+        loader = Loader(Table(), 2, collate_fn=collate)
+        assert next(iter(loader)) == 1
+        assert [events.append("step") or total for total in loader] == [1, 5, 4]
+    assert events == ["collate", *["collate", "step"] * 3]
+
+
+def test_a_torch_dataset_is_entered_on_the_loops_thread_and_sees_changes_at_once():
+    class Steered(torch.utils.data.IterableDataset):
+        value, threads = 0, ()
+
+        def __enter__(self):
+            self.threads += (threading.get_ident(),)
+
+        def __exit__(self, *error):
+            self.threads += (threading.get_ident(),)
+
+        def __iter__(self):
+            assert torch.utils.data.get_worker_info() is None
+            return (self.value for _ in range(3))
+
+    loader, found = Loader(dataset := Steered(), 1), []
+    for _ in range(2):
+        for batch in loader:
+            found.append(batch["samples"].item())
+            dataset.value += 1
+    assert (found, dataset.threads) == (list(range(6)), (threading.get_ident(),) * 4)
+
+
+@pytest.mark.parametrize("kind", [Counter, Restarting, Hub])
+def test_seeking_an_epoch_begins_it_at_its_start(kind):
+    loader = Loader(kind(10), 4, shuffle_buffer=8)
+    epochs = [flat(loader) for _ in range(2)]
+    for epoch in (1, 0, 0):
+        next(iter(loader))
+        loader.seek(epoch, 0)
+        state = loader.state_dict()
+        (resumed := Loader(kind(10), 4, shuffle_buffer=8)).load_state_dict(state)
+        assert flat(loader) == flat(resumed) == epochs[epoch]
+    with pytest.raises(ValueError, match="a stream cannot be entered"):
+        loader.seek(0, 1)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))])
+@pytest.mark.parametrize("kind", [Counter, Restarting, Hub])
+@pytest.mark.parametrize("use", [Loader.peek, lambda loader: next(iter(loader)), list])
+def test_a_copy_goes_on_as_the_original_does(clone, kind, use):
+    with Loader(kind(22), 4, shuffle_buffer=8) as loader:
+        use(loader)
+        other = clone(loader)
+        assert [flat(other), flat(other)] == [flat(loader), flat(loader)]
+    other.seek(0, 0)
+    assert sorted(flat(other)) == list(range(22))
+
+
+def test_a_copy_has_what_was_prefetched_from_an_iterator():
+    next(iter(loader := Loader(iter(range(6)), 2, collate_fn=list)))
+    assert list(copy.deepcopy(loader)) == list(loader) == [[2, 3], [4, 5]]
+
+
+ON_RANKS = """
+import copy, itertools, os, random
+from torch.utils.data import get_worker_info
+from headrace.stages import Loader
+from support.streams import Divided, Hub, numbers
+
+class ByCall(Divided):
+    def chosen(self):
+        return self.values[world().rank :: 2]
+
+class ByEnvironment(Divided):
+    def chosen(self):
+        return self.values[int(os.environ["PMI_RANK"]) :: 2]
+
+class ByAttribute(Divided):
+    def chosen(self):
+        return self.values[self.part :: 2]
+
+class Shuffled(Divided):
+    def chosen(self):
+        return np.random.permutation(self.values)
+
+class Safe(Divided):
+    thread_safe = True
+
+def flat(batches):
+    return [number for batch in batches for number in numbers(batch)]
+
+values = list(range(21))
+(by_attribute := ByAttribute(values)).part = rank
+datasets = [Divided(values), Divided(values[rank::2]), Divided(np.arange(21)[rank::2]), by_attribute, Hub(21)]
+datasets += [kind(values) for kind in (ByCall, ByEnvironment, Shuffled, Safe)]
+epochs = []
+for dataset in datasets:
+    epochs.append(flat(loader := Loader(dataset, 4)))
+    epochs += [flat(copy.deepcopy(loader)), flat(Loader(dataset, 4))]
+own = [{"samples": np.float32([value, 0])} for value in values[rank::2]]
+
+class Queue:
+    def __iter__(self):
+        while own:
+            yield own.pop()
+
+for stream in (iter(own[:]), Queue()):
+    loader = Loader(stream, 4)
+    epochs.append([number for _ in range(4) for number in flat(itertools.islice(loader, 2))])
+draws = [x for batch in Loader(Divided(values), 4) for x in batch["samples"][:, 1].tolist()]
+outside = {get_worker_info() for _ in Loader(Safe(values), 4)}
+report({"epochs": epochs, "draws": draws, "outside": list(outside)})
+"""
+
+
+def test_ranks_get_each_sample_once_however_the_dataset_divides_itself(tmp_path):
+    first, second = reports(2, ON_RANKS, tmp_path)
+    epochs = [sorted(a + b) for a, b in zip(first["epochs"], second["epochs"], strict=True)]
+    assert epochs == [list(range(21))] * 29
+    assert len({*first["draws"], *second["draws"]}) == 21
+    assert first["outside"] == second["outside"] == [None]

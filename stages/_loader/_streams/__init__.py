@@ -1,11 +1,14 @@
 """Sources with no length, of which each rank has its own.
 
-_source    cutting a stream into parcels, and the cursor that remembers its place
-_drawing   taking samples and states from the user's iterable
-_tally     adding up the ranks' shares of each batch, which tells them the end
+_source        cutting a stream into parcels
+_places        the cursor that remembers each rank's place, and the samples that stand in for a state
+_drawing       taking samples and states from the user's iterable; _kinds tells what that allows
+_surroundings  what a torch `IterableDataset` finds around it: keyed generators and `get_worker_info`
+_habits        what such a dataset does by itself, as its code and values show
+_tally         adding up the ranks' shares of each batch, which tells them the end
 """
 
-from ._drawing import is_stream
+from ._kinds import expects_loops_thread, is_stream
 from ._source import StreamSource
 
-__all__ = ["StreamSource", "is_stream"]
+__all__ = ["StreamSource", "expects_loops_thread", "is_stream"]

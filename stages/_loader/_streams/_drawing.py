@@ -1,86 +1,65 @@
 """Taking samples and states from a user's iterable, plain or async."""
 
 import threading
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
     AsyncExitStack,
     asynccontextmanager,
+    nullcontext,
 )
 from copy import copy, deepcopy
-from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 import trio
-from torch.utils.data import IterableDataset
 
 from ....pipeline._internal import (
     EXIT_PATIENCE,
     PATIENCE,
     Threads,
     closed_in_time,
+    consumer,
+    inline_executor,
     is_cancellation,
-    is_context_manager,
 )
+from .._schedule import Position
+from ._kinds import has_epochs, state_of
+from ._places import Block
+from ._surroundings import Surroundings
 
-#: Takes a count. Gives that many samples, or fewer at the end, and the source's state after them.
-Draw = Callable[[int], Awaitable[tuple[list[Any], Any]]]
-Begin = Callable[[], Awaitable[Draw]]
-
-
-def is_stream(data: object) -> bool:
-    if isinstance(data, IterableDataset):
-        return True
-    return isinstance(data, Iterable | AsyncIterable) and not hasattr(data, "__len__")
-
-
-def has_state(source: object) -> bool:
-    return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
-
-
-def has_one_place(source: object) -> bool:
-    """Whether all loops over it move the same position, or use the same connection."""
-    return has_state(source) or isinstance(source, Iterator | AsyncIterator) or is_context_manager(source)
-
-
-def state_of(source: Any) -> Any:
-    return deepcopy(source.state_dict()) if has_state(source) else None
+_END = object()
 
 
 @asynccontextmanager
 async def drawing(
-    source: Any, states: list[Any], turn: AbstractContextManager[Any]
-) -> AsyncIterator[tuple[Begin, Any]]:
-    """Open the source, at the state in `states` if there is one. Yields how to begin, and that state.
+    source: Any, turn: AbstractContextManager[Any], surroundings: Surroundings | None
+) -> AsyncIterator["Drawer"]:
+    """Open the source: on the loop's own thread if it has `surroundings`, and else on a thread of its own.
 
     Each draw holds `turn`, since a slow one may outlast its loop.
     """
     async with AsyncExitStack() as stack:
         if isinstance(source, AbstractAsyncContextManager):
             await stack.enter_async_context(_entered(source))
+        if loop := consumer.get() if surroundings else None:
+            inline_executor.set(loop.executor)
         thread = await stack.enter_async_context(Threads("read", 1))
         thread.hurried = True
-        await thread.run(_wait_for, turn)
+        if not loop:
+            await thread.run(_wait_for, turn)
         if isinstance(source, AbstractContextManager) and not isinstance(source, AbstractAsyncContextManager):
             await thread.enter(source)
-        for state in states:
-            await thread.run(source.load_state_dict, deepcopy(state))
-        # Some sources show a loaded state only once they are iterated over.
-        before = states[0] if states else await thread.run(state_of, source)
-
-        async def begin() -> Draw:
-            if isinstance(source, AsyncIterable):
-                await stack.enter_async_context(closed_in_time(iterator := aiter(source), PATIENCE))
-                return partial(_draw_async, source, iterator)
-            stack.callback((plain := _PlainPass(source, turn)).stopped.set)
+        plain = _PlainPass(source, turn, surroundings)
+        if loop:
+            # Not awaited: the thread of a loop that was forgotten never comes for it.
+            stack.callback(loop.executor, plain.let_go)
+        else:
             await thread.enter(plain)
-            return partial(thread.run, plain.draw)
-
-        yield begin, before
+        stack.callback(plain.stopped.set)
+        yield Drawer(source, plain, loop.call if loop else thread.run, stack)
 
 
 def _wait_for(turn: AbstractContextManager[Any]) -> None:
@@ -88,35 +67,101 @@ def _wait_for(turn: AbstractContextManager[Any]) -> None:
         pass
 
 
+class Drawer:
+    def __init__(
+        self, source: Any, plain: "_PlainPass", call: Callable[..., Awaitable[Any]], stack: AsyncExitStack
+    ) -> None:
+        self._source, self._plain, self._call, self._stack = source, plain, call, stack
+        self._awaited: AsyncIterator[Any] | None = None
+
+    async def begin(self, states: list[Any], at: Position) -> Any:
+        """Iterate anew, from the state in `states` if there is one. Gives the state that it begins at."""
+        state = await self._call(self._plain.begin, states, at)
+        if isinstance(self._source, AsyncIterable):
+            self._awaited = aiter(self._source)
+            await self._stack.enter_async_context(closed_in_time(self._awaited, PATIENCE))
+        return state
+
+    async def fill(self, block: Block, count: int, at: Position) -> Any:
+        """Bring it to `count` samples, or fewer at the end. Gives the source's state after them."""
+        if self._awaited is None:
+            return await self._call(self._plain.fill, block, count, at)
+        while len(block.samples) < count and (sample := await anext(self._awaited, _END)) is not _END:
+            block.samples.append(kept(sample))
+        block.whole = True
+        return state_of(self._source)
+
+
 class _PlainPass:
-    def __init__(self, source: Any, turn: AbstractContextManager[Any]) -> None:
-        self._source, self._turn = source, turn
+    """The calls that are not awaited."""
+
+    def __init__(
+        self, source: Any, turn: AbstractContextManager[Any], surroundings: Surroundings | None
+    ) -> None:
+        self._source, self._turn, self._surroundings = source, turn, surroundings
+        self._surrounded = surroundings.entered if surroundings else nullcontext
+        self._samples: Iterator[Any] = iter(())
+        self._untouched = True
         self.stopped = threading.Event()
 
     def __enter__(self) -> None:
-        self._samples = iter(self._source)
+        pass
 
     def __exit__(self, *error: object) -> None:
-        # Letting go closes a generator that was made for this pass, and spares one that the user holds.
-        del self._samples
+        self.let_go()
 
-    def draw(self, count: int) -> tuple[list[Any], Any]:
-        samples = []
-        with self._turn:
-            for sample in islice(self._samples, count):
-                samples.append(_kept(sample))
+    def let_go(self) -> None:
+        """That closes a generator that was made for this pass, and spares one that the user holds."""
+        self._samples = iter(())
+
+    def begin(self, states: list[Any], at: Position) -> Any:
+        source = self._source
+        with self._surrounded():
+            # Some sources show a loaded state only once they are iterated over.
+            before = states[0] if states else state_of(source)
+            # Whichever is the later news comes last: a state from within the epoch, or else the epoch.
+            if at.step:
+                self._tell_epoch(at)
+            for state in states:
+                source.load_state_dict(deepcopy(state))
+            if not at.step:
+                self._tell_epoch(at)
+            if not isinstance(source, AsyncIterable):
+                self._samples, self._untouched = iter(source), True
+        return before
+
+    def _tell_epoch(self, at: Position) -> None:
+        if self._surroundings:
+            self._surroundings.seed_loop(at)
+        if has_epochs(self._source):
+            self._source.set_epoch(at.epoch)
+
+    def fill(self, block: Block, count: int, at: Position) -> Any:
+        with self._turn, self._surrounded():
+            if self._surroundings:
+                self._surroundings.seed_block(at)
+                if self._untouched:
+                    self._untouched, enough = False, len(block.samples) + 1
+                    self._draw(block, enough)
+                    self._surroundings.seed_after_first_sample(at)
+                    count = count if len(block.samples) == enough else 0
+            block.whole = self._draw(block, count)
+            return state_of(self._source)
+
+    def _draw(self, block: Block, count: int) -> bool:
+        """False if it was stopped short. What it has drawn is in the block, even if nobody waits any more."""
+        try:
+            # A `for` would call `__iter__` again, where some iterators start over.
+            while len(block.samples) < count:
                 if self.stopped.is_set():
+                    return False
+                if (sample := next(self._samples, _END)) is _END:
                     break
-            return samples, state_of(self._source)
-
-
-async def _draw_async(source: Any, iterator: AsyncIterator[Any], count: int) -> tuple[list[Any], Any]:
-    samples = []
-    async for sample in iterator:
-        samples.append(_kept(sample))
-        if len(samples) == count:
-            break
-    return samples, state_of(source)
+                block.samples.append(kept(sample))
+        except Exception as error:
+            block.error = error
+            raise
+        return True
 
 
 @asynccontextmanager
@@ -134,18 +179,18 @@ async def _entered(source: AbstractAsyncContextManager[Any]) -> AsyncIterator[No
                     raise
 
 
-def _kept(sample: Any) -> Any:
+def kept(sample: Any) -> Any:
     """A copy, since a simulation often yields the very arrays that its next step overwrites."""
     if isinstance(sample, np.ndarray):
         return sample.copy()
     if isinstance(sample, torch.Tensor):
         return sample.detach().clone()
     if isinstance(sample, tuple | list):
-        items = list(map(_kept, sample))
+        items = list(map(kept, sample))
         return type(sample)(*items) if hasattr(sample, "_fields") else type(sample)(items)
     if isinstance(sample, Mapping) and hasattr(sample, "__setitem__"):
         result: Any = copy(sample)
         for key, value in sample.items():
-            result[key] = _kept(value)
+            result[key] = kept(value)
         return result
     return sample

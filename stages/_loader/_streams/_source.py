@@ -1,13 +1,12 @@
-"""The source of a loader over a stream, and the cursor that remembers each rank's place in it."""
+"""The source of a loader over a stream, which cuts it into parcels."""
 
 import itertools
 import logging
-import reprlib
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from contextlib import aclosing, nullcontext
-from copy import deepcopy
+from contextlib import AbstractContextManager, aclosing, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,15 +15,26 @@ import trio
 from ....pipeline._internal import Cargo, EndOfItems
 from ....store import DataStore
 from ....store._internal import group_of
-from ..._data._batch import Delivery
 from ..._data._parcel import Form, Parcel
 from ..._data._permutation import Permutation
 from ..._data._random import Purpose, derive_key
 from ..._fetching._services import sweep
-from .._cursor import Cursor
 from .._options import Options, require_mpi
 from .._schedule import Position
-from ._drawing import drawing, has_one_place, has_state, state_of
+from ._drawing import Drawer, drawing, kept
+from ._habits import Habits, part_of
+from ._kinds import (
+    expects_loops_thread,
+    has_epochs,
+    has_one_place,
+    has_state,
+    is_one_shot,
+    is_torchs,
+    may_run_ahead,
+    state_of,
+)
+from ._places import Backlog, Block, Bookmark, StreamCursor, bookmark
+from ._surroundings import Surroundings
 from ._tally import Tally
 
 _log = logging.getLogger("headrace.loader")
@@ -33,10 +43,6 @@ _USED_UP = (
     "The stream has no samples for this loop, since a generator can be read only once. "
     "To loop again, pass an object whose __iter__ or __aiter__ starts anew."
 )
-
-#: A rank's place: its source's `state` before the block of samples in use, the batches `taken` from that
-#: block, the position at which it `began`, which keys its shuffle, and whether the source has run `dry`.
-Bookmark = dict[str, Any]
 
 
 @dataclass
@@ -55,61 +61,6 @@ class _Share(Cargo):
         return self.parcel.describe()
 
 
-class StreamCursor(Cursor):
-    def __init__(
-        self, identity: Mapping[str, Any], first: list[Bookmark], stateful: bool, rank: int, most_taken: int
-    ) -> None:
-        super().__init__(None, identity, 0, speaks=False)
-        self._first, self._stateful, self._rank = first, stateful, rank
-        self._most_taken = most_taken
-        #: Every rank's place after the last batch handed out, and after the latest pass's end.
-        self.bookmarks = self.at_end = first
-        #: Whether the source may have run ahead of its bookmark.
-        self.ahead = False
-
-    def advance(self, loop: object, position: Position, delivery: Delivery | None) -> None:
-        ended = delivery is None or delivery.last
-        if loop is self._loop:
-            self.bookmarks = self.at_end if delivery is None or ended else delivery.bookmarks
-            self.ahead = not (ended and self.bookmarks[self._rank]["dry"])
-        super().advance(loop, position, delivery)
-
-    def end_at(self, bookmarks: list[Bookmark]) -> None:
-        """A stream that was cut short has no end of its own to start over from, so it goes to its first."""
-        pairs = zip(bookmarks, self._first, strict=True)
-        self.at_end = [place if place["dry"] else first for place, first in pairs]
-
-    def state(self) -> dict[str, Any]:
-        return super().state() | ({"sources": deepcopy(self.bookmarks)} if self._stateful else {})
-
-    def load(self, state: Mapping[str, Any]) -> None:
-        before = self.state()
-        super().load(state)
-        if self._stateful:
-            self.bookmarks = self._first if self.next_start == (0, 0) else deepcopy(list(state["sources"]))
-            self.ahead = True
-        elif self.next_start.step and before != state:
-            _log.warning("The stream has no state_dict, so it goes on from wherever it now stands.")
-
-    def _checked(self, state: Mapping[str, Any]) -> tuple[Position, set[int]]:
-        checked = super()._checked(state)
-        if not self._stateful:
-            return checked
-        if len(sources := state.get("sources", ())) != len(self._first):
-            raise ValueError(
-                f"the state holds the places of {len(sources)} streams, and there are {len(self._first)} "
-                "now, one per rank. Resume on as many ranks as before."
-            )
-        for place in sources:
-            whole = isinstance(place, Mapping) and place.keys() == self._first[0].keys()
-            if not (whole and isinstance(place["taken"], int) and 0 <= place["taken"] <= self._most_taken):
-                raise ValueError(
-                    f"the state's sources hold {reprlib.repr(place)}, which is no place in this stream. Pass "
-                    "what Loader.state_dict() returned, unchanged."
-                )
-        return checked
-
-
 class StreamSource:
     name = "read"
 
@@ -121,60 +72,134 @@ class StreamSource:
         self._block_size = max(1, -(-options.shuffle_buffer // len(self._places))) * len(self._places)
         #: Whether only one run may draw from it, and whether what a run prefetched can be had again.
         self.exclusive, self.rewinds = has_one_place(source), has_state(source)
-        self._turn = threading.Lock() if self.exclusive else nullcontext()
+        self._turn: AbstractContextManager[Any] = threading.Lock() if self.exclusive else nullcontext()
         self._loops = itertools.count()
         #: The latest loop that has ended, and its first step with too few samples.
         self._ended: tuple[int, int] | None = None
+        #: Whether the latest state that it was given is from within an epoch.
+        self._sent_midway = False
         identity = options.identity(None, f"a stream with shuffle_buffer={options.shuffle_buffer}")
         meetings = group_of(ranks).meetings
         meetings.agree("making a Loader", {**identity, "having a state_dict": has_state(source)})
-        first = meetings.meet("making a Loader", _bookmark(state_of(source)))
-        self.cursor = StreamCursor(identity, first, has_state(source), ranks.rank, options.shuffle_buffer)
+        #: Whether it is drawn on the loop's own thread.
+        self._here, shared = expects_loops_thread(source), False
+        if ranks.size > 1 and all(meetings.meet("making a Loader", is_torchs(source))):
+            shared = (habits := Habits(source)).leaves_dividing_to_workers(ranks)
+            if shared and (part := part_of(source, ranks)) is not None:
+                self._source, shared = part, False
+            else:
+                self._here |= habits.asks_worker  # all threads would get its answer
+        first = meetings.meet("making a Loader", bookmark(state_of(self._source)))
+        self.cursor = StreamCursor(identity, first, self.rewinds, ranks.rank, options.shuffle_buffer)
+        self.cursor.shared = shared
+        in_workers = options.processes not in ("auto", 0) and not options.batching.only_cuts
+        #: Whether nothing is drawn before the loop asks for it. Worker processes need batches to share.
+        self.on_demand = options.workers.inline or not (
+            in_workers or (may_run_ahead(source) and not self._here)
+        )
         sweep(ranks)
         self.exchanges = ranks.size > 1
         self._tally = Tally(ranks, self) if self.exchanges else None
 
     def parcels(self, start: Position) -> AsyncIterator[Parcel | _Share]:
-        own = self.cursor.bookmarks[self._options.ranks.rank]
-        rewinding = self.cursor.ahead and has_state(self._source)
-        self.cursor.ahead = True
-        # A new epoch after a break goes on within the block, so that none of it is lost or repeated.
-        place = own | {"dry": own["dry"] and start.step > 0} if rewinding else _bookmark(own["state"])
-        shares = self._pass(loop := next(self._loops), start, place, rewinding)
+        backlog = self._backlog_at(start)
+        place, rewinding = (backlog.place, False) if backlog else self._place_at(start)
+        place = place | {"dry": place["dry"] and start.step > 0}
+        shares = self._pass(loop := next(self._loops), start, place, rewinding, backlog)
         return shares if self._tally is None else self._leaving(self._tally, loop, shares)
 
+    def _backlog_at(self, start: Position) -> Backlog | None:
+        """What earlier loops have left is kept, unless the stream may be starting over."""
+        backlog, one_shot = self.cursor.backlog, is_one_shot(self._source)
+        if self.rewinds or not (one_shot or self.on_demand):
+            return None
+        if backlog is None or not (one_shot or (start.step and backlog.begun)):
+            if backlog:
+                backlog.abandon()
+            backlog = self.cursor.backlog = Backlog()
+            self._turn = self._turn if self.exclusive else threading.Lock()
+        backlog.epoch = start.epoch
+        return backlog
+
+    def _place_at(self, start: Position) -> tuple[Bookmark, bool]:
+        """Where to begin, and whether the source must be sent there."""
+        cursor, rank, epochs = self.cursor, self._options.ranks.rank, has_epochs(self._source)
+        own = cursor.bookmarks[rank]
+        # Hugging Face's keep a loaded state, and may begin every later epoch there.
+        rewinding = self.rewinds and (cursor.ahead or (epochs and self._sent_midway))
+        cursor.ahead = True
+        self._sent_midway = rewinding and not (own["dry"] or own is cursor.first[rank])
+        # A new epoch after a break goes on within the block, so that none of it is lost or repeated,
+        # unless `set_epoch` may give the stream another order.
+        goes_on = rewinding and (start.step or not epochs)
+        return own if goes_on else bookmark(own["state"]), rewinding
+
     async def _pass(
-        self, loop: int, start: Position, place: Bookmark, rewinding: bool
+        self, loop: int, start: Position, place: Bookmark, rewinding: bool, backlog: Backlog | None
     ) -> AsyncGenerator[Any, None]:
         """Parcels, or on several ranks the shares that `counted` makes parcels of."""
-        async with drawing(self._source, [place["state"]] * rewinding, self._turn) as (begin, state):
-            draw = await begin()
-            # The state may be from the end of the epoch before, and some sources start over only in __iter__.
-            may_be_spent = has_state(self._source) and (place["taken"] or not start.step)
+        options, surroundings = self._options, None
+        if self._here:
+            shared = self.cursor.shared
+            surroundings = Surroundings(self._source, options.seed, start.epoch, options.ranks, shared=shared)
+        async with drawing(self._source, self._turn, surroundings) as drawer:
             step, dry = start.step - place["taken"], place["dry"]
             began = Position(*place["began"]) if place["taken"] else start
+            state = await drawer.begin([place["state"]] * rewinding, began)
+            state = place["state"] if backlog else state
+            fresh_starts = self._fresh_starts() if place["taken"] or not start.step else []
             stand_in: list[Any] = []
             while True:
+                draw = partial(self._draw, drawer, backlog, state, began, ahead=step > start.step)
                 # An iterator that has ended is not asked again: some would start over.
-                samples, after = ([], state) if dry else await draw(self._block_size)
-                if may_be_spent and not samples:
-                    samples, after = await (draw := await begin())(self._block_size)
+                samples, after = ([], state) if dry else await draw()
+                while fresh_starts and not samples:
+                    await drawer.begin(fresh_starts.pop(0), began)
+                    samples, after = await draw()
                 if loop and not (samples or step) and isinstance(self._source, Iterator | AsyncIterator):
                     _log.warning(_USED_UP)
-                may_be_spent, dry = False, len(samples) < self._block_size
+                fresh_starts, dry = [], len(samples) < self._block_size
                 batches = self._in_batches(samples, began)
                 for number, batch in enumerate(batches, 1):
                     stand_in = batch[:1] or stand_in
                     used_up = number == len(batches)
-                    bookmark = _bookmark(after, dry=dry) if used_up else _bookmark(state, number, began)
+                    mark = bookmark(after, dry=dry) if used_up else bookmark(state, number, began)
                     if step >= start.step:
-                        share = self._share(loop, Position(start.epoch, step), batch, stand_in, bookmark)
-                        if self._tally is None and not self._settle(share, {0: (len(batch), bookmark)}):
+                        share = self._share(loop, Position(start.epoch, step), batch, stand_in, mark)
+                        if self._tally is None and not self._settle(share, {0: (len(batch), mark)}):
                             return
                         yield share if self._tally else share.parcel
                     step += 1
                 del samples, batches  # or two blocks would be held while the next is drawn
                 state, began = after, Position(start.epoch, step)
+
+    def _fresh_starts(self) -> list[list[Any]]:
+        """The states to try if an epoch seems empty, as it does from the end of the one before.
+
+        Some sources start over only in `__iter__`, and some only when they are given their first state.
+        """
+        first = self.cursor.first[self._options.ranks.rank]["state"]
+        return [[], [first]][: 1 + has_epochs(self._source)] if self.rewinds else []
+
+    async def _draw(
+        self, drawer: Drawer, backlog: Backlog | None, state: Any, at: Position, *, ahead: bool
+    ) -> tuple[list[Any], Any]:
+        """The block of samples that follows `state`, and the state after it."""
+        if backlog is None:
+            after = await drawer.fill(block := Block(), self._block_size, at)
+            return block.samples, after
+        block = backlog.block(state)
+        try:
+            if block.error is not None:
+                raise block.error
+            if not block.whole:
+                await drawer.fill(block, self._block_size, at)
+        except Exception:
+            # With no batch ahead of it, it is sure to reach the loop.
+            if self.on_demand or not ahead:
+                block.error = None
+            raise
+        return block.samples, state + 1
 
     def _in_batches(self, samples: list[Any], start: Position) -> list[list[Any]]:
         """A block's batches, shuffled together. An empty block is one empty batch."""
@@ -187,14 +212,16 @@ class StreamSource:
         return [samples[first : first + share] for first in range(0, max(1, len(samples)), share)]
 
     def _share(
-        self, loop: int, at: Position, samples: list[Any], stand_in: list[Any], bookmark: Bookmark
+        self, loop: int, at: Position, samples: list[Any], stand_in: list[Any], mark: Bookmark
     ) -> _Share:
         rows, size = samples or stand_in, self._options.batch_size
+        if self.cursor.backlog and self._options.batching.runs_users_code:
+            rows = kept(rows)  # it may change them, and a later loop may need them again
         positions = at.step * size + self._places[: len(rows)]
         parcel = Parcel(*at, [0, len(rows)], [0], [not samples], positions, positions.copy(), batch_size=size)
         if rows:
             parcel.columns, parcel.form = {"samples": rows}, Form.WHOLE
-        return _Share(parcel, loop, bookmark)
+        return _Share(parcel, loop, mark)
 
     async def counted(self, share: _Share) -> Parcel:
         """The exchange stage's work."""
@@ -243,10 +270,6 @@ class StreamSource:
             raise
         finally:
             await tally.leave(loop)
-
-
-def _bookmark(state: Any, taken: int = 0, began: tuple[int, int] = (0, 0), *, dry: bool = False) -> Bookmark:
-    return {"state": state, "taken": taken, "began": list(began), "dry": dry}
 
 
 def _check(options: Options) -> None:

@@ -1,0 +1,139 @@
+"""Each rank's place in its stream. For a stream without a state, the samples that it drew stand in."""
+
+import logging
+import reprlib
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..._data._batch import Delivery
+from .._cursor import Cursor
+from .._schedule import Position
+
+_log = logging.getLogger("headrace.loader")
+
+#: A rank's place: its source's `state` before the block of samples in use, the batches `taken` from that
+#: block, the position at which it `began`, which keys its shuffle, and whether the source has run `dry`.
+Bookmark = dict[str, Any]
+
+
+def bookmark(state: Any, taken: int = 0, began: tuple[int, int] = (0, 0), *, dry: bool = False) -> Bookmark:
+    return {"state": state, "taken": taken, "began": list(began), "dry": dry}
+
+
+@dataclass
+class Block:
+    """Samples that are drawn and shuffled together."""
+
+    samples: list[Any] = field(default_factory=list)
+    #: Whether it is full, or the stream has ended in it.
+    whole: bool = False
+    #: What the stream raised ahead of a loop, which may have been left before it got there.
+    error: Exception | None = None
+
+
+class Backlog:
+    """The blocks that have been drawn and not yet handed out. A block's number serves as a state."""
+
+    def __init__(self) -> None:
+        self.place = bookmark(0)
+        #: That of the loop which moves it.
+        self.epoch = 0
+        self._blocks: dict[int, Block] = {}
+        self._keeps = True
+
+    @property
+    def begun(self) -> bool:
+        return bool(self.place["state"] or self.place["taken"])
+
+    def block(self, number: int) -> Block:
+        return self._blocks.setdefault(number, Block()) if self._keeps else Block()
+
+    def move_to(self, place: Bookmark) -> None:
+        for number in range(self.place["state"], place["state"]):
+            self._blocks.pop(number, None)
+        self.place = place
+
+    def abandon(self) -> None:
+        """Its loop may go on, but no other will take it up."""
+        self._keeps, self._blocks = False, {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        blocks = self._blocks.copy().items()
+        return vars(self) | {"_blocks": {n: replace(x, samples=x.samples[:]) for n, x in blocks}}
+
+
+class StreamCursor(Cursor):
+    def __init__(
+        self, identity: Mapping[str, Any], first: list[Bookmark], stateful: bool, rank: int, most_taken: int
+    ) -> None:
+        super().__init__(None, identity, 0, speaks=False)
+        self.first, self._stateful, self._rank = first, stateful, rank
+        self._most_taken = most_taken
+        #: Every rank's place after the last batch handed out, and after the latest pass's end.
+        self.bookmarks = self.at_end = first
+        #: Whether the source may have run ahead of its bookmark.
+        self.ahead = False
+        self.backlog: Backlog | None = None
+        #: Whether each rank is one of the dataset's workers, which is what its place is a place of.
+        self.shared = False
+
+    def advance(self, loop: object, position: Position, delivery: Delivery | None) -> None:
+        ended = delivery is None or delivery.last
+        if loop is self._loop:
+            self.bookmarks = self.at_end if delivery is None or ended else delivery.bookmarks
+            self.ahead = not (ended and self.bookmarks[self._rank]["dry"])
+            if self.backlog and self.backlog.epoch == self._position.epoch:
+                self.backlog.move_to(self.bookmarks[self._rank])
+        super().advance(loop, position, delivery)
+
+    def end_at(self, bookmarks: list[Bookmark]) -> None:
+        """A stream that was cut short has no end of its own to start over from, so it goes to its first."""
+        pairs = zip(bookmarks, self.first, strict=True)
+        self.at_end = [place if place["dry"] or not self._stateful else first for place, first in pairs]
+
+    def seek(self, position: Position) -> None:
+        """An epoch begins at the stream's first state, unless the one before has just ended."""
+        if position.step and position == self.next_start:
+            return
+        follows = position == self.next_start and all(place["dry"] for place in self.bookmarks)
+        super().seek(position)
+        if self._stateful and not follows and self.bookmarks is not self.first:
+            self.bookmarks, self.ahead = self.first, True
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | ({"sources": deepcopy(self.bookmarks)} if self._stateful else {})
+
+    def state_for_copy(self) -> dict[str, Any]:
+        """The copy's source has been read from, so it cannot show how it was at first."""
+        return super().state_for_copy() | {"original": (self.first, deepcopy(self.backlog), self.shared)}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        before = self.state()
+        super().load(state)
+        if "original" in state:
+            self.first, self.backlog, self.shared = state["original"]
+        if self._stateful:
+            self.bookmarks = self.first if self.next_start == (0, 0) else deepcopy(list(state["sources"]))
+            self.ahead = True
+        elif self.next_start.step and before != state:
+            _log.warning("The stream has no state_dict, so it goes on from wherever it now stands.")
+
+    def _checked(self, state: Mapping[str, Any]) -> tuple[Position, set[int]]:
+        checked = super()._checked(state)
+        if not self._stateful:
+            return checked
+        if len(sources := state.get("sources", ())) != len(self.first):
+            raise ValueError(
+                f"the state holds the places of {len(sources)} streams, and there are {len(self.first)} "
+                "now, one per rank. Resume on as many ranks as before."
+            )
+        for place in sources:
+            whole = isinstance(place, Mapping) and place.keys() == self.first[0].keys()
+            if not (whole and isinstance(place["taken"], int) and 0 <= place["taken"] <= self._most_taken):
+                raise ValueError(
+                    f"the state's sources hold {reprlib.repr(place)}, which is no place in this stream. Pass "
+                    "what Loader.state_dict() returned, unchanged."
+                )
+        return checked
