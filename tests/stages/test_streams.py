@@ -409,6 +409,12 @@ def test_a_stream_that_is_thread_safe_runs_ahead_on_a_thread():
     assert [ahead.wait(30) for _ in Loader(Safe(), 2)] == [True, True]
 
 
+def test_the_verdict_says_when_a_stream_is_not_prefetched():
+    loader = Loader(Queue(400), 2)
+    list(loader)
+    assert "nothing is prefetched" in loader.statistics().advice
+
+
 def epoch_of_hub(epoch):
     (hub := Hub(10)).set_epoch(epoch)
     return [int(sample["samples"][0]) for sample in hub]
