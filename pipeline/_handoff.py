@@ -60,7 +60,7 @@ class Handoff:
     @property
     def ready(self) -> bool:
         """Whether `next` would not wait."""
-        return (self._has_result or not self.alive) and not self.run.lockstep
+        return (self._has_result or not self.alive) and not self.run.on_demand
 
     async def _serve(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -91,7 +91,7 @@ class Handoff:
                 "this loop began before the process was forked, and its threads have stayed in the parent. "
                 "Begin a new loop in the child."
             )
-        if self.run.lockstep:
+        if self.run.on_demand:
             self._job.call_soon(self.run.ask)
         self.run.compute.add_running(-1)
         try:

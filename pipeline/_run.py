@@ -29,14 +29,14 @@ class Run:
     A failure stops the stages before it at once. The results ahead of it still come out, and then the
     exception does; if one of those results is slow to come, the exception overtakes it.
 
-    With `lockstep`, an item is drawn from the source only when the consumer asks for a result. `argument` is
+    With `on_demand`, an item is drawn from the source only when the consumer asks for a result. `argument` is
     what each `OpenedStage` is opened with.
     """
 
     def __init__(self, wiring: "Wiring", source: Source, clock: Callable[[], float], argument: Any) -> None:
-        self.lockstep = wiring.lockstep
+        self.lockstep, self.on_demand = wiring.lockstep, wiring.on_demand
         self.stopwatch = Stopwatch(clock)
-        self._demand = trio.Semaphore(0) if self.lockstep else None
+        self._demand = trio.Semaphore(0) if self.on_demand else None
         self._gate = trio.Semaphore(0)
         share = wiring.memory // (len(wiring.stages) + 1)
         self._actors: list[Actor] = [
@@ -168,11 +168,12 @@ class Wiring:
         memory: int,
         advisor: Callable[[], Advisor] = Advisor,
         lockstep: bool = False,
+        on_demand: bool = False,
     ) -> None:
         self.source_name = source_name
         self.stages = stages
         self.memory = memory
-        self.lockstep = lockstep
+        self.lockstep, self.on_demand = lockstep, lockstep or on_demand
         calls = {stage.name: stage._tuning.calls if stage._tuning else stage.workers for stage in stages}
         workers = {source_name: 1, **calls, COMPUTE: 1}
         self._ledger = Ledger(workers, advisor, lockstep)

@@ -30,6 +30,8 @@ class Advisor:
     store: StoreStatistics | None = None
     #: Whether all stages take turns on one thread.
     lockstep: bool = False
+    #: Whether the source is drawn only when the loop asks for a result.
+    on_demand: bool = False
 
     def chunk_decodes(self, stages: Mapping[str, StageStatistics]) -> float | None:
         return None

@@ -86,7 +86,7 @@ def _of_waits(load: Load, shares: Mapping[str, float]) -> Verdict | None:
 
 def _of_stages(load: Load, advisor: Advisor) -> Verdict:
     compute = load.stages[COMPUTE]
-    name = _limit_in_lockstep(load) if advisor.lockstep else _limit(load)
+    name = _limit_in_lockstep(load) if advisor.lockstep or advisor.on_demand else _limit(load)
     if name == COMPUTE:
         return _of_compute(load, advisor)
     if advisor.lockstep:

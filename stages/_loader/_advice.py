@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ...pipeline import StageStatistics
 from ...pipeline._internal import Advisor, Load, Remedy, StoreStatistics, clues_of, enough, plus
@@ -30,7 +31,7 @@ def advisor_for(source: IndexedSource | StreamSource, options: Options) -> Calla
     own_transforms = options.batching.runs_users_code
     fixed = LoaderAdvisor(group_of(options.ranks).cores, stream=True, own_transforms=own_transforms)
     if isinstance(source, StreamSource):
-        return lambda: fixed
+        return partial(replace, fixed, on_demand=source.on_demand)
     sources, caches = leaves(source.reader), [lease.cache for lease in source.leases.values()]
     fixed = replace(
         fixed,
@@ -115,6 +116,10 @@ class LoaderAdvisor(Advisor):
     def remedy(self, load: Load, name: str) -> Remedy:
         if name == "exchange":
             return self._for_exchange(load)
+        if self.on_demand:
+            cause = "The stream is drawn only when your loop asks for a batch, so nothing is prefetched"
+            change = "if it starts over in each loop and may run on any thread, give it thread_safe = True"
+            return Remedy(cause, change, 1 / max(0.1, *(stage.busy for stage in load.stages.values())))
         if name in ("order", "transfer"):
             subject = "Working out the order of samples takes" if name == "order" else "It is busy"
             cause = f"{subject} {load.stages[name].busy:.0%} of the time"
@@ -239,6 +244,8 @@ class LoaderAdvisor(Advisor):
         if obstacle := load.fact(name, "obstacle"):
             change = "open or start that in the dataset's __enter__, or return only what can be pickled"
             return Remedy(f"{cause} and not in worker processes, since {obstacle}", change, gain)
+        if self.stream:
+            return Remedy(cause, f"pass processes={max(2, self.cores)}", gain)
         if self.no_processes:
             return Remedy(cause, "leave out processes=0", gain)
         change = "give the dataset a read(indices) that returns a whole batch"

@@ -67,6 +67,7 @@ class Core:
             memory=options.memory,
             advisor=advisor_for(self.source, options),
             lockstep=options.workers.inline,
+            on_demand=isinstance(self.source, StreamSource) and self.source.on_demand,
         )
 
     @property

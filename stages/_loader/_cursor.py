@@ -87,6 +87,10 @@ class Cursor:
         skipped = {"skipped": sorted(self.skipped)} if self.skipped else {}
         return {"version": _VERSION, **self._position._asdict(), **self._identity, **skipped}
 
+    def state_for_copy(self) -> dict[str, Any]:
+        """A state whose next loop is this one's."""
+        return self.state() | self.next_start._asdict()
+
     def load(self, state: Mapping[str, Any]) -> None:
         """A state that is refused changes nothing."""
         self._position, self.skipped = self._checked(state)

@@ -184,7 +184,7 @@ class Loader:
         """A copy has the same arguments, and its next loop is this one's. It has no runs or statistics."""
         state = dict(vars(self))
         if core := state.pop("_core", None):
-            state["_copied"] = self.batch_size, core.cursor.state() | core.cursor.next_start._asdict()
+            state["_copied"] = self.batch_size, core.cursor.state_for_copy()
         return state
 
     @cached_property

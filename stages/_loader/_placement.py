@@ -13,7 +13,7 @@ from .._data._turn import is_thread_safe
 from .._processes import Headcount, Pool, Recipe
 from .._views._view import leaves
 from ._options import Options
-from ._streams import is_stream
+from ._streams import expects_loops_thread, is_stream
 
 
 def pool_for(given: Any, reader: Any, options: Options) -> Pool | None:
@@ -28,6 +28,8 @@ def pool_for(given: Any, reader: Any, options: Options) -> Pool | None:
         read = [] if is_stream(reader) else _leaves_for_workers(reader, stored=stored)
         if not read and options.batching.only_cuts:
             return None
+    elif expects_loops_thread(reader) and options.batching.runs_users_code:
+        read, processes = [], 0  # they may share objects with the stream
     elif not (is_stream(reader) or stored) and _is_from_torch(given, reader, options):
         read = list(range(len(leaves(reader))))
     else:

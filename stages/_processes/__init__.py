@@ -9,8 +9,10 @@ _reach       finding the user's generators, and what cannot be forked
 _shelf       the shared memory that a message lies in; _pickling makes the message
 """
 
+from ._generators import Generators
 from ._headcount import Headcount
 from ._job import Recipe
 from ._pool import Pool, Shift
+from ._reach import parts_of, reach_of
 
-__all__ = ["Headcount", "Pool", "Recipe", "Shift"]
+__all__ = ["Generators", "Headcount", "Pool", "Recipe", "Shift", "parts_of", "reach_of"]

@@ -83,6 +83,13 @@ class Generators:
         seeds: list[list[int]] = (words >> np.uint64(32)).tolist()
         return seeds
 
+    def states(self) -> list[Any]:
+        return [generator.save() for generator in self._all]
+
+    def restore(self, states: list[Any]) -> None:
+        for generator, state in zip(self._all, states, strict=True):
+            generator.restore(state)
+
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """For the training thread, which gets its generators back as they were."""

@@ -31,6 +31,7 @@ _CONTAINERS = (list, tuple, set, frozenset, deque, dict)
 #: The walk stops after this many objects. Of a longer container, it takes the first few for the rest.
 _MOST_OBJECTS, _LONGEST, _PROBED = 50_000, 2048, 8
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_LIBRARIES += tuple(path for path in sys.path if path.endswith(("site-packages", "dist-packages")))
 #: These keep threads and files of their own, and look after them in a fork.
 _CLOSED_TO_THE_WALK = {"headrace", "logging", "multiprocessing", "tqdm", "trio", "_pytest", "unittest"}
 
@@ -40,6 +41,8 @@ class Reach(NamedTuple):
     generators: list[Any]
     #: Why a forked copy would be wrong, to follow "since".
     obstacle: str | None
+    #: All that the walk has met, but for plain values.
+    objects: list[Any]
 
 
 def reach_of(roots: Mapping[str, Any]) -> Reach:
@@ -56,8 +59,8 @@ def reach_of(roots: Mapping[str, Any]) -> Reach:
         elif kind := _unforkable(value):
             obstacle = obstacle or f"{path} is {kind}"
         else:
-            todo.extend((path + step if len(path) < 200 else path, part) for step, part in _parts(value))
-    return Reach(generators, obstacle)
+            todo.extend((path + step if len(path) < 200 else path, part) for step, part in parts_of(value))
+    return Reach(generators, obstacle, list(seen.values()))
 
 
 def _unforkable(value: Any) -> str | None:
@@ -78,7 +81,7 @@ def _unforkable(value: Any) -> str | None:
     return None
 
 
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+def parts_of(value: Any) -> Iterator[tuple[str, Any]]:
     """Each with the step that leads to it. No code of the user's runs."""
     kind = type(value)
     if issubclass(kind, _CONTAINERS):

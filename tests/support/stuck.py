@@ -44,6 +44,10 @@ class OnThread(Points):
         return super().__getitem__(index)
 
 
+class SafeOnThread(OnThread):
+    thread_safe = True
+
+
 class InCoroutine(Points):
     async def __getitem__(self, index):
         if index == STUCK:
@@ -68,7 +72,7 @@ def ordered(reader, **options):
 
 LOADERS = {
     "sound": lambda: ordered(Points()),
-    "thread": lambda: ordered(OnThread()),
+    "thread": lambda: ordered(SafeOnThread()),
     "coroutine": lambda: ordered(InCoroutine()),
     "blocked loop": lambda: ordered(BlockingTheLoop()),
     "process": lambda: ordered(OnThread(), processes=1),
