@@ -8,7 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from headrace.scripts._fields import choose_data
 from headrace.scripts._reading import Source
 from headrace.scripts._training._targets import Regression
-from headrace.stages import Loader
+from headrace.stages._loader._stages import _Work
+from headrace.stages._transfer import Route
 from headrace.stages._transfer._sender import Sender
 from headrace.trainer._layouts._buckets import Bucket
 from support.command import train
@@ -48,16 +49,16 @@ def test_the_command_sends_pixels_as_uint8(tmp_path, monkeypatch, options):
     monkeypatch.chdir(tmp_path)
     pixels = np.random.default_rng(0).integers(0, 256, (20, 8, 8, 3), np.uint8)
     np.savez("data.npz", samples=pixels, labels=np.arange(20) % 2 + 5)
-    sent, send = set(), Sender.send
+    sent, send, defers = set(), Sender.send, _Work._defers
 
     def note(self, delivery):
         sent.add(delivery.batch["samples"].dtype)
         send(self, delivery)
 
-    def as_on_a_gpu(self, device):
-        self._supply.transform.defers = self._transforms_come_last
+    def as_on_a_gpu(self, route):
+        return defers(self, Route(torch.device("meta"), 0))
 
     monkeypatch.setattr(Sender, "send", note)
-    monkeypatch.setattr(Loader, "_use_device", as_on_a_gpu)
+    monkeypatch.setattr(_Work, "_defers", as_on_a_gpu)
     train(f"data.npz --epochs 1 {options}")
     assert sent == {torch.uint8}
