@@ -14,6 +14,7 @@ _synthetic     seeded data that needs no storage
 What they share:
 _files         a file's first bytes, whether it has changed, and raw arrays: mapped, or loaded whole
 _conventions   netCDF's and xarray's attributes and dimensions
+_lock          the one kind of lock that a reader may have, since it must work in a forked child
 """
 
 from ._open import open_data

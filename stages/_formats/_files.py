@@ -12,6 +12,9 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+# `np.unique` would import it during a read, and a child that was forked just then would hang on it.
+import numpy.ma
+
 from ...store._internal import usable_memory
 from .._data._columns import Array, Indices
 from .._data._reader import quoted

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import threading
 from array import array
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -12,11 +11,12 @@ import numpy as np
 
 from ..._data._columns import Array, Indices
 from ..._data._variable import Variable
+from .._lock import ProcessLock
 from ._files import Descriptor, File, Held
 from ._filters import Filter, inflater, undo
 
 #: So that threads which start together do not each list the same chunks.
-_listing = threading.Lock()
+_listing = ProcessLock()
 
 
 class _Index(NamedTuple):
@@ -98,7 +98,7 @@ class Chunked(Variable):
 
     def _listed(self) -> _Index:
         if self._index is None:
-            with _listing, self._file.blamed(self._what):
+            with _listing(), self._file.blamed(self._what):
                 self._index = self._index or self._list_chunks(self._file.open(self._name))
         return self._index
 

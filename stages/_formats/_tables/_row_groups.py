@@ -1,7 +1,5 @@
 """The row groups of one or more Parquet files, read a column at a time."""
 
-import os
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
@@ -12,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from .._files import FileVersion
+from .._lock import ProcessLock
 
 #: Without a store, each shuffled batch needs most row groups again.
 _CACHE_BYTES = 2**28
@@ -98,23 +97,20 @@ class RowGroups:
 
 
 class _Cache:
-    """The most recently used arrays of all readers in this process."""
+    """The most recently used arrays of all readers in this process. A forked child starts with them."""
 
     def __init__(self) -> None:
-        self.clear()
-
-    def clear(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
         self._arrays: OrderedDict[Hashable, Any] = OrderedDict()
         self._bytes = 0
 
     def get(self, key: Hashable, read: Callable[[], Any]) -> Any:
-        with self._lock:
+        with self._lock():
             if key in self._arrays:
                 self._arrays.move_to_end(key)
                 return self._arrays[key]
         array = read()
-        with self._lock:
+        with self._lock():
             if key not in self._arrays:
                 self._arrays[key] = array
                 self._bytes += array.nbytes
@@ -124,5 +120,3 @@ class _Cache:
 
 
 _cache = _Cache()
-# Another thread may hold the lock at the moment of a fork.
-os.register_at_fork(after_in_child=_cache.clear)

@@ -3,7 +3,6 @@
 import os
 import shutil
 import tempfile
-import threading
 import weakref
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from ....store._internal import once_per_job
 from ..._data._columns import Indices
 from ..._data._reader import quoted
 from .._files import FileVersion
+from .._lock import ProcessLock
 from ._archive import unpacked
 from ._index import build_index
 
@@ -26,7 +26,7 @@ class _Scratch:
         file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (closed with the last shard that uses it)
         weakref.finalize(self, file.close)
         self.descriptor = file.fileno()
-        self._end, self._lock = 0, threading.Lock()
+        self._end, self._lock = 0, ProcessLock()
 
     def add(self, path: Path, size: int) -> int:
         """Unpack an archive, and return where it starts."""
@@ -36,7 +36,7 @@ class _Scratch:
                 f"{quoted(path)} unpacks to {size:,} bytes, but {quoted(folder)} has {free:,} free. Set "
                 "TMPDIR to a larger disk, or decompress the shards to plain .tar files, which need no room."
             )
-        with self._lock:
+        with self._lock():
             start = position = self._end
             self._end += size
         with unpacked(path) as stream:
@@ -57,13 +57,12 @@ class Shard:
         self._file = file
         self.index = once_per_job(build_index, file.path, file.size)
         self._copy: tuple[_Scratch, int] | None = None
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
+        if self.index.unpacked_bytes is not None:
+            tempfile.gettempdir()  # Its first call holds a lock, which a fork during a read would leave held.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_copy": None, "_lock": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+        return {**vars(self), "_copy": None}
 
     def key(self, sample: int) -> str:
         return bytes(self.index.keys[sample]).decode(errors="surrogateescape")
@@ -79,7 +78,7 @@ class Shard:
         return pieces
 
     def _unpacked(self, size: int) -> tuple[_Scratch, int]:
-        with self._lock:
+        with self._lock():
             if self._copy is None:
                 self._file.check_unchanged()
                 scratch = _scratches.get(os.getpid()) or _scratches.setdefault(os.getpid(), _Scratch())

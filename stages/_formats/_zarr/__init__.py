@@ -5,6 +5,7 @@ _storage  where the keys are: a folder or a zip file; _remote adds object stores
 _nodes    the metadata of arrays and groups
 _xarray   xarray's coordinates and encodings
 _array    reading chunks. Only this imports zarr-python, and only once an array is opened.
+_forks    what a forked child does without TensorStore
 """
 
 from ._open import is_zarr, open_zarr, open_zarr_url

@@ -1,8 +1,8 @@
 """The chunks of one array.
 
 zarr-python interprets the metadata. TensorStore reads the chunks, many times faster and without the GIL,
-except those in zip files and those of arrays that it does not know: text, and some codecs. Both decode a
-chunk once per call.
+except in a forked child, in zip files, and of arrays that it does not know: text, and some codecs. Both
+decode a chunk once per call.
 """
 
 import asyncio
@@ -17,14 +17,15 @@ import tensorstore
 import zarr
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store, SuffixByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype
-from zarr.storage import LocalStore, StorePath
+from zarr.storage import StorePath
 
 from ....pipeline._internal import allocate
 from ..._data._columns import Array, Indices
 from ..._data._variable import Variable
+from ._forks import Handle, can_run_inline, run_inline, tensorstore_is_barred
 from ._nodes import Node
 from ._remote import reason
-from ._storage import Folder, Storage
+from ._storage import Storage
 
 #: A chunk is decoded whole, and a failed allocation inside TensorStore would abort the process.
 _MOST_CHUNK_BYTES = 2**33
@@ -37,7 +38,7 @@ class ZarrVariable(Variable):
     def __init__(self, node: Node, strict: bool, axis: int = 0) -> None:
         """`axis` is the stored axis that counts samples."""
         self._axis = axis
-        self._name, self._strict = node.name, strict
+        self._name, self._storage, self._strict = node.name, node.storage, strict
         self._array = _open_array(node)
         stored, self.dtype = self._array.shape, self._array.dtype
         self.shape = (*stored[axis : axis + 1], *stored[:axis], *stored[axis + 1 :])
@@ -51,7 +52,7 @@ class ZarrVariable(Variable):
                 f"{self._array.chunks}), past the limit of 8 GiB. Write it with smaller ones."
             )
         self._engine = _open_engine(node, strict) if self.dtype.kind in "biufc" else None
-        self._gaps = _Gaps(node, self._array) if strict and self._engine is None else None
+        self._gaps = _Gaps(node, self._array) if strict else None
 
     def take(self, indices: Indices) -> Array:
         if not len(indices):
@@ -59,15 +60,17 @@ class ZarrVariable(Variable):
         breaks = np.flatnonzero(np.diff(indices) != 1) + 1
         rows = indices if len(breaks) else slice(int(indices[0]), int(indices[-1]) + 1)
         chosen: Any = (*[slice(None)] * self._axis, rows)
+        self._storage.check_readable()
         try:
-            if self._engine is not None and self._are_few_runs(indices, breaks):
-                return self._read_runs(self._engine, np.split(indices, breaks))
-            if self._engine is not None:
-                found = self._engine[chosen].read(order="C").result()
+            if self._engine is not None and not tensorstore_is_barred():
+                engine = self._engine.get()
+                if self._are_few_runs(indices, breaks):
+                    return self._read_runs(engine, np.split(indices, breaks))
+                found = engine[chosen].read(order="C").result()
             elif self._gaps is not None:
                 found = self._gaps.checked(chosen, indices, self._axis)
             else:
-                found = np.asarray(self._array.oindex[chosen])
+                found = _select(self._array, chosen)
             return np.ascontiguousarray(np.moveaxis(found, self._axis, 0))
         except (OSError, MemoryError):
             raise
@@ -112,6 +115,12 @@ class ZarrVariable(Variable):
         return ValueError(f"a chunk of {self._name} could not be read ({cause!r}). Copy or write it again.")
 
 
+def _select(array: "zarr.Array[Any]", chosen: Any) -> Array:
+    if tensorstore_is_barred() and can_run_inline():
+        return np.asarray(run_inline(array.async_array.oindex.getitem(chosen)))
+    return np.asarray(array.oindex[chosen])
+
+
 class _Gaps:
     """Finds missing chunks, for which zarr-python gives the fill value and no sign.
 
@@ -131,11 +140,11 @@ class _Gaps:
         self._corners = [slice(None, None, 1 if odd else step) for step in array.chunks]
 
     def checked(self, chosen: Any, rows: Indices, axis: int) -> Array:
-        found = np.asarray(self._marked.oindex[chosen])
+        found = _select(self._marked, chosen)
         corners = np.moveaxis(found[*self._corners[:axis], :, *self._corners[axis + 1 :]], axis, 0)
         suspects = np.flatnonzero((corners == self._mark).any(axis=tuple(range(1, found.ndim))))
         if len(suspects):
-            again = self._array.oindex[*chosen[:axis], rows[suspects]]
+            again = _select(self._array, (*chosen[:axis], rows[suspects]))
             gaps = np.argwhere((found.take(suspects, axis) == self._mark) & (again != self._mark))
             if len(gaps):
                 gaps[:, axis] = rows[suspects[gaps[:, axis]]]
@@ -148,7 +157,7 @@ class _Gaps:
 
 
 class _ReadOnlyStore(Store):
-    """A zip file or a server, for zarr-python. Its own store for servers needs fsspec, and other options."""
+    """For zarr-python. Its store for servers needs fsspec, and that for folders allows one loop only."""
 
     supports_writes = supports_deletes = supports_listing = False
 
@@ -183,10 +192,7 @@ class _ReadOnlyStore(Store):
 def _open_array(node: Node) -> "zarr.Array[Any]":
     if node.fault is not None:
         raise node.damaged(node.fault)
-    if isinstance(node.storage, Folder):
-        store: Store = LocalStore(node.storage.path / node.prefix, read_only=True)
-    else:
-        store = _ReadOnlyStore(node.storage, node.prefix)
+    store = _ReadOnlyStore(node.storage, node.prefix)
     try:
         with warnings.catch_warnings():
             # Advice for whoever writes such an array.
@@ -197,11 +203,11 @@ def _open_array(node: Node) -> "zarr.Array[Any]":
         raise node.damaged(error) from error
 
 
-def _open_engine(node: Node, strict: bool) -> tensorstore.TensorStore | None:
+def _open_engine(node: Node, strict: bool) -> Handle[tensorstore.TensorStore] | None:
     spec = {"driver": "zarr3" if node.version == 3 else "zarr", "fill_missing_data_reads": not strict}
     try:
-        if (kvstore := node.storage.kvstore(node.prefix)) is None:
+        if tensorstore_is_barred() or (kvstore := node.storage.kvstore(node.prefix)) is None:
             return None
-        return tensorstore.open(spec, kvstore=kvstore, read=True).result()
+        return Handle(tensorstore.open(spec, kvstore=kvstore, read=True).result())
     except ValueError:
         return None

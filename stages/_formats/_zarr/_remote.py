@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ..._data._reader import listed
+from ._forks import Handle, tensorstore_is_barred
 from ._storage import METADATA, Storage
 
 _DRIVERS = {"s3": "s3", "gs": "gcs", "http": "http", "https": "http"}
@@ -34,8 +35,9 @@ class Remote(Storage):
                 "http://, or copy the data to a disk."
             )
         self._driver = _DRIVERS[parts.scheme]
+        self.check_readable()
         try:
-            self._store = tensorstore.KvStore.open({**self._spec(url), **options}).result()
+            self._store = Handle(tensorstore.KvStore.open({**self._spec(url), **options}).result())
         except (ValueError, TypeError) as error:
             raise ValueError(
                 f"{self.name()} cannot be opened with the storage_options [{listed(options)}] "
@@ -61,7 +63,7 @@ class Remote(Storage):
 
     def get(self, key: str, part: slice = slice(None)) -> bytes | None:
         with self._reaching(key):
-            found = self._store.read(key, byte_range=part).result()
+            found = self._store.get().read(key, byte_range=part).result()
         return bytes(found.value) if found.state == "value" else None
 
     def children(self, prefix: str) -> list[str]:
@@ -73,7 +75,15 @@ class Remote(Storage):
         ]
 
     def kvstore(self, prefix: str) -> Any:
-        return self._store + prefix
+        return self._store.get() + prefix
+
+    def check_readable(self) -> None:
+        if tensorstore_is_barred():
+            raise RuntimeError(
+                f"{self.name()} is fetched by TensorStore, which cannot run after a fork. Give the reader "
+                "itself to Headrace's Loader, or give torch's DataLoader multiprocessing_context='spawn', or "
+                "copy the store to a disk."
+            )
 
     def _consolidated(self) -> list[str]:
         """The metadata keys that the root lists. This spares a listing, which would name every chunk."""
@@ -91,7 +101,7 @@ class Remote(Storage):
                 "consolidated metadata. Name them with fields=, or run zarr.consolidate_metadata on it."
             )
         with self._reaching(""):
-            return [key.decode() for key in self._store.list().result()]
+            return [key.decode() for key in self._store.get().list().result()]
 
     @contextmanager
     def _reaching(self, key: str) -> Iterator[None]:

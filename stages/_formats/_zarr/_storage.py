@@ -1,5 +1,6 @@
 """Where a store's keys are."""
 
+import os
 from abc import ABC, abstractmethod
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
@@ -34,6 +35,10 @@ class Storage(ABC):
         """What TensorStore needs to read the keys under `prefix`, or `None` if it must not."""
         return None
 
+    def check_readable(self) -> None:
+        """Raise if this process cannot reach the keys at all."""
+        return
+
 
 class Folder(Storage):
     def __init__(self, path: Path) -> None:
@@ -44,8 +49,15 @@ class Folder(Storage):
 
     def get(self, key: str, part: slice = slice(None)) -> bytes | None:
         try:
-            return (self.path / key).read_bytes()[part]
+            with (self.path / key).open("rb") as file:
+                start, stop, _ = part.indices(os.fstat(file.fileno()).st_size)
+                file.seek(start)
+                return file.read(max(0, stop - start))
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            if not self.path.is_dir():
+                raise FileNotFoundError(
+                    f"{self.name()} is gone, so its rows would read as fill values. Put it back."
+                ) from None
             return None
 
     def children(self, prefix: str) -> list[str]:
@@ -129,3 +141,7 @@ def _opened(file: FileVersion) -> ZipFile:
 @lru_cache(_MOST_UNZIPPED_SHARDS)
 def _unzipped(file: FileVersion, name: str) -> bytes:
     return _opened(file).read(name)
+
+
+# A child would share each file's position with its parent, whose thread may also hold the archive's lock.
+os.register_at_fork(after_in_child=_opened.cache_clear)

@@ -10,6 +10,7 @@ import pytest
 import zarr
 from moto.server import ThreadedMotoServer
 from numpy.testing import assert_array_equal
+from torch.utils.data import DataLoader
 
 from headrace.stages import Loader, open_data
 
@@ -174,3 +175,26 @@ def test_s3(store, s3):
         open_data("s3://data/a b/", storage_options=options, strict=True)[39]
     with pytest.raises(FileNotFoundError, match="no Zarr store at 's3://data/absent'"):
         open_data("s3://data/absent", storage_options=options)
+
+
+class Rows:
+    def __init__(self, reader):
+        self.reader = reader
+
+    def __len__(self):
+        return len(VALUES)
+
+    def __getitem__(self, index):
+        return (open_data(self.reader) if isinstance(self.reader, str) else self.reader)[index]["samples"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("opened_in_worker", [False, True])
+def test_a_forked_child_cannot_fetch_so_a_loader_reads_on_its_own_thread(store, web, opened_in_worker):
+    reader = open_data(url := f"{web.url}/north/images")
+    rows = Rows(url if opened_in_worker else reader)
+    for options in {}, {"processes": 1, "skip_bad": 40}:
+        with Loader(rows, 20, shuffle=False, **options) as loader:
+            assert_array_equal(np.concatenate([batch["samples"] for batch in loader]), VALUES)
+    with pytest.raises(RuntimeError, match=r"after a fork.*spawn"):
+        list(DataLoader(rows, 20, num_workers=1, timeout=60))
