@@ -21,9 +21,13 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_ALONE = "alone"
+
 
 class Ranks:
     """This process's place among those that share each batch. Get it from `world()`.
+
+    A copy is the same object. A pickle stands for the same group of whichever process loads it.
 
     Attributes:
         rank: This process's number, from 0.
@@ -55,6 +59,29 @@ class Ranks:
     def __repr__(self) -> str:
         group = f" in group {self.group} of {self.groups}" if self.groups > 1 else ""
         return f"<rank {self.rank} of {self.size}{group}>"
+
+    def __copy__(self) -> "Ranks":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Ranks":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self._inner.lineage, self.size, repr(self))
+
+
+def _unpickled(lineage: tuple[Hashable, ...], size: int, name: str) -> Ranks:
+    """Only groups that exist are found, since forming one takes all ranks, and one may load alone."""
+    group: Group | None = group_of(world())
+    for key in lineage:
+        group = group and group.formed(key)
+    if group is None or group.size != size:
+        raise ValueError(
+            f"the pickle holds {name}, and this process, {world()}, is in no such group, so its share of "
+            "each batch would be wrong. Load it in a job of the same size, after the same split, or pickle "
+            "a loader that was made without ranks=."
+        )
+    return group.ranks
 
 
 def group_of(ranks: Ranks) -> "Group":
@@ -91,11 +118,16 @@ class Group:
         self.alike = False
         #: The groups made of this one, kept because an MPI library has few communicators to give.
         self._parts: dict[Hashable, Group] = {}
-        self.alone: Group = self if comm is None else Group(None, seat)
+        #: The keys that lead from the whole job to this group, each for `formed`.
+        self.lineage: tuple[Hashable, ...] = ()
+        self.alone: Group = self if comm is None else _lone_group(seat)
 
     @cached_property
     def ranks(self) -> Ranks:
         return Ranks(self)
+
+    def formed(self, key: Hashable) -> "Group | None":
+        return self.alone if key == _ALONE else self._parts.get(key)
 
     def split(self, count: int, alike: bool) -> "Group":
         self.meetings.agree("splitting into groups", {"the count": count, "alike": alike})
@@ -103,7 +135,7 @@ class Group:
         count, key = int(count), (count, alike)
         if key not in self._parts:
             group = self.rank // (self.size // count)
-            part = self._parts[key] = self._part(group)
+            part = self._parts[key] = self._part(key, group)
             part.group, part.groups, part.alike = group, count, alike
             part.peers = Peers(self.meetings.comm, count, self._roll_call)
         return self._parts[key]
@@ -127,17 +159,17 @@ class Group:
         """The ranks that pass the same `color`, from 0, in their order. All ranks call this together."""
         key = ("colors", *self.meetings.meet("forming subgroups", color))
         if key not in self._parts:
-            self._parts[key] = self._part(color)
+            self._parts[key] = self._part(key, color)
         return self._parts[key].ranks
 
-    def _part(self, color: int) -> "Group":
+    def _part(self, key: Hashable, color: int) -> "Group":
         """The ranks have just met, so MPI's blocking calls find all of them here."""
         from_all = self.meetings.comm
         comm: Any = from_all and from_all.Split(color, self.rank)
         part = Group(comm if comm and comm.size > 1 else None, self._seat, self.ending)
         if comm:
             comm.Free()
-        part.alone = self.alone
+        part.alone, part.lineage = self.alone, (*self.lineage, key)
         return part
 
     def follow(self, process_group: object) -> None:
@@ -162,6 +194,12 @@ class Group:
         return torch.device("cuda", torch.cuda.current_device())
 
 
+def _lone_group(seat: Seat) -> Group:
+    group = Group(None, seat)
+    group.lineage = (_ALONE,)
+    return group
+
+
 def world() -> Ranks:
     """All the processes that `mpiexec`, `srun` or `torchrun` started, or else just this one."""
     group = _mpi_world()
@@ -173,7 +211,7 @@ def _torch_world(rank: int, size: int, local_rank: int, local_size: int) -> Grou
     """Ranks that share batches but cannot talk: their collectives belong to the user's own loop."""
     seat = Seat(local_rank, local_size, max(1, len(usable_cores()) // local_size))
     group = Group(None, seat)
-    group.rank, group.size, group.from_torch, group.alone = rank, size, True, Group(None, seat)
+    group.rank, group.size, group.from_torch, group.alone = rank, size, True, _lone_group(seat)
     return group
 
 

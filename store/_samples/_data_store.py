@@ -33,6 +33,7 @@ class DataStore:
     """Keeps samples in the ranks' memory, so that the job reads each from storage once.
 
     Loaders over the same reader, or over parts of it, share its samples if their stores' settings are equal.
+    A copy or a pickle has the settings and no samples.
 
     Args:
         mode: `"lazy"`: each sample has one owner rank, which reads it when it is first asked for and serves
@@ -54,8 +55,14 @@ class DataStore:
         if mode not in get_args(Mode):
             raise ValueError(f"mode must be one of {get_args(Mode)}, not {mode!r}")
         limit = None if memory is None else byte_count("memory", memory)
-        self._settings = Settings(mode, limit, None if spill is None else Path(spill).expanduser(), decoded)
-        self._budget = None if limit is None else Budget(limit)
+        self.__setstate__(Settings(mode, limit, None if spill is None else Path(spill).expanduser(), decoded))
+
+    def __getstate__(self) -> Settings:
+        return self._settings
+
+    def __setstate__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._budget = None if settings.memory is None else Budget(settings.memory)
         #: Keeps the samples for a later loader, after those that read them have gone.
         self._leases: set[object] = set()
 
