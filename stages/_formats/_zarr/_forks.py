@@ -6,9 +6,10 @@ import pickle
 import selectors
 import sys
 from collections.abc import Callable, Coroutine
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, TypeVarTuple
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 _has_run = _barred = False
 
@@ -58,7 +59,7 @@ class _InlineLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         super().__init__(selectors.PollSelector())
 
-    def run_in_executor(self, executor: Any, func: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+    def run_in_executor(self, executor: Any, func: Callable[[*Ts], T], *args: *Ts) -> asyncio.Future[T]:
         future: asyncio.Future[T] = self.create_future()
         future.set_result(func(*args))
         return future
