@@ -39,7 +39,7 @@ bench: $(BENCH_VENV)/.installed
 $(BENCH_VENV)/.installed: pyproject.toml
 	test -x $(BENCH_VENV)/bin/pip || $(PYTHON) -m venv $(BENCH_VENV)
 	$(BENCH_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 spdl==0.8.0 grain==0.2.19 \
-		nvidia-dali-cuda130 matplotlib psutil --editable ".[hdf5,images,mpich]"
+		nvidia-dali-cuda130 datasets tokenizers transformers matplotlib psutil --editable ".[hdf5,images,mpich]"
 	touch $@
 
 $(VENV)/.installed: pyproject.toml

@@ -11,7 +11,8 @@ from ._contest import contest
 from ._results import Comparison
 from ._workload import CORES, WORKLOADS, Source, module
 
-_PACKAGES = ("numpy", "torch", "torchvision", "spdl", "grain", "nvidia-dali-cuda130", "tensorstore", "h5py")
+_PACKAGES: tuple[str, ...] = ("numpy", "torch", "torchvision", "spdl", "grain", "nvidia-dali-cuda130")
+_PACKAGES += ("tensorstore", "h5py", "datasets", "transformers")
 
 
 def _options() -> argparse.Namespace:

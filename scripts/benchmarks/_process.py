@@ -17,8 +17,6 @@ from typing import Any, Self
 from ._usage import cpu_seconds, memory
 from ._workload import Facts, Setting, Source, load
 
-_WATCHED_TURNS = 3
-
 
 class Process:
     """Entering it starts the contender and runs the warm-up epoch."""
@@ -56,10 +54,10 @@ class Process:
         self._last = cpu_seconds(self._child.pid)
         return float(samples / seconds)
 
-    def peak_memory(self) -> int:
+    def peak_memory(self, turns: int = 3) -> int:
         """The most bytes that it holds during further turns. They are not timed, since looking is slow."""
         peak = 0
-        for _ in range(_WATCHED_TURNS):
+        for _ in range(turns):
             os.killpg(self._child.pid, signal.SIGCONT)
             while True:
                 peak = max(peak, memory(self._child.pid))

@@ -1,6 +1,7 @@
-"""A torch dataset in pure Python, unchanged, on as many worker processes in each loader."""
+"""A torch dataset in pure Python, unchanged, over whole epochs after the first."""
 
 import random
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,7 +13,7 @@ from headrace.stages import Loader
 from ._workload import CORES, Contender, Epoch, Facts, Source, Tick, Workload
 
 _BATCH, _SAMPLES, _WORDS, _VOCABULARY = 64, 8192, 128, 30_000
-_PROCESSES = [{"processes": min(CORES, 8)}]
+_WORKERS = [{"workers": count} for count in (CORES, CORES + 1)]
 
 
 class _Sentences(Dataset[tuple[torch.Tensor, int]]):
@@ -43,29 +44,29 @@ def _draining(loader: Iterable[Any]) -> Epoch:
             count += len(labels)
             if inspect:
                 label_sum, masked = label_sum + int(labels.sum()), masked + int((tokens < 0).sum())
-            tick(len(labels))
+        # A turn ends only here. Stopped in a loop, Headrace would see a slow step, and use fewer workers.
+        tick(count)
         return {"samples": count, "sum of labels": label_sum, "share masked": masked / count / _WORDS}
 
     return epoch
 
 
-def _headrace(source: Source, processes: int = 0) -> Epoch:
-    return _draining(Loader(_Sentences(source), _BATCH, processes=processes))
+def _headrace(source: Source, **options: Any) -> Epoch:
+    return _draining(Loader(_Sentences(source), _BATCH, **options))
 
 
-def _dataloader(source: Source, processes: int) -> Epoch:
+def _dataloader(source: Source, workers: int) -> Epoch:
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
     dataset = _Sentences(source)
-    return _draining(
-        DataLoader(dataset, _BATCH, shuffle=True, num_workers=processes, persistent_workers=True)
-    )
+    return _draining(DataLoader(dataset, _BATCH, shuffle=True, num_workers=workers, persistent_workers=True))
 
 
 WORKLOAD = Workload(
     "Worker processes: a pure-Python torch dataset that tokenises and masks text, in batches of 64",
     [
-        Contender("Headrace", _headrace, _PROCESSES),
-        Contender("DataLoader", _dataloader, _PROCESSES, 1),
-        Contender("Headrace on threads", _headrace),
+        Contender("Headrace", _headrace),
+        Contender("DataLoader", _dataloader, _WORKERS, 1),
+        Contender("Headrace without workers", _headrace, [{"processes": 0}]),
     ],
     {"share masked": 0.02},
 )

@@ -30,6 +30,8 @@ class Comparison(NamedTuple):
     #: True for times and sizes. Ratios are then taken the other way round, so above 1 Headrace always wins.
     less_is_better: bool = False
     work: str = "10,000 samples"
+    #: The most memory that Headrace aims to take, as a multiple of the last contender's.
+    memory_target: float | None = None
 
     def ratios(self, peer: Result) -> tuple[float, float, float]:
         """The quartiles of Headrace's ratio. Each is taken within a round, so the machine's drift cancels."""
@@ -41,7 +43,16 @@ class Comparison(NamedTuple):
         head = ["Contender", "Setting", self.unit, "Ratio", "Middle half", "Target"]
         rows = [[*head, f"CPU s per {self.work}", "Peak MB"], *map(self._row, self.results)]
         filled = [column for column in zip(*rows, strict=True) if any(column[1:])]
-        return f"{self.title}\n\n{markdown([list(row) for row in zip(*filled, strict=True)])}"
+        table = markdown([list(row) for row in zip(*filled, strict=True)])
+        return "\n\n".join([self.title, table, *self._memory_note()])
+
+    def _memory_note(self) -> list[str]:
+        ours, peer = self.results[0], self.results[-1]
+        if not (self.memory_target and ours.memory and peer.memory):
+            return []
+        ratio = ours.memory / peer.memory
+        target = outcome(f"{self.memory_target:g}", ratio <= self.memory_target)
+        return [f"Headrace's peak memory is {number(ratio)} times that of {peer.name} (target {target})."]
 
     def _row(self, result: Result) -> list[str]:
         low, middle, high = self.ratios(result)

@@ -33,6 +33,9 @@ WORKLOADS = {
     "checkpoint": Needs(),
     "verdict": Needs(fashion=True),
     "tuning": Needs(fashion=True),
+    "pictures": Needs(fashion=True),
+    "folder": Needs(photos=True),
+    "text": Needs(),
     "gpu": Needs(photos=True),
 }
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -86,6 +89,10 @@ class Workload:
     turn: float = 1.0
     #: Runs once, before any contender starts: for writing files into the scratch folder.
     set_up: Callable[[Source], None] = lambda source: None
+    #: Whether an `Epoch` is a whole job of some seconds, which ticks at its end and leaves nothing running.
+    whole_jobs: bool = False
+    #: The most memory that Headrace aims to take, as a multiple of the last contender's.
+    memory_target: float | None = None
 
 
 def module(name: str) -> ModuleType:

@@ -1,15 +1,17 @@
 import gzip
 import runpy
 import struct
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 
-from headrace.scripts.benchmarks import _gpu, _measuring
+from headrace.scripts.benchmarks import _contest, _gpu, _measuring, _unchanged
 from headrace.scripts.benchmarks._contest import check_same_work
 from headrace.scripts.benchmarks._process import Process
 from headrace.scripts.benchmarks._results import Comparison, Result
-from headrace.scripts.benchmarks._workload import Source, load
+from headrace.scripts.benchmarks._workload import Contender, Source, load
 
 
 @pytest.fixture
@@ -44,6 +46,45 @@ def test_a_contender_takes_turns_in_its_own_process(source):
         assert process.turn() > 0
         assert process.turn() > 0
         assert process.peak_memory() > 50e6  # torch alone is larger
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_whole_job_is_two_epochs_and_one_tick_and_leaves_no_process(source):
+    def arguments(source):
+        return [(np.full((1, 2), index, "f4"), index % 3) for index in range(10)], 4, None
+
+    summary, before = _unchanged.summary_of_pair, psutil.Process().children()
+    workload = _unchanged.workload("Toy", print, arguments, summary, target=1, tolerance=0)
+    for contender in workload.contenders:
+        for setting in contender.settings[:3]:
+            job, ticks = contender.prepare(source, **setting), []
+            facts = {"samples": 20, "batches": 6, "sum of labels": 18, "mean": 4.5}
+            assert job(ticks.append, inspect=True) == facts
+            assert job(ticks.append, inspect=False) == {"samples": 20}
+            assert ticks == [20, 20]
+            assert set(psutil.Process().children()) <= set(before)
+
+
+def test_the_fastest_setting_of_a_whole_job_competes(source, monkeypatch):
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+
+    def prepare(source, seconds):
+        def job(tick, *, inspect):
+            clock.now += seconds
+            return {"samples": 1}
+
+        return job
+
+    monkeypatch.setattr(_contest, "time", clock)
+    contender = Contender("peer", prepare, [{"seconds": each} for each in (5, 3, 4, 2, 6)])
+    assert _contest._best_setting(contender, source) == {"seconds": 2}
+
+
+def test_memory_is_compared_with_its_target():
+    results = [Result("Headrace", {}, None, [1], memory=130e6), Result("peer", {}, 1, [1], memory=100e6)]
+    assert "1.30 times that of peer (target 1.2, missed)" in str(
+        Comparison("Job", results, memory_target=1.2)
+    )
 
 
 @pytest.mark.parametrize("facts", [{"samples": 9, "loss": 1}, {"samples": 10, "loss": float("nan")}])
