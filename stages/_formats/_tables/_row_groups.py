@@ -74,6 +74,8 @@ class RowGroups:
         sizes = [part.metadata.row_group(group).num_rows for part, group in self._groups]
         #: The first row of each group, and then the count of rows.
         self.starts = np.cumsum([0, *sizes], dtype=np.int64)
+        # Arrow imports pandas for its first array. A child forked while a read did that would hang on it.
+        pa.array(self.starts)
 
     def __len__(self) -> int:
         return len(self._groups)
