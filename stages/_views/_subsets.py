@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,15 +51,19 @@ def _with_chunks(part: Subset, rank_of: Callable[[Indices], Indices]) -> Subset:
 
 
 def _consecutive(reader: Any, start: int, count: int) -> Subset:
-    part = Subset(reader, count, lambda indices: indices + start)
+    part = Subset(reader, count, partial(np.add, start))
     return _with_chunks(part, lambda indices: np.clip(indices - start, 0, count))
+
+
+def _permuted(permutation: Permutation, start: int, indices: Indices) -> Indices:
+    return permutation(indices + start)
 
 
 def _shuffled(reader: Any, key: int, start: int, count: int) -> Subset:
     """The samples at positions `start` up to `start + count` of a permutation."""
     permutation = Permutation(len(reader), key)
     if len(reader) > _LISTED_UP_TO:
-        part = Subset(reader, count, lambda indices: permutation(indices + start))
+        part = Subset(reader, count, partial(_permuted, permutation, start))
     else:
         blocks = np.array_split(np.arange(start, start + count), count // 65536 + 1)
         chosen = np.sort(np.concatenate([permutation(block) for block in blocks]))

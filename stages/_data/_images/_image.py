@@ -66,5 +66,5 @@ def _raw(image: EncodedImage) -> RawImage:
 
 def require_decoders() -> None:
     """Raise the error with the install command now, not at the first batch."""
-    require("PIL.Image", extra="images")
+    _pillow.import_plugins()
     require("simplejpeg", extra="images")

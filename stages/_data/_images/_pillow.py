@@ -22,6 +22,12 @@ _BITS_PER_SAMPLE, _PHOTOMETRIC = 258, 262
 _PIECES = ((273, 279), (324, 325))
 
 
+def import_plugins() -> None:
+    """A child that was forked while a thread was importing one would wait for that thread for ever."""
+    for name in _PLUGINS.values():
+        require(f"PIL.{name}ImagePlugin", extra="images")
+
+
 def decode(file: Encoded, kind: str) -> Array:
     """(height, width, 3) uint8, upright unless it is a JPEG, whose header the caller has read."""
     name = _PLUGINS[kind]
