@@ -83,7 +83,12 @@ OF_LIBRARIES = {
 #: What torch, torchmetrics and multiprocessing offer in no public way.
 OF_LIBRARIES |= {"_base", "_cdata", "_disable_dynamo", "_foreach_copy_", "_foreach_mul_", "_modules"}
 OF_LIBRARIES |= {"_reductions", "_update_count", "_values", "_version", "_indices", "_metadata"}
-OF_LIBRARIES |= {"_get_sequence_number_for_group", "_run_after_forkers"}
+OF_LIBRARIES |= {
+    "_get_sequence_number_for_group",
+    "_run_after_forkers",
+    "_run_finalizers",
+    "_finalizer_registry",
+}
 HEAVY = {"torch", "mpi4py", "zarr", "tensorstore"}
 
 

@@ -1,6 +1,5 @@
 """What a script that was written for torch's `DataLoader` brings along, and what to write in its place."""
 
-from bisect import bisect_right
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from typing import Any
@@ -10,6 +9,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from ...store import Ranks
 from ...store._internal import group_of
+from .._data._torch_views import part_beneath
 from .._views._view import leaves, plan_reads
 
 UNSEEDED_SPLIT = "random_split draws anew in each process, unless it is given a seeded generator="
@@ -50,19 +50,7 @@ def chosen_rows(reader: Any) -> list[list[int]]:
     """Where a few evenly spread samples lie in the readers beneath all views, torch's own included."""
     samples = np.unique(np.linspace(0, len(reader) - 1, _COMPARED).astype(np.int64))
     reads = plan_reads(reader, samples).reads
-    return [[_row_beneath(leaf, row) for row in indices.tolist()] for leaf, indices in reads]
-
-
-def _row_beneath(dataset: Any, row: int) -> int:
-    # A subclass may index in a way of its own.
-    if type(dataset) is Subset:
-        return _row_beneath(dataset.dataset, int(dataset.indices[row]))
-    if type(dataset) is ConcatDataset:
-        row %= len(dataset)
-        part = bisect_right(dataset.cumulative_sizes, row)
-        first = dataset.cumulative_sizes[part - 1] if part else 0
-        return first + _row_beneath(dataset.datasets[part], row - first)
-    return row
+    return [[part_beneath(leaf, row)[1] for row in indices.tolist()] for leaf, indices in reads]
 
 
 def has_subset(reader: Any) -> bool:

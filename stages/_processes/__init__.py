@@ -5,7 +5,7 @@ _crew        one run's workers: their start, the calls to them, and their end; _
 _fork        how each begins
 _serve       a worker's loop, around its _job; _attempts gives that the reader's time-out and retries
 _generators  keying the user's random draws
-_reach       finding the user's generators, and what cannot be forked
+_reach       finding what the user's code refers to; _hazards says what of that a fork would get wrong
 _shelf       the shared memory that a message lies in; _pickling makes the message
 """
 

@@ -4,13 +4,16 @@ import signal
 import threading
 import time
 from copy import copy
+from functools import partial
 from typing import Any
 
 from ...pipeline._internal import PATIENCE, Haste
 from .._data._turn import turn
+from ._fork import can_fork
+from ._hazards import flush_logs, locks_held, obstacle_in
 from ._job import Recipe
 from ._pickling import pack, unpack
-from ._serve import Reply
+from ._serve import Reply, serve
 from ._worker import LINES, Line, Worker
 
 
@@ -31,15 +34,22 @@ class Crew:
         #: Held while a worker is being added, so that none comes after the end.
         self._forking = threading.Lock()
 
-    def grow(self, count: int) -> None:
-        """Fork the calling thread until there are `count` workers."""
+    def grow(self, count: int) -> str | None:
+        """Fork the calling thread until there are `count` workers, or say what stands in the way."""
+        if not can_fork():
+            return "they need Linux"
         # No other thread is in the middle of the user's code, which would stay there in the copy.
         with turn(), self._forking:
-            while len(self.workers) < count and self._failure is None:
-                worker = Worker(len(self.workers) + 1, self._recipe)
-                with self._changed:
-                    self.workers.append(worker)
-                    self._changed.notify_all()
+            if obstacle := obstacle_in(reach := self._recipe.reach()):
+                return obstacle
+            flush_logs(reach)
+            with locks_held(reach) as (locks, obstacle):
+                while len(self.workers) < count and not (self._failure or obstacle):
+                    worker = Worker(len(self.workers) + 1, partial(serve, self._recipe, reach, locks.close))
+                    with self._changed:
+                        self.workers.append(worker)
+                        self._changed.notify_all()
+            return obstacle
 
     def call(self, method: str, arguments: tuple[Any, ...], about: str) -> Reply:
         """Have the least busy worker call a method of its job. `about` names the samples."""

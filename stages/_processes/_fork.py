@@ -84,6 +84,8 @@ def _live(*steps: Callable[[], None]) -> None:
         gc.freeze()
         for step in steps:
             step()
+        if util := sys.modules.get("multiprocessing.util"):  # its queues send what they still hold
+            util._run_finalizers()
         code = 0
     except BaseException:
         traceback.print_exc()
@@ -111,7 +113,9 @@ def _settle_in(parent: int, on_main_thread: bool, positions: dict[int, int], kee
         sys.stdout.reconfigure(line_buffering=True)
     # OpenMP's threads have stayed behind, and a second one would be waited for in vain.
     torch.set_num_threads(1)
+    torch.set_num_threads = lambda count: None  # type: ignore[assignment]
     if util := sys.modules.get("multiprocessing.util"):  # its queues and proxies mend themselves
+        util._finalizer_registry.clear()
         util._run_after_forkers()
 
 
@@ -123,6 +127,16 @@ def _end_with(parent: int) -> None:
 
 def _open_descriptors() -> list[int]:
     return [number for name in os.listdir(_DESCRIPTORS) if (number := int(name)) > 2]  # noqa: PTH208
+
+
+def is_open_for_writing(path: str) -> bool:
+    for number in _open_descriptors():
+        with suppress(OSError):
+            if (_DESCRIPTORS / str(number)).samefile(path) and fcntl.fcntl(
+                number, fcntl.F_GETFL
+            ) & os.O_ACCMODE:
+                return True
+    return False
 
 
 def _positions() -> dict[int, int]:
@@ -142,8 +156,8 @@ def _part_descriptors(positions: dict[int, int], keeps: Collection[int]) -> None
             mode, flags = os.fstat(number).st_mode, fcntl.fcntl(number, fcntl.F_GETFL)
             if stat.S_ISSOCK(mode):
                 os.dup2(useless, number, inheritable=False)
-            elif stat.S_ISREG(mode) and number in positions and not flags & (os.O_WRONLY | os.O_APPEND):
-                own = os.open(_DESCRIPTORS / str(number), flags & (os.O_ACCMODE | os.O_DIRECT))
+            elif stat.S_ISREG(mode) and number in positions and not flags & os.O_WRONLY:
+                own = os.open(_DESCRIPTORS / str(number), flags & (os.O_ACCMODE | os.O_DIRECT | os.O_APPEND))
                 os.lseek(own, positions[number], os.SEEK_SET)
                 os.dup2(own, number, inheritable=False)
                 os.close(own)

@@ -1,7 +1,8 @@
 """Keying the random generators that the user's code draws from: the global ones, and its own."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,19 +27,39 @@ class _Generator(NamedTuple):
 class Generators:
     """Seeding them all takes longer than many a sample, so only those that are drawn from are seeded.
 
-    A generator's seed depends only on the key and on its place, so that changes no draw.
+    A generator's seed depends only on the key and on the path to it, so that changes no draw.
     """
 
-    def __init__(self, find_own: Callable[[], list[Any]]) -> None:
-        self._find_own, self._own = find_own, find_own()
-        self._all = [*_GLOBAL, *map(_adapt, self._own)]
+    def __init__(self, own: Mapping[str, Any]) -> None:
+        self._all, self._names = list(_GLOBAL), [1, 2, 3]
+        self._places: dict[int, int] = {}
         self._used: set[int] = set()
         self._watched = 0
+        self.add(own)
 
-    def seed(self, key: Words) -> None:
-        """Seed them all from one key."""
-        for generator, seed in zip(self._all, self._seeds(key[:1], range(len(self._all)))[0], strict=True):
-            generator.seed(seed)
+    def add(self, own: Mapping[str, Any]) -> bool:
+        """Whether any is at a new path. One at a known path takes the place of the one before."""
+        known = len(self._all)
+        for path, generator in own.items():
+            if id(generator) in self._places:
+                continue
+            if (name := 4 + zlib.crc32(path.encode(errors="replace"))) not in self._names:
+                self._names.append(name)
+                self._all.append(_adapt(generator))
+            place = self._names.index(name)
+            self._places = {key: x for key, x in self._places.items() if x != place} | {id(generator): place}
+            self._all[place] = _adapt(generator)
+        return len(self._all) > known
+
+    def places_of(self, own: Iterable[Any]) -> list[int]:
+        """Those of the global ones, and of `own`."""
+        return [0, 1, 2, *(self._places[id(each)] for each in own if id(each) in self._places)]
+
+    def seed(self, key: Words, places: Sequence[int] | None = None) -> None:
+        """Seed them all from one key, or those at `places`."""
+        places = range(len(self._all)) if places is None else places
+        for place, seed in zip(places, self._seeds(key[:1], places)[0], strict=True):
+            self._all[place].seed(seed)
 
     def each(self, keys: Words, call: Callable[[int], T]) -> list[T]:
         """`call(row)` for each key, with draws that depend on that key alone."""
@@ -62,10 +83,6 @@ class Generators:
         before, result = self._states_of_unused(), call(row)
         self._note_draws(before)
         self._watched += 1
-        if self._watched == 1 and list(map(id, own := self._find_own())) != list(map(id, self._own)):
-            # It makes a generator on first use, which would be the same in every worker.
-            self._own, self._all, self._used = own, [*_GLOBAL, *map(_adapt, own)], set()
-            return self._watch(key, call, row)
         return result
 
     def _states_of_unused(self) -> dict[int, Any]:
@@ -76,10 +93,9 @@ class Generators:
         self._used |= drawn
         return bool(drawn)
 
-    @staticmethod
-    def _seeds(keys: Words, places: Sequence[int]) -> list[list[int]]:
+    def _seeds(self, keys: Words, places: Sequence[int]) -> list[list[int]]:
         """One for each generator: most are Mersenne Twisters, which one seed would tie together."""
-        words = random_words(keys[:, None], np.array(places, np.int64) + 1)
+        words = random_words(keys[:, None], np.array([self._names[place] for place in places], np.int64))
         seeds: list[list[int]] = (words >> np.uint64(32)).tolist()
         return seeds
 

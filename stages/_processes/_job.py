@@ -15,6 +15,7 @@ from .._data._parcel import Parcel
 from .._data._random import Words, random_words
 from .._data._reader import Reader
 from .._data._rows import Rows, is_read_by_batch, read_batch, read_sample, reads_batches, whole_samples
+from .._data._torch_views import part_beneath
 from .._data._unreadable import blame
 from .._fetching._persistence import ONCE, Persistence
 from .._views._joins import Concat, Merge
@@ -27,6 +28,11 @@ from ._reach import Reach, reach_of
 from ._shelf import Status
 
 T = TypeVar("T")
+
+#: New generators are looked for after each of the first calls, and then as often as takes little of the time.
+_FIRST_CALLS, _WORK_PER_LOOK = 2, 30
+#: With more generators than this, a sample is seeded only with those of its own part of the dataset.
+_MANY_GENERATORS = 8
 
 
 @dataclass(frozen=True)
@@ -54,14 +60,30 @@ class Recipe:
 class Job:
     """Its leaves have been entered."""
 
-    def __init__(self, recipe: Recipe, status: Status) -> None:
+    def __init__(self, recipe: Recipe, status: Status, reach: Reach) -> None:
         self._reader, self._seed, self._status = recipe.reader, recipe.seed, status
-        self.generators = Generators(lambda: recipe.reach().generators)
+        self._recipe, self.reach, self.generators = recipe, reach, Generators(reach.generators)
+        self._calls, self._next_look = 0, 0.0
+        #: By the `id` of a part of a dataset, the generators that it reaches.
+        self._of_parts: dict[int, list[int]] = {}
         self._batching = Batching(recipe.transforms, recipe.seed, recipe.collate_fn, self.generators.seed)
         self._persistence, self._attempts = recipe.persistence, Attempts(recipe.persistence, status)
         self._leaves, self._batches_nested = leaves(recipe.reader), recipe.batches_nested
         # A user's `read` may pad to the longest row of its call, so its calls must not depend on the parcels.
         self._by_batch = any(is_read_by_batch(leaf) for leaf in self._leaves)
+
+    def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        """If that has made a generator, which would be the same in every worker, it is done again."""
+        result = getattr(self, method)(*arguments)
+        self._calls += 1
+        if self._calls > _FIRST_CALLS and time.perf_counter() < self._next_look:
+            return result
+        began, self.reach = time.perf_counter(), self._recipe.reach()
+        self._next_look = began + _WORK_PER_LOOK * (time.perf_counter() - began)
+        if not self.generators.add(self.reach.generators):
+            return result
+        self._of_parts.clear()
+        return result if method == "transform" else self.call(method, arguments)  # that changes its rows
 
     def read(self, parcel: Parcel) -> Parcel:
         for part in parcel.to_read(by_batch=self._by_batch):
@@ -112,9 +134,13 @@ class Job:
             return self._batch(leaf, indices, keys)
         numbers, begin, once = indices.tolist(), self._status.begin, self._persistence == ONCE
 
+        many = len(self.reach.generators) > _MANY_GENERATORS
+
         def read(row: int) -> Any:
             begin(index := numbers[row])
             try:
+                if many:
+                    self.generators.seed(keys[row:], self._generators_for(leaf, index))
                 if once:
                     return read_sample(leaf, index)
                 return self._attempts.repeat(
@@ -124,9 +150,17 @@ class Job:
                 blame(error, index, type(leaf).__name__)
                 raise
 
-        samples = self.generators.each(keys, read) if once else list(map(read, range(len(numbers))))
+        samples = (
+            self.generators.each(keys, read) if once and not many else list(map(read, range(len(numbers))))
+        )
         begin(Status.NO_SAMPLE)
         return whole_samples(samples)
+
+    def _generators_for(self, dataset: Any, index: int) -> list[int]:
+        part, _ = part_beneath(dataset, index)
+        if id(part) not in self._of_parts:
+            self._of_parts[id(part)] = self.generators.places_of(reach_of({"": part}).generators.values())
+        return self._of_parts[id(part)]
 
     def _batch(self, leaf: Any, indices: Indices, keys: Words) -> Rows:
         self._status.begin(Status.NO_SAMPLE)

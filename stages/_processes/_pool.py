@@ -7,12 +7,13 @@ the script's settings as they are then. Draws are keyed in both places, so a cal
 import errno
 import sys
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 import trio
 
 from ...pipeline._internal import (
@@ -31,7 +32,6 @@ from .._data._turn import turn
 from .._fetching._fetcher import Fetcher, Fetches, attached
 from .._views._view import leaves
 from ._crew import Crew, Death
-from ._fork import can_fork
 from ._headcount import Headcount
 from ._job import Job, Recipe
 from ._pickling import Unsendable
@@ -116,15 +116,8 @@ class Shift:
         if len(crew.workers) < headcount.count and not self._obstacle:
             async with self._starting:
                 if len(crew.workers) < headcount.count and not self._obstacle:
-                    await self._on_loops_thread(self._grow)
+                    self._obstacle = await self._on_loops_thread(crew.grow, headcount.count)
         return bool(headcount.count) and not self._obstacle
-
-    def _grow(self) -> None:
-        pool = self._pool
-        if not self._crew.workers:
-            self._obstacle = pool.recipe.reach().obstacle if can_fork() else "they need Linux"
-        if not self._obstacle:
-            self._crew.grow(pool.headcount.count)
 
     async def _review(self) -> None:
         if (
@@ -181,10 +174,11 @@ class Shift:
 
     def _call_here(self, method: str, arguments: tuple[Any, ...]) -> Reply:
         with turn():
-            job = self._job = self._job or Job(self._pool.recipe, Status())
-            with job.generators.borrowed():
+            recipe = self._pool.recipe
+            job = self._job = self._job or Job(recipe, Status(), recipe.reach())
+            with job.generators.borrowed(), _one_torch_thread():
                 started = time.perf_counter()
-                return Reply(getattr(job, method)(*arguments), None, time.perf_counter() - started, 0.0)
+                return Reply(job.call(method, arguments), None, time.perf_counter() - started, 0.0)
 
     async def _on_loops_thread(self, function: Callable[..., T], *args: Any) -> T:
         return await (self._loop.call if self._loop else _on_own_thread)(function, *args)
@@ -212,6 +206,17 @@ class _Remote:
         about = f"{len(indices):,} samples for the store, the first of which is {indices[0]}"
         rows: Rows = (await self._shift.ask(about, "fetch", self._place, indices)).value
         return rows
+
+
+@contextmanager
+def _one_torch_thread() -> Iterator[None]:
+    """As in a worker, since the number of threads changes how large sums are rounded."""
+    count = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(count)
 
 
 async def _on_own_thread(function: Callable[..., T], *args: Any) -> T:

@@ -1,20 +1,17 @@
-"""What the user's code can reach: its random generators, and whatever would not survive a fork."""
+"""What the user's code can reach: its random generators, and the handles that a fork would share."""
 
 import functools
+import gc
 import inspect
-import io
 import random
-import socket
-import subprocess
 import sys
 import sysconfig
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Executor
 from contextlib import suppress
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,60 +22,58 @@ from .._views._view import View, leaves
 from ..transforms import PerSample
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator, torch.Generator)
+_GLOBAL = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
 
 _ATOMS = (str, bytes, int, float, complex, type(None), np.ndarray, np.generic, torch.Tensor, range)
+_CACHED = type(functools.cache(int))
 _CONTAINERS = (list, tuple, set, frozenset, deque, dict)
-#: The walk stops after this many objects. Of a longer container, it takes the first few for the rest.
-_MOST_OBJECTS, _LONGEST, _PROBED = 50_000, 2048, 8
+#: The walk stops after this many objects. Of a long container of containers, or of a longer one of anything,
+#: it takes the first few for the rest.
+_MOST_OBJECTS, _LONG, _LONGEST, _PROBED = 50_000, 64, 2048, 8
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _LIBRARIES += tuple(path for path in sys.path if path.endswith(("site-packages", "dist-packages")))
-#: These keep threads and files of their own, and look after them in a fork.
-_CLOSED_TO_THE_WALK = {"headrace", "logging", "multiprocessing", "tqdm", "trio", "_pytest", "unittest"}
+#: What these hold is their own affair, also in a fork.
+_CLOSED_TO_THE_WALK = {
+    "headrace",
+    "logging",
+    "multiprocessing",
+    "tqdm",
+    "trio",
+    "_pytest",
+    "unittest",
+    "threading",
+    "concurrent",
+}
 
 
 class Reach(NamedTuple):
-    #: In an order that depends only on how the objects refer to each other.
-    generators: list[Any]
-    #: Why a forked copy would be wrong, to follow "since".
-    obstacle: str | None
-    #: All that the walk has met, but for plain values.
-    objects: list[Any]
+    #: By the path that leads to each, which depends only on how the objects refer to each other.
+    generators: dict[str, Any]
+    #: All that the walk has met, by path, but for plain values.
+    found: list[tuple[str, Any]]
+
+    @property
+    def objects(self) -> list[Any]:
+        return [value for _, value in self.found]
 
 
 def reach_of(roots: Mapping[str, Any]) -> Reach:
-    """Follows attributes, containers and closures, and the globals that the user's own functions name."""
-    generators, obstacle, seen = [], None, dict[int, Any]()
-    todo: deque[tuple[str, Any]] = deque(roots.items())
-    while todo and len(seen) < _MOST_OBJECTS:
-        path, value = todo.popleft()
-        if id(value) in seen or issubclass(type(value), _ATOMS):
+    """Follows attributes, containers and closures, and the globals that functions name."""
+    generators: dict[str, Any] = {}
+    seen: dict[int, tuple[str, Any]] = {}
+    # The items of long containers come last, so that annotations cannot use up the walk.
+    todo, later = deque(roots.items()), deque[tuple[str, Any]]()
+    while (todo or later) and len(seen) < _MOST_OBJECTS:
+        path, value = (todo or later).popleft()
+        if id(value) in seen or issubclass(kind := type(value), _ATOMS):
             continue
-        seen[id(value)] = value  # kept, so that its id is not used again
-        if issubclass(type(value), GENERATORS):
-            generators += [value] * (type(value) is not random.SystemRandom)
-        elif kind := _unforkable(value):
-            obstacle = obstacle or f"{path} is {kind}"
-        else:
-            todo.extend((path + step if len(path) < 200 else path, part) for step, part in parts_of(value))
-    return Reach(generators, obstacle, list(seen.values()))
-
-
-def _unforkable(value: Any) -> str | None:
-    kind = type(value)
-    if issubclass(kind, socket.socket) and value.fileno() >= 0:
-        return "a connection, which processes cannot share"
-    if issubclass(kind, Executor) or (issubclass(kind, threading.Thread) and value.is_alive()):
-        return "a thread or a pool, which a fork leaves behind"
-    if issubclass(kind, subprocess.Popen) and value.returncode is None:
-        return "a running program, whose pipes processes cannot share"
-    if kind.__module__ == "tensorstore":
-        return "TensorStore's, which refuses to run after a fork"
-    if issubclass(kind, io.IOBase):
-        with suppress(OSError, ValueError):  # closed, or in memory
-            own = value.fileno() > 2 and value not in (sys.stdout, sys.stderr)
-            if own and value.writable() and "a" not in str(getattr(value, "mode", "")):
-                return "a file that is open for writing"
-    return None
+        seen[id(value)] = path, value  # kept, so that its id is not used again
+        if not issubclass(kind, GENERATORS):
+            parts = [(path + step, part) for step, part in parts_of(value)]
+            (later if issubclass(kind, _CONTAINERS) and len(parts) > _PROBED else todo).extend(parts)
+        elif kind is not random.SystemRandom and not any(value is each for each in _GLOBAL):
+            generators[path + "'" * len(generators) * (path in generators)] = value
+    return Reach(generators, list(seen.values()))
 
 
 def parts_of(value: Any) -> Iterator[tuple[str, Any]]:
@@ -102,7 +97,14 @@ def parts_of(value: Any) -> Iterator[tuple[str, Any]]:
         yield "", value.fget if kind is property else value.__func__
     elif kind is FunctionType:
         yield from _variables(value)
+    elif kind is GeneratorType:
+        yield "'s variables", dict(value.gi_frame.f_locals) if value.gi_frame else None
+    elif kind is _CACHED:
+        yield "'s cache", [x for x in gc.get_referents(value) if not isinstance(x, type)]
+    elif issubclass(kind, threading.local):
+        yield "", vars(value)
     elif issubclass(kind, type):
+        yield from _library_generators(sys.modules.get(value.__module__))
         own = (base for base in value.__mro__ if _is_users(sys.modules.get(base.__module__)))
         yield from ((f".{name}", part) for base in own for name, part in list(vars(base).items()))
     elif (
@@ -119,8 +121,11 @@ def _items(container: Any) -> Iterator[tuple[str, Any]]:
     pairs: Iterable[tuple[Any, Any]] = (
         dict.items(container) if base is dict else enumerate(base.__iter__(container))
     )
-    for key, item in list(islice(pairs, count if count <= _LONGEST else _PROBED)):
-        if not issubclass(type(item), _ATOMS):
+    for place, (key, item) in enumerate(list(islice(pairs, count if count <= _LONGEST else _PROBED))):
+        if not (
+            issubclass(type(item), _ATOMS)
+            or (type(item) in _CONTAINERS and count > _LONG and place >= _PROBED)
+        ):
             yield f"[{key!r}]" if type(key) in (str, int) else "[…]", item
 
 
@@ -139,13 +144,22 @@ def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
         with suppress(ValueError):  # a variable that has no value yet
             yield f"'s variable {name}", cell.cell_contents
     yield "'s defaults", (function.__defaults__, function.__kwdefaults__)
-    if not function.__code__.co_filename.startswith(_LIBRARIES):
+    if function.__code__.co_filename.startswith(_LIBRARIES):
+        yield from _library_generators(sys.modules.get(function.__module__))
+    else:
         names = list(_names(function.__code__))
         for name in names:
             found = function.__globals__.get(name)
             yield f"'s global {name}", found
             if isinstance(found, ModuleType) and _is_users(found):
                 yield from ((f"'s global {name}.{each}", vars(found).get(each)) for each in names)
+
+
+def _library_generators(module: ModuleType | None) -> Iterator[tuple[str, Any]]:
+    """Of an installed module's globals, only generators are followed."""
+    for name, value in list(vars(module).items()) if module and not _is_users(module) else ():
+        if issubclass(type(value), (*GENERATORS, np.random.Generator)):
+            yield f"'s global {name}", value
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -10,8 +10,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._data._rows import needs_entering
+from ._hazards import flush_logs
 from ._job import Job, Recipe
 from ._pickling import pack, unpack
+from ._reach import Reach
 from ._shelf import Phase, Shelf, Status
 
 BELL = b"!"
@@ -24,14 +26,18 @@ class Reply(NamedTuple):
     cpu_seconds: float
 
 
-def serve(recipe: Recipe, status: Status, lines: dict[int, Shelf]) -> None:
+def serve(
+    recipe: Recipe, reach: Reach, unlock: Callable[[], None], status: Status, lines: dict[int, Shelf]
+) -> None:
     """`lines` has a shelf for each socket that is rung."""
+    unlock()
     with ExitStack() as contexts:
-        _answer_all(lines, _open(recipe, status, contexts), status)
+        _answer_all(lines, job := _open(recipe, reach, status, contexts), status)
         status.enter(Phase.LEAVING)
+    flush_logs(job.reach if isinstance(job, Job) else reach)
 
 
-def _open(recipe: Recipe, status: Status, contexts: ExitStack) -> Any:
+def _open(recipe: Recipe, reach: Reach, status: Status, contexts: ExitStack) -> Any:
     """The job, or else the error that is the answer to every request."""
     for leaf in filter(needs_entering, recipe.leaves_read):
         try:
@@ -39,7 +45,7 @@ def _open(recipe: Recipe, status: Status, contexts: ExitStack) -> Any:
         except BaseException as error:
             error.add_note(f"while opening the reader {type(leaf).__name__}")
             return _portable(error)
-    return Job(recipe, status)
+    return Job(recipe, status, recipe.reach() if any(map(needs_entering, recipe.leaves_read)) else reach)
 
 
 def _answer_all(lines: dict[int, Shelf], job: Any, status: Status) -> None:
@@ -64,7 +70,7 @@ def _answer_all(lines: dict[int, Shelf], job: Any, status: Status) -> None:
 
 def _call(job: Job, shelf: Shelf) -> Any:
     method, arguments = unpack(shelf.take())
-    return getattr(job, method)(*arguments)
+    return job.call(method, arguments)
 
 
 def _answer(shelf: Shelf, call: Callable[[], Any]) -> None:

@@ -5,14 +5,14 @@ import os
 import signal
 import socket
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 
 from ...pipeline._internal import EXIT_PATIENCE, PATIENCE
 from ._fork import Child
-from ._job import Recipe
-from ._serve import BELL, serve
+from ._serve import BELL
 from ._shelf import Phase, Shelf, Status
 
 _log = logging.getLogger("headrace.loader")
@@ -34,7 +34,7 @@ class Line:
 class Worker:
     """A fork of the thread that makes it."""
 
-    def __init__(self, number: int, recipe: Recipe) -> None:
+    def __init__(self, number: int, serve: Callable[[Status, dict[int, Shelf]], None]) -> None:
         self._lines: list[Line] = []
         self._overdue, self.asked_at = False, 0.0
         #: What the requests under way are about, the oldest first.
@@ -50,7 +50,7 @@ class Worker:
                 resources.callback(os.close, shelf.descriptor)
                 self._lines.append(Line(ours, shelf))
             keeps = [*shelves, *(shelf.descriptor for shelf in shelves.values())]
-            self.process = Child(partial(serve, recipe, self._status, shelves), keeps)
+            self.process = Child(partial(serve, self._status, shelves), keeps)
             #: Closes what this side has open.
             self.close = resources.pop_all().close
         self._name = f"worker process {number} (pid {self.process.pid})"

@@ -1,8 +1,11 @@
 """A dataset that is right in a plain loop is right with a loader's default settings."""
 
 import asyncio
+import functools
+import multiprocessing
 import os
 import random
+import shelve
 import socket
 import sqlite3
 import subprocess
@@ -33,15 +36,15 @@ MODULES_GENERATOR = np.random.default_rng()
 class Rows(torch.utils.data.Dataset):
     """Sample i is `get(self, i)`, with i and the process that read it."""
 
-    def __init__(self, get, size=SIZE, **attributes):
-        self.get, self.size = get, size
+    def __init__(self, get, size=SIZE, first=0, **attributes):
+        self.get, self.size, self.first = get, size, first
         vars(self).update(attributes)
 
     def __len__(self):
         return self.size
 
     def __getitem__(self, index):
-        return self.get(self, index), index, os.getpid()
+        return self.get(self, index), self.first + index, os.getpid()
 
 
 def epoch(loader):
@@ -88,6 +91,29 @@ def from_sqlite(folder, stack):
     return Rows(lambda _, i: db.execute("select x from rows where rowid = ?", (i + 1,)).fetchone()[0])
 
 
+def from_a_file_that_is_appended_to(folder, stack):
+    dataset = from_file(folder, stack)
+    dataset.file = stack.enter_context((folder / "rows").open("a+b", buffering=0))
+    return dataset
+
+
+def behind_a_busy_lock(folder, stack):
+    def keep_busy():
+        while not done.is_set():
+            with lock:
+                time.sleep(0.01)
+            time.sleep(0.001)
+
+    def get(_, index):
+        with lock:
+            return index
+
+    lock, done = threading.Lock(), threading.Event()
+    threading.Thread(target=keep_busy).start()
+    stack.callback(done.set)
+    return Rows(get)
+
+
 def with_scratch(folder, stack):
     def get(self, index):
         self.current = index
@@ -97,7 +123,18 @@ def with_scratch(folder, stack):
     return Rows(get)
 
 
-@pytest.mark.parametrize("make", [from_file, from_buffered_file, from_hdf5, from_sqlite, with_scratch])
+@pytest.mark.parametrize(
+    "make",
+    [
+        from_file,
+        from_buffered_file,
+        from_a_file_that_is_appended_to,
+        from_hdf5,
+        from_sqlite,
+        behind_a_busy_lock,
+        with_scratch,
+    ],
+)
 def test_handles_that_are_open_already_give_the_right_rows_in_workers(make, tmp_path):
     with ExitStack() as stack:
         dataset = make(tmp_path, stack)
@@ -134,6 +171,20 @@ def with_a_scratch_file(folder, stack):
     return Rows(get, file=stack.enter_context((folder / "scratch").open("w+b")))
 
 
+def with_an_hdf5_cache(folder, stack):
+    def get(self, index):
+        return self.cache.require_dataset(str(index), (), "i8", data=index)[()]
+
+    return Rows(get, cache=stack.enter_context(h5py.File(folder / "cache.h5", "a")))
+
+
+def with_a_shelf(folder, stack):
+    return Rows(
+        lambda self, i: self.cache.setdefault(str(i), i),
+        cache=stack.enter_context(shelve.open(folder / "cache")),
+    )
+
+
 def from_tensorstore(folder, stack):
     return Rows(lambda self, i: int(self.rows[i].read().result()), rows=tensorstore.array(np.arange(SIZE)))
 
@@ -145,6 +196,8 @@ def from_tensorstore(folder, stack):
         (over_a_hidden_connection, "Bad file descriptor"),
         (with_a_pool, "Rows.pool is a thread or a pool"),
         (with_a_scratch_file, "Rows.file is a file that is open for writing"),
+        (with_an_hdf5_cache, "Rows.cache is a file that is open for writing"),
+        (with_a_shelf, "Rows.cache is a file that is open for writing"),
         (from_tensorstore, "Rows.rows is TensorStore's"),
     ],
 )
@@ -154,6 +207,19 @@ def test_what_cannot_be_forked_works_on_the_loops_thread_and_the_verdict_says_wh
         get, dataset.get = dataset.get, lambda self, index: time.sleep(0.005) or get(self, index)
         assert epoch(loader := Loader(dataset, 2)) == (list(range(SIZE)), False)
     assert why in loader.statistics().advice
+
+
+def test_what_workers_log_arrives_whole_and_once(tmp_path):
+    def get(self, index):
+        self.log.write(f"{index}\n")
+        self.queue.put(index)
+        return index
+
+    with (tmp_path / "log").open("a") as log, closing(multiprocessing.Queue()) as queue:
+        log.write("header\n")
+        assert epoch(Loader(Rows(get, log=log, queue=queue), 4))[1]
+        assert sorted(queue.get(timeout=30) for _ in range(SIZE)) == list(range(SIZE))
+    assert sorted((tmp_path / "log").read_text().split()) == sorted(["header", *map(str, range(SIZE))])
 
 
 def test_samples_that_cannot_be_pickled_arrive_all_the_same():
@@ -169,6 +235,11 @@ def test_an_error_in_the_first_batch_is_raised_with_its_sample():
 def made_on_first_use(self, index):
     self.rng = getattr(self, "rng", None) or np.random.default_rng(0)
     return self.rng.random()
+
+
+def in_parts():
+    parts = [Rows(made_on_first_use, 4, first=4 * n, rng=np.random.default_rng(0)) for n in range(SIZE // 4)]
+    return torch.utils.data.ConcatDataset(parts)
 
 
 def rarely(self, index):
@@ -189,6 +260,15 @@ DRAWS = {
     ),
     "its module's": lambda: Rows(lambda *_: MODULES_GENERATOR.random()),
     "made on first use": lambda: Rows(made_on_first_use),
+    "cached": lambda: Rows(
+        lambda self, _: self.rng().random(), rng=functools.cache(lambda: random.Random(0))
+    ),
+    "past annotations": lambda: Rows(
+        lambda self, _: self.steps[0].rng.random(),
+        notes=[[{"box": [n]} for n in range(100)] for _ in range(600)],
+        steps=[Rows(None, rng=random.Random(0))],
+    ),
+    "one for each part": in_parts,
     "rarely": lambda: Rows(rarely),
 }
 

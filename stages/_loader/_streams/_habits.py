@@ -60,7 +60,7 @@ class Habits:
         #: Whether it seeds or restores the global generators, and so counts on how they go on.
         self.seeds_globals = bool(seeded & {"random", "torch"})
         #: Its own generators, unless it looks after them. Hugging Face's stand for the user's `seed=`.
-        self.generators = [] if wraps_hugging_face or seeded - {"random", "torch"} else reach.generators
+        self.generators = {} if wraps_hugging_face or seeded - {"random", "torch"} else reach.generators
 
     def leaves_dividing_to_workers(self, ranks: Ranks) -> bool:
         """Whether all ranks have the same dataset, and it does not divide itself by rank. All call this."""

@@ -45,7 +45,7 @@ class Surroundings:
 
     @cached_property
     def _generators(self) -> Generators:
-        return Generators(self._habits.generators.copy)
+        return Generators(self._habits.generators)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
