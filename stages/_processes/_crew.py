@@ -53,7 +53,9 @@ class Crew:
 
     def call(self, method: str, arguments: tuple[Any, ...], about: str) -> Reply:
         """Have the least busy worker call a method of its job. `about` names the samples."""
-        worker, line = self._reserve(about)
+        if (reserved := self._reserve(about)) is None:
+            return self._news()
+        worker, line = reserved
         try:
             line.shelf.put(pack((method, arguments)))
             if not worker.ring_and_wait(line):
@@ -61,7 +63,7 @@ class Crew:
                     death = Death(worker.obituary())
                     death.aborted = worker.process.returncode == -signal.SIGABRT
                     self._fail(death)
-                raise self._news()
+                return self._news()
             reply: Reply = unpack(line.shelf.take())
             return reply
         finally:
@@ -88,7 +90,7 @@ class Crew:
         for worker in self.workers:
             worker.close()
 
-    def _reserve(self, about: str) -> tuple[Worker, Line]:
+    def _reserve(self, about: str) -> tuple[Worker, Line] | None:
         with self._changed:
             while self._failure is None:
                 # Of two that are equally busy, the one that has waited longer.
@@ -96,14 +98,16 @@ class Crew:
                 if worker is not None and len(worker.busy) < LINES:
                     return worker, worker.reserve(about)
                 self._changed.wait()
-        raise self._news()
+        return None
 
     def _fail(self, error: Exception) -> None:
         with self._changed:
             self._failure = self._failure or error
             self._changed.notify_all()
 
-    def _news(self) -> Exception:
-        """A copy of the failure, since each stage adds notes to what it catches."""
-        assert self._failure is not None
-        return copy(self._failure)
+    def _news(self) -> Reply:
+        """A copy of the failure, since each stage adds notes to what it catches.
+
+        It is not raised here, where nobody may be waiting: its frames would keep the dataset alive.
+        """
+        return Reply(None, copy(self._failure), 0.0, 0.0)

@@ -11,7 +11,7 @@ on_one_rank_and_two = pytest.mark.parametrize("ranks", [1, 2])
 
 @on_one_rank_and_two
 def test_large_samples_stay_under_the_stated_bound(ranks, tmp_path, long):
-    names = [name for name in cases(1000) if long or name != "processes"]
+    names = list(cases(1000))
     if ranks > 1 and not long:
         names = ["skip_bad", "lazy store", "preloaded store", "node store", "stream"]
     size, steps, pause = (FULL_SIZE, 30, 1.0) if long else (2_000_000, 20, 0.05)

@@ -24,6 +24,8 @@ def reading():
 class Counted:
     """Each sample is fresh memory, so whatever is read ahead shows."""
 
+    thread_safe = True
+
     def __init__(self, length):
         self.length, self.reads = length, itertools.count()
 

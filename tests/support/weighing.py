@@ -29,6 +29,8 @@ _M_MMAP_THRESHOLD = -3
 class Large:
     """It mostly waits, which is when tuning adds calls."""
 
+    thread_safe = True
+
     def __init__(self, size, length=10_000):
         self.size, self.length = size, length
 
@@ -56,6 +58,8 @@ class Batched(Large):
 
 
 class Stream:
+    thread_safe = True
+
     def __init__(self, size):
         self.samples = Large(size)
 
@@ -139,5 +143,5 @@ def everything(size, steps, pause, names):
 
 def _worker_at_rest():
     with Loader(Large(1000), world().size, processes=1) as loader:
-        loader.peek()
-        return _in_workers()
+        for _ in loader:
+            return _in_workers()
