@@ -15,8 +15,8 @@ class Pace:
     """Grows parcels until the work on one dwarfs the hops between stages."""
 
     def __init__(self, *, grouping: bool, memory: int, brief: bool = False) -> None:
-        """Parcels are `brief` where each epoch starts cold, and ends with the slowest of several workers."""
-        self._most_seconds = _MOST_SECONDS / 8 if brief else _MOST_SECONDS
+        """With `brief`, parcels are small near an epoch's start and end, where the loop waits for each."""
+        self._brief = brief
         #: Batches that the loader has handed out.
         self.consumed = 0
         self.memory = memory
@@ -30,7 +30,7 @@ class Pace:
     def observe(self, stage: str, batches: int, seconds: float, nbytes: int) -> None:
         # The scheduler may hold up all the calls under way, so the quickest of the last few counts.
         (recent := self._seconds_per_batch[stage]).append(seconds / batches)
-        in_time = self._most_seconds / max(min(recent.copy()), 1e-6)
+        in_time = _MOST_SECONDS / max(min(recent.copy()), 1e-6)
         self._wanted[stage] = int(min(in_time, batches * self._most_bytes / max(nbytes, 1)))
 
     def batches_per_parcel(self) -> int:
@@ -39,6 +39,10 @@ class Pace:
         earned = max(1, self.consumed // 4, self._head_start())
         earned = 4 ** ((earned.bit_length() - 1) // 2)
         return max(1, min(self._most, earned, *self._wanted.values()))
+
+    def batches_with(self, step: int, left: int) -> int:
+        """The size of the parcel that begins at `step`, from which the epoch has so many batches left."""
+        return min(self.batches_per_parcel(), 1 + min(step // 2, left // 8) if self._brief else left)
 
     def _head_start(self) -> int:
         recent = self._seconds_per_batch["transform"].copy()

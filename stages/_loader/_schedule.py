@@ -84,7 +84,8 @@ class Schedule:
                 while done < total:
                     # Many loaders have one epoch only, so little is read for a second until it begins.
                     in_doubt = not gated and start.epoch > first_epoch and pace.consumed <= left_in_it
-                    end = min(total, done + (1 if in_doubt else pace.batches_per_parcel()))
+                    step = start.step + done
+                    end = min(total, done + (1 if in_doubt else pace.batches_with(step, self.steps - step)))
                     yield block.part(done, end)
                     done = end
                 start = Position(start.epoch, start.step + total - 1).next(self.steps)

@@ -71,7 +71,7 @@ def build_stages(
 
 def _read(opener: Opener, source: IndexedSource, options: Options, pace: Pace, spare: int = 0) -> Stage:
     if source.reading_pool:
-        return OpenedStage(opener, "read", 1, tuning=source.reading_pool.tuning, starts_singly=True)
+        return OpenedStage(opener, "read", 1, tuning=source.reading_pool.tuning)
     workers, share = options.workers, source.schedule.share
     readers = [
         (partial(workers.parcels, leaf, share, stored=id(leaf) in source.leases), knob)
@@ -91,7 +91,7 @@ def _exchange(work: Callable[[Any], Any]) -> Stage:
 
 def _transform(opener: Opener, options: Options, pool: Pool | None) -> Stage:
     if pool:
-        return OpenedStage(opener, "transform", 1, tuning=pool.tuning, starts_singly=True)
+        return OpenedStage(opener, "transform", 1, tuning=pool.tuning)
     return OpenedStage(
         opener, "transform", options.workers.transform, tuning=options.workers.transform_tuning()
     )

@@ -57,14 +57,13 @@ class Crew:
             return self._news()
         worker, line = reserved
         try:
-            line.shelf.put(pack((method, arguments)))
-            if not worker.ring_and_wait(line):
+            if (pieces := worker.ask(line, pack((method, arguments)))) is None:
                 if self._failure is None:
                     death = Death(worker.obituary())
                     death.aborted = worker.process.returncode == -signal.SIGABRT
                     self._fail(death)
                 return self._news()
-            reply: Reply = unpack(line.shelf.take())
+            reply: Reply = unpack(pieces)
             return reply
         finally:
             with self._changed:

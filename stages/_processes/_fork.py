@@ -22,6 +22,8 @@ import torch
 #: These ask the trainer to finish its step and save, for which it needs its workers.
 _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _PR_SET_PDEATHSIG = 1
+#: glibc's M_TRIM_THRESHOLD and M_MMAP_MAX.
+_MALLOC = {-1: 256 * 2**20, -4: 0}
 _DESCRIPTORS = Path("/proc/self/fd")
 
 
@@ -95,8 +97,12 @@ def _live(*steps: Callable[[], None]) -> None:
 
 
 def _settle_in(parent: int, on_main_thread: bool, positions: dict[int, int], keeps: Collection[int]) -> None:
+    libc = ctypes.CDLL(None)
+    # Each sample's memory would go back to the system, and come again as fresh pages.
+    for option, value in _MALLOC.items() if hasattr(libc, "mallopt") else ():
+        libc.mallopt(option, value)
     if on_main_thread:  # the kernel sends this when the forking thread ends
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     else:
         threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     if os.getppid() != parent:

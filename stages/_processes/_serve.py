@@ -2,11 +2,11 @@
 
 import os
 import selectors
+import socket
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 from .._data._rows import needs_entering
@@ -15,8 +15,6 @@ from ._job import Job, Recipe
 from ._pickling import pack, unpack
 from ._reach import Reach
 from ._shelf import Phase, Shelf, Status
-
-BELL = b"!"
 
 
 class Reply(NamedTuple):
@@ -27,7 +25,11 @@ class Reply(NamedTuple):
 
 
 def serve(
-    recipe: Recipe, reach: Reach, unlock: Callable[[], None], status: Status, lines: dict[int, Shelf]
+    recipe: Recipe,
+    reach: Reach,
+    unlock: Callable[[], None],
+    status: Status,
+    lines: dict[socket.socket, Shelf],
 ) -> None:
     """`lines` has a shelf for each socket that is rung."""
     unlock()
@@ -48,38 +50,32 @@ def _open(recipe: Recipe, reach: Reach, status: Status, contexts: ExitStack) -> 
     return Job(recipe, status, recipe.reach() if any(map(needs_entering, recipe.leaves_read)) else reach)
 
 
-def _answer_all(lines: dict[int, Shelf], job: Any, status: Status) -> None:
+def _answer_all(lines: dict[socket.socket, Shelf], job: Any, status: Status) -> None:
     selector = selectors.DefaultSelector()
     for bell, shelf in lines.items():
-        selector.register(bell, selectors.EVENT_READ, shelf)
+        selector.register(bell, selectors.EVENT_READ, (bell, shelf))
     status.enter(Phase.IDLE)
     with suppress(ConnectionError):  # the parent has hung up
         while True:
             for line, _ in selector.select():
-                if not os.read(line.fd, 1) or status.words[Status.STOP]:
+                bell, shelf = line.data
+                if (request := shelf.receive(bell)) is None or status.words[Status.STOP]:
                     return
-                status.words[Status.SHELF] = line.data.descriptor
+                status.words[Status.SHELF] = shelf.descriptor
                 status.enter(Phase.WORKING)
-                if isinstance(job, Job):
-                    _answer(line.data, partial(_call, job, line.data))
-                else:
-                    line.data.put(pack(Reply(None, job, 0.0, 0.0)))
+                reply = _answer(job, request) if isinstance(job, Job) else pack(Reply(None, job, 0.0, 0.0))
                 status.enter(Phase.IDLE)
-                os.write(line.fd, BELL)
+                shelf.send(reply, bell)
+                del request, reply
 
 
-def _call(job: Job, shelf: Shelf) -> Any:
-    method, arguments = unpack(shelf.take())
-    return job.call(method, arguments)
-
-
-def _answer(shelf: Shelf, call: Callable[[], Any]) -> None:
+def _answer(job: Job, request: list[Any]) -> list[memoryview]:
     started, cpu = time.perf_counter(), time.process_time()
     try:
-        value = call()
-        shelf.put(pack(Reply(value, None, time.perf_counter() - started, time.process_time() - cpu)))
+        value = job.call(*unpack(request))
+        return pack(Reply(value, None, time.perf_counter() - started, time.process_time() - cpu))
     except BaseException as error:
-        shelf.put(pack(Reply(None, _portable(error), 0.0, time.process_time() - cpu)))
+        return pack(Reply(None, _portable(error), 0.0, time.process_time() - cpu))
 
 
 def _portable(error: BaseException) -> Any:

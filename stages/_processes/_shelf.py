@@ -1,8 +1,14 @@
 """Shared memory with no name, which therefore ends with the last process that has it open."""
 
+import ctypes
+import errno
 import mmap
 import os
+import socket
+import weakref
+from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from enum import IntEnum
 from typing import Any, Self
 
@@ -11,35 +17,92 @@ import numpy as np
 from ...pipeline._internal import allocate
 
 _WORD, _ALIGNMENT = 8, 64
+#: From this size on, fresh pages that are written once cost less than two copies through used ones.
+_OWN_FILE, _MOST_FILES = 4 * 2**20, 16
+
+_libc = ctypes.CDLL(None)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 class Shelf:
-    """Holds one message: a count, that many sizes, and pieces of those sizes. The next reuses its pages."""
+    """Holds one message: a count, that many sizes, and pieces of those sizes. The next reuses its pages.
+
+    A large piece goes in a file of its own, which the receiver maps, and has a negative size here.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
 
-    def put(self, pieces: Sequence[memoryview]) -> None:
-        sizes = [piece.nbytes for piece in pieces]
-        header = np.array([len(sizes), *sizes], np.int64).data.cast("B")
-        for piece, offset in zip([header, *pieces], [0, *_offsets(sizes)], strict=True):
-            done = 0
-            while done < piece.nbytes:  # one call moves at most 2 GiB
-                done += os.pwrite(self.descriptor, piece[done:], offset + done)
+    def send(self, pieces: Sequence[memoryview], bell: socket.socket) -> None:
+        """Lay a message down, and ring."""
+        with ExitStack() as stack:
+            files, sizes = list[int](), list[int]()
+            for piece in pieces:
+                apart = piece.nbytes >= _OWN_FILE and len(files) < _MOST_FILES
+                sizes.append(-piece.nbytes if apart else piece.nbytes)
+                if apart:
+                    files.append(file := os.memfd_create("headrace"))
+                    stack.callback(os.close, file)
+                    _write(file, piece, 0)
+            _write(self.descriptor, np.array([len(sizes), *sizes], np.int64).data.cast("B"), 0)
+            for piece, size, offset in zip(pieces, sizes, _offsets(sizes), strict=True):
+                if size > 0:
+                    _write(self.descriptor, piece, offset)
+            bell.sendmsg(
+                [b"!"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", files))], socket.MSG_NOSIGNAL
+            )
 
-    def take(self) -> list[Any]:
-        """Copies of the pieces, each in memory of its own, so that keeping one keeps nothing else."""
-        sizes = self._sizes()
-        pieces = [allocate((size,), np.dtype(np.uint8)) for size in sizes]
-        for piece, offset in zip(pieces, _offsets(sizes), strict=True):
-            done = 0
-            while done < piece.nbytes:
-                done += os.preadv(self.descriptor, [piece.data[done:]], offset + done)
-        return pieces
+    def receive(self, bell: socket.socket) -> list[Any] | None:
+        """The pieces, each in memory of its own, so that keeping one keeps nothing else. None if hung up."""
+        rung, files, *_ = socket.recv_fds(bell, 1, _MOST_FILES)
+        with ExitStack() as stack:
+            for file in files:
+                stack.callback(os.close, file)
+            if not rung:
+                return None
+            sizes, apart = self._sizes(), iter(files)
+            if len(files) < sum(size < 0 for size in sizes):
+                raise OSError(errno.EMFILE, "a batch could not be received. Raise the limit with ulimit -n")
+            pairs = zip(sizes, _offsets(sizes), strict=True)
+            return [_mapped(next(apart), -size) if size < 0 else self._copy(size, at) for size, at in pairs]
+
+    def _copy(self, size: int, offset: int) -> Any:
+        piece, done = allocate((size,), np.dtype(np.uint8)), 0
+        while done < size:
+            done += os.preadv(self.descriptor, [piece.data[done:]], offset + done)
+        return piece
 
     def _sizes(self) -> list[int]:
         (count,) = memoryview(os.pread(self.descriptor, _WORD, 0)).cast("q")
         return list(memoryview(os.pread(self.descriptor, count * _WORD, _WORD)).cast("q"))
+
+
+def _write(file: int, piece: memoryview, offset: int) -> None:
+    done = 0
+    while done < piece.nbytes:  # one call moves at most 2 GiB
+        done += os.pwrite(file, piece[done:], offset + done)
+
+
+class _Pages:
+    def __init__(self, address: int, size: int) -> None:
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+
+def _mapped(file: int, size: int) -> Any:
+    """Python's own map would hold a descriptor for as long as a batch is kept."""
+    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, file, 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise MemoryError(f"{size:,} bytes of a batch could not be mapped")
+    owner = _Pages(address, size)
+    weakref.finalize(owner, _libc.munmap, address, size).atexit = False
+    return np.asarray(owner)
 
 
 def _offsets(sizes: Sequence[int]) -> Iterator[int]:
@@ -47,7 +110,7 @@ def _offsets(sizes: Sequence[int]) -> Iterator[int]:
     for size in sizes:
         start = end + -end % _ALIGNMENT
         yield start
-        end = start + size
+        end = start + max(0, size)
 
 
 class Phase(IntEnum):

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from ...pipeline._internal import EXIT_PATIENCE, PATIENCE
 from ._fork import Child
-from ._serve import BELL
 from ._shelf import Phase, Shelf, Status
 
 _log = logging.getLogger("headrace.loader")
@@ -34,7 +34,7 @@ class Line:
 class Worker:
     """A fork of the thread that makes it."""
 
-    def __init__(self, number: int, serve: Callable[[Status, dict[int, Shelf]], None]) -> None:
+    def __init__(self, number: int, serve: Callable[[Status, dict[socket.socket, Shelf]], None]) -> None:
         self._lines: list[Line] = []
         self._overdue, self.asked_at = False, 0.0
         #: What the requests under way are about, the oldest first.
@@ -46,10 +46,12 @@ class Worker:
                 ours, theirs = socket.socketpair()
                 its_ends.enter_context(theirs).setblocking(True)
                 resources.enter_context(ours).settimeout(_CHECK_SECONDS)
-                shelves[theirs.fileno()] = shelf = Shelf(os.memfd_create("headrace"))
+                shelves[theirs] = shelf = Shelf(os.memfd_create("headrace"))
                 resources.callback(os.close, shelf.descriptor)
                 self._lines.append(Line(ours, shelf))
-            keeps = [*shelves, *(shelf.descriptor for shelf in shelves.values())]
+            keeps = [
+                number for bell, shelf in shelves.items() for number in (bell.fileno(), shelf.descriptor)
+            ]
             self.process = Child(partial(serve, self._status, shelves), keeps)
             #: Closes what this side has open.
             self.close = resources.pop_all().close
@@ -60,20 +62,20 @@ class Worker:
         self.busy[line], self.asked_at = about, time.monotonic()
         return line
 
-    def ring_and_wait(self, line: Line) -> bool:
-        """Whether a reply lies on the line's shelf. If not, the worker has died or has been dismissed."""
+    def ask(self, line: Line, request: list[memoryview]) -> list[Any] | None:
+        """The pieces of its reply. None if it has died or has been dismissed."""
         with suppress(ConnectionError):
-            line.bell.send(BELL, socket.MSG_NOSIGNAL)
+            line.shelf.send(request, line.bell)
             while True:
                 try:
-                    return bool(line.bell.recv(1))
+                    return line.shelf.receive(line.bell)
                 except TimeoutError:
                     if 0 < self._status.words[Status.DEADLINE] < 1000 * time.monotonic():
                         self._overdue = True
                         self.process.kill()
                     if self.process.wait() is not None:
                         break
-        return False
+        return None
 
     def obituary(self) -> str:
         if (code := self.process.wait(PATIENCE)) is None:

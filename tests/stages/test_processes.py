@@ -1,5 +1,6 @@
 """A set number of worker processes: what they do, how they fail, and that they go."""
 
+import gc
 import json
 import os
 import random
@@ -9,6 +10,7 @@ import sys
 import threading
 from collections import namedtuple
 from contextlib import suppress
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -121,6 +123,24 @@ def test_batches_are_those_of_no_workers_and_draws_depend_only_on_the_position(t
         assert np.array_equal(by_position(resumed, field), by_position(second, field)[10:])
     values = [by_position(first + second, field) for field in ("noise", "other", "drawn", "now")]
     assert len(np.unique(np.concatenate(values, axis=None).round(9))) == 4 * 100 * 3
+
+
+def test_large_batches_that_are_kept_hold_no_descriptor_and_are_freed_when_dropped():
+    class Large(BySample):
+        def __getitem__(self, index):
+            return torch.full((2**20,), index + 0.0)
+
+    def mapped():
+        return Path("/proc/self/maps").read_text().count("/memfd:headrace")
+
+    before = shared_memory(), mapped()
+    kept = [batch["samples"][:, -2:] for batch in Loader(Large(12), 2, shuffle=False, processes=2)]
+    kept[0] += 100
+    assert torch.cat(kept)[:, 1].tolist() == [100, 101, *range(2, 12)]
+    assert (shared_memory(), mapped()) == (before[0], before[1] + 6)
+    del kept
+    gc.collect()
+    assert mapped() == before[1]
 
 
 class Odd(Exception):
@@ -284,6 +304,7 @@ def test_a_full_store_starts_no_workers():
 
 
 SCRIPT = """
+import gc
 import json, os, signal, sys, threading, time
 import torch
 from headrace.stages import Loader

@@ -143,5 +143,7 @@ def everything(size, steps, pause, names):
 
 def _worker_at_rest():
     with Loader(Large(1000), world().size, processes=1) as loader:
-        for _ in loader:
-            return _in_workers()
+        next(batches := iter(loader))
+        at_rest = _in_workers()
+        del batches
+    return at_rest
