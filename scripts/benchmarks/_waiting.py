@@ -74,7 +74,7 @@ def _headrace_on_trio(source: Source) -> Epoch:
     return _loading(Awaiting(source.samples))
 
 
-def _spdl(source: Source, thread_queue: bool) -> Epoch:
+def _spdl(source: Source, in_flight: int, thread_queue: bool) -> Epoch:
     from spdl.pipeline import PipelineBuilder
 
     samples = len(Remote(source.samples))
@@ -94,11 +94,11 @@ def _spdl(source: Source, thread_queue: bool) -> Epoch:
     pipeline = (
         PipelineBuilder()
         .add_source(orders())
-        .pipe(read_batch, concurrency=_IN_FLIGHT // _BATCH, output_order="input")
+        .pipe(read_batch, concurrency=in_flight // _BATCH, output_order="input")
         .add_sink(32)
         .build(num_threads=1, use_thread_output_queue=thread_queue)
     )
-    gc.set_threshold(_GC_THRESHOLD)
+    gc.set_threshold(_GC_THRESHOLD * in_flight // _IN_FLIGHT)
     pipeline.start()
     return _draining(lambda: (pipeline.get_item() for _ in range(0, samples, _BATCH)))
 
@@ -135,9 +135,9 @@ WORKLOAD = Workload(
     [
         Contender("Headrace", _headrace),
         Contender(
-            f"SPDL, batched by hand, {_IN_FLIGHT} in flight",
+            "SPDL, batched by hand",
             _spdl,
-            [{"thread_queue": False}, {"thread_queue": True}],
+            [{"in_flight": n, "thread_queue": queue} for n in (1024, 2048) for queue in (False, True)],
             1,
         ),
         Contender("Headrace, with the reader written for Trio", _headrace_on_trio),
