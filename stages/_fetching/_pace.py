@@ -14,9 +14,8 @@ _SPARE_SECONDS = 0.005
 class Pace:
     """Grows parcels until the work on one dwarfs the hops between stages."""
 
-    def __init__(self, *, grouping: bool, memory: int, brief: bool = False) -> None:
-        """With `brief`, parcels are small near an epoch's start and end, where the loop waits for each."""
-        self._brief = brief
+    def __init__(self, *, grouping: bool, memory: int, on_workers: bool = False) -> None:
+        self._on_workers = on_workers
         #: Batches that the loader has handed out.
         self.consumed = 0
         self.memory = memory
@@ -40,9 +39,14 @@ class Pace:
         earned = 4 ** ((earned.bit_length() - 1) // 2)
         return max(1, min(self._most, earned, *self._wanted.values()))
 
-    def batches_with(self, step: int, left: int) -> int:
-        """The size of the parcel that begins at `step`, from which the epoch has so many batches left."""
-        return min(self.batches_per_parcel(), 1 + min(step // 2, left // 8) if self._brief else left)
+    def batches_from_cold(self, step: int, left: int) -> int:
+        """The size of the parcel at `step`, with so many batches left, in an epoch that began cold.
+
+        The loop waits for the first parcels, and with several workers for the slowest one's last.
+        """
+        seconds = sum(min(recent.copy(), default=0.0) for recent in self._seconds_per_batch.values())
+        most = min(step // 2, left // 8) if self._on_workers else step // 2
+        return min(self.batches_per_parcel(), max(1 + most, int(_SPARE_SECONDS / max(seconds, 1e-6))))
 
     def _head_start(self) -> int:
         recent = self._seconds_per_batch["transform"].copy()

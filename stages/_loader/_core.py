@@ -52,7 +52,7 @@ class Core:
         # A user's stage has its workers, retries and timeout per batch, and skipping is per batch too.
         grouping = not (options.stages or options.workers.inline or options.skip_bad)
         pool = pool_for(reader, self.reader, options)
-        self._pace = pace = Pace(grouping=grouping, memory=options.memory, brief=pool is not None)
+        self._pace = pace = Pace(grouping=grouping, memory=options.memory, on_workers=pool is not None)
         self.source = (
             StreamSource(reader, options)
             if is_stream(reader)

@@ -82,10 +82,13 @@ class Schedule:
                 block = await thread.run(self.parcel, start, steps)
                 done, total = 0, len(block.global_sizes)
                 while done < total:
-                    # Many loaders have one epoch only, so little is read for a second until it begins.
-                    in_doubt = not gated and start.epoch > first_epoch and pace.consumed <= left_in_it
-                    step = start.step + done
-                    end = min(total, done + (1 if in_doubt else pace.batches_with(step, self.steps - step)))
+                    if gated:
+                        count = pace.batches_from_cold(start.step + done, self.steps - start.step - done)
+                    else:
+                        # Many loaders have one epoch only, so little is read for a second until it begins.
+                        in_doubt = start.epoch > first_epoch and pace.consumed <= left_in_it
+                        count = 1 if in_doubt else pace.batches_per_parcel()
+                    end = min(total, done + count)
                     yield block.part(done, end)
                     done = end
                 start = Position(start.epoch, start.step + total - 1).next(self.steps)
