@@ -9,6 +9,8 @@ _MOST_BYTES = 8 * 2**20
 _MOST_SECONDS = 0.2
 #: The work on one parcel that even a short loop may leave unused.
 _SPARE_SECONDS = 0.005
+#: A wait for a first parcel that costs less than the buffers for smaller ones would.
+_COLD_SECONDS = 0.025
 
 
 class Pace:
@@ -46,7 +48,7 @@ class Pace:
         """
         seconds = sum(min(recent.copy(), default=0.0) for recent in self._seconds_per_batch.values())
         most = min(step // 2, left // 8) if self._on_workers else step // 2
-        return min(self.batches_per_parcel(), max(1 + most, int(_SPARE_SECONDS / max(seconds, 1e-6))))
+        return min(self.batches_per_parcel(), max(1 + most, int(_COLD_SECONDS / max(seconds, 1e-6))))
 
     def _head_start(self) -> int:
         recent = self._seconds_per_batch["transform"].copy()
