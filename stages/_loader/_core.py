@@ -194,7 +194,7 @@ class Core:
             self.wiring.new_run(self.source.parcels(start), clock, route),
             route,
             start,
-            self.steps,
+            self.cursor.steps,
             self._pace,
         )
         self._feeds.add(feed := PlainFeed(*parts) if nursery is None else TrioFeed(*parts, nursery))
