@@ -31,6 +31,12 @@ def shared():
     return folder
 
 
+@pytest.fixture(scope="module", params=["mpi", "torch"])
+def engine(request):
+    """What joins the ranks: MPI under mpiexec, or torch.distributed under torchrun."""
+    return request.param
+
+
 def pytest_make_parametrize_id(val, argname):
     """Bytes are not spelt out: an archive holds its time, and all workers must collect the same names."""
     return argname if isinstance(val, bytes) else None

@@ -85,6 +85,11 @@ OF_LIBRARIES |= {"_base", "_cdata", "_disable_dynamo", "_foreach_copy_", "_forea
 OF_LIBRARIES |= {"_reductions", "_update_count", "_values", "_version", "_indices", "_metadata"}
 OF_LIBRARIES |= {
     "_get_sequence_number_for_group",
+    "_Options",
+    "_devices",
+    "_threads",
+    "_timeout",
+    "_source_rank",
     "_run_after_forkers",
     "_run_finalizers",
     "_finalizer_registry",

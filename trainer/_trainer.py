@@ -217,6 +217,7 @@ class Trainer:
     def _prepared(self, doing: str, mode: str, limits: dict[str, Any]) -> Iterator[None]:
         """Check that the ranks have been given the same, and hold the run folder and this rank's GPU."""
         settings = self._settings
+        settings.check_ranks()
         if self._team.several:
             facts = {
                 "the mode": mode,

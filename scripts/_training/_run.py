@@ -5,7 +5,7 @@ import math
 import os
 import shlex
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib import resources
 
@@ -17,7 +17,7 @@ from headrace.store import Ranks, world
 from headrace.trainer import Callback, Context, Model, Tournament, Trainer
 
 from .._fields import Data, choose_data
-from .._ranks import by_first_rank, from_rank, leads, stopping_together
+from .._ranks import by_first_rank, leads
 from .._reading import Array, Reader, Source
 from .._terminal import say
 from ._inputs import Arrays, Pictures, choose_inputs
@@ -85,15 +85,14 @@ def _fit(
     trainer = Trainer(loaders, run_dir=run_dir, seed=options.seed, callbacks=callbacks, trace=options.trace)
     with _threads_for(recipe, model.module, options.batch_size):
         trainer.train(model, epochs=options.epochs or recipe.epochs)
-    with nullcontext() if tournament is None else stopping_together():
-        for mode in loaders:
-            if mode not in ("train", "tournament", *results.by_mode):
-                trainer.evaluate(model, mode)
+    for mode in loaders:
+        if mode not in ("train", "tournament", *results.by_mode):
+            trainer.evaluate(model, mode)
     final = {mode: results.by_mode[mode] for mode in loaders if mode in results.by_mode}
     if tournament is not None and (best := tournament.best) is not None:
+        final = world().gather(final)[best * ranks.size]
         if not math.isfinite(tournament.scores[best]["loss"]):
             raise ValueError("all the trainers have diverged. Start a new run with a lower --lr.")
-        final = from_rank(best * ranks.size, final)
         say(f"Best of {ranks.groups} trainers: {run_dir / f'trainer-{best}'}")
     return final
 

@@ -47,7 +47,7 @@ class Service(ABC):
 
 def sweep(ranks: Ranks) -> None:
     """End the services that no rank uses any more. All ranks call this together."""
-    if group_of(ranks).post is not None and (services := _offered(ranks)):
+    if ranks.size > 1 and (services := _offered(ranks)):
         unused = {number for number, service in services.items() if service.user() is None}
         for number in set.intersection(*group_of(ranks).meetings.meet("freeing unused loaders", unused)):
             background.run(services.pop(number).withdraw)

@@ -15,6 +15,8 @@ import torch
 import trio
 
 from ...pipeline._internal import Run, Wiring, Witness, is_context_manager, plain_nursery
+from ...store import DataStore
+from ...store._internal import let_go
 from .._data._columns import Columns
 from .._fetching._pace import Pace
 from .._transfer import Route
@@ -45,7 +47,7 @@ class Core:
         #: The run of the newest plain loop, and the one that waits for the next.
         self._looping: PlainFeed | None = None
         self._waiting: PlainFeed | None = None
-        self._process = os.getpid()
+        self._process, self._has_run = os.getpid(), False
         self.options, self.ranks, self.seed = options, options.ranks, options.seed
         self.order, self.drop_last = options.order, options.drop_last
         self.reader = reader if is_stream(reader) else as_reader(reader)
@@ -174,6 +176,24 @@ class Core:
     def close(self) -> None:
         self._stop(self._feeds.copy(), _CLOSED)
 
+    def retire(self) -> dict[str, Any] | int:
+        """Make way for the core of more ranks. Gives where that begins: a state, or a stream's epoch."""
+        start, store = self.cursor.next_start, self.options.store
+        if isinstance(self.source, StreamSource) and (
+            start.step or (self._has_run and self.source.exclusive)
+        ):
+            raise RuntimeError(
+                "this loader's stream was read before torch.distributed started, so its ranks would repeat "
+                "or miss samples. Loop, peek and load states only after that, or pass ranks=world().alone."
+            )
+        self.close()
+        if isinstance(self.source, StreamSource):
+            return start.epoch
+        if isinstance(store, DataStore):
+            let_go(store, self.source.leases.values())
+        self.source.leases.clear()
+        return self.cursor.state_for_copy()
+
     def __del__(self) -> None:
         for feed in self._feeds.copy():
             feed.abandon()
@@ -189,7 +209,7 @@ class Core:
             self._refuse_if_open_in_trio()
         self._stop(spent, _OVERTAKEN)
         clock = time.perf_counter if nursery is None else trio.lowlevel.current_clock().current_time
-        route = self._route(device)
+        route, self._has_run = self._route(device), True
         parts = (
             self.wiring.new_run(self.source.parcels(start), clock, route),
             route,

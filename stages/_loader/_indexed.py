@@ -23,7 +23,7 @@ from .._processes import Pool
 from .._views._view import follow_tensors, leaves
 from ._cursor import Cursor
 from ._from_torch import compare_subsets
-from ._options import Options, require_mpi
+from ._options import Options
 from ._schedule import Position, make_schedule
 
 
@@ -38,10 +38,6 @@ class IndexedSource:
         compare_subsets(reader, ranks)
         if options.shuffle_buffer:
             raise ValueError("shuffle_buffer is for streams; a reader with a length is shuffled whole")
-        if stored:
-            require_mpi(ranks, "a DataStore", "leave out store=")
-        if options.skip_bad:
-            require_mpi(ranks, "skip_bad", "leave the bad samples out with subset")
         identity = self._plan()
         self.cursor = Cursor(self.schedule.steps, identity, options.skip_bad, speaks=ranks.rank == 0)
         facts = {**identity, "store": describe_store(options.store), "skip_bad": options.skip_bad}
@@ -55,7 +51,7 @@ class IndexedSource:
         self.leases = lease_caches(
             reader,
             None if self.reading_pool else options.store,
-            ranks.alone if group.from_torch else ranks,
+            ranks,
             options.workers,
             options.persistence,
             pool.attached if pool else attached,

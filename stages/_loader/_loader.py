@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from ...pipeline import Stage, Statistics
 from ...pipeline._internal import DEFAULT_MEMORY, as_stages, byte_count, whole_number
-from ...store import Ranks, world
-from ...store._internal import group_of
+from ...store import world
+from ...store._internal import as_ranks, group_of
 from .._fetching._persistence import persistence_for
 from .._fetching._stores import StoreSetting
 from .._fetching._workers import Workers, WorkersSetting
@@ -19,7 +19,7 @@ from .._orders import ByChunk, ByLength, Weighted
 from ..transforms._batching import Batching, Collate
 from ._core import Core
 from ._from_torch import refuse_arguments, refuse_data_loader
-from ._options import Options, named_device
+from ._options import Options, RanksSetting, named_device
 from ._schedule import Position
 from ._stages import OWN_STAGES, UserStage
 from ._streams import is_stream
@@ -56,7 +56,8 @@ class Loader:
         processes: How many worker processes run your reader, the transforms and `collate_fn`. With `"auto"`
             a dataset that has `__getitem__` gets as many as it needs, and any other reader none.
         memory: The bytes that prefetched batches may take. Each stage may hold one however large it is.
-        ranks: The ranks that share each batch; by default all. Each of them must make this loader.
+        ranks: The ranks that share each batch; by default all. Also a torch.distributed group, or a
+            `DeviceMesh` of one dimension. Each of them must make this loader.
     """
 
     def __init__(
@@ -80,14 +81,15 @@ class Loader:
         workers: WorkersSetting = "auto",
         processes: int | Literal["auto"] = "auto",
         memory: int = DEFAULT_MEMORY,
-        ranks: Ranks | None = None,
+        ranks: RanksSetting = None,
         **refused: Never,
     ) -> None:
         refuse_arguments(refused, _ARGUMENTS)
         refuse_data_loader(reader)
         given = {name: value for name, value in locals().items() if name in _ARGUMENTS}
         stages = list(stages)
-        group = group_of(ranks := ranks or world())
+        group = group_of(shared := as_ranks(ranks))
+        group.meet()
         seed, counts = group.mixed(whole_number("seed", seed, 0)), Workers(workers, group.cores)
         options = Options(
             batch_size=whole_number("batch_size", batch_size, 1),
@@ -108,10 +110,12 @@ class Loader:
             if processes == "auto"
             else whole_number('processes, unless "auto",', processes, 0),
             memory=byte_count("memory", memory),
-            ranks=ranks,
+            ranks=shared,
         )
         self._dataset, self._core = reader, Core(reader, options)
         self._given: dict[str, Any] = given | {"transforms": options.batching.transforms, "stages": stages}
+        # Until torch.distributed starts, a process that will be one of several ranks may seem to be alone.
+        self._given["ranks"] = None if ranks is None or (ranks is world() and shared.size == 1) else shared
 
     @property
     def dataset(self) -> Any:
@@ -143,18 +147,18 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        return self._core.deliveries(None, bare=True)
+        return self._joined().deliveries(None, bare=True)
 
     def open(self) -> AbstractAsyncContextManager[AsyncIterable[Any]]:
         """Run on the caller's Trio loop: `async with loader.open() as batches: async for batch in batches`.
 
         Each `async for` is a new epoch. Leaving the block, also by cancellation, stops every stage.
         """
-        return self._core.open()
+        return self._joined().open()
 
     def peek(self) -> Any:
         """The batch that the next loop would begin with. The loader does not move."""
-        return self._core.peek()
+        return self._joined().peek()
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop epoch `epoch`. What a state just loaded had done of it is not done again."""
@@ -170,7 +174,7 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop continue where `state` was taken. Loops under way end, and prefetching too."""
-        self._core.load(state)
+        self._joined().load(state)
 
     def statistics(self) -> Statistics:
         """A snapshot of every stage's throughput over all loops so far, with the stage that limits it."""
@@ -190,9 +194,22 @@ class Loader:
     @cached_property
     def _core(self) -> Core:
         """A copy's is made at its first use, since that takes all ranks, and one of them may copy alone."""
-        batch_size, state = vars(self)["_copied"]
+        return self._new_core(*vars(self)["_copied"])
+
+    def _joined(self) -> Core:
+        """The core, made anew if torch.distributed has since brought ranks. They all call this together."""
+        old = self._core
+        if self._given["ranks"] is None and (ranks := world()).size > 1 and ranks is not old.ranks:
+            self._core = self._new_core(self.batch_size, old.retire())
+        return self._core
+
+    def _new_core(self, batch_size: int, state: Mapping[str, Any] | int) -> Core:
+        """One at that state, or at the start of that epoch."""
         core = Loader(self._dataset, batch_size, **self._given)._core
-        core.load(state)
+        if isinstance(state, int):
+            core.cursor.set_epoch(state)
+        else:
+            core.load(state)
         return core
 
     def __enter__(self) -> Self:
@@ -206,4 +223,4 @@ _ARGUMENTS = tuple(Loader.__init__.__kwdefaults__ or ())
 
 
 def core_of(loader: Loader) -> Core:
-    return loader._core
+    return loader._joined()

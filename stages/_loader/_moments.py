@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...store import Ranks, world
-from ...store._internal import group_of
+from ...store._internal import as_ranks, group_of
 from .._data._columns import Array
 from .._fetching._stores import StoreSetting
 from .._views._view import as_reader, fields_of
 from ._loader import Loader
+from ._options import RanksSetting
 
 _VALUES_PER_BATCH = 2**20
 
@@ -52,7 +52,7 @@ def moments(
     *,
     axis: int | None = 0,
     store: StoreSetting = "auto",
-    ranks: Ranks | None = None,
+    ranks: RanksSetting = None,
 ) -> Moments:
     """The mean and deviation of each channel of a field, ignoring NaN. All ranks call it, and share the work.
 
@@ -60,8 +60,7 @@ def moments(
         axis: The channels' axis within a sample. With None, the whole field is one channel.
         store: Give the loaders' `DataStore`, and what this reads is not read again.
     """
-    reader, ranks = as_reader(reader), ranks or world()
-    ranks = ranks.alone if group_of(ranks).from_torch else ranks
+    reader, ranks = as_reader(reader), as_ranks(ranks)
 
     def summed(batch: dict[str, Any]) -> dict[str, Any]:
         if field not in batch:

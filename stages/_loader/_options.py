@@ -1,17 +1,22 @@
 """A loader's arguments, checked."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import torch
 
 from ...pipeline import Stage
 from ...store import Ranks
-from ...store._internal import group_of
 from .._fetching._persistence import Persistence
 from .._fetching._stores import StoreSetting
 from .._fetching._workers import Workers
 from ..transforms._batching import Batching, Collate
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
+RanksSetting: TypeAlias = "Ranks | ProcessGroup | DeviceMesh | None"
 
 
 @dataclass(frozen=True)
@@ -47,14 +52,6 @@ class Options:
             "order": order,
             "drop_last": self.drop_last,
         }
-
-
-def require_mpi(ranks: Ranks, what: str, remedy: str) -> None:
-    if group_of(ranks).from_torch:
-        raise ValueError(
-            f"{what} needs MPI, but these {ranks.size} ranks come from torch.distributed. Start the script "
-            f"with mpiexec or srun, or {remedy}."
-        )
 
 
 def named_device(given: torch.device | str | int) -> torch.device:

@@ -9,7 +9,6 @@ import numpy as np
 
 from ...pipeline._internal import GATE, Threads
 from ...store import Ranks
-from ...store._internal import group_of
 from .._data._columns import Indices
 from .._data._parcel import Parcel
 from .._fetching._pace import Pace
@@ -101,14 +100,5 @@ def make_schedule(order: Order, batch_size: int, drop_last: bool, ranks: Ranks) 
         raise ValueError(
             f"drop_last=True would drop all {order.size:,} samples, since they do not fill one batch of "
             f"{batch_size:,}; use a smaller batch_size"
-        )
-    last = batch_size if drop_last else (order.size - 1) % batch_size + 1
-    if group_of(ranks).from_torch and last < ranks.size:
-        remedy = (
-            "pass drop_last=True or change batch_size" if batch_size >= ranks.size else "raise batch_size"
-        )
-        raise ValueError(
-            f"{order.size:,} samples in batches of {batch_size:,} end in a batch of {last}, which leaves "
-            f"some of the {ranks.size} ranks with no sample, and DDP would hang; {remedy}"
         )
     return Schedule(order, batch_size, bool(drop_last), ranks.rank, ranks.size)

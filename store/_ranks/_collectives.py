@@ -1,83 +1,60 @@
 """Operations that all ranks of a group take part in, in the same order, from one thread at a time.
 
-None of them blocks inside MPI, where a rank would burn a core and never notice that another has gone.
+None of them blocks inside the engine, where a rank might burn a core and never notice that another has gone.
 """
 
-import os
 import pickle
-import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._waits import waiting
-from ._roll_call import RollCall, Wait
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm, Request
+from ._comm import Bytes as Bytes
+from ._comm import Comm, Done, RankLost, poll_until
+from ._roll_call import Circle, RollCall, Wait
 
 T = TypeVar("T")
-Bytes: TypeAlias = NDArray[np.uint8]
-
-#: MPI counts are 32-bit, so larger arrays go in pieces of this many bytes.
-LARGEST_MESSAGE = 2**30
 
 _EAGER_SECONDS = 0.002
-#: A transfer advances only while it is polled, so polling stays eager for as long as a slow one would take.
+#: A transfer may advance only while it is polled, so polling is eager for as long as a slow one would take.
 _SLOW_BYTES_PER_SECOND = 2e8
-_LONGEST_SLEEP = 0.005
 _WAITING = waiting("ranks")
 _ALONE = "For work on one rank only, give its loaders ranks=world().alone."
+_THE_SAME = f"Every rank must make the same loaders and trainer calls. {_ALONE}"
 
-#: Requests that nobody waits for any more. They keep their buffers alive, which MPI may still use.
-_abandoned: list["Request"] = []
-
-
-def pieces(array: NDArray[Any]) -> list[NDArray[Any]]:
-    """Flat views that cover a contiguous array, each small enough for one message."""
-    if not array.flags.c_contiguous:
-        raise ValueError("only a contiguous array can be sent in place")
-    flat, step = array.reshape(-1), LARGEST_MESSAGE // array.itemsize
-    return [flat[start : start + step] for start in range(0, flat.size, step)]
-
-
-def poll_until(
-    done: Callable[[], bool], eager_seconds: float = 0, while_asleep: Callable[[float], None] = lambda _: None
-) -> None:
-    """Poll eagerly at first and then between sleeps, each time telling `while_asleep` the seconds waited."""
-    started = time.monotonic()
-    while not done():
-        waited = time.monotonic() - started
-        if waited < eager_seconds:
-            os.sched_yield()
-        else:
-            while_asleep(waited)
-            time.sleep(min(waited / 20, _LONGEST_SLEEP))
+#: Operations that nobody waits for any more. They keep their buffers alive, which may still be written to.
+_abandoned: list[Done] = []
 
 
 class Pending:
-    """An operation under way. It advances only while `test` or `wait` is being called."""
+    """An operation under way. It may advance only while `test` or `wait` is being called."""
 
     def __init__(
-        self, owner: "Collectives", requests: list["Request"], doing: str, nbytes: int, *, ahead: int = 0
+        self, owner: "Collectives", parts: list[Done], doing: str, nbytes: int, *, ahead: bool = False
     ) -> None:
         self._owner = owner
-        self._requests = requests
+        self._parts = parts
         self._doing = doing
         self._nbytes = nbytes
         self._number = owner.started + ahead
 
     def __del__(self, keep: Callable[[Any], None] = _abandoned.extend) -> None:
-        keep(self._requests)
+        keep(self._parts)
 
     def test(self) -> bool:
         """Whether it has finished."""
-        while self._requests and self._requests[-1].Test():
-            self._requests.pop()
-        return not self._requests
+        try:
+            while self._parts and self._parts[-1]():
+                self._parts.pop()
+        except RankLost as error:
+            raise RankLost(
+                f"another rank has gone while rank {self._owner.rank} was {self._doing}. If that one has "
+                f"failed or been killed, the first error says why. If not: {_THE_SAME}"
+            ) from error
+        return not self._parts
 
     def wait(self, meanwhile: Callable[[], object] | None = None) -> None:
         """Return once it has finished. Raises `RuntimeError` if a rank has ended without taking part.
@@ -91,13 +68,15 @@ class Pending:
             poll_until(self.test, eager_seconds, lambda _: self._check(meanwhile))
 
     def _check(self, meanwhile: Callable[[], object] | None) -> None:
-        if (circle := self._owner.circle) is not None and circle.is_deserted(self._number):
+        circle = self._owner.circle
+        deserted = circle is not None and circle.is_deserted(self._number)
+        if meanwhile is not None:  # which may learn that a signal was the reason
+            meanwhile()
+        if circle and deserted:
             raise RuntimeError(
                 f"rank {circle.before} has ended, so rank {circle.own} would wait for ever "
-                f"while {self._doing}. Every rank must make the same loaders and trainer calls. {_ALONE}"
+                f"while {self._doing}. {_THE_SAME}"
             )
-        if meanwhile is not None:
-            meanwhile()
 
 
 class Collectives:
@@ -106,17 +85,17 @@ class Collectives:
     Each takes `doing`, a phrase such as "summing gradients", for the message if it cannot finish.
     """
 
-    def __init__(self, comm: "Intracomm | None", roll_call: RollCall | None = None) -> None:
+    def __init__(self, comm: Comm | None, roll_call: RollCall | None = None) -> None:
         self.comm = comm
         self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
         #: How many operations this rank has started.
         self.started = 0
-        if comm is not None:
-            from mpi4py.MPI import IN_PLACE
-
-            self._in_place = IN_PLACE
         #: Its ranks, as the roll call knows them.
-        self.circle = roll_call.enrol(comm, lambda: self.started) if comm and roll_call else None
+        self.circle: Circle | None = None
+        self.enrol(roll_call)
+
+    def enrol(self, roll_call: RollCall | None) -> None:
+        self.circle = roll_call.enrol(self.comm, lambda: self.started) if self.comm and roll_call else None
 
     def noting(self, doing: str, number: int, *, patient: bool) -> AbstractContextManager[None]:
         """Goes around a wait, so that the rank that makes it long is named."""
@@ -126,28 +105,38 @@ class Collectives:
 
     def start_sum(self, array: NDArray[Any], doing: str) -> Pending:
         """Replace `array` by its sum over the ranks. Leave it alone until the result has been waited for."""
-        if self.comm is None:
-            return Pending(self, [], doing, 0)
-        return self._begun(
-            [self.comm.Iallreduce(self._in_place, piece) for piece in pieces(array)], doing, array
-        )
+        return self._begun([self.comm.start_sum(array)] if self.comm else [], doing, array)
 
     def start_broadcast(self, array: NDArray[Any], doing: str, root: int = 0) -> Pending:
         """Replace `array` by the root's."""
-        if self.comm is None:
-            return Pending(self, [], doing, 0)
-        return self._begun([self.comm.Ibcast(x.view(np.uint8), root) for x in pieces(array)], doing, array)
+        return self._begun([self.comm.start_broadcast(array, root)] if self.comm else [], doing, array)
 
-    def meet(self, doing: str, value: T) -> list[T]:
+    def start_transfers(
+        self,
+        outgoing: Sequence[tuple[int, Bytes]],
+        incoming: Sequence[tuple[int, Bytes]],
+        doing: str,
+        *,
+        ahead: bool = False,
+    ) -> Pending:
+        """Arrays to and from the ranks before them. With `ahead`, all ranks go on to another operation."""
+        assert self.comm is not None
+        parts = [self.comm.start_receive([array], rank) for rank, array in incoming]
+        parts += [self.comm.start_send([array], rank) for rank, array in outgoing]
+        return Pending(self, parts, doing, sum(x.nbytes for _, x in (*outgoing, *incoming)), ahead=ahead)
+
+    def meet(self, doing: str, value: T, meanwhile: Callable[[], object] | None = None) -> list[T]:
         """Every rank's small picklable `value`. Raises on all ranks unless all are `doing` the same."""
         if self.comm is None:
             return [value]
         own = np.frombuffer(pickle.dumps((doing, value)), np.uint8)
         sizes = np.zeros(self.size, np.int64)
         sizes[self.rank] = len(own)
-        self.start_sum(sizes, doing).wait()
-        packed = np.empty(sizes.sum(), np.uint8)
-        self._begun([self.comm.Iallgatherv(own, [packed, sizes.tolist()])], doing, packed).wait()
+        self.start_sum(sizes, doing).wait(meanwhile)
+        # Each rank fills its own part of zeros, so the sum has all the parts.
+        packed = np.zeros(sizes.sum(), np.uint8)
+        packed[sizes[: self.rank].sum() :][: len(own)] = own
+        self.start_sum(packed, doing).wait()
         answers = [pickle.loads(part.data) for part in np.split(packed, sizes.cumsum()[:-1])]
         for rank, (other, _) in enumerate(answers):
             if other != answers[0][0]:
@@ -170,13 +159,9 @@ class Collectives:
                 )
                 raise ValueError(f"the ranks disagree while {doing}: {differences}. Give all ranks the same.")
 
-    def ahead_of_next(self, requests: list["Request"], doing: str, nbytes: int) -> Pending:
-        """Messages between some of the ranks, which all will follow with another operation."""
-        return Pending(self, requests, doing, nbytes, ahead=1)
-
-    def _begun(self, requests: list["Request"], doing: str, array: NDArray[Any]) -> Pending:
+    def _begun(self, parts: list[Done], doing: str, array: NDArray[Any]) -> Pending:
         self.started += 1
-        return Pending(self, requests, doing, array.nbytes)
+        return Pending(self, parts, doing, array.nbytes)
 
 
 class Peers:
@@ -185,11 +170,10 @@ class Peers:
     Unless a method says otherwise, all ranks of all groups call it together, on the caller's thread.
     """
 
-    def __init__(self, comm: "Intracomm | None", groups: int, roll_call: RollCall | None) -> None:
-        self.everyone = Collectives(comm and comm.Dup(), roll_call)
-        self._letters = comm and comm.Dup()
+    def __init__(self, comm: Comm | None, groups: int, roll_call: RollCall | None) -> None:
+        self.everyone = Collectives(comm, roll_call)
         self._group_size = self.everyone.size // groups
-        #: Kept, since MPI may still write to it after a rank has given up waiting.
+        #: Kept, since the engine may still write to it after a rank has given up waiting.
         self._zero = np.zeros(1, np.int32)
 
     def meet(self, doing: str, value: T) -> list[T]:
@@ -206,10 +190,6 @@ class Peers:
 
         Both go on to a call that all make, so a rank that has ended instead is noticed.
         """
-        letters = self._letters
-        assert letters is not None
-        other = group * self._group_size + letters.rank % self._group_size
-        requests = [letters.Irecv(piece, other) for array in incoming for piece in pieces(array)]
-        requests += [letters.Isend(piece, other) for array in outgoing for piece in pieces(array)]
-        nbytes = sum(array.nbytes for array in (*outgoing, *incoming))
-        self.everyone.ahead_of_next(requests, doing, nbytes).wait(lambda: None)
+        other = group * self._group_size + self.everyone.rank % self._group_size
+        sends, receives = ([(other, array) for array in arrays] for arrays in (outgoing, incoming))
+        self.everyone.start_transfers(sends, receives, doing, ahead=True).wait(lambda: None)

@@ -1,4 +1,4 @@
-"""Ending a job: all ranks together, or at once when one raises. Left to MPI, either would hang the rest.
+"""Ending a job: all ranks together, or at once when one raises. Left to the engine, either might hang it.
 
 Python tells an exit hook nothing of the status, so a rank that exits ends like any other. It serves its
 samples until all have ended, a rank that waits for it raises, and the launcher then reports the status. A
@@ -7,25 +7,23 @@ rank that dies without the hooks, by a signal or `os._exit`, is the launcher's t
 
 import io
 import logging
+import multiprocessing
 import os
 import signal
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from traceback import walk_stack
 from types import TracebackType
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from ...pipeline._internal import before_exit, hurry
-from ._collectives import poll_until
-from ._launch import abort_job
+from ._comm import Engine, RankLost, poll_until
 from ._post import Post
 from ._roll_call import RollCall
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
 
 _log = logging.getLogger("headrace.ranks")
 
@@ -56,15 +54,14 @@ class _Exit(SystemExit):
 
 
 class Ending:
-    """All ranks make one together. It hooks into an uncaught exception, Python's exit and MPI's end."""
+    """All ranks make one together. It hooks into an uncaught exception, Python's exit and the engine's."""
 
-    def __init__(self, world: "Intracomm") -> None:
-        from mpi4py import MPI
-
-        self._comm = world.Dup()
-        self._rank = world.rank
-        self.roll_call = RollCall(world.Dup())
-        self._everyone = self.roll_call.enrol(world, lambda: 0)
+    def __init__(self, engine: Engine) -> None:
+        engine.open(self._finish)
+        self._engine, self._comm = engine, engine.everyone.dup("ending")
+        self._rank = self._comm.rank
+        self.roll_call = RollCall(engine)
+        self._everyone = self.roll_call.enrol(self._comm, lambda: 0)
         #: Each group's, to be stopped at the end.
         self.posts: list[Post] = []
         self._process = os.getpid()
@@ -72,8 +69,6 @@ class Ending:
         self._finished = self._warned = False
         self._print_exception, sys.excepthook = sys.excepthook, self._fail
         before_exit(self._finish)
-        # If the script calls MPI.Finalize, that deletes COMM_SELF's attributes while all of MPI still works.
-        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: self._finish()), True)
 
     def exit_by(self, received: signal.Signals, status: int, *, tell: bool) -> NoReturn:
         """Exit after a signal. Unless the script catches that, `tell` has all ranks learn of the signal.
@@ -85,13 +80,18 @@ class Ending:
 
     def signal_elsewhere(self) -> signal.Signals | None:
         """The signal by which another rank has ended, if one has told this one."""
-        return self.roll_call.signal_elsewhere
+        return ended[0] if (ended := self.roll_call.signal_elsewhere) else None
+
+    def follow_signal(self) -> None:
+        """Exit as another rank has, if that was by a signal."""
+        if ended := self.roll_call.signal_elsewhere:
+            self.exit_by(*ended, tell=False)
 
     def abort(self, status: int, message: str) -> NoReturn:
         """End the job. If several ranks do so at about the same time, only one gives its message."""
         self.roll_call.ask_to_abort(status, message)
         time.sleep(self.roll_call.time_outs.answer)  # which passes only if rank 0 does not answer
-        abort_job(status, message)
+        self._engine.abort(status, message)
 
     def _fail(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if self._finished or os.getpid() != self._process:
@@ -106,32 +106,46 @@ class Ending:
             error.add_note(f"on rank {self._rank} of {self._comm.size}, which ends the job")
             self._print_exception(kind, error, trace)
         finally:
-            abort_job(1)
+            self._close(failed=True)
 
     def _finish(self) -> None:
         """Serve this rank's samples until every rank has ended."""
-        if self._finished:
-            return
-        if _script_has_raised():  # and a library has replaced the exception hook
-            abort_job(1, f"Rank {self._rank} has failed, which ends the job.")
+        if self._finished or os.getpid() != self._process:
+            return None
+        if not self._signalled and _script_has_raised():  # and a library has replaced the exception hook
+            _log.error("Rank %d has failed, which ends the job.", self._rank)
+            return self._close(failed=True)
         if signalled := self._signalled:
             hurry()
         for post in self.posts:
             post.stop_asking(_HURRIED_SECONDS_FOR_REPLIES if signalled else _SECONDS_FOR_REPLIES)
         if signalled:
-            self.roll_call.tell_of(signalled.received, everyone=signalled.tell_all)
+            self.roll_call.tell_of(signalled.received, signalled.status, everyone=signalled.tell_all)
         self.roll_call.leave()
         try:
-            poll_until(self._comm.Ibarrier().Test, 0, self._while_others_work)
+            poll_until(self._comm.start_sum(np.zeros(1, np.int32)), 0, self._while_others_work)
+            self._finished = True
+            self._drain()
         except KeyboardInterrupt:
             self.abort(_INTERRUPTED, f"Stopped by SIGINT on rank {self._rank}, which had ended.")
+        except RankLost:
+            return self._close(failed=True)
+        return self._close(failed=False)
+
+    def _close(self, *, failed: bool) -> None:
         self._finished = True
-        self._stop_talking()
+        self._engine.close(failed=failed)
+        for talker in self._talkers:
+            talker.stop()
+
+    @property
+    def _talkers(self) -> list[RollCall | Post]:
+        return [self.roll_call, *self.posts]
 
     def _while_others_work(self, waited: float) -> None:
         if self._signalled and waited > _SECONDS_TO_SAVE:
             status = self._signalled.status
-            abort_job(status, f"Rank {self._rank} exited with status {status}, which ends the job.")
+            self._engine.abort(status, f"Rank {self._rank} exited with status {status}, which ends the job.")
         # Only a rank whose neighbour is still at work speaks, so that a thousand do not.
         if waited > self.roll_call.time_outs.warn and not (self._warned or self._everyone.is_deserted(1)):
             self._warned = True
@@ -143,22 +157,23 @@ class Ending:
                 self._everyone.before,
             )
 
-    def _stop_talking(self) -> None:
-        """MPI may be finalized only when every message has been received."""
-        from mpi4py import MPI
-
-        talkers: list[RollCall | Post] = [self.roll_call, *self.posts]
-        for talker in talkers:
+    def _drain(self) -> None:
+        """An engine may be ended only when every message has been received."""
+        for talker in self._talkers:
             talker.stop()
         under_way = np.ones(1, np.int64)
         while under_way[0]:
-            under_way[0] = sum(talker.drain() for talker in talkers)
-            poll_until(self._comm.Iallreduce(MPI.IN_PLACE, under_way).Test)
-        MPI.Request.Waitall([request for talker in talkers for request in talker.unsent])
+            under_way[0] = sum(talker.drain() for talker in self._talkers)
+            poll_until(self._comm.start_sum(under_way))
+        poll_until(lambda: all(done() for talker in self._talkers for done in talker.unsent))
 
 
 def _script_has_raised() -> bool:
     """Test runners set `sys.last_traceback` too, but it then starts inside them."""
+    if multiprocessing.parent_process():  # which catches all, and runs the exit hooks while it has the status
+        return any(
+            x.f_code.co_name == "_bootstrap" and x.f_locals.get("exitcode") for x, _ in walk_stack(None)
+        )
     trace = getattr(sys, "last_traceback", None)
     return (
         trace is not None

@@ -1,23 +1,20 @@
 """A group of ranks that share each batch."""
 
 import os
-from collections.abc import Callable, Hashable
-from functools import cache, cached_property
+from collections.abc import Hashable
+from functools import cached_property
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 import torch
 
 from ._collectives import Collectives, Peers
+from ._comm import Comm, Engine, end_alone
 from ._endings import Ending
-from ._host import Seat, on_this_host, take_seat, usable_cores
-from ._launch import start_mpi, torch_place
+from ._host import Seat, take_seat
 from ._once import Once
 from ._post import Post
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
 
 T = TypeVar("T")
 
@@ -41,8 +38,15 @@ class Ranks:
     def __init__(self, inner: "Group") -> None:
         self._inner = inner
         self.rank, self.size = inner.rank, inner.size
-        self.local_rank, self.local_size = inner.local_rank, inner.local_size
         self.group, self.groups = inner.group, inner.groups
+
+    @property
+    def local_rank(self) -> int:
+        return self._inner.job.seat.local_rank
+
+    @property
+    def local_size(self) -> int:
+        return self._inner.job.seat.local_size
 
     @property
     def alone(self) -> "Ranks":
@@ -55,6 +59,22 @@ class Ranks:
         Each group mixes its number into the seeds of its loaders and trainers, unless `alike`.
         """
         return self._inner.split(count, alike).ranks
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's small `value`, which is pickled, in their order. All ranks call this together.
+
+        If a signal has ended a trainer of the job meanwhile, this rank exits with the same status.
+        """
+        self._inner.join()
+        ending = self._inner.job.ending
+        return self._inner.meetings.meet("gathering values", value, ending.follow_signal if ending else None)
+
+    def abort(self, message: str, status: int = 1) -> NoReturn:
+        """End every rank of the job at once. If several call this, the log has only the first's message."""
+        job = self._inner.job
+        if job.ending is not None:
+            job.ending.abort(status, message)
+        end_alone(status, message)
 
     def __repr__(self) -> str:
         group = f" in group {self.group} of {self.groups}" if self.groups > 1 else ""
@@ -72,6 +92,8 @@ class Ranks:
 
 def _unpickled(lineage: tuple[Hashable, ...], size: int, name: str) -> Ranks:
     """Only groups that exist are found, since forming one takes all ranks, and one may load alone."""
+    from ._world import world
+
     group: Group | None = group_of(world())
     for key in lineage:
         group = group and group.formed(key)
@@ -88,30 +110,41 @@ def group_of(ranks: Ranks) -> "Group":
     return ranks._inner
 
 
+class Job:
+    """The ranks of one engine. They are connected only as far as they have needed to be."""
+
+    def __init__(self, engine: Engine | None, seat: Seat, *, limits_threads: bool = False) -> None:
+        self.engine, self.seat, self._limits_threads = engine, seat, limits_threads
+        self.has_met = False
+        #: How the job ends, once any of its ranks may depend on another between meetings.
+        self.ending: Ending | None = None
+
+    def meet(self) -> None:
+        """Learn who shares this host. All ranks make their first call together."""
+        if self.engine is None or self.has_met:
+            return
+        seat = take_seat(self.engine.everyone.rank, self.engine.neighbours())
+        # The ranks of a process group may be only some of those on the host.
+        self.seat, self.has_met = max(seat, self.seat, key=lambda each: each.local_size), True
+        if self._limits_threads and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(min(torch.get_num_threads(), self.seat.cores))
+
+
 class Group:
     """The inside of a `Ranks`: the communicators through which its ranks talk."""
 
-    def __init__(self, comm: "Intracomm | None", seat: Seat, ending: Ending | None = None) -> None:
+    def __init__(self, job: Job, comm: Comm | None) -> None:
+        self.job, self._comm = job, comm
         self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
         self.group, self.groups = 0, 1
-        self._seat = seat
-        self.local_rank, self.local_size, self.cores = seat
-        #: How the job ends, if it has several MPI ranks.
-        self.ending = ending
-        self._roll_call = roll_call = ending.roll_call if ending else None
         # Each actor has its own communicator, so that their operations need no common order.
         #: For the caller's thread: checks and agreements between phases.
-        self.meetings = Collectives(comm and comm.Dup(), roll_call)
+        self.meetings = Collectives(comm and comm.dup("meetings"))
         #: For the caller's thread: gradients and metrics.
-        self.training = Collectives(comm and comm.Dup(), roll_call)
+        self.training = Collectives(comm and comm.dup("training"))
         #: For the checkpoint writer.
-        self.writing = Collectives(comm and comm.Dup(), roll_call)
-        #: The group's ranks on this host.
-        self.host = Collectives(comm and on_this_host(comm), roll_call)
-        self.post = None if comm is None else Post(comm.Dup())
-        if ending and self.post:
-            ending.posts.append(self.post)
-        self.from_torch = False
+        self.writing = Collectives(comm and comm.dup("writing"))
+        self._host, self._post = Collectives(None), cast(Post | None, None)
         self.once: Once | None = None
         #: The way to the other groups, if `split` made this one.
         self.peers: Peers | None = None
@@ -120,7 +153,55 @@ class Group:
         self._parts: dict[Hashable, Group] = {}
         #: The keys that lead from the whole job to this group, each for `formed`.
         self.lineage: tuple[Hashable, ...] = ()
-        self.alone: Group = self if comm is None else _lone_group(seat)
+        self.alone: Group = self if comm is None else Group(job, None)
+        if comm is not None:
+            self.alone.lineage = (_ALONE,)
+
+    @classmethod
+    def of_all(cls, job: Job) -> "Group":
+        return cls(job, job.engine.everyone if job.engine else None)
+
+    def meet(self) -> None:
+        """Make this rank's place on its host certain. All ranks make their first call together."""
+        if self._comm is not None:
+            self.job.meet()
+
+    def join(self) -> None:
+        """From now on these ranks may ask each other at any time, so they watch each other and end together.
+
+        All of them make their first call together. Ranks that only meet now and then need none of that.
+        """
+        job, comm = self.job, self._comm
+        if comm is None or job.engine is None or self._post is not None:
+            return
+        job.meet()
+        if job.ending is None:
+            self.meetings.meet("joining the other ranks", None)
+            job.ending = Ending(job.engine)
+        for collectives in (self.meetings, self.training, self.writing):
+            collectives.enrol(job.ending.roll_call)
+        here = [place for place, member in enumerate(comm.members) if member in job.engine.neighbours()]
+        host = comm.part("host", here)
+        self._host = Collectives(host if host.size > 1 else None, job.ending.roll_call)
+        self._post = Post(comm.dup("post"), job.engine)
+        job.ending.posts.append(self._post)
+
+    @property
+    def host(self) -> Collectives:
+        """The group's ranks on this host. It joins the group."""
+        self.join()
+        return self._host
+
+    @property
+    def post(self) -> Post | None:
+        """None for one rank. It joins the group."""
+        self.join()
+        return self._post
+
+    @property
+    def cores(self) -> int:
+        """This rank's share of the host's."""
+        return self.job.seat.cores
 
     @cached_property
     def ranks(self) -> Ranks:
@@ -135,14 +216,13 @@ class Group:
         count, key = int(count), (count, alike)
         if key not in self._parts:
             group = self.rank // (self.size // count)
-            part = self._parts[key] = self._part(key, group)
+            part = self._parts[key] = self._part(key, [n * count // self.size for n in range(self.size)])
             part.group, part.groups, part.alike = group, count, alike
-            part.peers = Peers(self.meetings.comm, count, self._roll_call)
+            comm, ending = self._comm and self._comm.dup(f"peers {key}"), self.job.ending
+            part.peers = Peers(comm, count, ending.roll_call if ending else None)
         return self._parts[key]
 
     def _check_split(self, count: int) -> None:
-        if self.from_torch:
-            raise RuntimeError("groups talk through MPI, but torchrun started these ranks. Use mpiexec.")
         if self.groups > 1:
             raise ValueError(
                 f"{self.ranks} cannot be split again, since groups have one number. Split world()."
@@ -152,28 +232,29 @@ class Group:
         if self.size % count:
             raise ValueError(
                 f"the job has {self.size} rank{'s' * (self.size > 1)}, which cannot form {count} equal "
-                f"groups. Start it with mpiexec -n {count}, or a multiple of that."
+                f"groups. Start it on {count} ranks, or a multiple of that."
             )
 
     def subgroup(self, color: int) -> Ranks:
         """The ranks that pass the same `color`, from 0, in their order. All ranks call this together."""
-        key = ("colors", *self.meetings.meet("forming subgroups", color))
+        key = ("colors", *(colors := self.meetings.meet("forming subgroups", color)))
         if key not in self._parts:
-            self._parts[key] = self._part(key, color)
+            self._parts[key] = self._part(key, colors)
         return self._parts[key].ranks
 
-    def _part(self, key: Hashable, color: int) -> "Group":
+    def _part(self, key: Hashable, colors: list[int]) -> "Group":
         """The ranks have just met, so MPI's blocking calls find all of them here."""
-        from_all = self.meetings.comm
-        comm: Any = from_all and from_all.Split(color, self.rank)
-        part = Group(comm if comm and comm.size > 1 else None, self._seat, self.ending)
-        if comm:
-            comm.Free()
+        self.join()
+        places = [place for place, color in enumerate(colors) if color == colors[self.rank]]
+        comm = self._comm and self._comm.part(f"part {len(self._parts)}", places)
+        part = Group(self.job, comm if len(places) > 1 else None)
+        part.join()
         part.alone, part.lineage = self.alone, (*self.lineage, key)
         return part
 
     def follow(self, process_group: object) -> None:
         """Name a rank that is late in torch's group of these ranks, and end the job if one has ended."""
+        self.join()
         if (circle := self.training.circle) is not None:
             circle.roll_call.enrol_torch(process_group, circle)
 
@@ -186,58 +267,12 @@ class Group:
         return int(sequence.generate_state(1, np.uint32)[0])
 
     def own_device(self, device: torch.device) -> torch.device:
-        """`device`, with its GPU named: by this rank's place on its host, or else torch's current one."""
+        """`device`, with its GPU named: the one that the script has chosen, or else one by this rank's place.
+
+        That becomes torch's current one, so that "cuda" means the same to the script.
+        """
         if device.type != "cuda" or device.index is not None or not torch.cuda.is_available():
             return device
-        if self.local_size > 1:
-            return torch.device("cuda", self.local_rank % torch.cuda.device_count())
-        return torch.device("cuda", torch.cuda.current_device())
-
-
-def _lone_group(seat: Seat) -> Group:
-    group = Group(None, seat)
-    group.lineage = (_ALONE,)
-    return group
-
-
-def world() -> Ranks:
-    """All the processes that `mpiexec`, `srun` or `torchrun` started, or else just this one."""
-    group = _mpi_world()
-    return (_torch_world(*place) if group.size == 1 and (place := torch_place()) else group).ranks
-
-
-@cache
-def _torch_world(rank: int, size: int, local_rank: int, local_size: int) -> Group:
-    """Ranks that share batches but cannot talk: their collectives belong to the user's own loop."""
-    seat = Seat(local_rank, local_size, max(1, len(usable_cores()) // local_size))
-    group = Group(None, seat)
-    group.rank, group.size, group.from_torch, group.alone = rank, size, True, _lone_group(seat)
-    return group
-
-
-@cache
-def _mpi_world() -> Group:
-    if (comm := start_mpi()) is None:
-        return Group(None, Seat(0, 1, len(usable_cores())))
-    # mpi4py's first such call holds the GIL while it waits. In a script, that would stop this rank serving.
-    comm.allreduce(0)
-    group = Group(comm, take_seat(comm), Ending(comm))
-    assert group.post is not None
-    group.once = Once(group.post, group.meetings)
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(min(torch.get_num_threads(), group.cores))
-    return group
-
-
-def once_per_job(function: Callable[..., T], *arguments: Hashable) -> T:
-    """`function(*arguments)`, worked out on rank 0 for all the ranks that ask. Any rank may ask alone.
-
-    The function stands at the top of a module, and its arguments and result can be pickled.
-    """
-    once = group_of(world()).once
-    result: T = function(*arguments) if once is None else once(function, arguments)
-    return result
-
-
-# A forked child is not a rank.
-os.register_at_fork(after_in_child=_mpi_world.cache_clear)
+        if not (index := torch.cuda.current_device()):
+            torch.cuda.set_device(index := self.job.seat.local_rank % torch.cuda.device_count())
+        return torch.device("cuda", index)

@@ -1,15 +1,11 @@
 """This host's cores and memory, as far as the job may use them, and how its ranks share them."""
 
 import os
-from contextlib import suppress
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
+from typing import NamedTuple
 
 _CGROUPS = Path("/sys/fs/cgroup")
-_MPICH_FILES = "/dev/shm/mpich_"
 
 
 class Seat(NamedTuple):
@@ -21,35 +17,16 @@ class Seat(NamedTuple):
     cores: int
 
 
-def take_seat(world: "Intracomm") -> Seat:
-    """All ranks call this together, once MPI has started."""
-    host, own_cores = on_this_host(world), usable_cores()
-    # A launcher may have bound each rank to its own cores already.
-    sharing = sum(not own_cores.isdisjoint(cores) for cores in host.allgather(own_cores))
-    seat = Seat(host.rank, host.size, max(1, len(own_cores) // sharing))
-    _unlink_mpich_files(host)
-    host.Free()
-    return seat
+def guess_seat(local_rank: int, local_size: int) -> Seat:
+    """By the launcher's word, before the ranks have met."""
+    return Seat(local_rank, local_size, max(1, len(usable_cores()) // local_size))
 
 
-def on_this_host(comm: "Intracomm") -> "Intracomm":
-    from mpi4py import MPI
-
-    return MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED, comm.rank))
-
-
-def _unlink_mpich_files(host: "Intracomm") -> None:
-    """MPICH removes its shared memory only when it is finalized, so each killed job would leave some.
-
-    A file that all the host's ranks have mapped needs no name, and without one it goes with the last of them.
-    """
-    mapped: set[str] = set()
-    with suppress(OSError):
-        lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
-        mapped = {line.split(maxsplit=5)[-1] for line in lines if _MPICH_FILES in line}
-    for file in mapped.intersection(*host.allgather(mapped)):
-        with suppress(OSError):  # another rank was first
-            Path(file).unlink()
+def take_seat(rank: int, neighbours: Mapping[int, frozenset[int]]) -> Seat:
+    """A launcher may have bound each rank to its own cores already."""
+    own = neighbours[rank]
+    sharing = sum(not own.isdisjoint(cores) for cores in neighbours.values())
+    return Seat(sorted(neighbours).index(rank), len(neighbours), max(1, len(own) // sharing))
 
 
 def usable_cores() -> frozenset[int]:

@@ -1,96 +1,76 @@
-"""Noticing a launcher, starting MPI, and aborting it. One process alone loads no MPI library."""
+"""What a launcher's environment variables say about this process."""
 
-import logging
 import os
-import sys
-import time
-from contextlib import suppress
-from typing import TYPE_CHECKING, NoReturn
+import re
+import zlib
+from typing import NamedTuple
 
-from torch import distributed
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
-
-_log = logging.getLogger("headrace.ranks")
-
-#: Where launchers put the number of ranks: MPICH and its relatives, Open MPI, MVAPICH, Cray's PALS and srun.
-_SIZES = (
-    "PMI_SIZE",
-    "OMPI_COMM_WORLD_SIZE",
-    "MV2_COMM_WORLD_SIZE",
-    "PALS_LOCAL_SIZE",
-    "SLURM_STEP_NUM_TASKS",
-)
+#: Where MPI's launchers put the number of ranks: MPICH and its relatives, Open MPI, MVAPICH and Cray's PALS.
+_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PALS_LOCAL_SIZE")
 #: Launchers that speak only PMIx, or PMI over a port, give a rank but no size.
 _RANKS = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID")
-#: A rank's subprocesses inherit the launcher's variables, and would die if they too started MPI.
+#: A rank's subprocesses inherit the launcher's variables, and must not take its place.
 _CLAIMED_BY = "HEADRACE_RANK_PROCESS"
 _TORCHRUN = "TORCHELASTIC_RUN_ID"
 
 
-def torch_place() -> tuple[int, int, int, int] | None:
-    """This process's rank, the size, and both again for its host, if it is one of torch.distributed's."""
-    if distributed.is_available() and distributed.is_initialized():
-        rank, size = distributed.get_rank(), distributed.get_world_size()
-    elif _TORCHRUN in os.environ:  # a loader may be made before the process group
-        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    else:
-        return None
-    on_host = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return (rank, size, *on_host) if size > 1 else None
+class Place(NamedTuple):
+    """This process's place in a job, and where the ranks can meet without MPI."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    host: str
+    port: int
+    #: Whether rank 0 must serve the store there, and whether only this machine need reach it.
+    unserved: bool
+    nearby: bool = False
 
 
-def start_mpi() -> "Intracomm | None":
-    """The communicator of all ranks, or None if this process is alone."""
-    # Under `srun torchrun`, Slurm's variables describe the hosts and not the ranks.
-    if _TORCHRUN in os.environ or os.environ.get("HEADRACE_MPI") == "0":
-        return None
-    sizes = [int(os.environ[name]) for name in _SIZES if os.environ.get(name, "").isdigit()]
-    launched = (sizes and sizes[0] > 1) or (not sizes and any(name in os.environ for name in _RANKS))
-    if not (launched or "PALS_RANKID" in os.environ or "mpi4py.MPI" in sys.modules):
-        return None
-    if os.environ.setdefault(_CLAIMED_BY, str(os.getpid())) != str(os.getpid()):
-        return None
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        raise RuntimeError(
-            "this process was started as one of several ranks, but no MPI library could be loaded. On a "
-            "cluster, load its MPI module; elsewhere, install Headrace with its 'mpich' extra."
-        ) from error
-    if not MPI.Is_initialized():
-        MPI.Init_thread(MPI.THREAD_MULTIPLE)
-    if MPI.COMM_WORLD.size == 1:
-        del os.environ[_CLAIMED_BY]
-        if sizes and sizes[0] > 1:
-            raise RuntimeError(
-                f"the launcher started {sizes[0]} ranks, but {MPI.get_vendor()[0]} sees only this one, so "
-                "each would train alone. Use the mpiexec that belongs to that library, or give srun the "
-                "--mpi option that it needs. To do without MPI, set HEADRACE_MPI=0."
-            )
-        return None
-    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
-        raise RuntimeError(
-            "MPI was started without MPI_THREAD_MULTIPLE, which exchanging samples while training needs. "
-            "Use a library that has it, and leave mpi4py.rc.thread_level at 'multiple'."
-        )
-    return MPI.COMM_WORLD
+def claim(launcher: str) -> bool:
+    """Whether that launcher's variables are meant for this process. A rank of one may start another."""
+    return os.environ.setdefault(f"{_CLAIMED_BY}_{launcher}", str(os.getpid())) == str(os.getpid())
 
 
-def abort_job(status: int, reason: str | None = None) -> NoReturn:
-    """End every rank now. Any thread may call this."""
-    from mpi4py import MPI
+def torchrun_place() -> Place | None:
+    if _TORCHRUN not in os.environ:
+        return None
+    rank, size, local_rank, local_size = map(
+        _number, ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    )
+    unserved = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    return Place(
+        rank, size, local_rank, local_size, os.environ["MASTER_ADDR"], _number("MASTER_PORT"), unserved
+    )
 
-    if reason is not None:
-        _log.error("%s", reason)
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
-    # The launcher drops output that it has not forwarded when the abort reaches it.
-    time.sleep(0.3)
-    with suppress(Exception):
-        # The reason has been given, and the library would add a line of its own.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        MPI.COMM_WORLD.Abort(status)
-    os._exit(status)  # Abort can return
+
+def srun_place() -> Place | None:
+    """None unless `srun` itself has started this process, as against an `mpiexec` within a job step."""
+    size, env = _number("SLURM_STEP_NUM_TASKS"), os.environ
+    if not size or "OMPI_COMM_WORLD_SIZE" in env or _number("PMI_SIZE") not in (0, size):
+        return None
+    # These look like "2(x3),1" and "node[01-04,07],login".
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])
+    tasks = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
+    first = re.sub(r"\[([^],-]+)[^]]*]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
+    step = f"{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}"
+    port = _number("MASTER_PORT") or 20000 + zlib.crc32(step.encode()) % 10000
+    nearby = len(tasks) == 1 and "MASTER_PORT" not in env
+    host = "127.0.0.1" if nearby else env.get("MASTER_ADDR", first)
+    on_host = _number("SLURM_LOCALID"), tasks[_number("SLURM_NODEID")]
+    return Place(_number("SLURM_PROCID"), size, *on_host, host, port, True, nearby)
+
+
+def mpi_size() -> int | None:
+    """How many ranks an MPI launcher has started. 0 means none, and None that it does not say.
+
+    An outer launcher's variables are inherited, such as those of an interactive `srun -n1`.
+    """
+    size = max(map(_number, _SIZES))
+    unsaid = "PALS_RANKID" in os.environ or (not size and any(name in os.environ for name in _RANKS))
+    return None if size <= 1 and unsaid else size
+
+
+def _number(name: str) -> int:
+    return int(text) if (text := os.environ.get(name, "")).isdigit() else 0

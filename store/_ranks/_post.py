@@ -1,6 +1,6 @@
 """Requests and replies between ranks, point to point, so that no rank depends on what another is doing.
 
-The actor lives on the background loop. It polls and sleeps, and never waits inside MPI.
+The actor lives on the background loop. It polls and sleeps, and never waits inside the engine.
 """
 
 import itertools
@@ -9,20 +9,18 @@ import pickle
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import wait
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 
 from ...pipeline._internal import background, clue, is_cancellation
-from ._collectives import Bytes, poll_until
-from ._launch import abort_job
+from ._comm import Bytes, Comm, Done, Engine, RankLost, poll_until
 from ._wire import Arrival, Inbox, send
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm, Request
 
 _log = logging.getLogger("headrace.ranks")
 
@@ -34,8 +32,6 @@ _SHORTEST_PAUSE = 0.001
 #: Its limit while a message is awaited, while samples may be asked for, and otherwise.
 _PAUSE_AWAITING, _PAUSE_SERVING, _PAUSE_IDLE = 0.004, 0.016, 0.2
 _GROWTH = 2
-#: A call into MPI moves a transfer on by one step only, so a poll makes several.
-_STEPS_PER_POLL = 32
 _SECONDS_TO_STOP = 3.0
 
 
@@ -48,13 +44,13 @@ class _Question:
 
 
 class Post:
-    def __init__(self, comm: "Intracomm") -> None:
-        self._comm = comm
+    def __init__(self, comm: Comm, engine: Engine) -> None:
+        self._comm, self._engine = comm, engine
         self._services: dict[int, Service] = {}
         self._questions: dict[int, _Question] = {}
         self._numbers = itertools.count()
         self._tickets = itertools.count()
-        self.unsent: list[Request] = []
+        self.unsent: deque[Done] = deque()
         self._inbox = Inbox(comm, lambda ticket: getattr(self._questions.get(ticket), "places", None))
         #: The values sent, less those received.
         self._balance = 0
@@ -128,26 +124,24 @@ class Post:
     async def _serve(self) -> None:
         try:
             async with trio.open_nursery() as nursery:
-                await self._poll(nursery)
+                with suppress(RankLost):  # which the roll call ends the job for
+                    await self._poll(nursery)
         except BaseException as error:
             if is_cancellation(error):
                 raise
             # Other ranks would wait for this one's samples for ever.
             _log.exception("Rank %d can no longer exchange samples, which ends the job.", self._comm.rank)
-            abort_job(1)
+            self._engine.abort(1)
 
     async def _poll(self, nursery: trio.Nursery) -> None:
-        from mpi4py import MPI
-
         inbox, pause = self._inbox, _SHORTEST_PAUSE
         while not self._stopped:
             arrived = self._take_in(inbox, nursery)
             if self.unsent or inbox.under_way:
-                for _ in range(_STEPS_PER_POLL):
-                    self._comm.Iprobe()
+                self._comm.advance()
                 arrived |= self._take_in(inbox, nursery)
-            if self.unsent and MPI.Request.Testsome(self.unsent):
-                self.unsent = [request for request in self.unsent if request]
+            while self.unsent and self.unsent[0]():
+                self.unsent.popleft()
             awaiting = self._questions or self.unsent or inbox.under_way
             longest = _PAUSE_AWAITING if awaiting else _PAUSE_SERVING if self._urgent else _PAUSE_IDLE
             pause = _SHORTEST_PAUSE if arrived else min(_GROWTH * pause, longest)
@@ -163,7 +157,6 @@ class Post:
 
     def _deliver(self, arrival: Arrival, nursery: trio.Nursery) -> None:
         ticket, (number, content, failure) = arrival.ticket, arrival.value()
-        assert ticket is not None
         if number is not None:
             nursery.start_soon(self._answer, arrival.source, ticket, number, content)
         elif (question := self._questions.pop(ticket, None)) is not None:

@@ -7,6 +7,7 @@ per rank does not grow with the job, and one absent rank gives one message.
 
 import logging
 import os
+import pickle
 import signal
 import socket
 import threading
@@ -16,15 +17,12 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._launch import abort_job
-from ._own_waits import OwnWaits
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm, Request
+from ._comm import Comm, Done, Engine
+from ._own_waits import OwnWaits, torch_operations
 
 _log = logging.getLogger("headrace.ranks")
 
@@ -43,6 +41,8 @@ class TimeOuts(NamedTuple):
     warn_after_signal: float = 10.0
     #: How long another rank's thread may take to answer, and torch to finish what an ended rank had joined.
     answer: float = 5.0
+    #: After a connection has broken, how long the launcher and the script have to end this rank themselves.
+    lost: float = 30.0
 
 
 @dataclass(eq=False)
@@ -90,17 +90,17 @@ class _Answer(NamedTuple):
 
 
 class RollCall:
-    def __init__(self, comm: "Intracomm") -> None:
-        self._comm = comm
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._comm = engine, engine.everyone.dup("roll call")
         self.time_outs = TimeOuts()
         #: When a trainer on this rank last took a batch, and its ranks while a call of it is under way.
         self.pulse = time.monotonic()
         self.team: Circle | None = None
         #: For each circle in which the rank before this one has ended: how many operations it had started.
         self.farewells: dict[_Key, int] = {}
-        #: The signal by which another rank has ended.
-        self.signal_elsewhere: signal.Signals | None = None
-        self.unsent: list[Request] = []
+        #: The signal by which another rank has ended, and its exit status.
+        self.signal_elsewhere: tuple[signal.Signals, int] | None = None
+        self.unsent: list[Done] = []
         self._circles: dict[_Key, Circle] = {}
         self._alike: Counter[object] = Counter()
         self._waits: list[Wait] = []
@@ -115,12 +115,9 @@ class RollCall:
         self._thread = threading.Thread(target=self._serve, name="roll-call", daemon=True)
         self._thread.start()
 
-    def enrol(self, comm: "Intracomm", started: Callable[[], int]) -> Circle:
+    def enrol(self, comm: Comm, started: Callable[[], int]) -> Circle:
         """All of a communicator's ranks do this, in the same order."""
-        own, world = comm.Get_group(), self._comm.Get_group()
-        members = own.Translate_ranks(list(range(comm.size)), world)
-        own.Free()
-        world.Free()
+        members = comm.members
         key, rank, size = self._new_key(zlib.crc32(np.array(members).data)), comm.rank, comm.size
         onward = [members[(rank + 2**power) % size] for power in range((size - 1).bit_length())]
         self._circles[key] = Circle(key, self, rank == 0, members[rank], members[rank - 1], onward, started)
@@ -148,11 +145,11 @@ class RollCall:
         finally:
             self._waits.remove(wait)
 
-    def tell_of(self, received: signal.Signals, *, everyone: bool) -> None:
+    def tell_of(self, received: signal.Signals, status: int, *, everyone: bool) -> None:
         """Say that a signal ends this rank, at least to those that `leave` then tells of its end."""
         nexts = {rank for circle in self._circles.values() for rank in circle.onward[:1]}
         for rank in range(self._comm.size) if everyone else nexts:
-            self._tell(rank, "signal", received)
+            self._tell(rank, "signal", received, status)
 
     def leave(self) -> None:
         """Tell the next rank of each circle how far this one got. If it waits beyond that, it gives up."""
@@ -189,37 +186,36 @@ class RollCall:
             self._own_waits.look()
             if self._has_ended and time.monotonic() > self._asked_around + self.time_outs.answer / 2:
                 self._asked_around = time.monotonic()
-                self._ask_around(self._comm.rank, None)
+                self._ask_around(self._comm.rank, torch_operations(), None)
+            if (lost_at := self._engine.lost_at) and time.monotonic() > lost_at + self.time_outs.lost:
+                self._engine.abort(1, f"Rank {self._comm.rank} has lost another rank, which ends the job.")
             self._send()
 
     def _send(self) -> None:
         while self._outbox:
             rank, message = self._outbox.popleft()
-            self.unsent.append(self._comm.isend(message, rank))
+            self.unsent.append(self._comm.start_note(pickle.dumps(message), rank))
             self._balance += 1
 
     def _receive(self) -> list[Any]:
-        self.unsent = [request for request in self.unsent if not request.Test()]
-        messages = []
-        # The first probe may only fetch what has arrived, for the second to find.
-        while message := self._comm.improbe() or self._comm.improbe():
-            messages.append(message.recv())
+        self.unsent = [done for done in self.unsent if not done()]
+        messages = [pickle.loads(note) for _, note in self._comm.notes()]
         self._balance -= len(messages)
         return messages
 
     def _take(self, waits: list[Wait], *message: Any) -> None:
         match message:
             case "abort", status, text:
-                abort_job(status, text)
-            case "signal", received:
-                self.signal_elsewhere = self.signal_elsewhere or received
-            case "stuck?", origin, stuck if origin != self._comm.rank:
+                self._engine.abort(status, text)
+            case "signal", received, status:
+                self.signal_elsewhere = self.signal_elsewhere or (received, status)
+            case "stuck?", origin, joined, stuck if origin != self._comm.rank:
                 # Of the ranks that have ended, only the lowest gets its question back.
                 if not self._has_ended or origin < self._comm.rank:
-                    self._ask_around(origin, stuck)
-            case "stuck?", origin, (rank, call):
+                    self._ask_around(origin, joined, stuck)
+            case "stuck?", origin, _, (rank, call):
                 news = f"Rank {origin} has ended without taking part, which ends the job."
-                abort_job(1, f"Rank {rank} would wait for ever in {call}. {news}")
+                self._engine.abort(1, f"Rank {rank} would wait for ever in {call}. {news}")
             case "farewell", key, started:
                 self.farewells[key] = started
             case "alarm", key, alarm if circle := self._circles.get(key):
@@ -238,7 +234,7 @@ class RollCall:
                 self._tell(rank, "alarm", circle.key, alarm)
 
     def _torch_waits(self) -> list[Wait]:
-        """A trainer that takes no batch, starts no operation and is not waiting in MPI may be in its last."""
+        """A trainer that takes no batch, starts no operation and has no marked wait may be in its last."""
         waits = []
         for group, wait in self._in_torch.copy().items():
             circle, number = wait.circle, wait.circle.started()
@@ -249,20 +245,23 @@ class RollCall:
             # Gloo also counts messages between two ranks, so a lower count alone would prove nothing.
             if circle.is_deserted(number) and time.monotonic() - wait.since > self.time_outs.answer:
                 news = f"Rank {circle.before} has ended without taking part, which ends the job."
-                abort_job(1, f"Rank {circle.own} would wait for ever while {wait.doing}. {news}")
+                self._engine.abort(1, f"Rank {circle.own} would wait for ever while {wait.doing}. {news}")
         return waits
 
-    def _ask_around(self, origin: int, stuck: tuple[int, str] | None) -> None:
-        """A rank that has ended sends this round the job. It goes on only from ranks that can do no more."""
+    def _ask_around(self, origin: int, joined: int, stuck: tuple[int, str] | None) -> None:
+        """A rank that has ended sends this round the job. It goes on only from ranks that can do no more.
+
+        The origin has `joined` that many operations of torch's default group.
+        """
         rank = self._comm.rank
         if self._has_ended:
             if any(not x.daemon and x is not threading.main_thread() for x in threading.enumerate()):
                 return
-        elif call := self._own_waits.call(self.time_outs.answer):
+        elif call := self._own_waits.call(self.time_outs.answer, joined):
             stuck = stuck or (rank, call)
         else:
             return
-        self._tell((rank + 1) % self._comm.size, "stuck?", origin, stuck)
+        self._tell((rank + 1) % self._comm.size, "stuck?", origin, joined, stuck)
 
     def _look_into(self, wait: Wait) -> None:
         now, team, first = time.monotonic(), self.team, self.time_outs.warn

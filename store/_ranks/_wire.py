@@ -1,29 +1,22 @@
-"""Python values as MPI messages: one pickle, its large arrays, and any bytes that have a place waiting."""
+"""Python values as messages: a note with a pickle, its large arrays, and bytes that have a place ready."""
 
 import pickle
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...pipeline._internal import allocate
-from ._collectives import Bytes, pieces
+from ._comm import Bytes, Comm, Done
 
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm, Request
-
-_HEAD, _BODY = 0, 1
 #: An array of this many bytes is sent from where it lies, and not copied into the pickle.
 _LARGE = 2**16
 
 
-def send(
-    comm: "Intracomm", rank: int, ticket: int, value: object, direct: Sequence[Bytes]
-) -> list["Request"]:
+def send(comm: Comm, rank: int, ticket: int, value: object, direct: Sequence[Bytes]) -> list[Done]:
     """Start sending `value`, and `direct` to the places that the receiver keeps for `ticket`.
 
-    The requests keep their buffers alive, which must not change until they finish.
+    The buffers must not change until that is done.
     """
     bodies: list[Bytes] = []
 
@@ -35,21 +28,18 @@ def send(
 
     pickled = pickle.dumps(value, protocol=5, buffer_callback=in_band)
     head = pickle.dumps((ticket, pickled, list(map(len, bodies)), list(map(len, direct))))
-    rest = (comm.Isend(piece, rank, _BODY) for body in (*bodies, *direct) for piece in pieces(body))
-    return [comm.Isend(head, rank, _HEAD), *rest]
+    sending = [comm.start_note(head, rank)]
+    return [*sending, comm.start_send([*bodies, *direct], rank)] if bodies or direct else sending
 
 
-@dataclass
-class Arrival:
+class Arrival(NamedTuple):
     """A value on its way in."""
 
     source: int
-    head: bytearray
-    requests: list["Request"]
-    #: None until the head has been read.
-    ticket: int | None = None
-    pickled: bytes = b""
-    bodies: list[Bytes] = field(default_factory=list)
+    ticket: int
+    pickled: bytes
+    bodies: list[Bytes]
+    done: Done | None
 
     def value(self) -> Any:
         return pickle.loads(self.pickled, buffers=self.bodies)
@@ -58,44 +48,27 @@ class Arrival:
 class Inbox:
     """Receives what `send` sent, without ever waiting. `places` gives those that are kept for a ticket."""
 
-    def __init__(self, comm: "Intracomm", places: Callable[[int], Sequence[Bytes] | None]) -> None:
-        from mpi4py import MPI
-
-        self._mpi = MPI
+    def __init__(self, comm: Comm, places: Callable[[int], Sequence[Bytes] | None]) -> None:
         self._comm = comm
         self._places = places
         self.under_way: list[Arrival] = []
 
     def poll(self) -> list[Arrival]:
         """The values that have come whole since the last call."""
-        status = self._mpi.Status()
-        while message := self._comm.Improbe(tag=_HEAD, status=status):
-            head = bytearray(status.Get_count())
-            self.under_way.append(Arrival(status.source, head, [message.Irecv(head)]))
-        # A sender's bodies come in the order of its heads, so they must be asked for in that order.
-        behind: set[int] = set()
+        self.under_way += [self._ask_for_bodies(*note) for note in self._comm.notes()]
         whole: list[Arrival] = []
         unfinished: list[Arrival] = []
         for arrival in self.under_way:
-            if arrival.ticket is None:
-                if arrival.source not in behind and arrival.requests[0].Test():
-                    self._ask_for_bodies(arrival)
-                else:
-                    behind.add(arrival.source)
-            done = arrival.ticket is not None and self._mpi.Request.Testall(arrival.requests)
-            (whole if done else unfinished).append(arrival)
+            (whole if arrival.done is None or arrival.done() else unfinished).append(arrival)
         self.under_way = unfinished
         return whole
 
-    def _ask_for_bodies(self, arrival: Arrival) -> None:
-        ticket, arrival.pickled, sizes, direct_sizes = pickle.loads(arrival.head)
-        arrival.ticket, arrival.bodies = ticket, _blank(sizes)
+    def _ask_for_bodies(self, source: int, head: bytearray) -> Arrival:
+        ticket, pickled, sizes, direct_sizes = pickle.loads(head)
+        bodies = _blank(sizes)
         direct = (self._places(ticket) or _blank(direct_sizes)) if direct_sizes else ()
-        arrival.requests = [
-            self._comm.Irecv(piece, arrival.source, _BODY)
-            for body in (*arrival.bodies, *direct)
-            for piece in pieces(body)
-        ]
+        done = self._comm.start_receive([*bodies, *direct], source) if bodies or direct else None
+        return Arrival(source, ticket, pickled, bodies, done)
 
 
 def _blank(sizes: Sequence[int]) -> list[Bytes]:

@@ -5,7 +5,7 @@ import os
 import sys
 import weakref
 import zlib
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -80,6 +80,10 @@ def keep(store: DataStore, lease: object) -> None:
     store._leases.add(lease)
 
 
+def let_go(store: DataStore, leases: Iterable[object]) -> None:
+    store._leases.difference_update(leases)
+
+
 class Lease:
     """Keeps a cache alive. When all ranks' leases have gone, so does the cache."""
 
@@ -106,19 +110,19 @@ class Registry:
     """A group's caches. Every rank makes the same calls here, so their registries stay alike."""
 
     def __init__(self, group: Group) -> None:
-        self._group, self._post = group, group.post
+        self._group = group
         #: With no other rank to serve, only its lease keeps an entry.
         self._entries: MutableMapping[int, _Entry] = {} if group.size > 1 else weakref.WeakValueDictionary()
-        self._new_number = itertools.count().__next__ if group.post is None else group.post.new_number
-        self._default_budget = Budget(usable_memory() // group.local_size // 2)
+        self._numbers = itertools.count()
+        self._default_budget = Budget(usable_memory() // group.ranks.local_size // 2)
 
     def sweep(self) -> None:
         """Free the caches that no rank uses any more. Until then, each rank serves the others."""
-        if self._post is not None and self._entries:
+        if self._entries and (post := self._group.post):
             unused = {number for number, entry in self._entries.items() if entry.lease() is None}
             for number in set.intersection(*self._group.meetings.meet("freeing unused stores", unused)):
                 self._entries.pop(number).cache.close()
-                self._post.withdraw(number)
+                post.withdraw(number)
 
     def existing(self, reader: object, settings: Settings | None) -> Lease | None:
         """The reader's cache with these settings, or with any if they are None."""
@@ -137,7 +141,8 @@ class Registry:
 
     def add(self, reader: object, source: Source, store: DataStore, record_bytes: int) -> Lease:
         """A new cache. `record_bytes` is the usual size of a record, or 0 if that is unknown."""
-        group, number, ownership = self._group, self._new_number(), self._ownership(source)
+        group, post, ownership = self._group, self._group.post, self._ownership(source)
+        number = post.new_number() if post else next(self._numbers)
         settings, budget = store._settings, store._budget or self._default_budget
         per_host = settings.mode == "node" and group.size > 1
         slots = source.length if per_host else ownership.samples
@@ -145,8 +150,8 @@ class Registry:
         cache = Cache(number, source, group, ownership, shelves)
         expected = min(ownership.samples * record_bytes, budget.limit)
         entry = self._entries[number] = _Entry(reader, settings, cache, expected)
-        if self._post is not None:
-            self._post.offer(number, cache.serve)
+        if post is not None:
+            post.offer(number, cache.serve)
             chunks = None if source.chunks is None else (len(source.chunks), zlib.crc32(source.chunks.data))
             facts = {
                 "the store's number": number,

@@ -188,7 +188,7 @@ class Shelves:
         memory = _Memory.shared(budget, host) if per_host else _Memory.private(budget)
         self._tiers: list[_Memory | _Disk | None] = [memory]
         if spill is not None:
-            self._tiers.append(_Disk(spill, host, group.local_size))
+            self._tiers.append(_Disk(spill, host, group.ranks.local_size))
         index = _shared_index(slots, host) if per_host else np.zeros((2, slots), np.int64)
         self._addresses, self._lengths = index
         #: Whether a record has had to be turned away.

@@ -69,7 +69,7 @@ def naming(folder, pattern, **time_outs):
 
     logging.getLogger("headrace").addHandler(listener := Listener(10**6))
     meet()
-    with patch.object(group_of(world()).ending.roll_call, "time_outs", TimeOuts(warn=0.3, **time_outs)):
+    with patch.object(group_of(world()).job.ending.roll_call, "time_outs", TimeOuts(warn=0.3, **time_outs)):
         yield until_named
     meet()
     logging.getLogger("headrace").removeHandler(listener)
@@ -192,7 +192,7 @@ def test_a_rank_goes_on_alone_though_it_has_done_more_in_torchs_group(tmp_path):
     _carriers._BACKENDS["cpu"] = "gloo"
     make_trainer().train(make_model(plain=True), epochs=1)
     if rank != 1:
-        group_of(world()).ending.roll_call.time_outs = TimeOuts(answer=0.1)
+        group_of(world()).job.ending.roll_call.time_outs = TimeOuts(answer=0.1)
         (distributed.recv if rank else distributed.send)(torch.ones(1), 2 - rank)
         time.sleep(1)
     """

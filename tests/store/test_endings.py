@@ -68,7 +68,7 @@ def test_so_does_one_that_exits_while_the_script_waits_for_it_in_a_call_of_its_o
     import torch, torch.distributed as dist
     from mpi4py import MPI
     from headrace.store._ranks._roll_call import TimeOuts
-    group_of(world()).ending.roll_call.time_outs, own = TimeOuts(answer=0.5), MPI.COMM_WORLD.Dup()
+    group_of(world()).job.ending.roll_call.time_outs, own = TimeOuts(answer=0.5), MPI.COMM_WORLD.Dup()
     dist.init_process_group("gloo", Path("meeting").resolve().as_uri(), rank=rank, world_size=size)
     if rank == 1:
         sys.exit(3)
@@ -84,7 +84,7 @@ def test_a_rank_may_end_after_its_part_of_a_gather_that_waits_for_a_third(tmp_pa
     import time
     from mpi4py import MPI
     from headrace.store._ranks._roll_call import TimeOuts
-    group_of(world()).ending.roll_call.time_outs = TimeOuts(answer=0.2)
+    group_of(world()).job.ending.roll_call.time_outs = TimeOuts(answer=0.2)
     time.sleep(2 * (rank == 1))
     total = np.zeros(size, int)
     MPI.COMM_WORLD.Gather(np.array([rank]), total)
@@ -98,7 +98,7 @@ def test_a_rank_whose_thread_is_still_at_work_may_be_waited_for(tmp_path):
     import threading
     from mpi4py import MPI
     from headrace.store._ranks._roll_call import TimeOuts
-    group_of(world()).ending.roll_call.time_outs = TimeOuts(answer=0.2)
+    group_of(world()).job.ending.roll_call.time_outs = TimeOuts(answer=0.2)
     if rank == 1:
         threading.Timer(2, MPI.COMM_WORLD.send, ["late", 0]).start()
     report(rank or MPI.COMM_WORLD.recv(source=1))
@@ -152,7 +152,7 @@ def test_the_exit_of_a_rank_that_is_not_needed_is_named_and_gives_the_job_its_st
     program = """
     import logging, time
     from headrace.store._ranks._roll_call import TimeOuts
-    group_of(world()).ending.roll_call.time_outs, named = TimeOuts(warn=0.3), Path("named")
+    group_of(world()).job.ending.roll_call.time_outs, named = TimeOuts(warn=0.3), Path("named")
     logging.getLogger("headrace.ranks").addFilter(lambda _: named.touch() or True)
     if rank == 1:
         sys.exit(3)

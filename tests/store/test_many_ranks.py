@@ -1,4 +1,4 @@
-"""Loaders and stores under a real mpiexec. The scenarios are in support/store_job.py."""
+"""Loaders and stores under a real launcher. The scenarios are in support/store_job.py."""
 
 import os
 from collections import Counter
@@ -21,14 +21,16 @@ ROW_BYTES = 8 + 100 * 4
 
 
 @pytest.fixture(scope="module")
-def jobs(tmp_path_factory):
+def jobs(tmp_path_factory, engine):
     folder = tmp_path_factory.mktemp("jobs")
     zarr.create_array(folder / "rows.zarr", data=np.ones((240, 100), "f4"), chunks=(10, 100))
     (folder / "pictures").mkdir()
     for number in range(7):
         (folder / "pictures" / f"{number}.png").write_bytes(file_of(scene(8, 10, number)))
     program = "from support.store_job import main; report(main())"
-    found = {ranks: reports(ranks, program, folder, hosts=hosts) for ranks, hosts in JOBS.items()}
+    found = {
+        ranks: reports(ranks, program, folder, engine=engine, hosts=hosts) for ranks, hosts in JOBS.items()
+    }
     assert not any((folder / "spill").iterdir())
     return {ranks: {name: [each[name] for each in all] for name in all[0]} for ranks, all in found.items()}
 
@@ -156,11 +158,11 @@ def test_a_failed_request_keeps_nothing_alive(jobs):
     assert jobs[2]["failed_request"] == [True, True]
 
 
-def test_ranks_know_their_place_and_one_process_needs_no_mpi(jobs):
+def test_ranks_know_their_place_and_one_process_needs_no_mpi(jobs, engine):
     assert [x["place"] for x in jobs[3]["place"]] == [[rank, 3, rank, 3] for rank in range(3)]
     assert sorted(x["place"][2:] for x in jobs[4]["place"]) == [[0, 2], [0, 2], [1, 2], [1, 2]]
-    assert [jobs[ranks]["place"][0]["mpi"] for ranks in (1, 2)] == [False, True]
-    assert (jobs[2]["place"][0]["alone"], jobs[2]["place"][0]["child"]) == (9, "None\n")
+    assert [jobs[ranks]["place"][0]["mpi"] for ranks in (1, 2)] == [False, engine == "mpi"]
+    assert (jobs[2]["place"][0]["alone"], jobs[2]["place"][0]["child"]) == (9, "1\n")
     if "OMP_NUM_THREADS" not in os.environ:
         assert jobs[3]["place"][0]["threads"] <= max(1, len(os.sched_getaffinity(0)) // 3)
 

@@ -14,7 +14,7 @@ from headrace.scripts.examples import fine_tune_text, imbalanced, live_simulatio
 from headrace.stages import ByLength, Loader, Weighted, moments, windows
 from headrace.store import DataStore, world
 from headrace.store._internal import group_of
-from headrace.store._ranks._collectives import poll_until
+from headrace.store._ranks._comm import poll_until
 from headrace.trainer import Callback, Model, Trainer
 from support.loading import ByBatch
 from support.streams import AsyncCounter, Counter, numbers

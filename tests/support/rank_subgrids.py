@@ -14,7 +14,7 @@ from torch import nn
 from headrace.stages import Loader
 from headrace.store import world
 from headrace.store._internal import group_of
-from headrace.store._ranks import _collectives
+from headrace.store._ranks import _comm
 from headrace.trainer import Branches, Callback, Checkpoint, ClipGradients, Mean, Model, Slice, Trainer
 from headrace.trainer._model._model import model_core
 from support.scenarios import on_leader
@@ -122,7 +122,7 @@ def accumulation_with_a_weighted_mean():
 
 def two_in_a_row_in_small_messages():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_collectives, "LARGEST_MESSAGE", 48)
+        patch.setattr(_comm, "LARGEST_MESSAGE", 48)
         same_as_alone(two_in_a_row)
 
 

@@ -1,13 +1,15 @@
-"""Real MPI jobs for tests."""
+"""Real jobs for tests, under mpiexec or torchrun."""
 
 import json
 import os
-import signal
+import socket
 import subprocess
 import sys
 import textwrap
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from . import warm
 
@@ -26,21 +28,48 @@ def report(value):
 """
 
 
-def launch(ranks, *arguments, cwd, hosts=1, timeout=400, cold=False):
+#: Two agents of torchrun play two hosts. The job fails if either does.
+_TWO_AGENTS = 'PET_NODE_RANK=1 "$@" & PET_NODE_RANK=0 "$@"; first=$?; wait $! && exit $first'
+
+
+def launcher(ranks, engine="mpi", hosts=1):
+    """What comes before a rank's command. One rank needs nothing."""
+    if ranks == 1:
+        return []
+    if engine == "mpi":
+        return [MPIEXEC, "-genv", "MPIR_CVAR_NUM_CLIQUES", str(hosts), "-n", str(ranks)]
+    torchrun = [*warm.python(), "-m", "torch.distributed.run", f"--nproc-per-node={ranks // hosts}"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        torchrun += [f"--nnodes={hosts}", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    agents = ["sh", "-c", _TWO_AGENTS, "sh"] * (hosts == 2)
+    # Unless the threads are set, torchrun sets them to 1 and says so.
+    threads = f"OMP_NUM_THREADS={os.environ.get('OMP_NUM_THREADS', 1)}"
+    return ["env", threads, *agents, *torchrun, "--no-python"]
+
+
+def kill(job):
+    """torchrun's ranks are in process groups of their own."""
+    with suppress(psutil.Error):
+        for process in [launcher := psutil.Process(job.pid), *launcher.children(recursive=True)]:
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def launch(ranks, *arguments, cwd, engine="mpi", hosts=1, timeout=400, cold=False):
     """Run Python with `arguments` on that many ranks. One rank runs with no launcher.
 
     With `cold`, each rank is a fresh interpreter, as it must be to show how a job starts or ends.
     """
-    environment = warm.environment() | {"MPIR_CVAR_NUM_CLIQUES": str(hosts)}
     python = [sys.executable] if cold else warm.python()
-    command = [*([MPIEXEC, "-n", str(ranks)] if ranks > 1 else []), *python, *map(str, arguments)]
+    command = [*launcher(ranks, engine, hosts), *python, *map(str, arguments)]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=cwd, env=environment, text=True, process_group=0, **pipes) as job:
+    with subprocess.Popen(
+        command, cwd=cwd, env=warm.environment(), text=True, process_group=0, **pipes
+    ) as job:
         try:
             output, errors = job.communicate(timeout=timeout)
         except BaseException as error:
-            with suppress(ProcessLookupError):
-                os.killpg(job.pid, signal.SIGKILL)
+            kill(job)
             error.add_note(
                 f"the job's errors so far: {getattr(error, 'stderr', None)!r}".replace(r"\n", "\n")
             )

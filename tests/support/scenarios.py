@@ -17,14 +17,14 @@ for name in sys.argv[2:]:
 """
 
 
-def launch_scenarios(ranks, folder, *functions):
+def launch_scenarios(ranks, folder, *functions, engine="mpi"):
     """Each function is given a folder in `folder`, named after it and not made yet."""
     names = [function.__name__ for function in functions]
-    return run(ranks, _PROGRAM, folder, functions[0].__code__.co_filename, *names)
+    return run(ranks, _PROGRAM, folder, functions[0].__code__.co_filename, *names, engine=engine)
 
 
-def check_scenarios(ranks, folder, *functions):
-    done = launch_scenarios(ranks, folder, *functions)
+def check_scenarios(ranks, folder, *functions, engine="mpi"):
+    done = launch_scenarios(ranks, folder, *functions, engine=engine)
     assert done.returncode == 0, done.stdout + done.stderr
     print(done.stdout, end="")
 

@@ -17,7 +17,7 @@ from headrace.stages import ByChunk, Loader, open_data, split
 from headrace.stages import transforms as T
 from headrace.store import DataStore, world
 from headrace.store._internal import group_of, registry
-from headrace.store._ranks import _collectives
+from headrace.store._ranks import _comm
 from headrace.trainer import Model, Trainer
 from support.loading import AsyncBySample, ByBatch, BySample, HoledBase
 
@@ -161,7 +161,7 @@ def large():
         def read(self, indices):
             return {"samples": [np.arange(40_000 * (index % 3), dtype="i4") + index for index in indices]}
 
-    limit, _collectives.LARGEST_MESSAGE = _collectives.LARGEST_MESSAGE, 100_000
+    limit, _comm.LARGEST_MESSAGE = _comm.LARGEST_MESSAGE, 100_000
     together()
     with Loader(Large(24), 8, store=DataStore()) as loader:
         right = [
@@ -179,7 +179,7 @@ def large():
     sums = np.full(30_000, RANK + 1.0)
     group_of(world()).training.start_sum(sums, "testing").wait()
     together()
-    _collectives.LARGEST_MESSAGE = limit
+    _comm.LARGEST_MESSAGE = limit
     return {"right": right, "sums": np.unique(sums).tolist()}
 
 
@@ -325,7 +325,7 @@ def skipping():
 
 
 def place():
-    child = "from headrace.store._ranks._launch import start_mpi; print(start_mpi())"
+    child = "from headrace.store import world; print(world().size)"
     return {
         "place": [RANK, SIZE, world().local_rank, world().local_size],
         "alone": len(Loader(ByBatch(9), 9, ranks=world().alone).peek().indices) if RANK == 0 else None,

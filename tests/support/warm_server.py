@@ -26,6 +26,7 @@ PRELOADED = (
     "tensorstore",
     "torch._dynamo",
     "torch.distributed.fsdp",
+    "torch.distributed.launcher.api",
     "unittest.mock",
     "zarr",
 )

@@ -158,7 +158,7 @@ def _state_for(parameter: torch.Tensor | None, state: Any) -> Any:
 def _new_mesh(team: Team, device: torch.device) -> Any:
     from torch.distributed.device_mesh import DeviceMesh
 
-    group = registered_group(team, "nccl" if device.type == "cuda" else "gloo")
+    group = registered_group(team, device)
     team.group.follow(group)
     return DeviceMesh.from_group(group, device.type)
 

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from torch.utils.module_tracker import ModuleTracker
 
 from ...pipeline._internal import whole_number
-from ...stages._internal import require_mpi
 from ...store import Ranks, world
 from ...store._internal import Pending, group_of
 from .._checks import checked_scale
@@ -118,7 +117,6 @@ class Evaluation(torch.nn.Module):
         if ModuleTracker().is_bw:  # activation checkpointing repeats a call that has been summed
             return
         ranks = self._ranks()
-        require_mpi(ranks, "an Evaluation on several ranks", "multiply a mean loss by batch.loss_scale")
         if global_size is None:
             count = np.array([len(values)], np.int64)
             group_of(ranks).meetings.start_sum(count, "counting an Evaluation's samples").wait()

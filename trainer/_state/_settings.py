@@ -7,7 +7,7 @@ import torch
 
 from ...pipeline._internal import whole_number
 from ...stages import Loader
-from ...stages._internal import core_of, named_device, require_mpi
+from ...stages._internal import core_of, named_device
 from ...store import Ranks, world
 from .._team._team import Team
 
@@ -32,10 +32,18 @@ class Settings:
         self.seed = whole_number("seed", seed, 0)
         self.accumulate = whole_number("accumulate", accumulate, 1)
         self.team = Team(_common_ranks(loaders))
+        self.team.group.join()
         #: For the initializers and torch. The trainers of one job each have their own.
         self.model_seed = self.team.group.mixed(self.seed)
         self.device = self.team.group.own_device(_choose_device(device))
         self.precision = Precision(precision, self.device)
+
+    def check_ranks(self) -> None:
+        if self.loaders and _common_ranks(self.loaders) is not self.team.ranks:
+            raise RuntimeError(
+                "torch.distributed was started after this Trainer was made, so each rank would train alone. "
+                "Call init_process_group first."
+            )
 
 
 class Precision:
@@ -80,9 +88,7 @@ def _common_ranks(loaders: Mapping[str, Loader]) -> Ranks:
             f"The {one!r} and {other!r} loaders are shared by different ranks, but a trainer has one group "
             "of ranks. Give all its loaders the same ranks=, and make another Trainer for the rest."
         )
-    ranks = next(iter(groups)) if groups else world()
-    require_mpi(ranks, "a Trainer on several ranks", "keep your own loop and use only the Loader")
-    return ranks
+    return next(iter(groups)) if groups else world()
 
 
 def _choose_device(device: str | torch.device) -> torch.device:

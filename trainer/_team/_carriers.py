@@ -1,9 +1,10 @@
-"""What carries tensors between a team's ranks: MPI on the host, and otherwise torch.distributed.
+"""What carries tensors between a team's ranks: the engine on the host, and NCCL between GPUs.
 
 A team may be only some of the job's ranks. They call these functions together, and the others have no part.
 """
 
 import atexit
+import logging
 import os
 import socket
 import sys
@@ -14,11 +15,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ...store import world
-from ...store._internal import waiting
+from ...store import Ranks, world
+from ...store._internal import PATIENCE, connect_to_store, ignore_default_group, serve_store, waiting
 from ._team import Team
 
-#: torch.distributed's backend for each kind of device. Other tensors go through MPI.
+#: torch.distributed's backend for each kind of device. Other tensors go through the engine.
 _BACKENDS = {"cuda": "nccl"}
 
 _LOOPBACK = "127.0.0.1"
@@ -33,6 +34,7 @@ _started: dict[Any, _Members] = {}
 _parts: dict[tuple[Any, _Members], Any] = {}
 #: Groups that torch's default group knows nothing of, by their backend and members.
 _apart: dict[tuple[str, _Members], Any] = {}
+_told_of_sharing: set[Ranks] = set()
 
 
 class Transfer(NamedTuple):
@@ -49,12 +51,12 @@ Carrier = Callable[[torch.Tensor], Transfer]
 def choose_carrier(team: Team, device: torch.device) -> tuple[Carrier, torch.device]:
     """The carrier for gradients on `device`, and where its tensors must lie."""
 
-    def through_mpi(tensor: torch.Tensor) -> Transfer:
+    def through_engine(tensor: torch.Tensor) -> Transfer:
         pending = team.start_sum(tensor.numpy(), "summing gradients")
         return Transfer(pending.test, pending.wait)
 
-    if device.type not in _BACKENDS:
-        return through_mpi, torch.device("cpu")
+    if device.type not in _BACKENDS or _shares_gpus(team, device):
+        return through_engine, torch.device("cpu")
     group = _summing_group(team, _BACKENDS[device.type])
     team.group.follow(group)
 
@@ -65,23 +67,41 @@ def choose_carrier(team: Team, device: torch.device) -> tuple[Carrier, torch.dev
     return through_torch, device
 
 
+def _shares_gpus(team: Team, device: torch.device) -> bool:
+    """NCCL refuses two ranks on one GPU."""
+    own = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else team.ranks.rank
+    if (gpus := len(set(team.meet("counting GPUs", own)))) == team.ranks.size:
+        return False
+    if team.ranks not in _told_of_sharing:
+        _told_of_sharing.add(team.ranks)
+        team.log(
+            logging.WARNING,
+            "%d ranks share %d GPU%s, so their tensors travel through the host's memory, which is slower "
+            "than NCCL. For full speed, start one rank for each GPU.",
+            *(team.ranks.size, gpus, "s" * (gpus > 1)),
+        )
+    return True
+
+
 def _summing_group(team: Team, backend: str) -> Any:
     """Something with torch's `allreduce` over the team. For the whole job, that is the default group."""
     members, defaults = _survey(team)
     if len(members) == world().size and not any(defaults):
         return _start_default(team, backend, members)
-    if all(default == members for default in defaults):
+    # The script's own may be of gloo, or end the job after ten minutes' wait.
+    if all(default == members for default in defaults) and dist.group.WORLD in _started:
         return dist.group.WORLD
     if (backend, members) not in _apart:
         kind = getattr(dist, {"nccl": "ProcessGroupNCCL", "gloo": "ProcessGroupGloo"}[backend])
         with _listening_nearby(team):
-            _apart[backend, members] = kind(_store(team), team.ranks.rank, team.ranks.size)
+            _apart[backend, members] = kind(_store(team), team.ranks.rank, team.ranks.size, PATIENCE)
         atexit.register(_apart[backend, members].shutdown)
     return _apart[backend, members]
 
 
-def registered_group(team: Team, backend: str) -> Any:
+def registered_group(team: Team, device: torch.device) -> Any:
     """The team as torch's default group or a part of it, which is what a `DeviceMesh` needs."""
+    backend = "nccl" if device.type == "cuda" and not _shares_gpus(team, device) else "gloo"
     members, defaults = _survey(team)
     if not any(defaults):
         return _start_default(team, backend, members)
@@ -99,7 +119,7 @@ def registered_group(team: Team, backend: str) -> Any:
         team.agree("sharding", {"the number of torch's process groups": sum(k[0] is key[0] for k in _parts)})
         places = team.meet("sharding", dist.get_rank())
         with _listening_nearby(team):
-            _parts[key] = dist.new_group(places, backend=backend, use_local_synchronization=True)
+            _parts[key] = dist.new_group(places, PATIENCE, backend, use_local_synchronization=True)
     return _parts[key]
 
 
@@ -121,7 +141,9 @@ def _survey(team: Team) -> tuple[_Members, list[_Members]]:
 
 def _start_default(team: Team, backend: str, members: _Members) -> Any:
     with _listening_nearby(team):
-        dist.init_process_group(backend, store=_store(team), rank=team.ranks.rank, world_size=team.ranks.size)
+        rank, size = team.ranks.rank, team.ranks.size
+        dist.init_process_group(backend, store=_store(team), rank=rank, world_size=size, timeout=PATIENCE)
+    ignore_default_group()
     _started[dist.group.WORLD] = members
     atexit.register(_leave_default)
     return dist.group.WORLD
@@ -153,19 +175,16 @@ def _listening_nearby(team: Team) -> Iterator[None]:
 
 def _store(team: Team) -> Any:
     """Where torch's ranks find each other: a free port of rank 0, open to other hosts only if need be."""
-    size, doing = team.ranks.size, "passing on torch.distributed's address"
-    connect = dist.TCPStore  # type: ignore[attr-defined]
-    if not team.leads:
-        host, port = team.meet(doing, ("", 0))[0]
-        return connect(host, port, size)
-    host = _LOOPBACK if _on_one_host(team) else _own_address()
-    listener = socket.create_server((_LOOPBACK if _on_one_host(team) else "", 0))
-    port = listener.getsockname()[1]
-    store = connect(host, port, size, True, wait_for_workers=False, master_listen_fd=listener.detach())
-    team.meet(doing, (host, port))
+    own = None
+    if team.leads:
+        engine = team.group.job.engine
+        address = _LOOPBACK if _on_one_host(team) else engine.address if engine else None
+        own = address or _own_name(), serve_store(address).port
+    store = connect_to_store(*team.meet("passing on torch.distributed's address", own)[0] or ())
+    store.set_timeout(PATIENCE)
     return store
 
 
-def _own_address() -> str:
+def _own_name() -> str:
     """`MASTER_ADDR` names the host of the job's first rank, which leads only one of its groups."""
     return (os.environ.get("MASTER_ADDR") if world().rank == 0 else None) or socket.gethostname()

@@ -54,7 +54,7 @@ class Signals:
         self._outcome_for_all: str | None = None
         self._interrupted = self._outer_in_use = False
         self._previous: dict[signal.Signals, Any] = {}
-        self._ending = group_of(world()).ending
+        self._ending = (team.group if team and team.several else group_of(world())).job.ending
 
     def __enter__(self) -> Self:
         self.listening = True

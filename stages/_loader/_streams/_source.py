@@ -19,7 +19,7 @@ from ..._data._parcel import Form, Parcel
 from ..._data._permutation import Permutation
 from ..._data._random import Purpose, derive_key
 from ..._fetching._services import sweep
-from .._options import Options, require_mpi
+from .._options import Options
 from .._schedule import Position
 from ._drawing import Drawer, drawing, kept
 from ._habits import Habits, part_of
@@ -273,7 +273,6 @@ class StreamSource:
 
 
 def _check(options: Options) -> None:
-    require_mpi(options.ranks, "agreeing on a stream's end", "pass ranks=world().alone")
     given = {
         "order": options.order is not None,
         "store": isinstance(options.store, DataStore),

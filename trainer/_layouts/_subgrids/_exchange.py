@@ -5,8 +5,7 @@ They travel as bytes through the host, whatever their type and device.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,11 +13,7 @@ from numpy.typing import NDArray
 from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ....store._internal import Group, Pending, pieces
 from ..._team._team import Team
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
 
 T = TypeVar("T")
 
@@ -55,19 +50,16 @@ def _carry(
     team: Team, trips: Sequence[Trip], leaving: dict[Trip, torch.Tensor], doing: str
 ) -> dict[Trip, torch.Tensor]:
     """The tensors that arrive here, none of which shares memory. All ranks pass the same `trips`."""
-    rank, comm = team.ranks.rank, _private_comm(team.group)
-    arriving, requests, in_transit = {}, [], []
+    rank, arriving, outgoing, incoming = team.ranks.rank, {}, [], []
     for trip in trips:
         if trip.source == rank == trip.target:
             arriving[trip] = leaving[trip].detach().clone(memory_format=torch.contiguous_format)
         elif trip.source == rank:
-            in_transit.append(_bytes(_on_host(leaving[trip])))
-            requests += [comm.Isend(part, trip.target) for part in pieces(in_transit[-1])]
+            outgoing.append((trip.target, _bytes(_on_host(leaving[trip]))))
         elif trip.target == rank:
             arriving[trip] = trip.form.empty()
-            in_transit.append(_bytes(arriving[trip]))
-            requests += [comm.Irecv(part, trip.source) for part in pieces(in_transit[-1])]
-    Pending(team.group.meetings, requests, doing, sum(each.nbytes for each in in_transit)).wait()
+            incoming.append((trip.source, _bytes(arriving[trip])))
+    team.group.meetings.start_transfers(outgoing, incoming, doing).wait()
     return arriving
 
 
@@ -100,16 +92,6 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
 def _bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
     # A contiguous tensor of one value may have any stride, which `view` would refuse.
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
-
-
-@cache
-def _private_comm(group: Group) -> "Intracomm":
-    """So that messages between two ranks meet none of the group's other operations."""
-    everyone = group.meetings.comm
-    assert everyone is not None
-    comm, request = everyone.Idup()
-    group.meetings.ahead_of_next([request], "connecting the sub-grids", 0).wait()
-    return comm
 
 
 class _Plan(NamedTuple):

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from ....stages._internal import require_mpi
 from ....store._internal import Pending
 from ..._checks import some, type_and_shape
 from ..._layouts._layout import Layout
@@ -140,7 +139,6 @@ class Reconciliation:
 
     def __init__(self, layout: Layout, names: Sequence[str], *, blocking: bool) -> None:
         parameters = {name: layout.parts.module.get_parameter(name) for name in names}
-        require_mpi(layout.team.ranks, "reconcile", "average with torch.distributed.all_reduce")
         if blocking and layout.team.several:
             shapes = {repr(name): type_and_shape(x.dtype, layout.shape(x)) for name, x in parameters.items()}
             layout.team.agree(_RECONCILING, shapes)
