@@ -168,7 +168,7 @@ report(results)
 """
 
 
-def test_real_ranks_exchange_stop_and_resume_alone(tmp_path, long):
+def test_real_ranks_exchange_stop_and_resume_alone(tmp_path, long, engine):
     cases = []
 
     @settings(max_examples=300 if long else 12)
@@ -180,7 +180,7 @@ def test_real_ranks_exchange_stop_and_resume_alone(tmp_path, long):
 
     collect()
     (tmp_path / "cases.json").write_text(json.dumps(cases))
-    for case, *results in zip(cases, *jobs.reports(3, JOB, tmp_path), strict=True):
+    for case, *results in zip(cases, *jobs.reports(3, JOB, tmp_path, engine=engine), strict=True):
         schedule = core_of(
             Loader(ByBatch(case["size"]), case["batch_size"], seed=case["seed"])
         ).source.schedule

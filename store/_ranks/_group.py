@@ -1,6 +1,7 @@
 """A group of ranks that share each batch."""
 
 import os
+import zlib
 from collections.abc import Hashable
 from functools import cached_property
 from numbers import Integral
@@ -35,8 +36,8 @@ class Ranks:
         groups: How many groups there are.
     """
 
-    def __init__(self, inner: "Group") -> None:
-        self._inner = inner
+    def __init__(self, inner: "Group", lineage: tuple[Hashable, ...]) -> None:
+        self._inner, self._lineage = inner, lineage
         self.rank, self.size = inner.rank, inner.size
         self.group, self.groups = inner.group, inner.groups
 
@@ -51,7 +52,7 @@ class Ranks:
     @property
     def alone(self) -> "Ranks":
         """A group of this process only, for loaders and trainers that the others have no part in."""
-        return self._inner.alone.ranks
+        return self._inner.alone.for_good
 
     def split(self, count: int, *, alike: bool = False) -> "Ranks":
         """This process's group, of `count` equal blocks of consecutive ranks. All ranks call this together.
@@ -80,6 +81,12 @@ class Ranks:
         group = f" in group {self.group} of {self.groups}" if self.groups > 1 else ""
         return f"<rank {self.rank} of {self.size}{group}>"
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ranks) and group_of(other) is self._inner
+
+    def __hash__(self) -> int:
+        return hash(self._inner)
+
     def __copy__(self) -> "Ranks":
         return self
 
@@ -87,7 +94,7 @@ class Ranks:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._inner.lineage, self.size, repr(self))
+        return _unpickled, (self._lineage, self.size, repr(self))
 
 
 def _unpickled(lineage: tuple[Hashable, ...], size: int, name: str) -> Ranks:
@@ -103,7 +110,7 @@ def _unpickled(lineage: tuple[Hashable, ...], size: int, name: str) -> Ranks:
             "each batch would be wrong. Load it in a job of the same size, after the same split, or pickle "
             "a loader that was made without ranks=."
         )
-    return group.ranks
+    return group.for_good if lineage == (_ALONE,) else group.ranks
 
 
 def group_of(ranks: Ranks) -> "Group":
@@ -154,8 +161,6 @@ class Group:
         #: The keys that lead from the whole job to this group, each for `formed`.
         self.lineage: tuple[Hashable, ...] = ()
         self.alone: Group = self if comm is None else Group(job, None)
-        if comm is not None:
-            self.alone.lineage = (_ALONE,)
 
     @classmethod
     def of_all(cls, job: Job) -> "Group":
@@ -205,7 +210,15 @@ class Group:
 
     @cached_property
     def ranks(self) -> Ranks:
-        return Ranks(self)
+        return Ranks(self, self.lineage)
+
+    @cached_property
+    def for_good(self) -> Ranks:
+        """What `alone` gives. It is never what `world()` gives, since one process may yet become a rank."""
+        return Ranks(self, (_ALONE,))
+
+    def adopt(self, key: Hashable, part: "Group") -> None:
+        self._parts[key], part.lineage = part, (*self.lineage, key)
 
     def formed(self, key: Hashable) -> "Group | None":
         return self.alone if key == _ALONE else self._parts.get(key)
@@ -216,7 +229,7 @@ class Group:
         count, key = int(count), (count, alike)
         if key not in self._parts:
             group = self.rank // (self.size // count)
-            part = self._parts[key] = self._part(key, [n * count // self.size for n in range(self.size)])
+            part = self._part(key, [n * count // self.size for n in range(self.size)])
             part.group, part.groups, part.alike = group, count, alike
             comm, ending = self._comm and self._comm.dup(f"peers {key}"), self.job.ending
             part.peers = Peers(comm, count, ending.roll_call if ending else None)
@@ -239,17 +252,18 @@ class Group:
         """The ranks that pass the same `color`, from 0, in their order. All ranks call this together."""
         key = ("colors", *(colors := self.meetings.meet("forming subgroups", color)))
         if key not in self._parts:
-            self._parts[key] = self._part(key, colors)
+            self._part(key, colors)
         return self._parts[key].ranks
 
     def _part(self, key: Hashable, colors: list[int]) -> "Group":
         """The ranks have just met, so MPI's blocking calls find all of them here."""
         self.join()
         places = [place for place, color in enumerate(colors) if color == colors[self.rank]]
-        comm = self._comm and self._comm.part(f"part {len(self._parts)}", places)
+        comm = self._comm and self._comm.part(f"part {zlib.crc32(repr(key).encode())}", places)
         part = Group(self.job, comm if len(places) > 1 else None)
         part.join()
-        part.alone, part.lineage = self.alone, (*self.lineage, key)
+        part.alone = self.alone
+        self.adopt(key, part)
         return part
 
     def follow(self, process_group: object) -> None:

@@ -60,7 +60,8 @@ def as_ranks(given: Any) -> Ranks:
         everyone.meetings.meet("taking a process group", given.rank() == everyone.rank)
     ):
         return everyone.ranks
-    return _group_from(given, everyone).ranks
+    everyone.adopt(tuple(distributed.get_process_group_ranks(given)), group := _group_from(given, everyone))
+    return group.ranks
 
 
 def once_per_job(function: Callable[..., T], *arguments: Hashable) -> T:
@@ -91,7 +92,6 @@ def _group_from(process_group: Any, outer: Group) -> Group:
         seat = outer.job.seat if outer.size >= max(2, len(members)) else guess_seat(*on_host)
         engine = Gloo(process_group.rank(), len(members), partial(_assemble_in, weakref.ref(process_group)))
         known[members] = Group.of_all(Job(engine if len(members) > 1 else None, seat))
-        known[members].lineage = (members,) if process_group is not distributed.group.WORLD else ()
     return known[members]
 
 

@@ -159,14 +159,14 @@ def a_frozen_owner(folder):
         assert len(list(loader)) == 8
 
 
-def test_a_rank_that_keeps_the_others_waiting_is_named_and_the_job_goes_on(tmp_path, long):
+def test_a_rank_that_keeps_the_others_waiting_is_named_and_the_job_goes_on(tmp_path, long, engine):
     scenarios = (an_endless_step, an_endless_step_under_gloo, a_wait_inside_torch, a_stuck_reader)
     scenarios += (a_stuck_disk, a_stuck_trainer, a_frozen_rank, a_frozen_owner)
-    check_scenarios(ranks := 4 if long else 2, tmp_path, *scenarios)
+    check_scenarios(ranks := 4 if long else 2, tmp_path, *scenarios, engine=engine)
     print(f"{len(scenarios)} kinds of absence named, on {ranks} ranks")
 
 
-def test_a_rank_that_leaves_the_loop_alone_ends_a_wait_in_gloo(tmp_path):
+def test_a_rank_that_leaves_the_loop_alone_ends_a_wait_in_gloo(tmp_path, engine):
     program = """
     from headrace.trainer._team import _carriers
     from support.training import at, make_model, make_trainer
@@ -177,7 +177,7 @@ def test_a_rank_that_leaves_the_loop_alone_ends_a_wait_in_gloo(tmp_path):
     except ZeroDivisionError:
         pass
     """
-    done = run(2, program, tmp_path, timeout=100)
+    done = run(2, program, tmp_path, engine=engine, timeout=100)
     assert done.returncode == 1
     assert "while in torch.distributed. Rank 1 has ended without taking part" in done.stderr
 

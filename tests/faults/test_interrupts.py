@@ -146,12 +146,12 @@ def slow_work_is_not_cut_off(folder):
     assert (folder / "checkpoints/step-000000000002.zarr").is_dir()
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_what_was_saved_resumes_bit_for_bit(tmp_path, ranks):
-    check_scenarios(ranks, tmp_path, stops_and_resumes, slow_work_is_not_cut_off)
+@pytest.mark.parametrize(("ranks", "joined_by"), [(1, None), (2, "mpi"), (2, "torch")])
+def test_what_was_saved_resumes_bit_for_bit(tmp_path, ranks, joined_by):
+    check_scenarios(ranks, tmp_path, stops_and_resumes, slow_work_is_not_cut_off, engine=joined_by)
 
 
-def test_a_signal_in_the_last_evaluation_of_a_tournament_ends_all_trainers(tmp_path):
+def test_a_signal_in_the_last_evaluation_of_a_tournament_ends_all_trainers(tmp_path, engine):
     program = """
     import signal
     from headrace.scripts import main
@@ -166,6 +166,6 @@ def test_a_signal_in_the_last_evaluation_of_a_tournament_ends_all_trainers(tmp_p
     world().split(2)
     sys.exit(main("train 0.npz --test 1.npz --trainers 2 --epochs 1 --run-dir run".split()))
     """
-    done = run(2, program, tmp_path, timeout=100)
+    done = run(2, program, tmp_path, engine=engine, timeout=100)
     assert done.returncode == 75, done.stderr
     assert "Stopped by SIGTERM while evaluating" in done.stderr and "Traceback" not in done.stderr

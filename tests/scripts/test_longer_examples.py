@@ -1,7 +1,6 @@
 """The five jobs that are not image classification, in one process and on three ranks."""
 
 import json
-import socket
 import sys
 from collections import Counter
 from contextlib import chdir
@@ -141,11 +140,10 @@ TORCHRUN = """
 import json
 from pathlib import Path
 import numpy as np
+import torch
 from torch import distributed
 from headrace.scripts.examples.own_ddp_loop import train
 from headrace.stages import Loader
-from headrace.store import DataStore
-from headrace.trainer import Trainer
 
 early = len(Loader(np.arange(9), 9).peek().indices)
 distributed.init_process_group("gloo")
@@ -154,32 +152,22 @@ for name, steps in [("whole", 5), ("again", 2), ("elsewhere", 2), ("again", 5)]:
     weights[name] = train(Path(f"{name}.pt"), steps=steps).weight.item()
     distributed.barrier()
 gradient = train(Path("first.pt"), steps=1).weight.grad.item()
-refusals = []
-for make in (
-    lambda: Loader(np.arange(10), 4),
-    lambda: Loader(np.arange(10), 2, drop_last=True),
-    lambda: Loader(np.arange(9), 3, store=DataStore()),
-    lambda: Trainer({"train": Loader(np.arange(10), 4, drop_last=True)}),
-):
-    try:
-        make()
-    except ValueError as error:
-        refusals.append(str(error))
+# The last batch has one sample for three ranks.
+net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+*_, batch = Loader(np.float32([[1], [2], [3], [4], [5]]), 4, shuffle=False)
+(net(batch["samples"]).mean() * batch.loss_scale).backward()
+short = net.module.weight.grad.item()
 if distributed.get_rank() == 0:
-    print(json.dumps([early, weights, gradient, refusals]))
+    print(json.dumps([early, weights, gradient, short]))
 distributed.destroy_process_group()
 """
 
 
 def test_a_users_own_ddp_loop_under_torchrun_equals_one_process(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    (tmp_path / "job.py").write_text(TORCHRUN)
-    options = ["--nproc-per-node=3", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    done = launch(1, "-m", "torch.distributed.run", *options, "job.py", cwd=tmp_path)
+    done = launch(3, "-c", TORCHRUN, cwd=tmp_path, engine="torch")
     assert done.returncode == 0, done.stderr
-    early, weights, gradient, refusals = json.loads(done.stdout)
+    early, weights, gradient, short = json.loads(done.stdout)
     assert early == 3
     assert gradient == pytest.approx(
         own_ddp_loop.train(tmp_path / "a.pt", steps=1).weight.grad.item(), rel=1e-6
@@ -189,10 +177,4 @@ def test_a_users_own_ddp_loop_under_torchrun_equals_one_process(tmp_path, monkey
     assert own_ddp_loop.train(tmp_path / "elsewhere.pt", steps=5).weight.item() == pytest.approx(
         alone, rel=1e-6
     )
-    expected = [
-        "pass drop_last=True",
-        "raise batch_size",
-        "a DataStore needs MPI",
-        "Trainer on several ranks needs MPI",
-    ]
-    assert [part in message for part, message in zip(expected, refusals, strict=True)] == [True] * 4
+    assert short == pytest.approx(5)

@@ -233,8 +233,8 @@ with Loader(np.ones((1024, 8), np.uint8), 32, store=DataStore("preload"), stages
 """
 
 
-def test_a_slow_exchange_is_named_and_its_bytes_are_counted(tmp_path):
-    for report in reports(2, _SLOW_OWNER, tmp_path):
+def test_a_slow_exchange_is_named_and_its_bytes_are_counted(tmp_path, engine):
+    for report in reports(2, _SLOW_OWNER, tmp_path, engine=engine):
         assert report["bottleneck"] == "exchange"
         assert "DataStore('node')" in report["advice"]
         assert [report["small"], report["large"]] == pytest.approx([1, 1], rel=0.05)

@@ -153,7 +153,7 @@ def test_a_stores_copy_has_its_settings_and_no_samples(tmp_path, copier):
     assert len(pickle.dumps(store)) == size
 
 
-def test_ranks_are_found_again_without_the_others(tmp_path):
+def test_ranks_are_found_again_without_the_others(tmp_path, engine):
     program = """
         import copy, pickle
         from headrace.stages import Loader
@@ -173,7 +173,7 @@ def test_ranks_are_found_again_without_the_others(tmp_path):
             assert first == second == expected
         report(True)
     """
-    assert ranks.reports(2, program, tmp_path) == [True, True]
+    assert ranks.reports(2, program, tmp_path, engine=engine) == [True, True]
     assert pickle.loads((tmp_path / "alone").read_bytes()) is world().alone
     for name in "world", "half":
         with pytest.raises(ValueError, match=r"is in no such group.*without ranks="):

@@ -1,8 +1,6 @@
 """A job ends, whatever one of its ranks does, and Headrace takes over nothing of the process for that."""
 
 import re
-import subprocess
-import sys
 import textwrap
 import time
 
@@ -219,7 +217,7 @@ def test_a_script_may_use_mpi4py_itself_while_another_rank_needs_its_samples(tmp
     assert reports(2, program, tmp_path) == [[500, 250]] * 2
 
 
-def test_an_exit_in_a_stored_reader_ends_the_job(tmp_path):
+def test_an_exit_in_a_stored_reader_ends_the_job(tmp_path, engine):
     program = """
     from headrace.stages import Loader
     from support.loading import ByBatch
@@ -228,14 +226,4 @@ def test_an_exit_in_a_stored_reader_ends_the_job(tmp_path):
             return sys.exit(3) if 1 in indices else super().read(indices)
     list(Loader(Leaving(8), 1, shuffle=False, store=DataStore()))
     """
-    assert run(2, program, tmp_path).returncode == 3
-
-
-def test_a_launcher_that_mpi_does_not_know_is_an_error():
-    command = [
-        sys.executable,
-        "-c",
-        "import os; os.environ['OMPI_COMM_WORLD_SIZE'] = '4'; import headrace.store",
-    ]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=100)
-    assert "the launcher started 4 ranks, but MPICH sees only this one" in done.stderr
+    assert run(2, program, tmp_path, engine=engine).returncode == 3

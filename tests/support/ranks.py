@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -74,7 +75,15 @@ def launch(ranks, *arguments, cwd, engine="mpi", hosts=1, timeout=400, cold=Fals
                 f"the job's errors so far: {getattr(error, 'stderr', None)!r}".replace(r"\n", "\n")
             )
             raise
-    return subprocess.CompletedProcess(command, job.returncode, output, errors)
+    return subprocess.CompletedProcess(command, *_of_the_ranks(job.returncode, output, errors))
+
+
+def _of_the_ranks(status, output, errors):
+    """torchrun exits with 1 after a report of its own, which has the status of the first rank that failed."""
+    if status != 1 or not (failed := re.search(r"(?m)^E\d{4} .* failed \(exitcode: -?(\d+)\)", errors)):
+        return status, output, errors
+    own = re.sub(r"(?m)^W\d{4} .*torch/distributed/elastic.*\n", "", errors[: failed.start()])
+    return int(failed[1]), output, own
 
 
 def run(ranks, program, folder, *arguments, **options):

@@ -45,7 +45,7 @@ def test_a_resume_refuses_another_random_split(tmp_path, wrap):
         make_trainer(wrap(part(1)), run_dir=tmp_path).train(make_model(), batches=3)
 
 
-def test_ranks_refuse_random_splits_that_differ(tmp_path):
+def test_ranks_refuse_random_splits_that_differ(tmp_path, engine):
     program = """
         import torch
         from headrace.stages import Loader
@@ -58,7 +58,7 @@ def test_ranks_refuse_random_splits_that_differ(tmp_path):
         except ValueError as error:
             report(str(error))
     """
-    first, second = reports(2, program, tmp_path)
+    first, second = reports(2, program, tmp_path, engine=engine)
     assert first == second
     assert "other samples on rank 1 than on rank 0" in first
 

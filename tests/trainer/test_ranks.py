@@ -1,6 +1,6 @@
-"""Training under mpiexec. A launch is slow, so there are five, whose programs are in support/trainer_jobs.py.
+"""Training on real ranks. A launch is slow, so there are five, whose programs are in support/trainer_jobs.py.
 
-They share a folder, so that runs can move from one number of ranks to another.
+They share a folder, so that runs can move from one number of ranks to another, and between launchers.
 """
 
 import json
@@ -23,7 +23,10 @@ pytestmark = pytest.mark.timeout(900)
 
 
 def launch(job, ranks, folder):
-    return run(ranks, f"from support import trainer_jobs; trainer_jobs.{job}()", folder, timeout=400)
+    """The jobs that go on from others have the engine that the folder is not named for."""
+    first, other = ("mpi", "torch") if folder.name.startswith("mpi") else ("torch", "mpi")
+    program = f"from support import trainer_jobs; trainer_jobs.{job}()"
+    return run(ranks, program, folder, engine=first if job in ("two", "four", "failing") else other)
 
 
 def results_of(job, ranks, folder):
@@ -35,8 +38,8 @@ def results_of(job, ranks, folder):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("ranks")
+def folder(tmp_path_factory, engine):
+    return tmp_path_factory.mktemp(engine)
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +75,7 @@ def again(folder, four):
         for each in scenarios
     ],
 )
+@pytest.mark.usefixtures("folder")
 def test_scenario(request, ranks, name):
     for outcome in request.getfixturevalue({2: "two", 3: "three", 4: "four"}[ranks])[name]:
         assert outcome == "passed", outcome
@@ -112,8 +116,8 @@ def test_a_signal_on_one_rank_ends_the_job_with_one_message(again):
     assert done.stderr.count("Global batch size 8, local batch size 4") == 1
 
 
-def test_an_error_on_one_rank_ends_the_job_and_is_shown_despite_torchs_hook(tmp_path):
-    done = launch("failing", 2, tmp_path)
+def test_an_error_on_one_rank_ends_the_job_and_is_shown_despite_torchs_hook(tmp_path_factory, engine):
+    done = launch("failing", 2, tmp_path_factory.mktemp(engine))
     assert done.returncode == 1
     assert "ZeroDivisionError" in done.stderr and "on rank 1 of 2" in done.stderr
 

@@ -32,8 +32,8 @@ def test_on_one_rank(scenario, tmp_path, monkeypatch):
     scenario()
 
 
-def test_on_two_ranks_and_resumed_on_one(tmp_path):
-    assert reports(2, JOB, tmp_path) == [[each.__name__ for each in ON_TWO]] * 2
+def test_on_two_ranks_and_resumed_on_one(tmp_path, engine):
+    assert reports(2, JOB, tmp_path, engine=engine) == [[each.__name__ for each in ON_TWO]] * 2
     model = evaluation.model_of(evaluation.collecting, metrics={"seen": evaluation.Collect()})
     evaluation.trainer_of(run_dir=tmp_path / "travelling").train(model, epochs=1)
     assert [line["seen"] for line in read_log(tmp_path / "travelling")] == [evaluation.X[:, 0].tolist()]

@@ -129,8 +129,8 @@ report(results)
 """
 
 
-def test_a_slow_rank_among_real_ranks_is_named_and_traced(tmp_path):
-    leaders, others = reports(2, JOB, tmp_path)
+def test_a_slow_rank_among_real_ranks_is_named_and_traced(tmp_path, engine):
+    leaders, others = reports(2, JOB, tmp_path, engine=engine)
     on_threads, on_processes = leaders["weights"]
     assert on_threads == on_processes
     for cause, slow in (("read", 1), ("transform", 0), ("compute", 1)):

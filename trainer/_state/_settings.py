@@ -39,7 +39,7 @@ class Settings:
         self.precision = Precision(precision, self.device)
 
     def check_ranks(self) -> None:
-        if self.loaders and _common_ranks(self.loaders) is not self.team.ranks:
+        if self.loaders and _common_ranks(self.loaders) != self.team.ranks:
             raise RuntimeError(
                 "torch.distributed was started after this Trainer was made, so each rank would train alone. "
                 "Call init_process_group first."
