@@ -1,8 +1,12 @@
-"""Batches of 1 MB samples from a store on two ranks, beside an `Alltoall` that moves as many bytes."""
+"""A store of 1 MB samples on two ranks, on each engine, beside an `Alltoall` of as many bytes."""
+
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
+from torch import distributed
 
 from headrace.stages import Loader
 from headrace.store import DataStore
@@ -30,10 +34,16 @@ class _Filled:
 def measure(source: Source, rounds: int, seconds: float) -> list[Comparison]:
     """A turn is an epoch. Each rank ends up with its share of each batch, of which half was the other's."""
     samples = max(_BATCH, (source.samples or _SAMPLES) // _BATCH * _BATCH)
-    loader = Loader(_Filled(samples), _BATCH, store=DataStore("preload"))
+    # Ranks that torch numbers otherwise than MPI does talk through gloo, as those of torchrun do.
+    meeting, rank = Path(source.scratch, "exchange").resolve().as_uri(), 1 - MPI.COMM_WORLD.rank
+    distributed.init_process_group("gloo", meeting, rank=rank, world_size=2)
+    with_mpi, without = (
+        Loader(_Filled(samples), _BATCH, store=DataStore("preload"), ranks=ranks)
+        for ranks in (None, distributed.group.WORLD)
+    )
     sent, received = np.ones((2, _BATCH // MPI.COMM_WORLD.size * _SAMPLE), np.uint8)
 
-    def headrace() -> None:
+    def headrace(loader: Loader) -> None:
         # Closing drops what was prefetched, so that nothing is exchanged off the clock.
         with loader:
             for batch in loader:
@@ -41,10 +51,15 @@ def measure(source: Source, rounds: int, seconds: float) -> list[Comparison]:
                     raise ValueError("a batch holds other samples than its indices say")
 
     def alltoall() -> None:
-        for _ in range(len(loader)):
+        for _ in range(len(with_mpi)):
             MPI.COMM_WORLD.Alltoall(sent, received)
 
-    _, *times = [(timed(headrace), timed(alltoall)) for _ in range(1 + rounds)]
-    ours, bare = [[samples / each for each in column] for column in zip(*times, strict=True)]
-    results = [Result("Headrace", {}, None, ours), Result("Bare Alltoall", {}, 0.5, bare)]
-    return [Comparison(f"Exchange on 2 ranks: 1 MB samples in global batches of {_BATCH}", results)]
+    turns = [partial(headrace, with_mpi), partial(headrace, without), alltoall]
+    _, *times = [list(map(timed, turns)) for _ in range(1 + rounds)]
+    distributed.destroy_process_group()
+    mpi, gloo, bare = [[samples / each for each in column] for column in zip(*times, strict=True)]
+    title = f"Exchange on 2 ranks: 1 MB samples in global batches of {_BATCH}"
+    return [
+        Comparison(title, [Result("Headrace", {}, None, mpi), Result("Bare Alltoall", {}, 0.5, bare)]),
+        Comparison(f"{title}, by engine", [Result("gloo", {}, None, gloo), Result("MPI", {}, 0.5, mpi)]),
+    ]
