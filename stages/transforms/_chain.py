@@ -65,7 +65,7 @@ class Chain:
     def _transform(self, parcel: Parcel, steps: list[Step], path: ImagePath) -> list[Parcel]:
         own = replace(parcel, columns=dict(parcel.columns))
         if not any(isinstance(column, list) for column in parcel.columns.values()):
-            return self._run_steps(steps, own)
+            return self._run_steps(steps[path.shifts and path.shift(own, self._seed) :], own)
         # Whether rows stack, and to what type, must depend on their batch alone.
         batches = own.split()
         taken = [self._decode(batch, path) for batch in batches]
@@ -82,7 +82,7 @@ class Chain:
                 batch.columns[name] = _plain(column)
         if not path.takes(batch):
             batch.columns |= {name: _plain(x) for name, x in batch.columns.items() if name in path.fields}
-            return 0
+            return path.shifts and path.shift(batch, self._seed)
         with _noted(batch, *path.steps):
             path.run(batch, self._seed)
         return len(path.steps)

@@ -88,6 +88,21 @@ class RandomCrop(_Padding):
         self.pad_if_needed = pad_if_needed
         super().__init__(0 if padding is None else padding, fill, padding_mode, fields=fields)
 
+    def _room(self, size: tuple[int, ...]) -> tuple[tuple[int, int, int, int], Size]:
+        """The border around an image of that size, and the rows and columns that the crop then spares."""
+        left, top, right, bottom = self.padding
+        rows, columns = size[0] + top + bottom - self.size[0], size[1] + left + right - self.size[1]
+        down, across = (max(-rows, 0), max(-columns, 0)) if self.pad_if_needed else (0, 0)
+        border = (left + across, top + down, right + across, bottom + down)
+        return border, (rows + 2 * down, columns + 2 * across)
+
+    def _window(self, size: Size, uniform: list[float]) -> Window:
+        """The crop in the image's own pixels. It reaches past them where it has some of the border."""
+        (left, top, *_), (rows, columns) = self._room(size)
+        height, width = self.size
+        corner = int(uniform[0] * (rows + 1)) - top, int(uniform[1] * (columns + 1)) - left
+        return Window(*corner, height, width, (height, width))
+
     def _move(self, field: str, planes: Array, uniform: Array) -> Array:
         planes = self._add_border(field, planes, *self.padding)
         height, width = self.size

@@ -5,6 +5,7 @@ It gives the values of the separate transforms, except that a large JPEG may be 
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import takewhile
 
 import numpy as np
@@ -19,14 +20,11 @@ from ._crops import RandomCrop
 from ._elementwise import Arithmetic, Elementwise
 from ._flips import RandomHorizontalFlip
 from ._geometry import Geometric, as_planes
+from ._native import Native
 from ._resample import Filter, Size, resample
-from ._resize import Window, Windowed
+from ._resize import Window, Windowed, reduction_for
 from ._steps import Step
 from ._values import ToFloat, ToNormalized
-
-#: A JPEG is decoded smaller only while this many pixels remain, along each axis, for each one wanted.
-#: Its own scaling is a coarser filter than ours, and with 2 a finely patterned photograph was 3 levels off.
-_OVERSAMPLING = 3
 
 
 class ImagePath:
@@ -47,6 +45,13 @@ class ImagePath:
         if isinstance(following, ToFloat | ToNormalized) and set(following.fields) <= set(self.fields):
             self._finish = dict.fromkeys(following.fields, following)
             self.steps.append(plan[len(self.steps)])
+        # Fields that must have one size, which the kernel does not compare, stay with the separate steps.
+        alone = [
+            Native(name, [x.transform for x in self._geometry], self._finish.get(name))
+            for name in self.fields
+        ]
+        self._native = alone[0] if len(alone) == 1 else None
+        self.shifts = self._native is not None and self._native.shifts
 
     def takes(self, parcel: Parcel) -> bool:
         """Whether the fields hold images one by one. Stacked arrays are faster to transform all at once."""
@@ -55,10 +60,39 @@ class ImagePath:
             holds_images(column) or _holds_numbers(column) for column in columns
         )
 
+    def shift(self, parcel: Parcel, seed: int) -> int:
+        """Do the steps in one pass, if the field is a stack of bytes. Returns how many were done."""
+        rows = parcel.columns.get(self.fields[0])
+        if not (
+            isinstance(rows, np.ndarray) and rows.dtype == np.uint8 and 0 < len(rows) == len(parcel.indices)
+        ):
+            return 0
+        assert self._native is not None
+        with suppress(TypeError, ValueError):  # which the step at fault then raises
+            if (shifted := self._native.shift(rows, self._uniforms(parcel, seed))) is not None:
+                parcel.columns[self.fields[0]] = shifted
+                return len(self.steps)
+        return 0
+
+    def _uniforms(self, parcel: Parcel, seed: int) -> list[Array]:
+        return [step.draws(seed, parcel).uniform(step.transform._draws) for step in self._geometry]
+
     def run(self, batch: Parcel, seed: int) -> None:
         """Replace the fields' columns in a one-batch parcel. The old ones are left unchanged."""
-        uniforms = [step.draws(seed, batch).uniform(step.transform._draws) for step in self._geometry]
-        count = len(batch.indices)
+        uniforms, count, first = (
+            self._uniforms(batch, seed),
+            len(batch.indices),
+            batch.columns[self.fields[0]],
+        )
+        if self._native and isinstance(first, list):
+            try:
+                if (rendered := self._native.render(first, uniforms)) is not None:
+                    batch.columns[self.fields[0]] = rendered
+                    return
+            except Undecodable:
+                raise
+            except (TypeError, ValueError):
+                pass  # The steps refuse it again below, where the sample is named.
         writers = {name: _Writer(name, count, self._finish.get(name), self._one_size) for name in self.fields}
         for row, index in enumerate(batch.indices.tolist()):
             sample = {name: batch.columns[name][row] for name in self.fields}
@@ -133,7 +167,7 @@ class _Canvas:
             if self.size == window.size:
                 return
             window = window._replace(top=0, left=0)
-            pixels = image.pixels(_reduction(window, how))
+            pixels = image.pixels(reduction_for(window, how))
             placed = Window(*self._corner, *self.size, window.size)
             if pixels.reduction > 1:
                 self.replace(_resample_reduced(pixels, placed, how))
@@ -157,13 +191,6 @@ def _apply(transform: Geometric, canvases: dict[str, _Canvas], uniform: Array) -
 
 def _planes(pixels: Array) -> Array:
     return pixels.transpose(2, 0, 1)[None]
-
-
-def _reduction(window: Window, how: Filter) -> int:
-    if how.kernel == "nearest" or not how.antialias:
-        return 1
-    spare = min(window.height / window.size[0], window.width / window.size[1]) / _OVERSAMPLING
-    return next((reduction for reduction in (8, 4, 2) if reduction <= spare), 1)
 
 
 def _resample_reduced(pixels: Pixels, window: Window, how: Filter) -> Array:

@@ -14,6 +14,9 @@ from ._geometry import Geometric
 from ._resample import Filter, Size, kernel_named, resample
 
 _NEAREST = Filter("nearest", antialias=False)
+#: A JPEG is decoded smaller only while this many pixels remain, along each axis, for each one wanted.
+#: Its own scaling is a coarser filter than ours, and with 2 a finely patterned photograph was 3 levels off.
+_OVERSAMPLING = 3
 
 
 class Window(NamedTuple):
@@ -38,6 +41,14 @@ class Window(NamedTuple):
         top, left = max(-top, 0), max(-left, 0)
         padded[:, :, top : top + inside.shape[2], left : left + inside.shape[3]] = inside
         return padded
+
+
+def reduction_for(window: Window, how: Filter) -> int:
+    """By how much a JPEG may be decoded smaller for this window."""
+    if how.kernel == "nearest" or not how.antialias:
+        return 1
+    spare = min(window.height / window.size[0], window.width / window.size[1]) / _OVERSAMPLING
+    return next((reduction for reduction in (8, 4, 2) if reduction <= spare), 1)
 
 
 class Windowed(Geometric):

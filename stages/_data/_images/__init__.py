@@ -6,7 +6,7 @@ _jpeg     JPEG through libjpeg-turbo, at full or reduced size
 _image    `EncodedImage`, the row that readers give, and `RawImage`, the row that a decoded store keeps
 """
 
-from ._headers import HEAD_BYTES, MOST_PIXELS, SUFFIXES, image_kind
+from ._headers import HEAD_BYTES, MOST_PIXELS, SUFFIXES, image_kind, mirrors, swaps_axes
 from ._image import EncodedImage, as_raw_images, require_decoders
 from ._jpeg import OpenJpeg, Pixels
 from ._pillow import pictures_to_arrays
@@ -20,6 +20,8 @@ __all__ = [
     "Pixels",
     "as_raw_images",
     "image_kind",
+    "mirrors",
     "pictures_to_arrays",
     "require_decoders",
+    "swaps_axes",
 ]

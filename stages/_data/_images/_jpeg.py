@@ -35,8 +35,10 @@ class OpenJpeg:
     def __init__(self, file: Encoded) -> None:
         self._file = file
         self._header = header = _read_header(file)
-        height, width = header.height, header.width
-        self.size = (width, height) if swaps_axes(header.orientation) else (height, width)
+        self.orientation, self.stored_size = header.orientation, (header.height, header.width)
+        self.size = self.stored_size[::-1] if swaps_axes(header.orientation) else self.stored_size
+        #: The file, as libjpeg takes it without complaint.
+        self.data = _without(file.data, header.gaps) if header.gaps else file.data
 
     def pixels(self, reduction: int = 1) -> Pixels:
         """The image, smaller by `reduction` (1, 2, 4 or 8) unless Pillow has to decode it."""
@@ -66,10 +68,13 @@ def _read_header(file: Encoded) -> _Header:
     frame, orientation, at = None, None, 2
     try:
         while match := _MARKER.search(data, at):
-            if match.start() > at:
-                gaps.append(slice(at, match.start()))
-            marker, start = match[1][0], match.end() + 2
-            at = match.end() + struct.unpack_from(">H", data, match.end())[0]
+            if (found := match.start()) > at:
+                gaps.append(slice(at, found))
+            marker, start, at = (
+                data[found + 1],
+                found + 4,
+                found + 2 + 256 * data[found + 2] + data[found + 3],
+            )
             if marker in _FRAMES:
                 frame = struct.unpack_from(">BHHB", data, start)
             elif marker == _APP1 and orientation is None and data.startswith(b"Exif\0\0", start):
@@ -78,7 +83,7 @@ def _read_header(file: Encoded) -> _Header:
                 break
         else:
             raise cut_off(file)
-    except struct.error:
+    except (IndexError, struct.error):
         raise cut_off(file) from None
     if frame is None:
         raise Undecodable(file, "its JPEG header gives no size")
@@ -86,16 +91,13 @@ def _read_header(file: Encoded) -> _Header:
     check_size(file, height, width)
     if bits != 8:
         raise Undecodable(file, f"it is a JPEG of {bits} bits per value, and only those of 8 can be read")
+    if data.rfind(_END, at) < 0:
+        raise cut_off(file)
     return _Header(height, width, components, orientation or 1, at, gaps)
 
 
 def _decode(file: Encoded, header: _Header, reduction: int) -> Array | None:
-    """RGB pixels as stored, each standing for `reduction` (1, 2, 4 or 8) squared. None if Pillow must try.
-
-    The whole file is always decoded, so whether it is refused does not depend on what is wanted of it.
-    """
-    if file.data.rfind(_END, header.scan) < 0:
-        raise cut_off(file)
+    """RGB pixels as stored, each standing for `reduction` (1, 2, 4 or 8) squared. None if Pillow must try."""
     try:
         pixels: Array = require("simplejpeg", extra="images").decode_jpeg(
             _without(file.data, header.gaps),

@@ -40,7 +40,11 @@ class Paths:
         return len(self._bounds) - 1
 
     def __getitem__(self, index: int) -> Path:
-        return self.root / os.fsdecode(bytes(self._text[self._bounds[index] : self._bounds[index + 1]]))
+        return Path(self.text_of(index))
+
+    def text_of(self, index: int) -> str:
+        relative = os.fsdecode(bytes(self._text[self._bounds[index] : self._bounds[index + 1]]))
+        return os.path.join(self.root, relative)  # noqa: PTH118
 
     def append(self, relative: str) -> None:
         self._text += os.fsencode(relative)
@@ -76,7 +80,7 @@ class ImageReader(NamedReader):
         self._listing, self.sample_bytes = listing, listing.mean_bytes
 
     def locate(self, index: int) -> str:
-        return _printable(self._listing.paths[index])
+        return _printable(self._listing.paths.text_of(index))
 
 
 class _Files(Variable):
@@ -87,25 +91,27 @@ class _Files(Variable):
         self._paths = paths
 
     def take(self, indices: Indices) -> Column:
-        return [_load(self._paths[index]) for index in indices.tolist()]
+        return [_load(self._paths.text_of(index)) for index in indices.tolist()]
 
 
-def _load(path: Path) -> EncodedImage:
-    with open(path, "rb", buffering=0, opener=_without_waiting) as file:
-        if not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
-            raise ValueError(f"{quoted(path)} is a pipe or a device, and not an image's file")
+def _load(path: str) -> EncodedImage:
+    """With the system's own calls, since a file object and a `Path` would hold the GIL twice as long."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would wait for a writer
+    try:
+        if not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
+            raise ValueError(f"{path!r} is a folder, a pipe or a device, and not an image's file")
         if (size := status.st_size) > _MOST_BYTES:
-            raise ValueError(f"{quoted(path)} has {size:,} bytes, and an image may have {_MOST_BYTES:,}")
-        return EncodedImage(file.readall(), _printable(path))
+            raise ValueError(f"{path!r} has {size:,} bytes, and an image may have {_MOST_BYTES:,}")
+        data = os.read(descriptor, size + 1)
+        while len(data) != size and (more := os.read(descriptor, 2**20)):
+            data += more
+    finally:
+        os.close(descriptor)
+    return EncodedImage(data, _printable(path))
 
 
-def _without_waiting(path: str, flags: int) -> int:
-    """Opening a pipe would otherwise wait for a writer."""
-    return os.open(path, flags | os.O_NONBLOCK)
-
-
-def _printable(path: Path) -> str:
-    return str(path) if str(path).isprintable() else quoted(path)
+def _printable(path: str) -> str:
+    return path if path.isprintable() else repr(path)
 
 
 def is_image(path: Path, head: bytes) -> bool:

@@ -1,0 +1,400 @@
+/* Images into the rows of a batch, with the GIL released. _kernel.pyi describes the two calls.
+ *
+ * libjpeg-turbo decodes. Scaling is in the fixed-point arithmetic of torch's kernel for bytes, across and
+ * then down, so that a batch has the same values with this file as without it.
+ */
+
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+
+#include <math.h>
+#include <setjmp.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <jpeglib.h>
+
+#ifndef JCS_EXTENSIONS
+#error "the kernel needs libjpeg-turbo, which can decode a part of an image"
+#endif
+
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define VECTORISED __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORISED
+#endif
+
+/* The bytes of a pixel while it is worked on, and so the most channels. */
+#define DEPTH 4
+#define LONGEST (1 << 27)
+/* Colour is interpolated between neighbours, so this many more columns are decoded on each side. */
+#define FRINGE 4
+
+typedef int32_t Sums __attribute__((vector_size(4 * DEPTH)));
+
+/* What is wanted along one axis of the upright image. */
+typedef struct {
+    int64_t mirrored, start, length, scaled, first;
+} Span;
+
+typedef struct {
+    int64_t rows, columns, swapped, reduction, bicubic, flipped;
+    Span down, across;
+} Job;
+
+typedef struct {
+    void *data;
+    size_t size;
+} Scratch;
+
+/* Output i is made of `taps[i]` pixels from `first[i]` on. All of them lie from `low` to before `high`. */
+typedef struct {
+    int64_t low, high, stride;
+    int precision;
+    int32_t *first, *taps, *weights;
+    Scratch memory;
+} Filter;
+
+typedef struct {
+    const uint8_t *origin;
+    ptrdiff_t down, across, channel;
+} View;
+
+typedef struct {
+    int64_t channels, height, width;
+    /* What each value of each channel becomes, or NULL if they stay bytes. */
+    const float *tables;
+    Filter down, across;
+    Scratch decoded, lines;
+} Work;
+
+static void *reserve(Scratch *scratch, size_t size) {
+    if (size > scratch->size) {
+        free(scratch->data);
+        scratch->data = malloc(size + size / 2);
+        scratch->size = scratch->data ? size + size / 2 : 0;
+    }
+    return scratch->data;
+}
+
+static int64_t clamp(int64_t value, int64_t low, int64_t high) {
+    return value < low ? low : value > high ? high : value;
+}
+
+/* A triangle, or Keys' cubic (1981). */
+static double weight_at(double x, bool bicubic) {
+    x = fabs(x);
+    if (!bicubic) return x < 1 ? 1 - x : 0;
+    return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? ((-0.5 * x + 2.5) * x - 4) * x + 2 : 0;
+}
+
+/* For `count` outputs of a span, along an axis that has `full` pixels before it is reduced. */
+static bool make_filter(Filter *filter, const Job *job, const Span *span, int64_t full, int64_t count) {
+    if (span->start < 0 || span->start > full || span->length < 1 || span->length > full - span->start ||
+        span->scaled < count || span->scaled > LONGEST || span->first < 0 || span->first > span->scaled - count)
+        return false;
+    /* A reduced image is rounded up to whole pixels, and mirroring brings the excess to the start. */
+    int64_t by = job->reduction, start = span->start + (span->mirrored ? (by - full % by) % by : 0);
+    int64_t low = start / by, size = (start + span->length + by - 1) / by - low;
+    double offset = (double)start / by - low, scale = (double)span->length / by / span->scaled;
+    double reach = fmax(scale, 1) * (job->bicubic ? 2 : 1), narrowing = 1 / fmax(scale, 1), largest = 0;
+    int64_t stride = filter->stride = 2 * (int64_t)ceil(reach) + 1;
+    double *exact = reserve(&filter->memory, (count + 1) * (stride + 2) * (sizeof(double) + sizeof(int32_t)));
+    if (!exact) return false;
+    filter->weights = (int32_t *)(exact + (count + 1) * stride);
+    filter->first = filter->weights + count * stride, filter->taps = filter->first + count;
+    /* The precision depends on the largest weight, also of the outputs that are cropped away. */
+    for (int64_t i = 0; i < span->scaled; i++) {
+        int64_t at = i < span->first || i >= span->first + count ? count : i - span->first;
+        double centre = offset + scale * (i + 0.5), total = 0, *row = exact + at * stride;
+        int64_t first = clamp((int64_t)(centre - reach + 0.5), 0, size - 1);
+        int64_t taps = clamp(clamp((int64_t)(centre + reach + 0.5), 0, size) - first, 1, stride);
+        for (int64_t k = 0; k < taps; k++)
+            total += row[k] = weight_at((k + first - centre + 0.5) * narrowing, job->bicubic);
+        for (int64_t k = 0; k < taps; k++) largest = fmax(largest, row[k] /= total ? total : 1);
+        if (at < count) filter->first[at] = low + first, filter->taps[at] = taps;
+    }
+    int precision = 0;
+    while (precision < 22 && (int64_t)(0.5 + largest * (2 << precision)) < 1 << 15) precision++;
+    for (int64_t i = 0; i < count; i++)
+        for (int64_t k = i * stride; k < i * stride + filter->taps[i]; k++)
+            filter->weights[k] = (int32_t)(exact[k] * (1 << precision) + (exact[k] < 0 ? -0.5 : 0.5));
+    filter->precision = precision;
+    filter->low = filter->first[0], filter->high = filter->first[count - 1] + filter->taps[count - 1];
+    return true;
+}
+
+static inline uint8_t to_byte(int32_t sum, int precision) {
+    sum >>= precision;
+    return sum < 0 ? 0 : sum > 255 ? 255 : sum;
+}
+
+/* `line` begins with pixel `filter->low`. */
+VECTORISED static void scale_across(
+    uint8_t *restrict target, const int32_t *restrict line, int32_t *restrict sums, const Filter *filter, int64_t count
+) {
+    const int precision = filter->precision;
+    for (int64_t i = 0; i < count; i++) {
+        const int32_t *weights = filter->weights + i * filter->stride;
+        const int32_t *pixels = line + (filter->first[i] - filter->low) * DEPTH;
+        Sums sum = (Sums){0} + (1 << precision >> 1), pixel;
+        for (int k = 0, taps = filter->taps[i]; k < taps; k++) {
+            memcpy(&pixel, pixels + k * DEPTH, sizeof pixel);
+            sum += pixel * weights[k];
+        }
+        memcpy(sums + i * DEPTH, &sum, sizeof sum);
+    }
+    for (int64_t j = 0; j < count * DEPTH; j++) target[j] = to_byte(sums[j], precision);
+}
+
+VECTORISED static void scale_down(
+    uint8_t *restrict target, const uint8_t *restrict lines, int32_t *restrict sums, const Filter *filter, int64_t i,
+    int64_t size
+) {
+    const int precision = filter->precision;
+    for (int64_t j = 0; j < size; j++) sums[j] = 1 << precision >> 1;
+    for (int k = 0; k < filter->taps[i]; k++) {
+        const uint8_t *line = lines + (filter->first[i] - filter->low + k) * size;
+        const int16_t weight = filter->weights[i * filter->stride + k];
+        for (int64_t j = 0; j < size; j++) sums[j] += (int16_t)line[j] * weight;
+    }
+    for (int64_t j = 0; j < size; j++) target[j] = to_byte(sums[j], precision);
+}
+
+VECTORISED static void widen(int32_t *restrict line, const uint8_t *restrict from, View view, int64_t count, int channels) {
+    if (view.across == DEPTH && view.channel == 1 && channels == DEPTH) {
+        for (int64_t j = 0; j < count * DEPTH; j++) line[j] = from[j];
+    } else if (view.across == 3 && view.channel == 1 && channels == 3) {
+        for (int64_t i = 0; i < count; i++)
+            for (int c = 0; c < DEPTH; c++) line[i * DEPTH + c] = c < 3 ? from[i * 3 + c] : 0;
+    } else {
+        for (int64_t i = 0; i < count; i++)
+            for (int c = 0; c < DEPTH; c++)
+                line[i * DEPTH + c] = c < channels ? from[i * view.across + c * view.channel] : 0;
+    }
+}
+
+/* `count` values, each `step` bytes after the last, to place `at` of the batch. */
+static inline void put(void *batch, int64_t at, const uint8_t *from, ptrdiff_t step, int64_t count, const float *table) {
+    if (table)
+        for (int64_t i = 0; i < count; i++) ((float *)batch)[at + i] = table[from[i * step]];
+    else
+        for (int64_t i = 0; i < count; i++) ((uint8_t *)batch)[at + i] = from[i * step];
+}
+
+/* `view` begins at the filters' lowest pixels, and has `depth` channels that may be read. */
+static bool scale(Work *work, View view, int depth, bool flipped, void *batch, int64_t row) {
+    int64_t size = work->width * DEPTH, rows = work->down.high - work->down.low;
+    int64_t columns = work->across.high - work->across.low;
+    int32_t *sums = reserve(&work->lines, (size + columns * DEPTH) * sizeof(int32_t) + (rows + 1) * size);
+    if (!sums) return false;
+    int32_t *line = sums + size;
+    uint8_t *finished = (uint8_t *)(line + columns * DEPTH), *lines = finished + size;
+    for (int64_t y = 0; y < rows; y++) {
+        widen(line, view.origin + y * view.down, view, columns, depth);
+        scale_across(lines + y * size, line, sums, &work->across, work->width);
+    }
+    for (int64_t y = 0; y < work->height; y++) {
+        scale_down(finished, lines, sums, &work->down, y, size);
+        for (int64_t c = 0; c < work->channels; c++) {
+            int64_t at = ((row * work->channels + c) * work->height + y) * work->width;
+            const float *table = work->tables ? work->tables + 256 * c : NULL;
+            if (flipped)
+                put(batch, at, finished + size - DEPTH + c, -DEPTH, work->width, table);
+            else
+                put(batch, at, finished + c, DEPTH, work->width, table);
+        }
+    }
+    return true;
+}
+
+typedef struct {
+    struct jpeg_error_mgr manager;
+    jmp_buf escape;
+} Trouble;
+
+static void give_up(j_common_ptr decoder) {
+    longjmp(((Trouble *)decoder->err)->escape, 1);
+}
+
+static void give_up_if_warned(j_common_ptr decoder, int level) {
+    if (level < 0) give_up(decoder);
+}
+
+/* A rectangle of the image as it is stored, after any reduction. */
+typedef struct {
+    int64_t top, bottom, left, right;
+} Region;
+
+static bool read_region(j_decompress_ptr decoder, const Job *job, Region region, Scratch *scratch, View *view) {
+    jpeg_read_header(decoder, TRUE);
+    if (decoder->image_height != job->rows || decoder->image_width != job->columns) return false;
+    decoder->out_color_space = JCS_EXT_RGBX;
+    decoder->scale_num = 1, decoder->scale_denom = job->reduction;
+    jpeg_start_decompress(decoder);
+    JDIMENSION left = clamp(region.left - FRINGE, 0, LONGEST), height = decoder->output_height;
+    JDIMENSION width = clamp(region.right + FRINGE, 0, decoder->output_width) - left;
+    jpeg_crop_scanline(decoder, &left, &width);
+    size_t stride = (size_t)width * DEPTH;
+    uint8_t *pixels = reserve(scratch, (region.bottom - region.top + 1) * stride);
+    if (!pixels) return false;
+    jpeg_skip_scanlines(decoder, region.top);
+    /* Most damage shows only at the end of the data, so that is reached where it costs little. */
+    bool to_the_end = height - region.bottom <= height / 8;
+    for (int64_t y = region.top; y < (to_the_end ? height : region.bottom); y++) {
+        JSAMPROW line = pixels + (clamp(y, 0, region.bottom) - region.top) * stride;
+        if (jpeg_read_scanlines(decoder, &line, 1) != 1) return false;
+    }
+    if (to_the_end) jpeg_finish_decompress(decoder);
+    *view = (View){pixels + (region.left - left) * DEPTH, stride, DEPTH, 1};
+    return true;
+}
+
+static bool decode(const Py_buffer *file, const Job *job, Region region, Scratch *scratch, View *view) {
+    struct jpeg_decompress_struct decoder = {0};
+    Trouble trouble;
+    volatile bool done = false;
+    decoder.err = jpeg_std_error(&trouble.manager);
+    trouble.manager.error_exit = give_up, trouble.manager.emit_message = give_up_if_warned;
+    if (!setjmp(trouble.escape)) {
+        jpeg_create_decompress(&decoder);
+        jpeg_mem_src(&decoder, file->buf, file->len);
+        done = read_region(&decoder, job, region, scratch, view);
+    }
+    jpeg_destroy_decompress(&decoder);
+    return done;
+}
+
+static bool render_one(Work *work, const Py_buffer *image, const Job *job, void *batch, int64_t row) {
+    bool is_file = image->ndim == 1;
+    int64_t by = job->reduction;
+    if (image->itemsize != 1 || job->rows < 1 || job->rows > LONGEST || job->columns < 1 || job->columns > LONGEST)
+        return false;
+    if (is_file ? image->strides[0] != 1 || work->channels != 3 || (by != 1 && by != 2 && by != 4 && by != 8)
+                : image->ndim != 3 || by != 1 || image->shape[0] != job->rows || image->shape[1] != job->columns ||
+                      image->shape[2] != work->channels)
+        return false;
+    int64_t height = job->swapped ? job->columns : job->rows, width = job->swapped ? job->rows : job->columns;
+    if (!make_filter(&work->down, job, &job->down, height, work->height) ||
+        !make_filter(&work->across, job, &job->across, width, work->width))
+        return false;
+
+    int64_t rows = work->down.high - work->down.low, columns = work->across.high - work->across.low;
+    int64_t top = job->down.mirrored ? (height + by - 1) / by - work->down.high : work->down.low;
+    int64_t left = job->across.mirrored ? (width + by - 1) / by - work->across.high : work->across.low;
+    Region region = job->swapped ? (Region){left, left + columns, top, top + rows}
+                                 : (Region){top, top + rows, left, left + columns};
+    View view;
+    if (!is_file) {
+        view = (View){image->buf, image->strides[0], image->strides[1], image->strides[2]};
+        view.origin += region.top * view.down + region.left * view.across;
+    } else if (!decode(image, job, region, &work->decoded, &view)) {
+        return false;
+    }
+    if (job->swapped) view = (View){view.origin, view.across, view.down, view.channel};
+    if (job->down.mirrored) view.origin += (rows - 1) * view.down, view.down = -view.down;
+    if (job->across.mirrored) view.origin += (columns - 1) * view.across, view.across = -view.across;
+    return scale(work, view, is_file ? DEPTH : work->channels, job->flipped, batch, row);
+}
+
+/* Takes a batch and its tables, and checks that they go together. Both are released by the caller. */
+static bool take_batch(PyObject *given, Py_buffer *batch, const Py_buffer *tables) {
+    if (PyObject_GetBuffer(given, batch, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE)) return false;
+    if (batch->ndim == 4 && batch->len && batch->itemsize == (tables->len ? (Py_ssize_t)sizeof(float) : 1) &&
+        (!tables->len || tables->len == batch->shape[1] * 256 * (Py_ssize_t)sizeof(float)))
+        return true;
+    PyErr_SetString(PyExc_ValueError, "the batch does not go with its tables");
+    return false;
+}
+
+static PyObject *render(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *list, *target, *result = NULL;
+    Py_buffer jobs, tables, batch = {0}, *images = NULL;
+    Py_ssize_t taken = 0;
+    if (!PyArg_ParseTuple(arguments, "O!y*y*O", &PyList_Type, &list, &jobs, &tables, &target)) return NULL;
+    Py_ssize_t count = PyList_Size(list);
+    if (!take_batch(target, &batch, &tables)) goto release;
+    if (batch.shape[0] != count || batch.shape[1] > DEPTH || jobs.len != count * (Py_ssize_t)sizeof(Job)) {
+        PyErr_SetString(PyExc_ValueError, "the batch does not go with its images and jobs");
+        goto release;
+    }
+    if (!(images = calloc(count, sizeof(Py_buffer) + 1))) {
+        PyErr_NoMemory();
+        goto release;
+    }
+    for (; taken < count; taken++)
+        if (PyObject_GetBuffer(PyList_GetItem(list, taken), &images[taken], PyBUF_STRIDES)) goto release;
+
+    char *done = (char *)(images + count);
+    Work work = {.channels = batch.shape[1], .height = batch.shape[2], .width = batch.shape[3]};
+    work.tables = tables.len ? tables.buf : NULL;
+    Py_BEGIN_ALLOW_THREADS
+    for (Py_ssize_t row = 0; row < count; row++)
+        done[row] = render_one(&work, &images[row], (const Job *)jobs.buf + row, batch.buf, row);
+    free(work.down.memory.data), free(work.across.memory.data), free(work.decoded.data), free(work.lines.data);
+    Py_END_ALLOW_THREADS
+    result = PyBytes_FromStringAndSize(done, count);
+release:
+    while (taken) PyBuffer_Release(&images[--taken]);
+    free(images);
+    PyBuffer_Release(&batch), PyBuffer_Release(&tables), PyBuffer_Release(&jobs);
+    return result;
+}
+
+/* The top and left of a sample's crop, which may lie outside it, and whether the crop is then flipped. */
+typedef struct {
+    int64_t top, left, flipped;
+} Shift;
+
+static void shift_all(const Py_buffer *images, const Shift *shifts, const uint8_t *fill, const float *tables, Py_buffer *batch) {
+    int64_t channels = images->shape[1], rows = images->shape[2], columns = images->shape[3];
+    int64_t height = batch->shape[2], width = batch->shape[3];
+    for (int64_t plane = 0; plane < images->shape[0] * channels; plane++) {
+        Shift shift = shifts[plane / channels];
+        int64_t top = clamp(shift.top, -height, rows), left = clamp(shift.left, -width, columns);
+        int64_t first = clamp(left, 0, columns), inside = clamp(left + width, 0, columns) - first;
+        int64_t before = shift.flipped ? clamp(left + width - columns, 0, width) : first - left;
+        const float *table = tables ? tables + 256 * (plane % channels) : NULL;
+        if (inside < width || top < 0 || top + height > rows)
+            put(batch->buf, plane * height * width, fill + plane % channels, 0, height * width, table);
+        for (int64_t y = clamp(-top, 0, height); inside && y < clamp(rows - top, 0, height); y++) {
+            const uint8_t *line = (const uint8_t *)images->buf + (plane * rows + top + y) * columns + first;
+            int64_t at = (plane * height + y) * width + before;
+            if (shift.flipped)
+                put(batch->buf, at, line + inside - 1, -1, inside, table);
+            else
+                put(batch->buf, at, line, 1, inside, table);
+        }
+    }
+}
+
+static PyObject *shift(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *source, *target;
+    Py_buffer shifts, fill, tables, images = {0}, batch = {0};
+    if (!PyArg_ParseTuple(arguments, "Oy*y*y*O", &source, &shifts, &fill, &tables, &target)) return NULL;
+    if (take_batch(target, &batch, &tables) && !PyObject_GetBuffer(source, &images, PyBUF_C_CONTIGUOUS)) {
+        if (images.ndim == 4 && images.itemsize == 1 && images.shape[0] == batch.shape[0] &&
+            images.shape[1] == batch.shape[1] && fill.len == batch.shape[1] &&
+            shifts.len == batch.shape[0] * (Py_ssize_t)sizeof(Shift)) {
+            Py_BEGIN_ALLOW_THREADS
+            shift_all(&images, shifts.buf, fill.buf, tables.len ? tables.buf : NULL, &batch);
+            Py_END_ALLOW_THREADS
+        } else {
+            PyErr_SetString(PyExc_ValueError, "the batch does not go with its images, shifts and fill");
+        }
+    }
+    PyBuffer_Release(&batch), PyBuffer_Release(&images);
+    PyBuffer_Release(&tables), PyBuffer_Release(&fill), PyBuffer_Release(&shifts);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyMethodDef methods[] = {{"render", render, METH_VARARGS, NULL}, {"shift", shift, METH_VARARGS, NULL}, {0}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__kernel(void) {
+    return PyModule_Create(&definition);
+}
