@@ -97,12 +97,18 @@ def test_everything_else_sees_arrays():
         np.testing.assert_array_equal(transformed(transforms, samples=FILES[:1] * 2)["samples"], expected)
 
 
-def test_a_damaged_file_is_refused_whatever_the_crop():
+def test_a_damaged_file_is_refused_by_every_crop_that_reaches_the_damage():
     whole = encoded(scene(200, 200), "JPEG")
-    broken = EncodedImage(whole.data[:-300] + whole.data[-2:], "broken.jpg")
-    for epoch in range(10):
+    scan = whole.data.index(b"\xff\xda")
+    at_the_start, at_the_end = (whole.data[:end] + whole.data[-2:] for end in (scan + 30, -300))
+    cases = [(at_the_start, T.RandomResizedCrop(8))] * 10 + [
+        (at_the_end, T.Resize((8, 8))),
+        (at_the_end, T.CenterCrop(160)),
+    ]
+    for epoch, (data, crop) in enumerate(cases):
+        broken = EncodedImage(data, "broken.jpg")
         with pytest.raises(Undecodable) as caught:
-            Chain([T.RandomResizedCrop(8)], 0)(parcel_of({"samples": [whole, broken]}, epoch=epoch))
+            Chain([crop], 0)(parcel_of({"samples": [whole, broken]}, epoch=epoch))
         assert caught.value.value is broken
 
 
