@@ -330,10 +330,83 @@ async def test_nor_does_leaving_open(kind):
     assert found == list(range(12))
 
 
-@pytest.mark.parametrize("kind", [rows, Sensor])
-def test_an_iterators_shuffle_buffer_outlives_a_break(kind):
-    loader = Loader(kind(50), 4, shuffle_buffer=20)
-    assert sorted(n for _ in range(7) for n in flat(itertools.islice(loader, 2))) == list(range(50))
+class Pile:
+    def __init__(self, count):
+        self.left = list(rows(count))
+
+    def __iter__(self):
+        while self.left:
+            yield self.left.pop(0)
+
+
+@pytest.mark.parametrize("count", [18, 50])
+@pytest.mark.parametrize("kind", [*STATELESS, Pile])
+def test_the_shuffle_buffer_of_a_stream_that_goes_on_outlives_a_break(kind, count):
+    loader = Loader(kind(count), 4, shuffle_buffer=20)
+    assert sorted(n for _ in range(7) for n in flat(itertools.islice(loader, 2))) == list(range(count))
+
+
+def test_and_it_is_in_a_copy():
+    first = numbers(next(iter(loader := Loader(Pile(30), 4, shuffle_buffer=20))))
+    assert sorted(first + flat(pickle.loads(pickle.dumps(loader)))) == list(range(30))
+
+
+def test_so_does_what_was_drawn_ahead_for_worker_processes():
+    loader = Loader(Queue(60), 4, transforms=[lambda batch: batch], processes=1)
+    assert flat(itertools.islice(loader, 2)) + flat(loader) == list(range(60))
+
+
+@pytest.mark.parametrize("kind", STATELESS)
+def test_and_an_evaluations_look_ahead(kind):
+    seen = []
+    model = Model(
+        torch.nn.Identity(), lambda _, batch: seen.extend(numbers(batch)) or batch["samples"].mean()
+    )
+    trainer = Trainer({"test": Loader(kind(30), 4)})
+    for _ in range(3):
+        trainer.evaluate(model, batches=2)
+    assert seen == list(range(24))
+
+
+class Again:
+    def __iter__(self):
+        return rows(30)
+
+
+class Reshuffled:
+    def __iter__(self):
+        random.shuffle(found := list(rows(30)))
+        return iter(found)
+
+
+class Jittered:
+    def __iter__(self):
+        return ({"samples": row["samples"] + random.random() / 2} for row in rows(30))
+
+
+class TorchJittered(Jittered, torch.utils.data.IterableDataset):
+    pass
+
+
+class JitteredWithEpochs(Jittered):
+    def set_epoch(self, epoch):
+        pass
+
+
+@pytest.mark.parametrize("kind", [Again, Reshuffled, TorchJittered, JitteredWithEpochs])
+def test_a_stream_that_starts_over_has_each_sample_once_after_a_break(kind):
+    loader = Loader(kind(), 4, shuffle_buffer=12)
+    for _ in range(2):
+        next(iter(loader))
+        assert sorted(flat(loader)) == list(range(30))
+
+
+def test_it_is_an_error_if_nothing_shows_which_of_the_two_a_stream_does():
+    loader = Loader(Jittered(), 4, shuffle_buffer=12)
+    assert sorted(flat(loader)) == sorted(flat(loader))
+    next(iter(loader))
+    with pytest.raises(ValueError, match=r"samples of Jittered had been drawn.*set_epoch.*iter\(stream\)"):
+        next(iter(loader))
 
 
 def test_a_generator_is_prefetched_and_its_samples_are_transformed_once():
@@ -594,61 +667,71 @@ def test_a_copy_has_what_was_prefetched_from_an_iterator():
     assert list(copy.deepcopy(loader)) == list(loader) == [[2, 3], [4, 5]]
 
 
-ON_RANKS = """
-import copy, itertools, os, random
-from torch.utils.data import get_worker_info
-from headrace.stages import Loader
-from support.streams import Divided, Hub, numbers
-
-class ByCall(Divided):
-    def chosen(self):
-        return self.values[world().rank :: 2]
-
-class ByEnvironment(Divided):
-    def chosen(self):
-        return self.values[int(os.environ["PMI_RANK"]) :: 2]
-
-class ByAttribute(Divided):
-    def chosen(self):
-        return self.values[self.part :: 2]
-
-class Shuffled(Divided):
-    def chosen(self):
-        return np.random.permutation(self.values)
-
-class Safe(Divided):
-    thread_safe = True
-
-def flat(batches):
-    return [number for batch in batches for number in numbers(batch)]
-
-values = list(range(21))
-(by_attribute := ByAttribute(values)).part = rank
-datasets = [Divided(values), Divided(values[rank::2]), Divided(np.arange(21)[rank::2]), by_attribute, Hub(21)]
-datasets += [kind(values) for kind in (ByCall, ByEnvironment, Shuffled, Safe)]
-epochs = []
-for dataset in datasets:
-    epochs.append(flat(loader := Loader(dataset, 4)))
-    epochs += [flat(copy.deepcopy(loader)), flat(Loader(dataset, 4))]
-own = [{"samples": np.float32([value, 0])} for value in values[rank::2]]
-
-class Queue:
-    def __iter__(self):
-        while own:
-            yield own.pop()
-
-for stream in (iter(own[:]), Queue()):
-    loader = Loader(stream, 4)
-    epochs.append([number for _ in range(4) for number in flat(itertools.islice(loader, 2))])
-draws = [x for batch in Loader(Divided(values), 4) for x in batch["samples"][:, 1].tolist()]
-outside = {get_worker_info() for _ in Loader(Safe(values), 4)}
-report({"epochs": epochs, "draws": draws, "outside": list(outside)})
-"""
+@pytest.mark.parametrize("option", ["yes", "workers"])
+def test_a_way_of_sharing_that_cannot_be_is_refused(option):
+    with pytest.raises(ValueError, match=f"same_stream=.{option}. is"):
+        Loader(rows(4), 2, same_stream=option)
 
 
-def test_ranks_get_each_sample_once_however_the_dataset_divides_itself(tmp_path):
-    first, second = reports(2, ON_RANKS, tmp_path)
-    epochs = [sorted(a + b) for a, b in zip(first["epochs"], second["epochs"], strict=True)]
-    assert epochs == [list(range(21))] * 29
+@pytest.fixture(scope="module")
+def on_ranks(tmp_path_factory):
+    """What each check of `support.stream_jobs` gave, on each of 2 ranks."""
+    program = "from support.stream_jobs import everything; report(everything())"
+    first, second = reports(2, program, tmp_path_factory.mktemp("ranks"))
+    return {name: (first[name], second[name]) for name in first}
+
+
+def by_case(found):
+    return {name: [own[name] for own in found] for name in found[0]}
+
+
+def test_ranks_get_each_sample_once_however_the_dataset_divides_itself(on_ranks):
+    for name, (first, second) in by_case(on_ranks["divided"]).items():
+        assert isinstance(first, list), (name, first)
+        assert [sorted(a + b) for a, b in zip(first, second, strict=True)] == [[*range(21)]] * len(first), (
+            name
+        )
+
+
+def test_ranks_that_are_workers_read_only_their_part_and_draw_apart(on_ranks):
+    first, second = on_ranks["as_workers"]
     assert len({*first["draws"], *second["draws"]}) == 21
     assert first["outside"] == second["outside"] == [None]
+    assert (first["read"], second["read"]) == (11, 10)
+
+
+def test_the_same_stream_on_all_ranks_is_refused_before_any_batch(on_ranks):
+    for name, errors in by_case(on_ranks["refused"]).items():
+        assert errors[0] == errors[1], name
+        assert 'duplicates. Give each rank its own stream, or pass same_stream="share"' in errors[0], name
+
+
+def test_streams_that_only_resemble_each_other_and_accepted_ones_pass(on_ranks):
+    assert on_ranks["passed"][0] == on_ranks["passed"][1] == dict.fromkeys(on_ranks["passed"][0], 21)
+
+
+def test_ranks_that_share_a_stream_get_the_batches_of_one_process(on_ranks):
+    alone = [numbers(batch) for batch in Loader(Counter(21), 5, shuffle_buffer=8)]
+    for name, shares in by_case(on_ranks["shared"]).items():
+        assert shares == [[batch[rank::2] for batch in alone] for rank in range(2)], name
+
+
+def test_shared_streams_resume_from_every_position(on_ranks):
+    for name, (first, second) in by_case(on_ranks["resumed"]).items():
+        assert first["rests"] == [first["batches"][done:] for done in range(1, 11)], name
+        assert second["rests"] == [second["batches"][done:] for done in range(1, 11)], name
+    first, second = by_case(on_ranks["resumed"])["share"]
+    (alone := Loader(Counter(21), 5, shuffle_buffer=8, same_stream="share")).load_state_dict(first["state"])
+    assert sorted(flat(alone)) == sorted(itertools.chain(*first["batches"][1:5], *second["batches"][1:5]))
+    with pytest.raises(
+        ValueError, match="each rank keeps its share of one stream, and now each rank has its"
+    ):
+        Loader(Counter(21), 5, shuffle_buffer=8).load_state_dict(first["state"])
+
+
+def test_what_cannot_be_shared_safely_is_an_error_on_all_ranks(on_ranks):
+    first, second = on_ranks["unsafe"]
+    assert first == second
+    assert "begins with other samples on each rank" in first["differing"]
+    assert "has other samples in batch 2" in first["parting"]
+    assert 'Pass same_stream="workers" if they have' in first["unseeded"]

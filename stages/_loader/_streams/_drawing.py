@@ -11,7 +11,7 @@ from contextlib import (
 )
 from copy import copy, deepcopy
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -32,6 +32,8 @@ from .._schedule import Position
 from ._kinds import has_epochs, state_of
 from ._places import Block
 from ._surroundings import Surroundings
+
+T = TypeVar("T")
 
 _END = object()
 
@@ -96,6 +98,14 @@ class Drawer:
             await self._stack.enter_async_context(closed_in_time(self._awaited, PATIENCE))
         return state
 
+    async def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """On the thread that draws, and with the generators that it draws from."""
+        result: T = await self._call(self._plain.call, function, *arguments)
+        return result
+
+    async def let_go(self) -> None:
+        await self.call(self._plain.let_go)
+
     async def fill(self, block: Block, count: int, at: Position) -> Any:
         """Bring it to `count` samples, or fewer at the end. Gives the source's state after them."""
         if self._awaited is None:
@@ -136,6 +146,10 @@ class _PlainPass:
     def let_go(self) -> None:
         """That closes a generator that was made for this pass, and spares one that the user holds."""
         self._samples = iter(())
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with self._surrounded():
+            return function(*arguments)
 
     def begin(self, states: list[Any], at: Position) -> Any:
         source = self._source

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -42,9 +43,13 @@ class Tally(Service):
             await self.answer((rank, math.inf, None, None))
 
     async def share(self, loop: int, step: int, report: object) -> dict[int, Any]:
-        """The reports of all ranks that have not left this loop, by rank."""
+        """The reports of all ranks that have not left this loop, by rank. Steps below 0 come first."""
         reports: dict[int, Any] = await background.call(self._tell, step % self._size, loop, step, report)
         return reports
+
+    def of_all(self, reports: Mapping[int, Any]) -> list[Any] | None:
+        """In the ranks' order, unless one has left the loop."""
+        return [reports[rank] for rank in sorted(reports)] if len(reports) == self._size else None
 
     async def leave(self, loop: float) -> None:
         everyone = [partial(self._tell, rank, loop, None, None) for rank in range(self._size)]
@@ -68,7 +73,7 @@ class Tally(Service):
         with trio.move_on_after(_WARN_AFTER_SECONDS):
             await gathered.complete.wait()
         # Only at a loop's start, since later a full queue on another rank is reason enough to wait.
-        if not gathered.complete.is_set() and step == 0 and rank == min(gathered.reports):
+        if not gathered.complete.is_set() and step <= 0 and rank == min(gathered.reports):
             absent = min(set(range(self._size)) - gathered.reports.keys())
             _log.warning(
                 "Rank %d has waited a minute for rank %d's stream. All ranks must loop or peek.", rank, absent
