@@ -20,7 +20,7 @@ from ..._data._permutation import Permutation
 from ..._data._random import Purpose, derive_key
 from ..._data._turn import is_thread_safe
 from ..._fetching._services import sweep
-from .._options import Options, require_mpi
+from .._options import Options
 from .._schedule import Position
 from ._blocks import Blocks
 from ._drawing import drawing, kept
@@ -300,7 +300,6 @@ class StreamSource:
 
 
 def _check(options: Options) -> None:
-    require_mpi(options.ranks, "agreeing on a stream's end", "pass ranks=world().alone")
     given = {
         "order": options.order is not None,
         "store": isinstance(options.store, DataStore),
