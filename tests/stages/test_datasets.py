@@ -403,7 +403,7 @@ def test_a_loop_that_is_used_in_a_forked_child_raises_there_and_goes_on_here():
     assert ("began before the process was forked" in error, count) == (True, "12499")
 
 
-def test_draws_are_the_same_on_any_number_of_ranks(tmp_path):
+def test_draws_are_the_same_on_any_number_of_ranks(tmp_path, engine):
     program = """
     import os, random
     from headrace.stages import Loader
@@ -416,6 +416,6 @@ def test_draws_are_the_same_on_any_number_of_ranks(tmp_path):
     assert os.getpid() not in [pid for *_, pid in rows]
     report([row[:2] for row in rows])
     """
-    (alone,), (first, second) = (ranks.reports(count, program, tmp_path) for count in (1, 2))
+    (alone,), (first, second) = (ranks.reports(count, program, tmp_path, engine=engine) for count in (1, 2))
     assert sorted(first + second) == sorted(alone)
     assert len(alone) == 21

@@ -674,10 +674,10 @@ def test_a_way_of_sharing_that_cannot_be_is_refused(option):
 
 
 @pytest.fixture(scope="module")
-def on_ranks(tmp_path_factory):
+def on_ranks(tmp_path_factory, engine):
     """What each check of `support.stream_jobs` gave, on each of 2 ranks."""
     program = "from support.stream_jobs import everything; report(everything())"
-    first, second = reports(2, program, tmp_path_factory.mktemp("ranks"))
+    first, second = reports(2, program, tmp_path_factory.mktemp("ranks"), engine=engine)
     return {name: (first[name], second[name]) for name in first}
 
 
@@ -735,3 +735,4 @@ def test_what_cannot_be_shared_safely_is_an_error_on_all_ranks(on_ranks):
     assert "begins with other samples on each rank" in first["differing"]
     assert "has other samples in batch 2" in first["parting"]
     assert 'Pass same_stream="workers" if they have' in first["unseeded"]
+    assert 'Pass same_stream="workers" if they have' in first["tagged"]

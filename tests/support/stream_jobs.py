@@ -3,6 +3,7 @@
 import copy
 import io
 import itertools
+import os
 import random
 import sqlite3
 from contextlib import closing
@@ -57,6 +58,11 @@ class Safe(Divided):
 class Unseeded(Divided):
     def __iter__(self):
         return ({"samples": x["samples"] + [0, np.random.default_rng().random()]} for x in super().__iter__())
+
+
+class Tagged(Divided):
+    def __iter__(self):
+        return ({"id": x["samples"][0], "process": os.getpid()} for x in super().__iter__())
 
 
 class Lines(Divided):
@@ -233,6 +239,7 @@ def unsafe():
     return {
         "differing": outcome(flat, Loader(rows(VALUES[rank::2]), 4, same_stream="share")),
         "parting": outcome(flat, Loader(rows(VALUES[:9] + VALUES[9 + rank :]), 4, same_stream="share")),
+        "tagged": outcome(list, Loader(Tagged(VALUES), 4)),
         "unseeded": outcome(flat, Loader(Unseeded(VALUES), 4)),
     }
 

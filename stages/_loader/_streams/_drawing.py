@@ -154,6 +154,8 @@ class _PlainPass:
     def begin(self, states: list[Any], at: Position) -> Any:
         source = self._source
         with self._surrounded():
+            if self._surroundings:
+                self._surroundings.become_worker(at.epoch)
             # Some sources show a loaded state only once they are iterated over.
             before = states[0] if states else state_of(source)
             # Whichever is the later news comes last: a state from within the epoch, or else the epoch.

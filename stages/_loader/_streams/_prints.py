@@ -49,10 +49,13 @@ def telling_fields(passes: Sequence[Prints]) -> list[str]:
     return [name for name, agrees in _agreement(passes).items() if agrees and _varies(passes[0], name)]
 
 
+def differing_fields(passes: Sequence[Prints]) -> set[str]:
+    return {name for name, agrees in _agreement(passes).items() if not agrees}
+
+
 def names_differ(passes: Sequence[Prints]) -> bool:
     """Whether they differ in what names a sample, and so in more than augmentation."""
-    differing = [name for name, agrees in _agreement(passes).items() if not agrees]
-    return any(all(x[name].is_name for x in passes[0] if name in x) for name in differing)
+    return any(all(x[name].is_name for x in passes[0] if name in x) for name in differing_fields(passes))
 
 
 def _agreement(passes: Sequence[Prints]) -> dict[str, bool]:

@@ -12,7 +12,16 @@ from .._schedule import Position
 from ._hugging_face import chance_seed, is_hugging_faces, is_split, part_of
 from ._kinds import is_torchs
 from ._places import Shared
-from ._prints import COMPARED, Prints, are_equal, are_same, names_differ, prints_of, telling_fields
+from ._prints import (
+    COMPARED,
+    Prints,
+    are_equal,
+    are_same,
+    differing_fields,
+    names_differ,
+    prints_of,
+    telling_fields,
+)
 from ._surroundings import Surroundings
 
 _log = logging.getLogger("headrace.loader")
@@ -47,16 +56,26 @@ def chosen(source: Any, options: Options) -> tuple[Any, Shared | None]:
         return source, "workers" if option == "workers" or all(known) else None
     if any(meet(_MEETING, is_split(source))):
         return source, "own"
-    if option == "auto" and not are_same(meet(_MEETING, first := _first_of(source, options))):
-        if not all(meet(_MEETING, are_same([first, _first_of(source, options)]))):
-            raise _in_doubt(source)
-        return source, "own"
-    return part_of(source, ranks.rank, ranks.size), "own"
+    if option == "workers" or _hub_is_same(source, options):
+        return part_of(source, ranks.rank, ranks.size), "own"
+    return source, "own"
+
+
+def _hub_is_same(stream: Any, options: Options) -> bool:
+    """Hugging Face may run a `map` on threads, whose draws cannot repeat. The other fields then decide."""
+    meet = group_of(options.ranks).meetings.meet
+    if are_same(firsts := meet(_MEETING, first := _first_of(stream, options))):
+        return True
+    unsteady = set[str]().union(*meet(_MEETING, differing_fields([first, _first_of(stream, options)])))
+    differs, telling = bool(differing_fields(firsts) - unsteady), bool(telling_fields(firsts))
+    if differs == telling and all(firsts):
+        raise _in_doubt(stream)
+    return telling
 
 
 def _first_of(stream: Any, options: Options) -> Prints:
     """Drawn from a copy."""
-    surroundings = Surroundings(copy := part_of(stream, 0, 1), options.seed, 0, options.ranks, "samples")
+    surroundings = Surroundings(copy := part_of(stream, 0, 1), options.seed, options.ranks, "samples")
     with surroundings.entered():
         surroundings.seed_loop(Position(0, 0))
         return prints_of(list(islice(copy, COMPARED)))
@@ -93,15 +112,15 @@ async def found(
         return "workers"
     if (repeats := await tell(not first or are_same([first, await try_again()]))) is None:
         return None
-    if not all(repeats):
+    if not all(repeats) or telling_fields(firsts):
         raise _in_doubt(source)
     return "own"
 
 
 def _in_doubt(source: object) -> ValueError:
     return ValueError(
-        f"{_name(source)} can divide itself among workers, but its first samples differ in each pass or "
-        "cannot be compared, so they do not show whether the ranks have the same data. A wrong guess would "
+        f"{_name(source)} can divide itself among workers, but its first samples do not show whether the "
+        "ranks have the same data: they differ in each pass, or agree only in part. A wrong guess would "
         'repeat or lose samples. Pass same_stream="workers" if they have, or same_stream="accept" if each '
         "has its own."
     )

@@ -166,7 +166,7 @@ class StreamSource:
         """Parcels, or on several ranks the shares that `counted` makes parcels of."""
         source, options, cursor, around = self._source, self._options, self.cursor, None
         if self._here:
-            around = Surroundings(source, options.seed, start.epoch, options.ranks, cursor.shared)
+            around = Surroundings(source, options.seed, options.ranks, cursor.shared)
         async with drawing(source, self._turn, around) as drawer:
             blocks = Blocks(source, options, cursor, self.on_demand, drawer, backlog, start, place, rewinding)
             with backlog.used() if backlog else nullcontext():

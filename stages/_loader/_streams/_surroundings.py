@@ -31,7 +31,7 @@ def _noting_the_question() -> Any:
 class Surroundings:
     """For one loop. The generators go on from call to call, as if nothing else drew from them."""
 
-    def __init__(self, source: Any, seed: int, epoch: int, ranks: Ranks, shared: Shared | None) -> None:
+    def __init__(self, source: Any, seed: int, ranks: Ranks, shared: Shared | None) -> None:
         self._source, self._seed, self._ranks, self._resumes = source, seed, ranks, has_state(source)
         self._states: list[Any] | None = None
         #: While it is None, `asked` notes whether the dataset calls `get_worker_info`.
@@ -39,11 +39,7 @@ class Surroundings:
         self.asked = False
         #: Whether all ranks draw alike, so that their samples can be compared.
         self.alike = False
-        # As in torch, where `seed - id` is the same for all workers.
-        own = (derive_key(Purpose.STREAM, seed, epoch) >> 33) + ranks.rank
-        self._worker = _TORCH_WORKER["WorkerInfo"](
-            id=ranks.rank, num_workers=ranks.size, seed=own, dataset=source
-        )
+        self._worker = None
 
     @cached_property
     def habits(self) -> Habits:
@@ -60,7 +56,7 @@ class Surroundings:
                 self._generators.restore(self._states)
             # The loader may itself be in a worker of torch's.
             outer, code = _TORCH_WORKER["_worker_info"], get_worker_info.__code__
-            _TORCH_WORKER["_worker_info"] = self._worker if self.shared == "workers" else outer
+            _TORCH_WORKER["_worker_info"] = self._worker or outer
             if self.shared is None:
                 get_worker_info.__code__ = _noting_the_question.__code__
             try:
@@ -71,6 +67,14 @@ class Surroundings:
                     get_worker_info.__code__ = code
                     self.asked |= _TORCH_WORKER.pop("_headrace_answer", self) is not self
                 self._states = self._generators.states()
+
+    def become_worker(self, epoch: int) -> None:
+        rank, size = self._ranks.rank, self._ranks.size
+        if self.shared == "workers":
+            # As in torch, where `seed - id` is the same for all workers.
+            own = (derive_key(Purpose.STREAM, self._seed, epoch) >> 33) + rank
+            info = _TORCH_WORKER["WorkerInfo"](id=rank, num_workers=size, seed=own, dataset=self._source)
+            _TORCH_WORKER["_worker_info"] = self._worker = info
 
     def seed_loop(self, at: Position) -> None:
         """A stream that resumes finds what it found at the epoch's start. Others must not repeat that."""
