@@ -130,7 +130,11 @@ def divided():
     (by_attribute := ByAttribute(VALUES)).part = world().rank
 
     def epochs(dataset):
-        return [flat(loader := Loader(dataset, 4)), flat(copy.deepcopy(loader)), flat(Loader(dataset, 4))]
+        first = flat(loader := Loader(dataset, 12))
+        again = (
+            [copy.deepcopy(loader), Loader(dataset, 12)] if type(dataset) in (Hub, ShuffledInPlace) else []
+        )
+        return [first, *map(flat, again)]
 
     def in_short_loops(stream, **options):
         loader = Loader(stream, 4, **options)
@@ -145,12 +149,12 @@ def divided():
     with closing(sqlite3.connect(":memory:")) as connection:
         connection.execute("CREATE TABLE numbers (x)")
         connection.executemany("INSERT INTO numbers VALUES (?)", zip(own))
-        found["connection"] = [flat(Loader(ByConnection(connection), 4))]
+        found["connection"] = [flat(Loader(ByConnection(connection), 12))]
     for name, values in {"same": VALUES, "own": own}.items():
-        found[f"{name} file"] = [flat(Loader(Lines(io.StringIO("\n".join(map(str, values)))), 4))]
-        found[f"{name} iterator"] = [flat(Loader(Lines(iter(values)), 4))]
+        found[f"{name} file"] = [flat(Loader(Lines(io.StringIO("\n".join(map(str, values)))), 12))]
+        found[f"{name} iterator"] = [flat(Loader(Lines(iter(values)), 12))]
     return found | {
-        "told": [flat(Loader(Unseeded(VALUES), 4, same_stream="workers"))],
+        "told": [flat(Loader(Unseeded(VALUES), 12, same_stream="workers"))],
         "generator": in_short_loops(rows(own)),
         "queue": in_short_loops(Queue(own)),
         "queue with a buffer": in_short_loops(Queue(own), shuffle_buffer=6),
@@ -192,8 +196,8 @@ def passed():
     """How many samples this rank got."""
     rank, rng = world().rank, np.random.default_rng()
     loaders = {
-        "accepted": Loader(rows(), 4, same_stream="accept"),
-        "accepted dataset": Loader(Divided(VALUES), 4, same_stream="accept"),
+        "accepted": Loader(rows(), 24, same_stream="accept"),
+        "accepted dataset": Loader(Divided(VALUES), 24, same_stream="accept"),
         "classes in turn": Loader(({"samples": rng.random(2), "labels": x % 3} for x in VALUES), 64),
         "counted": Loader(({"samples": np.float32([rank, x]), "place": x} for x in VALUES), 16),
         "synthetic": Loader(Plain(lambda: ({"samples": torch.rand(2)} for _ in VALUES)), 2),

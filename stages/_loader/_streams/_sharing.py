@@ -105,14 +105,14 @@ async def found(
             return "own"
         _log.warning("All ranks read all of %s and keep their share: it cannot start over.", _name(source))
         return "samples"
-    if (firsts := await tell(first := await try_again())) is None:
+    if (trials := await tell(first := await try_again())) is None:
         return None
-    if are_same(firsts):
+    if are_same(trials):
         _with_workers[id(source)] = source
         return "workers"
     if (repeats := await tell(not first or are_same([first, await try_again()]))) is None:
         return None
-    if not all(repeats) or telling_fields(firsts):
+    if not all(repeats) or telling_fields(trials):
         raise _in_doubt(source)
     return "own"
 
