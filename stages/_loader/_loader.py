@@ -19,7 +19,7 @@ from .._orders import ByChunk, ByLength, Weighted
 from ..transforms._batching import Batching, Collate
 from ._core import Core
 from ._from_torch import refuse_arguments, refuse_data_loader
-from ._options import Options, RanksSetting, named_device
+from ._options import Options, RanksSetting, SameStream, checked_same_stream, named_device
 from ._schedule import Position
 from ._stages import OWN_STAGES, UserStage
 from ._streams import is_stream
@@ -40,6 +40,8 @@ class Loader:
         order: Replaces the shuffle: `Weighted`, `ByLength`, `ByChunk`, a list of indices, or a pure function
             of (seed, epoch, step) that returns that global batch's indices.
         shuffle_buffer: For a stream, how many of a rank's samples are shuffled together.
+        same_stream: For ranks that all have the same stream: `"share"` gives each sample to one of them,
+            `"workers"` makes them a torch dataset's workers, and `"accept"` lets each have all samples.
         transforms: Built-in transforms, `PerSample` functions and functions of a batch, applied in turn.
         collate_fn: Makes a batch from the list of its samples, as in torch.
         stages: Further `Stage`s after the transforms. Each gets and returns one batch: a dict of arrays, or
@@ -69,6 +71,7 @@ class Loader:
         seed: int = 0,
         order: ByChunk | ByLength | Weighted | ArrayLike | Callable[[int, int, int], ArrayLike] | None = None,
         shuffle_buffer: int = 0,
+        same_stream: SameStream = "auto",
         transforms: Iterable[Any] = (),
         collate_fn: Collate | None = None,
         stages: Iterable[Stage | Callable[[Any], Any]] = (),
@@ -97,6 +100,7 @@ class Loader:
             seed=seed,
             order=order,
             shuffle_buffer=whole_number("shuffle_buffer", shuffle_buffer, 0),
+            same_stream=checked_same_stream(same_stream),
             batching=Batching(transforms, seed, collate_fn),
             collate_fn=collate_fn,
             stages=[UserStage(x, collated=collate_fn is not None) for x in as_stages(stages, OWN_STAGES)],

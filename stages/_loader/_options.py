@@ -1,7 +1,7 @@
 """A loader's arguments, checked."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 import torch
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 RanksSetting: TypeAlias = "Ranks | ProcessGroup | DeviceMesh | None"
+SameStream = Literal["auto", "share", "workers", "accept"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Options:
     seed: int
     order: Any
     shuffle_buffer: int
+    same_stream: SameStream
     batching: Batching
     collate_fn: Collate | None
     stages: list[Stage]
@@ -52,6 +54,12 @@ class Options:
             "order": order,
             "drop_last": self.drop_last,
         }
+
+
+def checked_same_stream(given: SameStream) -> SameStream:
+    if given not in (known := get_args(SameStream)):
+        raise ValueError(f"same_stream={given!r} is unknown. Pass one of {', '.join(map(repr, known))}.")
+    return given
 
 
 def named_device(given: torch.device | str | int) -> torch.device:

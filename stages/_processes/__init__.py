@@ -13,6 +13,6 @@ from ._generators import Generators
 from ._headcount import Headcount
 from ._job import Recipe
 from ._pool import Pool, Shift
-from ._reach import parts_of, reach_of
+from ._reach import reach_of
 
-__all__ = ["Generators", "Headcount", "Pool", "Recipe", "Shift", "parts_of", "reach_of"]
+__all__ = ["Generators", "Headcount", "Pool", "Recipe", "Shift", "reach_of"]

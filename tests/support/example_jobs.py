@@ -120,7 +120,7 @@ def streams():
     for state in states:
         (resumed := make()).load_state_dict(state)
         rests.append([[batch.global_size, numbers(batch)] for batch in resumed])
-    endless = Loader(Counter(10**9 if rank == 1 else 40), 6)
+    endless = Loader(Counter(10**9 if rank == 1 else 40), 6, same_stream="accept")
     left = [batch.step for batch, _ in zip(endless, range(1 if rank == 1 else 99), strict=False)]
     return {"whole": whole, "states": states, "rests": rests, "left": len(left)}
 
@@ -139,7 +139,7 @@ def failing_stream():
             failed.touch()
             raise OSError("the sensor is gone")
 
-    loader, found = Loader(samples(), world().size), []
+    loader, found = Loader(samples(), world().size, same_stream="accept"), []
     try:
         found.extend(batch["samples"].tolist() for batch in loader)
     except OSError as error:
@@ -151,7 +151,9 @@ def dropping_stream():
     """The ranks' streams differ in length, with drop_last."""
 
     def make():
-        return Loader(Counter((4, 7, 99)[world().rank]), 2 * world().size, drop_last=True)
+        return Loader(
+            Counter((4, 7, 99)[world().rank]), 2 * world().size, drop_last=True, same_stream="accept"
+        )
 
     loader, resumed = make(), make()
     first = list(map(numbers, loader))

@@ -76,7 +76,7 @@ LOADERS = {
     "coroutine": lambda: ordered(InCoroutine()),
     "blocked loop": lambda: ordered(BlockingTheLoop()),
     "process": lambda: ordered(OnThread(), processes=1),
-    "stream": lambda: ordered(stream()),
+    "stream": lambda: ordered(stream(), same_stream="accept"),
     "store": lambda: ordered(OnThread(), store=DataStore()),
     "skip_bad": lambda: ordered(OnThread(), skip_bad=1),
     "preload": lambda: ordered(OnThread(), store=DataStore("preload")),

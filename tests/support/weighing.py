@@ -86,8 +86,8 @@ def cases(size):
         "spilling store": (Large(size, few), store(spill="spill"), STORED + exchange),
         "preloaded store": (Awaited(size), store("preload"), STORED + exchange),
         "node store": (Large(size, few), store("node"), STORED * world().size),
-        "stream": (Stream(size), {}, 0),
-        "shuffled stream": (Stream(size), {"shuffle_buffer": 4}, 4),
+        "stream": (Stream(size), {"same_stream": "accept"}, 0),
+        "shuffled stream": (Stream(size), {"shuffle_buffer": 4, "same_stream": "accept"}, 4),
         "processes": (Large(size), {"processes": 1}, 6),
     }
 
