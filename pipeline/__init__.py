@@ -6,6 +6,7 @@ _run          one pass through the stages, and its supervisor
 _actors       the Trio tasks behind the source and each stage
 _mailbox      the ordered, bounded channel between two actors
 _handoff      the compute actor, which hands results to a thread outside Trio
+_in_place     its stand-in, where all the stages are plain calls on that thread
 _consumer     calls that stages have the consumer's own thread make
 _threads      worker threads for plain functions
 _turn         one turn for the process, for calls that must not overlap

@@ -9,6 +9,7 @@ from ._checks import byte_count, whole_number
 from ._consumer import Consumer, consumer
 from ._handoff import Handoff, Witness
 from ._host import Host, hosted, is_context_manager
+from ._in_place import InPlace
 from ._interruption import Haste, hurry, while_waiting
 from ._life import Contexts
 from ._measuring import _trace as tracing

@@ -71,16 +71,20 @@ class Run:
                     for actor in self._actors:
                         actor.life.stop()
         finally:
-            self.stopwatch.pause()
-            self._error_at_stop = next((actor.error for actor in self._actors if actor.error), None)
-            # Frees the results that nobody took.
-            self._actors.clear()
-            self.compute.finish()
-            self.finished = True
+            self.finish()
             self._stopped.set()
         if self._interrupt is not None:
             self._failure_delivered = True
             raise self._interrupt
+
+    def finish(self) -> None:
+        """Once no actor runs."""
+        self.stopwatch.pause()
+        self._error_at_stop = next((actor.error for actor in self._actors if actor.error), None)
+        # Frees the results that nobody took.
+        self._actors.clear()
+        self.compute.finish()
+        self.finished = True
 
     def _note_failure(self, place: int, error: BaseException) -> None:
         # On the main thread's loop, Trio raises Ctrl-C in whichever task is running. It must not wait for its

@@ -30,7 +30,7 @@ LAYERS = {
         "_host",
         "_actors",
         "_run",
-        "_handoff",
+        "_handoff _in_place",
         "_pipeline",
     ],
     "store": ["_waits", "_ranks", "_samples _checkpoints"],

@@ -18,7 +18,7 @@ WORKLOAD = Workload(
     "From a decoded store to 224 px: random resized crop, flip and normalisation, in batches of 32",
     [
         Contender("Headrace", _headrace),
-        _photos.torchvision_from_files(target=5),
+        _photos.torchvision_from_files(target=7),
         Contender("DataLoader, torchvision, decoded beforehand", _decoded_by_hand),
     ],
     _photos.TOLERANCES,

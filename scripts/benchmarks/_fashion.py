@@ -30,9 +30,26 @@ def headrace_loader(source: Source, workers: Any = "auto") -> Loader:
     reader: Any = open_data(Path(source.folder, _IMAGES))
     if source.samples is not None:
         reader = subset(reader, first=source.samples)
+    return augmented(reader, workers)
+
+
+def augmented(reader: Any, workers: Any = "auto") -> Loader:
     augment = [T.RandomCrop(SIDE, padding=PADDING), T.RandomHorizontalFlip()]
     transforms = [*augment, T.ToFloat(), T.Normalize([MEAN], [DEVIATION])]
     return Loader(reader, BATCH, transforms=transforms, workers=workers)
+
+
+class OwnReader:
+    """The arrays behind a reader as a user would write it."""
+
+    def __init__(self, source: Source) -> None:
+        self.images, self.labels = arrays(source)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def read(self, indices: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
+        return {"samples": self.images[indices, None], "labels": self.labels[indices]}
 
 
 def arrays(source: Source) -> tuple[NDArray[Any], NDArray[Any]]:

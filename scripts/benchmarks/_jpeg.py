@@ -18,10 +18,7 @@ from ._workload import CORES, Contender, Epoch, Source, Workload
 
 
 class _Kernels:
-    """The library calls that Headrace makes for each image, with none of its checks, a batch at a time.
-
-    Unlike Headrace, it does not decode at a smaller size where a crop has over 1,344 pixels each way.
-    """
+    """The fastest calls that Python's libraries offer for each image, a batch at a time."""
 
     def __init__(self, files: list[Path]) -> None:
         self._files = files
@@ -58,7 +55,7 @@ def _headrace(source: Source) -> Epoch:
     return _photos.headrace(source, store=None)
 
 
-def _dali(source: Source, threads: int) -> Epoch:
+def dali(source: Source, threads: int) -> Epoch:
     from nvidia.dali import Pipeline, fn, types
 
     files = epoch_files(source)
@@ -109,16 +106,16 @@ def _grain(source: Source, threads: int) -> Epoch:
     return draining(iter(indices.map(_Kernels(files)).to_iter_dataset(options)), files)
 
 
-_THREADS = [{"threads": CORES}, {"threads": CORES + 1}]
+THREADS = [{"threads": CORES}, {"threads": CORES + 1}]
 
 WORKLOAD = Workload(
     "JPEG to 224 px: random resized crop, flip and normalisation, in batches of 32, with nothing cached",
     [
         Contender("Headrace", _headrace),
-        _photos.torchvision_from_files(target=1.8),
-        Contender("DALI on the CPU", _dali, _THREADS, 1.25),
-        Contender("SPDL, Headrace's kernels", _spdl, _THREADS, 1),
-        Contender("Grain, Headrace's kernels", _grain, _THREADS, 1),
+        _photos.torchvision_from_files(target=2),
+        Contender("DALI on the CPU", dali, THREADS, 1.5),
+        Contender("SPDL, simplejpeg and torch", _spdl, THREADS, 1.3),
+        Contender("Grain, simplejpeg and torch", _grain, THREADS, 1.3),
     ],
     _photos.TOLERANCES,
 )

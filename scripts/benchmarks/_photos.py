@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -47,7 +47,7 @@ def recipe(side: int) -> list[Any]:
     return [T.RandomResizedCrop(side), T.RandomHorizontalFlip(), T.ToFloat(), T.Normalize(MEAN, DEVIATION)]
 
 
-def headrace(source: Source, store: DataStore | None) -> Epoch:
+def headrace(source: Source, store: DataStore | Literal["auto"] | None) -> Epoch:
     files = epoch_files(source)
     reader = merge(open_data(files), {"labels": np.arange(len(files))})
     loader = Loader(reader, BATCH, transforms=recipe(SIDE), store=store)

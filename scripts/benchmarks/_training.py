@@ -47,7 +47,10 @@ def _headrace(source: Source, torch_threads: int) -> Epoch:
     last = _LastEpoch()
     model = Model(network, last.step, optimizer=optimizer)
     trainer = Trainer(
-        {"train": _fashion.headrace_loader(source)}, device="cpu", callbacks=[last], progress=False
+        {"train": _fashion.augmented(_fashion.OwnReader(source))},
+        device="cpu",
+        callbacks=[last],
+        progress=False,
     )
 
     def epoch(tick: Tick, *, inspect: bool) -> Facts:

@@ -20,9 +20,12 @@ class Needs(NamedTuple):
 
 WORKLOADS = {
     "loading": Needs(fashion=True),
+    "cold": Needs(fashion=True),
     "zarr": Needs(fashion=True),
     "hdf5": Needs(fashion=True),
     "jpeg": Needs(photos=True),
+    "stored": Needs(photos=True),
+    "gil": Needs(photos=True),
     "decoded": Needs(photos=True),
     "waiting": Needs(),
     "paths": Needs(photos=True),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
@@ -18,6 +18,7 @@ from .._data._reader import Reader, chunks_of, name_of
 from .._data._rows import (
     Rows,
     checked_rows,
+    has_read,
     needs_entering,
     read_batch,
     read_sample,
@@ -44,6 +45,42 @@ _Manner = tuple[Knob, Persistence]
 
 def one_at_a_time(reader: Any) -> bool:
     return not (isinstance(reader, Reader) or is_thread_safe(reader) or reads_async(reader))
+
+
+def is_plainly_called(reader: Any) -> bool:
+    """Whether `read_here` will do, since there is nothing to enter, await or count."""
+    entered = isinstance(reader, AbstractContextManager | AbstractAsyncContextManager)
+    return has_read(reader) and not (entered or reads_async(reader)) and chunks_of(reader) is None
+
+
+def read_here(reader: Any, indices: Indices) -> Rows:
+    """What the reader raises has a note that names the sample, as from a `Fetcher`."""
+    try:
+        with turn(reader) if one_at_a_time(reader) else nullcontext():
+            return read_batch(reader, indices)
+    except Exception as error:
+        for index in indices.tolist():
+            if len(indices) == 1 or _fails_alike(reader, index, error):
+                _name_sample(reader, error, index)
+                break
+        raise
+
+
+def _fails_alike(reader: Any, index: int, error: Exception) -> bool:
+    try:
+        _in_turn(reader, partial(read_batch, reader), np.array([index], np.int64))
+    except Exception as own:
+        return isinstance(own, type(error))
+    return False
+
+
+def _name_sample(reader: Any, error: BaseException, index: int) -> None:
+    if not isinstance(error, NeverBegun):
+        blame(
+            error,
+            index,
+            (reader.locate(index) if isinstance(reader, Reader) else None) or type(reader).__name__,
+        )
 
 
 class Fetches(Protocol):
@@ -101,7 +138,7 @@ class Fetcher(Host):
         request = await self._call_with_each(np.concatenate(calls).tolist(), manner)
         if request.failure is not None:
             index, error = request.failure
-            self._name_sample(error, index)
+            _name_sample(self.owner, error, index)
             raise error
         samples = iter(request.results)
         return [whole_samples(list(islice(samples, len(indices)))) for indices in calls]
@@ -113,7 +150,7 @@ class Fetcher(Host):
             if not isinstance(error, Exception) and len(indices) > 1:
                 raise error  # a signal's doing, perhaps, which must not wait for further calls
             if (index := await self._find_culprit(indices, type(error), manner)) is not None:
-                self._name_sample(error, index)
+                _name_sample(self.owner, error, index)
             raise error
         return request.results
 
@@ -178,12 +215,6 @@ class Fetcher(Host):
             else:
                 return None
         return int(indices[0])
-
-    def _name_sample(self, error: BaseException, index: int) -> None:
-        if isinstance(error, NeverBegun):
-            return
-        place = self.owner.locate(index) if isinstance(self.owner, Reader) else None
-        blame(error, index, place or type(self.owner).__name__)
 
 
 def _in_turn(reader: Any, call: Callable[[Any], Any], argument: Any) -> Any:

@@ -1,5 +1,6 @@
 """How many batches travel in one parcel."""
 
+import math
 from collections import deque
 
 _MOST_BATCHES = 64
@@ -51,5 +52,6 @@ class Pace:
         return min(self.batches_per_parcel(), max(1 + most, int(_COLD_SECONDS / max(seconds, 1e-6))))
 
     def _head_start(self) -> int:
-        recent = self._seconds_per_batch["transform"].copy()
-        return int(_SPARE_SECONDS / max(min(recent), 1e-6)) if recent and self.reads_are_kept else 0
+        stages = ["transform"] if self.reads_are_kept else self._seconds_per_batch
+        seconds = sum(min(self._seconds_per_batch[stage].copy(), default=math.inf) for stage in stages)
+        return int(_SPARE_SECONDS / max(seconds, 1e-6))

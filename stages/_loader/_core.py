@@ -14,7 +14,7 @@ from typing import Any, Self
 import torch
 import trio
 
-from ...pipeline._internal import Run, Wiring, Witness, is_context_manager, plain_nursery
+from ...pipeline._internal import InPlace, Run, Wiring, Witness, is_context_manager, plain_nursery
 from ...store import DataStore
 from ...store._internal import let_go
 from .._data._columns import Columns
@@ -27,7 +27,7 @@ from ._indexed import IndexedSource
 from ._options import Options
 from ._placement import pool_for
 from ._schedule import Position
-from ._stages import build_stages
+from ._stages import build_stages, plain_works
 from ._streams import StreamSource, is_stream
 
 _CLOSED = "the loader was closed during this loop. Finish the loop first, or begin a new one."
@@ -210,14 +210,14 @@ class Core:
         self._stop(spent, _OVERTAKEN)
         clock = time.perf_counter if nursery is None else trio.lowlevel.current_clock().current_time
         route, self._has_run = self._route(device), True
-        parts = (
-            self.wiring.new_run(self.source.parcels(start), clock, route),
-            route,
-            start,
-            self.cursor.steps,
-            self._pace,
-        )
-        self._feeds.add(feed := PlainFeed(*parts) if nursery is None else TrioFeed(*parts, nursery))
+        source, in_place = self.source, None
+        if nursery is None and isinstance(source, IndexedSource) and source.needs_no_loop:
+            run = self.wiring.new_run((), clock, route)
+            in_place = InPlace(run, source.schedule.batches(start), plain_works(source, self.options, route))
+        else:
+            run = self.wiring.new_run(source.parcels(start), clock, route)
+        parts = run, route, start, self.cursor.steps, self._pace
+        self._feeds.add(feed := PlainFeed(*parts, in_place) if nursery is None else TrioFeed(*parts, nursery))
         return feed
 
     def _refuse_if_open_in_trio(self) -> None:

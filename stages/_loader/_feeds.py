@@ -9,7 +9,7 @@ from typing import Any
 
 import trio
 
-from ...pipeline._internal import Handoff, Run
+from ...pipeline._internal import Handoff, InPlace, Run
 from .._data._batch import Delivery
 from .._fetching._pace import Pace
 from .._transfer import Route
@@ -80,11 +80,19 @@ class Feed(ABC):
 
 
 class PlainFeed(Feed):
-    """For a `for` loop: the stages run on the background loop."""
+    """For a `for` loop: the stages run on the background loop, unless they are run `in_place`."""
 
-    def __init__(self, run: Run, route: Route, start: Position, steps: int | None, pace: Pace) -> None:
+    def __init__(
+        self,
+        run: Run,
+        route: Route,
+        start: Position,
+        steps: int | None,
+        pace: Pace,
+        in_place: InPlace | None = None,
+    ) -> None:
         super().__init__(run, route, start, steps, pace)
-        self._handoff = Handoff(run)
+        self._handoff = in_place or Handoff(run)
 
     @property
     def usable(self) -> bool:

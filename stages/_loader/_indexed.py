@@ -14,8 +14,9 @@ from .._data._columns import Columns
 from .._data._encoded import all_decoded
 from .._data._parcel import Parcel
 from .._data._reader import Reader
-from .._fetching._fetcher import attached
+from .._fetching._fetcher import attached, is_plainly_called
 from .._fetching._pace import Pace
+from .._fetching._persistence import ONCE
 from .._fetching._reading import reading
 from .._fetching._stores import describe_store, lease_caches, record_size
 from .._orders import ByChunk, bind_order
@@ -61,6 +62,13 @@ class IndexedSource:
         #: Whether other ranks keep some of its samples.
         self.exchanges = any(lease.cache.exchanges for lease in self.leases.values())
         pace.reads_are_kept = all(id(leaf) in self.leases for leaf in leaves(reader))
+        #: Whether all its work is plain calls on the loop's own thread.
+        self.needs_no_loop = (
+            options.workers.inline
+            and not (pool or self.leases or options.skip_bad or options.stages)
+            and options.persistence == ONCE
+            and all(map(is_plainly_called, leaves(reader)))
+        )
         # Arrays in memory and the user's own objects may be changed between two epochs.
         fixed = all(id(x) in self.leases or (isinstance(x, Reader) and x.on_storage) for x in leaves(reader))
         self._gated = not fixed or options.batching.runs_users_code or bool(options.stages)

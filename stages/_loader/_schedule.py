@@ -1,6 +1,6 @@
 """Cutting an order into batches, and batches into parcels."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -72,13 +72,22 @@ class Schedule:
         """This rank's places in a batch of `size`, or the place of a stand-in if it has none."""
         return np.arange(self.rank, size, self.ranks) if self.rank < size else np.array([self.rank % size])
 
+    @property
+    def _steps_at_once(self) -> int:
+        return max(1, min(_SAMPLES_AT_ONCE // self.share, _BATCHES_AT_ONCE))
+
+    def batches(self, start: Position) -> Iterator[Parcel]:
+        """A parcel for each batch from `start` to the end of its epoch."""
+        for step in range(start.step, self.steps, self._steps_at_once):
+            block = self.parcel(Position(start.epoch, step), self._steps_at_once)
+            yield from (block.part(number, number + 1) for number in range(len(block.global_sizes)))
+
     async def parcels(self, start: Position, pace: Pace, *, gated: bool) -> AsyncIterator[Any]:
         """Parcels from `start` on, without end. If `gated`, each further epoch waits for its loop."""
-        steps = max(1, min(_SAMPLES_AT_ONCE // self.share, _BATCHES_AT_ONCE))
         first_epoch, left_in_it = start.epoch, self.steps - start.step
         async with Threads("order", 1) as thread:
             while True:
-                block = await thread.run(self.parcel, start, steps)
+                block = await thread.run(self.parcel, start, self._steps_at_once)
                 done, total = 0, len(block.global_sizes)
                 while done < total:
                     if gated:

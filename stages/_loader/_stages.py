@@ -17,11 +17,12 @@ from ...pipeline._internal import OpenedStage, Tuning, current_meter, measure, s
 from .._data._batch import Delivery
 from .._data._parcel import Parcel
 from .._data._rows import gives_plain_rows
+from .._fetching._fetcher import read_here
 from .._fetching._pace import Pace
 from .._fetching._reading import Gathering, reading
 from .._processes import Pool
-from .._transfer import Route, transferring
-from .._views._view import leaves
+from .._transfer import Route, finishing, transferring
+from .._views._view import leaves, plan_reads
 from ..transforms._functions import adopt
 from ._indexed import IndexedSource
 from ._options import Options
@@ -67,6 +68,19 @@ def build_stages(
         ]
     transfer = partial(transferring, ranks=options.ranks.size, collated=options.collate_fn is not None)
     return [*own, *options.stages, OpenedStage(transfer, "transfer", 1, capacity=1)]
+
+
+def plain_works(source: IndexedSource, options: Options, route: Route) -> list[Callable[[Any], Any]]:
+    """The work of each of those stages, for a source that `needs_no_loop`."""
+
+    def read(parcel: Parcel) -> Parcel:
+        plan = plan_reads(source.reader, parcel.indices)
+        parcel.columns, parcel.form = plan.assemble(iter([read_here(*each) for each in plan.reads]))
+        return parcel
+
+    finish = finishing(options.ranks.size, collated=options.collate_fn is not None)
+    transform = partial(options.batching, defer=bool(route.device) and options.transforms_come_last)
+    return [read, transform, partial(finish, device=route.device)]
 
 
 def _read(opener: Opener, source: IndexedSource, options: Options, pace: Pace, spare: int = 0) -> Stage:

@@ -6,6 +6,6 @@ _ring     the pinned buffers that copies pass through
 _cuda     every call that is particular to CUDA
 """
 
-from ._stage import Route, transferring
+from ._stage import Route, finishing, transferring
 
-__all__ = ["Route", "transferring"]
+__all__ = ["Route", "finishing", "transferring"]

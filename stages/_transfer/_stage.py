@@ -61,11 +61,8 @@ class Route:
             delivery.move_to(self.device)
 
 
-@asynccontextmanager
-async def transferring(
-    route: Route, *, ranks: int, collated: bool
-) -> AsyncIterator[Callable[[list[Delivery]], Awaitable[list[Delivery]]]]:
-    """The transfer stage's work, for one run."""
+def finishing(ranks: int, *, collated: bool) -> Callable[..., list[Delivery]]:
+    """What makes the batches that a loop gets, on a `device`."""
     # Each run has its own, so a call that outlives a cancelled run shares no buffer with the next run.
     senders: dict[torch.device | None, Sender] = {}
 
@@ -79,6 +76,16 @@ async def transferring(
             senders[device].send(delivery)
             delivery.batch = (delivery.labelled if collated else delivery.as_batch)(delivery.batch, ranks)
         return deliveries
+
+    return finish
+
+
+@asynccontextmanager
+async def transferring(
+    route: Route, *, ranks: int, collated: bool
+) -> AsyncIterator[Callable[[list[Delivery]], Awaitable[list[Delivery]]]]:
+    """The transfer stage's work, for one run."""
+    finish = finishing(ranks, collated=collated)
 
     async def work(deliveries: list[Delivery]) -> list[Delivery]:
         # Wrapping arrays takes less time than a hop to a thread.
