@@ -17,13 +17,21 @@ import numpy as np
 from ...pipeline._internal import allocate
 
 _WORD, _ALIGNMENT = 8, 64
+_MFD_CLOEXEC = 1
 #: From this size on, fresh pages that are written once cost less than two copies through used ones.
 _OWN_FILE, _MOST_FILES = 4 * 2**20, 16
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+def new_memory_file() -> int:
+    """A Python that was built for an old C library, as conda's are, has no `os.memfd_create`."""
+    if (descriptor := int(_libc.memfd_create(b"headrace", _MFD_CLOEXEC))) < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return descriptor
 
 
 class Shelf:
@@ -43,7 +51,7 @@ class Shelf:
                 apart = piece.nbytes >= _OWN_FILE and len(files) < _MOST_FILES
                 sizes.append(-piece.nbytes if apart else piece.nbytes)
                 if apart:
-                    files.append(file := os.memfd_create("headrace"))
+                    files.append(file := new_memory_file())
                     stack.callback(os.close, file)
                     _write(file, piece, 0)
             _write(self.descriptor, np.array([len(sizes), *sizes], np.int64).data.cast("B"), 0)

@@ -13,7 +13,7 @@ from typing import Any
 
 from ...pipeline._internal import EXIT_PATIENCE, PATIENCE
 from ._fork import Child
-from ._shelf import Phase, Shelf, Status
+from ._shelf import Phase, Shelf, Status, new_memory_file
 
 _log = logging.getLogger("headrace.loader")
 
@@ -46,7 +46,7 @@ class Worker:
                 ours, theirs = socket.socketpair()
                 its_ends.enter_context(theirs).setblocking(True)
                 resources.enter_context(ours).settimeout(_CHECK_SECONDS)
-                shelves[theirs] = shelf = Shelf(os.memfd_create("headrace"))
+                shelves[theirs] = shelf = Shelf(new_memory_file())
                 resources.callback(os.close, shelf.descriptor)
                 self._lines.append(Line(ours, shelf))
             keeps = [
