@@ -17,6 +17,7 @@ MOST_MEMBER_BYTES = 2**30
 _MOST_RATIO = 200
 _ALWAYS_ALLOWED = 2**28
 _PIECE_BYTES = 2**20
+_END_MARKER = bytes(tarfile.BLOCKSIZE)
 
 _OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _ZSTANDARD = b"\x28\xb5\x2f\xfd"
@@ -41,6 +42,8 @@ class Stream:
     def __init__(self, path: Path, file: Any, compressed: bool) -> None:
         self.compressed, self._path, self._file = compressed, path, file
         self._stored = path.stat().st_size
+        #: Whether the latest `read` gave one block of zeros.
+        self.has_read_end_marker = False
 
     def tell(self) -> int:
         return int(self._file.tell())
@@ -53,7 +56,9 @@ class Stream:
         if not 0 <= count <= MOST_MEMBER_BYTES:
             raise tarfile.ReadError(f"a header claims {count:,} bytes")
         self._check(self.tell() + count - _PIECE_BYTES)
-        return bytes(self._file.read(count))
+        data = bytes(self._file.read(count))
+        self.has_read_end_marker = data == _END_MARKER
+        return data
 
     def rest(self) -> Iterator[bytes]:
         """Reaching the end also has a compressed archive's checksum verified."""

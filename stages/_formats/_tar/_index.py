@@ -91,9 +91,9 @@ def build_index(path: Path, size: int) -> Index:
 
 def _files(path: Path, stream: Stream) -> Iterator[tuple[str, str, _File]]:
     by_name: dict[str, _File] = {}
-    with tarfile.TarFile(fileobj=cast(Any, stream), tarinfo=_StrictHeader, encoding="utf-8") as archive:
+    with tarfile.TarFile(fileobj=cast(Any, stream), encoding="utf-8") as archive:
         while header := archive.next():
-            cast(Any, archive).members.clear()  # It would keep half a kilobyte for each.
+            getattr(archive, "members", []).clear()  # It would keep half a kilobyte for each.
             folder, slash, name = header.name.removeprefix("./").rpartition("/")
             stem, _, extension = name.lower().partition(".")
             if header.isreg():
@@ -109,6 +109,9 @@ def _files(path: Path, stream: Stream) -> Iterator[tuple[str, str, _File]]:
                 continue
             if extension and not _STRAY.search(folder + slash + name):
                 yield folder + slash + name.partition(".")[0], extension, file
+    # tarfile also takes a damaged or missing header for the archive's end, and says nothing.
+    if not stream.has_read_end_marker:
+        raise tarfile.ReadError(f"there is neither a header nor an end marker before byte {stream.tell():,}")
     if any(piece.strip(b"\0") for piece in stream.rest()):
         raise ValueError(
             f"{quoted(path)} goes on after its end marker, so samples would be missed: it is damaged, or "
@@ -116,24 +119,9 @@ def _files(path: Path, stream: Stream) -> Iterator[tuple[str, str, _File]]:
         )
 
 
-class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes a damaged or missing header for the archive's end, and says nothing."""
-
-    @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> "_StrictHeader":
-        if len(buf) < tarfile.BLOCKSIZE:
-            raise tarfile.ReadError("it ends without an end marker")
-        try:
-            return super().frombuf(buf, encoding, errors)
-        except tarfile.HeaderError as error:
-            if any(buf):
-                raise tarfile.ReadError(f"a member has a header that is not tar's: {error}") from None
-            raise
-
-
 def _examine(path: Path, stream: Stream, header: tarfile.TarInfo, extension: str) -> _File:
     """The stream stands at the member's first byte."""
-    if header.issparse():
+    if header.sparse is not None:
         raise ValueError(
             f"{header.name!r} in {quoted(path)} is stored sparse, so it cannot be read in place. "
             "Write the archive again without --sparse."
