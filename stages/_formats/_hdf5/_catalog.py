@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._files import check_named_file, h5py
+from ._files import check_named_file, h5py, is_about_locks
 
 _log = logging.getLogger("headrace.stages")
 
@@ -67,7 +67,12 @@ def _child(group: Any, name: str) -> Any:
     links, encoded = group.id.links, name.encode(errors="surrogateescape")
     if name != "." and links.exists(encoded) and links.get_info(encoded).type == h5py().h5l.TYPE_EXTERNAL:
         check_named_file(group, os.fsdecode(links.get_val(encoded)[0]))
-    return group.get(name)
+    try:
+        return group[name]
+    except KeyError as error:
+        if is_about_locks(error):  # so it is not missing
+            raise
+        return None
 
 
 def _names(group: Any) -> list[str]:

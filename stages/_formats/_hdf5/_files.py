@@ -26,6 +26,11 @@ def h5py() -> ModuleType:
     return require("h5py", extra="hdf5")
 
 
+def is_about_locks(error: Exception) -> bool:
+    """Only the words tell: mounts refuse a lock with many numbers, such as 5, 37 and 524."""
+    return "unable to lock" in str(error) or "file locking" in str(error)
+
+
 def check_named_file(node: Any, name: str) -> None:
     """HDF5 opens whatever a link or a dataset names, and would wait on a pipe with its lock held."""
     path, folder = Path(name), Path(node.file.filename).parent
@@ -83,7 +88,7 @@ class File(FileVersion):
 
     def open(self, name: str = "/") -> Any:
         """The h5py object at `name`, which keeps the file open for as long as it lives."""
-        return h5py().File(self.path, "r")[name]
+        return self._root()[name]
 
     def held(self, name: str = "/") -> Held[Any]:
         return Held(partial(self.open, name))
@@ -91,8 +96,17 @@ class File(FileVersion):
     @contextmanager
     def opened(self) -> Iterator[Any]:
         """The root group, for a look at what the file holds."""
-        with self.blamed(self.source), h5py().File(self.path, "r") as root:
+        with self.blamed(self.source), self._root() as root:
             yield root
+
+    def _root(self) -> Any:
+        """HDF5's lock shows a writer. But a mount may have none, or the file be open here without one."""
+        try:
+            return h5py().File(self.path, "r")
+        except OSError as error:
+            if isinstance(error, BlockingIOError | PermissionError) or not is_about_locks(error):
+                raise
+        return h5py().File(self.path, "r", locking=False)
 
     @contextmanager
     def blamed(self, what: str) -> Iterator[None]:
@@ -106,7 +120,13 @@ class File(FileVersion):
         except (PermissionError, FileNotFoundError):
             raise
         except (OSError, KeyError, RuntimeError) as error:
+            said = str(error)[:300]
+            if is_about_locks(error):
+                raise OSError(
+                    f"{what}, or a file that it refers to, cannot be locked (HDF5 says {said!r}). "
+                    "If no program is writing it, set HDF5_USE_FILE_LOCKING=FALSE."
+                ) from error
             raise OSError(
-                f"{what} cannot be read, and may be cut off or damaged (HDF5 says {str(error)[:300]!r}). "
+                f"{what} cannot be read, and may be cut off or damaged (HDF5 says {said!r}). "
                 "Copy or write it again."
             ) from error

@@ -1,6 +1,10 @@
+import ctypes
+import fcntl
 import gc
 import os
 import pickle
+import platform
+import struct
 import sys
 import tarfile
 import threading
@@ -219,6 +223,62 @@ def test_links_and_virtual_datasets(path, caplog):
     other.unlink()
     with pytest.raises(FileNotFoundError, match=r"'other\.h5' is missing"):
         open_data(path, fields={"x": "joined"})
+
+
+def refuse_locks(number):
+    """From now on the kernel fails this thread's `flock` with that errno, as some mounts do."""
+    flock = {"x86_64": 73, "aarch64": 32}.get(platform.machine())
+    # A seccomp program: load the call's number, compare it, and fail or allow.
+    steps = [(0x20, 0, 0, 0), (0x15, 0, 1, flock or 0), (6, 0, 0, 0x50000 | number), (6, 0, 0, 0x7FFF0000)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    program, libc = struct.pack("HP", len(steps), ctypes.addressof(code)), ctypes.CDLL(None)
+    no_new_privileges, set_seccomp = map(ctypes.c_ulong, (38, 1, 0, 0, 0)), (22, ctypes.c_ulong(2), program)
+    if sys.platform != "linux" or not flock or libc.prctl(*no_new_privileges) or libc.prctl(*set_seccomp):
+        pytest.skip("this system cannot make flock fail")
+
+
+def write_referring(path):
+    write(path.with_name("other.h5"), {"x": [1, 2]}, compression="lzf")
+    with h5py.File(write(path, {"own": [3, 4]}, compression="gzip"), "a") as file:
+        file["far"] = h5py.ExternalLink("other.h5", "x")
+        layout = h5py.VirtualLayout((2,), "i8")
+        layout[:] = h5py.VirtualSource("other.h5", "x", (2,))
+        file.create_virtual_dataset("joined", layout)
+    return {"own": [3, 4], "far": [1, 2], "joined": [1, 2]}
+
+
+@pytest.mark.parametrize("number", [37, 524])
+def test_a_mount_without_locks_is_read(path, number):
+    def read():
+        refuse_locks(number)
+        with pytest.raises(OSError, match="unable to lock"):
+            h5py.File(path)
+        return lists(open_data(path))
+
+    expected = write_referring(path)
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(read).result() == expected
+
+
+def test_a_file_that_the_script_has_open_without_a_lock_is_read(path):
+    expected = write_referring(path)
+    with h5py.File(path, locking=False):
+        assert lists(open_data(path)) == expected
+
+
+@pytest.mark.parametrize("fields", [None, {"x": "far"}, {"x": "joined"}])
+def test_a_linked_file_that_cannot_be_locked_is_neither_missing_nor_damaged(path, fields):
+    write_referring(path)
+    other = h5py.File(path.with_name("other.h5"), locking=False)
+    with other, pytest.raises(OSError, match="HDF5_USE_FILE_LOCKING=FALSE"):
+        everything(open_data(path, fields=fields))
+
+
+def test_a_file_that_another_program_is_writing_is_refused(path):
+    with write(path, {"x": [1]}).open() as writer:
+        fcntl.flock(writer, fcntl.LOCK_EX)
+        with pytest.raises(OSError, match="locked by a program that is writing it"):
+            open_data(path)
 
 
 def test_groups_as_samples_in_natural_order(path):
