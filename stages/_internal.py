@@ -2,6 +2,7 @@
 
 from ._data._batch import Delivery, fields_by_name
 from ._data._columns import Indices
+from ._data._devices import doubles_on_host, widest_float
 from ._data._extras import require
 from ._data._parcel import Form
 from ._data._reader import Field, Reader

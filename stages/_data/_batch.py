@@ -12,6 +12,7 @@ import torch
 from ...pipeline._internal import Cargo
 from ._arithmetic import Owed
 from ._columns import Indices
+from ._devices import on_device
 from ._parcel import Form, Mould, Parcel, describe_batches, tuple_fields
 from ._structures import LABELS, attributes_of, contents_of, from_contents
 from ._tensors import batch_nested, map_tensors, to_tensors
@@ -210,7 +211,7 @@ class Delivery(Cargo):
 
     def move_to(self, device: torch.device | None) -> None:
         """Move a finished batch, which keeps its attributes. None is the host."""
-        moved = map_tensors(lambda tensor: tensor.to(device or "cpu"), self.batch)
+        moved = map_tensors(lambda tensor: on_device(tensor, device or torch.device("cpu")), self.batch)
         if isinstance(moved, _Places | torch.Tensor):
             vars(moved).update(vars(self.batch))
         self.batch, self.device, self.arrival = moved, device, None

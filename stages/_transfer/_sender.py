@@ -7,6 +7,7 @@ import torch
 
 from .._data._arithmetic import Operation
 from .._data._batch import Delivery
+from .._data._devices import on_device
 from .._data._tensors import map_tensors
 from ._cuda import Cuda, Event
 from ._ring import Ring, fits_the_ring
@@ -29,7 +30,7 @@ class Sender:
             delivery.nbytes += floats.nbytes - pixels.nbytes
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self._device)
+        return tensor if self._device is None else on_device(tensor, self._device)
 
     def _compute(self, pixels: torch.Tensor, operations: Sequence[Operation]) -> torch.Tensor:
         floats = torch.empty_like(pixels, dtype=torch.float32)

@@ -7,10 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from ...pipeline._internal import whole_number
-from ...stages._internal import require
+from ...stages._internal import doubles_on_host, require
 from .._metrics._values import Term
 from .._resuming._run_state import run_of
 from .._state._callback import Callback
@@ -134,7 +132,7 @@ class TensorBoard(Callback):
 
 def _sums(loss: Term) -> tuple[float, float]:
     weight = float(loss.weight)
-    return float(loss.values.to("cpu", torch.float64).sum()) * loss.repeats if weight else 0.0, weight
+    return float(doubles_on_host(loss.values).sum()) * loss.repeats if weight else 0.0, weight
 
 
 def _numbers(tag: str, value: Any) -> Iterator[tuple[str, float]]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...stages._internal import map_tensors
+from ...stages._internal import map_tensors, widest_float
 from .._metrics._evaluation_module import LocalMeans
 from .._metrics._values import Term, as_terms
 from .._model._model import Step, model_core
@@ -37,6 +37,7 @@ class Forward:
         self._core = core = model_core(context.model)
         self._layout, self._objective = core.layout, core.objective
         self._team, self._device, self._precision = settings.team, settings.device, settings.precision
+        self._widest = widest_float(settings.device)
         self._training = training
         self._accumulating = training and settings.accumulate > 1
 
@@ -83,7 +84,7 @@ class Forward:
             if not share.borrowed:
                 tallies.stage({name: x for name, x in returned.items() if name in objects}, share.size)
             returned = {name: x for name, x in returned.items() if name not in objects}
-        terms = as_terms(returned, share.size)
+        terms = as_terms(returned, share.size, self._widest)
         return {name: term._replace(weight=0) for name, term in terms.items()} if share.borrowed else terms
 
     def _terms_and_objective(self, share: Share, step: Step) -> Terms | None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch.utils.module_tracker import ModuleTracker
 
 from ...pipeline._internal import whole_number
-from ...stages._internal import require_mpi
+from ...stages._internal import doubles_on_host, require_mpi, widest_float
 from ...store import Ranks, world
 from ...store._internal import Pending, group_of
 from .._checks import checked_scale
@@ -58,7 +58,7 @@ class Evaluation(torch.nn.Module):
 
     Args:
         scale: Multiplies the output, and so the gradient.
-        deterministic: Sums in double precision, and makes `value` the same on any number of ranks.
+        deterministic: Sums in the device's widest type, and makes `value` the same on any number of ranks.
         ranks: The ranks that share each batch in a loop of your own; by default all.
     """
 
@@ -80,7 +80,8 @@ class Evaluation(torch.nn.Module):
                 f"Evaluation was given shape {tuple(values.shape)}, so the mean is ambiguous. Give it one "
                 "value per sample: use reduction='none', and sum or average over the other axes."
             )
-        values = values.reshape(-1).double() if self.deterministic else widened(values.reshape(-1))
+        values = values.reshape(-1)
+        values = values.to(widest_float(values.device)) if self.deterministic else widened(values)
         if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return values.mean() * self.scale
         if _local.size is not None:
@@ -161,7 +162,7 @@ class _RankMean:
         return _exact_mean(total, size) if self._exact else float(total[0] / size)
 
     def _packed(self) -> NDArray[Any]:
-        own = self._own.to("cpu", torch.float64).numpy()
+        own = doubles_on_host(self._own).numpy()
         if self._exact:
             return np.array([self._own_size, *_as_words(own)], np.int64)
         return np.array([self._own_size, own[0]])

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ...stages._internal import doubles_on_host
 from ...store._internal import Pending
 from .._team._team import Team
 from ._tallies import Tallies
@@ -172,7 +173,7 @@ def _sums(numbers: Iterable[Number]) -> Iterator[float]:
         if layout is None:
             yield from map(float, alike)
         else:
-            stacked = torch.stack(cast(list[torch.Tensor], list(alike))).to("cpu", torch.float64)
+            stacked = doubles_on_host(torch.stack(cast(list[torch.Tensor], list(alike))))
             # Unlike torch's, NumPy's sum of a row does not depend on the other rows or on threads.
             with np.errstate(invalid="ignore", over="ignore"):
                 sums = stacked.numpy().reshape(len(stacked), -1).sum(axis=1)

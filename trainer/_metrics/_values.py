@@ -42,12 +42,15 @@ class Term(NamedTuple):
         return Term(values.clone(), self.repeats, self.weight)
 
 
-def as_terms(returned: Any, size: int) -> dict[str, Term]:
-    """The named values that `step` returned for a local batch of `size` samples."""
+def as_terms(returned: Any, size: int, widest: torch.dtype) -> dict[str, Term]:
+    """The named values that `step` returned for a local batch of `size` samples.
+
+    Weights and plain numbers get the type `widest`, since they meet the device's tensors in the loss.
+    """
     if type(returned) is dict or isinstance(returned, Mapping):
-        return {checked_name(name): _as_term(name, value, size) for name, value in returned.items()}
+        return {checked_name(name): _as_term(name, value, size, widest) for name, value in returned.items()}
     if isinstance(returned, torch.Tensor | Mean):
-        return {"loss": _as_term("loss", returned, size)}
+        return {"loss": _as_term("loss", returned, size, widest)}
     raise TypeError(
         f"step returned a {type(returned).__name__}, whose values have no names. "
         "Return a mapping such as {'loss': loss}."
@@ -77,13 +80,13 @@ def checked_name(name: object, subject: str = "step returned a value") -> str:
     return name
 
 
-def _as_term(name: str, value: Any, size: int) -> Term:
+def _as_term(name: str, value: Any, size: int, widest: torch.dtype) -> Term:
     if type(value) is torch.Tensor and not value.dtype.is_complex:
         values = value
     elif isinstance(value, Mean):
-        return _weighted_term(name, value)
+        return _weighted_term(name, value, widest)
     else:
-        values = _as_tensor(name, value)
+        values = _as_tensor(name, value, widest)
     if values.ndim == 0:
         return Term(values, size, size)
     if values.shape[0] == values.numel() == size:
@@ -95,24 +98,24 @@ def _as_term(name: str, value: Any, size: int) -> Term:
     )
 
 
-def _weighted_term(name: str, mean: Mean) -> Term:
-    total, weight = _as_tensor(name, mean.total), _as_tensor(name, mean.weight)
+def _weighted_term(name: str, mean: Mean, widest: torch.dtype) -> Term:
+    total, weight = _as_tensor(name, mean.total, widest), _as_tensor(name, mean.weight, widest)
     if total.ndim or weight.ndim:
         raise ValueError(
             f"step returned {name!r} as a Mean with a total of shape {tuple(total.shape)} and a weight of "
             f"shape {tuple(weight.shape)}. Each must be one number: sum them over the batch."
         )
-    return Term(total, 1, weight.detach().to(torch.float64, copy=True))
+    return Term(total, 1, weight.detach().to(widest, copy=True))
 
 
-def _as_tensor(name: str, value: Any) -> torch.Tensor:
+def _as_tensor(name: str, value: Any, widest: torch.dtype) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         if not value.is_complex():
             return value
     elif isinstance(value, int | float | list | np.ndarray | np.generic):
         array = np.asarray(value)
         if array.dtype.kind in "biuf":
-            return torch.from_numpy(array.astype(np.float64))
+            return torch.from_numpy(array.astype(np.float64)).to(widest)
     raise TypeError(
         f"step returned {name!r} as a {type(value).__name__} that does not hold real numbers, so it has no "
         "mean. Return a tensor, a number or Mean(total, weight)."
