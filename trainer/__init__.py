@@ -1,4 +1,4 @@
-"""Training and exact evaluation over loaders, with checkpoints that resume bit for bit.
+"""Training and exact evaluation over loaders, with checkpoints that resume where they stopped.
 
 Each part imports only from those below it:
 
