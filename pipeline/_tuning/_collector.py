@@ -1,8 +1,8 @@
 """Keeping the garbage collector from mistaking calls in flight for a growing heap.
 
-It runs whenever 700 more objects are alive than before, as they are with each wave of some hundred calls.
-Their objects then count as long-lived, and full collections follow that take a third of the time and free
-nothing. So while that many calls may be under way, its first threshold is raised above one wave.
+It runs whenever 700 more objects are alive than before (2,000 from Python 3.13), as they are with each wave
+of some hundred calls. Their objects then count as long-lived, and full collections follow that take a third
+of the time and free nothing. So while that many may be under way, its first threshold is raised above a wave.
 """
 
 import gc

@@ -94,7 +94,8 @@ def being_read(reader):
 def test_workers_read_the_right_rows_while_their_parent_reads(folder, name):
     reader = opened(folder, name)
     with being_read(reader), Loader(Wrapper(reader), 4, shuffle=False, processes=2) as ours:
-        for loader in ours, DataLoader(Wrapper(reader), 4, num_workers=2, timeout=60):
+        torchs = DataLoader(Wrapper(reader), 4, num_workers=2, timeout=60, multiprocessing_context="fork")
+        for loader in ours, torchs:
             found, processes = np.hstack([np.array(batch) for batch in loader]).tolist()
             assert found == ALL
             assert os.getpid() not in processes

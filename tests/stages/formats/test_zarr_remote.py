@@ -197,4 +197,4 @@ def test_a_forked_child_cannot_fetch_so_a_loader_reads_on_its_own_thread(store, 
         with Loader(rows, 20, shuffle=False, **options) as loader:
             assert_array_equal(np.concatenate([batch["samples"] for batch in loader]), VALUES)
     with pytest.raises(RuntimeError, match=r"after a fork.*spawn"):
-        list(DataLoader(rows, 20, num_workers=1, timeout=60))
+        list(DataLoader(rows, 20, num_workers=1, timeout=60, multiprocessing_context="fork"))
