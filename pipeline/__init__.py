@@ -17,6 +17,7 @@ _interruption what a signal changes
 _retries      trying a call again
 _stalls       logging work that takes too long
 _buffers      large arrays whose memory is used again
+_bar          a progress bar that leaves `multiprocessing` alone
 _cargo        the size and name of an item
 _statistics   `Statistics`, a snapshot of the totals over all runs
 _interval     `Interval`, the same figures as a log keeps them, and how those add up

@@ -3,6 +3,7 @@
 from . import _background as background
 from ._actors import GATE, EndOfItems
 from ._background import before_exit, submit
+from ._bar import Bar
 from ._buffers import allocate
 from ._cargo import Cargo, measure, size_of
 from ._checks import byte_count, whole_number

@@ -4,12 +4,12 @@ import logging
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 import torch
-from tqdm import tqdm
 
 from ...pipeline import Interval
+from ...pipeline._internal import Bar
 from ._timing import Clocks
 from ._watch import UNNAMED, Place
 
@@ -76,7 +76,7 @@ class Progress:
         self._means = means
         self._on_terminal = sys.stderr.isatty()
         self._pause = _SECONDS_PER_REDRAW if self._on_terminal else clocks.between_lines
-        self._bar: tqdm[NoReturn] | None = None
+        self._bar: Bar | None = None
         self._next_read = 0.0
         self._next_update = 0.0 if self._on_terminal else clocks.now() + self._pause
 
@@ -89,7 +89,7 @@ class Progress:
             _show(f"{self._title}, batch {done:,}{total}", self._means())
             return
         if self._bar is None:
-            self._bar = tqdm(
+            self._bar = Bar(
                 desc=self._title, total=self._batches, initial=done, unit="batch", leave=False, miniters=0
             )
         if now >= self._next_read:
@@ -106,12 +106,12 @@ def _show(title: str, metrics: Values) -> None:
     """Print a line of the metrics that are single numbers, above any bar."""
     values = _numbers(metrics)
     counted = f"{values} ({metrics['samples']:,} samples)" if values else f"{metrics['samples']:,} samples"
-    tqdm.write(f"{title}: {counted}" if metrics["samples"] else title, file=sys.stderr)
+    Bar.write(f"{title}: {counted}" if metrics["samples"] else title, file=sys.stderr)
 
 
 def _say(text: str) -> None:
     """Print one line, above any bar. A stage's or a host's name cannot steer the terminal."""
-    tqdm.write(text if text.isprintable() else repr(text), file=sys.stderr)
+    Bar.write(text if text.isprintable() else repr(text), file=sys.stderr)
 
 
 def _numbers(metrics: Values) -> str:
