@@ -12,4 +12,4 @@ class Bar(tqdm):  # type: ignore[type-arg]
 
 
 # The part of that lock which is for threads, so that these bars still take turns with the script's.
-Bar.set_lock(std.TqdmDefaultWriteLock.th_lock)  # type: ignore[attr-defined, no-untyped-call]
+Bar.set_lock(std.TqdmDefaultWriteLock.th_lock)  # type: ignore[attr-defined]
