@@ -10,7 +10,7 @@ from ._checkpoints._reader import read_checkpoint, read_stored_part
 from ._ranks import once_per_job
 from ._ranks._collectives import Peers, Pending
 from ._ranks._gloo import PATIENCE
-from ._ranks._group import Group, group_of
+from ._ranks._group import group_of
 from ._ranks._host import usable_memory
 from ._ranks._rendezvous import connect_to_store, serve_store
 from ._ranks._roll_call import Circle

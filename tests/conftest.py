@@ -4,7 +4,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import given, settings, strategies
 
 from support import warm
 
@@ -63,6 +63,8 @@ def pytest_xdist_setupnodes():
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """What the imports make stays to the end, so the collector need never go through it."""
+    # Its first run asks the collector who holds its generator, and the collector leaves out what is frozen.
+    given(strategies.none())(lambda _: None)()
     gc.disable()
     try:
         return (yield)

@@ -21,7 +21,7 @@ MAY_IMPORT = {
 #: Each folder's parts, from the bottom. A part imports only from rows before its own.
 LAYERS = {
     "pipeline": [
-        "_checks _cargo _buffers _interruption _interval",
+        "_bar _checks _cargo _buffers _interruption _interval",
         "_measuring _tasks _retries",
         "_verdict _mailbox _stalls _turn",
         "_statistics _tuning",

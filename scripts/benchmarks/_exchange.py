@@ -1,5 +1,6 @@
 """A store of 1 MB samples on two ranks, on each engine, beside an `Alltoall` of as many bytes."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -54,7 +55,7 @@ def measure(source: Source, rounds: int, seconds: float) -> list[Comparison]:
         for _ in range(len(with_mpi)):
             MPI.COMM_WORLD.Alltoall(sent, received)
 
-    turns = [partial(headrace, with_mpi), partial(headrace, without), alltoall]
+    turns: list[Callable[[], None]] = [partial(headrace, with_mpi), partial(headrace, without), alltoall]
     _, *times = [list(map(timed, turns)) for _ in range(1 + rounds)]
     distributed.destroy_process_group()
     mpi, gloo, bare = [[samples / each for each in column] for column in zip(*times, strict=True)]

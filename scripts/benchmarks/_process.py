@@ -5,6 +5,7 @@ Turns are shorter than an epoch, so that neighbouring turns meet the same noise.
 """
 
 import json
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -93,6 +94,8 @@ def _serve(workload: str, name: str, setting: Setting, source: dict[str, Any], s
         os.write(answers, f"{json.dumps(value)}\n".encode())
         os.killpg(os.getpid(), signal.SIGSTOP)
 
+    # Python 3.14's default would slow the start of the peers' workers.
+    multiprocessing.set_start_method("fork", force=True)
     loaded = load(workload)
     contender = next(contender for contender in loaded.contenders if contender.name == name)
     epoch = contender.prepare(Source(**source), **setting)

@@ -59,7 +59,13 @@ def _through_dataloader(
     dataset, size, collate_fn = arguments
     warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
     loader = DataLoader(
-        dataset, size, shuffle=True, collate_fn=collate_fn, num_workers=workers, persistent_workers=persistent
+        dataset,
+        size,
+        shuffle=True,
+        collate_fn=collate_fn,
+        num_workers=workers,
+        persistent_workers=persistent,
+        multiprocessing_context="fork" if workers else None,  # its quickest start, on every Python
     )
     return _epochs(loader, summary)
 

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from itertools import pairwise
 from types import FrameType
 from typing import Any
 
@@ -73,8 +74,11 @@ def _names_called(frame: FrameType) -> list[str]:
     done = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti]
     if not done or "CALL" not in done[-1].opname or (place := done[-1].positions) is None:
         return []
-    start, names = (place.lineno, place.col_offset), []
-    for each in done:
+    start, names = (place.lineno, place.col_offset), list[str]()
+    for before, each in pairwise(done):
         if each.positions and (each.positions.lineno, each.positions.col_offset) == start:
+            # From Python 3.13 one step may handle two variables, and it has the position of the first.
+            if not names and each.opname == "LOAD_ATTR" and isinstance(before.argval, tuple):
+                names.append(before.argval[-1])
             names += [each.argval] * (each.opname.startswith("LOAD_") and isinstance(each.argval, str))
     return names

@@ -8,9 +8,8 @@ from functools import partial
 
 import numpy as np
 import trio
-from tqdm import tqdm
 
-from ...pipeline._internal import background, gather
+from ...pipeline._internal import Bar, background, gather
 from ._cache import Cache
 from ._records import Indices
 
@@ -30,7 +29,7 @@ def preload(cache: Cache, wanted: Iterable[Indices], tolerated: Callable[[Except
     group, started = cache.group, time.monotonic()
     own, copied = _shares(cache, wanted)
     shown = group.rank == 0 and sys.stderr is not None and sys.stderr.isatty()
-    with tqdm(desc="preloading", total=len(own) + len(copied), unit="sample", disable=not shown) as bar:
+    with Bar(desc="preloading", total=len(own) + len(copied), unit="sample", disable=not shown) as bar:
         background.run(_in_blocks, cache, own, partial(_around_faults, cache.load, tolerated), bar.update)
         group.meetings.meet("preloading", None)
         if cache.shelves.per_host:

@@ -53,7 +53,7 @@ def test_a_rank_that_leaves_while_it_is_needed_ends_the_job(tmp_path, leaving, s
     ("call", "named"),
     [
         ("MPI.COMM_WORLD.Barrier()", "MPI.COMM_WORLD.Barrier"),
-        ("(lambda comm: print(comm.allreduce(len(sys.argv))))(MPI.COMM_WORLD)", "comm.allreduce"),
+        ("(lambda comm: print(comm, comm.allreduce(len(sys.argv))))(MPI.COMM_WORLD)", "comm.allreduce"),
         (
             "job = type('Job', (), {'comm': property(lambda _: own)})(); job.comm.bcast(0, 1)",
             "job.comm.bcast",

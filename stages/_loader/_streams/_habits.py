@@ -55,7 +55,7 @@ def _with_methods(objects: list[Any]) -> Iterator[Any]:
 @lru_cache(maxsize=1024)
 def _names(code: CodeType) -> set[tuple[str, str]]:
     """The names that it uses, also of environment variables, each after that which it is an attribute of."""
-    found = set()
+    found = {("self", name) for name in code.co_freevars + code.co_cellvars}
     for before, step in pairwise(dis.get_instructions(code)):
         value, owner = step.argval, before.argval
         if isinstance(value, CodeType):
@@ -63,6 +63,6 @@ def _names(code: CodeType) -> set[tuple[str, str]]:
         elif step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             # Python 3.13 loads two variables in one step.
             found.add((str(owner[-1] if isinstance(owner, tuple) and owner else owner), value))
-        elif isinstance(value, str) and (step.opcode in dis.hasname + dis.hasfree or value.isupper()):
+        elif isinstance(value, str) and (step.opcode in dis.hasname or value.isupper()):
             found.add(("self", value))
     return found

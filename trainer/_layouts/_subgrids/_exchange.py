@@ -131,7 +131,7 @@ class Chain:
     def tie(self, loss: torch.Tensor) -> torch.Tensor:
         if self._token is None:
             return loss
-        tied: torch.Tensor = _Tie.apply(loss if loss.is_floating_point() else loss.double(), self._token)  # type: ignore[no-untyped-call]
+        tied: torch.Tensor = _Tie.apply(loss if loss.is_floating_point() else loss.float(), self._token)  # type: ignore[no-untyped-call]
         return tied
 
 

@@ -150,9 +150,10 @@ class Reconciliation:
             # Through `data`, so that a mean of first values does not count as a write that ends initializers.
             held = parameter.data
             # In double precision, so that a narrower type does not overflow and equal copies stay equal.
+            # Types change only on the host, since Apple's GPUs have no doubles.
             wide = torch.promote_types(held.dtype, torch.float64)
             total = torch.empty(held.shape, dtype=wide, device="cpu")
-            pending = team.start_sum(total.copy_(held).numpy(), _RECONCILING)
+            pending = team.start_sum(total.copy_(held.cpu()).numpy(), _RECONCILING)
             self._sums.append(_Sum(held, total, team.ranks.size, pending))
             if blocking:  # one at a time, to need little memory
                 self.wait()
@@ -163,5 +164,5 @@ class Reconciliation:
             held, total, replicas, pending = self._sums[0]
             pending.wait()
             mean = total.div_(replicas)
-            held.copy_(mean if torch.can_cast(mean.dtype, held.dtype) else mean.round())
+            held.copy_((mean if torch.can_cast(mean.dtype, held.dtype) else mean.round()).to(held.dtype))
             del self._sums[0]
