@@ -3,6 +3,7 @@
 Each part imports only from those below it:
 
 _trainer                    `Trainer`, which wires the others together
+_adapters/                  `adapt`, for Lightning, Accelerate and Hugging Face's Trainer
 _callbacks/, _tournament/   the built-in callbacks
 _loops/                     the passes over a loader; the training loop is in `_training`
 _resuming/                  checkpoints, and taking a run up again
@@ -16,6 +17,7 @@ _checks                     checks on what users pass
 """
 
 from . import initializers
+from ._adapters import adapt
 from ._callbacks import ClipGradients, EarlyStopping, KeepBest, StopOnNonFinite, TensorBoard
 from ._layouts._branches import Branches
 from ._layouts._slice import Slice
@@ -44,5 +46,6 @@ __all__ = [
     "TensorBoard",
     "Tournament",
     "Trainer",
+    "adapt",
     "initializers",
 ]

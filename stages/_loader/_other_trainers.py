@@ -1,0 +1,66 @@
+"""Refusing another project's trainer where it would go silently wrong without `headrace.trainer.adapt`.
+
+No trainer announces itself to an iterable, so it is known by the module that begins the loop.
+"""
+
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NoReturn
+
+from ._core import Core
+from ._indexed import IndexedSource
+
+_LIGHTNING = ("lightning.pytorch.utilities.combined_loader", "pytorch_lightning.utilities.combined_loader")
+_HUGGING_FACE = "transformers.trainer"
+
+
+def refusal(core: Core, caller: FrameType) -> Iterator[Any] | None:
+    """A loop that raises, if one is called for. Lightning's teardown would hide an error from `iter`."""
+    if (module := caller.f_globals.get("__name__")) in _LIGHTNING:
+        name, fault = "Lightning", _under_lightning(core, caller) or _uneven(core)
+    elif module == _HUGGING_FACE:
+        name, fault = "Hugging Face's Trainer", _under_hugging_face(core, caller) or _uneven(core)
+    else:
+        return None
+
+    def refuse() -> NoReturn:
+        raise RuntimeError(
+            f"{name} {fault}. Add `trainer = adapt(trainer)` before its first call, with adapt from "
+            "headrace.trainer."
+        )
+
+    return iter(refuse, None) if fault else None
+
+
+def _under_lightning(core: Core, caller: FrameType | None) -> str | None:
+    if core.steps is None:
+        return "reads a stream one batch ahead, so a resume would miss that batch"
+    while caller:
+        name = caller.f_code.co_name
+        owner: Any = name in ("estimated_stepping_batches", "setup_data") and caller.f_locals.get("self")
+        if name == "estimated_stepping_batches" and getattr(owner, "ckpt_path", None):
+            return "restores no loader once estimated_stepping_batches is read, so samples would be repeated"
+        epochs = name == "setup_data" and getattr(owner, "epoch_progress", None)
+        if epochs and owner.restarting and epochs.total.processed >= epochs.total.started:
+            return "miscounts epochs when it resumes at one's end under max_steps, and would miss samples"
+        caller = caller.f_back
+    return None
+
+
+def _under_hugging_face(core: Core, caller: FrameType) -> str | None:
+    if core.ranks.size > 1 and caller.f_code.co_name == "evaluation_loop":
+        return f"would gather the predictions of {core.ranks.size} ranks out of order"
+    return None
+
+
+def _uneven(core: Core) -> str | None:
+    source, ranks = core.source, core.ranks.size
+    if ranks == 1:
+        return None
+    if not isinstance(source, IndexedSource) or core.options.skip_bad:
+        batch = "a stream or skip_bad may give them unequal shares"
+    elif uneven := [x for x in map(source.schedule.size, (0, source.schedule.steps - 1)) if x % ranks]:
+        batch = f"a batch of {uneven[0]} does not divide among them"
+    else:
+        return None
+    return f"weighs its {ranks} ranks alike, and {batch}, so gradients and metrics would be wrong"

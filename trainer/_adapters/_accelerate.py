@@ -1,0 +1,132 @@
+"""Accelerate: `prepare` takes a loader, and the calls that depend on a prepared one know of it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ...stages import Loader
+from ...stages._internal import map_tensors
+from ._batches import Batches
+from ._gathering import gathered
+
+
+class Prepared(Batches):
+    """Tells the accelerator of its loops, as a prepared `DataLoader` does. No batch is taken ahead."""
+
+    #: No samples were added to the last batch.
+    remainder = -1
+
+    def __init__(self, loader: Loader, accelerator: Any, replicas: int, *, placed: bool = True) -> None:
+        super().__init__(loader, replicas, accelerator.device if placed else None)
+        self._loops = accelerator.gradient_state
+        self.end_of_dataloader = False
+        #: Whether its position is saved. An evaluation that was cut short must begin anew after a resume.
+        self.trains = False
+        #: The batches that the next loop leaves out.
+        self.skips: int | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        loader, skips, self.skips = self.loader, self.skips, None
+        if skips is not None and skips != loader.step:
+            whole = not self.is_stream and skips >= len(loader)
+            loader.seek(loader.epoch, 0 if whole else skips)
+            if whole:
+                return
+        if not self.is_stream and hasattr(loader.dataset, "set_epoch"):
+            loader.dataset.set_epoch(loader.epoch)
+        self.receipts.clear()
+        self._loops.dataloader_references += [self]
+        try:
+            for batch in super().__iter__():
+                self.end_of_dataloader = self.receipts[-1].last
+                if "loss_scale" in getattr(batch, "__dict__", ()) or "loss_scale" in dir(type(batch)):
+                    batch.loss_scale = 1.0  # it is applied for the script, which may apply it too
+                yield batch
+                self.done_with_batch()
+        finally:
+            references = self._loops.dataloader_references
+            references.remove(self)
+            self._loops.dataloader_references = references
+
+    def done_with_batch(self) -> None:
+        self.receipts.clear()
+
+    def gather(self, value: Any) -> Any:
+        whole = gathered(self, self.receipts[-1] if self.receipts else None, value)
+        return map_tensors(lambda tensor: tensor.to(self.device), whole) if self.device else whole
+
+
+class _Position:
+    """What `save_state` holds of a prepared loader."""
+
+    def __init__(self, batches: Prepared) -> None:
+        self._batches = batches
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._batches.state_dict() if self._batches.trains else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state:
+            self._batches.load_state_dict(state)
+            self._batches.trains = True
+
+
+class AdaptedAccelerator:
+    """Mixed into an `Accelerator`."""
+
+    #: The loader that was prepared last.
+    _prepared: Prepared | None = None
+    _has_scheduler = False
+
+    def prepare(self: Any, *objects: Any, device_placement: list[bool] | None = None) -> Any:
+        parent: Any = super()
+        results = parent.prepare(*objects, device_placement=device_placement)
+        results = list(results) if len(objects) > 1 else [results]
+        for place, result in enumerate(results):
+            if isinstance(result, Loader):
+                results[place] = self.prepare_data_loader(
+                    result, device_placement and device_placement[place]
+                )
+            self._has_scheduler |= getattr(result, "step_with_optimizer", False)
+        if self._prepared and self._has_scheduler and self.num_processes > 1 and not self.split_batches:
+            raise ValueError(
+                f"Accelerate would step the scheduler {self.num_processes} times in each step, as if it had "
+                "divided the loader's length, and end the schedule early. Count the schedule in optimizer "
+                "steps, and give Accelerator dataloader_config=DataLoaderConfiguration(split_batches=True)."
+            )
+        return tuple(results) if len(objects) > 1 else results[0]
+
+    def prepare_data_loader(
+        self: Any, data_loader: Any, device_placement: bool | None = None, *more: Any, **named: Any
+    ) -> Any:
+        if not isinstance(data_loader, Loader):
+            parent: Any = super()
+            return parent.prepare_data_loader(data_loader, device_placement, *more, **named)
+        parallelism = getattr(self, "parallelism_config", None)
+        replicas = parallelism.data_parallel_size if parallelism else self.num_processes
+        placed = self.device_placement if device_placement is None else device_placement
+        self._prepared = batches = Prepared(data_loader, self, replicas, placed=placed)
+        self.register_for_checkpointing(_Position(batches))
+        return batches
+
+    def backward(self: Any, loss: Any, **options: Any) -> None:
+        if isinstance(batches := self.gradient_state.active_dataloader, Prepared) and batches.receipts:
+            batches.trains, weight = True, batches.receipts[-1].weight
+            loss = loss if weight == 1 else loss * weight
+        parent: Any = super()
+        parent.backward(loss, **options)
+
+    def gather_for_metrics(self: Any, input_data: Any, use_gather_object: bool = False) -> Any:
+        batches = self.gradient_state.active_dataloader
+        if isinstance(batches, Prepared):
+            return batches.gather(input_data)
+        if batches is None and self._prepared:  # after a loop, with results of any lengths
+            return map_tensors(lambda x: x.to(self.device), gathered(self._prepared, None, input_data))
+        parent: Any = super()
+        return parent.gather_for_metrics(input_data, use_gather_object)
+
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        if not isinstance(dataloader, Prepared):
+            parent: Any = super()
+            return parent.skip_first_batches(dataloader, num_batches)
+        dataloader.skips = num_batches
+        return dataloader
