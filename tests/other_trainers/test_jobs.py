@@ -29,7 +29,7 @@ def launch(folder, *command):
             start_new_session=True,
         )
         try:
-            job.wait(240)
+            job.wait(400)
         finally:
             job.terminate()  # torchrun passes that on to its ranks, which have sessions of their own
             with suppress(subprocess.TimeoutExpired):

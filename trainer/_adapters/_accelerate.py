@@ -37,8 +37,8 @@ class Prepared(Batches):
         self._loops.dataloader_references += [self]
         try:
             for batch in super().__iter__():
-                self.end_of_dataloader = self.receipts[-1].last
-                if "loss_scale" in getattr(batch, "__dict__", ()) or "loss_scale" in dir(type(batch)):
+                self.end_of_dataloader, weight = self.receipts[-1].last, self.receipts[-1].weight
+                if weight != 1 and isinstance(getattr(batch, "loss_scale", None), float):
                     batch.loss_scale = 1.0  # it is applied for the script, which may apply it too
                 yield batch
                 self.done_with_batch()

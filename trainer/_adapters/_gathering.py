@@ -39,11 +39,13 @@ def _joined(parts: list[Any], counts: list[int], order: Indices, share: int) -> 
         places = [_joined(list(x), counts, order, share) for x in zip(*parts, strict=True)]
         return type(first)(*places) if hasattr(first, "_fields") else type(first)(places)
     if isinstance(first, torch.Tensor):
-        if len(order) and all(_is_repeated(x, share) for x in parts):
+        parts = [x if x.ndim else x[None] for x in parts]
+        if len(order) and [len(x) for x in parts] != counts and all(_is_repeated(x, share) for x in parts):
             parts = [x[:1].expand(count) for x, count in zip(parts, counts, strict=True)]
-        parts = [torch.atleast_1d(x) for x in parts]
     elif not isinstance(first, list | tuple | np.ndarray) or getattr(first, "ndim", 1) == 0:
         return None if all(x is None for x in parts) else parts
+    if len(parts) == 1:
+        return parts[0]
     by_sample = [len(x) for x in parts] == counts
     if isinstance(first, list | tuple) or len({x.shape[1:] for x in parts}) > 1:
         rows = [row for part in parts for row in part]
