@@ -6,7 +6,7 @@ import lightning
 import pytest
 import torch
 from common import BATCH_SIZES, SAMPLES, Rows, Stream, X, Y, check_batches, check_weights, flat, planned
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, OnExceptionCheckpoint
 from torchmetrics import MeanMetric
 
 from headrace.stages import Loader
@@ -54,7 +54,7 @@ def trainer_with(*callbacks, adapted=True, **options):
         accelerator="cpu",
         devices=RANKS,
         callbacks=list(callbacks),
-        enable_checkpointing=any(isinstance(x, ModelCheckpoint) for x in callbacks),
+        enable_checkpointing=any(isinstance(x, Checkpoint) for x in callbacks),
         **quiet | {"max_epochs": 2} | options,
     )
     return adapt(trainer) if adapted else trainer
