@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH_VENV ?= .venv-bench
+TRAINERS_VENV ?= .venv-trainers
 PHOTOS ?= $(wildcard ../shared/photos)
 FOLDERS := pipeline store stages trainer scripts
 
-.PHONY: bench demo test soak lint types
+.PHONY: bench demo test soak trainers lint types
 
 demo: $(VENV)/.installed
 	$(BIN)/headrace train
@@ -21,6 +22,11 @@ test: $(VENV)/.compiled
 # Every test, and those of faults at their full size, with their counts.
 soak: $(VENV)/.developing
 	$(BIN)/pytest --long -s
+
+# Loaders under Lightning, Accelerate and Hugging Face's Trainer, and over its streams.
+trainers: $(TRAINERS_VENV)/.installed
+	$(TRAINERS_VENV)/bin/pytest -n 2 --confcutdir tests/other_trainers tests/other_trainers
+	$(TRAINERS_VENV)/bin/pytest tests/stages/test_hugging_face_streams.py -k "not mpi"
 
 lint: $(VENV)/.developing
 	$(BIN)/ruff check .
@@ -40,6 +46,12 @@ $(BENCH_VENV)/.installed: pyproject.toml
 	test -x $(BENCH_VENV)/bin/pip || $(PYTHON) -m venv $(BENCH_VENV)
 	$(BENCH_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 spdl==0.8.0 grain==0.2.19 \
 		nvidia-dali-cuda130 datasets tokenizers transformers matplotlib psutil --editable ".[hdf5,images,mpich]"
+	touch $@
+
+$(TRAINERS_VENV)/.installed: pyproject.toml
+	test -x $(TRAINERS_VENV)/bin/pip || $(PYTHON) -m venv $(TRAINERS_VENV)
+	$(TRAINERS_VENV)/bin/pip install --quiet --no-compile torch==2.13.0 lightning==2.6.6 accelerate==1.16.0 \
+		transformers==5.27.1 datasets==5.2.0 hypothesis psutil pytest pytest-timeout pytest-trio pytest-xdist --editable .
 	touch $@
 
 $(VENV)/.installed: pyproject.toml

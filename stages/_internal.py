@@ -1,6 +1,6 @@
 """What the other folders may use of this one, beyond its public names."""
 
-from ._data._batch import Delivery, fields_by_name
+from ._data._batch import Batch, Delivery, fields_by_name
 from ._data._columns import Indices
 from ._data._devices import doubles_on_host, widest_float
 from ._data._extras import require

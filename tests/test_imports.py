@@ -55,7 +55,7 @@ LAYERS = {
         "_resuming",
         "_loops",
         "_callbacks _tournament",
-        "_trainer",
+        "_trainer _adapters",
     ],
     "scripts": [
         "_options _ranks _reading",

@@ -7,6 +7,7 @@ _indexed     the source over a reader with a length; _schedule cuts its order in
 _streams     the source over a stream
 _stages      the stages after either source; _placement says which of them use worker processes
 _skipping    leaving out unreadable samples; _skips_agreed tells the other ranks
+_sampler     what scripts read of a `DataLoader`'s; _other_trainers refuses those that need an adapter
 _advice      what the verdict advises
 _moments     a field's mean and deviation, through a loader
 """

@@ -87,6 +87,12 @@ class Core:
         if isinstance(self.source, IndexedSource) and self.source.follow_length():
             self.rest()
 
+    def fill_ranks(self) -> None:
+        """For other trainers: join a last batch with fewer samples than ranks to the one before."""
+        self._refresh()
+        if isinstance(self.source, IndexedSource) and self.source.fill_ranks():
+            self.rest()
+
     def deliveries(self, device: torch.device | None, *, bare: bool = False) -> Generator[Any, None, None]:
         """One epoch, or the rest of one, for `device` unless the loader has its own.
 

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,7 @@ class IndexedSource:
         compare_subsets(reader, ranks)
         if options.shuffle_buffer:
             raise ValueError("shuffle_buffer is for streams; a reader with a length is shuffled whole")
+        self._fills_ranks = False
         identity = self._plan()
         self.cursor = Cursor(self.schedule.steps, identity, options.skip_bad, speaks=ranks.rank == 0)
         facts = {**identity, "store": describe_store(options.store), "skip_bad": options.skip_bad}
@@ -72,7 +74,25 @@ class IndexedSource:
             options.order, self.reader, options.batch_size, options.seed, shuffle=options.shuffle
         )
         self.schedule = make_schedule(order, options.batch_size, options.drop_last, options.ranks)
+        if self._fills_ranks:
+            self.schedule = replace(self.schedule, fills_ranks=True)
         return options.identity(self._length, order.name)
+
+    def fill_ranks(self) -> bool:
+        """From now on, give every rank a sample in every batch. Whether that changes the batches."""
+        before, filled = self.schedule, replace(self.schedule, fills_ranks=True)
+        if (size := min(before.batch_size, before.order.size)) < before.ranks:
+            raise ValueError(
+                f"a batch of {size} leaves some of the {before.ranks} ranks no sample, and this trainer "
+                "cannot do without one. Use fewer ranks, or a larger batch_size, which counts them all."
+            )
+        if self.cursor.next_start.step >= filled.steps:
+            raise ValueError(
+                f"the loader stands before a last batch too small for {before.ranks} ranks, whose samples "
+                "would be missed. Resume on as many ranks as before."
+            )
+        self._fills_ranks, self.schedule, self.cursor.steps = True, filled, filled.steps
+        return filled.steps != before.steps
 
     def follow_length(self) -> bool:
         """Plan anew if the dataset has grown or shrunk. Whether it has."""

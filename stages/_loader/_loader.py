@@ -1,5 +1,6 @@
 """`Loader`: its arguments, and the calls that its core carries out."""
 
+import sys
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import cached_property
@@ -20,6 +21,8 @@ from ..transforms._batching import Batching, Collate
 from ._core import Core
 from ._from_torch import refuse_arguments, refuse_data_loader
 from ._options import Options, RanksSetting, SameStream, checked_same_stream, named_device
+from ._other_trainers import refusal
+from ._sampler import BatchSampler, Sampler
 from ._schedule import Position
 from ._stages import OWN_STAGES, UserStage
 from ._streams import is_stream
@@ -61,6 +64,9 @@ class Loader:
         ranks: The ranks that share each batch; by default all. Also a torch.distributed group, or a
             `DeviceMesh` of one dimension. Each of them must make this loader.
     """
+
+    #: With this, Accelerate's `skip_first_batches` gets as far as the samplers, whose error has the remedy.
+    prefetch_factor = None
 
     def __init__(
         self,
@@ -127,6 +133,16 @@ class Loader:
         return self._dataset
 
     @property
+    def sampler(self) -> Sampler:
+        """For scripts that call `set_epoch` on a `DataLoader`'s. Its length is this rank's samples."""
+        return Sampler(self)
+
+    @property
+    def batch_sampler(self) -> BatchSampler:
+        """The same, with the loader's length."""
+        return BatchSampler(self)
+
+    @property
     def batch_size(self) -> int:
         """The samples in a full batch, over all ranks."""
         return self._core.options.batch_size
@@ -151,7 +167,8 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        return self._joined().deliveries(None, bare=True)
+        core = self._joined()
+        return refusal(core, sys._getframe(1)) or core.deliveries(None, bare=True)
 
     def open(self) -> AbstractAsyncContextManager[AsyncIterable[Any]]:
         """Run on the caller's Trio loop: `async with loader.open() as batches: async for batch in batches`.

@@ -38,6 +38,8 @@ class Schedule:
     #: Rank r of P has the positions r, r+P and so on of each batch.
     rank: int
     ranks: int
+    #: Whether a last batch that would leave a rank no sample is joined to the one before.
+    fills_ranks: bool = False
 
     @property
     def share(self) -> int:
@@ -53,14 +55,18 @@ class Schedule:
     def steps(self) -> int:
         """The batches in an epoch."""
         full, rest = divmod(self.order.size, self.batch_size)
-        return full + (rest > 0 and not self.drop_last)
+        return full + (rest >= (self.ranks if self.fills_ranks else 1) and not self.drop_last)
+
+    def size(self, step: int) -> int:
+        """The samples in a batch, over all ranks."""
+        takes_rest = step + 1 == self.steps and not self.drop_last
+        return self.order.size - step * self.batch_size if takes_rest else self.batch_size
 
     def parcel(self, start: Position, count: int) -> Parcel:
         """An empty parcel for `count` batches from `start`, or as many as the epoch has left."""
-        first = start.step * self.batch_size
-        end = min(min(start.step + count, self.steps) * self.batch_size, self.order.size)
-        starts = range(first, end, self.batch_size)
-        sizes = [min(self.batch_size, end - batch) for batch in starts]
+        end = min(start.step + count, self.steps)
+        starts = range(start.step * self.batch_size, end * self.batch_size, self.batch_size)
+        sizes = [self.batch_size] * (len(starts) - 1) + [self.size(end - 1)]
         shares = {size: self._places(size) for size in set(sizes)}
         positions = np.concatenate([batch + shares[size] for batch, size in zip(starts, sizes, strict=True)])
         bounds = [0, *accumulate(len(shares[size]) for size in sizes)]
