@@ -1,5 +1,6 @@
 """The Zarr store that `headrace convert` writes. It gets its name only once it is whole."""
 
+import errno
 import json
 import os
 import re
@@ -29,6 +30,8 @@ _ALL_SHARDS_BYTES = 2**28
 _CHUNK_BYTES = 2**13
 #: Each read fetches its shard's index, which takes 16 bytes a chunk.
 _MOST_CHUNKS_PER_SHARD = 2**12
+#: How some SMB and FUSE mounts refuse to sync a folder.
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY, errno.EBADF)
 
 
 def check_free(out: Path) -> None:
@@ -184,5 +187,8 @@ def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED or not path.is_dir():
+            raise
     finally:
         os.close(descriptor)

@@ -32,6 +32,8 @@ _REMEDIES = {
     errno.EACCES: "The folder is read-only to this user: change its permissions or use another",
 }
 
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY, errno.EBADF)
+
 Document = dict[str, Any]
 
 
@@ -124,9 +126,9 @@ def verify_chunk_size(path: Path, chunk_size: int) -> None:
 def read_chunk(path: Path, chunk_size: int) -> Bytes:
     stored = np.empty(chunk_size + CHECKSUM_BYTES, np.uint8)
     with path.open("rb") as file:
-        file.readinto(stored.data)
+        length = file.readinto(stored.data)
     data = stored[:-CHECKSUM_BYTES]
-    if _chunk_checksum(data) != stored[-CHECKSUM_BYTES:].tobytes():
+    if length != len(stored) or _chunk_checksum(data) != stored[-CHECKSUM_BYTES:].tobytes():
         raise Damage(f"chunk {_label(path)} does not match its checksum")
     return data
 
@@ -150,9 +152,13 @@ def make_folder(folder: Path) -> None:
 
 
 def sync_folder(path: Path) -> None:
+    """Some SMB and FUSE mounts cannot sync a folder, and have no other way to make its names durable."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED or not path.is_dir():
+            raise
     finally:
         os.close(descriptor)
 
