@@ -1,16 +1,25 @@
-"""Taking a run folder: one job at a time, and only after a look at it, since it may be a stranger's."""
+"""Taking a run folder: one job at a time, and only after a look at it, since it may be a stranger's.
 
-import fcntl
+There are two locks. `flock` holds `.lock`, which is all that release 0.1.0 looks at, but on GPFS that counts
+only within a host. `fcntl` holds `.lock-hosts`, across them. On NFS, both on one file could block each other.
+"""
+
+import errno
 import logging
 import os
 import re
 import stat
-from collections.abc import Iterator
+import struct
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
 from ...store._internal import explained, make_folder
+
+if sys.platform != "win32":
+    import fcntl
 
 logger = logging.getLogger("headrace.trainer")
 
@@ -18,7 +27,7 @@ _open_locks: set[FileIO] = set()
 
 #: What a trainer reads or writes, with the drafts of each. Whatever else the user keeps there is left alone.
 _OWN = re.compile(
-    r"\.lock(-gate)?|\..*\.partial|(metrics|stages(\.1)?|tournament)\.jsonl"
+    r"\.lock(-gate|-hosts)?|\..*\.partial|(metrics|stages(\.1)?|tournament)\.jsonl"
     r"|(status|trace|trainers|standings)\.json|checkpoints|adoptions|best|tensorboard|trainer-[0-9]+",
     re.IGNORECASE,
 )
@@ -34,12 +43,18 @@ def _close_inherited() -> None:
         _open_locks.pop().close()
 
 
-os.register_at_fork(after_in_child=_close_inherited)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)
 
 
 @contextmanager
 def locked(folder: Path, *, shared: bool = False) -> Iterator[None]:
     """Make the folder and hold its lock, which the kernel frees when the process dies."""
+    if sys.platform == "win32":
+        raise OSError(
+            f"{folder} cannot be locked on Windows, so two jobs could overwrite each other's work there. "
+            "Run under WSL or Linux."
+        )
     with ExitStack() as stack:
         with explained(f"preparing to write in {folder}", "What it holds is intact."):
             make_folder(folder)
@@ -48,17 +63,24 @@ def locked(folder: Path, *, shared: bool = False) -> Iterator[None]:
 
 
 def _acquire(folder: Path, how: int, stack: ExitStack) -> None:
-    path = folder / ".lock"
+    path, across_hosts = folder / ".lock", folder / ".lock-hosts"
+
+    def take() -> FileIO:
+        stack.enter_context(_holding(across_hosts, _lock_across_hosts, how))
+        return stack.enter_context(_holding(path, fcntl.flock, how))
+
     try:
         # The gate makes one step of taking the lock and signing it, so a signature is always the holder's.
-        with _flocked(folder / ".lock-gate", fcntl.LOCK_EX):
+        with _holding(folder / ".lock-gate", _lock_across_hosts, fcntl.LOCK_EX):
             try:
-                file = stack.enter_context(_flocked(path, how))
+                file = take()
             except BlockingIOError:
                 if not _holder_has_died(path):
                     raise
-                path.unlink()  # its lock lives on in a child that C code forked, unseen by Python's hook
-                file = stack.enter_context(_flocked(path, how))
+                # Its locks live on in a child that C code forked, unseen by Python's hook.
+                across_hosts.unlink()
+                path.unlink()
+                file = take()
             file.truncate(0)
             if how & fcntl.LOCK_EX:  # one sharer's death says nothing of the others
                 with suppress(OSError):  # an unsigned lock holds too, but is never taken over
@@ -70,16 +92,37 @@ def _acquire(folder: Path, how: int, stack: ExitStack) -> None:
         ) from None
 
 
+def _lock_across_hosts(file: FileIO, how: int) -> None:
+    """As `flock`, with the kind of `fcntl` lock that belongs to an open file, where there is one.
+
+    The classic kind belongs to the process, which would lose it by closing any copy of the file, as a
+    callback does that backs up the run folder.
+    """
+    if hasattr(fcntl, "F_OFD_SETLK"):
+        kinds = {fcntl.LOCK_SH: fcntl.F_RDLCK, fcntl.LOCK_EX: fcntl.F_WRLCK, fcntl.LOCK_UN: fcntl.F_UNLCK}
+        # A `struct flock` begins with its type, and zeros for the rest mean the whole file.
+        request = struct.pack("h62x", kinds[how & ~fcntl.LOCK_NB])
+        try:
+            fcntl.fcntl(file, fcntl.F_OFD_SETLK if how & fcntl.LOCK_NB else fcntl.F_OFD_SETLKW, request)
+            return
+        except OSError as error:
+            if error.errno == errno.EACCES:  # POSIX allows it in place of EAGAIN
+                raise BlockingIOError from None
+            if error.errno != errno.EINVAL:  # a kernel without that kind
+                raise
+    fcntl.flock(file, how)
+
+
 @contextmanager
-def _flocked(path: Path, how: int) -> Iterator[FileIO]:
+def _holding(path: Path, lock: Callable[[FileIO, int], None], how: int) -> Iterator[FileIO]:
     with FileIO(path, "a+") as file:
         try:
-            fcntl.flock(file, how)
+            lock(file, how)
         except BlockingIOError:
             raise
         except OSError as error:
             # Lustre mounted without its flock option, for one.
-            if path.name == ".lock":
+            if path.name == ".lock-hosts":
                 logger.warning(
                     "%s cannot be locked (%s). Make sure that no other job uses it.", path.parent, error
                 )
@@ -91,7 +134,7 @@ def _flocked(path: Path, how: int) -> Iterator[FileIO]:
             # Closing is not enough while a child that C code has forked still has the file.
             if not file.closed:
                 with suppress(OSError):
-                    fcntl.flock(file, fcntl.LOCK_UN)
+                    lock(file, fcntl.LOCK_UN)
 
 
 def _process_table() -> str:
