@@ -15,6 +15,7 @@ from numpy.lib.format import descr_to_dtype
 from .._ranks._collectives import Peers
 from . import _encode
 from ._encode import COLLECTIONS, FACTORIES, MAPPINGS, MAX_DEPTH, MAX_TIES, Encoded, flat_bytes
+from ._stored import Chunks, Stored, new_bytes
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 
@@ -132,14 +133,43 @@ class Decoder:
         return _with_autograd(tensor, node)
 
 
+class LazyDecoder(Decoder):
+    """Gives a `Stored` for each plain tensor that only dicts, lists and tuples lead to. Reads the rest."""
+
+    def __init__(self, index: dict[str, Any], spans: list[Span], chunks: Chunks) -> None:
+        super().__init__(index, dict.fromkeys(spans, new_bytes(0)))
+        self._chunks, self._unread = chunks, set(spans)
+        self._lazy = True
+
+    def _value(self, node: Any) -> Any:
+        if not (self._lazy and isinstance(node, dict)) or next(iter(node), "") in (
+            "dict",
+            "ordered",
+            "tuple",
+        ):
+            return super()._value(node)
+        if list(node) == ["tensor"] and (entry := self._index[node["tensor"]])["nbytes"]:
+            self._count(node["tensor"], entry)
+            stored = Stored(self._chunks, entry["offset"], _DTYPES[entry["dtype"]], entry["shape"])
+            if stored.nbytes != entry["nbytes"]:
+                raise ValueError(f"the shape of {node['tensor']!r:.80} does not fit its bytes")
+            return self._tied.setdefault((entry["offset"], stored.dtype, stored.shape), stored)
+        self._lazy = False
+        value = super()._value(node)
+        self._lazy = True
+        return value
+
+    def _span(self, name: str) -> Span:
+        if (span := super()._span(name)) in self._unread:
+            self._unread.remove(span)
+            self._data[span] = self._chunks.read(*span)
+        return span
+
+
 def _with_autograd(tensor: torch.Tensor, node: dict[str, Any]) -> torch.Tensor:
     if "parameter" in node:
         return torch.nn.Parameter(tensor, requires_grad="requires_grad" in node)
     return tensor.requires_grad_("requires_grad" in node)
-
-
-def new_bytes(length: int) -> torch.Tensor:
-    return torch.empty(length, dtype=torch.uint8, device="cpu")
 
 
 def swap_states(peers: Peers, group: int, state: object, doing: str) -> Any:

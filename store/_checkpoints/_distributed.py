@@ -47,7 +47,7 @@ class DistributedCheckpoints:
         self._unsettled = False
         await write.on_each_rank(_names.prune, self._folder, write.step, write.keep)
 
-    def load_newest(self, team: Team) -> Saved | None:
+    def load_newest(self, team: Team, *, lazily: bool) -> Saved | None:
         self._unsettled = True
         copies = team.own(self._copies, team)
         newest_step = max(team.gather(copies[-1].entry.step if copies else -1))
@@ -56,7 +56,7 @@ class DistributedCheckpoints:
             own = _own_copy(copies, wanted)
             if wanted.save_id is not None and not all(team.gather(own is not None)):
                 continue
-            if saved := _read(own, team):
+            if saved := _read(own, team, lazily=lazily):
                 if saved.step < newest_step and not damaged and team.rank == 0:
                     _log.warning(
                         "Not every rank has the checkpoint of step %d, so the run resumes from step %d.",
@@ -133,9 +133,11 @@ def _own_copy(copies: list[_Copy], wanted: _Copy) -> Entry | None:
     return None
 
 
-def _read(own: Entry | None, team: Team) -> Saved | None:
+def _read(own: Entry | None, team: Team, *, lazily: bool) -> Saved | None:
     """Every rank's copy, with rank 0's `leading`. None if any is damaged, which its rank sets aside."""
-    found = team.own(lambda: own and read_or_damage(own.path, team.rank, team.size, distributed=True))
+    found = team.own(
+        lambda: own and read_or_damage(own.path, team.rank, team.size, distributed=True, lazily=lazily)
+    )
     warning = _names.set_aside(own.path, found) if own and isinstance(found, str) else ""
     if warning := next(filter(None, team.gather(warning)), ""):
         if team.rank == 0:

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
 from operator import mul
@@ -32,6 +33,27 @@ Array = torch.Tensor | NDArray[Any]
 TreePath = tuple[Any, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """A tensor whose rows lie on the ranks of a torch process group. It is stored whole, like any other."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    group: Any
+    #: Gives this rank's `rows_held`. All the ranks call it together.
+    own_rows: Callable[[], torch.Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+
+def rows_held(rows: int, rank: int, ranks: int) -> tuple[int, int]:
+    """The range that a rank has of a sharded dimension, which torch cuts as `torch.chunk` does."""
+    each = -(-rows // ranks)
+    return min(rank * each, rows), min((rank + 1) * each, rows)
+
+
 def most_named_bytes(stored: int) -> int:
     """The limit on the bytes of all names together, since whoever takes a state may copy each."""
     return max(_HARMLESS_BYTES, MAX_TIES * stored)
@@ -43,11 +65,12 @@ def has_absurd_rows(empty_shape: Sequence[int]) -> bool:
 
 
 class Encoded:
-    """One state tree. Its `arrays` are still the caller's own: nothing has been copied."""
+    """One state tree. Its `arrays` and `spread` tensors are still the caller's own, and not copies."""
 
     def __init__(self, name: str, state: object) -> None:
         self.size = 0
         self.arrays: list[tuple[int, Array]] = []
+        self.spread: list[tuple[int, Spread]] = []
         self.index: dict[str, dict[str, Any]] = {}
         self._name = name
         self._stored = 0
@@ -68,6 +91,8 @@ class Encoded:
             return value if math.isfinite(value) else {"float": repr(value)}
         if kind is torch.Tensor or kind is torch.nn.Parameter:
             return self._tensor(value, path)
+        if kind is Spread:
+            return {"tensor": self._place(value, _dtype_name(value.dtype), path, value)}
         if len(path) > MAX_DEPTH:
             raise self._refusal(
                 path[:8], f"contains itself or is nested over {MAX_DEPTH} levels deep", "Flatten it"
@@ -161,7 +186,7 @@ class Encoded:
         name = self._place(array, dtype_name, path, identity)
         return {tag: name, "descr": self._encode(dtype_to_descr(dtype), path)}
 
-    def _place(self, array: Array, dtype: str, path: TreePath, identity: Hashable = None) -> str:
+    def _place(self, array: Array | Spread, dtype: str, path: TreePath, identity: Hashable = None) -> str:
         """Enter `array` in the index and give its name. Arrays of one identity share their bytes."""
         nbytes, shape = array.nbytes, [*array.shape]
         if not nbytes and has_absurd_rows(shape):
@@ -173,7 +198,10 @@ class Encoded:
                 offset = self.size + -self.size % ALIGNMENT
                 self.size = offset + nbytes
                 self._stored += nbytes
-                self.arrays.append((offset, array))
+                if isinstance(array, Spread):
+                    self.spread.append((offset, array))
+                else:
+                    self.arrays.append((offset, array))
             if identity is not None:
                 self._offsets[identity] = offset
         name = plain_name = "/".join(map(str, path))

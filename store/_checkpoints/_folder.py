@@ -69,6 +69,7 @@ class CheckpointFolder:
         """Copy three state trees now, and write them in the background.
 
         `replicated` is equal on all ranks, only rank 0's `leading` counts, and `local` is each rank's own.
+        `replicated` may hold `Spread` tensors.
         This first waits for an earlier write and raises its failure. Saving a step again replaces it.
         """
         self._report_if_slow(step)
@@ -80,6 +81,7 @@ class CheckpointFolder:
         team = Team(self._meetings, f"saving a {self._kind} checkpoint of step {step!r}")
         layout, parts = team.own(self._snapshot, team, step, replicated, leading, local)
         _check_same_layout(layout, team)
+        self._buffers["replicated"].collect(layout, team.gather)
         save_id = team.gather(secrets.token_hex(8))[0]
         self._write = submit(self._write_out, step, save_id, parts).future
         self._unawaited().add(self._write)
@@ -98,12 +100,16 @@ class CheckpointFolder:
         if failure is not None:
             raise failure
 
-    def load_newest(self) -> Saved | None:
-        """The newest sound checkpoint, or None if there never was one. Damaged ones are set aside."""
+    def load_newest(self, *, lazily: bool = False) -> Saved | None:
+        """The newest sound checkpoint, or None if there never was one. Damaged ones are set aside.
+
+        With `lazily`, the tensors of `replicated` are `Stored`. Read them before the next save.
+        """
         self.wait()
         # A write whose trainer has raised may still be publishing and pruning in this folder.
         futures.wait(self._unawaited().copy())
-        return self._checkpoints.load_newest(Team(self._meetings, f"loading a {self._kind} checkpoint"))
+        team = Team(self._meetings, f"loading a {self._kind} checkpoint")
+        return self._checkpoints.load_newest(team, lazily=lazily)
 
     def load(self, step: int) -> Saved | None:
         """The checkpoint of that step in a shared folder, or None if it is missing or damaged."""

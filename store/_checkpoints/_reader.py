@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from .._ranks._collectives import Bytes
-from .._ranks._host import usable_memory
 from . import _format
-from ._decode import Decoder, Span, new_bytes
+from ._decode import Decoder, LazyDecoder, Span
 from ._format import Damage
+from ._stored import Chunks, check_memory, new_bytes
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,8 @@ class Group(NamedTuple):
 class _Part(NamedTuple):
     """A part whose metadata has been checked."""
 
-    array: Path
     attributes: dict[str, Any]
-    size: int
-    chunk_size: int
+    chunks: Chunks
 
 
 class StoredPart(NamedTuple):
@@ -57,21 +55,32 @@ class StoredPart(NamedTuple):
             return _decode(self.attributes, data)
 
 
-def read_checkpoint(path: Path, *, rank: int, ranks: int, distributed: bool = False) -> Saved:
-    """Raises `Damage` if files changed after the save, and ValueError if they are whole but unusable."""
+def read_checkpoint(
+    path: Path, *, rank: int, ranks: int, distributed: bool = False, lazily: bool = False
+) -> Saved:
+    """Raises `Damage` if files changed after the save, and ValueError if they are whole but unusable.
+
+    With `lazily`, the tensors of `replicated` are `Stored`, and `ranks` that share the folder each look for
+    damage in their share of its chunks.
+    """
     step, saved_ranks, *_ = read_group(path, distributed=distributed)
     names = ["replicated", "leading", *[_format.local_part(rank)] * (saved_ranks == ranks)]
     with _refusing(path), torch.inference_mode(False):
         parts = [_open_part(path / name, step) for name in names]
-        _check_memory(sum(part.size for part in parts))
-        replicated, leading, *local = (_decode(part.attributes, _read_spans(part)) for part in parts)
+        first, *rest = parts
+        check_memory(first.chunks.size // (ranks or 1 if lazily else 1) + sum(x.chunks.size for x in rest))
+        if lazily:
+            replicated = _decode_lazily(first, *((0, 1) if distributed else (rank, ranks or 1)))
+        else:
+            replicated = _decode(first.attributes, _read_spans(first))
+        leading, *local = (_decode(part.attributes, _read_spans(part)) for part in rest)
     return Saved(step, path, saved_ranks, replicated, leading, local[0] if local else None)
 
 
-def read_or_damage(path: Path, rank: int, ranks: int, *, distributed: bool) -> Saved | str:
+def read_or_damage(path: Path, rank: int, ranks: int, *, distributed: bool, lazily: bool) -> Saved | str:
     """The checkpoint, or else what is damaged in it."""
     try:
-        return read_checkpoint(path, rank=rank, ranks=ranks, distributed=distributed)
+        return read_checkpoint(path, rank=rank, ranks=ranks, distributed=distributed, lazily=lazily)
     except Damage as damage:
         return str(damage) if ranks == 1 else f"on rank {rank}, {damage}"
 
@@ -94,7 +103,7 @@ def read_group(path: Path, *, distributed: bool) -> Group:
 
 def read_stored_part(array: Path, step: int) -> StoredPart:
     part = _open_part(array, step)
-    _check_memory(part.size)
+    check_memory(part.chunks.size)
     return StoredPart(part.attributes, {span: tensor.numpy() for span, tensor in _read_spans(part).items()})
 
 
@@ -134,7 +143,7 @@ def _open_part(array: Path, step: int) -> _Part:
     if not 0 < chunk_size <= _format.MAX_CHUNK_BYTES:
         raise ValueError(f"{array.name} claims chunks of {chunk_size:,} bytes, outside the format's limits")
     _check_understood(array, document, _format.array_document(size, chunk_size, attributes))
-    return _Part(array, attributes, size, chunk_size)
+    return _Part(attributes, Chunks(array, size, chunk_size))
 
 
 def _check_understood(node: Path, document: _format.Document, expected: _format.Document) -> None:
@@ -156,11 +165,6 @@ def _count(value: object) -> int:
     return value
 
 
-def _check_memory(size: int) -> None:
-    if size > (memory := usable_memory()):
-        raise ValueError(f"it claims {size:,} bytes, more than this machine gives the job ({memory:,})")
-
-
 def _spans(index: dict[str, Any], size: int) -> list[Span]:
     """The distinct spans in order. They may not overlap, so together they take at most `size` bytes."""
     spans = sorted({(_count(entry["offset"]), _count(entry["nbytes"])) for entry in index.values()})
@@ -173,22 +177,15 @@ def _spans(index: dict[str, Any], size: int) -> list[Span]:
 
 
 def _read_spans(part: _Part) -> dict[Span, torch.Tensor]:
-    """Each span gets memory of its own, so that keeping one tensor does not keep the whole checkpoint."""
-    array, attributes, size, chunk_size = part
-    spans = _spans(attributes["tensors"], size)
-    for index in range(-(-size // chunk_size)):
-        _format.verify_chunk_size(_format.chunk_path(array, index), chunk_size)
-    data = {}
-    loaded, chunk = -1, torch.empty(0)
-    for offset, length in spans:
-        target = data[offset, length] = new_bytes(length)
-        done = 0
-        while done < length:
-            index, start = divmod(offset + done, chunk_size)
-            if index != loaded:
-                loaded = index
-                chunk = torch.from_numpy(_format.read_chunk(_format.chunk_path(array, index), chunk_size))
-            count = min(length - done, chunk_size - start)
-            target[done : done + count] = chunk[start : start + count]
-            done += count
-    return data
+    spans = _spans(part.attributes["tensors"], part.chunks.size)
+    part.chunks.verify_sizes()
+    return {span: part.chunks.read(*span) for span in spans}
+
+
+def _decode_lazily(part: _Part, rank: int, ranks: int) -> Any:
+    index, chunks = part.attributes["tensors"], part.chunks
+    spans = _spans(index, chunks.size)
+    chunks.verify_sizes()
+    for number in range(rank, chunks.count, ranks):
+        chunks.chunk(number)
+    return LazyDecoder(index, spans, chunks).decode(part.attributes["tree"])

@@ -6,6 +6,7 @@ from pathlib import Path
 from . import _format, _names
 from ._reader import Saved, read_or_damage
 from ._team import Team, Write
+from ._visibility import appears
 
 _log = logging.getLogger("headrace.checkpoint")
 
@@ -24,10 +25,10 @@ class SharedCheckpoints:
                 await write.clear_group()
             raise
 
-    def load_newest(self, team: Team) -> Saved | None:
+    def load_newest(self, team: Team, *, lazily: bool) -> Saved | None:
         names = [entry.path.name for entry in team.first(_names.complete, self._folder)]
         for name in reversed(names):
-            if isinstance(found := _read(self._folder / name, team), Saved):
+            if isinstance(found := _read(self._folder / name, team, lazily=lazily), Saved):
                 return found
             if team.rank == 0:
                 _log.warning("%s", _names.set_aside(self._folder / name, found))
@@ -54,7 +55,7 @@ def _create_group(write: Write) -> None:
 
 
 def _join_group(write: Write) -> None:
-    if not _marker(write).exists():
+    if not appears(_marker(write)):
         raise _not_shared(write.group, f"step {write.step} was not saved")
     (write.group / _format.local_part(write.team.rank)).mkdir()
 
@@ -75,14 +76,14 @@ def _publish(write: Write) -> None:
     _names.prune(write.folder, write.step, write.keep)
 
 
-def _read(path: Path, team: Team) -> Saved | str:
+def _read(path: Path, team: Team, *, lazily: bool = False) -> Saved | str:
     """The checkpoint, or on all ranks the first damage that any has found."""
 
     def read() -> Saved | str:
         # Taking this for damage would set every sound checkpoint aside.
-        if team.rank and not path.exists():
+        if team.rank and not appears(path):
             raise _not_shared(path, "the run cannot resume")
-        return read_or_damage(path, team.rank, team.size, distributed=False)
+        return read_or_damage(path, team.rank, team.size, distributed=False, lazily=lazily)
 
     found = team.own(read)
     return next(filter(None, team.gather(found if isinstance(found, str) else "")), found)

@@ -1,12 +1,16 @@
 """Copying a state tree's arrays into a kept buffer. Training pauses for this, and for nothing else."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from .._ranks._collectives import Bytes
-from ._encode import Array, Encoded, copyable, flat_bytes
+from ._encode import Array, Encoded, Spread, copyable, flat_bytes, rows_held
 from ._format import Document, array_document
 
 #: Large enough that an fsync per chunk is cheap, small enough to share out among threads and ranks.
@@ -24,6 +28,27 @@ class Snapshot:
     chunks: dict[int, Bytes]
 
 
+@dataclass(frozen=True)
+class _Share:
+    """A rank's chunks of a part, with the memory for each."""
+
+    own: range
+    chunk_size: int
+    rows: list[torch.Tensor]
+
+    def cut(self, start: int, stop: int, own: range) -> list[tuple[int, int]]:
+        """The pieces of that range of the part's bytes which lie in the chunks `own`."""
+        size = self.chunk_size
+        touched = range(start // size, -(-stop // size)) if start < stop else range(0)
+        indices = touched[(own.start - touched.start) % own.step :: own.step]
+        return [(max(start, index * size), min(stop, (index + 1) * size)) for index in indices]
+
+    def memory(self, start: int, stop: int) -> torch.Tensor:
+        """The place of one of this rank's pieces."""
+        index, first = divmod(start, self.chunk_size)
+        return self.rows[self.own.index(index)][first : first + stop - start]
+
+
 class SnapshotBuffer:
     """Memory kept between saves: touching fresh pages costs several times the copy itself."""
 
@@ -32,6 +57,8 @@ class SnapshotBuffer:
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
         #: The last state's places in it. Making them anew would add a third to the pause.
         self._views: dict[_Place, torch.Tensor] = {}
+        self._pinned: list[torch.Tensor] = []
+        self._share = _Share(range(0), 1, [])
 
     def take(self, state: Encoded, attributes: Document, rank: int = 0, ranks: int = 1) -> Snapshot:
         """Copy chunks `rank`, `rank + ranks`, … of `state`. The snapshot holds until the next call."""
@@ -39,29 +66,49 @@ class SnapshotBuffer:
         count = -(-state.size // self._chunk_bytes)
         chunk_size = -(-state.size // count) if count else 1
         own = range(rank, count, ranks)
-        size = len(own) * chunk_size
         gpus = {x.device for _, x in state.arrays if isinstance(x, torch.Tensor) and x.is_cuda}
         with torch.inference_mode():
-            if len(self._memory) < size:
-                self._memory = torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=bool(gpus))
-                self._views = {}
-            rows = self._memory[:size].view(len(own), chunk_size)
-            if ranks == 1:
-                self._copy_all(state.arrays, non_blocking=bool(gpus))
+            rows = (self._pinned_rows if gpus else self._plain_rows)(len(own), chunk_size)
+            self._share = _Share(own, chunk_size, rows)
+            if ranks == 1 and not gpus:
+                self._copy_all(state.arrays)
             else:
                 for offset, array in state.arrays:
-                    _copy_share(array, offset, rows, own)
+                    _copy_share(array, offset, self._share)
         for gpu in gpus:
             torch.cuda.current_stream(gpu).synchronize()
         attributes = attributes | {"tensors": state.index, "tree": state.tree}
-        chunks = dict(zip(own, rows.numpy(), strict=True))
+        chunks = {index: row.numpy() for index, row in zip(own, rows, strict=True)}
         return Snapshot(array_document(state.size, chunk_size, attributes), chunks)
 
-    def _copy_all(self, arrays: list[tuple[int, Array]], *, non_blocking: bool) -> None:
-        """Tensors go in one call, which gives up the GIL once. Only CUDA's copies are waited for later."""
+    def collect(self, state: Encoded, gather: Callable[[Any], list[Any]]) -> None:
+        """Finish the snapshot just taken with the `spread` tensors. All their ranks call this together."""
+        wanted: dict[object, list[range]] = {}
+        for offset, spread in state.spread:
+            if (group := spread.group) not in wanted:
+                # The group may number the ranks in another order.
+                wanted[group] = [own for _, own in sorted(gather((group.rank(), self._share.own)))]
+            _deal(spread, offset, self._share, wanted[group])
+
+    def _plain_rows(self, count: int, chunk_size: int) -> list[torch.Tensor]:
+        if len(self._memory) < count * chunk_size:
+            self._memory = torch.zeros(count * chunk_size, dtype=torch.uint8, device="cpu")
+            self._views = {}
+        return list(self._memory[: count * chunk_size].view(count, chunk_size))
+
+    def _pinned_rows(self, count: int, chunk_size: int) -> list[torch.Tensor]:
+        """A block for each chunk, which is nearly a power of two. torch rounds a pinned block up to one."""
+        size = 1 << (chunk_size - 1).bit_length()
+        self._pinned = [block for block in self._pinned if len(block) >= size]
+        while len(self._pinned) < count:
+            self._pinned.append(torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=True))
+        return [block[:chunk_size] for block in self._pinned[:count]]
+
+    def _copy_all(self, arrays: list[tuple[int, Array]]) -> None:
+        """Tensors go in one call, which gives up the GIL once."""
         views, sources = {}, []
         for offset, array in arrays:
-            if isinstance(array, torch.Tensor) and (array.is_cuda or array.is_cpu):
+            if isinstance(array, torch.Tensor) and array.is_cpu:
                 sources.append(source := copyable(array))
                 place = offset, source.dtype, source.shape
                 view = self._views.get(place)
@@ -70,7 +117,7 @@ class SnapshotBuffer:
                 _copy_whole(array, self._memory[offset : offset + array.nbytes])
         self._views = views
         if sources:
-            torch._foreach_copy_(list(views.values()), sources, non_blocking)
+            torch._foreach_copy_(list(views.values()), sources)
 
 
 def _viewed_as(source: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
@@ -85,15 +132,39 @@ def _copy_whole(array: Array, target: torch.Tensor) -> None:
         np.copyto(target.numpy().view(array.dtype).reshape(array.shape), array)
 
 
-def _copy_share(array: Array, offset: int, rows: torch.Tensor, own: range) -> None:
-    """Copy the bytes of `array` that fall in the chunks `own`, each of which has one of `rows`."""
-    chunk_size = rows.shape[1]
-    touched = range(offset // chunk_size, (offset + array.nbytes - 1) // chunk_size + 1)
-    indices = touched[(own.start - touched.start) % own.step :: own.step]
-    if not indices:
-        return
-    source = flat_bytes(array)
-    for index in indices:
-        start = index * chunk_size - offset
-        piece = source[max(start, 0) : start + chunk_size]
-        _copy_whole(piece, rows[own.index(index), max(-start, 0) :][: len(piece)])
+def _copy_share(array: Array, offset: int, share: _Share) -> None:
+    if pieces := share.cut(offset, offset + array.nbytes, share.own):
+        source = flat_bytes(array)
+        for start, stop in pieces:
+            _copy_whole(source[start - offset : stop - offset], share.memory(start, stop))
+
+
+def _deal(spread: Spread, offset: int, share: _Share, wanted: list[range]) -> None:
+    """Send this rank's rows to the ranks whose chunks they lie in, and put what it is sent into its own.
+
+    In each round a rank sends and receives about one chunk for each rank, however large the tensor is.
+    """
+    rank, ranks, rows = spread.group.rank(), len(wanted), spread.shape[0]
+    row_bytes, stride = spread.nbytes // rows, share.chunk_size * share.own.step
+    held = [[offset + row * row_bytes for row in rows_held(rows, each, ranks)] for each in range(ranks)]
+    source = torch.as_tensor(flat_bytes(spread.own_rows()))
+    first, last = held[rank]
+    assert len(source) == last - first
+
+    def exchange(slabs: list[tuple[int, int]]) -> None:
+        going = [share.cut(*slabs[rank], own) for own in wanted]
+        coming = [share.cut(*slab, share.own) for slab in slabs]
+        sent = torch.cat([source[:0], *(source[a - first : b - first] for a, b in chain(*going))])
+        received = sent.new_empty(sum(_lengths(coming)))
+        dist.all_to_all_single(received, sent, _lengths(coming), _lengths(going), spread.group)
+        with torch.inference_mode():
+            for start, stop in chain(*coming):
+                share.memory(start, stop).copy_(received[: stop - start])
+                received = received[stop - start :]
+
+    for done in range(0, held[0][1] - offset, stride):
+        exchange([(start + done, min(stop, start + done + stride)) for start, stop in held])
+
+
+def _lengths(pieces_by_rank: list[list[tuple[int, int]]]) -> list[int]:
+    return [sum(stop - start for start, stop in pieces) for pieces in pieces_by_rank]

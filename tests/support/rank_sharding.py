@@ -15,12 +15,15 @@ from torch.utils.checkpoint import checkpoint
 
 from headrace.stages import Loader
 from headrace.store import world
-from headrace.store._internal import group_of
-from headrace.trainer import ClipGradients, Mean, Model, Trainer
+from headrace.store._internal import CheckpointFolder, group_of
+from headrace.trainer import Checkpoint, ClipGradients, Mean, Model, Trainer
 from headrace.trainer._layouts import _sharded_passes
 from headrace.trainer._model._model import model_core
+from headrace.trainer._resuming import _run_folder
 from headrace.trainer._team import _carriers
 from support.rank_gradients import batch_mean, weighted
+from support.scenarios import on_leader
+from support.sharded_memory import measure
 from support.training import at, classify, hooks, points
 
 rank = world().rank
@@ -219,6 +222,77 @@ def resuming_is_exact():
     assert began == [2] and resumed[1] == unbroken[1] and resumed[0][0]["middle.2.running_mean"] != 0
 
 
+def tiny_chunks(size=37):
+    """They end inside values, and a tensor takes several rounds to reach their ranks."""
+    return patch.object(_run_folder, "CheckpointFolder", partial(CheckpointFolder, chunk_bytes=size))
+
+
+def no_rank_holds_a_whole_weight_for_a_checkpoint():
+    with tiny_chunks(2**19):
+        added = measure(60, 1, "SGD")
+    assert max(added.values()) < 45, added
+
+
+def checkpoints_hold_whole_tensors_however_they_were_cut():
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import Shard
+
+    def by_columns_in_reverse(seed):
+        module = new_model(seed=seed).module
+        mesh = DeviceMesh.from_group(dist.new_group([1, 0], sort_ranks=False), "cpu")
+        fully_shard(module, mesh=mesh, shard_placement_fn=lambda x: Shard(int(x.shape == (5, 4))))
+        return Model(module, classify, optimizer=adam(module))
+
+    def by_rows(seed):
+        return new_model(optimizer=adam, seed=seed)
+
+    for make in [by_rows, *[by_columns_in_reverse] * (world().size == 2)]:
+        folder = Path(f"{make.__name__}-{world().size}")
+        with tiny_chunks():
+            values, moments = fit(make(1), run_dir=folder)[0]
+        saved = CheckpointFolder(folder / "checkpoints").load_newest().replicated["models"]["model"]
+        close([saved["parameters"], saved["optimizer"]["state"]], [values, moments], atol=0)
+        assert saved["parameters"]["blocks.3.weight"] is saved["parameters"]["blocks.2.weight"]
+        close(fit(other := make(2), run_dir=folder)[0], (values, moments), atol=0)
+        fit(other)
+        assert not other.weights.load(folder).missing
+        close(state(other)[0], values, atol=0)
+
+
+def damage_that_one_rank_sees_sends_all_back():
+    with tiny_chunks():
+        fit(new_model(), run_dir="damaged", epochs=2)
+    chunk = Path("damaged/checkpoints/step-000000000006.zarr/replicated/c.1")
+    on_leader(lambda: chunk.write_bytes(chunk.read_bytes()[::-1]))
+    began = []
+    fit(new_model(), hooks(on_train_begin=lambda x: began.append(x.step)), run_dir="damaged", epochs=2)
+    assert began == [3] and Path("damaged/checkpoints/step-000000000006.damaged").exists()
+
+
+def a_model_that_waits_outlasts_its_checkpoint():
+    def launch(*epochs):
+        loaders, keep = {"train": Loader(points(15), 7)}, [Checkpoint(keep=1)]
+        trainer = Trainer(loaders, run_dir="waited", callbacks=keep, progress=False, device="cpu")
+        models = [new_model(optimizer=adam, name=name, seed=len(epochs)) for name in "ab"]
+        for model, count in zip(models, epochs, strict=False):
+            trainer.train(model, epochs=count)
+        return trainer, models[1]
+
+    expected = state(launch(1, 1)[1])
+    trainer, waiting = launch(3)
+    trainer.train(waiting, epochs=1)
+    close(state(waiting), expected, atol=0)
+
+
+def distributed_checkpoints_move_between_layouts():
+    own = Checkpoint(distributed="disks")
+    for epochs, distribution in enumerate(["sharded", "replicated", "sharded"], 1):
+        model = new_model(optimizer=adam, distribution=distribution, seed=epochs)
+        found, _ = fit(model, own, run_dir="spread", epochs=epochs)
+    close(found, fit(new_model(optimizer=adam), epochs=3)[0])
+
+
 def travel(epochs, distribution):
     """One more epoch of a run that moves between rank counts and distributions."""
     began = []
@@ -310,12 +384,18 @@ SCENARIOS = {
         bfloat16,
         sharded_by_the_script,
         resuming_is_exact,
+        checkpoints_hold_whole_tensors_however_they_were_cut,
+        damage_that_one_rank_sees_sends_all_back,
+        a_model_that_waits_outlasts_its_checkpoint,
+        distributed_checkpoints_move_between_layouts,
         refusals,
     ],
     3: [
         groups_sum_among_themselves,
         a_group_shards_before_the_job_does,
         gradients_are_those_of_the_global_batch,
+        checkpoints_hold_whole_tensors_however_they_were_cut,
+        no_rank_holds_a_whole_weight_for_a_checkpoint,
         a_group_shards_after_the_job_has,
         only_loopback_listens,
     ],

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch.nn.parameter import is_lazy
 
+from ...store._internal import read_stored
 from .._metrics._values import Term
 from .._team._team import Team
 from ._gradients import GradientSums, Parameters, Sums
@@ -20,6 +21,7 @@ T = TypeVar("T")
 class Layout:
     """Values go in and come out whole, as one process would hold them, so they fit every other layout.
 
+    Those that go in may be `Stored`, so that a layout reads only what this rank needs.
     Where a layout is `coupled`, all ranks call each method together.
     """
 
@@ -111,7 +113,7 @@ class Layout:
     def load_module_state(self, state: Mapping[str, Any]) -> None:
         # Starting from the module's own dict keeps the version numbers that torch attaches to it.
         merged = self.parts.module.state_dict()
-        merged.update(state)
+        merged.update(read_stored(dict(state)))
         self.parts.module.load_state_dict(merged)
 
     def optimizer_state(self) -> dict[str, Any] | None:
@@ -125,7 +127,11 @@ class Layout:
 
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
         assert self.parts.optimizer is not None
-        load_in_place(self.parts.optimizer, state)
+        load_in_place(self.parts.optimizer, read_stored(state))
+
+    def states_to_save(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        """Those of the module and the optimizer, in which the parameters and their state may be `Spread`."""
+        return self.module_state(), self.optimizer_state()
 
     def saveable_so_far(self) -> dict[str, Any]:
         """This rank's state without the lazy tensors, which have no values yet. One rank may ask alone."""

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
+from ...store._internal import Stored, read_stored
 from .._team._carriers import registered_group
 from .._team._team import Team
 from ._gradients import CoupledSums, Parameters, Sums
 from ._layout import Layout
 from ._parts import Parts
-from ._shards import gathered, is_shard, local, map_shards, scattered, total_norm
+from ._shards import gathered, is_shard, local, map_shards, scattered, spread, total_norm
 
 if TYPE_CHECKING:
     from ._sharded_passes import Passes
@@ -104,9 +105,14 @@ class Sharded(Layout):
 
     def load_module_state(self, state: Mapping[str, Any]) -> None:
         held = self.parts.module.state_dict()
-        super().load_module_state(
-            {name: scattered(x, held[name]) if is_shard(held.get(name)) else x for name, x in state.items()}
-        )
+        firsts = self.parts.first_names()
+        own: dict[str, Any] = {}
+        for name, value in state.items():
+            if (first := firsts.get(name)) in own and state[first] is value:
+                own[name] = own[first]
+            else:
+                own[name] = scattered(value, held[name]) if is_shard(held.get(name)) else value
+        super().load_module_state(own)
 
     def optimizer_state(self) -> dict[str, Any] | None:
         state: dict[str, Any] | None = map_shards(gathered, super().optimizer_state())
@@ -116,6 +122,12 @@ class Sharded(Layout):
         owners = self.keyed(state)
         held = {number: _state_for(owners.get(number), values) for number, values in state["state"].items()}
         super().load_optimizer_state(state | {"state": held})
+
+    def states_to_save(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        module = super().module_state()
+        parameters = {name: module[name] for name in self.parts.first_names() if name in module}
+        module.update(map_shards(spread, parameters))
+        return map_shards(gathered, module), map_shards(spread, super().optimizer_state())
 
     def saveable_so_far(self) -> dict[str, Any]:
         return dict(map_shards(local, super().saveable_so_far()))
@@ -151,8 +163,9 @@ def _state_for(parameter: torch.Tensor | None, state: Any) -> Any:
     """An optimizer's state for one parameter, laid out like it. Counts of steps stay as they are."""
     if isinstance(state, dict):
         return {key: _state_for(parameter, value) for key, value in state.items()}
-    whole = isinstance(state, torch.Tensor) and state.ndim > 0 and not is_shard(state)
-    return scattered(state, parameter) if whole and is_shard(parameter) else state
+    whole = isinstance(state, torch.Tensor | Stored) and state.ndim > 0 and not is_shard(state)
+    # A count is read in its turn, while its chunk is at hand.
+    return scattered(state, parameter) if whole and is_shard(parameter) else read_stored(state)
 
 
 def _new_mesh(team: Team, device: torch.device) -> Any:

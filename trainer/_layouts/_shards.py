@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...store._internal import waiting
+from ...store._internal import Spread, Stored, rows_held, waiting
 
 
 def is_shard(value: object) -> bool:
@@ -34,19 +34,40 @@ def gathered(tensor: Any) -> torch.Tensor:
     return whole
 
 
-def scattered(whole: torch.Tensor, parameter: Any) -> torch.Tensor:
+def spread(tensor: Any) -> Spread | torch.Tensor:
+    """As a checkpoint takes it, without gathering it."""
+    from torch.distributed.tensor import Shard
+
+    def own_rows() -> torch.Tensor:
+        return local(tensor if _is_by_rows(tensor) else tensor.detach().redistribute(placements=[Shard(0)]))
+
+    if tensor.ndim == 0:
+        return gathered(tensor)
+    return Spread(tensor.dtype, tensor.shape, tensor.device_mesh.get_group(), own_rows)
+
+
+def scattered(whole: torch.Tensor | Stored, parameter: Any) -> torch.Tensor:
     """This rank's part of values that belong to `parameter`. Those of another shape are kept whole."""
-    from torch.distributed.tensor import Replicate, distribute_tensor
+    from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
-    placements = parameter.placements if whole.shape == parameter.shape else [Replicate()]
     # Left to torch, it would go to the current GPU, which outside a trainer's calls is not this rank's.
-    nearby = whole.detach().to(local(parameter).device)
-    return distribute_tensor(nearby, parameter.device_mesh, placements, src_data_rank=None)
+    mesh, device, fits = parameter.device_mesh, local(parameter).device, whole.shape == parameter.shape
+    placements = parameter.placements if fits else [Replicate()]
+    if isinstance(whole, Stored):
+        if fits and _is_by_rows(parameter):
+            own = whole.rows(*rows_held(whole.shape[0], mesh.get_local_rank(), mesh.size())).to(device)
+            return DTensor.from_local(own, mesh, placements, shape=whole.shape, stride=parameter.stride())
+        whole = whole.rows(0, whole.shape[0])
+    return distribute_tensor(whole.detach().to(device), mesh, placements, src_data_rank=None)
 
 
-def map_shards(function: Callable[[Any], torch.Tensor], value: Any) -> Any:
+def _is_by_rows(tensor: Any) -> bool:
+    return bool(tensor.placements[0].is_shard(0))
+
+
+def map_shards(function: Callable[[Any], object], value: Any) -> Any:
     """`value` with each shard in its dicts and lists replaced. A tied weight is worked on once."""
-    done: dict[object, torch.Tensor] = {}
+    done: dict[object, object] = {}
 
     def visit(item: Any) -> Any:
         if is_shard(item):

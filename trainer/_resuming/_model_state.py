@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.parameter import is_lazy
 
+from ...store._internal import Stored, read_stored
 from .._checks import type_and_shape
 from .._layouts._parts import plain_setting
 from .._model._model import ModelCore
@@ -15,7 +16,7 @@ _SCHEDULED = {"initial_lr": ("lr",), "base_momentum": ("momentum", "betas")}
 
 
 class ModelState(NamedTuple):
-    #: Equal on all ranks: `parameters` and `optimizer`.
+    #: Equal on all ranks: `parameters` and `optimizer`. Their tensors may be `Spread` or `Stored`.
     replicated: dict[str, Any]
     #: The first rank's counts: `buffers` (with modules' extra state), `scheduler`, `frozen`, `recipe`,
     #: `data` and `course`.
@@ -28,11 +29,11 @@ class ModelState(NamedTuple):
 
 def capture_model(core: ModelCore, course: dict[str, Any], data: dict[str, Any] | None) -> ModelState:
     core.weights.finish_reconciling()
-    state = core.layout.module_state()
+    state, optimizer = core.layout.states_to_save()
     parameter_names = core.parts.first_names()
     replicated = {
         "parameters": {name: value for name, value in state.items() if name in parameter_names},
-        "optimizer": core.layout.optimizer_state(),
+        "optimizer": optimizer,
     }
     leading = {
         "buffers": {name: value for name, value in state.items() if name not in parameter_names},
@@ -64,7 +65,7 @@ def overridden_settings(core: ModelCore, saved: ModelState) -> Iterator[str]:
     """The optimizer's saved settings that differ from the script's, unless by a scheduler or a tournament."""
     groups, own = core.parts.optimizer_settings(), saved.leading["course"].get("own_settings") or []
     for number, here in enumerate(groups):
-        there = saved.replicated["optimizer"]["param_groups"][number]
+        there = read_stored(saved.replicated["optimizer"]["param_groups"][number])
         before_adopting = own[number] if number < len(own) else there
         shared = [name for name in here if name in there]
         scheduled = [name for origin, names in _SCHEDULED.items() if origin in shared for name in names]
@@ -90,5 +91,5 @@ def setting_differences(here: Mapping[str, Any], there: Mapping[str, Any]) -> It
             yield f"{name} is {value!r} here but {there[name]!r} in the checkpoint"
 
 
-def _form(tensor: torch.Tensor) -> str:
+def _form(tensor: torch.Tensor | Stored) -> str:
     return type_and_shape(tensor.dtype, tensor.shape)

@@ -136,7 +136,8 @@ class RunFolder:
                 ranks=ranks,
                 distributed=local is not None,
             )
-            if (newest := checkpoints.load_newest()) is not None:
+            # Lazily, since a rank may need only its own parts of a model.
+            if (newest := checkpoints.load_newest(lazily=self._team.several)) is not None:
                 found(newest)
             # A run that was killed in its last save's clean-up never saves again. The load has waited for
             # any write that an earlier trainer left under way.

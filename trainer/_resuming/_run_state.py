@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ...store._internal import Encoded, Saved, waiting
+from ...store._internal import Encoded, Saved, read_stored, waiting
 from .._model._model import Model, ModelCore, model_core
 from .._state._callback import Hooks
 from .._state._context import Context, record_of
@@ -181,9 +181,11 @@ class RunState:
 
     def capture(self) -> tuple[int, dict[str, Any]]:
         """The step that names a checkpoint taken now, and its three trees. All ranks call this together."""
-        # Models that this launch has not trained yet are carried over as they were found.
+        # Models that this launch has not trained yet are carried over as they were found. They are read
+        # here, since a save may remove their checkpoint.
         found = self._found
-        models, buffers = (dict(found.models), dict(found.buffers)) if found else ({}, {})
+        carried, buffers = (found.models, dict(found.buffers)) if found else ({}, {})
+        models = {name: x._replace(replicated=read_stored(x.replicated)) for name, x in carried.items()}
         for course in self._courses.values():
             if course.in_training:
                 course.record.metrics.roll_back()

@@ -122,3 +122,18 @@ def test_links_are_not_followed(folder, newest, tmp_path, name):
     (newest / name).symlink_to((newest / name).rename(tmp_path / "elsewhere"))
     with pytest.raises(ValueError, match="is a link"):
         folder.load_newest()
+
+
+@pytest.mark.parametrize("harm", [flip, cut, remove])
+def test_a_lazy_load_finds_damage_at_once_and_also_if_it_comes_later(folder, newest, harm):
+    saved = folder.load_newest(lazily=True)
+    harm(newest / "replicated/c.2")
+    with pytest.raises(ValueError, match=r"was sound when it was opened, .*replicated/c\.2"):
+        saved.replicated["w"].whole()
+    assert folder.load_newest(lazily=True).step == 1
+
+
+def test_a_lazy_load_refuses_a_shape_that_reaches_into_other_bytes(folder, newest):
+    rewrite(newest / "replicated", lambda a: a["attributes"]["tensors"]["w"].update(shape=[41]))
+    with pytest.raises(ValueError, match="does not fit its bytes"):
+        folder.load_newest(lazily=True)

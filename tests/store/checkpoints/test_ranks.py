@@ -9,7 +9,7 @@ from support import ranks
 JOB = """
 import errno, logging, os, shutil, threading, torch
 from mpi4py import MPI
-from headrace.store._internal import CheckpointFolder
+from headrace.store._internal import CheckpointFolder, read_stored
 from support.states import described
 
 barrier, seen, warnings, full, written = MPI.COMM_WORLD.Barrier, {}, [], [], []
@@ -57,8 +57,8 @@ def saved(folder, *steps):
     return folder
 
 def loaded(folder):
-    found = folder.load_newest()
-    equal = described(found.replicated) == described(state())
+    found = folder.load_newest(lazily=True)
+    equal = described(read_stored(found.replicated)) == described(state())
     return [found.step, equal, found.leading[0].item(), found.local and found.local[0]]
 
 def failure(function, *arguments, **options):
@@ -130,6 +130,20 @@ if rank < 2:
 barrier()
 seen["grown shared"] = loaded(opened("pair-False", False))
 seen["grown distributed"] = failure(opened("pair-True", True).load_newest)
+
+# As NFS does, ranks 1 and 2 take a name for absent until they have opened the folder that it would be in.
+exists, stale = Path.exists, set()
+def cached(path):
+    return stale.isdisjoint(path.parents) and exists(path)
+def opening(event, arguments):
+    if event == "os.scandir":
+        stale.discard(Path(str(arguments[0])))
+sys.addaudithook(opening)
+Path.exists, folder, seen["cached"] = cached, opened("cached/run", False), []
+for call in (lambda: saved(folder, 1).path.name, lambda: loaded(folder)):
+    stale.update([Path.cwd()] * (rank > 0))
+    seen["cached"].append(call())
+Path.exists = exists
 
 folder = opened("shared-plain" if rank < 2 else "elsewhere", False)
 seen["unshared"] = [failure(folder.load_newest), failure(saved, folder, 9)]
@@ -228,6 +242,10 @@ def test_a_shared_checkpoint_loads_on_other_rank_counts_and_in_zarr(job, run_fol
     entry = group["replicated"].attrs["tensors"]["tied/0"]
     stored = group["replicated"][entry["offset"] : entry["offset"] + entry["nbytes"]]
     assert stored.tobytes() == saved.replicated["tied"][0].numpy().tobytes()
+
+
+def test_a_failed_look_up_that_a_host_remembers_is_not_taken_for_another_folder(job):
+    assert by_scenario(job)["cached"] == [["run", sound(1, rank)] for rank in range(3)]
 
 
 def test_wrong_folders_are_named_with_the_remedy(job, run_folder):

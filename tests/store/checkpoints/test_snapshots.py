@@ -1,5 +1,7 @@
 """Several saves through one buffer, which keeps its views from each to the next."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import torch
 
@@ -40,3 +42,19 @@ def test_every_bit_of_a_nan_is_kept():
         assert nans.isnan().all()
         tensors += [nans, nans.T, nans[:, ::2]]
     check(SnapshotBuffer(), tensors)
+
+
+def test_little_more_is_pinned_than_a_gpus_state_takes(monkeypatch):
+    pinned, zeros = [], torch.zeros
+
+    def pinning(size, *, pin_memory=False, **options):
+        pinned.extend([1 << (size - 1).bit_length()] * pin_memory)  # as torch rounds it
+        return zeros(size, **options)
+
+    buffer, tensors = SnapshotBuffer(1024), [torch.rand(40, 41).T, torch.rand(3), torch.rand(500)]
+    monkeypatch.setattr(torch, "zeros", pinning)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "current_stream", Mock())
+    for _ in range(2):
+        check(buffer, tensors)
+    assert 2**13 < Encoded("state", tensors).size < sum(pinned) <= 2**13 + 1024

@@ -11,7 +11,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from ....store._internal import Damage, Saved, checkpoint_names, read_checkpoint, usable_memory
+from ....store._internal import Damage, Saved, Stored, checkpoint_names, read_checkpoint, usable_memory
 from ..._checks import some
 
 logger = logging.getLogger("headrace.trainer")
@@ -26,13 +26,16 @@ _ODD_STATES = ("numpy.", "functools.", "random.", "torch._C.")
 _MOST_EXPANDED_BYTES = 1 << 28
 _MOST_NESTS = 16
 
+#: A checkpoint's parameters stay on disk until the layout asks for its parts of them.
+Values = torch.Tensor | Stored
+
 _SAVE_AGAIN = (
     "If you trust the file, read it with torch.load(path, weights_only=False), and save the module's "
     "state_dict() alone with torch.save."
 )
 
 
-def read_tensors(path: Path, key: str | None, own_name: str) -> tuple[Path, dict[str, torch.Tensor]]:
+def read_tensors(path: Path, key: str | None, own_name: str) -> tuple[Path, dict[str, Values]]:
     """What was read, and its tensors. `key` picks a checkpoint's model, or an entry of a torch file."""
     if not path.exists():
         raise FileNotFoundError(f"{str(path)!r} does not exist, so no weights were loaded. Check the path.")
@@ -48,9 +51,11 @@ def read_tensors(path: Path, key: str | None, own_name: str) -> tuple[Path, dict
     else:
         _check_file(path)
         state = _unnested(path, _read_file(path), key)
-    tensors = {name: x for name, x in state.items() if isinstance(name, str) and isinstance(x, torch.Tensor)}
+    tensors = {name: x for name, x in state.items() if isinstance(name, str) and isinstance(x, Values)}
     for name, x in tensors.items():
-        if x.layout is torch.strided and x.nbytes > x.untyped_storage().nbytes() + _MOST_EXPANDED_BYTES:
+        if isinstance(x, Stored) or x.layout is not torch.strided:
+            continue
+        if x.nbytes > x.untyped_storage().nbytes() + _MOST_EXPANDED_BYTES:
             raise ValueError(
                 f"{name!r:.80} in {str(path)!r} claims {x.nbytes:,} bytes that the file does not hold, so no "
                 "weights were loaded. Save it again from contiguous tensors."
@@ -153,7 +158,7 @@ def _read_folder(path: Path) -> Saved:
     while True:
         newest = candidates.pop()
         try:
-            return read_checkpoint(newest, rank=0, ranks=0)  # no rank's own part is needed
+            return read_checkpoint(newest, rank=0, ranks=0, lazily=True)  # no rank's own part is needed
         except Damage as damage:
             if not candidates:
                 raise ValueError(

@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 from torch.nn.parameter import is_lazy
 
+from ....store._internal import read_stored
 from ..._checks import matches, some, type_and_shape
 from ..._layouts._layout import Layout
-from ._files import read_tensors
+from ._files import Values, read_tensors
 
 #: What `torch.compile` adds at any depth, and torch's parallel wrappers at the front.
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
@@ -90,13 +91,14 @@ def _unwrapped(name: str) -> str:
     return _PARALLEL.sub("", _COMPILED.sub("", name))
 
 
-def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
+def _same(one: Values, other: Values) -> bool:
     if one is other or one.shape != other.shape:
         return one is other
-    return bool(((one == other) | (one.isnan() & other.isnan())).all())
+    first, second = read_stored((one, other))
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
-def _difference(here: torch.Tensor, there: torch.Tensor) -> str | None:
+def _difference(here: torch.Tensor, there: Values) -> str | None:
     """Whatever would make the copy fail half-way through a load, or drop a part of the values."""
     if there.is_meta or there.is_quantized or there.layout != here.layout:
         return "without plain values there"
