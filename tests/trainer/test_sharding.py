@@ -32,8 +32,10 @@ def test_units_are_large_members_of_containers_that_share_no_weight():
 @pytest.mark.parametrize(
     ("blocks", "optimizer", "limit"), [(40, "SGD", 400), (1, "SGD", 400), (40, "Adam", 900)]
 )
-def test_a_checkpoint_of_a_gigabyte_adds_about_its_share_to_each_of_four(tmp_path, blocks, optimizer, limit):
+def test_a_checkpoint_of_a_gigabyte_adds_about_its_share_to_each_of_four(
+    engine, tmp_path, blocks, optimizer, limit
+):
     program = f"from support.sharded_memory import measure; report(measure(1000, {blocks}, {optimizer!r}))"
-    each = ranks.reports(4, program, tmp_path, timeout=800)
+    each = ranks.reports(4, program, tmp_path, engine=engine, timeout=800)
     print(blocks, optimizer, added := {name: max(report[name] for report in each) for name in each[0]})
     assert max(added["save"], added["resume"]) < limit and added["weights"] < 400

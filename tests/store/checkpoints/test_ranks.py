@@ -8,11 +8,11 @@ from support import ranks
 
 JOB = """
 import errno, logging, os, shutil, threading, torch
-from mpi4py import MPI
 from headrace.store._internal import CheckpointFolder, read_stored
+from support.scenarios import meet as barrier
 from support.states import described
 
-barrier, seen, warnings, full, written = MPI.COMM_WORLD.Barrier, {}, [], [], []
+seen, warnings, full, written = {}, [], [], []
 disk_ready = threading.Event()
 disk_ready.set()
 handler = logging.Handler()
@@ -161,13 +161,13 @@ for name in ("exit-1", "exit-2"):
 
 
 @pytest.fixture(scope="module")
-def run_folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("ranks")
+def run_folder(tmp_path_factory, engine):
+    return tmp_path_factory.mktemp(engine)
 
 
 @pytest.fixture(scope="module")
-def job(run_folder):
-    return ranks.reports(3, JOB, run_folder)
+def job(run_folder, engine):
+    return ranks.reports(3, JOB, run_folder, engine=engine)
 
 
 @pytest.fixture(params=["shared", "distributed"])
