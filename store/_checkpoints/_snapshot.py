@@ -18,6 +18,8 @@ CHUNK_BYTES = 8 << 20
 
 #: A tensor's offset, type and shape.
 _Place = tuple[int, torch.dtype, torch.Size]
+#: What a round sends and receives. New memory for each would fragment the heap, by as much as a rank's share.
+_Staging = dict[torch.device, tuple[torch.Tensor, torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -84,11 +86,12 @@ class SnapshotBuffer:
     def collect(self, state: Encoded, gather: Callable[[Any], list[Any]]) -> None:
         """Finish the snapshot just taken with the `spread` tensors. All their ranks call this together."""
         wanted: dict[object, list[range]] = {}
+        staging: _Staging = {}
         for offset, spread in state.spread:
             if (group := spread.group) not in wanted:
                 # The group may number the ranks in another order.
                 wanted[group] = [own for _, own in sorted(gather((group.rank(), self._share.own)))]
-            _deal(spread, offset, self._share, wanted[group])
+            _deal(spread, offset, self._share, wanted[group], staging)
 
     def _plain_rows(self, count: int, chunk_size: int) -> list[torch.Tensor]:
         if len(self._memory) < count * chunk_size:
@@ -139,7 +142,7 @@ def _copy_share(array: Array, offset: int, share: _Share) -> None:
             _copy_whole(source[start - offset : stop - offset], share.memory(start, stop))
 
 
-def _deal(spread: Spread, offset: int, share: _Share, wanted: list[range]) -> None:
+def _deal(spread: Spread, offset: int, share: _Share, wanted: list[range], staging: _Staging) -> None:
     """Send this rank's rows to the ranks whose chunks they lie in, and put what it is sent into its own.
 
     In each round a rank sends and receives about one chunk for each rank, however large the tensor is.
@@ -150,12 +153,13 @@ def _deal(spread: Spread, offset: int, share: _Share, wanted: list[range]) -> No
     source = torch.as_tensor(flat_bytes(spread.own_rows()))
     first, last = held[rank]
     assert len(source) == last - first
+    outgoing, incoming = staging.setdefault(source.device, (source.new_empty(0), source.new_empty(0)))
 
     def exchange(slabs: list[tuple[int, int]]) -> None:
-        going = [share.cut(*slabs[rank], own) for own in wanted]
-        coming = [share.cut(*slab, share.own) for slab in slabs]
-        sent = torch.cat([source[:0], *(source[a - first : b - first] for a, b in chain(*going))])
-        received = sent.new_empty(sum(_lengths(coming)))
+        going = [share.cut(slabs[rank][0], slabs[rank][1], own) for own in wanted]
+        coming = [share.cut(start, stop, share.own) for start, stop in slabs]
+        sent, received = _room(outgoing, sum(_lengths(going))), _room(incoming, sum(_lengths(coming)))
+        torch.cat([source[:0], *(source[a - first : b - first] for a, b in chain(*going))], out=sent)
         dist.all_to_all_single(received, sent, _lengths(coming), _lengths(going), spread.group)
         with torch.inference_mode():
             for start, stop in chain(*coming):
@@ -164,6 +168,13 @@ def _deal(spread: Spread, offset: int, share: _Share, wanted: list[range]) -> No
 
     for done in range(0, held[0][1] - offset, stride):
         exchange([(start + done, min(stop, start + done + stride)) for start, stop in held])
+
+
+def _room(kept: torch.Tensor, length: int) -> torch.Tensor:
+    """It grows by doubling, and its pages are taken only as they are used."""
+    if len(kept) < length:
+        kept.set_(kept.new_empty(1 << (length - 1).bit_length()))  # type: ignore[call-overload]
+    return kept[:length]
 
 
 def _lengths(pieces_by_rank: list[list[tuple[int, int]]]) -> list[int]:
