@@ -6,6 +6,11 @@ _checkpoints/   Zarr checkpoints, which the trainer saves and loads
 _waits          marking where a thread waits for other ranks or a checkpoint
 """
 
+import sys
+
+if sys.platform == "win32":
+    raise ImportError("Headrace needs fork and file locks, which Windows lacks. Run it under WSL.")
+
 from ._ranks import Ranks, world
 from ._samples._data_store import DataStore
 

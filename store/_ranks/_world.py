@@ -168,5 +168,4 @@ def _forget_parent() -> None:
     ignore_default_group()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
+os.register_at_fork(after_in_child=_forget_parent)
