@@ -3,14 +3,15 @@
 from ._checkpoints import CheckpointFolder, Saved
 from ._checkpoints import _names as checkpoint_names
 from ._checkpoints._decode import swap_states
-from ._checkpoints._encode import Encoded
+from ._checkpoints._encode import Encoded, Spread, rows_held
 from ._checkpoints._format import Damage, explained, local_part, make_folder, sync_folder
 from ._checkpoints._names import Entry
 from ._checkpoints._reader import read_checkpoint, read_stored_part
+from ._checkpoints._stored import Stored, read_stored
 from ._ranks import once_per_job
 from ._ranks._collectives import Peers, Pending
 from ._ranks._gloo import PATIENCE
-from ._ranks._group import Group, group_of
+from ._ranks._group import group_of
 from ._ranks._host import usable_memory
 from ._ranks._rendezvous import connect_to_store, serve_store
 from ._ranks._roll_call import Circle
