@@ -32,6 +32,8 @@ def pool_for(given: Any, reader: Any, options: Options) -> Pool | None:
         read, processes = [], 0  # they may share objects with the stream
     elif not (is_stream(reader) or stored) and _is_from_torch(given, reader, options):
         read = list(range(len(leaves(reader))))
+    elif options.batching.needs_seeder:  # a thread would share the global generators with the loop
+        read = []
     else:
         return None
     ranks, timeout = options.ranks, options.persistence.timeout

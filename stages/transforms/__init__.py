@@ -14,6 +14,8 @@ The transforms, a family to a file:
 
 Running a loader's list of them:
 
+    _each_image   what gives torchvision's steps their PIL images and tensors
+    _torchvision  its steps, as built-in transforms where those do the same
     _steps        the list, checked and fused
     _image_path   its leading steps, as one pass over each image
     _chain        `Chain`, which runs the steps on each parcel
@@ -56,7 +58,7 @@ __all__ = [
 
 #: What to write in place of the names that only torchvision has.
 _REMEDIES = {
-    "Compose": "Give the loader a plain list, as in transforms=[...].",
+    "Compose": "Give the loader a plain list, as in transforms=[...], or torchvision's Compose.",
     "Lambda": "Put your function of a batch in the list itself, or one of a sample in PerSample.",
     "RandomRotation": "Use RandomAffine(degrees).",
     **dict.fromkeys(("ToTensor", "ToDtype", "ConvertImageDtype"), "Use ToFloat(), which scales to 0..1."),

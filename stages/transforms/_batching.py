@@ -13,7 +13,6 @@ from .._data._tensors import to_samples, without_rows
 from .._data._turn import turn
 from .._data._unreadable import with_its_sample
 from ._chain import Chain
-from ._transform import Transform
 
 Collate = Callable[[list[Any]], Any]
 
@@ -35,7 +34,8 @@ class Batching:
         self.transforms = self._chain.transforms
         self._collate_fn, self._seed, self._seeder = collate_fn, seed, seeder
         self.only_cuts = not (self._chain or collate_fn)
-        self.runs_users_code = bool(collate_fn) or not all(isinstance(x, Transform) for x in self.transforms)
+        self.runs_users_code = bool(collate_fn) or self._chain.runs_users_code
+        self.needs_seeder = self._chain.needs_seeder
 
     def __call__(self, parcel: Parcel, *, defer: bool) -> list[Delivery]:
         """With `defer`, arithmetic at the end of the transforms is left for the device."""

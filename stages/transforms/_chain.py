@@ -7,6 +7,7 @@ from itertools import product, takewhile
 from typing import Any
 
 import numpy as np
+import torch
 
 from .._data._columns import Column, stack
 from .._data._encoded import Encoded, Undecodable, decoded, is_encoded
@@ -14,6 +15,7 @@ from .._data._global_random import Seeder, keys_of
 from .._data._images import pictures_to_arrays
 from .._data._parcel import Parcel
 from .._data._turn import turn
+from ._each_image import EachImage, Intake
 from ._elementwise import Elementwise
 from ._image_path import ImagePath, holds_images
 from ._steps import Step, checked, plan
@@ -31,10 +33,26 @@ class Chain:
     """
 
     def __init__(
-        self, transforms: Iterable[Any], seed: int, *, ragged: bool = False, seeder: Seeder | None = None
+        self,
+        transforms: Iterable[Any],
+        seed: int,
+        *,
+        ragged: bool = False,
+        seeder: Seeder | None = None,
+        pil: bool = True,
     ) -> None:
         self.transforms = checked(transforms)
-        self._steps = plan(self.transforms)
+        self._steps = plan(self.transforms, pil=pil)
+        kinds = [step.transform for step in self._steps]
+        #: Whether torchvision's steps would draw from the global generators.
+        self.needs_seeder = any(isinstance(x, EachImage) for x in kinds)
+        self.runs_users_code = not all(isinstance(x, Transform) or getattr(x, "known", False) for x in kinds)
+        #: For a dataset that returns tensors, which torchvision's steps must not get as PIL images.
+        self._of_tensors: Chain | None = None
+        if pil and any(isinstance(x, Intake) for x in kinds):
+            self._of_tensors = Chain(self.transforms, seed, ragged=ragged, seeder=seeder, pil=False)
+        #: It leaves files undecoded, so the image path can follow it.
+        self._intake = self._steps.pop(0) if kinds and isinstance(kinds[0], Intake) else None
         self._image_path = ImagePath(self._steps)
         closing = list(takewhile(lambda step: isinstance(step.transform, Elementwise), self._steps[::-1]))
         #: The last steps, which a device can do, and those before them.
@@ -54,6 +72,8 @@ class Chain:
         With `defer`, fields that reach the closing elementwise steps as uint8 stay so, and the batch's `owed`
         says what is left to do.
         """
+        if self._of_tensors and isinstance(next(iter(parcel.columns.get("samples", ())), None), torch.Tensor):
+            return self._of_tensors(parcel, defer=defer)
         if not (defer and self._tail) or any(map(_mixes_types, parcel.columns.values())):
             return self._transform(parcel, self._steps, self._image_path)
         batches = self._transform(parcel, self._head, self._head_path)
@@ -65,6 +85,8 @@ class Chain:
     def _transform(self, parcel: Parcel, steps: list[Step], path: ImagePath) -> list[Parcel]:
         own = replace(parcel, columns=dict(parcel.columns))
         if not any(isinstance(column, list) for column in parcel.columns.values()):
+            if self._intake:
+                self._run(self._intake, own)
             return self._run_steps(steps[path.shifts and path.shift(own, self._seed) :], own)
         # Whether rows stack, and to what type, must depend on their batch alone.
         batches = own.split()
@@ -77,6 +99,8 @@ class Chain:
 
     def _decode(self, batch: Parcel, path: ImagePath) -> int:
         """Leave no row encoded, and stack what can be. Returns how many steps were done on the way."""
+        if self._intake:
+            self._run(self._intake, batch)
         for name, column in batch.columns.items():
             if not (name in path.fields and holds_images(column)):
                 batch.columns[name] = _plain(column)

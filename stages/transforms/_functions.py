@@ -36,7 +36,7 @@ class PerSample:
 
     def _run(self, batch: Parcel, draws: Draws, seed: Seeder | None, keys: Words) -> None:
         """Replace the columns of a one-batch parcel. `keys`, one for each row, are for `seed`."""
-        columns = {name: column for name, column in batch.columns.items() if _has_rows(column)}
+        columns = {name: column for name, column in batch.columns.items() if has_rows(column)}
         for name, column in columns.items():
             check_row_count(batch, name, column)
         results: list[Mapping[str, Any]] = []
@@ -47,7 +47,7 @@ class PerSample:
             try:
                 sample = {name: deepcopy(column[row]) for name, column in columns.items()}
                 result = _returned_fields(self.fn(sample, rng), "sample")
-                results.append({name: _snapshot(value) for name, value in result.items()})
+                results.append({name: snapshot(value) for name, value in result.items()})
                 if results[-1].keys() != results[0].keys():
                     raise ValueError(
                         f"the function returned the fields {list(results[-1])}, but {list(results[0])} for "
@@ -75,7 +75,10 @@ class PerBatch:
             returned = self.fn(dict(given))
         except (TypeError, AttributeError) as error:
             if "'dict'" in str(error):
-                error.add_note(f"The function is given one batch, as a dict with the fields {list(given)}.")
+                error.add_note(
+                    f"The function is given one batch, as a dict with the fields {list(given)}. "
+                    "If it takes one image, put it in torchvision's Compose."
+                )
             raise
         result = _returned_fields(returned, "batch")
         batch.columns = {name: adopt(value, given.get(name)) for name, value in result.items()}
@@ -99,10 +102,10 @@ def adopt(value: Any, given: Any) -> Any:
     """`value` as a column of the parcel's own. What is not rows, such as a lone number, stays as it is."""
     if value is given and isinstance(value, np.ndarray):
         return value
-    return stack(value) if isinstance(value, list) else _snapshot(value)
+    return stack(value) if isinstance(value, list) else snapshot(value)
 
 
-def _snapshot(value: Any) -> Any:
+def snapshot(value: Any) -> Any:
     """A copy of an array or tensor, which may view another field, or a buffer that will be filled again."""
     if isinstance(value, torch.Tensor):
         try:
@@ -124,5 +127,5 @@ def _returned_fields(result: object, unit: str) -> Mapping[str, Any]:
     return result
 
 
-def _has_rows(value: object) -> bool:
+def has_rows(value: object) -> bool:
     return isinstance(value, list) or (isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 0)

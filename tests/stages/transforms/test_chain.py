@@ -140,9 +140,7 @@ async def awaited(batch):
         ([T.ToFloat(), "flip"], r"transforms\[1\] is 'flip', which cannot be called"),
         (T.ToFloat(), "not a list"),
         ([awaited], "async"),
-        ([from_torchvision("RandomCrop")], r"Use headrace\.stages\.transforms\.RandomCrop"),
-        ([from_torchvision("ToTensor")], r"Use headrace\.stages\.transforms\.ToFloat"),
-        (from_torchvision("Compose"), "torchvision's Compose.*PerSample"),
+        ([from_torchvision("CutMix")], "CutMix needs other samples"),
     ],
 )
 def test_what_is_no_transform_is_refused_at_once(transforms, message):
