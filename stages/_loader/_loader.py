@@ -46,6 +46,7 @@ class Loader:
         same_stream: For ranks that all have the same stream: `"share"` gives each sample to one of them,
             `"workers"` makes them a torch dataset's workers, and `"accept"` lets each have all samples.
         transforms: Built-in transforms, `PerSample` functions and functions of a batch, applied in turn.
+            Also torchvision's, in the list or as a `Compose`.
         collate_fn: Makes a batch from the list of its samples, as in torch.
         stages: Further `Stage`s after the transforms. Each gets and returns one batch: a dict of arrays, or
             what `collate_fn` made.

@@ -4,6 +4,7 @@ Up to the transform, a stage gets and gives a `Parcel`. From there on it is a li
 of the parcel's batches. Stages are opened for each run, with the `Route` that its batches take.
 """
 
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -41,7 +42,10 @@ def build_stages(
     """All that follows the source. With a `pool`, the user's code runs there, and otherwise on threads."""
     work = _Work(options, pace)
     remote = pool if not options.batching.only_cuts else None
-    transform: Opener = partial(work.transform_on, remote) if remote else partial(work.transform, False)
+    epoch = sys.maxsize if isinstance(source, StreamSource) else source.schedule.samples
+    transform: Opener = (
+        partial(work.transform_on, remote, epoch) if remote else partial(work.transform, False)
+    )
     if isinstance(source, StreamSource):
         own = [*[_exchange(source.counted)] * source.exchanges, _transform(transform, options, remote)]
     elif options.skip_bad:
@@ -159,9 +163,11 @@ class _Work:
         yield on_loop if only_cuts else on_thread
 
     @asynccontextmanager
-    async def transform_on(self, pool: Pool, route: Route | None) -> AsyncIterator[Any]:
+    async def transform_on(self, pool: Pool, epoch: int, route: Route | None) -> AsyncIterator[Any]:
         async def transform(parcel: Parcel) -> list[Delivery]:
             reply = await shift.ask(parcel.describe(), "transform", parcel, self._defers(route))
+            if not pool.recipe.read_leaves:  # so this is all that the workers do
+                pool.headcount.observe(*measure(reply.value), reply.seconds, epoch)
             return self._paced(reply.value, reply.seconds, "transform")
 
         async with pool.shift(route) as shift:

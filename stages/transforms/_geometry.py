@@ -69,9 +69,13 @@ def as_lines(images: Array) -> Array:
     return images.view(f"V{images.shape[-1] * images.itemsize}")[..., 0]
 
 
+def is_channels_last(shape: tuple[int, ...]) -> bool:
+    """Whether a sample of this shape is evidently (height, width, channels)."""
+    return len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) > 4
+
+
 def refuse_channels_last(field: str, shape: tuple[int, ...]) -> None:
-    """Raise if a sample of this shape is evidently (height, width, channels)."""
-    if len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) > 4:
+    if is_channels_last(shape):
         raise ValueError(
             f"field {field!r} has samples of shape {shape}, which looks like (height, width, channels), so "
             "the wrong axes would be transformed. Put channels first with an earlier transform: "
