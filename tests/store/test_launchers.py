@@ -61,7 +61,7 @@ def test_the_tasks_of_srun_find_each_other_without_mpi(site_default):
 
 def test_on_windows_the_import_says_what_to_do():
     program = """
-import importlib, os, sys, torch, headrace.pipeline
+import importlib, os, sys, torch, trio, headrace.pipeline
 sys.platform, sys.modules["fcntl"] = "win32", None
 del os.register_at_fork
 for package in ("store", "stages", "trainer"):

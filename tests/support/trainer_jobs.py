@@ -127,9 +127,8 @@ def again():
     results = {"weights": [resumed, train("unbroken")], "began": began}
     with within("tournaments"):
         results["killed"] = tournaments.play(world().split(2), "killed")
-        command = ["train", "--epochs", "1", "--run-dir", "command"]
-        held = [*command, "--trainers", "2", "--round-steps", "4"]
-        results["command"] = [main(arguments) for arguments in (held, held, command)]
+        held = ["train", "--epochs", "1", "--run-dir", "command", "--trainers", "2", "--round-steps", "4"]
+        results["command"] = [main(held), main(held)]
     report("again", results)
     logging.basicConfig(level=logging.INFO)
     train("signalled", sending(signal.SIGTERM, 2))

@@ -12,6 +12,7 @@ from contextlib import chdir
 import pytest
 import torch
 
+from headrace.scripts import main
 from headrace.scripts.examples import surrogate
 from support import rank_control, rank_sharding, rank_subgrids
 from support.ranks import run
@@ -245,13 +246,14 @@ def test_the_example_rescues_its_ruinous_trainer(four):
     assert four["job"].stdout.count("The best trainer ended") == 1
 
 
-def test_the_command_holds_a_tournament_and_repeats_its_result(folder, again):
+def test_the_command_holds_a_tournament_and_repeats_its_result(folder, again, capsys):
     output, errors, run_dir = again["job"].stdout, again["job"].stderr, folder / "tournaments/command"
-    assert again["command"] == [[0, 0, 1]] * 2
+    assert again["command"] == [[0, 0]] * 2
     [standings] = read_log(run_dir, "standings.json")
     assert output.count(f"Best of 2 trainers: command/trainer-{standings['best']}\n") == 2
     validation = read_log(run_dir / f"trainer-{standings['best']}")[-1]
     assert output.count(f"Final validation: loss {validation['loss']:.4f}") == 2
     assert standings["rounds"] == 3
-    assert "number of trainers is 2, but this job has 1" in errors
+    assert main(["train", "--epochs", "1", "--run-dir", str(run_dir)]) == 1
+    assert "number of trainers is 2, but this job has 1" in capsys.readouterr().err
     assert errors.count("epoch 1, train") == 1
