@@ -23,14 +23,16 @@ def wait(context):
     {waiting}
 
 trainer = make_trainer(sys.argv[1], Checkpoint(steps={every}), Average(), at({hook!r}, wait, step={step}))
-trainer.train(make_model(), epochs=3)
+{training}
 """
+TRAIN = "trainer.train(make_model(), epochs=3)"
 
 
-def start(run_dir, hook, step, waiting="sys.stdin.readline()", every=1):
+def start(run_dir, hook, step, waiting="sys.stdin.readline()", every=1, training=TRAIN):
     """A job that waits for a line of input in the hook at that step. Its `send` takes a signal."""
+    script = SCRIPT.format(hook=hook, step=step, waiting=waiting, every=every, training=training)
     job = subprocess.Popen(
-        [*warm.python(), "-c", SCRIPT.format(hook=hook, step=step, waiting=waiting, every=every), run_dir],
+        [*warm.python(), "-c", script, run_dir],
         env=warm.environment() | {"OMP_NUM_THREADS": "1"},
         cwd=run_dir,
         stdin=subprocess.PIPE,
@@ -86,6 +88,43 @@ def test_a_second_ctrl_c_exits_at_once(tmp_path):
     assert job.returncode == 130
 
 
+def test_no_later_signal_replaces_the_status(tmp_path):
+    training = f"""
+import atexit, threading
+
+def launcher():
+    signal.raise_signal(signal.SIGTERM), signal.raise_signal(signal.SIGUSR1)
+    print("survived", flush=True)
+
+threading._register_atexit(launcher), atexit.register(launcher)
+try:
+    {TRAIN}
+finally:
+    launcher()
+"""
+    with start(tmp_path, "on_batch_begin", 1, "signal.raise_signal(signal.SIGUSR1)", training=training) as job:
+        assert job.stdout.read() == "survived\n" * 3
+    assert job.returncode == 75
+
+
+def test_a_script_that_catches_the_exit_can_still_be_terminated(tmp_path):
+    training = f"try: {TRAIN}\nexcept SystemExit: pass\nsignal.raise_signal(signal.SIGTERM)"
+    with start(tmp_path, "on_batch_begin", 1, "signal.raise_signal(signal.SIGUSR1)", training=training) as job:
+        job.communicate()
+    assert job.returncode == -signal.SIGTERM
+
+
+@pytest.fixture
+def own_handler():
+    def handler(number, frame):
+        raise AssertionError("the script's own handler was called")
+
+    before = [signal.signal(number, handler) for number in SIGNALS]
+    yield handler
+    for number, previous in zip(SIGNALS, before, strict=True):
+        signal.signal(number, previous)
+
+
 @pytest.mark.parametrize(
     ("number", "hook", "place", "step", "lines"),
     [
@@ -95,14 +134,15 @@ def test_a_second_ctrl_c_exits_at_once(tmp_path):
         (signal.SIGTERM, "on_epoch_end", {"step": 9}, 9, 6),
     ],
 )
-def test_a_signal_saves_and_asks_to_be_requeued(tmp_path, caplog, unbroken, number, hook, place, step, lines):
-    before = [signal.getsignal(each) for each in SIGNALS]
+def test_a_signal_saves_and_asks_to_be_requeued(
+    tmp_path, caplog, unbroken, own_handler, number, hook, place, step, lines
+):
     with pytest.raises(SystemExit) as stopped:
         finish(tmp_path, at(hook, lambda _: signal.raise_signal(number), **place))
     assert stopped.value.code == 75
     assert f"Stopped by {number.name} at step {step}." in caplog.text
     assert len(read_log(tmp_path)) == lines
-    assert [signal.getsignal(each) for each in SIGNALS] == before
+    assert [signal.getsignal(each) for each in SIGNALS] == [own_handler] * 3
     assert finish(tmp_path) == unbroken
 
 

@@ -8,9 +8,10 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any, NoReturn, Self, TypeVar
 
-from ...pipeline._internal import hurry, while_waiting
+from ...pipeline._internal import before_exit, hurry, while_waiting
 from ...store import world
 from ...store._internal import Circle, Peers, group_of
 from ._team import Team
@@ -27,6 +28,8 @@ _SECONDS_TO_GIVE_UP = 1.0
 #: The same where it cannot: short for someone at a terminal, and otherwise under the 30 s that Slurm and
 #: Kubernetes allow by default before SIGKILL.
 _SECONDS_TO_INTERRUPT, _SECONDS_TO_TERMINATE = 2.0, 20.0
+#: What launchers and batch systems send.
+_STOPPING = signal.SIGTERM, signal.SIGUSR1
 
 
 class _GaveUp(BaseException):
@@ -67,17 +70,17 @@ class Signals:
             self.show_life()
         if threading.current_thread() is threading.main_thread():
             self._outer_in_use, Signals.in_use = Signals.in_use, True
-            for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+            for number in (*_STOPPING, signal.SIGINT):
                 self._previous[number] = signal.signal(number, self._note)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, raised: object, *_: object) -> None:
         self._stack.close()
         if self._previous:
             Signals.in_use = self._outer_in_use
-        for number, handler in self._previous.items():
-            # None stands for a handler that was not installed from Python, and cannot be put back.
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        # After a signal they stay until `exit_if_received`, so that a second one cannot come in between.
+        if raised or self._own is None:
+            self._put_handlers_back()
 
     @property
     def received(self) -> signal.Signals | None:
@@ -114,9 +117,13 @@ class Signals:
     def exit_if_received(self, team: Team, outcome: str) -> None:
         """Exit on all ranks, with one message and one status, if any has had a signal."""
         doing, leads = "ending training", team.leads
-        everyones = team.meet(doing, self.received)
-        if (peers := self._peers) is not None:
-            everyones, leads = peers.everyone.meet(doing, self.received), peers.everyone.rank == 0
+        try:
+            everyones = team.meet(doing, self.received)
+            if (peers := self._peers) is not None:
+                everyones, leads = peers.everyone.meet(doing, self.received), peers.everyone.rank == 0
+        except BaseException:
+            self._put_handlers_back()
+            raise
         received = next(filter(None, everyones), None)
         if received is None:
             return
@@ -128,6 +135,19 @@ class Signals:
         """For a rank that has nothing to save, and waits for a trainer that a signal may have ended."""
         if (received := self._elsewhere()) is not None:
             self._leave(received, tell=False)
+
+    def _put_handlers_back(self) -> None:
+        for number, handler in self._previous.items():
+            # None stands for a handler that was not installed from Python, and cannot be put back.
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _keep_the_status(self) -> None:
+        """Launchers send SIGTERM to all ranks once one has exited, and report a signal before any status."""
+        for number in self._previous.keys() & _STOPPING:
+            if self._previous[number] in (signal.SIG_DFL, None):
+                self._previous[number] = _die_unless_exiting
+        if self._previous:
+            before_exit(_ignore_stopping)
 
     def _listen_in(self, circle: Circle) -> None:
         circle.calls += 1
@@ -174,7 +194,10 @@ class Signals:
     def _leave(self, received: signal.Signals, *, tell: bool) -> NoReturn:
         hurry()
         if received == signal.SIGINT and _interactive():
+            self._put_handlers_back()
             raise KeyboardInterrupt
+        self._keep_the_status()
+        self._put_handlers_back()
         status = _status_after(received)
         if self._ending is None:
             raise SystemExit(status)
@@ -195,6 +218,24 @@ class Signals:
         # Unwinding would wait for readers and the checkpoint writer. A half-written checkpoint is harmless.
         os.write(2, b"\nStopped at once by a second SIGINT, without waiting for a checkpoint.\n")
         os._exit(_INTERRUPT_STATUS)
+
+
+def _die_unless_exiting(number: int, frame: FrameType | None) -> None:
+    """The default action, for a script that has caught the exit and goes on."""
+    error = sys.exception()
+    while error is not None and not isinstance(error, SystemExit):
+        error = error.__context__
+    while frame is not None and frame.f_globals.get("__name__") != "__main__":
+        frame = frame.f_back
+    if error is None and frame is not None:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+def _ignore_stopping() -> None:
+    """Python drops its handlers well before the process ends, but what is ignored stays so."""
+    for number in _STOPPING:
+        signal.signal(number, signal.SIG_IGN)
 
 
 def _status_after(received: signal.Signals) -> int:
