@@ -1,6 +1,7 @@
 """delay.py SECONDS: stands in for netem, which many kernels lack, for as long as this process lives.
 
-It routes the hosts' packets through a TUN device on each, and passes each packet on after that time.
+It gives each host a TAP device with the address of its eth0, which must be down, and passes each frame on
+after that time.
 """
 
 import fcntl
@@ -14,22 +15,22 @@ from collections import deque
 from ctypes import CDLL
 from pathlib import Path
 
-TUNSETIFF, IFF_TUN, IFF_NO_PI, CLONE_NEWNET = 0x400454CA, 0x1, 0x1000, 0x40000000
+TUNSETIFF, IFF_TAP, IFF_NO_PI, CLONE_NEWNET = 0x400454CA, 0x2, 0x1000, 0x40000000
 
 
-def divert(number, other):
-    """The file from which host `number`'s packets for host `other` are read, and to which replies are written."""
+def plug_in(number):
+    """The other end of that host's new device."""
     with Path("/proc", Path(f"/run/hosts/node{number}").read_text().strip(), "ns/net").open() as network:
         assert CDLL(None).setns(network.fileno(), CLONE_NEWNET) == 0
     device = os.open("/dev/net/tun", os.O_RDWR)
-    fcntl.ioctl(device, TUNSETIFF, struct.pack("16sH22x", b"slow0", IFF_TUN | IFF_NO_PI))
-    for command in ["link set slow0 mtu 65000 up", f"route add 192.0.2.{other} dev slow0 src 192.0.2.{number}"]:
+    fcntl.ioctl(device, TUNSETIFF, struct.pack("16sH22x", b"slow0", IFF_TAP | IFF_NO_PI))
+    for command in ["link set slow0 mtu 65000 up", f"address add 192.0.2.{number}/24 dev slow0"]:
         subprocess.run(["ip", *command.split()], check=True)
     return device
 
 
 def main(seconds):
-    first, second = divert(1, 2), divert(2, 1)
+    first, second = plug_in(1), plug_in(2)
     print("ready", flush=True)
     under_way = deque()
     while True:

@@ -16,8 +16,6 @@ fi
 
 mount -t tmpfs tmpfs /run
 mkdir /run/{shared,local,bin,hosts}
-printf '127.0.0.1 localhost\n192.0.2.1 node1\n192.0.2.2 node2\n' > /run/hosts/names
-mount --bind /run/hosts/names /etc/hosts
 export PATH=/run/bin:$PATH:/usr/sbin:/sbin TMPDIR=/run/local HEADRACE_TEST_HOSTS=1
 
 cat > /run/bin/on <<'END'
@@ -35,7 +33,8 @@ for host in node1 node2; do
     unshare --net --uts --ipc --mount sh -c 'echo > /run/hosts/made; exec sleep infinity' &
     read -r < /run/hosts/made
     echo $! > /run/hosts/$host
-    on $host sh -ec "hostname $host; ip link set lo up
+    printf '127.0.0.1 localhost\n192.0.2.1 node1\n192.0.2.2 node2\n' > /run/hosts/$host.names
+    on $host sh -ec "hostname $host; ip link set lo up; mount --bind /run/hosts/$host.names /etc/hosts
         mount -t sysfs sysfs /sys; mount -t tmpfs tmpfs /dev/shm; mount -t tmpfs tmpfs /run/local"
 done
 ip link add name eth0 netns "$(cat /run/hosts/node1)" type veth peer name eth0 netns "$(cat /run/hosts/node2)"

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -45,6 +45,17 @@ def on(host, *command, **options):
     done = subprocess.run(["on", host, *command], capture_output=True, text=True, timeout=120, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+@contextmanager
+def unplugged(*hosts):
+    for host in hosts:
+        on(host, "ip", "link", "set", "eth0", "down")
+    try:
+        yield
+    finally:
+        for host in hosts:
+            on(host, "ip", "link", "set", "eth0", "up")
 
 
 def documented(heading):

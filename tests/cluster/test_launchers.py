@@ -1,11 +1,13 @@
 """MPICH, Open MPI and torchrun, each across the two hosts."""
 
 import os
+import re
 import signal
+from pathlib import Path
 
 import pytest
 
-from cluster.jobs import ENGINES, documented, running, statuses
+from cluster.jobs import ENGINES, HOSTS, documented, running, statuses
 
 
 def test_a_run_passes_from_launcher_to_launcher(folder):
@@ -26,6 +28,21 @@ def test_a_run_passes_from_launcher_to_launcher(folder):
     assert statuses(folder.launch("mpich", 1)) == [0]
     assert folder.first_step("MPICH", 1) == step
     folder.check_weights(exact=False)
+
+
+def test_torchrun_works_where_a_hosts_own_name_means_loopback(folder):
+    """As Debian's installer sets it up."""
+    files = {host: Path(f"/run/hosts/{host}.names") for host in HOSTS}
+    usual = files["node1"].read_text()
+    try:
+        for host, file in files.items():
+            file.write_text(re.sub(rf".* {host}", f"127.0.1.1 {host}", usual))
+        assert statuses(folder.launch("torchrun", 1)) == [0, 0]
+    finally:
+        for file in files.values():
+            file.write_text(usual)
+    assert folder.first_step("gloo", 1) == 0
+    folder.check_weights(exact=True)
 
 
 def test_the_wrapper_gives_open_mpi_time_to_save_after_ctrl_c(folder):

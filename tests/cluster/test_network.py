@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 
 import pytest
 
-from cluster.jobs import ENGINES, HERE, HOSTS, on, running, statuses, until
+from cluster.jobs import ENGINES, HERE, HOSTS, on, running, statuses, unplugged, until
 
 ECHO = """
 import socket, time
@@ -20,7 +20,8 @@ print(min(round_trip() for _ in range(20)))
 
 @contextmanager
 def delayed(seconds):
-    with subprocess.Popen([sys.executable, HERE / "delay.py", str(seconds)], stdout=subprocess.PIPE) as delay:
+    command = [sys.executable, HERE / "delay.py", str(seconds)]
+    with unplugged(*HOSTS), subprocess.Popen(command, stdout=subprocess.PIPE) as delay:
         try:
             assert delay.stdout.readline()
             assert float(on("node1", sys.executable, "-c", ECHO)) > 2 * seconds
@@ -46,7 +47,7 @@ def test_the_store_exchanges_samples_over_tcp(folder, capsys, launcher, latency)
 
 
 @pytest.mark.parametrize("launcher", ENGINES)
-def test_a_run_outlives_a_host_whose_processes_die_and_then_its_link(folder, launcher):
+def test_a_run_outlives_a_host_whose_processes_die_and_then_its_link(folder, monkeypatch, launcher):
     folder.creep()
     launchers = folder.launch(launcher, 1)
     folder.wait_until_under_way(running(launchers))
@@ -55,19 +56,17 @@ def test_a_run_outlives_a_host_whose_processes_die_and_then_its_link(folder, lau
     assert not {0, 75} & set(statuses(launchers, 60))
     until(lambda: not folder.processes(), 60)
 
+    monkeypatch.setenv("WARN_AFTER", "5")
     folder.creep()
     launchers = folder.launch(launcher, 1)
     folder.wait_until_under_way(running(launchers))
     step = folder.first_step(ENGINES[launcher], 1)
     assert step > 0
-    on("node2", "ip", "link", "set", "eth0", "down")
-    try:
+    with unplugged("node2"):
         folder.kill("node2")
-        until(lambda: "Rank 0 has waited" in folder.output or not running(launchers[:1])())
-        print("ALIVE", running(launchers[:1])())
+        until(lambda: "Rank 1 does not answer: it has been stopped, its host is down" in folder.output, 60)
+        assert running(launchers[:1])()
         folder.kill()
-    finally:
-        on("node2", "ip", "link", "set", "eth0", "up")
 
     folder.hurry()
     assert set(statuses(folder.launch(launcher, 1))) == {0}

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from cluster.jobs import HOSTS, WITH_OPEN_MPI, documented, environment, on, statuses, until
+from cluster.jobs import HOSTS, WITH_OPEN_MPI, documented, environment, on, statuses, unplugged, until
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -95,6 +95,21 @@ def test_a_preempted_job_saves_and_resumes_with_all_its_cores_under_pmix(folder)
     folder.hurry()
     job.finish_after_requeue()
     assert folder.first_step("Open MPI", 1) == folder.saved_step("SIGTERM") > 0
+    folder.check_weights(exact=True)
+
+
+def test_slurm_requeues_a_job_whose_node_has_gone(folder):
+    folder.creep()
+    job = Job(folder, "The batch script", {"ntasks-per-node": 1, "cpus-per-task": 2}, SLURM_MPI_TYPE="none")
+    folder.wait_until_under_way(job.is_alive)
+    assert folder.first_step("gloo", 1) == 0
+    with unplugged("node2"):
+        folder.kill("node2")
+        assert job.next_state() == "PENDING"
+    folder.hurry()
+    on("node1", "scontrol", "update", "NodeName=node2", "State=RESUME")
+    job.finish_after_requeue()
+    assert folder.first_step("gloo", 1) > 0
     folder.check_weights(exact=True)
 
 

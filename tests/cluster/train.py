@@ -12,16 +12,17 @@ import torch
 
 from headrace.stages import Loader
 from headrace.store import DataStore, world
+from headrace.store._internal import group_of
 from headrace.trainer import Checkpoint, Trainer
 from support.training import hooks, make_model, points, weights
 
 #: The run's length, and how often it is saved unasked.
-STEPS, EVERY = 300, 7
+STEPS, EVERY = 100, 4
 
 
 def train(run_dir=None, *callbacks):
     model = make_model(plain=True, schedule_by="epoch")
-    loaders = {"train": Loader(points(1001), 16, store=DataStore())}
+    loaders = {"train": Loader(points(301), 16, store=DataStore())}
     Trainer(loaders, run_dir=run_dir, callbacks=callbacks, device="cpu", progress=False).train(
         model, batches=STEPS
     )
@@ -50,13 +51,15 @@ def main():
 
     def begin(context):
         first_steps.append(context.step)
+        if "WARN_AFTER" in os.environ:
+            roll_call = group_of(world()).job.ending.roll_call
+            roll_call.time_outs = roll_call.time_outs._replace(warn=float(os.environ["WARN_AFTER"]), answer=2)
         report("began", step=context.step, **place())
 
     def creep(context):
-        if Path("slow").exists():
-            if context.step == first_steps[0] + 2 * EVERY + 2 and world().rank == 0:
-                Path("under-way").touch()
-            time.sleep(0.25)
+        if Path("slow").exists() and context.step >= first_steps[0] + 2 * EVERY + 2:
+            Path("under-way").touch()
+            time.sleep(1)
 
     if world().rank == 1:  # still there when the launcher reacts to the others' exits
         atexit.register(time.sleep, 1.5)

@@ -225,9 +225,10 @@ def _die_unless_exiting(number: int, frame: FrameType | None) -> None:
     error = sys.exception()
     while error is not None and not isinstance(error, SystemExit):
         error = error.__context__
-    while frame is not None and frame.f_globals.get("__name__") != "__main__":
+    while frame is not None and frame.f_back is not None:
         frame = frame.f_back
-    if error is None and frame is not None:
+    # Once the script has ended, what runs was called by the interpreter itself.
+    if error is None and frame is not None and frame.f_globals.get("__name__") in ("__main__", "runpy"):
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
