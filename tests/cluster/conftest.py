@@ -13,10 +13,10 @@ pytest.register_assert_rewrite("cluster.jobs")
 @pytest.fixture
 def folder():
     """A folder that both hosts see. A failed test shows its jobs' output."""
-    from cluster.jobs import Folder, statuses
+    from cluster.jobs import Folder, kill, statuses
 
     folder = Folder(Path(tempfile.mkdtemp(dir="/run/shared")))
     yield folder
-    folder.kill()
+    kill(folder.holds)
     statuses(folder.launchers)
     print(folder.output)

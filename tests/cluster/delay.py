@@ -24,7 +24,7 @@ def plug_in(number):
         assert CDLL(None).setns(network.fileno(), CLONE_NEWNET) == 0
     device = os.open("/dev/net/tun", os.O_RDWR)
     fcntl.ioctl(device, TUNSETIFF, struct.pack("16sH22x", b"slow0", IFF_TAP | IFF_NO_PI))
-    for command in ["link set slow0 mtu 65000 up", f"address add 192.0.2.{number}/24 dev slow0"]:
+    for command in ["link set slow0 mtu 65000 up", f"address add 198.51.100.{number}/24 dev slow0"]:
         subprocess.run(["ip", *command.split()], check=True)
     return device
 

@@ -25,7 +25,7 @@ for size in (1_000, 100_000):
     for _ in range(EPOCHS):
         start, seen = time.perf_counter(), []
         for batch in loader:
-            assert (batch["samples"][:, [0, -1]].numpy().T == batch.indices.astype(np.uint8)).all()
+            assert (batch.indices.astype(np.uint8) == batch["samples"][:, [0, -1]].numpy().T).all()
             seen += batch.indices.tolist()
         rates.append(SAMPLES / (time.perf_counter() - start))
     sent = (sent_bytes() - before) / (EPOCHS * SAMPLES * size)

@@ -33,13 +33,13 @@ for host in node1 node2; do
     unshare --net --uts --ipc --mount sh -c 'echo > /run/hosts/made; exec sleep infinity' &
     read -r < /run/hosts/made
     echo $! > /run/hosts/$host
-    printf '127.0.0.1 localhost\n192.0.2.1 node1\n192.0.2.2 node2\n' > /run/hosts/$host.names
+    printf '127.0.0.1 localhost\n198.51.100.1 node1\n198.51.100.2 node2\n' > /run/hosts/$host.names
     on $host sh -ec "hostname $host; ip link set lo up; mount --bind /run/hosts/$host.names /etc/hosts
         mount -t sysfs sysfs /sys; mount -t tmpfs tmpfs /dev/shm; mount -t tmpfs tmpfs /run/local"
 done
 ip link add name eth0 netns "$(cat /run/hosts/node1)" type veth peer name eth0 netns "$(cat /run/hosts/node2)"
 for number in 1 2; do
-    on node$number sh -ec "ip address add 192.0.2.$number/24 dev eth0; ip link set eth0 up"
+    on node$number sh -ec "ip address add 198.51.100.$number/24 dev eth0; ip link set eth0 up"
 done
 
 # This shell stays, to reap orphans.

@@ -155,39 +155,40 @@ class Folder:
         return int(step)
 
     def check_weights(self, *, exact):
-        """They are those of one process, and if `exact`, bit for bit those of an unbroken run of the same ranks."""
+        """They are near those of one process, and if `exact`, equal to those of an unbroken run."""
         first, *others = self.reports("ended")
         assert others and all(other == first for other in others)
         assert not exact or first["resumed"] == first["unbroken"]
         for name, expected in weights_of_one_process().items():
             np.testing.assert_allclose(first["resumed"][name], expected, atol=1e-5)
 
-    def processes(self, host=None):
-        """All that work in this folder. The namespace holds none but those that these tests started."""
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error, OSError):
-                if process.cwd() == str(self.path) and host in (None, _host_of(process.pid)):
-                    found.append(process)
-        return found
-
-    def kill(self, host=None):
-        def none_left():
-            left = self.processes(host)
-            for process in left:
-                with suppress(psutil.Error):
-                    process.kill()
-            return not left
-
-        until(none_left)
+    def holds(self, process):
+        return process.cwd() == str(self.path)
 
 
-def _host_of(process):
-    def namespace(pid):
-        return Path(f"/proc/{pid}/ns/uts").readlink()
+def processes(chosen):
+    """The namespace holds none but those that these tests have started."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if chosen(process):
+                found.append(process)
+    return found
 
-    firsts = {host: int(Path("/run/hosts", host).read_text()) for host in HOSTS}
-    return next((host for host, first in firsts.items() if namespace(first) == namespace(process)), None)
+
+def kill(chosen):
+    while left := processes(chosen):
+        for process in left:
+            with suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.05)
+
+
+def crash(host):
+    """Kill all that runs there, but for the process that keeps the host in being."""
+    keeper = int(Path("/run/hosts", host).read_text())
+    namespace = Path(f"/proc/{keeper}/ns/uts").readlink()
+    kill(lambda each: each.pid != keeper and Path(f"/proc/{each.pid}/ns/uts").readlink() == namespace)
 
 
 def running(launchers):

@@ -57,7 +57,9 @@ def test_the_wrapper_gives_open_mpi_time_to_save_after_ctrl_c(folder):
     assert folder.saved_step("SIGUSR1") > 0
 
 
-@pytest.mark.parametrize(("options", "cores"), [((), None), (("--bind-to", "core"), 1)], ids=["default", "asked"])
+@pytest.mark.parametrize(
+    ("options", "cores"), [((), None), (("--bind-to", "core"), 1)], ids=["default", "asked"]
+)
 def test_open_mpi_holds_a_rank_to_one_core_only_when_asked(folder, options, cores):
     assert statuses(folder.launch("openmpi", 1, options=options)) == [0]
     began = folder.reports("began")

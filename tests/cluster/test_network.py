@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 
 import pytest
 
-from cluster.jobs import ENGINES, HERE, HOSTS, on, running, statuses, unplugged, until
+from cluster.jobs import ENGINES, HERE, HOSTS, crash, kill, on, processes, running, statuses, unplugged, until
 
 ECHO = """
 import socket, time
@@ -52,9 +52,9 @@ def test_a_run_outlives_a_host_whose_processes_die_and_then_its_link(folder, mon
     launchers = folder.launch(launcher, 1)
     folder.wait_until_under_way(running(launchers))
     assert folder.first_step(ENGINES[launcher], 1) == 0
-    folder.kill("node2")
+    crash("node2")
     assert not {0, 75} & set(statuses(launchers, 60))
-    until(lambda: not folder.processes(), 60)
+    until(lambda: not processes(folder.holds), 60)
 
     monkeypatch.setenv("WARN_AFTER", "5")
     folder.creep()
@@ -63,10 +63,10 @@ def test_a_run_outlives_a_host_whose_processes_die_and_then_its_link(folder, mon
     step = folder.first_step(ENGINES[launcher], 1)
     assert step > 0
     with unplugged("node2"):
-        folder.kill("node2")
+        crash("node2")
         until(lambda: "Rank 1 does not answer: it has been stopped, its host is down" in folder.output, 60)
         assert running(launchers[:1])()
-        folder.kill()
+        kill(folder.holds)
 
     folder.hurry()
     assert set(statuses(folder.launch(launcher, 1))) == {0}

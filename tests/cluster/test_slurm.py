@@ -4,7 +4,22 @@ import re
 
 import pytest
 
-from cluster.jobs import HOSTS, WITH_OPEN_MPI, documented, environment, on, statuses, unplugged, until
+from cluster.jobs import (
+    HOSTS,
+    WITH_OPEN_MPI,
+    crash,
+    documented,
+    environment,
+    on,
+    processes,
+    statuses,
+    unplugged,
+    until,
+)
+
+
+def both_are_idle():
+    return on("node1", "sinfo", "--noheader", "--format=%D %t").split() == ["2", "idle"]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -12,7 +27,7 @@ def slurm():
     on("node1", "slurmctld", cwd="/")
     for host in HOSTS:
         on(host, "slurmd", cwd="/")
-    until(lambda: on("node1", "sinfo", "--noheader", "--format=%D %t").split() == ["2", "idle"], 30)
+    until(both_are_idle, 30)
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +62,9 @@ class Job:
         return until(lambda: (state := self["JobState"]) not in ("RUNNING", "COMPLETING") and state)
 
     def finish_after_requeue(self):
-        self.update("TimeLimit=04:00:00", "StartTime=now")  # Slurm would hold it back for two minutes
+        # Slurm would hold it back for two minutes. The last launch's daemons would remove this one's sockets.
+        until(lambda: not processes(lambda process: process.name() == "slurmstepd"))
+        self.update("TimeLimit=04:00:00", "StartTime=now+2")
         until(lambda: self["JobState"] != "PENDING")
         assert (self.next_state(), self["ExitCode"], self["Restarts"]) == ("COMPLETED", "0:0", "1")
 
@@ -104,18 +121,22 @@ def test_slurm_requeues_a_job_whose_node_has_gone(folder):
     folder.wait_until_under_way(job.is_alive)
     assert folder.first_step("gloo", 1) == 0
     with unplugged("node2"):
-        folder.kill("node2")
+        crash("node2")
         assert job.next_state() == "PENDING"
     folder.hurry()
-    on("node1", "scontrol", "update", "NodeName=node2", "State=RESUME")
+    on("node2", "slurmd", "-c", cwd="/")
+    until(both_are_idle)
     job.finish_after_requeue()
     assert folder.first_step("gloo", 1) > 0
     folder.check_weights(exact=True)
 
 
 def test_mpiexec_in_an_interactive_shell_starts_one_job(folder):
-    shell = "srun --mpi=pmi2 -n1 -c2 --pty bash -c 'echo size $PMI_SIZE; mpiexec -n 2 --oversubscribe python train.py'"
-    terminal = folder.start("node1", "script", "--quiet", "--return", "-c", shell, "/dev/null", **WITH_OPEN_MPI)
+    typed = "echo size $PMI_SIZE; mpiexec -n 2 --oversubscribe python train.py"
+    shell = f"srun --mpi=pmi2 -n1 -c2 --pty bash -c '{typed}'"
+    terminal = folder.start(
+        "node1", "script", "--quiet", "--return", "-c", shell, "/dev/null", **WITH_OPEN_MPI
+    )
     assert statuses([terminal]) == [0]
     assert "size 1" in folder.output
     assert sorted(rank["local"] for rank in folder.reports("began")) == [[0, 2], [1, 2]]
