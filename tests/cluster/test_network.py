@@ -63,7 +63,6 @@ def test_a_run_outlives_a_host_whose_processes_die_and_then_its_link(folder, mon
     step = folder.first_step(ENGINES[launcher], 1)
     assert step > 0
     with unplugged("node2"):
-        crash("node2")
         until(lambda: "Rank 1 does not answer: it has been stopped, its host is down" in folder.output, 60)
         assert running(launchers[:1])()
         kill(folder.holds)

@@ -102,14 +102,18 @@ try:
 finally:
     launcher()
 """
-    with start(tmp_path, "on_batch_begin", 1, "signal.raise_signal(signal.SIGUSR1)", training=training) as job:
+    with start(
+        tmp_path, "on_batch_begin", 1, "signal.raise_signal(signal.SIGUSR1)", training=training
+    ) as job:
         assert job.stdout.read() == "survived\n" * 3
     assert job.returncode == 75
 
 
 def test_a_script_that_catches_the_exit_can_still_be_terminated(tmp_path):
     training = f"try: {TRAIN}\nexcept SystemExit: pass\nsignal.raise_signal(signal.SIGTERM)"
-    with start(tmp_path, "on_batch_begin", 1, "signal.raise_signal(signal.SIGUSR1)", training=training) as job:
+    with start(
+        tmp_path, "on_batch_begin", 1, "signal.raise_signal(signal.SIGUSR1)", training=training
+    ) as job:
         job.communicate()
     assert job.returncode == -signal.SIGTERM
 
