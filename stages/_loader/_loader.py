@@ -1,5 +1,6 @@
 """`Loader`: its arguments, and the calls that its core carries out."""
 
+import sys
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import cached_property
@@ -19,7 +20,9 @@ from .._orders import ByChunk, ByLength, Weighted
 from ..transforms._batching import Batching, Collate
 from ._core import Core
 from ._from_torch import refuse_arguments, refuse_data_loader
-from ._options import Options, RanksSetting, named_device
+from ._options import Options, RanksSetting, SameStream, checked_same_stream, named_device
+from ._other_trainers import refusal
+from ._sampler import BatchSampler, Sampler
 from ._schedule import Position
 from ._stages import OWN_STAGES, UserStage
 from ._streams import is_stream
@@ -40,6 +43,8 @@ class Loader:
         order: Replaces the shuffle: `Weighted`, `ByLength`, `ByChunk`, a list of indices, or a pure function
             of (seed, epoch, step) that returns that global batch's indices.
         shuffle_buffer: For a stream, how many of a rank's samples are shuffled together.
+        same_stream: For ranks that all have the same stream: `"share"` gives each sample to one of them,
+            `"workers"` makes them a torch dataset's workers, and `"accept"` lets each have all samples.
         transforms: Built-in transforms, `PerSample` functions and functions of a batch, applied in turn.
         collate_fn: Makes a batch from the list of its samples, as in torch.
         stages: Further `Stage`s after the transforms. Each gets and returns one batch: a dict of arrays, or
@@ -60,6 +65,9 @@ class Loader:
             `DeviceMesh` of one dimension. Each of them must make this loader.
     """
 
+    #: With this, Accelerate's `skip_first_batches` gets as far as the samplers, whose error has the remedy.
+    prefetch_factor = None
+
     def __init__(
         self,
         reader: Any,
@@ -69,6 +77,7 @@ class Loader:
         seed: int = 0,
         order: ByChunk | ByLength | Weighted | ArrayLike | Callable[[int, int, int], ArrayLike] | None = None,
         shuffle_buffer: int = 0,
+        same_stream: SameStream = "auto",
         transforms: Iterable[Any] = (),
         collate_fn: Collate | None = None,
         stages: Iterable[Stage | Callable[[Any], Any]] = (),
@@ -97,6 +106,7 @@ class Loader:
             seed=seed,
             order=order,
             shuffle_buffer=whole_number("shuffle_buffer", shuffle_buffer, 0),
+            same_stream=checked_same_stream(same_stream),
             batching=Batching(transforms, seed, collate_fn),
             collate_fn=collate_fn,
             stages=[UserStage(x, collated=collate_fn is not None) for x in as_stages(stages, OWN_STAGES)],
@@ -123,6 +133,16 @@ class Loader:
         return self._dataset
 
     @property
+    def sampler(self) -> Sampler:
+        """For scripts that call `set_epoch` on a `DataLoader`'s. Its length is this rank's samples."""
+        return Sampler(self)
+
+    @property
+    def batch_sampler(self) -> BatchSampler:
+        """The same, with the loader's length."""
+        return BatchSampler(self)
+
+    @property
     def batch_size(self) -> int:
         """The samples in a full batch, over all ranks."""
         return self._core.options.batch_size
@@ -147,7 +167,8 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        return self._joined().deliveries(None, bare=True)
+        core = self._joined()
+        return refusal(core, sys._getframe(1)) or core.deliveries(None, bare=True)
 
     def open(self) -> AbstractAsyncContextManager[AsyncIterable[Any]]:
         """Run on the caller's Trio loop: `async with loader.open() as batches: async for batch in batches`.

@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._waits import waiting
-from ._comm import Bytes as Bytes
-from ._comm import Comm, Done, RankLost, poll_until
+from ._comm import Bytes, Comm, Done, RankLost, poll_until
 from ._roll_call import Circle, RollCall, Wait
 
 T = TypeVar("T")

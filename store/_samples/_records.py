@@ -9,7 +9,7 @@ import trio
 from numpy.typing import NDArray
 
 from ...pipeline._internal import allocate
-from .._ranks._collectives import Bytes as Bytes
+from .._ranks._comm import Bytes as Bytes
 
 T = TypeVar("T")
 Indices: TypeAlias = NDArray[np.int64]

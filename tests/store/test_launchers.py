@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -56,6 +57,20 @@ def test_the_tasks_of_srun_find_each_other_without_mpi(site_default):
     finally:
         for task in tasks:
             task.kill()
+
+
+def test_on_windows_the_import_says_what_to_do():
+    program = """
+import importlib, os, sys, torch, headrace.pipeline
+sys.platform, sys.modules["fcntl"] = "win32", None
+del os.register_at_fork
+for package in ("store", "stages", "trainer"):
+    try:
+        importlib.import_module(f"headrace.{package}")
+    except ImportError as error:
+        print(error)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).count("Run it under WSL") == 3
 
 
 def test_only_an_extra_that_is_named_for_mpi_brings_mpi4py():
