@@ -183,14 +183,15 @@ class Core:
         self._stop(self._feeds.copy(), _CLOSED)
 
     def retire(self) -> dict[str, Any] | int:
-        """Make way for the core of more ranks. Gives where that begins: a state, or a stream's epoch."""
+        """Make way for the core of other ranks. Gives where that begins: a state, or a stream's epoch."""
+        self._refresh()
         start, store = self.cursor.next_start, self.options.store
         if isinstance(self.source, StreamSource) and (
             start.step or (self._has_run and self.source.exclusive)
         ):
             raise RuntimeError(
-                "this loader's stream was read before torch.distributed started, so its ranks would repeat "
-                "or miss samples. Loop, peek and load states only after that, or pass ranks=world().alone."
+                "this loader's stream was read before torch.distributed started or ended, so the ranks that "
+                "it has now would repeat or miss samples. Make a new loader, or pass ranks=world().alone."
             )
         self.close()
         if isinstance(self.source, StreamSource):

@@ -89,12 +89,12 @@ class Cursor:
 
     def state_for_copy(self) -> dict[str, Any]:
         """A state whose next loop is this one's."""
-        return self.state() | self.next_start._asdict()
+        return self.state() | self.next_start._asdict() | {"just loaded": (self._loaded, self._spent)}
 
     def load(self, state: Mapping[str, Any]) -> None:
         """A state that is refused changes nothing."""
         self._position, self.skipped = self._checked(state)
-        self._loop, self._loaded, self._spent = None, True, False
+        self._loop, (self._loaded, self._spent) = None, state.get("just loaded", (True, False))
         for sample in self.skipped:
             self.faults.setdefault(sample, "was unreadable before the resume")
 

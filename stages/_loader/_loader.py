@@ -218,9 +218,13 @@ class Loader:
         return self._new_core(*vars(self)["_copied"])
 
     def _joined(self) -> Core:
-        """The core, made anew if torch.distributed has since brought ranks. They all call this together."""
+        """The core, made anew if torch.distributed has started or ended. All its ranks call this together."""
         old = self._core
-        if self._given["ranks"] is None and (ranks := world()).size > 1 and ranks is not old.ranks:
+        if (
+            self._given["ranks"] is None
+            and (ranks := world()) != old.ranks
+            and ranks.size * old.ranks.size > 1
+        ):
             self._core = self._new_core(self.batch_size, old.retire())
         return self._core
 

@@ -11,7 +11,7 @@ _roll_call    a thread that tells who has ended or had a signal, and names the r
 _own_waits    seeing that the script stands in a call of its own to an engine
 _endings      ending the job: together, or at once when a rank fails
 _comm         what all the above need from an engine
-_mpi          one engine
+_mpi          one engine; _binding frees a rank that Open MPI has bound to one core
 _gloo         the other; _rendezvous finds its ranks, and _mesh has its messages between two
 """
 

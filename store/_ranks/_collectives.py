@@ -3,19 +3,23 @@
 None of them blocks inside the engine, where a rank might burn a core and never notice that another has gone.
 """
 
+import logging
 import pickle
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._waits import waiting
-from ._comm import Bytes, Comm, Done, RankLost, poll_until
+from ._comm import WARN_AFTER_SECONDS, Bytes, Comm, Done, RankLost, poll_until
 from ._roll_call import Circle, RollCall, Wait
 
 T = TypeVar("T")
+
+_log = logging.getLogger("headrace.ranks")
 
 _EAGER_SECONDS = 0.002
 #: A transfer may advance only while it is polled, so polling is eager for as long as a slow one would take.
@@ -39,6 +43,7 @@ class Pending:
         self._doing = doing
         self._nbytes = nbytes
         self._number = owner.started + ahead
+        self._warn_after = WARN_AFTER_SECONDS
 
     def __del__(self, keep: Callable[[Any], None] = _abandoned.extend) -> None:
         keep(self._parts)
@@ -64,10 +69,13 @@ class Pending:
         if self.test():
             return
         with _WAITING, self._owner.noting(self._doing, self._number, patient=meanwhile is not None):
-            poll_until(self.test, eager_seconds, lambda _: self._check(meanwhile))
+            poll_until(self.test, eager_seconds, partial(self._check, meanwhile))
 
-    def _check(self, meanwhile: Callable[[], object] | None) -> None:
-        circle = self._owner.circle
+    def _check(self, meanwhile: Callable[[], object] | None, waited: float) -> None:
+        circle, rank = self._owner.circle, self._owner.rank
+        if circle is None and rank < 2 and waited > self._warn_after:  # no roll call can name the late rank
+            self._warn_after *= 2
+            _log.warning("Rank %d has waited %.0f s while %s. %s", rank, waited, self._doing, _THE_SAME)
         deserted = circle is not None and circle.is_deserted(self._number)
         if meanwhile is not None:  # which may learn that a signal was the reason
             meanwhile()

@@ -20,6 +20,8 @@ Done: TypeAlias = Callable[[], bool]
 
 #: Counts are 32-bit, so larger arrays go in pieces of this many bytes.
 LARGEST_MESSAGE = 2**30
+#: A wait for another rank is logged after this long, and whenever it has doubled.
+WARN_AFTER_SECONDS = 60.0
 _LONGEST_SLEEP = 0.005
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from ._binding import binding_was_asked_for, unbind
 from ._comm import Bytes, Comm, Done, Engine, pieces
 from ._host import usable_cores
 
@@ -42,9 +43,11 @@ class Mpi(Engine):
     def __init__(self) -> None:
         world = MPI.COMM_WORLD
         # mpi4py's first such call holds the GIL while it waits. In a script, this rank would stop serving.
-        world.allreduce(0)
+        keeps_binding = world.allreduce(binding_was_asked_for())
         self.everyone = _MpiComm(world.Dup(), range(world.size))
         host = world.Split_type(MPI.COMM_TYPE_SHARED, world.rank)
+        if not keeps_binding:
+            unbind(frozenset().union(*host.allgather(usable_cores())))
         self._neighbours = dict(host.allgather((world.rank, usable_cores())))
         _unlink_mpich_files(host)
         host.Free()

@@ -18,6 +18,7 @@ from torch import distributed
 
 #: How the names of mpi4py's blocking methods begin.
 _BLOCKING = re.compile("all|barrier|bcast|gather|scatter|reduce|(ex)?scan|split|dup|recv|s?send|probe|wait")
+_OF_DDP = ("torch.autograd", "torch.nn.parallel")
 
 
 class OwnWaits:
@@ -32,30 +33,29 @@ class OwnWaits:
             self._place, self._since = place, time.monotonic()
         return frame
 
-    def call(self, seconds: float, joined: int) -> str | None:
+    def call(self, seconds: float, joined: int | None) -> str | None:
         """The name of the call, if the main thread has been in it at every look for that long.
 
-        A rank that has ended had `joined` that many operations of torch's default group.
+        A rank that has ended had `joined` that many operations of torch's default group, if it still had one.
         """
         if (frame := self.look()) is None or time.monotonic() - self._since < seconds:
             return None
         if (module := frame.f_globals.get("__name__", "")) == "torch.distributed.distributed_c10d":
             return f"torch.distributed.{frame.f_code.co_name}"
-        # As in DDP's backward pass. With NCCL, any later line that needs a result is where the wait is.
-        if torch_operations() > joined and (
-            module.startswith("torch.") or distributed.get_backend() != "gloo"
-        ):
+        # With NCCL, any later line that needs a result is where the wait is. Gloo's count has messages too.
+        is_ahead = joined is not None and (torch_operations() or 0) > joined
+        if is_ahead and (module.startswith(_OF_DDP) or distributed.get_backend() == "nccl"):
             return "an operation of torch.distributed"
         names = _names_called(frame)
         blocking = len(names) > 1 and _BLOCKING.match(names[-1].lower())
         return ".".join(names) if blocking and _may_be_mpis(frame, names[:-1]) else None
 
 
-def torch_operations() -> int:
+def torch_operations() -> int | None:
     """How many this process has started in torch's default group."""
     with suppress(AttributeError, RuntimeError):  # there is none, or its backend does not count
         return int(distributed.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
-    return 0
+    return None
 
 
 def _may_be_mpis(frame: FrameType, names: list[str]) -> bool:

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 from torch import distributed
 
+from ._comm import WARN_AFTER_SECONDS
 from ._host import usable_cores
 
 _log = logging.getLogger("headrace.ranks")
 
 LOOPBACK = "127.0.0.1"
-_WARN_AFTER_SECONDS = 60.0
 #: Where launchers number their nodes, of which one machine may play several.
 _NODES = ("GROUP_RANK", "NODE_RANK", "SLURM_NODEID")
 #: The stores that this process serves. Other ranks may need them until it ends.
@@ -58,6 +58,9 @@ def assemble(board: Any, rank: int, size: int, towards: str) -> Roster:
     if rank == 0:
         board.set(f"{digest}/store", json.dumps([address, serve_store(address).port]))
     store = connect_to_store(*json.loads(board.get(f"{digest}/store")))
+    # Once all have come over, rank 0 may let go of a board that it serves.
+    store.add("arrived", 1)
+    _wait(lambda: rank or store.add("arrived", 0) == size, None, rank)
     here = {number: frozenset(x.cores) for number, x in enumerate(cards) if x[1:3] == own[1:3]}
     return Roster(store, address, here)
 
@@ -78,12 +81,12 @@ def _exchange(board: Any, rank: int, size: int, own: _Card) -> tuple[str, list[_
     def late() -> str:
         return next((f"rank {n}" for n, key in enumerate(keys) if not board.check([key])), "other ranks")
 
-    _wait(all_have_signed, late if rank == 0 else None, rank)
+    _wait(all_have_signed, late if rank < 2 else None, rank)
     return signed[-1], [_Card(*json.loads(text)) for text in texts]
 
 
 def _wait(done: Callable[[], object], late: Callable[[], str] | None, rank: int) -> None:
-    started, limit = time.monotonic(), _WARN_AFTER_SECONDS
+    started, limit = time.monotonic(), WARN_AFTER_SECONDS
     while not done():
         if (waited := time.monotonic() - started) > limit and late:
             limit *= 2
@@ -99,7 +102,7 @@ def launchers_store(host: str, port: int, rank: int, *, serves: bool, nearby: bo
     """The store at that address. One that this rank `serves` is shared with the script's process group."""
     if serves:
         try:
-            return serve_store(LOOPBACK if nearby else None, port)
+            return _new_store(LOOPBACK if nearby else None, port)
         except (OSError, RuntimeError) as error:
             raise RuntimeError(
                 f"rank 0 cannot listen on port {port} ({error}), so the ranks cannot find each other. Set "
@@ -122,8 +125,13 @@ def launchers_store(host: str, port: int, rank: int, *, serves: bool, nearby: bo
     return connect_to_store(host, port)
 
 
-def serve_store(address: str | None, port: int = 0) -> Any:
-    """A new store, on a free port by default. With no address it listens on all."""
+def serve_store(address: str | None) -> Any:
+    """A new store on a free port, until this process ends. With no address it listens on all."""
+    _served.append(store := _new_store(address, 0))
+    return store
+
+
+def _new_store(address: str | None, port: int) -> Any:
     torchs: Any = distributed
     if address is None:
         store = torchs.TCPStore(LOOPBACK, port, None, True, wait_for_workers=False, multi_tenant=True)
@@ -134,7 +142,6 @@ def serve_store(address: str | None, port: int = 0) -> Any:
         store = torchs.TCPStore(
             address, port, None, True, wait_for_workers=False, master_listen_fd=descriptor
         )
-    _served.append(store)
     return store
 
 

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._comm import Comm, Done, Engine
+from ._comm import WARN_AFTER_SECONDS, Comm, Done, Engine
 from ._own_waits import OwnWaits, torch_operations
 
 _log = logging.getLogger("headrace.ranks")
@@ -36,7 +36,7 @@ class TimeOuts(NamedTuple):
     """In seconds."""
 
     #: The wait after which a rank is named.
-    warn: float = 60.0
+    warn: float = WARN_AFTER_SECONDS
     #: The same after a signal, since SIGKILL may be about to follow.
     warn_after_signal: float = 10.0
     #: How long another rank's thread may take to answer, and torch to finish what an ended rank had joined.
@@ -248,7 +248,7 @@ class RollCall:
                 self._engine.abort(1, f"Rank {circle.own} would wait for ever while {wait.doing}. {news}")
         return waits
 
-    def _ask_around(self, origin: int, joined: int, stuck: tuple[int, str] | None) -> None:
+    def _ask_around(self, origin: int, joined: int | None, stuck: tuple[int, str] | None) -> None:
         """A rank that has ended sends this round the job. It goes on only from ranks that can do no more.
 
         The origin has `joined` that many operations of torch's default group.

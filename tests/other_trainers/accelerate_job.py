@@ -73,7 +73,11 @@ def resumes_from_every_batch():
         first.accelerator.save_state(f"batch-{done}")
 
     first, plan = Run(Loader(Rows(), 6, processes=0)), planned(6, 2)
+    later = first.accelerator.prepare(
+        Loader(Rows(), 6)
+    )  # as an evaluation may, which a resume has not come to
     first.epoch(after=save)
+    del later
     first.accelerator.wait_for_everyone()
     for done in range(1, len(plan[0]) + 1):
         for skipping in (False, True):

@@ -114,6 +114,13 @@ def resumes_from_every_checkpoint(name, when, *, accumulate=1, estimates=False, 
         check_batches(fit(path=f"{name}/step={step}.ckpt"), flat(plan)[done:])
 
 
+def evaluating_a_checkpoint_does_not_move_a_later_fit():
+    trainer, path = trainer_with(), "steps/step=2.ckpt"
+    trainer.validate(Module(), Loader(Rows(), 6, shuffle=False), ckpt_path=path, verbose=False)
+    trainer.fit(module := Module(), Loader(Rows(), 6, processes=0))
+    check_batches(module.seen, flat(planned(6, 2)))
+
+
 def goes_on_with_more_steps():
     """Lightning saves an epoch's end wherever max_steps stops it. There is no validation here."""
     wanted, path, done = flat(planned(4, 3)), None, 0
@@ -184,6 +191,7 @@ if PHASE == "first":
     resumes_from_every_checkpoint("validated", {"save_on_train_epoch_end": False})
     resumes_from_every_checkpoint("by-steps", {}, max_epochs=-1, max_steps=len(flat(planned(6, 2))))
     resumes_from_every_checkpoint("validations", {}, val_check_interval=1)
+    evaluating_a_checkpoint_does_not_move_a_later_fit()
     goes_on_with_more_steps()
     streams()
     without_the_adapter()

@@ -1,6 +1,7 @@
 """What is made of a launcher's variables. tests/cluster runs Slurm and Open MPI themselves."""
 
 import os
+import socket
 import subprocess
 import sys
 import tomllib
@@ -54,6 +55,27 @@ def test_the_tasks_of_srun_find_each_other_without_mpi(site_default):
     tasks = [started(program, **step, SLURM_PROCID=rank, SLURM_LOCALID=rank) for rank in "10"]
     try:
         assert [task.communicate(timeout=100) for task in tasks] == [("[0, 1]\n", "")] * 2
+    finally:
+        for task in tasks:
+            task.kill()
+
+
+def test_the_script_may_start_torch_distributed_again_on_the_port_where_they_met():
+    program = """
+import os, time
+from torch import distributed
+from headrace.store import world
+for turn in range(2):
+    distributed.init_process_group("gloo", rank=world().rank, world_size=2)
+    world().gather(None), distributed.barrier(), distributed.destroy_process_group(), world().gather(None)
+    time.sleep(0.5 * world().rank)
+"""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    step = ONE_TASK | address | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "2"}
+    tasks = [started(program, **step, SLURM_PROCID=rank, SLURM_LOCALID=rank) for rank in "10"]
+    try:
+        assert [(task.communicate(timeout=100), task.returncode)[1] for task in tasks] == [0, 0]
     finally:
         for task in tasks:
             task.kill()

@@ -55,7 +55,7 @@ def test_different_random_splits_are_refused_and_a_late_rank_is_named(tmp_path):
     program = """
     import logging
     from headrace.store._ranks import _rendezvous
-    _rendezvous._WARN_AFTER_SECONDS = 0.1
+    _rendezvous.WARN_AFTER_SECONDS = 0.1
     logging.getLogger("headrace.ranks").addFilter(lambda _: Path("named").touch() or True)
     while rank and not Path("named").exists():
         time.sleep(0.01)
@@ -65,6 +65,40 @@ def test_different_random_splits_are_refused_and_a_late_rank_is_named(tmp_path):
     done = torchrun(2, program, tmp_path, timeout=100)
     assert done.returncode == 1 and "a Subset with other samples on rank 1" in done.stderr
     assert re.search(r"Rank 0 has waited \d+ s for rank 1 to make a first loader", done.stderr)
+
+
+def test_a_later_loader_that_only_one_rank_makes_is_named(tmp_path):
+    program = """
+    import logging
+    from headrace.store._ranks import _collectives
+    Loader(np.arange(9), 3)
+    _collectives.WARN_AFTER_SECONDS = 0.1
+    logging.getLogger("headrace.ranks").addFilter(lambda _: Path("named").touch() or True)
+    while rank and not Path("named").exists():
+        time.sleep(0.01)
+    rank or Loader(np.arange(9), 3)
+    """
+    done = torchrun(2, program, tmp_path, timeout=100)
+    assert re.search(r"Rank 0 has waited \d+ s while making a Loader.*ranks=world\(\).alone", done.stderr)
+    assert done.returncode == 1 and "another rank has gone while rank 0 was making a Loader" in done.stderr
+
+
+@pytest.mark.parametrize("backend", ["gloo", "cpu:gloo"])
+def test_rank_0_may_take_its_time_to_save_when_the_others_have_ended(tmp_path, backend):
+    program = """
+    loader = Loader(np.arange(9), 3, store=DataStore())
+    group_of(world()).job.ending.roll_call.time_outs = TimeOuts(answer=0.1)
+    distributed.init_process_group(sys.argv[1])
+    distributed.barrier()
+    class Slow:
+        def write(self, data, waits=[1.5]):
+            time.sleep(waits.pop() if waits else 0)
+        def flush(self): ...
+    rank or torch.save(torch.ones(1), Slow())
+    distributed.destroy_process_group()
+    """
+    done = torchrun(2, program, tmp_path, backend, timeout=100)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(
@@ -169,14 +203,19 @@ def late(rank):
     loader, alone = Loader(data, 4, store=DataStore("preload")), Loader(data, 4, ranks=world().alone)
     stream, peeked = (Loader(iter(range(rank, 8, 2)), 4) for _ in range(2))
     trainer = Trainer({"train": Loader(points(8), 4)}, progress=False)
-    loader.seek(1, 2), peeked.peek()
+    looked_at = Loader(data, 4)
+    loader.seek(1, 2), peeked.peek(), next(iter(looked_at))
     start(rank)
     with pytest.raises(RuntimeError, match="stream was read before torch.distributed started"):
         iter(peeked)
-    with pytest.raises(RuntimeError, match="started after this Trainer was made"):
+    with pytest.raises(RuntimeError, match="started or ended since this Trainer was made"):
         trainer.train(make_model(plain=True), epochs=1)
     found = [[batch["samples"].tolist() for batch in each] for each in (loader, stream, alone)]
+    looked_at.peek(), looked_at.set_epoch(0)
+    assert [batch.epoch for batch in looked_at] == [0] * 5
     Path(f"{rank}.json").write_text(json.dumps([*found, world().local_rank, world().local_size]))
+    distributed.destroy_process_group()
+    assert sum(len(batch.indices) for batch in loader) == 20
 
 def failing(rank):
     start(rank)

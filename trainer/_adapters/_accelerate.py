@@ -1,12 +1,19 @@
 """Accelerate: `prepare` takes a loader, and the calls that depend on a prepared one know of it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
 
 from ...stages import Loader
 from ...stages._internal import map_tensors
 from ._batches import Batches
 from ._gathering import gathered
+
+_STATES_FILE = "headrace_loaders.pt"
 
 
 class Prepared(Batches):
@@ -55,19 +62,37 @@ class Prepared(Batches):
         return map_tensors(lambda tensor: tensor.to(self.device), whole) if self.device else whole
 
 
-class _Position:
-    """What `save_state` holds of a prepared loader."""
+class _Positions:
+    """What `save_state` holds of the loaders that train, by the order in which they were prepared."""
 
-    def __init__(self, batches: Prepared) -> None:
-        self._batches = batches
+    def __init__(self, accelerator: Any) -> None:
+        self._prepared: WeakValueDictionary[int, Prepared] = WeakValueDictionary()
+        self._numbers = count()
+        config = accelerator.project_configuration
+        self._writes = (
+            accelerator.is_local_main_process if config.save_on_each_node else accelerator.is_main_process
+        )
+        accelerator.register_save_state_pre_hook(self._save)
+        accelerator.register_load_state_pre_hook(self._load)
 
-    def state_dict(self) -> dict[str, Any]:
-        return self._batches.state_dict() if self._batches.trains else {}
+    def add(self, batches: Prepared) -> None:
+        self._prepared[next(self._numbers)] = batches
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state:
-            self._batches.load_state_dict(state)
-            self._batches.trains = True
+    def _save(self, models: object, weights: object, folder: str) -> None:
+        if self._writes:
+            states = {number: x.state_dict() for number, x in self._prepared.items() if x.trains}
+            torch.save(states, Path(folder, _STATES_FILE))
+
+    def _load(self, models: object, folder: str) -> None:
+        file = Path(folder, _STATES_FILE)
+        for number, state in (torch.load(file) if file.exists() else {}).items():
+            if (batches := self._prepared.get(number)) is None:
+                raise ValueError(
+                    f"{folder} has the position of loader {number + 1} of those prepared, and there is none "
+                    "such now, so its epoch would begin anew. Prepare the loaders as before, then load."
+                )
+            batches.load_state_dict(state)
+            batches.trains = True
 
 
 class AdaptedAccelerator:
@@ -75,6 +100,7 @@ class AdaptedAccelerator:
 
     #: The loader that was prepared last.
     _prepared: Prepared | None = None
+    _positions: _Positions | None = None
     _has_scheduler = False
 
     def prepare(self: Any, *objects: Any, device_placement: list[bool] | None = None) -> Any:
@@ -105,7 +131,8 @@ class AdaptedAccelerator:
         replicas = parallelism.data_parallel_size if parallelism else self.num_processes
         placed = self.device_placement if device_placement is None else device_placement
         self._prepared = batches = Prepared(data_loader, self, replicas, placed=placed)
-        self.register_for_checkpointing(_Position(batches))
+        self._positions = self._positions or _Positions(self)
+        self._positions.add(batches)
         return batches
 
     def backward(self: Any, loss: Any, **options: Any) -> None:

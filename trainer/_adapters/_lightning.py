@@ -74,12 +74,13 @@ class _Hooks:
         #: For each loader of a prediction, the batches that are done.
         self._predicted: dict[int, list[Receipt]] = {}
         self._strategy: Any = None
+        self._fits = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _callback, (self._package,)
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
-        strategy = trainer.strategy
+        strategy, self._fits = trainer.strategy, stage == "fit"
         if strategy is not self._strategy:
             self._strategy = strategy
             strategy.process_dataloader = partial(self._wrap, trainer, strategy.process_dataloader)
@@ -107,7 +108,8 @@ class _Hooks:
         return {"loaders": states, "lag": self._lag, "ended": self._ended} if states else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._to_load, self._lag, self._ended = list(state["loaders"]), state["lag"], state["ended"]
+        if self._fits:  # Lightning also restores callbacks for an evaluation of a checkpoint
+            self._to_load, self._lag, self._ended = list(state["loaders"]), state["lag"], state["ended"]
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         # Under max_steps, it goes on with the epoch whose end it saved, and gives that the next number.

@@ -41,8 +41,8 @@ class Settings:
     def check_ranks(self) -> None:
         if self.loaders and _common_ranks(self.loaders) != self.team.ranks:
             raise RuntimeError(
-                "torch.distributed was started after this Trainer was made, so each rank would train alone. "
-                "Call init_process_group first."
+                "torch.distributed has started or ended since this Trainer was made, so its ranks are wrong. "
+                "Make it after init_process_group, and finish with it before destroy_process_group."
             )
 
 
