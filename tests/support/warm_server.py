@@ -33,6 +33,7 @@ PRELOADED = (
 
 
 def preload():
+    sys.modules["triton"] = None  # at the exit, it would report its frozen objects as leaks
     gc.disable()
     for name in PRELOADED:
         importlib.import_module(name)
