@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 BENCH_VENV ?= .venv-bench
 TRAINERS_VENV ?= .venv-trainers
 PHOTOS ?= $(wildcard ../shared/photos)
+BUILT_FROM := pyproject.toml stages/transforms/_kernel.c
 FOLDERS := pipeline store stages trainer scripts
 
 .PHONY: bench cluster demo test soak trainers lint types
@@ -53,25 +54,25 @@ types: $(VENV)/.developing
 bench: $(BENCH_VENV)/.installed
 	$(BENCH_VENV)/bin/python -m headrace.scripts.benchmarks $(PHOTOS:%=--photos %) $(ARGS)
 
-$(BENCH_VENV)/.installed: pyproject.toml
+$(BENCH_VENV)/.installed: $(BUILT_FROM)
 	test -x $(BENCH_VENV)/bin/pip || $(PYTHON) -m venv $(BENCH_VENV)
 	$(BENCH_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 spdl==0.8.0 grain==0.2.19 \
 		nvidia-dali-cuda130 datasets tokenizers transformers matplotlib psutil --editable ".[hdf5,images,mpich]"
 	touch $@
 
-$(TRAINERS_VENV)/.installed: pyproject.toml
+$(TRAINERS_VENV)/.installed: $(BUILT_FROM)
 	test -x $(TRAINERS_VENV)/bin/pip || $(PYTHON) -m venv $(TRAINERS_VENV)
 	$(TRAINERS_VENV)/bin/pip install --quiet --no-compile torch==2.13.0 lightning==2.6.6 accelerate==1.16.0 \
 		transformers==5.27.1 datasets==5.2.0 hypothesis psutil pytest pytest-timeout pytest-trio pytest-xdist --editable .
 	touch $@
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: $(BUILT_FROM)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0 --editable .
 	touch $@
 
 # Compiling all that is installed would take longer than installing it, and most is never imported.
-$(VENV)/.developing: pyproject.toml
+$(VENV)/.developing: $(BUILT_FROM)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable '.[all,mpich,test,lint]'
 	touch $@ $(VENV)/.installed

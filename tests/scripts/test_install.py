@@ -15,19 +15,19 @@ ROOT = Path(__file__).resolve().parents[2]
 FOLDERS = ("pipeline", "store", "stages", "trainer", "scripts")
 
 
-def run(*command, cwd):
+def run(*command, cwd, **variables):
     # Git's variables, as set inside a hook, would point it at the real repository.
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(("GIT_", "PYTHONPATH"))
     }
-    environment["OMP_NUM_THREADS"] = "1"  # several tests run at once
+    environment |= {"OMP_NUM_THREADS": "1", **variables}  # several tests run at once
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
 def wheel(source):
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=source)
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=source, CFLAGS="-O0")
     return next(source.glob("dist/*.whl"))
 
 
@@ -39,11 +39,11 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_an_install_trains_on_the_digits(package, tmp_path):
+@pytest.mark.parametrize(("package", "compiler"), [(wheel, True), (git_url, False)])
+def test_an_install_trains_on_the_digits(package, compiler, tmp_path):
     source, environment, home = tmp_path / "source", tmp_path / "environment", tmp_path / "home"
     for folder in FOLDERS:
-        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
     for file in [ROOT / "pyproject.toml", ROOT / "README.md", ROOT / ".gitignore", *ROOT.glob("LICENSE*")]:
         shutil.copy(file, source)
     home.mkdir()
@@ -56,7 +56,18 @@ def test_an_install_trains_on_the_digits(package, tmp_path):
     # This lends pip and the dependencies. An editable Headrace is not lent: its .pth file is not read.
     (packages / "lent.pth").write_text(sysconfig.get_path("purelib"))
     offline = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir")
-    run(python, "-m", "pip", "install", *offline, "--ignore-installed", package(source), cwd=home)
+    run(
+        python,
+        "-m",
+        "pip",
+        "install",
+        *offline,
+        "--ignore-installed",
+        package(source),
+        cwd=home,
+        CC="/no/compiler",
+    )
+    assert any(packages.glob("headrace/stages/transforms/_kernel.*.so")) == compiler
     shutil.rmtree(source)
 
     locate = f"import importlib.util as u\nfor f in {FOLDERS}: print(u.find_spec('headrace.' + f).origin)"
