@@ -54,4 +54,5 @@ class Pace:
     def _head_start(self) -> int:
         stages = ["transform"] if self.reads_are_kept else self._seconds_per_batch
         seconds = sum(min(self._seconds_per_batch[stage].copy(), default=math.inf) for stage in stages)
-        return int(_SPARE_SECONDS / max(seconds, 1e-6))
+        spare = int(_SPARE_SECONDS / max(seconds, 1e-6))
+        return spare if self.reads_are_kept else min(spare, self.consumed**2 // 4)

@@ -68,7 +68,7 @@ def naming(folder, pattern, **time_outs):
             time.sleep(0.01)
 
     logging.getLogger("headrace").addHandler(listener := Listener(10**6))
-    meet()
+    world().gather(None)
     with patch.object(group_of(world()).job.ending.roll_call, "time_outs", TimeOuts(warn=0.3, **time_outs)):
         yield until_named
     meet()

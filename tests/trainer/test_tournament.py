@@ -92,7 +92,7 @@ def test_one_process_is_a_tournament_of_one():
         (lambda: alone(world().split(1), metrics={"auc": "max"}), "goes by 'auc'.*'loss', 'accuracy'"),
         (lambda: Tournament(steps=1, metrics={"loss": "low"}), "'min' or 'max'"),
         (lambda: Tournament(steps=0), "steps"),
-        (lambda: world().split(4), "mpiexec -n 4"),
+        (lambda: world().split(4), "Start it on 4 ranks"),
         (lambda: world().split(0), "count=0"),
     ],
 )

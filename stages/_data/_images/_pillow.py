@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 import io
 import struct
 import sys
@@ -24,8 +25,11 @@ _PIECES = ((273, 279), (324, 325))
 
 def import_plugins() -> None:
     """A child that was forked while a thread was importing one would wait for that thread for ever."""
-    for name in _PLUGINS.values():
-        require(f"PIL.{name}ImagePlugin", extra="images")
+    for name in ("Image", "ImageFile", *(f"{name}ImagePlugin" for name in _PLUGINS.values())):
+        # Since Python 3.15, these would be imported at their first use.
+        for lazy in getattr(require(f"PIL.{name}", extra="images"), "__lazy_modules__", ()):
+            with contextlib.suppress(ImportError):
+                importlib.import_module(lazy)
 
 
 def decode(file: Encoded, kind: str) -> Array:

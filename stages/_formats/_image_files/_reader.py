@@ -99,7 +99,7 @@ def _load(path: str) -> EncodedImage:
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would wait for a writer
     try:
         if not stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
-            raise ValueError(f"{path!r} is a folder, a pipe or a device, and not an image's file")
+            raise ValueError(f"{path!r} is a pipe, a device or a folder, and not an image's file")
         if (size := status.st_size) > _MOST_BYTES:
             raise ValueError(f"{path!r} has {size:,} bytes, and an image may have {_MOST_BYTES:,}")
         data = os.read(descriptor, size + 1)

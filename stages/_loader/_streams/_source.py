@@ -65,6 +65,8 @@ class _Share(Cargo):
     firsts: Prints | None = None
     last: Prints | None = None
     counted: trio.Event = field(default_factory=trio.Event)
+    #: Those of earlier shares, as far as they were not set yet.
+    earlier: list[trio.Event] = field(default_factory=list)
 
     def measure(self) -> tuple[int, int]:
         return self.parcel.measure()
@@ -245,6 +247,9 @@ class StreamSource:
         report = (0 if parcel.stand_ins[0] else len(parcel.indices), share.bookmark)
         reports = await self._tally.share(share.loop, parcel.step, (report, share.firsts, share.last))
         share.counted.set()
+        # A refusal makes this rank leave, and the reports that it then still owed would count as its end.
+        for event in share.earlier:
+            await event.wait()
         if (share.firsts is not None or share.last is not None) and (told := self._tally.of_all(reports)):
             self._compare([x[1] for x in told], [x[2] for x in told], parcel.step)
         if not self._settle(share, {rank: x[0] for rank, x in reports.items()}):
@@ -288,7 +293,8 @@ class StreamSource:
         try:
             async with aclosing(shares):
                 async for share in shares:
-                    uncounted = [event for event in (*uncounted, share.counted) if not event.is_set()]
+                    share.earlier = [event for event in uncounted if not event.is_set()]
+                    uncounted = [*share.earlier, share.counted]
                     yield share
         except Exception:
             # Reports that come after leaving count as the stream's end, which would hide this error.

@@ -131,8 +131,7 @@ class SubGrids(Layout):
     @contextmanager
     def whole_module(self) -> Iterator[torch.nn.Module]:
         module = self.parts.module
-        given: dict[int, Any] = {id(spread): None for spread in self._spreads}
-        given |= {id(each): each for each in (*module.parameters(), *module.buffers())}
+        given: dict[int, Any] = {id(each): each for each in (*module.parameters(), *module.buffers())}
         device = next((x.device for x in module.parameters() if self.replicas(x) is not None), "cpu")
         for home in self._homes:
             tensors = [*home.branch.parameters(), *home.branch.buffers()]
@@ -140,7 +139,9 @@ class SubGrids(Layout):
                 given[id(here)] = whole.detach().to(device)
                 if isinstance(here, torch.nn.Parameter):
                     given[id(here)] = torch.nn.Parameter(given[id(here)], here.requires_grad)
-        yield copy.deepcopy(module, given)
+        for _, branches in spread_branches(copied := copy.deepcopy(module, given)):
+            branches._spread = None
+        yield copied
 
     def new_buffers(self) -> Buffers:
         return Buffers(self.parts.module, self._buffers_of_branches)
