@@ -43,9 +43,10 @@ class InPlace:
                     _trace.span(meter.name, started, ended, name_of(item) or f"item {self._number}")
         except BaseException as error:
             self.cancel()
+            place = f"in the stage {meter.name!r}, on {describe(item, self._number)}"
             if isinstance(error, StopIteration) and meter is not compute.stages[0]:
-                raise RuntimeError(f"the stage {meter.name!r} raised StopIteration") from error
-            error.add_note(f"in the stage {meter.name!r}, on {describe(item, self._number)}")
+                raise RuntimeError(f"StopIteration was raised {place}") from error
+            error.add_note(place)
             raise
         finally:
             compute.add_running(+1)

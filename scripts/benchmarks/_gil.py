@@ -5,7 +5,7 @@ That is an upper bound, since it counts system calls and copies too, during whic
 
 import time
 from statistics import median
-from typing import Any
+from typing import Any, Literal
 from unittest.mock import patch
 
 from . import _photos
@@ -24,8 +24,9 @@ def measure(source: Source, rounds: int, seconds: float) -> list[str]:
         return result
 
     lines = []
+    stores: dict[str, Literal["auto"] | None] = {"files": None, "the default store": "auto"}
     render, _ = (patching := patch(_KERNEL, timed)).get_original()
-    for name, store in (("files", None), ("the default store", "auto")):
+    for name, store in stores.items():
         epoch, figures = _photos.headrace(source, store), []
         with patching:
             for _ in range(1 + rounds):

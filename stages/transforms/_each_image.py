@@ -1,6 +1,6 @@
 """Giving torchvision's steps the images that they would have got from one of its datasets."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,9 @@ from ._transform import Transform, check_row_count
 class Intake(Transform):
     """Goes before torchvision's steps. It puts channels first, and refuses what they would get wrong."""
 
-    def __init__(self, moves: bool, to_image: bool) -> None:
+    def __init__(self, moves: bool, to_image: bool, makes_tensors: bool) -> None:
         super().__init__()
-        self._moves, self._to_image = moves, to_image
+        self._moves, self._to_image, self._makes_tensors = moves, to_image, makes_tensors
         #: Whether built-in transforms stand in for some of the steps.
         self.plain = False
 
@@ -44,7 +44,7 @@ class Intake(Transform):
                 )
         if isinstance(rows := parcel.columns["samples"], np.ndarray):
             self._check(rows[:1])
-            parcel.columns["samples"] = _channels_first(rows)
+            parcel.columns["samples"] = self._channels_first(rows)
         elif others := [row for row in rows if not isinstance(row, Encoded)]:
             self._check(others)
             rows = list(map(self._laid_out, rows))
@@ -55,16 +55,29 @@ class Intake(Transform):
     def _laid_out(self, row: Any) -> Any:
         if isinstance(row, torch.Tensor):
             return row[None] if self._to_image and row.ndim == 2 else row
-        return _channels_first(row[None])[0] if isinstance(row, np.ndarray) else row
+        return self._channels_first(row[None])[0] if isinstance(row, np.ndarray) else row
 
-    def _check(self, rows: Iterable[Any]) -> None:
+    def _channels_first(self, rows: Array) -> Array:
+        if is_channels_last(rows.shape[1:]):
+            return np.ascontiguousarray(rows.transpose(0, 3, 1, 2))
+        if self._makes_tensors and rows.ndim == 4 and rows.shape[1] not in (1, 3, 4):
+            raise ValueError(
+                f"the samples are arrays of shape {rows.shape[1:]}, whose channels come last for "
+                "torchvision's ToTensor, and first here. Put channels first, and use ToFloat() in its place."
+            )
+        return rows[:, None] if rows.ndim == 3 else rows
+
+    def _check(self, rows: Array | list[Any]) -> None:
         kinds = {getattr(row, "mode" if _is_picture(row) else "dtype", type(row).__name__) for row in rows}
+        # A mask or boxes would be taken for an image.
+        classes = {type(row).__name__ for row in rows if type(row).__module__.startswith("torchvision.")}
+        kinds |= classes - {"Image", "Video"}
         names = {"uint8" if x in ("L", "RGB") else str(x).removeprefix("torch.") for x in kinds}
         if self.plain and (len(names) > 1 or not names <= {"uint8", "float16", "float32", "float64"}):
             raise TypeError(
                 f"the images are of the modes or types {sorted(map(str, kinds))}, and only L and RGB, uint8 "
-                "or floats are sure to give torchvision's values. Begin with a Lambda, which may convert "
-                "them: torchvision itself then runs all the steps."
+                "or floats are sure to give torchvision's values. Convert them, or call the steps, in your "
+                "dataset."
             )
 
 
@@ -102,12 +115,6 @@ class EachImage:
             pixels = row[0] if len(row) == 1 else row.transpose(1, 2, 0)
             return require("PIL.Image", extra="images").fromarray(pixels.copy())
         return torch.from_numpy(row.copy())
-
-
-def _channels_first(rows: Array) -> Array:
-    if is_channels_last(rows.shape[1:]):
-        return np.ascontiguousarray(rows.transpose(0, 3, 1, 2))
-    return rows[:, None] if rows.ndim == 3 else rows
 
 
 def _is_picture(value: Any) -> bool:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
+from typing import Any, cast
 
 import numpy as np
 
@@ -46,11 +47,9 @@ class ImagePath:
             self._finish = dict.fromkeys(following.fields, following)
             self.steps.append(plan[len(self.steps)])
         # Fields that must have one size, which the kernel does not compare, stay with the separate steps.
-        alone = [
-            Native(name, [x.transform for x in self._geometry], self._finish.get(name))
-            for name in self.fields
-        ]
-        self._native = alone[0] if len(alone) == 1 else None
+        geometry, self._native = [step.transform for step in self._geometry], None
+        for name in self.fields if len(self.fields) == 1 else ():
+            self._native = Native(name, geometry, self._finish.get(name))
         self.shifts = self._native is not None and self._native.shifts
 
     def takes(self, parcel: Parcel) -> bool:
@@ -79,22 +78,18 @@ class ImagePath:
 
     def run(self, batch: Parcel, seed: int) -> None:
         """Replace the fields' columns in a one-batch parcel. The old ones are left unchanged."""
-        uniforms, count, first = (
-            self._uniforms(batch, seed),
-            len(batch.indices),
-            batch.columns[self.fields[0]],
-        )
+        uniforms, count = self._uniforms(batch, seed), len(batch.indices)
+        first, rendered = batch.columns[self.fields[0]], cast(Any, [None] * count)
         if self._native and isinstance(first, list):
-            try:
-                if (rendered := self._native.render(first, uniforms)) is not None:
-                    batch.columns[self.fields[0]] = rendered
-                    return
-            except Undecodable:
-                raise
-            except (TypeError, ValueError):
-                pass  # The steps refuse it again below, where the sample is named.
+            rendered = self._native.render(first, uniforms)
+        if isinstance(rendered, np.ndarray):
+            batch.columns[self.fields[0]] = rendered
+            return
         writers = {name: _Writer(name, count, self._finish.get(name), self._one_size) for name in self.fields}
         for row, index in enumerate(batch.indices.tolist()):
+            if rendered[row] is not None:
+                writers[self.fields[0]].add_finished(rendered[row])
+                continue
             sample = {name: batch.columns[name][row] for name in self.fields}
             try:
                 canvases = {name: _Canvas(name, value) for name, value in sample.items()}
@@ -231,6 +226,10 @@ class _Writer:
         if self._finish:
             rows = self._finish._compute(self._field, rows, np.empty((0, 1)))
         self._rows.append(rows[0])
+
+    def add_finished(self, row: Array) -> None:
+        self._batch = None
+        self._rows.append(row)
 
     def column(self) -> Column:
         return stack(self._rows) if self._batch is None else self._batch

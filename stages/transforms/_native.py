@@ -4,9 +4,11 @@ It gives the values that the steps give without it, except where a JPEG is decod
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,6 +44,15 @@ def _say_what_is_missing() -> None:
     )
 
 
+class _Task(NamedTuple):
+    row: int
+    #: A JPEG file's bytes, or pixels with channels last.
+    image: Any
+    job: tuple[int, ...]
+    #: The result's.
+    shape: tuple[int, ...]
+
+
 class Native:
     """For one field. `uniforms` has each geometric step's draws. A result of None means that it cannot."""
 
@@ -53,44 +64,50 @@ class Native:
         self.shifts = _kernel is not None and [type(x) for x in crops] in ([], [RandomCrop])
         self._tables: dict[tuple[int, ...], Array | None] = {}
 
-    def render(self, rows: list[EncodedImage | Array], uniforms: Sequence[Array]) -> Array | None:
-        """The batch of images that are listed one by one."""
-        if _kernel is None:
-            if any(isinstance(row, EncodedImage) for row in rows):
-                _say_what_is_missing()
-            return None
-        images: list[Any] = []
-        jobs, shapes = [], set()
-        for row, *draws in zip(rows, *(uniform.T.tolist() for uniform in uniforms), strict=True):
-            image = row.open() if isinstance(row, EncodedImage) else as_planes(self._field, row[None])[0]
+    def render(
+        self, rows: list[EncodedImage | Array], uniforms: Sequence[Array]
+    ) -> Array | list[Array | None]:
+        """The batch of images that are listed one by one, or else each row that it can do.
+
+        Whether it does a row must depend on that row alone.
+        """
+        if _kernel is None and any(isinstance(row, EncodedImage) for row in rows):
+            _say_what_is_missing()
+        draws = list(zip(*(uniform.T.tolist() for uniform in uniforms), strict=True))
+        by_shape: defaultdict[tuple[int, ...], list[_Task]] = defaultdict(list)
+        for at, row in enumerate(rows if _kernel else ()):
+            if task := self._task(at, row.open() if isinstance(row, EncodedImage) else row, row, draws[at]):
+                by_shape[task.shape].append(task)
+        results: list[Array | None] = [None] * len(rows)
+        for shape, tasks in by_shape.items():
+            if shape[0] > _MOST_CHANNELS or (tables := self._tables_for(shape)) is None:
+                continue
+            batch = allocate((len(tasks), *shape), FLOAT32 if tables.size else _BYTE)
+            done = _kernel.render(
+                [x.image for x in tasks], np.array([x.job for x in tasks], np.int64), tables, batch
+            )
+            if len(tasks) == len(rows) and all(done):
+                return batch
+            # The other decoders read what is only unusual, and say what is wrong with the rest.
+            for task, written, result in zip(tasks, done, batch, strict=True):
+                results[task.row] = result if written else None
+        return results
+
+    def _task(
+        self, at: int, image: OpenJpeg | Array, row: object, draws: Sequence[list[float]]
+    ) -> _Task | None:
+        with suppress(TypeError, ValueError):  # which the step at fault raises again, naming the sample
             if isinstance(image, OpenJpeg):
                 planned = self._plan(image.stored_size, image.orientation, draws, reducible=True)
-                images.append(image.data)
-            else:
-                images.append(image := image if isinstance(row, EncodedImage) else image.transpose(1, 2, 0))
-                planned = self._plan(image.shape[:2], 1, draws, reducible=False)
-            if planned is None:
-                return None
-            jobs.append(planned[0])
-            shapes.add((3 if isinstance(image, OpenJpeg) else image.shape[2], *planned[1]))
-        shape = shapes.pop()
-        if shapes or shape[0] > _MOST_CHANNELS or (tables := self._tables_for(shape)) is None:
-            return None
-        batch = allocate((len(rows), *shape), FLOAT32 if tables.size else _BYTE)
-        done = _kernel.render(images, np.array(jobs, np.int64), tables, batch)
-        for at in (at for at, written in enumerate(done) if not written):
-            # The other decoders read what is only unusual, and say what is wrong with the rest.
-            if not isinstance(row := rows[at], EncodedImage):
-                return None
-            pixels = row.values()
-            planned = self._plan(pixels.shape[:2], 1, [x[:, at].tolist() for x in uniforms], reducible=False)
-            assert planned is not None
-            if _kernel.render([pixels], np.array(planned[0], np.int64), tables, batch[at : at + 1]) != b"\1":
-                return None
-        return batch
+                return planned and _Task(at, image.data, planned[0], (3, *planned[1]))
+            if image is row:
+                image = as_planes(self._field, image[None])[0].transpose(1, 2, 0)
+            planned = self._plan(image.shape[:2], 1, draws, reducible=False)
+            return planned and _Task(at, image, planned[0], (image.shape[2], *planned[1]))
+        return None
 
     def _plan(
-        self, stored: tuple[int, ...], orientation: int, draws: list[list[float]], *, reducible: bool
+        self, stored: tuple[int, ...], orientation: int, draws: Sequence[list[float]], *, reducible: bool
     ) -> tuple[tuple[int, ...], tuple[int, int]] | None:
         """The kernel's job for one image, and the size that results.
 
@@ -158,7 +175,10 @@ class Native:
         if self._finish is None:
             return _NO_TABLES
         if shape not in (known := self._tables):
-            arithmetic, channels = self._finish._arithmetic(self._field, _BYTE, shape), shape[:-2] or (1,)
+            try:
+                arithmetic, channels = self._finish._arithmetic(self._field, _BYTE, shape), shape[:-2] or (1,)
+            except (TypeError, ValueError):  # which it raises again as a step
+                return None
             by_channel = all(
                 x.operand.size == 1 or x.operand.shape[-2:] == (1, 1) for x in arithmetic.operations
             )

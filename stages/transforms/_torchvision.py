@@ -55,7 +55,8 @@ def translated(run: list[tuple[int, Any]], pil: bool) -> tuple[list[tuple[int, A
             "image. Call it in your training loop or your dataset, or use the built-in MixUp."
         )
     pil &= not _is(next((step for step in steps if not _keeps_type(step)), None), _TAKES_TENSORS)
-    intake = Intake(any(_holds(x, _MOVES) for x in steps), any(_is(x, "ToImage") for x in steps))
+    converts = (any(_is(step, names) for step in steps) for names in ("ToImage", _MAKES_TENSORS))
+    intake = Intake(any(_holds(x, _MOVES) for x in steps), *converts)
     result: list[tuple[int, Any]] = [(run[0][0], intake)]
     known = True  # whether the steps so far are sure to have given one image, of a known type
     wrap: list[Any] = []  # the `ToImage` whose class the image has

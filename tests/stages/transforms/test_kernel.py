@@ -18,8 +18,9 @@ from headrace.stages import transforms as T
 from headrace.stages._data._encoded import Undecodable
 from headrace.stages._data._images import EncodedImage
 from headrace.stages.transforms import _kernel, _native
+from headrace.stages.transforms._chain import Chain
 from support.pictures import encoded, exif_of, mean_error, scene
-from support.transforms import transformed
+from support.transforms import parcel_of, transformed
 
 SIDES = st.integers(1, 70)
 SCALING = {"interpolation": st.sampled_from(["bilinear", "bicubic"])}
@@ -89,8 +90,7 @@ def test_so_have_arrays_and_other_files(height, width, data):
         np.ascontiguousarray(pixels.transpose(2, 0, 1)),
         pixels.transpose(2, 0, 1)[:, ::-1],
     ]
-    cmyk = encoded(Image.fromarray(pixels).convert("CMYK"), "JPEG")
-    np.testing.assert_array_equal(*both_ways(data.draw(geometries(height, width)), [*rows, cmyk]))
+    np.testing.assert_array_equal(*both_ways(data.draw(geometries(height, width)), rows))
 
 
 def test_so_have_photographs(shared):
@@ -127,6 +127,22 @@ def test_images_without_a_channel_axis_too_and_arithmetic_along_another_axis_sta
     by_row = transformed([crop, T.ToFloat(), T.Normalize(range(8), 1)], samples=rows)["samples"]
     expected = transformed([crop], samples=rows)["samples"] / 255 - np.arange(8)[:, None]
     np.testing.assert_allclose(by_row, expected, atol=1e-6)
+
+
+def test_what_the_kernel_cannot_do_changes_no_other_row():
+    large = encoded(noise(403, 611), "JPEG")
+    damaged = EncodedImage(large.data[:-3000] + large.data[-2:], "damaged below the crop")
+    cmyk = encoded(Image.fromarray(noise(60, 60)).convert("CMYK"), "JPEG")
+    for transforms, rows in [
+        (
+            [T.RandomHorizontalFlip(), T.Resize(48), T.RandomCrop(32, padding=2), T.ToFloat()],
+            [large] * 12 + [cmyk],
+        ),
+        ([T.CenterCrop(32)], [damaged, encoded(noise(20, 20), "JPEG"), cmyk, damaged]),
+    ]:
+        singly = Chain(transforms, 0)(parcel_of({"samples": rows}, batch_size=1))
+        expected = np.concatenate([batch.columns["samples"] for batch in singly])
+        np.testing.assert_array_equal(transformed(transforms, samples=rows)["samples"], expected)
 
 
 def test_a_file_that_is_cut_off_is_refused_though_the_crop_ends_before_that():

@@ -240,7 +240,7 @@ def test_targets_that_would_not_move_with_the_image_are_refused(target, step):
 def test_other_modes_are_refused_unless_torchvision_runs_every_step(mode):
     images = [picture.convert("L").convert(mode) for picture in PICTURES]
     steps = [v1.CenterCrop(9), v1.ToTensor()]
-    with pytest.raises(TypeError, match=f"'{mode}'.*Begin with a Lambda"):
+    with pytest.raises(TypeError, match=f"'{mode}'.*Convert them"):
         loaded(pairs(images), steps, processes=0)
     recipe = v1.Compose([v1.Lambda(lambda x: x), *steps])
     assert_same(loaded(pairs(images), recipe, processes=0), recipe, images)
@@ -251,3 +251,13 @@ def test_v2s_to_tensor_scales_only_what_is_no_tensor_yet():
         step = v2.ToTensor()
     for images in PICTURES, list(torch.from_numpy(PIXELS)):
         assert_same(loaded(pairs(images), step, processes=0), step, images)
+
+
+def test_bands_that_may_come_first_or_last_and_masks_are_refused():
+    from torchvision import tv_tensors
+
+    with pytest.raises(ValueError, match=r"shape \(16, 16, 6\).*Put channels first"):
+        Loader(np.zeros((2, 16, 16, 6), np.uint8), 2, transforms=[v2.ToImage(), v2.CenterCrop(4)]).peek()
+    masks = torch.utils.data.Subset([tv_tensors.Mask(torch.ones(1, 9, 9, dtype=torch.uint8))], [0])
+    with pytest.raises(TypeError, match="Mask"):
+        Loader(masks, 1, transforms=[v2.Resize((7, 7))], processes=0).peek()
