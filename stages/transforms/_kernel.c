@@ -22,10 +22,9 @@
 #error "the kernel needs libjpeg-turbo, which can decode a part of an image"
 #endif
 
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
-#define VECTORISED __attribute__((target_clones("avx2", "default")))
-#else
-#define VECTORISED
+#if defined(__x86_64__) && !defined(PORTABLE)
+#include <immintrin.h>
+#define AVX2 __attribute__((target("avx2")))
 #endif
 
 /* The bytes of a pixel while it is worked on, and so the most channels. */
@@ -33,8 +32,9 @@
 #define LONGEST (1 << 27)
 /* Colour is interpolated between neighbours, so this many more columns are decoded on each side. */
 #define FRINGE 4
-
-typedef int32_t Sums __attribute__((vector_size(4 * DEPTH)));
+/* Bytes are blended so many at a time: pixels side by side, or one pixel from each of several rows. */
+#define CHUNK 32
+#define ROWS (CHUNK / DEPTH)
 
 /* What is wanted along one axis of the upright image. */
 typedef struct {
@@ -55,7 +55,8 @@ typedef struct {
 typedef struct {
     int64_t low, high, stride;
     int precision;
-    int32_t *first, *taps, *weights;
+    int32_t *first, *taps;
+    int16_t *weights;
     Scratch memory;
 } Filter;
 
@@ -105,8 +106,8 @@ static bool make_filter(Filter *filter, const Job *job, const Span *span, int64_
     int64_t stride = filter->stride = 2 * (int64_t)ceil(reach) + 1;
     double *exact = reserve(&filter->memory, (count + 1) * (stride + 2) * (sizeof(double) + sizeof(int32_t)));
     if (!exact) return false;
-    filter->weights = (int32_t *)(exact + (count + 1) * stride);
-    filter->first = filter->weights + count * stride, filter->taps = filter->first + count;
+    filter->first = (int32_t *)(exact + (count + 1) * stride), filter->taps = filter->first + count;
+    filter->weights = (int16_t *)(filter->taps + count);
     /* The precision depends on the largest weight, also of the outputs that are cropped away. */
     for (int64_t i = 0; i < span->scaled; i++) {
         int64_t at = i < span->first || i >= span->first + count ? count : i - span->first;
@@ -122,94 +123,117 @@ static bool make_filter(Filter *filter, const Job *job, const Span *span, int64_
     while (precision < 22 && (int64_t)(0.5 + largest * (2 << precision)) < 1 << 15) precision++;
     for (int64_t i = 0; i < count; i++)
         for (int64_t k = i * stride; k < i * stride + filter->taps[i]; k++)
-            filter->weights[k] = (int32_t)(exact[k] * (1 << precision) + (exact[k] < 0 ? -0.5 : 0.5));
+            filter->weights[k] = (int16_t)(exact[k] * (1 << precision) + (exact[k] < 0 ? -0.5 : 0.5));
     filter->precision = precision;
     filter->low = filter->first[0], filter->high = filter->first[count - 1] + filter->taps[count - 1];
     return true;
 }
 
-static inline uint8_t to_byte(int32_t sum, int precision) {
-    sum >>= precision;
-    return sum < 0 ? 0 : sum > 255 ? 255 : sum;
+/* Makes one chunk from `taps` of them, which lie `step` bytes apart. */
+typedef void Blend(uint8_t *target, const uint8_t *from, int64_t step, const int16_t *weights, int taps, int precision);
+
+static inline void blend(uint8_t *target, const uint8_t *from, int64_t step, const int16_t *weights, int taps, int precision) {
+    int32_t sums[CHUNK];
+    for (int j = 0; j < CHUNK; j++) sums[j] = 1 << precision >> 1;
+    for (int k = 0; k < taps; k++)
+        for (int j = 0; j < CHUNK; j++) sums[j] += (int16_t)from[k * step + j] * weights[k];
+    for (int j = 0; j < CHUNK; j++) target[j] = clamp(sums[j] >> precision, 0, 255);
 }
 
-/* `line` begins with pixel `filter->low`. */
-VECTORISED static void scale_across(
-    uint8_t *restrict target, const int32_t *restrict line, int32_t *restrict sums, const Filter *filter, int64_t count
+#ifdef AVX2
+/* Two taps in each multiplication, which compilers do not find. An odd one out is paired with nothing. */
+AVX2 static inline void blend_pairs(
+    uint8_t *target, const uint8_t *from, int64_t step, const int16_t *weights, int taps, int precision
 ) {
-    const int precision = filter->precision;
-    for (int64_t i = 0; i < count; i++) {
-        const int32_t *weights = filter->weights + i * filter->stride;
-        const int32_t *pixels = line + (filter->first[i] - filter->low) * DEPTH;
-        Sums sum = (Sums){0} + (1 << precision >> 1), pixel;
-        for (int k = 0, taps = filter->taps[i]; k < taps; k++) {
-            memcpy(&pixel, pixels + k * DEPTH, sizeof pixel);
-            sum += pixel * weights[k];
-        }
-        memcpy(sums + i * DEPTH, &sum, sizeof sum);
+    const __m256i zero = _mm256_setzero_si256();
+    const __m128i shift = _mm_cvtsi32_si128(precision);
+    __m256i a = _mm256_set1_epi32(1 << precision >> 1), b = a, c = a, d = a;
+    for (int k = 0; k < taps; k += 2) {
+        int next = k + 1 < taps;
+        __m256i pair = _mm256_set1_epi32((uint16_t)weights[k] | (uint32_t)(next ? weights[k + 1] : 0) << 16);
+        __m256i one = _mm256_loadu_si256((const void *)(from + k * step));
+        __m256i other = _mm256_loadu_si256((const void *)(from + (k + next) * step));
+        __m256i low = _mm256_unpacklo_epi8(one, other), high = _mm256_unpackhi_epi8(one, other);
+        a = _mm256_add_epi32(a, _mm256_madd_epi16(_mm256_unpacklo_epi8(low, zero), pair));
+        b = _mm256_add_epi32(b, _mm256_madd_epi16(_mm256_unpackhi_epi8(low, zero), pair));
+        c = _mm256_add_epi32(c, _mm256_madd_epi16(_mm256_unpacklo_epi8(high, zero), pair));
+        d = _mm256_add_epi32(d, _mm256_madd_epi16(_mm256_unpackhi_epi8(high, zero), pair));
     }
-    for (int64_t j = 0; j < count * DEPTH; j++) target[j] = to_byte(sums[j], precision);
+    a = _mm256_packs_epi32(_mm256_sra_epi32(a, shift), _mm256_sra_epi32(b, shift));
+    c = _mm256_packs_epi32(_mm256_sra_epi32(c, shift), _mm256_sra_epi32(d, shift));
+    _mm256_storeu_si256((void *)target, _mm256_packus_epi16(a, c));
 }
+#endif
 
-VECTORISED static void scale_down(
-    uint8_t *restrict target, const uint8_t *restrict lines, int32_t *restrict sums, const Filter *filter, int64_t i,
-    int64_t size
-) {
-    const int precision = filter->precision;
-    for (int64_t j = 0; j < size; j++) sums[j] = 1 << precision >> 1;
-    for (int k = 0; k < filter->taps[i]; k++) {
-        const uint8_t *line = lines + (filter->first[i] - filter->low + k) * size;
-        const int16_t weight = filter->weights[i * filter->stride + k];
-        for (int64_t j = 0; j < size; j++) sums[j] += (int16_t)line[j] * weight;
-    }
-    for (int64_t j = 0; j < size; j++) target[j] = to_byte(sums[j], precision);
-}
-
-VECTORISED static void widen(int32_t *restrict line, const uint8_t *restrict from, View view, int64_t count, int channels) {
-    if (view.across == DEPTH && view.channel == 1 && channels == DEPTH) {
-        for (int64_t j = 0; j < count * DEPTH; j++) line[j] = from[j];
-    } else if (view.across == 3 && view.channel == 1 && channels == 3) {
-        for (int64_t i = 0; i < count; i++)
-            for (int c = 0; c < DEPTH; c++) line[i * DEPTH + c] = c < 3 ? from[i * 3 + c] : 0;
-    } else {
-        for (int64_t i = 0; i < count; i++)
-            for (int c = 0; c < DEPTH; c++)
-                line[i * DEPTH + c] = c < channels ? from[i * view.across + c * view.channel] : 0;
+/* Makes a chunk of each of `count` columns, from `rows` rows of which `depth` channels may be read. */
+static inline void interleave(uint8_t *restrict chunks, View view, int64_t rows, int64_t count, int depth) {
+    /* Three bytes are read as four, except at the end of a row. */
+    int64_t whole = view.channel != 1 ? 0 : depth == DEPTH ? count : depth == 3 && view.across == 3 ? count - 1 : 0;
+    for (int64_t y = 0; y < ROWS; y++) {
+        const uint8_t *from = view.origin + (y < rows ? y : 0) * view.down;
+        uint8_t *target = chunks + y * DEPTH;
+#pragma GCC unroll 4
+        for (int64_t x = 0; x < whole; x++) memcpy(target + x * CHUNK, from + x * view.across, DEPTH);
+        for (int64_t x = whole; x < count; x++)
+            for (int c = 0; c < DEPTH; c++) target[x * CHUNK + c] = c < depth ? from[x * view.across + c * view.channel] : 0;
     }
 }
 
 /* `count` values, each `step` bytes after the last, to place `at` of the batch. */
 static inline void put(void *batch, int64_t at, const uint8_t *from, ptrdiff_t step, int64_t count, const float *table) {
     if (table)
+#pragma GCC unroll 4
         for (int64_t i = 0; i < count; i++) ((float *)batch)[at + i] = table[from[i * step]];
     else
         for (int64_t i = 0; i < count; i++) ((uint8_t *)batch)[at + i] = from[i * step];
 }
 
 /* `view` begins at the filters' lowest pixels, and has `depth` channels that may be read. */
-static bool scale(Work *work, View view, int depth, bool flipped, void *batch, int64_t row) {
-    int64_t size = work->width * DEPTH, rows = work->down.high - work->down.low;
-    int64_t columns = work->across.high - work->across.low;
-    int32_t *sums = reserve(&work->lines, (size + columns * DEPTH) * sizeof(int32_t) + (rows + 1) * size);
-    if (!sums) return false;
-    int32_t *line = sums + size;
-    uint8_t *finished = (uint8_t *)(line + columns * DEPTH), *lines = finished + size;
-    for (int64_t y = 0; y < rows; y++) {
-        widen(line, view.origin + y * view.down, view, columns, depth);
-        scale_across(lines + y * size, line, sums, &work->across, work->width);
+static inline __attribute__((always_inline)) bool scale_with(
+    Blend blending, Work *work, View view, int depth, bool flipped, void *batch, int64_t row
+) {
+    const Filter down = work->down, across = work->across;
+    const int64_t width = work->width, rows = down.high - down.low, columns = across.high - across.low;
+    const int64_t size = (width + ROWS - 1) / ROWS * CHUNK;
+    uint8_t *chunks = reserve(&work->lines, (columns + width) * CHUNK + (1 + rows + ROWS) * size);
+    if (!chunks) return false;
+    uint8_t *scaled = chunks + columns * CHUNK, *finished = scaled + width * CHUNK, *lines = finished + size;
+    for (int64_t y = 0; y < rows; y += ROWS) {
+        interleave(chunks, (View){view.origin + y * view.down, view.down, view.across, view.channel}, rows - y, columns, depth);
+        for (int64_t x = 0; x < width; x++) {
+            const uint8_t *from = chunks + (across.first[x] - across.low) * CHUNK;
+            blending(scaled + x * CHUNK, from, CHUNK, across.weights + x * across.stride, across.taps[x], across.precision);
+        }
+        for (int64_t x = 0; x < width; x++)
+            for (int k = 0; k < ROWS; k++) memcpy(lines + (y + k) * size + x * DEPTH, scaled + x * CHUNK + k * DEPTH, DEPTH);
     }
     for (int64_t y = 0; y < work->height; y++) {
-        scale_down(finished, lines, sums, &work->down, y, size);
+        const uint8_t *from = lines + (down.first[y] - down.low) * size;
+        for (int64_t j = 0; j < size; j += CHUNK)
+            blending(finished + j, from + j, size, down.weights + y * down.stride, down.taps[y], down.precision);
         for (int64_t c = 0; c < work->channels; c++) {
             int64_t at = ((row * work->channels + c) * work->height + y) * work->width;
             const float *table = work->tables ? work->tables + 256 * c : NULL;
             if (flipped)
-                put(batch, at, finished + size - DEPTH + c, -DEPTH, work->width, table);
+                put(batch, at, finished + (width - 1) * DEPTH + c, -DEPTH, work->width, table);
             else
                 put(batch, at, finished + c, DEPTH, work->width, table);
         }
     }
     return true;
+}
+
+#ifdef AVX2
+AVX2 static bool scale_in_pairs(Work *work, View view, int depth, bool flipped, void *batch, int64_t row) {
+    return scale_with(blend_pairs, work, view, depth, flipped, batch, row);
+}
+#endif
+
+static bool scale(Work *work, View view, int depth, bool flipped, void *batch, int64_t row) {
+#ifdef AVX2
+    if (__builtin_cpu_supports("avx2")) return scale_in_pairs(work, view, depth, flipped, batch, row);
+#endif
+    return scale_with(blend, work, view, depth, flipped, batch, row);
 }
 
 typedef struct {
@@ -243,13 +267,16 @@ static bool read_region(j_decompress_ptr decoder, const Job *job, Region region,
     uint8_t *pixels = reserve(scratch, (region.bottom - region.top + 1) * stride);
     if (!pixels) return false;
     jpeg_skip_scanlines(decoder, region.top);
+    for (int64_t y = 0; y < region.bottom - region.top; y++)
+        if (jpeg_read_scanlines(decoder, &(JSAMPROW){pixels + y * stride}, 1) != 1) return false;
     /* Most damage shows only at the end of the data, so that is reached where it costs little. */
-    bool to_the_end = height - region.bottom <= height / 8;
-    for (int64_t y = region.top; y < (to_the_end ? height : region.bottom); y++) {
-        JSAMPROW line = pixels + (clamp(y, 0, region.bottom) - region.top) * stride;
-        if (jpeg_read_scanlines(decoder, &line, 1) != 1) return false;
+    if (height - region.bottom <= height / 8) {
+        if (region.bottom < height) {
+            jpeg_skip_scanlines(decoder, height - region.bottom - 1);
+            jpeg_read_scanlines(decoder, &(JSAMPROW){pixels + (region.bottom - region.top) * stride}, 1);
+        }
+        jpeg_finish_decompress(decoder);
     }
-    if (to_the_end) jpeg_finish_decompress(decoder);
     *view = (View){pixels + (region.left - left) * DEPTH, stride, DEPTH, 1};
     return true;
 }

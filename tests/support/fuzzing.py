@@ -1,8 +1,12 @@
-"""Calls a build of the kernel with damaged files and odd jobs, and prints how many it wrote and refused."""
+"""Calls a build of the kernel with damaged files and odd jobs, and prints how many it wrote and refused.
+
+A checksum of what it wrote follows.
+"""
 
 import io
 import random
 import sys
+import zlib
 
 import _kernel
 import numpy as np
@@ -56,7 +60,7 @@ def render():
     image = (
         jpeg_of(pixels) if is_file else rng.choice([pixels, pixels[::-1, ::-1], np.asfortranarray(pixels)])
     )
-    return _kernel.render([image], np.array(job), tables, batch)[0]
+    return [zlib.crc32(batch)] if _kernel.render([image], np.array(job), tables, batch)[0] else []
 
 
 def shift():
@@ -68,5 +72,5 @@ def shift():
 
 
 if __name__ == "__main__":
-    written = sum((shift(), render())[1] for _ in range(int(sys.argv[1])))
-    print(written, int(sys.argv[1]) - written)
+    written = [checksum for _ in range(int(sys.argv[1])) for checksum in (shift(), render())[1]]
+    print(len(written), int(sys.argv[1]) - len(written), sum(written))

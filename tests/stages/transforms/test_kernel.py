@@ -160,28 +160,23 @@ def test_without_the_kernel_one_line_says_how_to_get_it(caplog):
     assert level == logging.WARNING and "slower path" in message and "libjpeg-dev" in message
 
 
-def test_under_address_sanitizer_with_damaged_files_and_odd_jobs(tmp_path, long):
-    source, fuzzer = (
-        Path(_native.__file__).with_name("_kernel.c"),
-        Path(__file__).parents[2] / "support/fuzzing.py",
-    )
-    flags = [
-        "-O1",
-        "-g",
-        "-fsanitize=address,undefined",
-        "-fno-sanitize-recover=all",
-        "-Wall",
-        "-Wextra",
-        "-Werror",
-    ]
-    build = ["gcc", "-shared", "-fPIC", *flags, f"-I{sysconfig.get_path('include')}", source]
-    subprocess.run([*build, "-o", tmp_path / "_kernel.so", "-ljpeg", "-lm"], check=True)
+def fuzzed(folder, cases, *defines):
+    source = Path(_native.__file__).with_name("_kernel.c")
+    checks = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-Wall", "-Wextra", "-Werror"]
+    build = ["gcc", "-shared", "-fPIC", "-g", *checks, *defines, f"-I{sysconfig.get_path('include')}", source]
+    subprocess.run([*build, "-o", folder / "_kernel.so", "-ljpeg", "-lm"], check=True)
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     # Python's own allocator would hide the ends of small buffers.
     sanitized = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
-    command = [sys.executable, fuzzer, str(300_000 if long else 2000)]
-    environment = os.environ | sanitized | {"PYTHONPATH": str(tmp_path)}
+    command = [sys.executable, Path(__file__).parents[2] / "support/fuzzing.py", str(cases)]
+    environment = os.environ | sanitized | {"PYTHONPATH": str(folder)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    written, refused = map(int, done.stdout.split())
-    assert min(written, refused) > (written + refused) // 10
+    return list(map(int, done.stdout.split()))
+
+
+def test_both_builds_agree_under_address_sanitizer_with_damaged_files_and_odd_jobs(tmp_path, long):
+    cases = 100_000 if long else 1500
+    written, refused, _ = found = fuzzed(tmp_path, cases)
+    assert min(written, refused) > cases // 10
+    assert fuzzed(tmp_path, cases, "-DPORTABLE") == found
