@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from headrace.stages import Loader, merge, open_data
+from headrace.stages import Loader, open_data
 from headrace.stages import transforms as T
 from headrace.store import DataStore
 
@@ -47,10 +47,16 @@ def recipe(side: int) -> list[Any]:
     return [T.RandomResizedCrop(side), T.RandomHorizontalFlip(), T.ToFloat(), T.Normalize(MEAN, DEVIATION)]
 
 
+def reader(source: Source) -> Any:
+    listed = Path(source.scratch, "photos.txt")
+    listed.write_text(
+        "".join(f"{file.resolve()} {label}\n" for label, file in enumerate(epoch_files(source)))
+    )
+    return open_data(listed)
+
+
 def headrace(source: Source, store: DataStore | Literal["auto"] | None) -> Epoch:
-    files = epoch_files(source)
-    reader = merge(open_data(files), {"labels": np.arange(len(files))})
-    loader = Loader(reader, BATCH, transforms=recipe(SIDE), store=store)
+    loader, files = Loader(reader(source), BATCH, transforms=recipe(SIDE), store=store), epoch_files(source)
     return draining(
         ((batch["samples"], batch["labels"]) for _ in itertools.count() for batch in loader), files
     )

@@ -4,7 +4,10 @@ Saved runs depend on these values, so they use only integer arithmetic and none 
 whose streams may change between versions. The mixing function is SplitMix64's (Steele, Lea and Flood, 2014).
 """
 
+from collections.abc import Sequence
 from enum import IntEnum
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -18,6 +21,9 @@ _MASK = 2**64 - 1
 _GAMMA = 0x9E3779B97F4A7C15
 _FIRST = 0xBF58476D1CE4E5B9
 _SECOND = 0x94D049BB133111EB
+# As arrays, which NumPy takes faster than numbers.
+_STEP, _LAST_SHIFT = np.array(_GAMMA, np.uint64), np.array(31, np.uint64)
+_ROUNDS = [(np.array(x, np.uint64), np.array(y, np.uint64)) for x, y in ((30, _FIRST), (27, _SECOND))]
 
 
 class Purpose(IntEnum):
@@ -48,18 +54,37 @@ def derive_key(*parts: int) -> int:
 
 def random_words(key: int | Words, counters: Indices | Words) -> Words:
     """64 random bits for each counter. An array of keys broadcasts against the counters."""
-    words: Words = counters.astype(np.uint64) * np.uint64(_GAMMA) + np.asarray(key, np.uint64)
-    words ^= words >> np.uint64(30)
-    words *= np.uint64(_FIRST)
-    words ^= words >> np.uint64(27)
-    words *= np.uint64(_SECOND)
-    words ^= words >> np.uint64(31)
+    words: Words = counters.astype(np.uint64) * _STEP + np.asarray(key, np.uint64)
+    for shift, factor in _ROUNDS:
+        words ^= words >> shift
+        words *= factor
+    words ^= words >> _LAST_SHIFT
     return words
 
 
 def unit_floats(words: Words) -> NDArray[np.float64]:
     """Uniform values in [0, 1)."""
     return (words >> np.uint64(11)) * 2.0**-53
+
+
+def uniforms_of(
+    seed: int, epoch: int, counts: Sequence[tuple[int, int]], positions: Indices
+) -> list[NDArray[np.float64]]:
+    """`Draws.uniform` for several transforms at once, given each one's place and count."""
+    keys, counters, bounds = _lines(seed, epoch, tuple(counts))
+    numbers = unit_floats(random_words(random_words(keys, positions), counters))
+    return [numbers[start:end] for start, end in pairwise(bounds)]
+
+
+@lru_cache(maxsize=64)
+def _lines(seed: int, epoch: int, counts: tuple[tuple[int, int], ...]) -> tuple[Words, Words, list[int]]:
+    lines = [
+        (derive_key(Purpose.TRANSFORM, seed, epoch, place), 1 + n)
+        for place, count in counts
+        for n in range(count)
+    ]
+    keys, counters = np.array(lines, np.uint64).reshape(-1, 2, 1).swapaxes(0, 1)
+    return keys, counters, [0, *accumulate(count for _, count in counts)]
 
 
 class Draws:

@@ -53,10 +53,10 @@ def is_plainly_called(reader: Any) -> bool:
     return has_read(reader) and not (entered or reads_async(reader)) and chunks_of(reader) is None
 
 
-def read_here(reader: Any, indices: Indices) -> Rows:
+def read_here(reader: Any, indices: Indices, *, alone: bool) -> Rows:
     """What the reader raises has a note that names the sample, as from a `Fetcher`."""
     try:
-        with turn(reader) if one_at_a_time(reader) else nullcontext():
+        with turn(reader) if alone else nullcontext():
             return read_batch(reader, indices)
     except Exception as error:
         for index in indices.tolist():

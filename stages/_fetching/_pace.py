@@ -9,7 +9,7 @@ _MOST_BYTES = 8 * 2**20
 #: Work that takes this long makes a hop's cost negligible, also if most of it is waiting for the GIL.
 _MOST_SECONDS = 0.2
 #: The work on one parcel that even a short loop may leave unused.
-_SPARE_SECONDS = 0.005
+_SPARE_SECONDS = 0.01
 #: A wait for a first parcel that costs less than the buffers for smaller ones would.
 _COLD_SECONDS = 0.025
 

@@ -17,6 +17,8 @@ from .._orders import Order
 #: The order is worked out for about this many samples at a time, since each call has a fixed cost.
 _SAMPLES_AT_ONCE = 16384
 _BATCHES_AT_ONCE = 1024
+#: The loop waits for the first call.
+_BATCHES_AT_FIRST = 16
 
 
 class Position(NamedTuple):
@@ -91,10 +93,11 @@ class Schedule:
     async def parcels(self, start: Position, pace: Pace, *, gated: bool) -> AsyncIterator[Any]:
         """Parcels from `start` on, without end. If `gated`, each further epoch waits for its loop."""
         first_epoch, left_in_it = start.epoch, self.steps - start.step
+        steps = min(self._steps_at_once, _BATCHES_AT_FIRST)
         async with Threads("order", 1) as thread:
             while True:
-                block = await thread.run(self.parcel, start, self._steps_at_once)
-                done, total = 0, len(block.global_sizes)
+                block = await thread.run(self.parcel, start, steps)
+                steps, done, total = self._steps_at_once, 0, len(block.global_sizes)
                 while done < total:
                     if gated:
                         count = pace.batches_from_cold(start.step + done, self.steps - start.step - done)

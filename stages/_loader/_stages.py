@@ -18,7 +18,7 @@ from ...pipeline._internal import OpenedStage, Tuning, current_meter, measure, s
 from .._data._batch import Delivery
 from .._data._parcel import Parcel
 from .._data._rows import gives_plain_rows
-from .._fetching._fetcher import read_here
+from .._fetching._fetcher import one_at_a_time, read_here
 from .._fetching._pace import Pace
 from .._fetching._reading import Gathering, reading
 from .._processes import Pool
@@ -76,10 +76,12 @@ def build_stages(
 
 def plain_works(source: IndexedSource, options: Options, route: Route) -> list[Callable[[Any], Any]]:
     """The work of each of those stages, for a source that `needs_no_loop`."""
+    alone = {id(leaf) for leaf in leaves(source.reader) if one_at_a_time(leaf)}
 
     def read(parcel: Parcel) -> Parcel:
         plan = plan_reads(source.reader, parcel.indices)
-        parcel.columns, parcel.form = plan.assemble(iter([read_here(*each) for each in plan.reads]))
+        answers = [read_here(leaf, indices, alone=id(leaf) in alone) for leaf, indices in plan.reads]
+        parcel.columns, parcel.form = plan.assemble(iter(answers))
         return parcel
 
     finish = finishing(options.ranks.size, collated=options.collate_fn is not None)

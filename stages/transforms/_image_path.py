@@ -17,6 +17,7 @@ from .._data._encoded import Undecodable
 from .._data._extras import require
 from .._data._images import EncodedImage, OpenJpeg, Pixels
 from .._data._parcel import Parcel
+from .._data._random import uniforms_of
 from ._crops import RandomCrop
 from ._elementwise import Arithmetic, Elementwise
 from ._flips import RandomHorizontalFlip
@@ -37,6 +38,7 @@ class ImagePath:
             return is_known and set(step.transform.fields) == set(plan[0].transform.fields)
 
         self._geometry = list(takewhile(belongs, plan))
+        self._counts = [(step.place, step.transform._draws) for step in self._geometry]
         self._one_size = any(step.transform._fixes_size for step in self._geometry)
         self.fields: tuple[str, ...] = plan[0].transform.fields if self._geometry else ()
         self.steps = list(self._geometry)
@@ -74,7 +76,7 @@ class ImagePath:
         return 0
 
     def _uniforms(self, parcel: Parcel, seed: int) -> list[Array]:
-        return [step.draws(seed, parcel).uniform(step.transform._draws) for step in self._geometry]
+        return uniforms_of(seed, parcel.epoch, self._counts, parcel.positions)
 
     def run(self, batch: Parcel, seed: int) -> None:
         """Replace the fields' columns in a one-batch parcel. The old ones are left unchanged."""

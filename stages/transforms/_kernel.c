@@ -377,6 +377,15 @@ typedef struct {
     int64_t top, left, flipped;
 } Shift;
 
+static void paint(void *batch, int64_t at, uint8_t value, int64_t count, const float *table) {
+    if (!table) {
+        memset((uint8_t *)batch + at, value, count);
+        return;
+    }
+    const float converted = table[value];
+    for (int64_t i = 0; i < count; i++) ((float *)batch)[at + i] = converted;
+}
+
 static void shift_all(const Py_buffer *images, const Shift *shifts, const uint8_t *fill, const float *tables, Py_buffer *batch) {
     int64_t channels = images->shape[1], rows = images->shape[2], columns = images->shape[3];
     int64_t height = batch->shape[2], width = batch->shape[3];
@@ -387,7 +396,7 @@ static void shift_all(const Py_buffer *images, const Shift *shifts, const uint8_
         int64_t before = shift.flipped ? clamp(left + width - columns, 0, width) : first - left;
         const float *table = tables ? tables + 256 * (plane % channels) : NULL;
         if (inside < width || top < 0 || top + height > rows)
-            put(batch->buf, plane * height * width, fill + plane % channels, 0, height * width, table);
+            paint(batch->buf, plane * height * width, fill[plane % channels], height * width, table);
         for (int64_t y = clamp(-top, 0, height); inside && y < clamp(rows - top, 0, height); y++) {
             const uint8_t *line = (const uint8_t *)images->buf + (plane * rows + top + y) * columns + first;
             int64_t at = (plane * height + y) * width + before;

@@ -1,6 +1,6 @@
 """An image as a row of a column: its file's bytes, or its pixels as a store keeps them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pickle import PickleBuffer
 from typing import Any, SupportsIndex
 
@@ -28,13 +28,22 @@ class EncodedImage(Encoded):
 
     def open(self) -> OpenJpeg | Array:
         """Its `values`, unless it is a JPEG, which can be decoded smaller once its size is known."""
-        if kind := image_kind(self.data):
-            return OpenJpeg(self) if kind == "JPEG" else _pillow.decode(self, kind)
+        if (kind := image_kind(self.data)) == "JPEG":
+            return OpenJpeg(self)
+        if kind:
+            self.data = bytes(self.data)
+            return _pillow.decode(self, kind)
         if not self.data:
             raise Undecodable(self, "the file is empty (0 bytes)")
         raise Undecodable(
-            self, f"it is not a JPEG, PNG, WebP, BMP, TIFF or GIF image: it starts with {self.data[:24]!r}"
+            self,
+            f"it is not a JPEG, PNG, WebP, BMP, TIFF or GIF image: it starts with {bytes(self.data[:24])!r}",
         )
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """This lets a store lend the data, of which a crop reads only a part. It is then a memoryview."""
+        data, *others = (getattr(self, field.name) for field in fields(self))
+        return type(self), (PickleBuffer(data) if int(protocol) >= 5 else bytes(data), *others)
 
 
 @dataclass(eq=False)
@@ -45,11 +54,6 @@ class RawImage(EncodedImage):
 
     def open(self) -> Array:
         return np.frombuffer(self.data, np.uint8).reshape(*self.size, 3)
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        # This lets a store lend the pixels, of which a crop reads only a part.
-        data = PickleBuffer(self.data) if int(protocol) >= 5 else bytes(self.data)
-        return RawImage, (data, self.place, self.size)
 
 
 def as_raw_images(column: Column) -> Column:

@@ -77,8 +77,8 @@ def _read_header(file: Encoded) -> _Header:
             )
             if marker in _FRAMES:
                 frame = struct.unpack_from(">BHHB", data, start)
-            elif marker == _APP1 and orientation is None and data.startswith(b"Exif\0\0", start):
-                orientation = orientation_of(data[start:at])
+            elif marker == _APP1 and orientation is None and data[start : start + 6] == b"Exif\0\0":
+                orientation = orientation_of(bytes(data[start:at]))
             elif marker == _SCAN:
                 break
         else:
@@ -91,7 +91,7 @@ def _read_header(file: Encoded) -> _Header:
     check_size(file, height, width)
     if bits != 8:
         raise Undecodable(file, f"it is a JPEG of {bits} bits per value, and only those of 8 can be read")
-    if data.rfind(_END, at) < 0:
+    if data[max(at, len(data) - 2) :] != _END and bytes(data).rfind(_END, at) < 0:
         raise cut_off(file)
     return _Header(height, width, components, orientation or 1, at, gaps)
 
@@ -107,7 +107,7 @@ def _decode(file: Encoded, header: _Header, reduction: int) -> Array | None:
             min_factor=reduction,
         )
     except ValueError as error:
-        if _UNUSUAL.search(str(error)) or _only_padded(file.data, header, str(error)):
+        if _UNUSUAL.search(str(error)) or _only_padded(bytes(file.data), header, str(error)):
             return None
         raise Undecodable(file, f"its JPEG data is damaged ({error})") from None
     # Pillow knows which programs store their inks inverted.
