@@ -102,7 +102,9 @@ class Collectives:
         self.enrol(roll_call)
 
     def enrol(self, roll_call: RollCall | None) -> None:
-        self.circle = roll_call.enrol(self.comm, lambda: self.started) if self.comm and roll_call else None
+        if self.comm and roll_call:
+            self.comm.expect_operations()
+            self.circle = roll_call.enrol(self.comm, lambda: self.started)
 
     def noting(self, doing: str, number: int, *, patient: bool) -> AbstractContextManager[None]:
         """Goes around a wait, so that the rank that makes it long is named."""

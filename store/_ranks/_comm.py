@@ -68,6 +68,9 @@ class Comm(ABC):
     def notes(self) -> list[tuple[int, bytearray]]:
         """Those that have come since the last call, each after its sender."""
 
+    def expect_operations(self) -> None:  # noqa: B027
+        """Let other ranks begin a sum or broadcast that this one may never join."""
+
     def advance(self) -> None:  # noqa: B027
         """Move transfers on, if they do not move by themselves."""
 

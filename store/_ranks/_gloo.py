@@ -83,6 +83,9 @@ class _GlooComm(Comm):
     def _group(self) -> Any:
         return self._engine.new_group(self._name, self.rank, self.size, lazily=True)
 
+    def expect_operations(self) -> None:
+        self._group  # noqa: B018  # which makes its address known
+
     @property
     def _mesh(self) -> Mesh:
         assert self._engine.mesh is not None
