@@ -7,7 +7,7 @@ from ._data._extras import require
 from ._data._parcel import Form
 from ._data._reader import Field, Reader
 from ._data._tensors import map_tensors
-from ._loader._from_torch import UNSEEDED_SPLIT, chosen_rows
+from ._loader._from_torch import UNSEEDED_SPLIT, chosen_rows, datasets_beneath
 from ._loader._loader import core_of
 from ._loader._options import named_device
 from ._views._view import fields_of, first_missing, image_fields, leaves

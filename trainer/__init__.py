@@ -18,13 +18,14 @@ _checks                     checks on what users pass
 
 from . import initializers
 from ._adapters import adapt
-from ._callbacks import ClipGradients, EarlyStopping, KeepBest, StopOnNonFinite, TensorBoard
+from ._callbacks import ClipGradients, EarlyStopping, KeepBest, TensorBoard
 from ._layouts._branches import Branches
 from ._layouts._slice import Slice
 from ._metrics._evaluation_module import Evaluation
 from ._metrics._values import Mean
 from ._model._model import Model
 from ._resuming._checkpoint import Checkpoint
+from ._resuming._finite import StopOnNonFinite
 from ._state._callback import Callback
 from ._state._context import Context
 from ._tournament import Tournament

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..stages import Loader
 from ._checks import check_name, optional_count
 from ._layouts._optimizers import parameters_of
+from ._layouts._schedulers import check_schedule, follows_loss
 from ._loops._descent import Algorithm, Descent
 from ._loops._evaluation import Evaluator
 from ._loops._intake import Intake
@@ -20,6 +20,7 @@ from ._loops._training import Training
 from ._model._model import Model, Step, model_core
 from ._reporting import Reporter
 from ._resuming._checkpoint import Checkpoint, Schedule
+from ._resuming._finite import StopOnNonFinite
 from ._resuming._run_folder import RunFolder
 from ._resuming._run_state import RunState
 from ._state._callback import Callback, Hooks
@@ -41,6 +42,7 @@ class Trainer:
         device: Where modules and batches go. `"auto"` is CUDA if there is one, and otherwise the CPU.
         precision: `"bfloat16"` or `"float16"` runs the step function under autocast.
         accumulate: How many batches make one optimizer step.
+        validate_every: The optimizer steps between validations. By default, one follows each epoch.
         algorithm: `algorithm(context, update)` trains on one batch, in place of a single `update()`.
             `update(step, optimizer)` runs a step function, and minimises its loss with the named optimizer.
         callbacks: `Callback` objects. A `Checkpoint` among them says when to save.
@@ -58,6 +60,7 @@ class Trainer:
         device: str | torch.device = "auto",
         precision: Literal["float32", "bfloat16", "float16"] = "float32",
         accumulate: int = 1,
+        validate_every: int | None = None,
         algorithm: Algorithm | None = None,
         callbacks: Iterable[Callback] = (),
         progress: bool = True,
@@ -69,12 +72,20 @@ class Trainer:
             raise TypeError(f"algorithm is {algorithm!r}. Pass a function algorithm(context, update).")
         self.name = name
         self._algorithm = algorithm
-        settings = Settings(loaders, seed=seed, device=device, precision=precision, accumulate=accumulate)
+        settings = Settings(
+            loaders,
+            seed=seed,
+            device=device,
+            precision=precision,
+            accumulate=accumulate,
+            validate_every=validate_every,
+        )
         self._settings, self._team = settings, settings.team
         hooks = Hooks(self, callbacks)
         path = None if run_dir is None else Path(run_dir).expanduser().resolve()
         folder = RunFolder(path, Schedule(hooks.callbacks), self._team)
-        self._run = RunState(settings, hooks, folder)
+        in_tournament = any(isinstance(each, Tournament) for each in hooks.callbacks)
+        self._run = RunState(settings, hooks, folder, in_tournament=in_tournament)
         device = settings.device
         self._reporter = Reporter(folder.path, self._team, progress=progress, device=device, trace=trace)
         intakes = {loader: Intake(loader, device) for loader in loaders.values()}  # modes may share one
@@ -95,6 +106,7 @@ class Trainer:
             "ranks": f"{ranks.size}, on {settings.device.type}, in {settings.precision.name}",
             "algorithm": "gradient descent" if self._algorithm is None else _name(self._algorithm),
             "accumulate": settings.accumulate,
+            "validate every": settings.validate_every,
             "seeds": ", ".join(f"{name} {seed}" for name, seed in self.seeds.items()),
             "run folder": run.folder.path and repr(str(run.folder.path)),
             "callbacks": ", ".join(map(_name, run.hooks.callbacks)),
@@ -111,7 +123,7 @@ class Trainer:
         batches: int | None = None,
         seconds: float | None = None,
     ) -> None:
-        """Train until the first limit is reached or a callback stops it, and validate after each epoch.
+        """Train until a limit is reached or a callback stops it, and validate on the way and at the end.
 
         `epochs` and `batches` (optimizer steps) are totals over all calls and launches: a finished run does
         nothing, and a larger total goes on from where the last call ended. `seconds` count from this call.
@@ -142,7 +154,7 @@ class Trainer:
                 reporter.resumed(course.context, run.folder.path)
             if skipped is None:
                 model_core(model).layout.equalise(training=True)
-                descent = Descent(course, self._settings, run.hooks, self._algorithm)
+                descent = Descent(course, run, self._algorithm)
                 Training(run, course, descent, evaluator, reporter, limits, signals, rounds).run()
             recorded = run.folder.held_by_script
         if run.folder.path is None:
@@ -262,7 +274,8 @@ def _check_trainable(model: Model, loaders: Mapping[str, Loader]) -> None:
             f"The optimizer of {model.name!r} holds none of its module's parameters, so training would "
             "not change the module. Make it from module.parameters(), after copying or replacing layers."
         )
-    if isinstance(model.scheduler, ReduceLROnPlateau) and "validation" not in loaders:
+    check_schedule(model.scheduler, model.schedule_by)
+    if follows_loss(model.scheduler) and "validation" not in loaders:
         raise ValueError(
             "ReduceLROnPlateau follows the validation loss, but the trainer has no 'validation' loader. "
             "Add one, or choose another scheduler."
@@ -270,7 +283,9 @@ def _check_trainable(model: Model, loaders: Mapping[str, Loader]) -> None:
 
 
 def _check_ends(limits: Limits, callbacks: Iterable[Callback]) -> None:
-    if not limits.arguments and all(isinstance(each, Checkpoint | Tournament) for each in callbacks):
+    if not limits.arguments and all(
+        isinstance(each, Checkpoint | StopOnNonFinite | Tournament) for each in callbacks
+    ):
         raise ValueError("train was given no limit, so it would never end. Pass epochs, batches or seconds.")
 
 

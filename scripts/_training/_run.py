@@ -1,7 +1,6 @@
 """`headrace train`, from its options to its last line."""
 
 import argparse
-import math
 import os
 import shlex
 from collections.abc import Iterator, Mapping
@@ -80,19 +79,20 @@ def _fit(
     results, run_dir, tournament = _Results(), experiment.folder, None
     if options.trainers > 1:
         tournament = Tournament(steps=options.round_steps or _ROUND_STEPS, mutate=_vary_rate)
-    # In a tournament, a trainer that has diverged takes over another's model.
-    callbacks = [tournament or _Divergence(), results, experiment]
+    callbacks = [each for each in (tournament, results, experiment) if each is not None]
     trainer = Trainer(loaders, run_dir=run_dir, seed=options.seed, callbacks=callbacks, trace=options.trace)
     with _threads_for(recipe, model.module, options.batch_size):
-        trainer.train(model, epochs=options.epochs or recipe.epochs)
+        try:
+            trainer.train(model, epochs=options.epochs or recipe.epochs)
+        except FloatingPointError as error:
+            fault = str(error).partition(". ")[0]
+            raise ValueError(f"{fault}. Start a new run with a lower --lr.") from None
     for mode in loaders:
         if mode not in ("train", "tournament", *results.by_mode):
             trainer.evaluate(model, mode)
     final = {mode: results.by_mode[mode] for mode in loaders if mode in results.by_mode}
     if tournament is not None and (best := tournament.best) is not None:
         final = world().gather(final)[best * ranks.size]
-        if not math.isfinite(tournament.scores[best]["loss"]):
-            raise ValueError("all the trainers have diverged. Start a new run with a lower --lr.")
         say(f"Best of {ranks.groups} trainers: {run_dir / f'trainer-{best}'}")
     return final
 
@@ -107,17 +107,6 @@ class _Results(Callback):
         self.by_mode[context.mode] = context.metrics
 
     on_evaluate_end = on_epoch_end
-
-
-class _Divergence(Callback):
-    """Ends a run that has diverged."""
-
-    def on_epoch_end(self, context: Context) -> None:
-        if not math.isfinite(loss := context.metrics["loss"]):
-            raise ValueError(
-                f"the loss of epoch {context.epoch} is {loss}, so training has diverged. "
-                "Start a new run with a lower --lr."
-            )
 
 
 @contextmanager

@@ -71,7 +71,7 @@ def run(run_dir: str, order: str = "weighted", callbacks: Sequence[Callback] = (
     optimizer, average = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.9), Average(net)
     warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.01, total_iters=20)
     trainer = Trainer(loaders, run_dir=run_dir, callbacks=[average, Checkpoint(steps=10), *callbacks])
-    trainer.train(Model(net, step, optimizer=optimizer, scheduler=warm_up), epochs=3)
+    trainer.train(Model(net, step, optimizer=optimizer, scheduler=warm_up, schedule_by="step"), epochs=3)
     return average.weights
 
 

@@ -53,6 +53,14 @@ def chosen_rows(reader: Any) -> list[list[int]]:
     return [[part_beneath(leaf, row)[1] for row in indices.tolist()] for leaf, indices in reads]
 
 
+def datasets_beneath(reader: Any) -> list[Any]:
+    """The readers at the bottom of all views, torch's own included."""
+    if type(reader) is Subset:
+        return datasets_beneath(reader.dataset)
+    parts = reader.datasets if type(reader) is ConcatDataset else leaves(reader)
+    return [each for part in parts for each in ([part] if part is reader else datasets_beneath(part))]
+
+
 def has_subset(reader: Any) -> bool:
     return any(
         type(leaf) is Subset or (type(leaf) is ConcatDataset and any(map(has_subset, leaf.datasets)))

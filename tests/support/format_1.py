@@ -103,7 +103,9 @@ def train(run_dir, *callbacks, **limits):
     optimizer = torch.optim.AdamW(module.parameters(), lr=0.05)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 4, 0.5)
     metrics = {"largest": Largest(), "sum": SumMetric()}
-    model = Model(module, measure, optimizer=optimizer, scheduler=scheduler, metrics=metrics)
+    model = Model(
+        module, measure, optimizer=optimizer, scheduler=scheduler, schedule_by="step", metrics=metrics
+    )
     augment = [T.RandomCrop(2, padding=1), T.RandomHorizontalFlip()]
     loaders = {
         "train": Loader(pictures(23), 6, seed=5, transforms=augment),

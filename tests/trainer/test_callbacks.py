@@ -12,16 +12,13 @@ from headrace.trainer import (
     ClipGradients,
     EarlyStopping,
     KeepBest,
-    Mean,
     Model,
     StopOnNonFinite,
     TensorBoard,
     Trainer,
 )
-from headrace.trainer._callbacks import _stop_on_non_finite
 from support.callbacks import (
     Killed,
-    bad_gradient_on,
     clipped_steps,
     killed,
     last_epoch,
@@ -29,7 +26,6 @@ from support.callbacks import (
     saved_weights,
     scalars,
     scripted,
-    with_nan,
 )
 from support.training import at, classify, hooks, make_model, make_trainer, points, read_log, weights
 
@@ -179,63 +175,6 @@ def test_clipping_takes_a_sparse_gradients_rows_whole(limit, largest):
     model = Model(module, lambda net, batch: net(batch["labels"] * 0).sum(1), optimizer=optimizer)
     make_trainer(None, StopOnNonFinite(), ClipGradients(**limit)).train(model, batches=1)
     assert module.weight[0].tolist() == pytest.approx([-largest] * 4, abs=1e-5)
-
-
-@pytest.mark.parametrize(("batch_size", "accumulate", "place"), [(4, 1, "3, after 3"), (2, 2, "6, after 3")])
-def test_a_nan_loss_names_its_sample_before_the_weights_change(tmp_path, batch_size, accumulate, place):
-    model, callbacks = make_model(plain=True), [StopOnNonFinite(), Checkpoint(steps=1, keep=1)]
-    trainer = make_trainer(tmp_path, *callbacks, train=with_nan(13, batch_size), accumulate=accumulate)
-    with pytest.raises(FloatingPointError, match=rf"epoch 0, batch.step {place} .* rank 0, samples \[13\]\."):
-        trainer.train(model, epochs=1)
-    assert saved_weights(tmp_path / "checkpoints/step-000000000003.zarr") == weights(model)
-
-
-def test_a_collated_batch_is_named_whole():
-    def backwards(samples):
-        return torch.utils.data.default_collate(samples[::-1])
-
-    trainer = make_trainer(None, StopOnNonFinite(), train=with_nan(13, 4, collate_fn=backwards))
-    with pytest.raises(FloatingPointError, match=r"samples \[12, 13, 14, 15\]"):
-        trainer.train(make_model(plain=True), epochs=1)
-
-
-@pytest.mark.parametrize("lag", [0, 3])
-@pytest.mark.parametrize("steps", [1, 100])
-def test_a_nan_gradient_reaches_no_checkpoint_however_late_it_is_seen(tmp_path, monkeypatch, lag, steps):
-    monkeypatch.setitem(_stop_on_non_finite._LAG, "cpu", lag)
-    callbacks = [ClipGradients(norm=1), StopOnNonFinite(), KeepBest(), Checkpoint(steps=steps)]
-    trainer = make_trainer(tmp_path, *callbacks, train=Loader(points(21), 4, shuffle=False))
-    with pytest.raises(FloatingPointError, match=r"its gradient is not at .*step 2, .* \[8, 9, 10, 11\]"):
-        trainer.train(make_model(bad_gradient_on(9), plain=True), epochs=2)
-    assert [path.stem[-1] for path in sorted(tmp_path.rglob("*.zarr"))] == (["1", "2"] if steps == 1 else [])
-
-
-def test_weights_that_overflow_are_not_saved_but_a_mask_of_infinities_is(tmp_path):
-    def ruin(context):
-        context.model.optimizer.param_groups[0]["lr"] = INF
-
-    model = make_model()
-    model.module.register_buffer("mask", torch.tensor(-INF))
-    trainer = make_trainer(
-        tmp_path, at("on_batch_begin", ruin, step=1), StopOnNonFinite(), Checkpoint(steps=1)
-    )
-    with pytest.raises(FloatingPointError, match=r"'0\.weight' of 'model' holds NaN or infinity after 2"):
-        trainer.train(model, epochs=1)
-    with pytest.raises(FloatingPointError, match=r"'0\.weight' of 'model'"):
-        trainer.train(make_model(name="healthy"), epochs=1)
-    assert saved_steps(tmp_path / "checkpoints") == [1]
-
-
-def test_float16_may_skip_steps_and_a_batch_may_weigh_nothing():
-    def step(module, batch):
-        loss = classify(module, batch)["loss"].sum()
-        return Mean(loss * 100, 1) if batch.step else Mean(torch.tensor(NAN), 0)
-
-    finite, model = [], make_model(step, plain=True)
-    note = hooks(on_backward_end=lambda _: finite.append(model.module[0].weight.grad))
-    make_trainer(None, note, StopOnNonFinite(), precision="float16").train(model, epochs=1)
-    assert not finite[-1].isfinite().all()
-    assert all(each.isfinite().all() for each in model.module.parameters())
 
 
 def test_tensorboard_agrees_with_the_log_and_the_steps(tmp_path):

@@ -7,7 +7,7 @@ import torch
 from headrace.stages import Loader, open_data, subset
 from headrace.trainer import Mean, Model, Trainer
 
-PLACE = r"loss is NaN.*row 2 \(line 3\), column 'b' of .*gaps\.csv.*Fill them in"
+PLACE = r"row 2 \(line 3\), column 'b' of .*gaps\.csv.*Fill them in"
 
 
 @pytest.fixture
@@ -27,13 +27,13 @@ def model(step=squared_error):
 
 def test_training_on_a_missing_value_names_it_and_saves_nothing(gaps, tmp_path):
     trainer = Trainer({"train": Loader(subset(gaps, first=2), 2)}, run_dir=tmp_path / "run")
-    with pytest.raises(ValueError, match=f"train {PLACE}"):
+    with pytest.raises(FloatingPointError, match=rf"samples \[1\].*{PLACE}"):
         trainer.train(model(), epochs=3)
     assert not list(tmp_path.glob("run/checkpoints/*.zarr"))
 
 
 def test_evaluating_on_a_missing_value_names_it(gaps):
-    with pytest.raises(ValueError, match=f"test {PLACE}"):
+    with pytest.raises(ValueError, match=f"test loss is NaN.*{PLACE}"):
         Trainer({"test": Loader(gaps, 2)}).evaluate(model())
 
 

@@ -6,7 +6,7 @@ from urllib.parse import quote
 from .._resuming._run_state import run_of
 from .._state._callback import Callback
 from .._state._context import Context
-from .._state._course import Course, Phase
+from .._state._course import Course
 
 Direction = Literal["min", "max"]
 
@@ -15,7 +15,7 @@ _OBVIOUS: dict[str, Direction] = {"loss": "min", "accuracy": "max"}
 
 
 class Follower(Callback):
-    """Gives `_on_validation` the metric after each epoch's validation, which is the same on all ranks."""
+    """Gives `_on_validation` the metric of each of training's validations, which is the same on all ranks."""
 
     def __init__(self, metric: str, direction: Direction | None) -> None:
         if not (isinstance(metric, str) and metric):
@@ -40,7 +40,7 @@ class Follower(Callback):
     def on_evaluate_end(self, context: Context) -> None:
         # The script's own calls of `evaluate` do not count: they may see other weights, or part of the data.
         course = course_of(context)
-        if context.mode == "validation" and course.in_training and course.phase == Phase.END:
+        if context.mode == "validation" and course.is_validating:
             self._on_validation(context, self._value(context))
 
     def _on_validation(self, context: Context, value: float) -> None:

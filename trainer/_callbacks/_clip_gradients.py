@@ -31,6 +31,9 @@ class ClipGradients(Callback):
         self._by_norm = norm is not None
         self._limit = float(limit)
 
+    def __repr__(self) -> str:
+        return f"ClipGradients({'norm' if self._by_norm else 'value'}={self._limit:g})"
+
     def on_backward_end(self, context: Context) -> None:
         assert context.optimizer is not None
         parameters = parameters_of(context.optimizer)

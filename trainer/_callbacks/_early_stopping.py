@@ -7,7 +7,8 @@ from typing import Any
 from ...pipeline._internal import whole_number
 from .._resuming._run_state import run_of
 from .._state._context import Context
-from ._built_in import Direction, Follower
+from .._state._course import Validation
+from ._built_in import Direction, Follower, course_of
 
 
 class EarlyStopping(Follower):
@@ -35,7 +36,7 @@ class EarlyStopping(Follower):
             raise ValueError(f"min_change={min_change!r} is not the size of a change. Pass 0 or more.")
         self._patience = whole_number("patience", patience, 1)
         self._min_change = float(min_change)
-        #: By model: what is `followed`, its `best` value, the `epoch` last seen and the epochs `waited`.
+        #: By model: what is `followed`, its `best` value, the `step` last seen and the validations `waited`.
         self._records: dict[str, dict[str, Any]] = {}
 
     def on_train_begin(self, context: Context) -> None:
@@ -43,7 +44,7 @@ class EarlyStopping(Follower):
         name, followed = context.model.name, [self._metric, self._direction]
         # At step 0, a record can only be from another run that was given this callback.
         if context.step == 0 or self._records.get(name, {}).get("followed") != followed:
-            self._records[name] = {"followed": followed, "best": None, "epoch": 0, "waited": 0}
+            self._records[name] = {"followed": followed, "best": None, "step": 0, "waited": 0}
         self._stop_if_due(context, logging.WARNING, "stays stopped until patience is raised")
 
     def state_dict(self) -> dict[str, Any]:
@@ -54,8 +55,10 @@ class EarlyStopping(Follower):
 
     def _on_validation(self, context: Context, value: float) -> None:
         record = self._records[context.model.name]
-        if record["epoch"] != context.epoch:  # a validation is repeated if an error follows it
-            record["epoch"] = context.epoch
+        if course_of(context).validation != Validation.DUE:
+            return
+        if record.get("step") != context.step:  # a validation is repeated if an error follows it
+            record["step"] = context.step
             if self._improves(value, record["best"]):
                 record.update(best=value, waited=0)
             else:
@@ -74,6 +77,7 @@ class EarlyStopping(Follower):
         context.stop()
         run_of(context).settings.team.log(
             level,
-            "%r %s: up to epoch %d, %d validations have not improved on its best %r, %s.",
-            *(context.model.name, outcome, context.epoch, record["waited"], self._metric, record["best"]),
+            "%r %s: up to epoch %d, step %d, %d validations have not improved on its best %r, %s.",
+            *(context.model.name, outcome, context.epoch, context.step),
+            *(record["waited"], self._metric, record["best"]),
         )

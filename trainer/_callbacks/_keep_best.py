@@ -7,6 +7,7 @@ date after a kill, and name checkpoints that better ones have replaced.
 import logging
 import math
 from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 
 from ...pipeline._internal import whole_number
@@ -42,20 +43,15 @@ class KeepBest(Follower):
         if not (scores := self._scores(folder)):
             raise FileNotFoundError(
                 f"{folder} holds no checkpoint, since no validation of {model.name!r} has given a finite "
-                f"{self._metric!r}. Train it to the end of an epoch first."
+                f"{self._metric!r}. Train it first."
             )
         return self._ranked(scores)[0].path
 
     def on_train_begin(self, context: Context) -> None:
         super().on_train_begin(context)
-        folder = self._folder(context.model)
-        if context.step == 0 and run_of(context).settings.team.leads and checkpoint_names.complete(folder):
-            logger.warning(
-                "%r starts from step 0, but %s holds checkpoints of an earlier launch. They stay until "
-                "this run beats them: remove them if they are of another experiment.",
-                context.model.name,
-                folder,
-            )
+        if context.step == 0:
+            folder, team = self._folder(context.model), run_of(context).settings.team
+            team.by_leader("setting earlier checkpoints aside", lambda: _set_aside(folder))
 
     def _join_trainer(self, run_dir: Path | None, callbacks: Sequence[Callback]) -> None:
         self._run_dir = run_dir
@@ -70,8 +66,8 @@ class KeepBest(Follower):
         run = run_of(context)
         self._run_dir = run.folder.path  # several trainers may have been given this callback
         folder, team = self._folder(context.model), run.settings.team
-        if team.ask_leader("ranking a validation", lambda: self._deserves_place(folder, value)):
-            run.hooks.before_save(course_of(context).context)
+        deserving = team.ask_leader("ranking a validation", lambda: self._deserves_place(folder, value))
+        if deserving and run.may_save(course_of(context).context):
             self._save(run, folder, value)
         team.by_leader("removing the worse checkpoints", lambda: self._remove_worse(folder))
 
@@ -123,3 +119,11 @@ class KeepBest(Follower):
         if self._run_dir is None:
             raise RuntimeError("This KeepBest has no run folder yet. Pass it among a Trainer's callbacks.")
         return self._run_dir / "best" / folder_name(model.name) / folder_name(self._metric)
+
+
+def _set_aside(folder: Path) -> None:
+    """No checkpoint shows that they are of this experiment, so they must not pass for its best."""
+    if checkpoint_names.complete(folder):
+        names = (folder.with_name(f"{folder.name}+earlier-{number}") for number in count(1))
+        folder.rename(aside := next(name for name in names if not name.exists()))
+        logger.warning("Training starts from step 0, so an earlier launch's best are moved to %s.", aside)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ._optimizers import kind_of, members, parameters_of
-from ._schedulers import scheduler_kind
+from ._schedulers import scheduler_kind, settled_unit
 
 
 @dataclass(eq=False)
@@ -23,8 +23,17 @@ class Parts:
     module: torch.nn.Module
     optimizer: Optimizer | None
     scheduler: LRScheduler | None
-    schedule_by: str
+    given_schedule_by: str | None
     distribution: str
+
+    @property
+    def schedule_by(self) -> str | None:
+        given = self.given_schedule_by
+        return settled_unit(self.scheduler) if given is None else given
+
+    @schedule_by.setter
+    def schedule_by(self, unit: str | None) -> None:
+        self.given_schedule_by = unit
 
     @property
     def groups(self) -> list[dict[str, Any]]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import CyclicLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from ._optimizers import members
 
@@ -16,11 +16,7 @@ class Schedulers(LRScheduler):
         self._named = named
 
     def step(self, loss: Any = None) -> None:
-        for member in self._named.values():
-            if isinstance(member, ReduceLROnPlateau):
-                member.step(loss)
-            else:
-                member.step()
+        advance(self, counting=True, loss=loss)
 
     def get_last_lr(self) -> list[Any]:
         return [rate for member in self._named.values() for rate in member.get_last_lr()]
@@ -33,21 +29,15 @@ class Schedulers(LRScheduler):
             member.load_state_dict(state_dict[name])
 
 
-class _FollowingTheLoss(Schedulers, ReduceLROnPlateau):  # type: ignore[misc]
-    """A member needs the validation loss, which the trainer hands to schedulers of this type."""
-
-
-def join_schedulers(given: GivenSchedulers, optimizer: Optimizer | None, by: str) -> LRScheduler | None:
+def join_schedulers(given: GivenSchedulers, optimizer: Optimizer | None) -> LRScheduler | None:
     """What `Model` was given, as one scheduler."""
-    if by not in ("step", "epoch"):
-        raise ValueError(f"schedule_by={by!r} is unknown. Pass 'step' or 'epoch'.")
     if not isinstance(given, Mapping | list | tuple):
         if given is not None:
-            _check_scheduler(given, optimizer, by)
+            _check_scheduler(given, optimizer)
         return given  # type: ignore[return-value]
     named = dict(given) if isinstance(given, Mapping) else {str(n): each for n, each in enumerate(given)}
     for name, member in named.items():
-        _check_scheduler(member, optimizer, by)
+        _check_scheduler(member, optimizer)
         namesake = members(optimizer).get(name) if isinstance(given, Mapping) else None
         if namesake is not None and getattr(member, "optimizer", namesake) is not namesake:
             raise ValueError(
@@ -56,8 +46,44 @@ def join_schedulers(given: GivenSchedulers, optimizer: Optimizer | None, by: str
             )
     if len(set(map(id, named.values()))) < len(named):
         raise ValueError("A scheduler is given twice, so it would advance twice as fast. Give it once.")
-    following = any(isinstance(member, ReduceLROnPlateau) for member in named.values())
-    return (_FollowingTheLoss if following else Schedulers)(named) if named else None
+    return Schedulers(named) if named else None
+
+
+def advance(scheduler: LRScheduler | None, *, counting: bool, loss: float | None = None) -> None:
+    """Step those that count steps or epochs, and those that follow a validation's loss if there is one."""
+    for member in each_scheduler(scheduler):
+        if not isinstance(member, ReduceLROnPlateau):
+            if counting:
+                member.step()
+        elif loss is not None:
+            member.step(loss)
+
+
+def follows_loss(scheduler: LRScheduler | None) -> bool:
+    return any(isinstance(member, ReduceLROnPlateau) for member in each_scheduler(scheduler))
+
+
+def settled_unit(scheduler: LRScheduler | None) -> str | None:
+    """What it counts, where its kind leaves no doubt."""
+    counting = [each for each in each_scheduler(scheduler) if not isinstance(each, ReduceLROnPlateau)]
+    if not counting:
+        return scheduler and "epoch"
+    return "step" if all(isinstance(each, OneCycleLR | CyclicLR) for each in counting) else None
+
+
+def check_schedule(scheduler: LRScheduler | None, by: str | None) -> None:
+    if by not in ("step", "epoch", None):
+        raise ValueError(f"schedule_by={by!r} is unknown. Pass 'step' or 'epoch'.")
+    if scheduler is not None and by is None:
+        raise ValueError(
+            f"The scheduler ({scheduler_kind(scheduler)}) may count optimizer steps or epochs, and the wrong "
+            "choice would ruin the learning rate. Pass schedule_by='step' or schedule_by='epoch'."
+        )
+    if any(isinstance(x, ReduceLROnPlateau) and x.mode == "max" for x in each_scheduler(scheduler)):
+        raise ValueError(
+            "ReduceLROnPlateau is given the validation loss, so with mode='max' it would lower the rate "
+            "while training improves. Pass mode='min'."
+        )
 
 
 def each_scheduler(scheduler: LRScheduler | None) -> list[LRScheduler]:
@@ -72,14 +98,9 @@ def scheduler_kind(scheduler: LRScheduler) -> str:
     return type(scheduler).__name__
 
 
-def _check_scheduler(scheduler: object, optimizer: Optimizer | None, by: str) -> None:
+def _check_scheduler(scheduler: object, optimizer: Optimizer | None) -> None:
     if getattr(scheduler, "optimizer", optimizer) not in (optimizer, *members(optimizer).values()):
         raise ValueError(
             "The scheduler belongs to an optimizer that is not the model's, so it would have no effect. "
             "Pass optimizer=scheduler.optimizer."
-        )
-    if isinstance(scheduler, ReduceLROnPlateau) and by != "epoch":
-        raise ValueError(
-            "ReduceLROnPlateau follows the validation loss, which is known once per epoch. "
-            "Pass schedule_by='epoch'."
         )

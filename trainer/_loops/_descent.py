@@ -13,10 +13,9 @@ from .._layouts._gradients import Sums
 from .._layouts._optimizers import parameters_of
 from .._layouts._parts import Parts
 from .._model._model import Step, model_core
-from .._state._callback import Hooks
+from .._resuming._run_state import RunState
 from .._state._context import Context
 from .._state._course import Course
-from .._state._settings import Settings
 from ._forward import Forward, Share, Terms
 from ._window import Window
 
@@ -31,10 +30,11 @@ Algorithm = Callable[[Context, Update], None]
 class Descent:
     """Lives for one call of `train`. Each optimizer has a window of its own."""
 
-    def __init__(self, course: Course, settings: Settings, hooks: Hooks, algorithm: Algorithm | None) -> None:
+    def __init__(self, course: Course, run: RunState, algorithm: Algorithm | None) -> None:
+        settings = run.settings
         self._course = course
         self._settings = settings
-        self._hooks = hooks
+        self._hooks, self._finite = run.hooks, run.finite
         self._algorithm = algorithm
         self._context, self._record, self._team = course.context, course.record, settings.team
         core = model_core(course.model)
@@ -131,6 +131,7 @@ class Descent:
         window.add(terms, last=last)
         if terms is not None and not share.borrowed:
             self._record.losses.append((name, terms["loss"]))
+            self._finite.note_loss(self._context, terms["loss"])
 
     def _step(self, window: Window) -> None:
         if not window.batches:
@@ -142,6 +143,7 @@ class Descent:
         context.optimizer = window.optimizer
         self._hooks.call("on_backward_end", context)
         context.optimizer = None
+        self._finite.check_step(context, window.optimizer, window.scaler)
         window.step()
 
     def _window(self, name: str | None) -> Window:

@@ -12,6 +12,7 @@ from ...pipeline._internal import hurry
 from ...stages import Loader
 from ...stages._internal import Delivery, Form, core_of, first_missing
 from .._reporting import Reporter
+from .._resuming._finite import missing_values
 from .._state._context import Context, record_of
 from .._team._signals import Signals
 from .._team._team import Team
@@ -55,12 +56,7 @@ class Intake:
         if math.isnan(record_of(context).metrics.total("loss")) and (
             place := first_missing(self.core.reader)
         ):
-            raise ValueError(
-                f"the {context.mode} loss is NaN, and the data has missing values, which are read as NaN; "
-                f"the first is in {place}. Fill them in (in the file, or with np.nan_to_num in a transform), "
-                "leave their rows out with subset, or leave the column out of fields. If they are handled "
-                "already, the loss has diverged: lower the learning rate."
-            )
+            raise ValueError(f"The {context.mode} loss is NaN. {missing_values(place)}")
 
 
 class Batches:

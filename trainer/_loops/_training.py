@@ -5,15 +5,15 @@ from contextlib import closing, nullcontext
 from typing import NamedTuple
 
 import torch
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ...stages._internal import Delivery
+from .._layouts._schedulers import advance, follows_loss
 from .._metrics._means import Metrics
 from .._model._model import model_core
 from .._reporting import Reporter, StageWatch
 from .._resuming._run_state import RunState
 from .._state._context import Context, record_of
-from .._state._course import Course, Limits, Phase
+from .._state._course import Course, Limits, Phase, Validation
 from .._team._random_state import preserved_random_state
 from .._team._signals import Signals
 from ._descent import Descent
@@ -97,6 +97,8 @@ class Training:
                 self._pause(save=False)
             elif self._course.epoch_is_closing:
                 self._end_epoch()
+            elif self._owes_validation():
+                self._validate()
             elif self._course.phase == Phase.BATCHES or self._begin_epoch():
                 self._train_epoch(watch)
             self._confer()
@@ -140,6 +142,7 @@ class Training:
         self._rewind_loader()
         self._reporter.rewind(course)
         self._core.holds = None
+        self._run.finite.begin(course.model.module)
         course.buffers.take_own()
         record.metrics.roll_back()
         so_far, record.metrics = record.metrics.state_dict(), self._new_metrics()
@@ -159,14 +162,20 @@ class Training:
         return not self._team.confer([self._record.stopping], "beginning an epoch")[0]
 
     def _count_step(self, delivery: Delivery) -> None:
-        parts = self._core.parts
-        if parts.scheduler is not None and parts.schedule_by == "step":
-            parts.scheduler.step()
+        parts, every = self._core.parts, self._run.settings.validate_every
+        advance(parts.scheduler, counting=parts.schedule_by == "step")
         self._context.step += 1
+        is_due = every is not None and self._context.step % every == 0
+        self._course.validation = Validation.DUE if is_due else Validation.STALE
         self._record.metrics.commit()
         self._course.position = self._intake.loader.state_dict()
         if delivery.last:
-            self._course.phase = Phase.COUNT
+            self._close_epoch()
+
+    def _close_epoch(self) -> None:
+        self._course.phase = Phase.COUNT
+        if self._run.settings.validate_every is None:
+            self._course.validation = Validation.DUE
 
     def _after_step(self, batches: Batches, *, ends_epoch: bool) -> None:
         own = _Vote(
@@ -189,6 +198,10 @@ class Training:
         if self._interlude.is_due(self._context) and not self._signalled:
             changed = self._interlude.play(self._course)
             self._signalled, save = changed is None, save or bool(changed)
+        is_due = self._course.validation == Validation.DUE and not self._course.epoch_is_closing
+        if is_due and not self._signalled:
+            self._validate()
+            self._confer()
         if save and not self._should_leave():
             self._run.save(self._context)
 
@@ -204,7 +217,8 @@ class Training:
                     "read only once: pass an object whose __iter__ starts anew, or train for fewer epochs."
                 )
             # A stream that was resumed in mid-epoch has turned out to have no more.
-            course.position, course.phase = self._intake.loader.state_dict(), Phase.COUNT
+            course.position = self._intake.loader.state_dict()
+            self._close_epoch()
         self._record.metrics.complete()
         self._intake.refuse_missing_values(self._context)
 
@@ -214,35 +228,37 @@ class Training:
             context.epoch += 1
             course.phase = Phase.END
             self._reporter.finished(context)
-        if (validated := self._validate()) is None:
+        if course.validation == Validation.DUE and not self._validate():
             return
-        self._schedule_epoch(validated)
+        advance(self._core.parts.scheduler, counting=self._core.parts.schedule_by == "epoch")
         course.phase = Phase.BEGIN
         self._hooks.call("on_epoch_end", context)
         self._confer()
         if not self._should_leave() and self._run.folder.schedule.due_after_epoch(context.epoch):
             self._run.save(context)
 
-    def _validate(self) -> dict[str, float] | None:
-        """None, on a signal."""
-        if "validation" not in self._evaluator.intakes:
-            return {}
-        validation = self._course.evaluation_context("validation", self._course.model)
-        validated = self._evaluator.validate(validation, self._course.buffers, self._signals)
-        self._record.stopping |= record_of(validation).stopping
-        return validated
-
-    def _schedule_epoch(self, validated: dict[str, float]) -> None:
-        scheduler = self._core.parts.scheduler
-        if isinstance(scheduler, ReduceLROnPlateau):
-            if "loss" not in validated:
-                raise ValueError(
-                    "Validation gave no 'loss' for ReduceLROnPlateau to follow. Return it from step in eval "
-                    "mode too."
-                )
-            scheduler.step(validated["loss"])
-        elif scheduler is not None and self._core.parts.schedule_by == "epoch":
-            scheduler.step()
+    def _validate(self) -> bool:
+        """False, on a signal. Only regular ones count, since where a call ends must not change the run."""
+        course, scheduler = self._course, self._core.parts.scheduler
+        if "validation" in self._evaluator.intakes:
+            context = course.evaluation_context("validation", course.model)
+            course.is_validating = True
+            try:
+                validated = self._evaluator.validate(context, course.buffers, self._signals)
+            finally:
+                course.is_validating = False
+            if validated is None:
+                return False
+            self._record.stopping |= record_of(context).stopping
+            if follows_loss(scheduler) and course.validation == Validation.DUE:
+                if "loss" not in validated:
+                    raise ValueError(
+                        "Validation gave no 'loss' for ReduceLROnPlateau to follow. Return it from step in "
+                        "eval mode too."
+                    )
+                advance(scheduler, counting=False, loss=validated["loss"])
+        course.validation = Validation.DONE
+        return True
 
     def _end(self) -> None:
         self._reporter.collect_stages()
@@ -274,8 +290,13 @@ class Training:
         self._record.stopping |= vote.stopping
 
     def _finished(self) -> bool:
-        """Whatever the limits, an epoch whose batches are done is ended, and a due interlude is played."""
-        return self._enough and not (self._course.epoch_is_closing or self._interlude.is_due(self._context))
+        """Whatever the limits, a full epoch is ended, a due interlude played and the last step validated."""
+        owes = self._course.epoch_is_closing or self._interlude.is_due(self._context)
+        return self._enough and not (owes or self._owes_validation())
+
+    def _owes_validation(self) -> bool:
+        stands = self._course.validation
+        return stands == Validation.DUE or (stands == Validation.STALE and self._enough)
 
     def _should_leave(self) -> bool:
         """Then no save is due but the last, so that a run never looks finished before `on_train_end`."""

@@ -43,7 +43,7 @@ class Window:
     ) -> None:
         self.optimizer = optimizer
         self._sums = sums
-        self._scaler = scaler
+        self.scaler = scaler
         self._coupled = coupled
         self._divisor: Number = 0
         self._weight: Number = 0
@@ -92,18 +92,18 @@ class Window:
                 raise ValueError(_NO_GRADIENT)
         elif self.batches > 1:
             self._rescale(self._divisor / unless_zero(self._weight, self._weight, otherwise=1.0))
-        if self._scaler is not None and self._has_gradient():
-            self._scaler.scale(torch.zeros((), device=parameters_of(self.optimizer)[0].device))  # starts it
-            self._scaler.unscale_(self.optimizer)
+        if self.scaler is not None and self._has_gradient():
+            self.scaler.scale(torch.zeros((), device=parameters_of(self.optimizer)[0].device))  # starts it
+            self.scaler.unscale_(self.optimizer)
             self._unscaled = True
         self.batches, self._lacked_gradient = 0, False
 
     def step(self) -> None:
         """Update the weights, unless a scaled gradient has overflowed."""
-        if self._scaler is not None and self._unscaled:
+        if self.scaler is not None and self._unscaled:
             self._unscaled = False
-            self._scaler.step(self.optimizer)
-            self._scaler.update()
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
         else:
             self.optimizer.step()
 
@@ -117,7 +117,7 @@ class Window:
             divisor = unless_zero(loss.weight, self._divisor, otherwise=math.inf)
             share = _share(loss, divisor)
             try:
-                torch.autograd.backward(share if self._scaler is None else self._scaler.scale(share))
+                torch.autograd.backward(share if self.scaler is None else self.scaler.scale(share))
             except RuntimeError as error:
                 if "backward through the graph a second time" in str(error):
                     error.add_note(_SECOND_BACKWARD)

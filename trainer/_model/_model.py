@@ -14,7 +14,7 @@ from .._layouts._layout import Layout
 from .._layouts._optimizers import GivenOptimizers, join_optimizers, members, parameters_of
 from .._layouts._parts import Parts
 from .._layouts._placement import Placement
-from .._layouts._schedulers import GivenSchedulers, join_schedulers, scheduler_kind
+from .._layouts._schedulers import GivenSchedulers, check_schedule, join_schedulers, scheduler_kind
 from .._metrics._means import Metrics, SharedMetrics
 from .._metrics._tallies import Tallies, check_metric_objects
 from .._team._team import Team
@@ -56,6 +56,7 @@ class Model:
             parameters of its own, and an algorithm can update them one by one.
         scheduler: A learning-rate scheduler of that optimizer, or a dict or list of schedulers.
         schedule_by: Whether the scheduler advances after each optimizer `"step"` or after each `"epoch"`.
+            Only `OneCycleLR`, `CyclicLR` and `ReduceLROnPlateau` need none.
         name: Tells the models of one trainer apart, in checkpoints and logs.
         initializers: An initializer for each pattern of weights' names. Of two that match, the later holds.
         objective: A scale for each of several values, whose scaled sum is then the `loss`.
@@ -69,7 +70,7 @@ class Model:
     module = _Part[torch.nn.Module]()
     optimizer = _Part[Optimizer | None]()
     scheduler = _Part[LRScheduler | None]()
-    schedule_by = _Part[Literal["step", "epoch"]]()
+    schedule_by = _Part[Literal["step", "epoch"] | None]()
     distribution = _Part[Literal["replicated", "sharded"]]()
 
     def __init__(
@@ -79,7 +80,7 @@ class Model:
         *,
         optimizer: GivenOptimizers = None,
         scheduler: GivenSchedulers = None,
-        schedule_by: Literal["step", "epoch"] = "step",
+        schedule_by: Literal["step", "epoch"] | None = None,
         name: str = "model",
         initializers: Mapping[str, Initializer] | None = None,
         objective: Mapping[str, float] | None = None,
@@ -101,8 +102,8 @@ class Model:
             raise ValueError(f"distribution={distribution!r} is unknown. Pass 'replicated' or 'sharded'.")
         bare = getattr(module, "_orig_mod", module)
         joined = join_optimizers(optimizer, bare)
-        scheduled = join_schedulers(scheduler, joined, schedule_by)
-        parts = Parts(name, bare, joined, scheduled, schedule_by, distribution)
+        parts = Parts(name, bare, joined, join_schedulers(scheduler, joined), schedule_by, distribution)
+        check_schedule(parts.scheduler, parts.schedule_by)
         self._core = ModelCore(parts, None if bare is module else module, Objective(objective, l2), metrics)
         self.step = step
         self.weights = Weights(self._core.weights, initializers)
@@ -131,7 +132,7 @@ class Model:
         tensor, a tuple, a dict or a loader's batch. On several ranks, all call this.
         """
         self._core.weights.finish_reconciling()
-        export(self._core.layout, Path(path).expanduser(), example)
+        export(self._core.layout, Path(path).expanduser(), example, self._core.ahead_at)
 
 
 def model_core(model: Model) -> "ModelCore":
@@ -158,6 +159,8 @@ class ModelCore:
         self.weights = WeightState(self._placement)
         #: The run folder and step whose weights the module last held, so that they are not restored twice.
         self.holds: tuple[Path, int] | None = None
+        #: After a skipped call of `train`, the step of the later weights that the module was given.
+        self.ahead_at: int | None = None
 
     @property
     def layout(self) -> Layout:

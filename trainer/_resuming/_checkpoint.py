@@ -9,11 +9,14 @@ from ...pipeline._internal import whole_number
 from .._checks import optional_count, optional_seconds
 from .._state._callback import Callback
 
+#: An epoch may take days.
+_SECONDS = 1800.0
+
 
 class Checkpoint(Callback):
-    """Says when the trainer saves; with no interval, after each epoch. Pass it among the `callbacks`.
+    """Says when the trainer saves; with no interval, after each epoch and each half hour.
 
-    Wherever it stands among them, the save comes after the others have run. Training also saves at its end.
+    Wherever it stands among the callbacks, the save comes after the others. Training also saves at its end.
 
     Args:
         steps: Save at each multiple of this many optimizer steps.
@@ -41,7 +44,7 @@ class Checkpoint(Callback):
         self._interval = _Interval(
             optional_count("steps", steps, 1),
             optional_count("epochs", epochs, 1) if has_interval else 1,
-            optional_seconds(seconds),
+            optional_seconds(seconds) if has_interval else _SECONDS,
             whole_number("keep", keep, 1),
             None if distributed is None else Path(distributed).expanduser().resolve(),
         )

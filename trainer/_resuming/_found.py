@@ -15,7 +15,9 @@ from .._state._course import Course
 from .._state._settings import Settings
 from .._team._random_state import derived_seed, restore_random_state, seed_torch
 from ._data_marks import Marks, data_differences
-from ._model_state import ModelState, setting_differences, weight_differences
+from ._facts import Facts
+from ._model_state import ModelState, module_differences, setting_differences
+from ._rescheduling import obstacle, schedule_changes
 
 _DIFFERENCES_SHOWN = 5
 
@@ -62,10 +64,17 @@ class Found:
         else:  # the checkpoint is of another number of ranks
             seed_torch(derived_seed(settings.model_seed, rank, self._step), device)
 
-    def model_differences(self, core: ModelCore, loader: Loader, data: Marks | None) -> Iterator[str]:
+    def model_differences(
+        self, core: ModelCore, loader: Loader, data: Marks | None, schedule: Facts
+    ) -> Iterator[str]:
         saved = self.models[core.parts.name]
-        yield from weight_differences(core, saved)
+        yield from module_differences(core, saved)
         yield from setting_differences(core.parts.recipe(), saved.leading["recipe"])
+        changed = core.parts.recipe() == saved.leading["recipe"] and schedule_changes(
+            core.parts, schedule, saved
+        )
+        if changed and (reason := obstacle(core.parts, saved)):
+            yield f"{few(changed)}, and the new schedule cannot be taken up, since {reason}"
         try:
             if (position := saved.leading["course"]["position"]) is not None:
                 core_of(loader).move(position)
@@ -87,16 +96,16 @@ class Found:
 
     def refuse(self, differences: Iterable[str]) -> None:
         """Raise, unless there are none."""
-        listed = list(differences)
-        if not listed:
-            return
-        shown = "; ".join(listed[:_DIFFERENCES_SHOWN])
-        if len(listed) > _DIFFERENCES_SHOWN:
-            shown += f"; and {len(listed) - _DIFFERENCES_SHOWN} more"
-        raise ValueError(
-            f"Cannot resume from {self.path}, which is of a different run: {shown}. "
-            "Undo the change to go on with that run, or choose another run folder to start a new one."
-        )
+        if listed := list(differences):
+            raise ValueError(
+                f"Cannot resume from {self.path}, which is of a different run: {few(listed)}. "
+                "Undo the change to go on with that run, or choose another run folder to start a new one."
+            )
+
+
+def few(differences: list[str]) -> str:
+    more = len(differences) - _DIFFERENCES_SHOWN
+    return "; ".join(differences[:_DIFFERENCES_SHOWN]) + (f"; and {more} more" if more > 0 else "")
 
 
 class Calls:

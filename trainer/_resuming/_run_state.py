@@ -19,26 +19,32 @@ from .._state._course import Course, Limits
 from .._state._settings import Settings
 from .._team._random_state import capture_random_state, derived_seed, seed_torch
 from ._data_marks import Marks, marks_of
-from ._found import Calls, Found
+from ._finite import FiniteCheck
+from ._found import Calls, Found, few
 from ._model_state import (
+    ModelState,
     capture_model,
+    module_differences,
     overridden_settings,
     restore_optimizer,
     state_so_far,
-    weight_differences,
 )
+from ._rescheduling import follow_script, schedule_changes
 from ._run_folder import RunFolder
+from ._script import Script
 
 
 class RunState:
     """The courses of a trainer's models. Without a folder, nothing is saved or restored."""
 
-    def __init__(self, settings: Settings, hooks: Hooks, folder: RunFolder) -> None:
+    def __init__(self, settings: Settings, hooks: Hooks, folder: RunFolder, *, in_tournament: bool) -> None:
         self.settings = settings
         self.hooks = hooks
         self.folder = folder
         self.calls = Calls()
+        self.finite = FiniteCheck(settings, hooks.callbacks, folder.wait, rescued=in_tournament)
         self._team = settings.team
+        self._script = Script(settings.loaders, hooks.callbacks)
         #: The settings that a resumed run must share with its checkpoint.
         self._fixed = {"seed": settings.seed, "accumulate": settings.accumulate}
         #: The training loader, until its data has been looked at.
@@ -60,6 +66,8 @@ class RunState:
             "run_dir": self.folder.path and str(self.folder.path),
             **self.folder.schedule.describe(),
             **self._fixed,
+            "validate_every": self.settings.validate_every,
+            "StopOnNonFinite's each_step": self.finite.each_step,
             "the list of callbacks with state": list(self._callbacks),
         }
 
@@ -90,6 +98,7 @@ class RunState:
     def skip_training(self, model: Model, limits: Limits, arguments: str) -> Course | None:
         """If the checkpoint is beyond this call of `train`, give the model its weights and its course."""
         self._mark_data()
+        self._note(model)
         found = self._found
         if found is None or model.name not in found.models:
             return None
@@ -98,7 +107,7 @@ class RunState:
         repeated = self.folder.held_by_script and self.calls.repeats_training(arguments)
         if not (repeated or limits.passed(course)):
             return None
-        if repeated and any(weight_differences(core, found.models[model.name])):
+        if repeated and any(module_differences(core, found.models[model.name])):
             # The script may be about to change the module's shape, as it did before.
             message = "%r does not fit %s yet, so it keeps its weights."
             self._team.log(logging.WARNING, message, model.name, found.path)
@@ -112,7 +121,7 @@ class RunState:
             arguments,
             course.context.step,
         )
-        self._skipped[model.name], core.holds = model, None
+        self._skipped[model.name], core.holds, core.ahead_at = model, None, course.context.step
         core.parts.enter_train_mode()
         core.parts.note_optimizer_has_stepped()
         if not self._started:
@@ -131,6 +140,8 @@ class RunState:
     def course_to_evaluate(self, model: Model) -> Course:
         """The model's course. The first time, its weights come from the checkpoint, if there is one."""
         found, core = self._found, model_core(model)
+        if self.course_of(model) is None:
+            self._note(model)
         if found and model.name not in found.models and self.course_of(model) is None:
             message = "%s has no model named %r, so it keeps its weights."
             self._team.log(logging.WARNING, message, found.path, model.name)
@@ -145,7 +156,7 @@ class RunState:
         if self._found is not None:
             self._resume(self._found, self._skipped | {model.name: model})
         course = self._course(model)
-        course.context.model, course.in_training = model, True
+        course.context.model, course.in_training, model_core(model).ahead_at = model, True, None
         return course
 
     def prepare_random_state(self) -> bool:
@@ -172,12 +183,16 @@ class RunState:
             self._team.by_leader("checking that the state can be saved", encode)
 
     def save(self, context: Context) -> None:
-        """Snapshot every model now, unless a callback objects, and write in the background."""
-        self.hooks.before_save(context)
-        if self.folder.path is not None:
+        """Snapshot every model now, and write in the background."""
+        if self.may_save(context) and self.folder.path is not None:
             with waiting("checkpoints"):
                 step, trees = self.capture()
                 self.folder.save(step, **trees)
+
+    def may_save(self, context: Context) -> bool:
+        """All ranks ask before each checkpoint, which holds every model."""
+        self.hooks.before_save(context)
+        return self.finite.allows_save(context, [course.model for course in self.courses])
 
     def capture(self) -> tuple[int, dict[str, Any]]:
         """The step that names a checkpoint taken now, and its three trees. All ranks call this together."""
@@ -190,7 +205,8 @@ class RunState:
             if course.in_training:
                 course.record.metrics.roll_back()
                 core = model_core(course.model)
-                models[course.model.name] = capture_model(core, course.state_dict(), self._data)
+                script = self._script.of(course.model)
+                models[course.model.name] = capture_model(core, course.state_dict(), self._data, script)
                 if not self._team.leads:
                     buffers[course.model.name] = course.buffers.state_dict()
         return sum(model.leading["course"]["step"] for model in models.values()), {
@@ -205,6 +221,10 @@ class RunState:
             "local": {"random": capture_random_state(self.settings.device)}
             | ({"buffers": buffers} if buffers else {}),
         }
+
+    def _note(self, model: Model) -> None:
+        if self.folder.path is not None:
+            self._script.note(model)
 
     def _mark_data(self) -> None:
         """At each launch's first call of `train`, since a script may change its arrays between calls."""
@@ -236,17 +256,34 @@ class RunState:
         for name, model in models.items():
             if saved := found.models.get(name):
                 course = self._course(model, again=name in repeated)
-                if settings := list(overridden_settings(model_core(model), saved)):
-                    self._team.log(logging.WARNING, "The resumed run keeps its %s.", "; ".join(settings))
-                restore_optimizer(model_core(model), saved)
+                self._restore_optimizer(model, saved)
+                model_core(model).ahead_at = None
                 course.context.model, course.in_training = model, True
                 del found.models[name]
         self._skipped, self._evaluated_again = {}, set()
 
+    def _restore_optimizer(self, model: Model, saved: ModelState) -> None:
+        core = model_core(model)
+        changed = schedule_changes(core.parts, self._script.of(model)["schedule"], saved)
+        set_rates = follow_script(core.parts, saved) if changed else None
+        asked = core.parts.optimizer_settings()
+        restore_optimizer(core, saved)
+        if set_rates is not None:
+            set_rates()
+            message = "%r follows the script's new schedule from step %d on: %s."
+            self._team.log(
+                logging.WARNING, message, model.name, saved.leading["course"]["step"], few(changed)
+            )
+        elif core.parts.scheduler is not None:
+            core.parts.scheduler.load_state_dict(saved.leading["scheduler"])
+        if settings := list(overridden_settings(asked, core.parts.optimizer_settings(), saved)):
+            self._team.log(logging.WARNING, "The resumed run keeps its %s.", "; ".join(settings))
+
     def _differences(self, found: Found, models: dict[str, Model]) -> Iterator[str]:
         saved = [model for name, model in models.items() if name in found.models]
         for model in saved:
-            yield from found.model_differences(model_core(model), self.settings.loaders["train"], self._data)
+            loader, schedule = self.settings.loaders["train"], self._script.of(model)["schedule"]
+            yield from found.model_differences(model_core(model), loader, self._data, schedule)
         if not saved and not any(course.in_training for course in self._courses.values()):
             [name] = models
             yield f"the model is named {name!r} here but the checkpoint has {list(found.models)}"
@@ -275,8 +312,11 @@ class RunState:
         found, core, course = self._found, model_core(model), Course(model, self)
         if found is None or (saved := found.models.get(model.name)) is None:
             return course
-        found.refuse(weight_differences(core, saved))
+        found.refuse(module_differences(core, saved))
         found.restore_course(course)
+        if self.course_of(model) is None and (changed := self._script.changes(model, saved.script)):
+            message = "The script has changed since %r was saved, and goes on as it is now: %s."
+            self._team.log(logging.WARNING, message, model.name, few(changed))
         step = course.context.step
         if again or core.holds != (self.folder.path, step):
             core.layout.load_module_state(saved.module_state)

@@ -23,6 +23,14 @@ class Phase(StrEnum):
     END = "end"  # validation, the scheduler and on_epoch_end
 
 
+class Validation(StrEnum):
+    """How the last optimizer step stands with it."""
+
+    DONE = "done"
+    DUE = "due"  # one of the regular ones, which early stopping and schedulers count
+    STALE = "stale"  # due only if training ends here
+
+
 class Course:
     """A model's contexts, and how far it has come through the training data."""
 
@@ -31,6 +39,9 @@ class Course:
         self.record = record_of(self.context)
         self.record.run = run
         self.phase = Phase.BEGIN
+        self.validation = Validation.DONE
+        #: Whether the evaluation under way is training's own, and not a call of `evaluate`.
+        self.is_validating = False
         self.buffers = model_core(model).layout.new_buffers()
         #: The training loader's state after the last optimizer step. Models may share the loader.
         self.position: dict[str, Any] | None = None
@@ -71,7 +82,7 @@ class Course:
             return bool(line["step"] > self.context.step)
         if line["mode"] == "train":
             return self.phase == Phase.COUNT
-        return line["mode"] == "validation" and self.epoch_is_closing
+        return line["mode"] == "validation" and self.validation == Validation.DUE
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -79,6 +90,7 @@ class Course:
             "step": self.context.step,
             "seconds": self.context.seconds,
             "phase": self.phase.value,
+            "validation": self.validation.value,
             "position": self.position,
             "own_settings": self.own_settings,
             "metrics": self.record.metrics.state_dict(),
@@ -90,6 +102,7 @@ class Course:
         self.context.step = state["step"]
         self.context.seconds = state["seconds"]
         self.phase = Phase(state["phase"])
+        self.validation = Validation(state.get("validation", "due" if self.epoch_is_closing else "done"))
         self.position = state["position"]
         self.own_settings = state.get("own_settings")
         self.record.metrics.load_state_dict(state["metrics"])

@@ -9,6 +9,7 @@ from ...pipeline._internal import whole_number
 from ...stages import Loader
 from ...stages._internal import core_of, named_device
 from ...store import Ranks, world
+from .._checks import optional_count
 from .._team._team import Team
 
 _MODES = ("train", "validation", "test", "tournament", "predict")
@@ -26,11 +27,18 @@ class Settings:
         device: str | torch.device,
         precision: str,
         accumulate: int,
+        validate_every: int | None,
     ) -> None:
         _check_loaders(loaders)
         self.loaders = dict(loaders)
         self.seed = whole_number("seed", seed, 0)
         self.accumulate = whole_number("accumulate", accumulate, 1)
+        self.validate_every = optional_count("validate_every", validate_every, 1)
+        if validate_every is not None and loaders.get("validation") in (None, loaders.get("train")):
+            raise ValueError(
+                f"validate_every={validate_every} validates in the middle of an epoch, on a Loader of its "
+                "own. Give the trainer one under 'validation'."
+            )
         self.team = Team(_common_ranks(loaders))
         self.team.group.join()
         #: For the initializers and torch. The trainers of one job each have their own.

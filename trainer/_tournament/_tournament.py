@@ -1,5 +1,6 @@
 """`Tournament`, and how the trainers of a job begin and end a call of `train` together."""
 
+import math
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -107,6 +108,11 @@ def among_trainers(
     if None not in finals:
         tournament.scores = scores = [each for each in finals if each is not None]
         tournament.best = best = min(range(len(scores)), key=lambda x: costs(scores[x], contest.metrics))
+        if min(costs(scores[best], contest.metrics)) == math.inf:
+            raise FloatingPointError(
+                f"All the trainers have diverged, so none is the best: their scores are {scores}. Look at "
+                "the data, or lower the learning rates."
+            )
         if peers.everyone.rank == 0:
             _announce(model.name, contest.rounds, best, scores, folder, aloud=aloud)
 

@@ -1,0 +1,243 @@
+"""What a resume makes of another schedule, other layers and other settings."""
+
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler as S
+from torch.utils.data import Subset
+
+from headrace.stages import Loader
+from headrace.stages import transforms as T
+from headrace.trainer import ClipGradients, Model, Trainer
+from headrace.trainer._resuming import _run_state
+from support.scenarios import warnings_logged
+from support.training import classify, hooks, make_model, make_trainer, points, weights
+
+
+def decay(step, *, total):
+    return 1 - step / total
+
+
+def warm_then_cosine(optimizer, total):
+    parts = [S.LinearLR(optimizer, 0.1, total_iters=2), S.CosineAnnealingLR(optimizer, total - 2)]
+    return S.SequentialLR(optimizer, parts, [2])
+
+
+SCHEDULES = {
+    "T_max": S.CosineAnnealingLR,
+    "total_steps": lambda x, total: S.OneCycleLR(x, 0.1, total_steps=total),
+    "milestones": lambda x, total: S.MultiStepLR(x, [total // 2]),
+    "T_0": S.CosineAnnealingWarmRestarts,
+    "total_size": lambda x, total: S.CyclicLR(x, 0.01, 0.1, total),
+    "part 1's T_max": warm_then_cosine,
+    "part 0's total_iters": lambda x, n: S.ChainedScheduler([S.PolynomialLR(x, n), S.StepLR(x, 2)]),
+    "partial.total": lambda x, total: S.LambdaLR(x, partial(decay, total=total)),
+    "<lambda>.total": lambda x, total: S.LambdaLR(x, lambda step: 1 - step / total),
+}
+
+
+def run_schedule(folder, make, total, steps=None):
+    """The optimizer's settings in each step, and the warnings."""
+    model, seen = make_model(plain=True), []
+    del model.optimizer.param_groups[0]["initial_lr"]
+    model.scheduler = make(model.optimizer, total)
+    note = hooks(on_backward_end=lambda x: seen.append([x.optimizer.param_groups[0][y] for y in NOTED]))
+    with warnings_logged() as messages:
+        make_trainer(folder, note).train(model, batches=steps or total)
+    return seen, messages
+
+
+NOTED = ("lr", "momentum")
+
+
+@pytest.mark.parametrize("setting", SCHEDULES)
+def test_a_changed_schedule_gives_the_rates_of_a_run_that_always_had_it(tmp_path, setting):
+    make = SCHEDULES[setting]
+    run_schedule(tmp_path, make, 4, steps=2)
+    assert run_schedule(tmp_path, make, 4) == (run_schedule(None, make, 4)[0][2:], [])
+    seen, [message] = run_schedule(tmp_path, make, 10)
+    assert seen == run_schedule(None, make, 10)[0][4:]
+    assert "new schedule from step 4 on" in message and f"{setting} is" in message
+
+
+@pytest.mark.parametrize("setting", SCHEDULES)
+def test_a_checkpoint_that_describes_no_script_shows_its_schedulers_settings(tmp_path, monkeypatch, setting):
+    make, capture = SCHEDULES[setting], _run_state.capture_model
+
+    def without_script(*arguments):
+        del (state := capture(*arguments)).leading["script"]
+        return state
+
+    monkeypatch.setattr(_run_state, "capture_model", without_script)
+    run_schedule(tmp_path, make, 4, steps=2)
+    assert not run_schedule(tmp_path, make, 4)[1]
+    if "." not in setting:  # a function is no part of a state
+        seen, [message] = run_schedule(tmp_path, make, 10)
+        assert seen == run_schedule(None, make, 10)[0][4:] and f"{setting} is" in message
+
+
+def test_a_plateau_scheduler_takes_new_settings_and_keeps_its_count(tmp_path):
+    def script(epochs, patience):
+        model = make_model(lambda net, batch: classify(net, batch) if net.training else {"loss": 1.0})
+        model.scheduler = S.ReduceLROnPlateau(model.optimizer, factor=0.5, patience=patience)
+        with warnings_logged() as messages:
+            make_trainer(tmp_path).train(model, epochs=epochs)
+        return model.optimizer.param_groups[0]["lr"], "patience is 2 here but 9" in str(messages)
+
+    assert script(3, patience=9) == (0.1, False)
+    assert script(4, patience=2) == (0.05, True)
+
+
+def test_a_schedule_that_began_later_is_refused_by_name_only_if_it_has_changed(tmp_path):
+    def script(epochs, length):
+        model, trainer = make_model(schedule_by="epoch"), make_trainer(tmp_path)
+        trainer.train(model, epochs=1)
+        model.scheduler = S.CosineAnnealingLR(model.optimizer, length)
+        trainer.train(model, epochs=epochs)
+
+    script(2, 3)
+    script(3, 3)
+    with pytest.raises(ValueError, match=r"T_max is 5 here but 3 .* has not counted the run's 3 epochs"):
+        script(4, 5)
+
+
+def test_what_a_callback_changes_is_no_change_of_the_script(tmp_path):
+    def anneal(context):
+        context.model.scheduler.gamma = 0.5 / context.epoch
+
+    def script(folder, epochs):
+        model = make_model()
+        make_trainer(folder, hooks(on_epoch_end=anneal)).train(model, epochs=epochs)
+        return weights(model)
+
+    with warnings_logged() as messages:
+        script(tmp_path, 1)
+        assert script(tmp_path, 3) == script(None, 3)
+    assert not messages
+
+
+@pytest.mark.parametrize(
+    ("make", "unit"),
+    [
+        (partial(S.StepLR, step_size=3), None),
+        (partial(S.CosineAnnealingLR, T_max=3), None),
+        (partial(S.LambdaLR, lr_lambda=lambda _: 1), None),
+        (lambda x: [S.CyclicLR(x, 0.1, 1), S.StepLR(x, 1)], None),
+        (partial(S.OneCycleLR, max_lr=1, total_steps=9), "step"),
+        (lambda x: [S.CyclicLR(x, 0.1, 1), S.ReduceLROnPlateau(x)], "step"),
+        (S.ReduceLROnPlateau, "epoch"),
+    ],
+)
+def test_only_a_schedulers_kind_can_stand_in_for_schedule_by(make, unit):
+    net = nn.Linear(4, 3)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1, momentum=0.5)
+    build = partial(Model, net, classify, optimizer=optimizer, scheduler=make(optimizer))
+    if unit:
+        assert build().schedule_by == unit
+    else:
+        with pytest.raises(ValueError, match="Pass schedule_by='step' or schedule_by='epoch'"):
+            build()
+
+
+def test_a_scheduler_that_is_assigned_later_needs_it_too():
+    model = make_model(schedule_by="step")
+    model.schedule_by = None
+    with pytest.raises(ValueError, match=r"\(ExponentialLR\) may count optimizer steps or epochs"):
+        Trainer({"train": Loader(points(8), 8)}).train(model, epochs=1)
+
+
+class Shifted(torch.utils.data.Dataset):
+    thread_safe = True
+
+    def __init__(self, transform):
+        self.transform, self.password = transform, "hunter2"
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return {"samples": self.transform(np.ones(4, "f4")), "labels": 0}
+
+
+class Shift:
+    def __init__(self, by):
+        self.by, self.password = by, "hunter2"
+
+    def __call__(self, x):
+        return x + self.by
+
+
+def network(activation):
+    return eval(f"type('Net', (nn.Linear,), dict(forward=lambda net, x: x[:, :3].{activation}() + net.bias))")
+
+
+def scaled(factor):
+    return lambda batch: batch | {"samples": batch["samples"] * factor}
+
+
+def edited(folder, *, act="relu", by=1.0, transforms=(), step=classify, clip=1, held_out=5, **options):
+    net = network(act)(4, 3)
+    model = Model(net, step, optimizer=torch.optim.SGD(net.parameters(), lr=0.1), **options)
+    train = Loader(Subset(Shifted(Shift(by)), range(8)), 8, transforms=transforms, processes=0)
+    trainer = make_trainer(
+        folder, ClipGradients(norm=clip), train=train, validation=Loader(points(held_out), 8)
+    )
+    with warnings_logged() as messages:
+        trainer.train(model, epochs=1)
+    return messages
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"act": "tanh"}, "the code of Net has changed"),
+        ({"by": 2.5}, "transform of the train dataset Shift.by is 2.5 here but 1"),
+        ({"transforms": [scaled(3)]}, "transforms[0] <lambda>.factor is 3 here but 2"),
+        ({"transforms": [T.Scale(2)]}, "transforms is ['Scale'] here but ['<lambda>']"),
+        ({"transforms": []}, "transforms is [] here but ['<lambda>']"),
+        ({"step": lambda net, batch: classify(net, batch)}, "the code of step has changed"),
+        ({"clip": 5}, "['ClipGradients(norm=5)'] here but ['ClipGradients(norm=1)']"),
+        ({"held_out": 6}, "the number of validation samples is 6 here but 5"),
+        ({"l2": 0.5}, "l2 is 0.5 here but 0.0"),
+    ],
+)
+def test_a_changed_setting_is_named(tmp_path, change, named):
+    edited(tmp_path, transforms=[scaled(2)])
+    assert not edited(tmp_path, transforms=[scaled(2.0)], by=math.nextafter(1, 2))
+    [message] = edited(tmp_path, **{"transforms": [scaled(2)]} | change)
+    assert named in message and message.count(" here but ") <= 1
+    assert not any(b"hunter2" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+
+
+def test_wrapped_and_lazy_layers_are_of_the_same_kind_but_an_added_one_is_not(tmp_path):
+    def script(epochs, *layers):
+        net = nn.Sequential(*layers)
+        model = Model(net, classify, optimizer=torch.optim.SGD(net.parameters(), lr=0.1))
+        make_trainer(tmp_path).train(model, epochs=epochs)
+
+    with warnings_logged() as messages:
+        script(1, nn.LazyLinear(3), nn.LazyBatchNorm1d())
+        script(2, nn.Linear(4, 3), nn.SyncBatchNorm(3))
+        script(3, nn.LazyLinear(3), nn.BatchNorm1d(3))
+    assert not messages
+    with pytest.raises(ValueError, match="layer '2' is 'Softmax' here but absent in the checkpoint"):
+        script(4, nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Softmax(1))
+
+
+def test_a_rerun_keeps_what_was_exported_between_two_calls(tmp_path):
+    def script():
+        model, trainer = make_model(), make_trainer(tmp_path)
+        for epochs in (1, 2):
+            trainer.train(model, epochs=epochs)
+            model.export(tmp_path / f"{epochs}.pt")
+        return [torch.load(tmp_path / f"{epochs}.pt")["0.weight"].tolist() for epochs in (1, 2)]
+
+    first, last = script()
+    (tmp_path / "2.pt").unlink()
+    with warnings_logged() as messages:
+        assert script() == [first, last] and first != last
+    assert "1.pt is kept as it is" in messages[0]
