@@ -71,6 +71,7 @@ LAYERS = {
 FRONTS = ("__init__", "_internal")
 #: Other libraries' underscored names. Those of named tuples and of `os` are documented.
 OF_LIBRARIES = {
+    "_non_persistent_buffers_set",
     "_asdict",
     "_exit",
     "_fields",

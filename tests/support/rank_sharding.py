@@ -129,7 +129,12 @@ def the_optimizer_keeps_its_state_and_schedule():
         model.optimizer.step()
         scheduler = torch.optim.lr_scheduler.ExponentialLR(model.optimizer, 0.5)
         return Model(
-            model.module, classify, optimizer=model.optimizer, scheduler=scheduler, distribution="sharded"
+            model.module,
+            classify,
+            optimizer=model.optimizer,
+            scheduler=scheduler,
+            schedule_by="step",
+            distribution="sharded",
         )
 
     model = make(seed=rank)

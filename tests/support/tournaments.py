@@ -57,7 +57,7 @@ def play(ranks, folder, *callbacks, lr=None, rows=24, mutate=jitter, steps=3, **
     module = torch.nn.Sequential(*layers)
     optimizer = torch.optim.SGD(module.parameters(), lr=lr or 0.1, momentum=0.9)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.99**step)
-    model = Model(module, classify, optimizer=optimizer, scheduler=scheduler)
+    model = Model(module, classify, optimizer=optimizer, scheduler=scheduler, schedule_by="step")
     loaders = {
         "train": Loader(learnable(rows, ranks.group), 8, ranks=ranks, workers=0),
         "tournament": Loader(learnable(16, 99), 16, shuffle=False, ranks=ranks, workers=0),

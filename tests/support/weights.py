@@ -32,7 +32,9 @@ def two_optimizers(**options):
     module = network()
     optimizers = {"body": sgd(module[0].parameters()), "head": torch.optim.Adam(module[2].parameters(), 0.05)}
     schedulers = {name: torch.optim.lr_scheduler.ExponentialLR(x, 0.8) for name, x in optimizers.items()}
-    return Model(module, classify, optimizer=optimizers, scheduler=schedulers, **options)
+    return Model(
+        module, classify, optimizer=optimizers, scheduler=schedulers, **{"schedule_by": "step"} | options
+    )
 
 
 def train(model, *callbacks, run_dir=None, batches=4, ranks=None, **options):

@@ -89,7 +89,7 @@ def test_a_tensor_outside_the_module_gets_only_its_own_optimizers_gradient():
 def test_the_scheduler_of_an_optimizer_that_starts_late_advances_quietly():
     given = adversaries()
     decay = torch.optim.lr_scheduler.ExponentialLR(given.optimizer["generator"], 0.5)
-    model = Model(given.module, given.step, optimizer=given.optimizer, scheduler=decay)
+    model = Model(given.module, given.step, optimizer=given.optimizer, scheduler=decay, schedule_by="step")
     make_trainer(algorithm=lambda _, update: update(critic_step, "critic")).train(model, batches=2)
     assert decay.get_last_lr() == [0.05 / 4]
 

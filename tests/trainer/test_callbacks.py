@@ -90,7 +90,10 @@ def test_the_scripts_own_evaluations_and_other_runs_do_not_count(tmp_path):
             trainer.evaluate(model, "validation")
         trainer.train(model, epochs=4)
         assert last_epoch(run_dir) == 3
-        assert saved_steps(best.path(model).parent) == [3, 6, 9]
+        assert saved_steps(best.path(model).parent) == [1, 3, 4, 5, 6, 9]
+        shutil.rmtree(run_dir / "best")
+        trainer.evaluate(model, "validation")
+        assert not (run_dir / "best").exists()
 
 
 @pytest.mark.parametrize("kind", [EarlyStopping, KeepBest])

@@ -63,7 +63,9 @@ def test_a_compiled_module_runs_compiled_and_shares_checkpoints_with_the_plain_o
 
     first, resumed, unbroken = (make_model(plain=True) for _ in range(3))
     compiled = torch.compile(first.module, backend=backend)
-    model = Model(compiled, classify, optimizer=first.optimizer, scheduler=first.scheduler)
+    model = Model(
+        compiled, classify, optimizer=first.optimizer, scheduler=first.scheduler, schedule_by="step"
+    )
     make_trainer(tmp_path).train(model, epochs=1)
     make_trainer(tmp_path).train(resumed, epochs=2)
     make_trainer().train(unbroken, epochs=2)

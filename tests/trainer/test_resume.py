@@ -32,8 +32,10 @@ def saved_steps(run_dir):
 def test_a_run_stopped_at_every_step_equals_an_unbroken_one(tmp_path):
     for total in range(1, 7):
         pieces = launch(tmp_path / "pieces", batches=total)
-    assert pieces == launch(tmp_path / "whole", epochs=2)
-    assert [(line["mode"], line["epoch"], line["step"], line["samples"]) for line in pieces[1]] == [
+    regular = [line for line in pieces[1] if line["step"] % 3 == 0]
+    assert (pieces[0], regular) == launch(tmp_path / "whole", epochs=2)
+    assert [line["step"] for line in pieces[1] if line["mode"] == "validation"] == [1, 2, 3, 4, 5, 6]
+    assert [(line["mode"], line["epoch"], line["step"], line["samples"]) for line in regular] == [
         *[("train", 1, 3, 21), ("validation", 1, 3, 11)],
         *[("train", 2, 6, 21), ("validation", 2, 6, 11)],
     ]

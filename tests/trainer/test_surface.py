@@ -19,7 +19,7 @@ def model():
     net = torch.nn.Linear(2, 1)
     optimizers = [torch.optim.SGD([each]) for each in net.parameters()]
     schedulers = [torch.optim.lr_scheduler.StepLR(each, 1) for each in optimizers]
-    return Model(net, print, optimizer=optimizers, scheduler=schedulers)
+    return Model(net, print, optimizer=optimizers, scheduler=schedulers, schedule_by="step")
 
 
 def test_the_public_attributes(model):

@@ -153,7 +153,8 @@ def test_plateau_scheduler_follows_the_validation_loss():
     assert [scheduler.best] == losses
     with pytest.raises(ValueError, match="no 'validation' loader"):
         Trainer({"train": Loader(points(4), 2)}).train(model, epochs=1)
-    with pytest.raises(ValueError, match="schedule_by='epoch'"):
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(model.optimizer, mode="max")
+    with pytest.raises(ValueError, match="mode='max' it would lower the rate while training improves"):
         Model(model.module, classify, optimizer=model.optimizer, scheduler=scheduler)
 
 
@@ -161,7 +162,8 @@ def test_steps_do_not_read_tensors(monkeypatch):
     def refuse(*_):
         raise AssertionError("a step read a tensor, which would wait for the device")
 
-    model, trainer = make_model(token_mean, plain=True), make_trainer(accumulate=2)
+    model = make_model(token_mean, plain=True)
+    trainer = Trainer({"train": Loader(points(21), 8)}, device="cpu", accumulate=2, progress=False)
     with monkeypatch.context() as patch:
         for method in ("item", "tolist", "__float__", "__bool__"):
             patch.setattr(torch.Tensor, method, refuse)

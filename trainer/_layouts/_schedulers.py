@@ -67,7 +67,7 @@ def settled_unit(scheduler: LRScheduler | None) -> str | None:
     """What it counts, where its kind leaves no doubt."""
     counting = [each for each in each_scheduler(scheduler) if not isinstance(each, ReduceLROnPlateau)]
     if not counting:
-        return scheduler and "epoch"
+        return None if scheduler is None else "epoch"
     return "step" if all(isinstance(each, OneCycleLR | CyclicLR) for each in counting) else None
 
 

@@ -4,9 +4,8 @@ import logging
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,11 +16,13 @@ from torch.nn.parameter import is_lazy
 from ...stages._internal import Indices, core_of, first_missing
 from .._layouts._optimizers import parameters_of
 from .._layouts._shards import held_values
-from .._metrics._values import Number, Term, widened
+from .._metrics._values import Term, widened
 from .._model._model import Model
 from .._state._callback import Callback
 from .._state._context import Context, record_of
 from .._state._settings import Settings
+
+Floats = NDArray[np.floating[Any]]
 
 _SAMPLES_SHOWN = 256
 _BATCHES_SHOWN = 4
@@ -75,7 +76,7 @@ class FiniteCheck:
             number, indices = record_of(context).place
             weight = _to_host(loss.weight) if isinstance(loss.weight, torch.Tensor) else loss.weight
             place = context.epoch, number, context.step
-            self._losses.append(_Loss(place, indices, _to_host(widened(loss.values.detach())), weight))
+            self._losses.append(_Loss(place, indices, _to_host(loss.values), weight))
 
     def check_step(
         self, context: Context, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler | None
@@ -162,12 +163,12 @@ class _Loss(NamedTuple):
     place: tuple[int, int, int]
     indices: Indices
     #: For each sample, or for the whole batch.
-    values: torch.Tensor
-    weight: Number
+    values: Floats
+    weight: Floats | float
 
     def finite(self) -> NDArray[np.bool_]:
         # 0/0 is no fault in a batch that counts for nothing.
-        return np.isfinite(self.values.numpy().reshape(-1)) | (float(self.weight) == 0)
+        return np.logical_or(np.isfinite(self.values.reshape(-1)), self.weight == 0, dtype=np.bool_)
 
 
 class _Suspects(NamedTuple):
@@ -177,19 +178,18 @@ class _Suspects(NamedTuple):
     by_gradient: list[str]
 
 
-@dataclass
-class _Step:
-    """What is known of one optimizer step on this rank. From a GPU, the tensors are on their way."""
+class _Step(NamedTuple):
+    """What is known of one optimizer step on this rank. From a GPU, the arrays are on their way."""
 
     number: int
-    gradient: torch.Tensor
+    gradient: Floats
     arrival: torch.cuda.Event | None
-    losses: list[_Loss] = field(default_factory=list)
+    losses: list[_Loss]
 
     def has_arrived(self, *, wait: bool) -> bool:
         if self.arrival is not None and wait:
             self.arrival.synchronize()
-        return self.arrival is None or self.arrival.query()
+        return self.arrival is None or bool(self.arrival.query())  # type: ignore[no-untyped-call]
 
     def is_finite(self) -> bool:
         return math.isfinite(self.gradient) and all(loss.finite().all() for loss in self.losses)
@@ -222,8 +222,9 @@ def _arrival(device: torch.device) -> torch.cuda.Event | None:
     return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
 
-def _to_host(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to("cpu", non_blocking=tensor.is_cuda)
+def _to_host(tensor: torch.Tensor) -> Floats:
+    """From a GPU, the array is filled later."""
+    return widened(tensor.detach()).to("cpu", non_blocking=tensor.is_cuda).numpy()
 
 
 def _largest(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
@@ -248,6 +249,10 @@ def _saved_floats(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]
 
 def _non_finite(tensors: dict[str, torch.Tensor]) -> list[str]:
     filled = {name: x for name, x in tensors.items() if not (is_lazy(x) or x.is_meta)}
-    if math.isfinite(_largest(filled.values())):
+    if _are_finite(filled.values()):
         return []
-    return [name for name, tensor in filled.items() if not math.isfinite(_largest([tensor]))]
+    return [name for name, tensor in filled.items() if not _are_finite([tensor])]
+
+
+def _are_finite(tensors: Iterable[torch.Tensor]) -> bool:
+    return math.isfinite(_to_host(_largest(tensors).cpu()))
