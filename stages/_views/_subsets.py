@@ -125,18 +125,27 @@ def subset(
     return _shuffled(reader, derive_key(Purpose.SUBSET, whole_number("seed", seed, 0)), 0, size)
 
 
+def _overlap(reader: Any) -> int:
+    return reader.overlap + max(map(_overlap, reader.parts)) if isinstance(reader, View) else 0
+
+
 def split(
-    reader: Any, *, seed: int = 0, shuffle: bool = True, gap: int = 0, **fractions: float
+    reader: Any, *, seed: int = 0, shuffle: bool = True, gap: int | None = None, **fractions: float
 ) -> dict[str, Reader]:
     """Disjoint parts of `reader` by name: floor(f · N) samples for each fraction f, and the rest for `train`.
 
     With `shuffle=False` the parts are consecutive, `train` first and the others as they are named, with `gap`
-    samples left out between neighbours.
+    samples left out between neighbours: by default none, or so many windows that no row is in two parts.
     """
     reader = as_reader(reader)
     if "train" in fractions or not fractions:
         raise ValueError(
             "name the parts to hold out, as in split(reader, validation=0.1); train gets the rest"
+        )
+    if gap is None and (gap := _overlap(reader)) and shuffle:
+        raise ValueError(
+            f"windows up to {gap:,} apart share rows, so a random split would train on the held-out ones. "
+            "Pass shuffle=False for consecutive parts, or gap=0 if the parts may share rows."
         )
     if whole_number("gap", gap, 0) and shuffle:
         raise ValueError(f"gap={gap} separates consecutive parts, so it needs shuffle=False")

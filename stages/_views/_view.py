@@ -25,6 +25,8 @@ class View(Reader):
     keeps_samples_whole = False
     #: Whether it is a random choice of its part's samples.
     random = False
+    #: How far apart two of its samples may lie that hold the same row of its part.
+    overlap = 0
 
     @abstractmethod
     def route(self, indices: Indices) -> list[tuple[Any, Indices]]:

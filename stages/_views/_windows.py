@@ -25,7 +25,7 @@ class Windows(View):
                 f"a window from offset {self._used[0]} to {self._used[-1]} spans {span:,} rows, and the data "
                 f"has {len(reader):,}, so there is none. Use smaller offsets or a longer series."
             )
-        self._length = len(reader) - span + 1
+        self._length, self.overlap = len(reader) - span + 1, span - 1
         if (fields := fields_of(reader)) is not None:
             self.fields = described = {}
             self.packed = packed = {}
@@ -124,7 +124,7 @@ def windows(reader: Any, offsets: Mapping[str, Sequence[int]], *, field: str | N
     if _is_random(reader):
         raise ValueError(
             "this reader is a random choice of rows, so neighbours in it are not neighbours in time. "
-            "Use split(..., shuffle=False), or take the windows first."
+            "Use split(..., shuffle=False), or take a subset of the windows."
         )
     if not isinstance(offsets, Mapping) or not offsets:
         raise TypeError(

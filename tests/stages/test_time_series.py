@@ -1,5 +1,7 @@
 """windows and moments."""
 
+import itertools
+
 import numpy as np
 import pytest
 import zarr
@@ -144,3 +146,15 @@ def test_a_damaged_frame_is_named_and_only_its_windows_are_skipped(film):
     with pytest.raises(ValueError, match=r"sample 3 .*4.png\) could not be decoded"):
         list(Loader(reader, 5, shuffle=False))
     assert [x.indices.tolist() for x in Loader(reader, 5, shuffle=False, skip_bad=2)] == [[0, 1, 2]]
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: concat(x), lambda x: subset(x, first=40)])
+def test_no_row_is_in_two_parts_of_a_split_of_windows(wrap):
+    reader = wrap(windows(np.arange(50), {"samples": [-2, 0], "responses": [3]}))
+    parts = split(reader, shuffle=False, validation=0.2, test=0.1).values()
+    rows = [np.hstack([*part.read(np.arange(len(part))).values()]) for part in parts]
+    assert [later.min() - earlier.max() for earlier, later in itertools.pairwise(rows)] == [1, 1]
+    with pytest.raises(ValueError, match=r"windows up to 5 apart share rows.*shuffle=False"):
+        split(reader, validation=0.2)
+    for shuffle in (False, True):
+        assert sum(map(len, split(reader, shuffle=shuffle, gap=0, validation=0.2).values())) == len(reader)
