@@ -309,7 +309,11 @@ class Sensor(Queue):
         return next(self.left)
 
 
-STATELESS = [rows, Sensor, Queue, TorchQueue, AsyncQueue]
+class SafeQueue(Queue):
+    thread_safe = True
+
+
+STATELESS = [rows, Sensor, Queue, TorchQueue, AsyncQueue, SafeQueue]
 
 
 @pytest.mark.parametrize("kind", STATELESS)
@@ -393,7 +397,11 @@ class JitteredWithEpochs(Jittered):
         pass
 
 
-@pytest.mark.parametrize("kind", [Again, Reshuffled, TorchJittered, JitteredWithEpochs])
+class SafeAgain(Again):
+    thread_safe = True
+
+
+@pytest.mark.parametrize("kind", [Again, SafeAgain, Reshuffled, TorchJittered, JitteredWithEpochs])
 def test_a_stream_that_starts_over_has_each_sample_once_after_a_break(kind):
     loader = Loader(kind(), 4, shuffle_buffer=12)
     for _ in range(2):
@@ -480,6 +488,29 @@ def test_a_stream_that_is_thread_safe_runs_ahead_on_a_thread():
             ahead.set()
 
     assert [ahead.wait(30) for _ in Loader(Safe(), 2)] == [True, True]
+
+
+def test_a_sample_that_it_was_waiting_for_at_a_break_comes_next():
+    waiting, arrived = threading.Event(), threading.Event()
+
+    def feed():
+        yield from range(2)
+        waiting.set()
+        arrived.wait(30)
+        yield from range(2, 6)
+
+    class Live:
+        thread_safe, left = True, feed()
+
+        def __iter__(self):
+            return map(int, self.left)
+
+    loader = Loader(Live(), 2)
+    for _ in loader:
+        assert waiting.wait(30)
+        break
+    threading.Timer(0.2, arrived.set).start()
+    assert [batch["samples"].tolist() for batch in loader] == [[2, 3], [4, 5]]
 
 
 def test_the_verdict_says_when_a_stream_is_not_prefetched():

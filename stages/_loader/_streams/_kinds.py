@@ -50,7 +50,7 @@ def is_one_shot(source: object) -> bool:
 
 
 def may_run_ahead(source: object) -> bool:
-    """Whether what is prefetched can be had again, or is not missed. Cancelling may end an async iterator."""
+    """Whether prefetching is sure to lose nothing, or was asked for. Cancelling may end an async iterator."""
     kept = is_one_shot(source) and not isinstance(source, AsyncIterable)
     return kept or has_state(source) or is_thread_safe(source)
 

@@ -58,10 +58,10 @@ class Backlog:
         #: Whether a pass is drawing into it, and whether the latest loop has come to its end.
         self.in_use = self.ended = False
 
-    @property
-    def left_over(self) -> bool:
-        """Whether a loop that was left has drawn samples that it did not hand out."""
-        return not (self.in_use or self.ended) and any(x.samples for x in self._blocks.copy().values())
+    def left_over(self, *, drawing: bool) -> bool:
+        """Whether a loop that was left has drawn samples that it did not hand out, or still draws one."""
+        drawn = drawing or any(x.samples for x in self._blocks.copy().values())
+        return drawn and not (self.in_use or self.ended)
 
     @property
     def begun(self) -> bool:

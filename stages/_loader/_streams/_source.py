@@ -5,7 +5,7 @@ import logging
 import math
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from contextlib import AbstractContextManager, aclosing, nullcontext
+from contextlib import aclosing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,6 @@ from ....store._internal import group_of
 from ..._data._parcel import Form, Parcel
 from ..._data._permutation import Permutation
 from ..._data._random import Purpose, derive_key
-from ..._data._turn import is_thread_safe
 from ..._fetching._services import sweep
 from .._options import Options
 from .._schedule import Position
@@ -85,7 +84,7 @@ class StreamSource:
         self._places = np.arange(ranks.rank, options.batch_size, ranks.size)
         #: Whether only one run may draw from it, and whether what a run prefetched can be had again.
         self.exclusive, self.rewinds = has_one_place(source), has_state(source)
-        self._turn: AbstractContextManager[Any] = threading.Lock() if self.exclusive else nullcontext()
+        self._turn = threading.Lock()
         self._loops = itertools.count()
         #: The latest loop that has ended, and its first step with too few samples.
         self._ended: tuple[int, int] | None = None
@@ -130,18 +129,21 @@ class StreamSource:
     def _backlog_at(self, start: Position) -> tuple[Backlog | None, bool]:
         """What earlier loops have left is kept unless the stream starts over, which may be in doubt."""
         source, backlog, one_shot = self._source, self.cursor.backlog, is_one_shot(self._source)
-        if self.rewinds or (is_thread_safe(source) and not (one_shot or self._here or self.on_demand)):
+        if self.rewinds:
             return None, False
+        # A draw that has outlasted its loop will leave a sample too.
+        left_over = backlog is not None and backlog.left_over(drawing=self._turn.locked())
         same_pass = backlog is not None and (one_shot or bool(start.step and backlog.begun))
-        if backlog is None or not (same_pass or (backlog.left_over and backlog.goes_on is not False)):
-            known = True if one_shot else False if has_epochs(source) or is_thread_safe(source) else None
+        if backlog is None or not (same_pass or (left_over and backlog.goes_on is not False)):
+            known = True if one_shot else False if has_epochs(source) else None
             if backlog:
                 known = backlog.goes_on
                 backlog.abandon()
-            backlog = self.cursor.backlog = Backlog(known)
+            left_over, backlog = False, Backlog(known)
+            self.cursor.backlog = backlog
             self._turn = self._turn if self.exclusive else threading.Lock()
         backlog.epoch = start.epoch
-        return backlog, backlog.left_over and backlog.goes_on is None and not same_pass
+        return backlog, left_over and backlog.goes_on is None and not same_pass
 
     def _place_at(self, start: Position) -> tuple[Bookmark, bool]:
         """Where to begin, and whether the source must be sent there."""
