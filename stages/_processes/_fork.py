@@ -6,7 +6,9 @@ import fcntl
 import gc
 import io
 import os
+import select
 import signal
+import socket
 import stat
 import sys
 import threading
@@ -25,6 +27,8 @@ _PR_SET_PDEATHSIG = 1
 #: glibc's M_TRIM_THRESHOLD and M_MMAP_MAX.
 _MALLOC = {-1: 256 * 2**20, -4: 0}
 _DESCRIPTORS = Path("/proc/self/fd")
+#: In a worker, this watches the socket that has taken the place of all those inherited.
+_dead_ends: list["select.poll"] = []
 
 
 def can_fork() -> bool:
@@ -156,8 +160,8 @@ def _positions() -> dict[int, int]:
 
 def _part_descriptors(positions: dict[int, int], keeps: Collection[int]) -> None:
     """Open each readable file anew. Connections fail from here on, rather than mix up their replies."""
-    useless = os.open("/", os.O_PATH)
-    for number in set(_open_descriptors()) - set(keeps):
+    useless = _dead_end()
+    for number in set(_open_descriptors()) - {*keeps, useless}:
         with suppress(OSError):
             mode, flags = os.fstat(number).st_mode, fcntl.fcntl(number, fcntl.F_GETFL)
             if stat.S_ISSOCK(mode):
@@ -167,7 +171,25 @@ def _part_descriptors(positions: dict[int, int], keeps: Collection[int]) -> None
                 os.lseek(own, positions[number], os.SEEK_SET)
                 os.dup2(own, number, inheritable=False)
                 os.close(own)
-    os.close(useless)
+
+
+def _dead_end() -> int:
+    """A socket whose peer has left a message unread has an error pending, which its first use takes away."""
+    ours, peer = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with peer:
+        ours.send(b"\0")
+    _dead_ends[:] = [watch := select.poll()]
+    watch.register(ours, select.POLLERR)
+    if not used_a_connection():
+        return ours.detach()
+    _dead_ends.clear()  # a sandbox's kernel may keep no such error
+    ours.close()
+    return os.open("/", os.O_PATH)
+
+
+def used_a_connection() -> bool:
+    """Whether this worker has tried one of its parent's, also if it has swallowed the error."""
+    return any(not events & select.POLLERR for watch in _dead_ends for _, events in watch.poll(0))
 
 
 def _flush() -> None:

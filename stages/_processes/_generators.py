@@ -32,7 +32,9 @@ class Generators:
 
     def __init__(self, own: Mapping[str, Any]) -> None:
         self._all, self._names = list(_GLOBAL), [1, 2, 3]
+        #: Each generator's place by its `id`, and its `id` by its path.
         self._places: dict[int, int] = {}
+        self._paths: dict[str, int] = {}
         self._used: set[int] = set()
         self._watched = 0
         self.add(own)
@@ -43,12 +45,14 @@ class Generators:
         for path, generator in own.items():
             if id(generator) in self._places:
                 continue
-            if (name := 4 + zlib.crc32(path.encode(errors="replace"))) not in self._names:
-                self._names.append(name)
+            if path in self._paths:
+                place = self._places.pop(self._paths[path])
+                self._all[place] = _adapt(generator)
+            else:
+                place = len(self._all)
+                self._names.append(4 + zlib.crc32(path.encode(errors="replace")))
                 self._all.append(_adapt(generator))
-            place = self._names.index(name)
-            self._places = {key: x for key, x in self._places.items() if x != place} | {id(generator): place}
-            self._all[place] = _adapt(generator)
+            self._places[id(generator)], self._paths[path] = place, id(generator)
         return len(self._all) > known
 
     def places_of(self, own: Iterable[Any]) -> list[int]:

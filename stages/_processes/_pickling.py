@@ -18,7 +18,7 @@ _classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
 class Unsendable(TypeError):
-    """A sample or a batch cannot go from one process to another."""
+    """A sample or a batch cannot come from another process."""
 
 
 class _Pickler(pickle.Pickler):

@@ -7,7 +7,7 @@ import random
 import sys
 import sysconfig
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -59,28 +59,43 @@ class Reach(NamedTuple):
 
 def reach_of(roots: Mapping[str, Any]) -> Reach:
     """Follows attributes, containers and closures, and the globals that functions name."""
+    whole: set[int] = set()
+    # No item stands for the rest of a container whose items have generators of their own.
+    while more := _with_generators(reach := _walk(roots, whole)) - whole:
+        whole |= more
+    return reach
+
+
+def _with_generators(reach: Reach) -> set[int]:
+    """The `id` of each long container that leads to more than one."""
+    above = Counter(path[:end] for path in reach.generators for end, x in enumerate(path) if x == "[")
+    found = (value for path, value in reach.found if above.get(path, 0) > 1) if above else ()
+    return {id(x) for x in found if issubclass(type(x), _CONTAINERS) and _base(x).__len__(x) > _LONG}
+
+
+def _walk(roots: Mapping[str, Any], whole: set[int]) -> Reach:
     generators: dict[str, Any] = {}
     seen: dict[int, tuple[str, Any]] = {}
     # The items of long containers come last, so that annotations cannot use up the walk.
     todo, later = deque(roots.items()), deque[tuple[str, Any]]()
-    while (todo or later) and len(seen) < _MOST_OBJECTS:
+    while (todo or later) and (whole or len(seen) < _MOST_OBJECTS):
         path, value = (todo or later).popleft()
         if id(value) in seen or issubclass(kind := type(value), _ATOMS):
             continue
         seen[id(value)] = path, value  # kept, so that its id is not used again
         if not issubclass(kind, GENERATORS):
-            parts = [(path + step, part) for step, part in parts_of(value)]
+            parts = [(path + step, part) for step, part in parts_of(value, whole=id(value) in whole)]
             (later if issubclass(kind, _CONTAINERS) and len(parts) > _PROBED else todo).extend(parts)
         elif kind is not random.SystemRandom and not any(value is each for each in _GLOBAL):
             generators[path + "'" * len(generators) * (path in generators)] = value
     return Reach(generators, list(seen.values()))
 
 
-def parts_of(value: Any) -> Iterator[tuple[str, Any]]:
+def parts_of(value: Any, *, whole: bool) -> Iterator[tuple[str, Any]]:
     """Each with the step that leads to it. No code of the user's runs."""
     kind = type(value)
     if issubclass(kind, _CONTAINERS):
-        yield from _items(value)
+        yield from _items(value, whole)
     if kind in _CONTAINERS:
         return
     if issubclass(kind, View):
@@ -115,13 +130,17 @@ def parts_of(value: Any) -> Iterator[tuple[str, Any]]:
         yield "", kind
 
 
-def _items(container: Any) -> Iterator[tuple[str, Any]]:
-    base = next(kind for kind in _CONTAINERS if issubclass(type(container), kind))
-    count = base.__len__(container)
+def _base(container: Any) -> Any:
+    return next(kind for kind in _CONTAINERS if issubclass(type(container), kind))
+
+
+def _items(container: Any, whole: bool) -> Iterator[tuple[str, Any]]:
+    base = _base(container)
+    count = 0 if whole else base.__len__(container)
     pairs: Iterable[tuple[Any, Any]] = (
         dict.items(container) if base is dict else enumerate(base.__iter__(container))
     )
-    for place, (key, item) in enumerate(list(islice(pairs, count if count <= _LONGEST else _PROBED))):
+    for place, (key, item) in enumerate(list(islice(pairs, None if count <= _LONGEST else _PROBED))):
         if not (
             issubclass(type(item), _ATOMS)
             or (type(item) in _CONTAINERS and count > _LONG and place >= _PROBED)

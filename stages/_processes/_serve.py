@@ -10,11 +10,14 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from .._data._rows import needs_entering
+from ._fork import used_a_connection
 from ._hazards import flush_logs
 from ._job import Job, Recipe
-from ._pickling import pack, unpack
+from ._pickling import Unsendable, pack, unpack
 from ._reach import Reach
 from ._shelf import Phase, Shelf, Status
+
+_INHERITED = "it uses a connection that was open before the loop, which processes cannot share"
 
 
 class Reply(NamedTuple):
@@ -64,6 +67,8 @@ def _answer_all(lines: dict[socket.socket, Shelf], job: Any, status: Status) -> 
                 status.words[Status.SHELF] = shelf.descriptor
                 status.enter(Phase.WORKING)
                 reply = _answer(job, request) if isinstance(job, Job) else pack(Reply(None, job, 0.0, 0.0))
+                if used_a_connection():
+                    reply = pack(Reply(None, Unsendable(_INHERITED), 0.0, 0.0))
                 status.enter(Phase.IDLE)
                 shelf.send(reply, bell)
                 del request, reply

@@ -15,6 +15,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -157,6 +158,17 @@ def over_a_hidden_connection(folder, stack):
     return over_a_connection(folder, stack, hidden=True)
 
 
+def swallowing_its_errors(folder, stack):
+    def get(self, index):
+        try:
+            return ask(self, index)
+        except OSError:
+            return -1
+
+    ask = over_a_hidden_connection(folder, stack).get
+    return Rows(get)
+
+
 def with_a_pool(folder, stack):
     return Rows(
         lambda self, i: self.pool.submit(int, i).result(), pool=stack.enter_context(ThreadPoolExecutor(1))
@@ -193,7 +205,8 @@ def from_tensorstore(folder, stack):
     ("make", "why"),
     [
         (over_a_connection, "Rows.server is a connection"),
-        (over_a_hidden_connection, "Bad file descriptor"),
+        (over_a_hidden_connection, "uses a connection that was open before"),
+        (swallowing_its_errors, "uses a connection that was open before"),
         (with_a_pool, "Rows.pool is a thread or a pool"),
         (with_a_scratch_file, "Rows.file is a file that is open for writing"),
         (with_an_hdf5_cache, "Rows.cache is a file that is open for writing"),
@@ -299,6 +312,16 @@ def test_draws_depend_only_on_the_seed_the_epoch_and_the_position(make):
     (resumed := Loader(make(), 8)).seek(1, 5)
     values, indices, _ = next(iter(resumed))
     assert values.tolist() == [drawn[SIZE + index] for index in indices]
+
+
+@pytest.mark.parametrize(("count", "hold"), [(100, dict), (2100, SimpleNamespace)])
+def test_each_item_of_a_long_list_may_have_a_generator(count, hold):
+    def get(self, index):
+        item = self.items[-1 - index]
+        return getattr(item, "__dict__", item)["rng"].random()
+
+    loader = Loader(Rows(get, 4, items=[hold(rng=random.Random(n)) for n in range(count)]), 2, processes=1)
+    assert len({*epoch(loader)[0], *epoch(loader)[0]}) == 8
 
 
 def test_a_collate_fn_over_tensors_draws_by_the_step_and_spares_the_training_thread():
