@@ -7,6 +7,7 @@ from typing import Any
 from ...pipeline._internal import whole_number
 from .._data._batch import Delivery
 from .._data._unreadable import Skipped
+from ._from_torch import UNSEEDED_SPLIT, are_other_choices
 from ._schedule import Position
 
 _log = logging.getLogger("headrace.loader")
@@ -29,6 +30,8 @@ class Cursor:
         #: The batches in an epoch, unless only their end tells.
         self.steps = steps
         self._identity = identity
+        #: What torch's `Subset`s in the dataset had chosen when the loader was made.
+        self.subsets: dict[str, list[str]] = {}
         self._position = Position(0, 0)
         #: The loop that has begun the position's epoch, if one has.
         self._loop: object | None = None
@@ -84,12 +87,13 @@ class Cursor:
             self._position, self._loop = Position(self._position.epoch + 1, 0), None
 
     def state(self) -> dict[str, Any]:
-        skipped = {"skipped": sorted(self.skipped)} if self.skipped else {}
-        return {"version": _VERSION, **self._position._asdict(), **self._identity, **skipped}
+        state = {"version": _VERSION, **self._position._asdict(), **self._identity}
+        return state | {k: x for k, x in (("skipped", sorted(self.skipped)), ("subsets", self.subsets)) if x}
 
     def state_for_copy(self) -> dict[str, Any]:
         """A state whose next loop is this one's."""
-        return self.state() | self.next_start._asdict() | {"just loaded": (self._loaded, self._spent)}
+        own = {"just loaded": (self._loaded, self._spent), "subsets": {}}
+        return self.state() | self.next_start._asdict() | own
 
     def load(self, state: Mapping[str, Any]) -> None:
         """A state that is refused changes nothing."""
@@ -111,6 +115,8 @@ class Cursor:
             for key, value in self._identity.items()
             if state.get(key) != value
         ]
+        if not differences and are_other_choices(state.get("subsets"), self.subsets):
+            differences = [f"a Subset holds another choice of samples, perhaps because {UNSEEDED_SPLIT}"]
         if differences:
             raise ValueError(
                 f"the state is from another loader: {'; '.join(differences)}. Resuming would repeat some "

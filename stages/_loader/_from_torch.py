@@ -1,15 +1,19 @@
 """What a script that was written for torch's `DataLoader` brings along, and what to write in its place."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from difflib import get_close_matches
+from itertools import islice
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, DataLoader, Subset
+import torch
+from torch.utils.data import DataLoader, Subset
 
 from ...store import Ranks
 from ...store._internal import group_of
+from .._data._reader import Reader
 from .._data._torch_views import part_beneath
+from .._processes import reach_of
 from .._views._view import leaves, plan_reads
 
 UNSEEDED_SPLIT = "random_split draws anew in each process, unless it is given a seeded generator="
@@ -53,22 +57,33 @@ def chosen_rows(reader: Any) -> list[list[int]]:
     return [[part_beneath(leaf, row)[1] for row in indices.tolist()] for leaf, indices in reads]
 
 
-def has_subset(reader: Any) -> bool:
-    return any(
-        type(leaf) is Subset or (type(leaf) is ConcatDataset and any(map(has_subset, leaf.datasets)))
-        for leaf in leaves(reader)
-    )
+def agreed_subsets(reader: Any, ranks: Ranks) -> dict[str, list[str]]:
+    """A few indices of each torch `Subset` that the user's datasets refer to, by the path to it.
 
-
-def compare_subsets(reader: Any, ranks: Ranks) -> None:
-    """Raise on all ranks if torch's `Subset`s hold other samples on one. All ranks call it."""
-    if ranks.size == 1 or not has_subset(reader) or not len(reader):
-        return
-    everyones = group_of(ranks).meetings.meet("making a Loader of a torch Subset", chosen_rows(reader))
-    for rank, rows in enumerate(everyones):
-        if rows != everyones[0]:
+    All ranks call it, and raise if one has others.
+    """
+    if not (own := [leaf for leaf in leaves(reader) if not isinstance(leaf, Reader)]):
+        return {}
+    found = reach_of({f"dataset {number}": leaf for number, leaf in enumerate(own, 1)}).found
+    parts = ((path, vars(x).get("indices")) for path, x in found if issubclass(type(x), Subset))
+    lists = ((path, x) for path, x in parts if isinstance(x, Sequence | np.ndarray | torch.Tensor) and len(x))
+    marks = {path: _some_of(x) for path, x in islice(lists, _COMPARED)}
+    everyones = group_of(ranks).meetings.meet("making a Loader", marks)
+    for rank, theirs in enumerate(everyones):
+        if are_other_choices(theirs, everyones[0]):
             raise ValueError(
-                f"The dataset is a Subset with other samples on rank {rank} than on rank 0, so samples would "
-                f"be repeated and missed, and held-out ones trained on. {UNSEEDED_SPLIT}. Seed it, or use "
-                "headrace.stages.split. Give every rank the whole dataset: the loader shares it out."
+                f"The dataset has a Subset with other samples on rank {rank} than on rank 0, so samples "
+                f"would be repeated and missed, and held-out ones trained on. {UNSEEDED_SPLIT}. Seed it, or "
+                "use headrace.stages.split. Give every rank the whole dataset: the loader shares it out."
             )
+    return marks
+
+
+def _some_of(indices: Any) -> list[str]:
+    """As text, since a dataset's keys need not be numbers."""
+    chosen = (indices[place] for place in np.linspace(0, len(indices) - 1, _COMPARED).astype(int).tolist())
+    return [str(x.tolist() if hasattr(x, "tolist") else x) for x in chosen]
+
+
+def are_other_choices(given: object, own: Mapping[str, list[str]]) -> bool:
+    return isinstance(given, Mapping) and any(given.get(path, x) != x for path, x in own.items())

@@ -24,7 +24,7 @@ from .._orders import ByChunk, bind_order
 from .._processes import Pool
 from .._views._view import follow_tensors, leaves
 from ._cursor import Cursor
-from ._from_torch import compare_subsets
+from ._from_torch import agreed_subsets
 from ._options import Options
 from ._schedule import Position, make_schedule
 
@@ -37,12 +37,13 @@ class IndexedSource:
     def __init__(self, reader: Any, options: Options, pace: Pace, pool: Pool | None) -> None:
         self.reader, self._options, self._pace = reader, options, pace
         ranks, group, stored = options.ranks, group_of(options.ranks), isinstance(options.store, DataStore)
-        compare_subsets(reader, ranks)
+        subsets = agreed_subsets(reader, ranks)
         if options.shuffle_buffer:
             raise ValueError("shuffle_buffer is for streams; a reader with a length is shuffled whole")
         self._fills_ranks = False
         identity = self._plan()
         self.cursor = Cursor(self.schedule.steps, identity, options.skip_bad, speaks=ranks.rank == 0)
+        self.cursor.subsets = subsets
         facts = {**identity, "store": describe_store(options.store), "skip_bad": options.skip_bad}
         group.meetings.agree("making a Loader", facts)
         #: The pool, if it reads whole samples, as against single leaves for a store.

@@ -1,7 +1,9 @@
 """What a script that was written for torch's DataLoader meets."""
 
 import asyncio
+import copy
 import inspect
+import json
 
 import pytest
 import torch
@@ -58,3 +60,33 @@ def test_asyncio_in_a_reader_is_no_bad_sample():
 
 def test_the_dataset_is_the_one_given():
     assert Loader(DATA, 4).dataset is DATA
+
+
+class Augmented:
+    """The usual way to give the parts of a `random_split` transforms of their own."""
+
+    def __init__(self, part):
+        self.part = part
+
+    def __len__(self):
+        return len(self.part)
+
+    def __getitem__(self, index):
+        return self.part[index]
+
+
+@pytest.mark.parametrize("wrap", [lambda part: part, Augmented])
+def test_a_state_from_another_random_split_is_refused(wrap):
+    def make(seed):
+        part = torch.utils.data.random_split(DATA, [8, 2], torch.Generator().manual_seed(seed))[0]
+        return Loader(wrap(part), 2, processes=0)
+
+    next(iter(first := make(0)))
+    state = json.loads(json.dumps(first.state_dict()))
+    (same := make(0)).load_state_dict(state)
+    assert same.step == 1
+    with pytest.raises(ValueError, match=r"another choice of samples.*random_split draws anew"):
+        (other := make(1)).load_state_dict(state)
+    assert other.step == 0
+    first.dataset.__dict__.get("part", first.dataset).indices.reverse()
+    assert copy.deepcopy(first).epoch == 1

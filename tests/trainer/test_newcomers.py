@@ -29,10 +29,18 @@ def part(seed):
     return random_split(DATA, [30, 10], generator=torch.Generator().manual_seed(seed))[0]
 
 
+class Wrapped(Subset):
+    """A class of the user's own around a part."""
+
+    def __init__(self, data):
+        super().__init__(data, range(len(data)))
+
+
 @pytest.mark.parametrize(
     "wrap",
     [
         lambda data: data,
+        Wrapped,
         lambda data: Subset(data, torch.arange(20)),
         lambda data: subset(data, count=20),
         lambda data: torch.utils.data.ConcatDataset([DATA, data]),
@@ -49,9 +57,14 @@ def test_ranks_refuse_random_splits_that_differ(tmp_path, engine):
     program = """
         import torch
         from headrace.stages import Loader
+        class Own:
+            def __init__(self, part): self.part = part
+            def __len__(self): return len(self.part)
+            def __getitem__(self, index): return self.part[index]
         def make(seed, **options):
             generator = torch.Generator().manual_seed(seed)
-            return Loader(torch.utils.data.random_split(range(40), [30, 10], generator)[0], 10, **options)
+            part = torch.utils.data.random_split(range(40), [30, 10], generator)[0]
+            return Loader(Own(part), 10, **options)
         make(0), make(rank, ranks=world().alone)
         try:
             make(rank)
