@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from ._reading import Names, Reader, Source
 from ._terminal import say
 
 _NAMES_SHOWN = 40
+_FEWEST_COUNTED, _ROWS_COUNTED = 10, 100
 _TARGETS = ("labels", "responses")
 
 
@@ -76,7 +79,7 @@ def choose_data(
             target = wanted = _obvious_target(title, fields)
         outputs = _known(title, fields, wanted)
         inputs = (
-            _obvious_inputs(title, fields, outputs) if samples is None else _known(title, fields, samples)
+            _obvious_inputs(title, survey, outputs) if samples is None else _known(title, fields, samples)
         )
     if target == "labels" and len(outputs) > 1:
         raise ValueError(f"--labels names {len(outputs)} arrays, but a sample has one class. Name one.")
@@ -137,7 +140,8 @@ def _obvious_target(title: str, fields: Mapping[str, Any]) -> str:
     )
 
 
-def _obvious_inputs(title: str, fields: Mapping[str, Any], outputs: list[str]) -> list[str]:
+def _obvious_inputs(title: str, survey: Reader, outputs: list[str]) -> list[str]:
+    fields = survey.fields
     others = [name for name in fields if name not in outputs]
     if "samples" in others:
         return ["samples"]
@@ -148,11 +152,24 @@ def _obvious_inputs(title: str, fields: Mapping[str, Any], outputs: list[str]) -
         if text := [repr(name) for name in others if name not in numeric]:
             more = f" and {len(text) - _NAMES_SHOWN:,} more" if len(text) > _NAMES_SHOWN else ""
             say(f"Left out, because they do not hold numbers: {', '.join(text[:_NAMES_SHOWN])}{more}")
+        counters = _counters(survey, numeric)
+        if counters and counters != numeric:  # in a sorted table, they would give the answer away
+            say(f"Left out, because it numbers the rows: {', '.join(map(repr, counters))}")
+            return [name for name in numeric if name not in counters]
         return numeric
     raise ValueError(
         f"{title} holds {_listing(fields)}, and it is not clear which are the inputs. "
         "Name them with --samples, with commas between several."
     )
+
+
+def _counters(survey: Reader, names: list[str]) -> list[str]:
+    """The columns whose first rows count up from 0 or 1."""
+    rows = np.arange(min(len(survey), _ROWS_COUNTED))
+    if len(names) < 2 or len(rows) < _FEWEST_COUNTED:
+        return []
+    columns = survey.read(rows)
+    return [name for name in names if any(np.array_equal(columns[name], rows + first) for first in (0, 1))]
 
 
 def _listing(fields: Mapping[str, Any]) -> str:

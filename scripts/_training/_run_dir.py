@@ -6,6 +6,9 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from headrace.trainer import Callback, Context
 
@@ -13,6 +16,8 @@ from .._ranks import leads
 
 _RECORD = "experiment.json"
 _MOST_BYTES = 1 << 30
+#: In deviations.
+_ROUNDING = 1e-4
 
 
 def new_run_dir(data: str, model: str) -> Path:
@@ -33,13 +38,13 @@ class Experiment(Callback):
     """The `settings` that a resumed run must repeat, and the `preparation` of the data that it records."""
 
     def __init__(
-        self, folder: Path, settings: Mapping[str, object], preparation: Mapping[str, object]
+        self, folder: Path, settings: Mapping[str, object], preparation: Mapping[str, Mapping[str, Any]]
     ) -> None:
         self.folder, self._record = folder, folder / _RECORD
         self._settings, self._preparation = settings, preparation
 
-    def check_resumable(self) -> None:
-        """Refuse the folder if checkpoints there come from an experiment with other settings."""
+    def check_resumable(self, *, any_rate: bool) -> None:
+        """Refuse the folder if checkpoints there come from an experiment with other settings or data."""
         folder, record = self.folder, self._record
         if folder.is_file():
             raise NotADirectoryError(f"{folder} is a file, so it cannot hold a run. Give --run-dir a folder.")
@@ -49,16 +54,21 @@ class Experiment(Callback):
             )
         if not self._is_resumed():
             return
-        saved = _recorded_settings(record)
+        recorded = _recorded(record)
+        saved = recorded["settings"]
         differences = [
             f"{name} {saved.get(name)!r}, not {value!r}"
             for name, value in self._settings.items()
-            if saved.get(name) != value
+            if saved.get(name) != value and not (name == "--lr" and (any_rate or name not in saved))
+        ] or [
+            f"{change} of its {field}"
+            for field, now in self._preparation.items()
+            if (change := _change(recorded.get(field), now))
         ]
         if differences:
             raise ValueError(
                 f"{folder} holds a run with {'; '.join(differences)}, so it cannot be resumed. "
-                "Repeat that run's options, or choose another --run-dir."
+                "Repeat that run's options and data, or choose another --run-dir."
             )
 
     def on_train_begin(self, context: Context) -> None:
@@ -74,11 +84,24 @@ class Experiment(Callback):
         return self._record.exists() and any(any(self.folder.glob(pattern)) for pattern in patterns)
 
 
-def _recorded_settings(record: Path) -> Mapping[str, object]:
+def _change(then: object, now: Mapping[str, Any]) -> str | None:
+    """What would give the network's inputs or outputs another meaning."""
+    # Pictures are measured on a few, and decoders differ a little.
+    if not isinstance(then, dict) or "resize" in now:
+        return None
+    if then.get("classes") != now.get("classes"):
+        return "other classes"
+    with suppress(KeyError, TypeError, ValueError):
+        shifts = [np.subtract(then[key], now[key]) / now["deviation"] for key in ("mean", "deviation")]
+        return "another mean or deviation" if np.abs(shifts).max() > _ROUNDING else None
+    return None
+
+
+def _recorded(record: Path) -> Any:
     with suppress(ValueError, KeyError, TypeError, RecursionError):
         small = record.stat().st_size <= _MOST_BYTES
-        if small and isinstance(settings := json.loads(record.read_bytes())["settings"], dict):
-            return settings
+        if small and isinstance((recorded := json.loads(record.read_bytes()))["settings"], dict):
+            return recorded
     raise ValueError(
         f"{record} is damaged, so the run's options cannot be compared with these. Restore it, or remove it "
         "and repeat that run's options."

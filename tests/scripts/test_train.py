@@ -73,11 +73,34 @@ def test_without_a_run_dir_each_run_is_new(capsys):
         assert list(Path(f"runs/data-mlp-{number}").glob("checkpoints/*.zarr"))
 
 
-def test_a_resumed_run_says_that_it_keeps_its_learning_rate(caplog):
-    train("--epochs 1")
-    assert "keeps" not in caplog.text
-    train("--epochs 2 --lr 0.5")
-    assert "keeps its lr of 0.001, not 0.5" in caplog.text
+def test_a_resume_refuses_a_learning_rate_that_it_would_not_use(refusal):
+    np.savez("data.npz", samples=X, labels=SIDE)
+    train("data.npz --epochs 1 --lr 0.01")
+    assert "--lr 0.01, not 0.5" in refusal("data.npz --epochs 2 --lr 0.5 --run-dir run")
+    train("data.npz --epochs 2 --lr 0.01")
+    train("data.npz --epochs 3")
+
+
+@pytest.mark.parametrize("changed", ["samples", "labels"])
+def test_a_resume_refuses_data_that_would_be_scaled_or_numbered_otherwise(changed, refusal):
+    arrays = {"samples": X.copy(), "labels": SIDE.copy()}
+    np.savez("data.npz", **arrays)
+    train("data.npz --epochs 1")
+    arrays[changed][1:10] = 7  # rows that the checksum does not cover
+    np.savez("data.npz", **arrays)
+    wanted = "another mean" if changed == "samples" else "other classes"
+    assert wanted in refusal("data.npz --epochs 2 --run-dir run")
+
+
+@pytest.mark.parametrize(
+    ("first", "options", "inputs"), [(1, "", "noise"), (1, "--samples id", "id"), (1900, "", ["id", "noise"])]
+)
+def test_a_column_that_numbers_the_rows_cannot_give_sorted_labels_away(first, options, inputs, capsys):
+    rows = [f"{first + row},{X[row, 0]},{row // 150}" for row in range(300)]
+    Path("data.csv").write_text("\n".join(["id,noise,labels", *rows]))
+    train(f"data.csv --epochs 1 {options}")
+    assert experiment()["settings"]["fields"]["samples"] == inputs
+    assert ("numbers the rows: 'id'" in capsys.readouterr().out) == (inputs == "noise")
 
 
 @pytest.mark.parametrize(
