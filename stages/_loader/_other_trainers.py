@@ -1,8 +1,11 @@
 """Refusing another project's trainer where it would go silently wrong without `headrace.trainer.adapt`.
 
-No trainer announces itself to an iterable, so it is known by the module that begins the loop.
+No trainer announces itself to an iterable, so it is known by the module that begins the loop. Under
+Accelerate that is the user's, so it is known by the state that all accelerators share.
 """
 
+import sys
+import threading
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NoReturn
@@ -12,6 +15,8 @@ from ._indexed import IndexedSource
 
 _LIGHTNING = ("lightning.pytorch.utilities.combined_loader", "pytorch_lightning.utilities.combined_loader")
 _HUGGING_FACE = "transformers.trainer"
+#: Set by `adapt`. From then on, a loader that a script has not prepared is its own affair.
+adapted = threading.Event()
 
 
 def refusal(core: Core, caller: FrameType) -> Iterator[Any] | None:
@@ -21,15 +26,26 @@ def refusal(core: Core, caller: FrameType) -> Iterator[Any] | None:
     elif module == _HUGGING_FACE:
         name, fault = "Hugging Face's Trainer", _under_hugging_face(core, caller) or _uneven(core)
     else:
-        return None
+        name, fault = "Accelerate", _under_accelerate(core)
 
     def refuse() -> NoReturn:
+        it = "accelerator" if name == "Accelerate" else "trainer"
         raise RuntimeError(
-            f"{name} {fault}. Add `trainer = adapt(trainer)` before its first call, with adapt from "
+            f"{name} {fault}. Add `{it} = adapt({it})` before its first call, with adapt from "
             "headrace.trainer."
         )
 
     return iter(refuse, None) if fault else None
+
+
+def _under_accelerate(core: Core) -> str | None:
+    state = sys.modules.get("accelerate.state")
+    if state and core.ranks.size > 1 and state.AcceleratorState._shared_state and not adapted.is_set():
+        return (
+            f"does not prepare a Loader, so on {core.ranks.size} ranks its schedulers would run too fast, "
+            "and its gradients and gathered metrics would be wrong"
+        )
+    return None
 
 
 def _under_lightning(core: Core, caller: FrameType | None) -> str | None:
@@ -43,8 +59,22 @@ def _under_lightning(core: Core, caller: FrameType | None) -> str | None:
         epochs = name == "setup_data" and getattr(owner, "epoch_progress", None)
         if epochs and owner.restarting and epochs.total.processed >= epochs.total.started:
             return "miscounts epochs when it resumes at one's end under max_steps, and would miss samples"
+        if epochs and _saves_at_any_moment(owner.trainer):
+            return (
+                "may save in the middle of a batch, at an exception or at Slurm's signal, and a resume would "
+                "miss that batch"
+            )
         caller = caller.f_back
     return None
+
+
+def _saves_at_any_moment(trainer: Any) -> bool:
+    kinds = {kind.__name__ for callback in trainer.callbacks for kind in type(callback).__mro__}
+    return (
+        "OnExceptionCheckpoint" in kinds
+        or any(getattr(callback, "save_on_exception", False) for callback in trainer.callbacks)
+        or getattr(trainer._accelerator_connector.cluster_environment, "auto_requeue", False)
+    )
 
 
 def _under_hugging_face(core: Core, caller: FrameType) -> str | None:

@@ -140,7 +140,18 @@ def refusals():
         accelerator.prepare(optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1), Loader(Rows(), 4))
 
 
+def without_the_adapter():
+    accelerator = Accelerator(cpu=True)
+    loader = accelerator.prepare(Loader(Rows(), 4))
+    if RANKS > 1:
+        with pytest.raises(RuntimeError, match=r"accelerator = adapt\(accelerator\)"):
+            list(loader)
+        adapt(accelerator)  # after which a loader that is not prepared is the script's own affair
+    assert sum(batch.global_size for batch in loader) == SAMPLES
+
+
 if PHASE == "first":
+    without_the_adapter()
     exact_numbers()
     resumes_from_every_batch()
     streams()

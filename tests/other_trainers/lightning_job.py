@@ -1,5 +1,7 @@
+import os
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import common
 import lightning
@@ -7,6 +9,7 @@ import pytest
 import torch
 from common import BATCH_SIZES, SAMPLES, Rows, Stream, X, Y, check_batches, check_weights, flat, planned
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torchmetrics import MeanMetric
 
 from headrace.stages import Loader
@@ -167,10 +170,16 @@ def without_the_adapter():
     with pytest.raises(RuntimeError, match="miscounts epochs"):
         trainer = trainer_with(adapted=False, max_steps=9)
         trainer.fit(Module(), Loader(Rows(), 4), ckpt_path="more/step=2.ckpt")
+    with pytest.raises(RuntimeError, match=r"in the middle of a batch.*adapt\(trainer\)"):
+        trainer = trainer_with(OnExceptionCheckpoint("unadapted"), adapted=False)
+        trainer.fit(Module(), Loader(Rows(), 6, drop_last=True))
     if RANKS > 1:
         with pytest.raises(RuntimeError, match=r"a batch of 3 does not divide.*adapt\(trainer\)"):
             trainer_with(adapted=False).validate(Module(), Loader(Rows(), 4))
         return
+    slurm = {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "1"}
+    with patch.dict(os.environ, slurm), pytest.raises(RuntimeError, match="in the middle of a batch"):
+        trainer_with(adapted=False, plugins=SLURMEnvironment()).fit(Module(), Loader(Rows(), 6))
     resumes_from_every_checkpoint("plain-steps", {"every_n_train_steps": 1}, adapted=False)
     resumes_from_every_checkpoint("plain-epochs", {}, adapted=False)
     with pytest.raises(RuntimeError, match="estimated_stepping_batches"):

@@ -7,6 +7,7 @@ _lightning, _accelerate, _hugging_face   one trainer each
 
 from typing import Any, TypeVar
 
+from ...stages._internal import adapted
 from ._accelerate import AdaptedAccelerator
 from ._hugging_face import AdaptedTrainer
 from ._lightning import add_callback
@@ -36,6 +37,7 @@ def adapt(trainer: T, /, **options: Any) -> T:
             f"adapt got a {type(trainer).__name__}. Pass an instance of Lightning's Trainer, Hugging Face's "
             "Trainer or Accelerator; any other loop takes a Loader as it is."
         )
+    adapted.set()
     return trainer
 
 
