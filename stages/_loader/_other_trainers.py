@@ -40,7 +40,7 @@ def refusal(core: Core, caller: FrameType) -> Iterator[Any] | None:
 
 def _under_accelerate(core: Core) -> str | None:
     state = sys.modules.get("accelerate.state")
-    if state and core.ranks.size > 1 and state.AcceleratorState._shared_state and not adapted.is_set():
+    if state and core.ranks.size > 1 and state.is_initialized() and not adapted.is_set():
         return (
             f"does not prepare a Loader, so on {core.ranks.size} ranks its schedulers would run too fast, "
             "and its gradients and gathered metrics would be wrong"

@@ -147,7 +147,7 @@ def split(
             f"windows up to {gap:,} apart share rows, so a random split would train on the held-out ones. "
             "Pass shuffle=False for consecutive parts, or gap=0 if the parts may share rows."
         )
-    if whole_number("gap", gap, 0) and shuffle:
+    if (gap := whole_number("gap", gap, 0)) and shuffle:
         raise ValueError(f"gap={gap} separates consecutive parts, so it needs shuffle=False")
     sizes = {name: _share(name, fraction, len(reader)) for name, fraction in fractions.items()}
     rest = len(reader) - sum(sizes.values()) - gap * len(sizes)

@@ -145,6 +145,18 @@ def resumes_after_an_exception():
     check_batches(module.seen, flat(planned(4, 2))[2:])
 
 
+def refuses_another_random_split():
+    def fit(seed, size, path=None):
+        part = torch.utils.data.random_split(Rows(), [16, 3], torch.Generator().manual_seed(seed))[0]
+        trainer = trainer_with(saving("split"), max_epochs=2 if path else 1)
+        trainer.fit(module := Module(), Loader(part, size, processes=0), ckpt_path=path)
+        return len(module.seen)
+
+    assert (fit(0, 4), fit(0, 8, "split/step=4.ckpt")) == (4, 2)
+    with pytest.raises(ValueError, match="random_split draws anew"):
+        fit(1, 4, "split/step=4.ckpt")
+
+
 def streams():
     def fit(*callbacks, path=None):
         loaders = [Loader(Stream(Rows()), 4, drop_last=True) for _ in range(2)]
@@ -206,6 +218,7 @@ if PHASE == "first":
     without_the_adapter()
     if RANKS == 1:
         resumes_after_an_exception()
+        refuses_another_random_split()
     killed(Module(at_batch=lambda done: done == 8 and common.kill()), None)
 else:
     killed(module := Module(), "resumed", "killed/step=4.ckpt")

@@ -98,7 +98,7 @@ class _Hooks:
                 )
             loader.lag = self._lag * trainer.training
             if trainer.training and self._to_load:
-                _resume(loader, self._to_load.pop(0))
+                _resume(trainer, loader, self._to_load.pop(0))
         return process(loader)
 
     # Lightning restores no loader at an epoch's end, nor once `estimated_stepping_batches` has been read.
@@ -116,7 +116,7 @@ class _Hooks:
         self._lag += self._ended and trainer.fit_loop.restarting
         self.on_train_epoch_start(trainer, module)
         for batches, state in zip(self._training, self._to_load, strict=False):  # if they were made earlier
-            _resume(batches, state)
+            _resume(trainer, batches, state)
         self._to_load = []
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
@@ -201,8 +201,11 @@ class _Reduce:
         return self._reduce(tensor, *arguments, **named)
 
 
-def _resume(batches: _Batches, state: Mapping[str, Any]) -> None:
-    # Between two epochs, a run may go on with another batch size or dataset.
+def _resume(trainer: Any, batches: _Batches, state: Mapping[str, Any]) -> None:
+    # Between two epochs, a run may go on with another batch size or dataset, but not with a split drawn anew.
+    same_length = state["samples"] == batches.state["samples"]
+    if "subsets" in state and same_length and not trainer.reload_dataloaders_every_n_epochs:
+        batches.load_state_dict(batches.state | {"subsets": state["subsets"]})
     with suppress(*[ValueError] * (not state["step"] and not batches.is_stream)):
         batches.load_state_dict(state)
 
