@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ._reading import Names, Reader, Source
+from ._reading import Names, Reader, Source, readable
 from ._terminal import say
 
 _NAMES_SHOWN = 40
@@ -165,11 +165,11 @@ def _obvious_inputs(title: str, survey: Reader, outputs: list[str]) -> list[str]
 
 def _counters(survey: Reader, names: list[str]) -> list[str]:
     """The columns whose first rows count up from 0 or 1."""
-    rows = np.arange(min(len(survey), _ROWS_COUNTED))
-    if len(names) < 2 or len(rows) < _FEWEST_COUNTED:
-        return []
-    columns = survey.read(rows)
-    return [name for name in names if any(np.array_equal(columns[name], rows + first) for first in (0, 1))]
+    if len(names) > 1 and len(survey) >= _FEWEST_COUNTED:
+        for rows, columns in readable(survey, np.arange(min(len(survey), _ROWS_COUNTED)), lambda *_: None):
+            if len(rows) >= _FEWEST_COUNTED:
+                return [x for x in names if any(np.array_equal(columns[x], rows + first) for first in (0, 1))]
+    return []
 
 
 def _listing(fields: Mapping[str, Any]) -> str:
