@@ -1,5 +1,7 @@
+import os
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import common
 import lightning
@@ -7,6 +9,7 @@ import pytest
 import torch
 from common import BATCH_SIZES, SAMPLES, Rows, Stream, X, Y, check_batches, check_weights, flat, planned
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torchmetrics import MeanMetric
 
 from headrace.stages import Loader
@@ -142,6 +145,18 @@ def resumes_after_an_exception():
     check_batches(module.seen, flat(planned(4, 2))[2:])
 
 
+def refuses_another_random_split():
+    def fit(seed, size, path=None):
+        part = torch.utils.data.random_split(Rows(), [16, 3], torch.Generator().manual_seed(seed))[0]
+        trainer = trainer_with(saving("split"), max_epochs=2 if path else 1)
+        trainer.fit(module := Module(), Loader(part, size, processes=0), ckpt_path=path)
+        return len(module.seen)
+
+    assert (fit(0, 4), fit(0, 8, "split/step=4.ckpt")) == (4, 2)
+    with pytest.raises(ValueError, match="random_split draws anew"):
+        fit(1, 4, "split/step=4.ckpt")
+
+
 def streams():
     def fit(*callbacks, path=None):
         loaders = [Loader(Stream(Rows()), 4, drop_last=True) for _ in range(2)]
@@ -167,10 +182,16 @@ def without_the_adapter():
     with pytest.raises(RuntimeError, match="miscounts epochs"):
         trainer = trainer_with(adapted=False, max_steps=9)
         trainer.fit(Module(), Loader(Rows(), 4), ckpt_path="more/step=2.ckpt")
+    with pytest.raises(RuntimeError, match=r"in the middle of a batch.*adapt\(trainer\)"):
+        trainer = trainer_with(OnExceptionCheckpoint("unadapted"), adapted=False)
+        trainer.fit(Module(), Loader(Rows(), 6, drop_last=True))
     if RANKS > 1:
         with pytest.raises(RuntimeError, match=r"a batch of 3 does not divide.*adapt\(trainer\)"):
             trainer_with(adapted=False).validate(Module(), Loader(Rows(), 4))
         return
+    slurm = {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NTASKS": "1"}
+    with patch.dict(os.environ, slurm), pytest.raises(RuntimeError, match="in the middle of a batch"):
+        trainer_with(adapted=False, plugins=SLURMEnvironment()).fit(Module(), Loader(Rows(), 6))
     resumes_from_every_checkpoint("plain-steps", {"every_n_train_steps": 1}, adapted=False)
     resumes_from_every_checkpoint("plain-epochs", {}, adapted=False)
     with pytest.raises(RuntimeError, match="estimated_stepping_batches"):
@@ -197,6 +218,7 @@ if PHASE == "first":
     without_the_adapter()
     if RANKS == 1:
         resumes_after_an_exception()
+        refuses_another_random_split()
     killed(Module(at_batch=lambda done: done == 8 and common.kill()), None)
 else:
     killed(module := Module(), "resumed", "killed/step=4.ckpt")
