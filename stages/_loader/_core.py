@@ -6,8 +6,8 @@ the next. Whatever ends a run goes through `_stop`.
 
 import os
 import time
-from collections.abc import AsyncIterator, Generator, Iterable, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from copy import deepcopy
 from typing import Any, Self
 
@@ -126,6 +126,19 @@ class Core:
     def next_is_ready(self) -> bool:
         """Whether the loop over `deliveries` would get its next batch without waiting."""
         return self._looping is not None and self._looping.ready
+
+    @contextmanager
+    def untimed(self) -> Iterator[None]:
+        """Leave this time out of the statistics of the loop under way, like that between two epochs."""
+        if (feed := self._looping) is None or not feed.run.stopwatch.running:
+            yield
+            return
+        feed.run.stopwatch.pause()
+        try:
+            yield
+        finally:
+            if not feed.run.finished:
+                feed.run.stopwatch.resume()
 
     def peek(self) -> Any:
         self._refresh()
