@@ -21,7 +21,7 @@ from ._retries import check_timeout, log_retry, pauses, with_retries
 from ._run import DEFAULT_MEMORY, Run, Wiring
 from ._stage import OpenedStage, as_stages
 from ._stalls import clue
-from ._statistics import with_waits
+from ._statistics import added, least_seconds, slowest_hook, verdict_in, with_start, with_waits
 from ._tasks import closed_in_time, gather, is_async, is_cancellation, plain_nursery
 from ._threads import EXIT_PATIENCE, PATIENCE, Threads, inline_executor
 from ._tuning._governor import Tuning
@@ -29,5 +29,5 @@ from ._tuning._knobs import Knob, loop_clock, seconds_at_work
 from ._tuning._rule import Bounds
 from ._turn import Turn, give_up_on, is_stuck, stop_if_unwanted
 from ._verdict._advisor import Advisor, Remedy
-from ._verdict._diagnosis import Waits
-from ._verdict._load import Load, enough
+from ._verdict._diagnosis import NOTABLE, Scope, Waits, up_to
+from ._verdict._load import MOST_GAIN, Load, enough

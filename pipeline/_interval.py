@@ -41,6 +41,8 @@ class WaitFigures(TypedDict):
     data: float | None
     ranks: float | None
     checkpoints: float | None
+    #: Lines of version 0.1 lack it.
+    callbacks: float | None
 
 
 class StoreFigures(TypedDict):

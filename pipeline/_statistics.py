@@ -11,10 +11,27 @@ from ._interval import StageFigures, StoreFigures
 from ._measuring._compute import ComputeMeter
 from ._measuring._readings import COMPUTE, Reading, StageStatistics, StoreStatistics, plus
 from ._verdict._advisor import Advisor
-from ._verdict._diagnosis import Evidence, Verdict, Waits, diagnose
+from ._verdict._diagnosis import Evidence, Scope, Verdict, Waits, diagnose
+from ._verdict._load import Load
 
 #: So many samples are taken in quick succession, so that a short run gets a verdict too.
 _FIRST_PROBES = 60
+
+
+class _Step(StageStatistics):
+    """A trainer's compute, which is blocked while it saves or a callback runs."""
+
+    @property
+    def samples_per_second(self) -> float:
+        return self._per_own_second(self.samples)
+
+    @property
+    def bytes_per_second(self) -> float:
+        return self._per_own_second(self.bytes)
+
+    def _per_own_second(self, amount: float) -> float:
+        seconds = self.busy_seconds + self.starved_seconds
+        return amount / seconds if seconds > 0 else 0.0
 
 
 @dataclass(frozen=True)
@@ -29,7 +46,12 @@ class Statistics:
 
     @property
     def stages(self) -> Mapping[str, StageStatistics]:
-        return MappingProxyType(self._evidence.total.stages)
+        stages, waits = self._evidence.total.stages, self._evidence.waits
+        compute = stages[COMPUTE]
+        if blocked := min(compute.busy_seconds, waits.checkpoints + waits.callbacks):
+            step = replace(compute, busy_seconds=compute.busy_seconds - blocked, blocked_seconds=blocked)
+            stages = {**stages, COMPUTE: _Step(**vars(step))}
+        return MappingProxyType(stages)
 
     @property
     def store(self) -> StoreStatistics | None:
@@ -52,7 +74,7 @@ class Statistics:
 
     @property
     def waits(self) -> dict[str, float]:
-        """The shares of its time that compute waited for `data`, other `ranks` and `checkpoints`."""
+        """The shares of its time that compute waited for `data`, `ranks`, `checkpoints` and `callbacks`."""
         return self._evidence.waits.shares(self.stages[COMPUTE])
 
     @property
@@ -62,7 +84,7 @@ class Statistics:
 
     @cached_property
     def _verdict(self) -> Verdict:
-        return diagnose(self._evidence)
+        return diagnose(self._evidence, Scope())
 
     def since(self, earlier: "Statistics") -> "Statistics":
         """What happened between an earlier snapshot of the same pipeline and this one."""
@@ -119,6 +141,35 @@ def with_waits(statistics: Statistics, waits: Waits, *, while_paused: float = 0.
     compute = total.stages[COMPUTE]
     stages = {**total.stages, COMPUTE: replace(compute, busy_seconds=compute.busy_seconds + while_paused)}
     return Statistics(Evidence(total._replace(stages=stages), warm_up, advisor, waits))
+
+
+def with_start(statistics: Statistics) -> Statistics:
+    """To be judged with the time to its first result, which is no warm-up if each short pass pays it."""
+    return Statistics(statistics._evidence._replace(warm_up=Reading({})))
+
+
+def added(later: Statistics, earlier: Statistics) -> Statistics:
+    """Two intervals as one."""
+    now, then = later._evidence, earlier._evidence
+    store = plus(later.store, earlier.store) if later.store and earlier.store else later.store
+    total, warm_up = now.total.plus(then.total), now.warm_up.plus(then.warm_up)
+    return Statistics(Evidence(total, warm_up, replace(now.advisor, store=store), now.waits.plus(then.waits)))
+
+
+def verdict_in(statistics: Statistics, scope: Scope) -> Verdict:
+    return diagnose(statistics._evidence, scope)
+
+
+def least_seconds(statistics: Statistics) -> float:
+    """How long the stages would have needed, had compute never kept them waiting."""
+    total, _, advisor, _ = statistics._evidence
+    if (seconds := next(iter(total.stages.values())).seconds) <= 0:
+        return 0.0
+    return seconds * Load(total, advisor.store, advisor.cores).next_limit(COMPUTE, more_cores=True)
+
+
+def slowest_hook(statistics: Statistics) -> str:
+    return statistics._evidence.waits.slowest_hook
 
 
 class Ledger:

@@ -1,6 +1,5 @@
 """Which stage limits a pipeline, said in a sentence."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from .._measuring._readings import COMPUTE, Reading, StageStatistics, clues_of
@@ -10,7 +9,7 @@ from ._load import MOST_GAIN, Load
 #: Compute that waits for less than this share of its time has nothing to gain from the stages before it.
 _NEGLIGIBLE = 0.05
 #: A wait that is worth naming.
-_NOTABLE = 0.2
+NOTABLE = 0.2
 #: A stage that spends this share of its busy time waiting for the GIL is the holder's victim.
 _VICTIM = 0.3
 _FEWEST_BATCHES, _REDECODED = 3, 3
@@ -24,20 +23,49 @@ class Verdict(NamedTuple):
 
 
 class Waits(NamedTuple):
-    """A trainer's seconds. To the pipeline, the two waits are part of compute."""
+    """A trainer's seconds. To the pipeline, the waits are part of compute."""
 
     ranks: float = 0.0
     checkpoints: float = 0.0
+    callbacks: float = 0.0
     #: How long the GPU was busy.
     device: float | None = None
+    #: The callback and hook that took longest.
+    slowest_hook: str = ""
 
     def shares(self, compute: StageStatistics) -> dict[str, float]:
+        seconds = {"ranks": self.ranks, "checkpoints": self.checkpoints, "callbacks": self.callbacks}
         data = compute.starved_seconds
         if self.device is not None:  # a GPU that works while its host waits has not waited
-            data = min(data, max(0.0, compute.seconds - self.device - self.ranks - self.checkpoints))
-        seconds = {"data": data, "ranks": self.ranks, "checkpoints": self.checkpoints}
+            data = min(data, max(0.0, compute.seconds - self.device - sum(seconds.values())))
+        seconds = {"data": data, **seconds}
         whole = max(compute.seconds, sum(seconds.values()))
         return {name: part / whole if whole > 0 else 0.0 for name, part in seconds.items()}
+
+    def plus(self, earlier: "Waits") -> "Waits":
+        return Waits(
+            self.ranks + earlier.ranks,
+            self.checkpoints + earlier.checkpoints,
+            self.callbacks + earlier.callbacks,
+            earlier.device if self.device is None else self.device + (earlier.device or 0.0),
+            max(self, earlier, key=lambda each: each.callbacks).slowest_hook,
+        )
+
+
+class Scope(NamedTuple):
+    """The run of which the pipeline's time is a part. By default it is all of it."""
+
+    seconds: float = 0.0
+    #: What to call that part.
+    part: str | None = None
+
+    @property
+    def subject(self) -> str:
+        return self.part or "this run"
+
+    def gain(self, own: float, seconds: float) -> float:
+        """The whole run's, if so many of its seconds pass `own` times as fast."""
+        return own if seconds >= self.seconds else self.seconds / (self.seconds - seconds + seconds / own)
 
 
 class Evidence(NamedTuple):
@@ -50,13 +78,13 @@ class Evidence(NamedTuple):
     waits: Waits = Waits()
 
 
-def diagnose(evidence: Evidence) -> Verdict:
+def diagnose(evidence: Evidence, scope: Scope) -> Verdict:
     total, warm_up, advisor, waits = evidence
     if total.seconds <= 0:
         return Verdict(COMPUTE, 1.0, "Nothing has been consumed yet, so no stage has shown a limit.")
     steady, remark = _without_warm_up(total, warm_up)
     load = Load(steady, advisor.store, advisor.cores, min(1.0, (waits.device or 0.0) / total.seconds))
-    verdict = _of_waits(load, waits.shares(total.stages[COMPUTE])) or _of_stages(load, advisor)
+    verdict = _of_waits(load, total.stages[COMPUTE], waits, scope) or _of_stages(load, advisor, scope)
     return verdict._replace(advice=verdict.advice + remark)
 
 
@@ -71,24 +99,26 @@ def _without_warm_up(total: Reading, warm_up: Reading) -> tuple[Reading, str]:
     return steady, ""
 
 
-def _of_waits(load: Load, shares: Mapping[str, float]) -> Verdict | None:
-    name = max(("ranks", "checkpoints"), key=shares.__getitem__)
-    if (lost := shares[name]) < max(_NOTABLE, min(shares["data"], load.stages[COMPUTE].starved)):
+def _of_waits(load: Load, compute: StageStatistics, waits: Waits, scope: Scope) -> Verdict | None:
+    shares = waits.shares(compute)
+    name = max(("ranks", "checkpoints", "callbacks"), key=shares.__getitem__)
+    if (lost := shares[name]) < max(NOTABLE, min(shares["data"], load.stages[COMPUTE].starved)):
         return None
-    gain = 1 / max(1 - lost, load.next_limit(COMPUTE, more_cores=True))
+    gain = scope.gain(1 / max(1 - lost, load.next_limit(COMPUTE, more_cores=True)), compute.seconds)
     limit, change = {
         "ranks": ("other ranks", "speed up the slowest rank, or take larger batches to meet less often"),
         "checkpoints": ("checkpoints", "save less often with Checkpoint(seconds=N), or to a faster disk"),
+        "callbacks": ("callbacks", f"make {waits.slowest_hook} cheaper, or have it act less often"),
     }[name]
     seen = f"compute waits for them {shares[name]:.0%} of the time"
-    return Verdict(name, gain, f"{limit} limit this run: {seen}; {change}{_up_to(gain)}.")
+    return Verdict(name, gain, f"{limit} limit {scope.subject}: {seen}; {change}{up_to(gain)}.")
 
 
-def _of_stages(load: Load, advisor: Advisor) -> Verdict:
+def _of_stages(load: Load, advisor: Advisor, scope: Scope) -> Verdict:
     compute = load.stages[COMPUTE]
     name = _limit_in_lockstep(load) if advisor.lockstep or advisor.on_demand else _limit(load)
     if name == COMPUTE:
-        return _of_compute(load, advisor)
+        return _of_compute(load, advisor, scope)
     if advisor.lockstep:
         # Only the stages that tune themselves will make several calls at once.
         serial = (x for x in load.stages if load.fact(x, "automatic") is None or load.fact(x, "ceiling"))
@@ -100,8 +130,8 @@ def _of_stages(load: Load, advisor: Advisor) -> Verdict:
     seen = f"compute waits {compute.starved:.0%} of the time"
     if name == load.gil_holder and (lost := load.lost_to_gil(COMPUTE, name)) >= _NEGLIGIBLE:
         seen = f"compute waits {compute.starved:.0%} of the time for data and {lost:.0%} for the GIL"
-    name, gain = advisor.blamed(load, name), max(1.0, remedy.gain)
-    advice = f"{name} limits this run: {seen}. {remedy.cause}; {remedy.change}{_up_to(gain)}."
+    name, gain = advisor.blamed(load, name), scope.gain(max(1.0, remedy.gain), compute.seconds)
+    advice = f"{name} limits {scope.subject}: {seen}. {remedy.cause}; {remedy.change}{up_to(gain)}."
     return Verdict(name, gain, advice)
 
 
@@ -111,11 +141,11 @@ def _limit(load: Load) -> str:
     fed, name = wait < _NEGLIGIBLE, max(list(load.stages)[:-1], key=load.of)
     # A stage that runs on compute's thread is busy for as long as it is asked, and holds up those after it.
     if borrower := next((x for x in load.stages if load.fact(x, "processes") == 0), None):
-        return borrower if wait >= _NOTABLE else COMPUTE
+        return borrower if wait >= NOTABLE else COMPUTE
     if load.loop_blocker and not fed:  # every stage then waits for the loop, and may look like the limit
         return load.loop_blocker
     # A stage that delivers in bursts makes compute wait, although compute is the busier of the two.
-    if fed or load.of(name) < min(load.of(COMPUTE), wait if wait >= _NOTABLE else 1.0):
+    if fed or load.of(name) < min(load.of(COMPUTE), wait if wait >= NOTABLE else 1.0):
         name = COMPUTE
     holder = load.gil_holder
     if holder is None or holder == name or load.device > 1 - _NEGLIGIBLE:
@@ -128,13 +158,13 @@ def _limit(load: Load) -> str:
 
 
 def _limit_in_lockstep(load: Load) -> str:
-    if load.stages[COMPUTE].starved < _NOTABLE:
+    if load.stages[COMPUTE].starved < NOTABLE:
         return COMPUTE
     *stages, _ = load.stages.values()
     return max(stages, key=lambda stage: stage.busy * stage.workers).name
 
 
-def _of_compute(load: Load, advisor: Advisor) -> Verdict:
+def _of_compute(load: Load, advisor: Advisor, scope: Scope) -> Verdict:
     *stages, compute = load.stages.values()
     # Libraries' own threads are taken for torch's, unless a reader keeps decoding chunks on them.
     decoding = any(clues_of(stage).decoded > _REDECODED * stage.samples for stage in stages)
@@ -153,18 +183,18 @@ def _of_compute(load: Load, advisor: Advisor) -> Verdict:
         gain = max(load.stretch, load.cores / max(load.cores - greedy.cores, 0.25 * load.cores))
     elif load.gil_holder == COMPUTE and compute.starved >= _NEGLIGIBLE:
         seen += ", and its own Python code keeps the stages from running"
+    limit = f"compute limits {scope.subject}: {seen}"
     if change is not None:
-        return Verdict(COMPUTE, gain, f"compute limits this run: {seen}; {change}{_up_to(gain)}.")
+        gain = scope.gain(gain, compute.seconds)
+        return Verdict(COMPUTE, gain, f"{limit}; {change}{up_to(gain)}.")
     # How much faster the loop can be made is not known, so this gain is room and no forecast.
     room = "The data has little speed to spare"
     if gain >= _WORTH_NAMING:
         room = f"The data could arrive about {_figure(gain)} times as fast"
-    return Verdict(
-        COMPUTE, gain, f"compute limits this run: {seen}; only a faster loop or model helps. {room}."
-    )
+    return Verdict(COMPUTE, gain, f"{limit}; only a faster loop or model helps. {room}.")
 
 
-def _up_to(gain: float) -> str:
+def up_to(gain: float) -> str:
     if gain < _WORTH_NAMING:
         return ", though the next limit is close behind"
     return f" for up to {_figure(gain)}\N{MULTIPLICATION SIGN}"

@@ -88,14 +88,16 @@ def _length(lines: list[Interval]) -> float:
 
 
 def activities(trainer: Trainer) -> dict[tuple[str, str], Stretch]:
-    """By model and mode, the latest first. Training, if there is any, stands alone."""
+    """By model and mode, the latest first. Of training and the mode that limits it, if there is any."""
     found: dict[tuple[str, str], list[dict[int, Interval]]] = {}
     for line in trainer.intervals:
         rounds = found[line.model, line.mode] = found.pop((line.model, line.mode), [])
         if not rounds or line.rank in rounds[-1]:
             rounds.append({})
         rounds[-1][line.rank] = line
+    limiting = trainer.status and trainer.status.verdict["during"]
     keys = [key for key in found if key[1] == "train"] or list(found)
+    keys += [key for key in found if key[1] == limiting and key not in keys]
     return {key: Stretch([list(lines.values()) for lines in found[key]]) for key in reversed(keys)}
 
 

@@ -27,7 +27,7 @@ _LONGEST_NAME = 60
 
 _MODE_STYLES = {"train": COLOURS[0], "validation": COLOURS[1], "test": COLOURS[2], RECENT: FAINT}
 _SHARE_STYLES = dict(zip(_words.SHARES, ("dark", "warm", "pale"), strict=True))
-_WAIT_STYLES = dict(zip(_words.WAITS, ("warm", "dark", "extra"), strict=True))
+_WAIT_STYLES = dict(zip(_words.WAITS, ("warm", "dark", "extra", "pale"), strict=True))
 _UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60))
 
 
@@ -90,8 +90,8 @@ def _top(run: Run, now: float) -> Iterator[Element]:
     yield _soft(f"Headrace report of {datetime.fromtimestamp(now, UTC).astimezone():%Y-%m-%d %H:%M %Z}")
     if status and status.error:
         yield tag("section", tag("h2", "Error"), tag("pre", "\n".join(status.error)), class_="box bad")
-    advice = _state.verdict(trainer) or "None yet: no stage has been timed."
-    yield tag("section", tag("h2", "Verdict"), tag("p", advice), class_="box")
+    verdict = _state.verdict(trainer) or ["None yet: no stage has been timed."]
+    yield tag("section", tag("h2", "Verdict"), *(tag("p", text) for text in verdict), class_="box")
     if run.notes:
         notes = [tag("p", note) for note in run.notes[:_MOST_ROWS]]
         yield tag("section", tag("h2", "Not shown"), *notes, class_="box bad")
@@ -143,8 +143,8 @@ def _stages(whose: str, stretch: Stretch) -> Iterator[Element]:
     yield tag("h2", f"Stages{whose}")
     yield _soft(
         f"Over {_words.duration(stretch.seconds)}{several}. A starved stage waits for the one before it, "
-        "and a blocked stage for the one after it. Compute counts as busy while it waits for ranks or "
-        "checkpoints. p50 and p99 are an item's latency."
+        "and a blocked stage for the one after it. Compute counts as busy while it waits for ranks, and "
+        "as blocked by checkpoints and callbacks. p50 and p99 are an item's latency."
     )
     rows = [[_name(name) + " (limit)" * (name == limit), *_words.stage(whole, name)] for name in names]
     yield table([["stage", *_words.STAGE_HEADINGS], *rows], names.index(limit) if limit in names else None)
@@ -182,7 +182,7 @@ def _ranks(whose: str, stretch: Stretch, total: int | None) -> Iterator[Element]
         + f" The log has {len(ranks):,} of the {total:,} ranks." * (len(ranks) < total)
         + f" The table lists the slowest {len(listed)}." * (len(listed) < len(ranks))
     )
-    rows = [["rank", "samples/s", "waits for data", "for other ranks", "for checkpoints", "limited by"]]
+    rows = [["rank", "samples/s", "waits for data", *(f"for {x}" for x in _words.WAITS[1:]), "limited by"]]
     for rank in listed:
         own = ranks[rank]
         figures = [_words.count(_words.rate(own, "compute")), *map(_words.percent, _words.waits(own))]

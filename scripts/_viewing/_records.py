@@ -38,7 +38,10 @@ class Limits(TypedDict):
 
 
 class Verdict(TypedDict):
+    mode: str | None
     advice: str | None
+    during: str | None
+    seconds: dict[str, float | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +61,7 @@ class Status:
     steps_per_epoch: int | None
     limits: Limits
     verdict: Verdict
+    later_verdict: Verdict
     #: Its lines.
     error: tuple[str, ...] = ()
 

@@ -135,8 +135,10 @@ class Screen:
             yield from self._wrapped(self._text(note, "yellow"))
 
     def _verdict(self) -> Iterator[Text]:
-        if advice := _state.verdict(self._run.shown):
-            yield from self._wrapped(self._text("Verdict: ", "bold yellow"), self._text(advice))
+        for number, text in enumerate(_state.verdict(self._run.shown)):
+            yield from self._wrapped(
+                self._text("" if number else "Verdict: ", "bold yellow"), self._text(text)
+            )
 
     def _metrics(self, most: int) -> Iterator[Text]:
         shown = list(self._curves.items())[:most]
@@ -185,7 +187,7 @@ class Screen:
         listed, total = stretch.slowest(ranks, most), max(len(ranks), (status and status.ranks) or 0)
         scope = f" (the slowest {len(listed)} of {total:,})" * (len(listed) < total)
         yield from self._wrapped(self._text("Ranks", "bold"), self._text(scope, "dim"))
-        rows: list[Row] = [["rank", "waits: data", "ranks", "checkpoints", "limited by"]]
+        rows: list[Row] = [["rank", "waits: data", "ranks", "checkpoints", "callbacks", "limited by"]]
         for rank in listed:
             name = (
                 Text(f"{rank} (straggler)", "bold yellow") if rank == stretch.total.straggler else str(rank)
@@ -196,7 +198,7 @@ class Screen:
             columns = zip(*map(_words.waits, ranks.values()), strict=True)
             known = [[x for x in column if x is not None] for column in columns]
             rows.append(["median", *(_words.percent(median(xs) if xs else None) for xs in known), ""])
-        yield from self._table(rows, left=4)
+        yield from self._table(rows, left=5)
 
     def _sparkline(self, points: list[Point]) -> Text:
         runs = runs_of([y for _, y in points], min(40, max(4, self._console.width - 44)))

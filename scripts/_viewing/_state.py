@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ._folder import Run, Trainer
 from ._history import title
 from ._records import UNNAMED, Status
-from ._words import UNKNOWN, count, duration, metric, shortened
+from ._words import UNKNOWN, count, duration, metric, shortened, use_of_time
 
 ENDED = ("finished", "stopped", "failed")
 #: A running job is late after this many of its intervals, and a margin for clocks and slow file systems.
@@ -47,13 +47,16 @@ def setting(status: Status) -> str:
     return ", ".join(filter(None, [status.model * (status.model != UNNAMED), ranks, status.device]))
 
 
-def verdict(trainer: Trainer) -> str | None:
-    """The verdict over the whole call or, failing that, of the latest interval."""
-    if trainer.status and trainer.status.verdict["advice"]:
-        return trainer.status.verdict["advice"]
+def verdict(trainer: Trainer) -> list[str]:
+    """Paragraphs on the whole call and on an evaluation after it or, failing that, on the latest interval."""
+    status = trainer.status
+    if status and (advice := status.verdict["advice"]):
+        later = status.later_verdict
+        afterwards = later["advice"] and f"Afterwards, in {later['mode']}: {later['advice']}"
+        return list(filter(None, [advice, use_of_time(status.verdict["seconds"]), afterwards]))
     judged = [line for line in trainer.intervals if line.advice]
     trained = [line for line in judged if line.mode == "train"]
-    return (trained or judged)[-1].advice if judged else None
+    return [str(line.advice) for line in (trained or judged)[-1:]]
 
 
 def progress(trainer: Trainer, now: float) -> Progress | None:

@@ -4,7 +4,7 @@ from headrace.pipeline import Interval
 
 UNKNOWN = "-"
 SHARES = ("busy", "starved", "blocked")
-WAITS = ("data", "other ranks", "checkpoints")
+WAITS = ("data", "other ranks", "checkpoints", "callbacks")
 STAGE_HEADINGS = ("samples/s", *SHARES, "workers", "bytes/s", "queue", "p50", "p99")
 
 
@@ -75,7 +75,16 @@ def shares(interval: Interval, name: str) -> list[float | None]:
 
 def waits(interval: Interval) -> list[float | None]:
     """In the order of `WAITS`."""
-    return [interval.waits["data"], interval.waits["ranks"], interval.waits["checkpoints"]]
+    shares = interval.waits
+    return [shares["data"], shares["ranks"], shares["checkpoints"], shares["callbacks"]]
+
+
+def use_of_time(seconds: dict[str, float | None]) -> str:
+    """The parts of a call that take at least a hundredth of it, if there are several."""
+    known = {name: part for name, part in seconds.items() if part and part > 0}
+    least = sum(known.values()) / 100
+    parts = [f"{shortened(name, 30)} {duration(part)}" for name, part in known.items() if part >= least]
+    return f"Time: {', '.join(parts)}." if len(parts) > 1 else ""
 
 
 def rate(interval: Interval, name: str) -> float | None:

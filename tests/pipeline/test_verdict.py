@@ -97,7 +97,7 @@ def test_more_workers_are_not_advised_where_they_did_not_help():
     assert "More workers did not help" in statistics.advice
 
 
-@pytest.mark.parametrize("name", ["ranks", "checkpoints"])
+@pytest.mark.parametrize("name", ["ranks", "checkpoints", "callbacks"])
 def test_a_trainers_waits_are_not_taken_for_compute(name):
     statistics = measured(fetch={"busy": 0.1}, compute={"busy": 1})
     assert with_waits(statistics, Waits(**{name: 0.5})).bottleneck == "compute"

@@ -9,6 +9,7 @@ import pytest
 
 from headrace.trainer._reporting._terminal import Terminal
 from headrace.trainer._reporting._timing import Clocks
+from headrace.trainer._reporting._whole_call import Judgement
 from support import stage_lines
 from support.training import classify, make_model, make_trainer, read_log
 
@@ -47,7 +48,8 @@ def test_the_shortest_run_reports_its_stages(tmp_path, caplog):
     assert line["bottleneck"] in line["stages"]
     assert "Global batch size 8, local batch size 8" in caplog.messages[0]
     assert "samples/s" in caplog.text and line["advice"] in caplog.text
-    assert caplog.messages.count(f"Over the whole call, {line['advice']}") == 1
+    [status] = read_log(tmp_path, "status.json")
+    assert caplog.messages.count(f"Over the whole call, {status['verdict']['advice']}") == 1
 
 
 def test_long_passes_report_at_intervals(tmp_path, capsys):
@@ -78,21 +80,20 @@ def test_a_resumed_run_says_so_once_even_with_nothing_left_to_do(tmp_path, capsy
 
 
 @pytest.mark.parametrize(
-    ("limit", "gain", "waited", "shown"),
+    ("limit", "lost", "trained", "shown"),
     [
-        ("compute", 3, 0, ["data loading is not the limit; ADVICE"]),
-        ("read", 1.01, 0.02, ["waiting for read limits this run, but has cost only 0.20 s."]),
-        ("read", 1.01, 0.9, ["ADVICE", "ADVICE"]),
-        ("transform", 2, 0, ["ADVICE", "ADVICE"]),
+        ("compute", 0, True, ["data loading is not the limit; ADVICE"]),
+        ("read", 0.2, True, ["waiting for read limits this run, but has cost only 0.20 s."]),
+        ("read", 4, True, ["ADVICE", "ADVICE"]),
+        ("read", 4, False, []),
+        ("read", 6, False, ["ADVICE", "ADVICE"]),
     ],
 )
-def test_training_ends_with_a_verdict(capsys, caplog, limit, gain, waited, shown):
-    measured = stage_lines.statistics(seconds=10, data=waited)
-    whole = stage_lines.line(measured, bottleneck=limit, gain=gain, advice="ADVICE")
-    terminal = Terminal(Clocks(), aloud=True)
+def test_a_call_ends_with_a_verdict(capsys, caplog, limit, lost, trained, shown):
+    whole, terminal = Judgement(limit, 2, "ADVICE", lost), Terminal(Clocks(), aloud=True)
     with caplog.at_level(logging.INFO, "headrace.trainer"):
-        terminal.conclude(whole)
-        terminal.conclude(whole)
+        terminal.conclude(whole, trained=trained)
+        terminal.conclude(whole, trained=trained)
     assert capsys.readouterr().err.splitlines() == shown
     assert caplog.messages.count("Over the whole call, ADVICE") == 2
 

@@ -10,7 +10,8 @@ from headrace.stages import Loader
 from headrace.store._waits import waiting
 from headrace.trainer import Callback, Checkpoint, Trainer
 from headrace.trainer._metrics._means import Metrics
-from headrace.trainer._reporting._timing import DeviceClock, Timing
+from headrace.trainer._reporting._timesheet import Timesheet
+from headrace.trainer._reporting._timing import DeviceClock
 from support.stage_lines import reporting_by
 from support.traces import read_trace
 from support.training import at, classify, hooks, make_model, make_trainer, points, read_log
@@ -214,21 +215,19 @@ class GpuEvent:
 )
 def test_a_gpus_time_is_divided_by_its_own_events(data, host_waits, stream_waits, shares):
     gpu = Gpu()
-    timing = Timing(DeviceClock(gpu.event))
+    sheet = Timesheet(DeviceClock(gpu.event))
 
     def batches():
         for number in range(200):
             gpu.now += data
             yield number
 
-    timing.set_in_pass(True)
-    for _ in timing.timed(batches()):
+    for _ in sheet.timed(batches()):
         gpu.launch(8)
-        timing.begin_wait("ranks")
-        gpu.now += host_waits
-        gpu.launch(stream_waits)
-        timing.end_wait()
-    seconds = timing.device.seconds
+        with sheet.during("ranks"):
+            gpu.now += host_waits
+            gpu.launch(stream_waits)
+    seconds = {path[-1][0] if path else "compute": part for path, part in sheet.on_device().items()}
     measured = {kind: part / sum(seconds.values()) for kind, part in seconds.items()}
     assert measured == pytest.approx({"data": 0, "ranks": 0} | shares, abs=0.01)
     assert gpu.events < 120, "events are used again"
@@ -249,6 +248,24 @@ def test_the_gpus_shares_reach_the_log(tmp_path):
     trainer.train(make_model(step), epochs=1)
     waits = read_log(tmp_path, "stages.jsonl")[0]["waits"]
     assert waits["ranks"] == pytest.approx(0.75, abs=0.01)
+
+
+def test_a_hook_that_waits_for_the_gpus_step_is_not_blamed_for_it(tmp_path):
+    gpu = Gpu()
+
+    def step(module, batch):
+        gpu.launch(1)
+        return classify(module, batch)
+
+    def read_loss(_):
+        time.sleep(0.03)
+        gpu.now = gpu.busy_until
+
+    with reporting_by(of_device=lambda _: DeviceClock(gpu.event)):
+        trainer = make_trainer(tmp_path, hooks(on_batch_end=read_loss), train=Loader(points(80), 8))
+    trainer.train(make_model(step), batches=9)
+    verdict = status(tmp_path)["verdict"]
+    assert (verdict["bottleneck"], verdict["seconds"]["callbacks"]) == ("compute", 0)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

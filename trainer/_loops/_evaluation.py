@@ -60,7 +60,7 @@ class Evaluator:
 
     def validate(self, context: Context, buffers: Buffers, signals: Signals) -> dict[str, Any] | None:
         """Evaluate in full; or, on a signal, return None with everything as if it had not begun."""
-        with buffers.as_leaders(self.team):
+        with self._reporter.evaluating(context), buffers.as_leaders(self.team):
             undo = self._undo_callbacks(model_core(context.model).layout)
             with self.evaluating(context):
                 if not self._measure(context, signals, "validating", None, may_stop=False):
@@ -74,7 +74,12 @@ class Evaluator:
         record, core, device = record_of(context), model_core(context.model), self._settings.device
         record.metrics = core.new_metrics(self.team, device, watched=self._hooks.see_batches)
         record.stopping = False
-        with eval_mode(context.model.module), torch.no_grad(), preserved_random_state(device):
+        with (
+            self._reporter.evaluating(context),
+            eval_mode(context.model.module),
+            torch.no_grad(),
+            preserved_random_state(device),
+        ):
             # A step that draws random numbers gets the same ones each time, whatever ran before.
             seed_torch(derived_seed(self._settings.seed, self.team.ranks.rank), device)
             self._hooks.call("on_evaluate_begin", context)
@@ -96,36 +101,36 @@ class Evaluator:
         forward, signalled = Forward(context, self._settings, training=False), Poll(team, doing)
         total, done = min(filter(None, (limit, intake.core.steps)), default=None), 0
         intake.restart()
-        with (
-            intake.resting_after(),
-            closing(reporter.watch(intake.loader, context)) as watch,
-            reporter.following(context, watch, total, epoch=context.epoch) as report,
-            intake.open(reporter, signals) as batches,
-        ):
-            # A rank that gives up a stream cannot know for how many batches the others go on.
-            batches.may_give_up = signals.listening and not (team.several and intake.core.steps is None)
-            for done, delivery in enumerate(batches.padded(total), 1):
-                context.batch = delivery.batch
-                if not batches.gave_up:
-                    self._hooks.call("on_batch_begin", context)
-                work(forward, forward.share(delivery.size), delivery)
-                record.metrics.end_batch()
-                record.metrics.commit()
-                if not batches.gave_up:
-                    self._hooks.call("on_batch_end", context)
-                report(done)
-                if signalled.cast(signals.received is not None) or done == limit:
-                    break
-                if may_stop and team.anyone(record.stopping, doing):
-                    break
-        if not done:
-            raise ValueError(
-                f"The {context.mode!r} stream gave no samples, so there is nothing to evaluate. A generator "
-                "can be read only once: pass an object whose __iter__ starts anew."
-            )
-        if signalled.result():
-            return False
-        record.metrics.complete()
+        # A rank may be a few batches ahead, so the waits that follow its last are the watch's too.
+        with intake.resting_after(), closing(reporter.watch(intake.loader, context)) as watch:
+            with (
+                reporter.following(context, watch, total, epoch=context.epoch) as report,
+                intake.open(reporter, signals) as batches,
+            ):
+                # A rank that gives up a stream cannot know for how many batches the others go on.
+                batches.may_give_up = signals.listening and not (team.several and intake.core.steps is None)
+                for done, delivery in enumerate(batches.padded(total), 1):
+                    context.batch = delivery.batch
+                    if not batches.gave_up:
+                        self._hooks.call("on_batch_begin", context)
+                    work(forward, forward.share(delivery.size), delivery)
+                    record.metrics.end_batch()
+                    record.metrics.commit()
+                    if not batches.gave_up:
+                        self._hooks.call("on_batch_end", context)
+                    report(done)
+                    if signalled.cast(signals.received is not None) or done == limit:
+                        break
+                    if may_stop and team.anyone(record.stopping, doing):
+                        break
+            if not done:
+                raise ValueError(
+                    f"The {context.mode!r} stream gave no samples, so there is nothing to evaluate. A "
+                    "generator can be read only once: pass an object whose __iter__ starts anew."
+                )
+            if signalled.result():
+                return False
+            record.metrics.complete()
         return True
 
     def finish(self, context: Context, *, logged: bool) -> None:

@@ -44,8 +44,11 @@ class Intake:
         """One epoch, or the rest of one."""
         self.in_use = True
         try:
-            with closing(self.core.deliveries(self._device)) as deliveries:
-                yield Batches(reporter.timed(deliveries), signals, voters)
+            with (
+                closing(self.core.deliveries(self._device)) as deliveries,
+                reporter.timed(deliveries, self.core.untimed) as timed,
+            ):
+                yield Batches(timed, signals, voters)
         finally:
             self.in_use = False
 

@@ -5,10 +5,12 @@ _terminal     progress, each pass's metrics and the last word
 _metrics_log  metrics.jsonl
 _run_log      bringing the ranks' intervals together, and judging them
 _run_files    stages.jsonl and status.json
+_whole_call   the verdict on all of a call's time
 _stragglers   finding a rank that holds up the rest
 _tracing      one trace of all ranks
 _watch        one rank's measurements of one loader, cut into intervals
-_timing       the clocks: when a report is due, the waits for ranks and checkpoints, and a GPU's time
+_timesheet    where the calling thread's time goes, however its work is nested
+_timing       the clocks: when a report is due, and a GPU's time
 _json_lines   a log that stays readable when its writer is killed
 """
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,6 +20,7 @@ from ._run_log import RunLog
 from ._terminal import Terminal
 from ._timing import Clocks
 from ._watch import Place, StageWatch
+from ._whole_call import TRAINING, activity_of
 
 logger = logging.getLogger("headrace.trainer")
 
@@ -51,6 +52,8 @@ class Reporter:
         self._log = RunLog(folder, team, device, clocks, trace=trace)
         self.shows_progress = progress and team.leads and team.ranks.group == 0
         self._terminal = Terminal(clocks, aloud=self.shows_progress, among_trainers=team.ranks.groups > 1)
+        #: The models of which this call has begun a training epoch, and not finished it.
+        self._mid_epoch: set[str] = set()
 
     def announce(self, loader: Loader, device: torch.device) -> None:
         if not self._team.leads:
@@ -83,22 +86,33 @@ class Reporter:
 
         `saved` waits for its last checkpoint. Only training has a `plan`, which goes into the status.
         """
-        if self._log.in_call:
-            yield
-            return
         facts = {"model": model.name, "mode": mode, **plan}
-        with self._log.call(facts, lambda: signals.received is not None):
+        if outermost := not self._log.in_call:
+            self._mid_epoch.clear()
+        with (
+            self._log.call(facts, lambda: signals.received is not None) if outermost else nullcontext(),
+            self._log.sheet.during("activity", TRAINING) if plan else nullcontext(),
+        ):
             yield
-            saved()
-        if plan and self._team.leads and self._log.whole is not None:
-            self._terminal.conclude(self._log.whole)
+            if outermost:
+                saved()
+        if outermost and self._log.whole is not None:
+            self._terminal.conclude(self._log.whole, trained=bool(plan))
+
+    def evaluating(self, context: Context) -> AbstractContextManager[None]:
+        """Goes around an evaluation, whose time is then no part of what it interrupts."""
+        return self._log.sheet.during("activity", activity_of(context.mode))
 
     def watch(self, loader: Loader, context: Context) -> StageWatch:
         return self._log.watch(loader.statistics, lambda: _place_of(context))
 
-    def timed(self, batches: Iterator[T]) -> Iterator[T]:
-        """The batches of the loader that was watched last."""
-        return self._log.open[-1].timing.timed(batches)
+    @contextmanager
+    def timed(
+        self, batches: Iterator[T], untimed: Callable[[], AbstractContextManager[None]]
+    ) -> Iterator[Iterator[T]]:
+        """The batches of the loader that was watched last. `untimed` stops that loader's own clock."""
+        with self._log.sheet.pausing(untimed):
+            yield self._log.sheet.timed(batches)
 
     @property
     def wants_stages(self) -> bool:
@@ -114,34 +128,50 @@ class Reporter:
         self, context: Context, watch: StageWatch, batches: int | None, *, epoch: int
     ) -> Iterator[Callable[[int], None]]:
         """Time and show one pass over a loader. Call what this yields with the number of batches done."""
-        metrics = record_of(context).metrics
-        progress = self._terminal.progress(_place_of(context)._replace(epoch=epoch), batches, metrics.means)
+        metrics, sheet, place = record_of(context).metrics, self._log.sheet, _place_of(context)
+        if trains := watch.activity == TRAINING:
+            self._mid_epoch.add(place.model)
+        mid_epoch = not trains and place.model in self._mid_epoch
+        progress = self._terminal.progress(
+            place._replace(epoch=epoch), batches, metrics.means, mid_epoch=mid_epoch
+        )
         origin = self._now() - context.seconds
 
         def update(done: int) -> None:
             now = self._now()
             context.seconds = now - origin
-            watch.has_news = True
+            watch.has_news = watch.has_batches = True
             if now >= watch.due:
                 self._log.end_interval(watch)
             if progress is not None:
                 progress.update(done, now)
 
+        @contextmanager
+        def pause() -> Iterator[None]:
+            nonlocal origin
+            began = self._now()
+            yield
+            origin += (seconds := self._now() - began)
+            if progress is not None:
+                progress.leave_out(seconds)
+
         watch.values.follow(metrics)
-        watch.timing.set_in_pass(True)
         try:
-            yield update
+            with sheet.during("pass"), sheet.pausing(pause):
+                yield update
         finally:
-            watch.timing.set_in_pass(False)
             context.batch = None
             if progress is not None:
                 progress.close()
 
     def finished(self, context: Context, *, logged: bool = True) -> None:
         """Record an epoch or an evaluation."""
+        place = _place_of(context)
+        if dict(self._log.sheet.path).get("activity") == TRAINING:
+            self._mid_epoch.discard(place.model)
         if self._metrics is not None and logged:
-            self._metrics.write(_place_of(context), context.metrics)
-        self._terminal.finished(_place_of(context), lambda: context.metrics)
+            self._metrics.write(place, context.metrics)
+        self._terminal.finished(place, lambda: context.metrics, mid_epoch=place.model in self._mid_epoch)
 
 
 def _place_of(context: Context) -> Place:

@@ -44,6 +44,7 @@ class RunFiles:
             "steps_per_epoch": None,
             "limits": {"epochs": None, "batches": None, "seconds": None},
             "verdict": None,
+            "later_verdict": None,
             "error": None,
         }
 

@@ -1,6 +1,7 @@
 """Bringing the ranks' intervals together, judging them, and keeping the run folder's files up to date."""
 
 import logging
+import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,12 +12,15 @@ from typing import Any
 import torch
 
 from ...pipeline import Interval, Statistics
+from ...pipeline._internal import added
 from .._team._team import Team
 from ._run_files import RunFiles
 from ._stragglers import find_straggler, pace_of, ranks_to_keep, with_straggler
-from ._timing import Clocks, Timing
+from ._timesheet import Timesheet
+from ._timing import Clocks
 from ._tracing import TeamTrace
 from ._watch import Place, StageWatch
+from ._whole_call import TRAINING, Judgement, WholeCall, account_of
 
 logger = logging.getLogger("headrace.trainer")
 
@@ -37,14 +41,21 @@ class RunLog:
         #: The watches under way, innermost last, and those that have ended but are not reported yet.
         self.open: list[StageWatch] = []
         self._closed: list[StageWatch] = []
-        #: The first watch of the call under way, which the call's verdict is about.
+        #: The watch of what the call under way was made for.
         self._main: StageWatch | None = None
         self.in_call = False
         self._began = self._status_written = clocks.now()
-        #: Whether rank 0's clock says that the innermost watch's interval is over.
-        self.wants_collecting = False
-        #: Rank 0's figures for all of the latest call, with the verdict on all ranks, once there is one.
-        self.whole: Interval | None = None
+        self.sheet = Timesheet()
+        #: For each activity of the call, its mode and the sum of its watches that have ended.
+        self._modes: dict[str, str] = {}
+        self._ended: dict[str, Statistics] = {}
+        #: On rank 0, the verdict on all of the latest call, once there is one.
+        self.whole: Judgement | None = None
+
+    @property
+    def wants_collecting(self) -> bool:
+        """Whether rank 0's clock says that the innermost watch's interval is over."""
+        return self._team.leads and self.open[-1].is_overdue
 
     @contextmanager
     def call(self, facts: dict[str, Any], stopped: Callable[[], bool]) -> Iterator[None]:
@@ -53,14 +64,18 @@ class RunLog:
         tracing, (lasting, *_) = zip(*self._team.meet("starting the logs", own), strict=True)
         if len(set(tracing)) > 1:
             raise ValueError("Only some ranks have trace=True, but they write one trace. Give all the same.")
-        self._files.status |= {**lasting, **facts, "state": "running", "started": time.time(), "error": None}
+        fresh = {"state": "running", "started": time.time(), "error": None, "later_verdict": None}
+        self._files.status |= {**lasting, **facts, **fresh}
         self._began, self._main, self._closed, self.whole = self._clocks.now(), None, [], None
+        self.sheet, self._ended = Timesheet(self._clocks.of_device(self._device)), {}
         self.in_call = True
         try:
             self._write_status()
-            with nullcontext() if self._trace is None else self._trace.recording.running():
+            recording = nullcontext() if self._trace is None else self._trace.recording.running()
+            with recording, self.sheet.keeping():
                 yield
             self.collect()
+            self._judge_call()
             [signalled] = self._team.vote([stopped()], "ending the logs")
             self._gather_trace(only_if_full=False)
             self._write_status(state="stopped" if signalled else "finished")
@@ -71,10 +86,11 @@ class RunLog:
             self.in_call, self._main = False, None
 
     def watch(self, statistics: Callable[[], Statistics], place: Callable[[], Place]) -> StageWatch:
-        watch = StageWatch(statistics, place, Timing(self._clocks.of_device(self._device)), self._note_closed)
+        watch = StageWatch(statistics, place, self.sheet, self._note_closed)
         watch.due = self._clocks.now() + self._interval()
         self.open.append(watch)
-        if self.in_call and self._main is None and place().mode == self._files.status["mode"]:
+        self._modes[watch.activity] = place().mode
+        if self.in_call and self._main is None and not watch.is_a_callbacks:
             self._main = watch
         return watch
 
@@ -82,7 +98,7 @@ class RunLog:
         """One rank calls this by its own clock. Several ranks report only where they meet anyway."""
         watch.due = self._clocks.now() + self._interval()
         if self._team.several:
-            self.wants_collecting = self._team.leads
+            watch.is_overdue = True
             self._write_status()
         else:
             self._report([*self._closed, watch])
@@ -94,16 +110,17 @@ class RunLog:
     def _note_closed(self, watch: StageWatch) -> None:
         self.open.remove(watch)
         self._closed.append(watch)
+        if self.in_call:
+            _add(self._ended, watch)
 
     def _report(self, watches: list[StageWatch]) -> None:
-        self._closed, self.wants_collecting = [], False
+        self._closed = []
         for watch in watches:
             if watch.has_news:
                 watch.values.read()
                 self._compare_ranks(watch)
-                if watch is self._main:
-                    self._judge_call(watch)
         if watches:
+            self._judge_call()
             self._gather_trace(only_if_full=True)
         if self._main in watches or self._clocks.now() - self._status_written >= self._interval():
             self._write_status()
@@ -119,16 +136,24 @@ class RunLog:
             if straggler is not None:
                 logger.info("%s", straggler.advice)
 
-    def _judge_call(self, watch: StageWatch) -> None:
-        statistics, mode, status = watch.whole(), watch.place().mode, self._files.status
-        figures = Interval(time=time.time(), **statistics.as_dict()) if self._team.leads else None
-        paces, (leaders, *_) = zip(*self._team.meet(_DOING, (pace_of(statistics), figures)), strict=True)
-        self.whole = with_straggler(leaders, find_straggler(paces), whole=True)
+    def _judge_call(self) -> None:
+        if self._main is None or not self._main.has_batches:
+            return
+        statistics, status = dict(self._ended), self._files.status
+        for watch in self.open:
+            _add(statistics, watch)
+        paces = {activity: pace_of(each) for activity, each in statistics.items()}
+        accounts = self._team.meet(_DOING, account_of(self.sheet, socket.gethostname(), paces))
+        if not self._team.leads:
+            return
+        call = WholeCall(accounts, statistics, self._main.activity)
+        self.whole = whole = call.judge()
+        verdict = {key: getattr(whole, key) for key in ("bottleneck", "gain", "advice", "straggler")}
+        during = whole.activity and self._modes[whole.activity]
+        verdict = {"mode": self._main.place().mode, **verdict, "during": during, "seconds": call.seconds}
         # The test after training does not take the place of the verdict on the training.
-        earlier = status["verdict"]
-        if mode == "train" or not (isinstance(earlier, dict) and earlier.get("mode") == "train"):
-            keys = ("bottleneck", "gain", "advice", "straggler")
-            status["verdict"] = {"mode": mode} | {key: getattr(self.whole, key) for key in keys}
+        trained = isinstance(earlier := status["verdict"], dict) and earlier.get("mode") == "train"
+        status["later_verdict" if trained and self._main.activity != TRAINING else "verdict"] = verdict
 
     def _cut(self, watch: StageWatch) -> tuple[Statistics, Interval]:
         statistics, (model, mode, _, step) = watch.cut(), watch.place()
@@ -170,3 +195,8 @@ class RunLog:
 
     def _interval(self) -> float:
         return self._clocks.interval(self._began)
+
+
+def _add(sums: dict[str, Statistics], watch: StageWatch) -> None:
+    earlier = sums.get(watch.activity)
+    sums[watch.activity] = watch.whole() if earlier is None else added(watch.whole(), earlier)

@@ -4,14 +4,14 @@ import logging
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
-from ...pipeline import Interval
 from ...pipeline._internal import Bar
 from ._timing import Clocks
 from ._watch import UNNAMED, Place
+from ._whole_call import Judgement
 
 logger = logging.getLogger("headrace.trainer")
 
@@ -20,6 +20,8 @@ _SECONDS_PER_REDRAW = 0.2
 _SECONDS_PER_GPU_READ = 5.0
 #: A limit that has cost fewer seconds than this is not worth advice.
 _WORTH_SAYING = 0.5
+#: The same for `evaluate` and `predict`, which otherwise end without a verdict.
+_WORTH_SAYING_OF_A_PASS = 5.0
 
 Values = Mapping[str, Any]
 
@@ -39,32 +41,36 @@ class Terminal:
             _say(f"Resumed {folder} at step {place.step:,}; epochs finished: {place.epoch:,}")
         self._said_resumed = True
 
-    def progress(self, place: Place, batches: int | None, means: Callable[[], Values]) -> "Progress | None":
-        return Progress(self._title(place), batches, means, self._clocks) if self._aloud else None
+    def progress(
+        self, place: Place, batches: int | None, means: Callable[[], Values], *, mid_epoch: bool
+    ) -> "Progress | None":
+        return Progress(self._title(place, mid_epoch), batches, means, self._clocks) if self._aloud else None
 
-    def finished(self, place: Place, metrics: Callable[[], Values]) -> None:
+    def finished(self, place: Place, metrics: Callable[[], Values], *, mid_epoch: bool) -> None:
         if self._aloud:
-            _show(self._title(place), metrics())
+            _show(self._title(place, mid_epoch), metrics())
 
-    def conclude(self, whole: Interval) -> None:
-        """Give the verdict on a call of `train`."""
+    def conclude(self, whole: Judgement, *, trained: bool) -> None:
+        """Give the verdict on a call."""
         logger.info("Over the whole call, %s", whole.advice)
-        # The gain is small where a second stage is as slow, and the waits are small where the GIL is lost.
-        waited = sum(cast(Mapping[str, float], whole.waits).values())
-        lost = whole.seconds * max(1 - 1 / max(1.0, whole.gain or 1.0), waited)
-        advice, all_is_well = str(whole.advice), whole.bottleneck == "compute" or lost < _WORTH_SAYING
+        if not trained:
+            if self._aloud and whole.lost >= _WORTH_SAYING_OF_A_PASS:
+                _say(whole.advice)
+            return
+        advice, all_is_well = whole.advice, whole.lost < _WORTH_SAYING
         if whole.bottleneck == "compute":
             advice = f"data loading is not the limit; {advice}"
         elif all_is_well:
-            advice = f"waiting for {whole.bottleneck} limits this run, but has cost only {lost:.2f} s."
+            advice = f"waiting for {whole.bottleneck} limits this run, but has cost only {whole.lost:.2f} s."
         # A script may call `train` for every few steps.
         if self._aloud and not (all_is_well and self._said_all_is_well):
             _say(advice)
         self._said_all_is_well = all_is_well
 
-    def _title(self, place: Place) -> str:
+    def _title(self, place: Place, mid_epoch: bool) -> str:
         model = "" if place.model == UNNAMED else f"{place.model}, "
-        return f"{self._trainer}{model}epoch {place.epoch}, {place.mode}"
+        step = f"step {place.step:,}, " if mid_epoch else ""
+        return f"{self._trainer}{model}epoch {place.epoch + mid_epoch}, {step}{place.mode}"
 
 
 class Progress:
@@ -96,6 +102,12 @@ class Progress:
             self._next_read = now + _SECONDS_PER_GPU_READ * torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
             self._bar.set_postfix_str(_numbers(self._means()), refresh=False)
         self._bar.update(done - self._bar.n)
+
+    def leave_out(self, seconds: float) -> None:
+        """That time was not the pass's, so it does not lower the rate."""
+        if self._bar is not None:
+            self._bar.start_t += seconds
+            self._bar.last_print_t += seconds
 
     def close(self) -> None:
         if self._bar is not None:

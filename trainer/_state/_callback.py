@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...store import world
+from ...store._internal import waiting
 from ._context import Context, TrainerCalls
 
 logger = logging.getLogger("headrace.trainer")
@@ -74,8 +75,12 @@ class Hooks:
     def call(self, hook: str, context: Context) -> None:
         context.trainer = self.trainer
         for callback in self.callbacks:
-            getattr(callback, hook)(context)
+            method = getattr(callback, hook)
+            if getattr(method, "__func__", None) is not getattr(Callback, hook):
+                with waiting("callbacks", f"{type(callback).__name__}.{hook}"):
+                    method(context)
 
+    @waiting("checkpoints")
     def before_save(self, context: Context) -> None:
         self.call("_before_save", context)
 
