@@ -10,7 +10,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...pipeline._internal import whole_number
-from ...store._internal import CheckpointFolder, Damage, Entry, checkpoint_names, local_part, read_stored_part
+from ...store._internal import (
+    CheckpointFolder,
+    Damage,
+    Entry,
+    checkpoint_names,
+    local_part,
+    read_stored_part,
+    waiting,
+)
 from .._model._model import Model
 from .._resuming._run_state import RunState, run_of
 from .._state._callback import Callback
@@ -79,6 +87,7 @@ class KeepBest(Follower):
         rivals = sum(self._cost(score) <= self._cost(value) for score in self._scores(folder).values())
         return math.isfinite(value) and rivals < self._keep
 
+    @waiting("checkpoints")
     def _save(self, run: RunState, folder: Path, value: float) -> None:
         """Write it aside: a resumed run may be behind the folder's latest, and a save there would refuse."""
         team, aside = run.settings.team, folder / _ASIDE

@@ -7,7 +7,7 @@ without playing until none plays any more, so no trainer waits for one that has 
 import logging
 from typing import Any
 
-from ...store._internal import Peers
+from ...store._internal import Peers, waiting
 from .._loops._training import Interlude
 from .._model._model import Model, model_core
 from .._resuming._run_state import RunState
@@ -50,6 +50,7 @@ class Rounds(Interlude):
             return False
         return step in self._recorded if step <= self._last_recorded else step % contest.steps == 0
 
+    @waiting("tournament")
     def play(self, course: Course) -> bool | None:
         """Whether this trainer adopted another's model. None if a signal has put the round off."""
         core = model_core(self._model)
@@ -68,6 +69,7 @@ class Rounds(Interlude):
         self._contest.played[self._model.name] = step
         return adopted is not None
 
+    @waiting("tournament")
     def sit_out(self) -> Scores | None:
         """Wait until no trainer plays. Gives the final model's scores, unless a signal has cut that short."""
         self._run.folder.wait()  # so that no trainer's checkpoint is ever a whole call ahead of this one's

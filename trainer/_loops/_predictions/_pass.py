@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ....stages import ByChunk, ByLength
 from ....stages._internal import Delivery
+from ....store._internal import waiting
 from ..._model._model import Model, Step
 from ..._state._context import record_of
 from ..._state._course import Course
@@ -50,14 +51,18 @@ def predict(
     def work(forward: Forward, share: Share, delivery: Delivery) -> None:
         returned = forward.outputs(share, step or _default_step)
         if delivery.size:
-            with destination.writing():
+            with waiting("writing"), destination.writing():
                 rows.append(delivery.indices, _as_arrays(returned, delivery.size))
         record_of(context).metrics.add({}, delivery.size)
 
     with destination.staged(), course.buffers.as_leaders(team), evaluator.evaluating(context):
         with closing(rows):
             whole = evaluator.run(context, intake, work, signals, "predicting")
-        if whole and write_group(rows, destination, team, len(intake.core.reader), context.step, signals):
+        with waiting("writing"):
+            whole = whole and write_group(
+                rows, destination, team, len(intake.core.reader), context.step, signals
+            )
+        if whole:
             evaluator.finish(context, logged=False)
 
 
