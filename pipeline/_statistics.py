@@ -137,7 +137,7 @@ def with_waits(statistics: Statistics, waits: Waits, *, while_paused: float = 0.
 
     `while_paused` is the part of its waits that fell between two loops, where the pipeline counts no time.
     """
-    total, warm_up, advisor, _ = statistics._evidence
+    total, warm_up, advisor, *_ = statistics._evidence
     compute = total.stages[COMPUTE]
     stages = {**total.stages, COMPUTE: replace(compute, busy_seconds=compute.busy_seconds + while_paused)}
     return Statistics(Evidence(total._replace(stages=stages), warm_up, advisor, waits))
@@ -145,7 +145,7 @@ def with_waits(statistics: Statistics, waits: Waits, *, while_paused: float = 0.
 
 def with_start(statistics: Statistics) -> Statistics:
     """To be judged with the time to its first result, which is no warm-up if each short pass pays it."""
-    return Statistics(statistics._evidence._replace(warm_up=Reading({})))
+    return Statistics(statistics._evidence._replace(start_counts=True))
 
 
 def added(later: Statistics, earlier: Statistics) -> Statistics:
@@ -153,7 +153,8 @@ def added(later: Statistics, earlier: Statistics) -> Statistics:
     now, then = later._evidence, earlier._evidence
     store = plus(later.store, earlier.store) if later.store and earlier.store else later.store
     total, warm_up = now.total.plus(then.total), now.warm_up.plus(then.warm_up)
-    return Statistics(Evidence(total, warm_up, replace(now.advisor, store=store), now.waits.plus(then.waits)))
+    advisor, waits = replace(now.advisor, store=store), now.waits.plus(then.waits)
+    return Statistics(Evidence(total, warm_up, advisor, waits, now.start_counts))
 
 
 def verdict_in(statistics: Statistics, scope: Scope) -> Verdict:
@@ -162,7 +163,7 @@ def verdict_in(statistics: Statistics, scope: Scope) -> Verdict:
 
 def least_seconds(statistics: Statistics) -> float:
     """How long the stages would have needed, had compute never kept them waiting."""
-    total, _, advisor, _ = statistics._evidence
+    total, _, advisor, *_ = statistics._evidence
     if (seconds := next(iter(total.stages.values())).seconds) <= 0:
         return 0.0
     return seconds * Load(total, advisor.store, advisor.cores).next_limit(COMPUTE, more_cores=True)

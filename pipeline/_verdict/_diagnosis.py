@@ -10,6 +10,7 @@ from ._load import MOST_GAIN, Load
 _NEGLIGIBLE = 0.05
 #: A wait that is worth naming.
 NOTABLE = 0.2
+_MOSTLY = 0.5
 #: A stage that spends this share of its busy time waiting for the GIL is the holder's victim.
 _VICTIM = 0.3
 _FEWEST_BATCHES, _REDECODED = 3, 3
@@ -76,16 +77,24 @@ class Evidence(NamedTuple):
     warm_up: Reading
     advisor: Advisor
     waits: Waits = Waits()
+    #: Whether that is no warm-up, since many short runs each pay it.
+    start_counts: bool = False
 
 
 def diagnose(evidence: Evidence, scope: Scope) -> Verdict:
-    total, warm_up, advisor, waits = evidence
+    total, warm_up, advisor, waits, start_counts = evidence
     if total.seconds <= 0:
         return Verdict(COMPUTE, 1.0, "Nothing has been consumed yet, so no stage has shown a limit.")
-    steady, remark = _without_warm_up(total, warm_up)
+    steady, remark = (_with_start if start_counts else _without_warm_up)(total, warm_up)
     load = Load(steady, advisor.store, advisor.cores, min(1.0, (waits.device or 0.0) / total.seconds))
     verdict = _of_waits(load, total.stages[COMPUTE], waits, scope) or _of_stages(load, advisor, scope)
     return verdict._replace(advice=verdict.advice + remark)
+
+
+def _with_start(total: Reading, warm_up: Reading) -> tuple[Reading, str]:
+    if (share := warm_up.stages[COMPUTE].starved_seconds / total.seconds) < _MOSTLY:
+        return total, ""
+    return total, f" The first batch, which pays for opening and starting, takes {share:.0%} of a pass."
 
 
 def _without_warm_up(total: Reading, warm_up: Reading) -> tuple[Reading, str]:
@@ -145,7 +154,7 @@ def _limit(load: Load) -> str:
     if load.loop_blocker and not fed:  # every stage then waits for the loop, and may look like the limit
         return load.loop_blocker
     # A stage that delivers in bursts makes compute wait, although compute is the busier of the two.
-    if fed or load.of(name) < min(load.of(COMPUTE), wait if wait >= NOTABLE else 1.0):
+    if fed or (wait < _MOSTLY and load.of(name) < min(load.of(COMPUTE), wait if wait >= NOTABLE else 1.0)):
         name = COMPUTE
     holder = load.gil_holder
     if holder is None or holder == name or load.device > 1 - _NEGLIGIBLE:

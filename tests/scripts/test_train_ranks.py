@@ -21,7 +21,8 @@ def test_the_command_on_two_ranks(tmp_path, engine):
     [run_dir] = (tmp_path / "runs").iterdir()
     judged = read_log(run_dir, "status.json")[0]["verdict"]
     # Whether waiting has cost enough for advice depends on the machine's load.
-    assert verdict.endswith(judged["advice"]) or verdict.startswith(f"waiting for {judged['bottleneck']} ")
+    limit = judged["during" if judged["bottleneck"] == "compute" else "bottleneck"]
+    assert verdict.endswith(judged["advice"]) or verdict.startswith(f"waiting for {limit} ")
     assert main(["train", "--epochs", "1", "--run-dir", str(tmp_path / "alone")]) == 0
     assert read_log(run_dir) == [pytest.approx(line, abs=0.01) for line in read_log(tmp_path / "alone")]
 

@@ -90,7 +90,7 @@ def test_a_resumed_run_says_so_once_even_with_nothing_left_to_do(tmp_path, capsy
     ],
 )
 def test_a_call_ends_with_a_verdict(capsys, caplog, limit, lost, trained, shown):
-    whole, terminal = Judgement(limit, 2, "ADVICE", lost), Terminal(Clocks(), aloud=True)
+    whole, terminal = Judgement(limit, 2, "ADVICE", lost, activity="training"), Terminal(Clocks(), aloud=True)
     with caplog.at_level(logging.INFO, "headrace.trainer"):
         terminal.conclude(whole, trained=trained)
         terminal.conclude(whole, trained=trained)

@@ -29,8 +29,11 @@ def dawdle(times=1):
 
 
 class SlowRows(Rows):
+    is_slow = True
+
     def read(self, indices):
-        dawdle(3)
+        if self.is_slow:
+            dawdle(3)
         return super().read(indices)
 
 
@@ -176,17 +179,18 @@ def saves_of_the_best(folder):
 
 def a_validation_within_a_pass(folder):
     """The run is shorter than an epoch."""
-    seen = []
+    seen, rows = [], SlowRows(**points(12).columns)
 
     def validate(context):
         before = context.seconds
         context.trainer.evaluate(context.model, "validation")
         seen.append((status(folder), before))
+        rows.is_slow = False
 
     with reporting_by(longest_interval=0):
         callbacks = at("on_batch_end", validate, mode="train", step=2), at("on_train_end", seen.append)
-        train = Loader(points(80), 8)
-        verdict = trained(folder, *callbacks, train=train, validation=slow_loader(), limits={"batches": 4})
+        train, validation = Loader(points(80), 8), Loader(rows, 4, workers=1)
+        verdict = trained(folder, *callbacks, train=train, validation=validation, limits={"batches": 4})
     check_stage(verdict, "validation", "read", during="validation")
     assert "have Hooks.on_batch_end evaluate less often" in verdict["advice"]
     (meanwhile, before), context = seen
@@ -254,6 +258,19 @@ def test_on_two_ranks(tmp_path, launcher):
     check_scenarios(2, tmp_path, *CASES, a_tournament, engine=launcher)
 
 
+def test_a_validation_that_is_slow_only_to_start_is_not_taken_for_compute(tmp_path):
+    class SlowToOpen(Rows):
+        def __enter__(self):
+            dawdle()
+            return self
+
+        def __exit__(self, *_):
+            pass
+
+    verdict = trained(tmp_path, validation=Loader(SlowToOpen(**points(40).columns), 4, processes=0))
+    check(verdict, "validation", "read", "The first batch", during="validation")
+
+
 def test_a_validation_within_an_epoch_is_titled_with_its_step(capsys):
     validate = at("on_batch_end", lambda x: x.trainer.evaluate(x.model, "validation"), mode="train", step=4)
     make_trainer(None, validate, progress=True).train(make_model(), epochs=2)
@@ -295,6 +312,12 @@ def test_the_largest_loss_is_named_with_the_whole_runs_gain(training, validation
     whole = judged(measured, {name: each.stages["compute"].seconds for name, each in measured.items()})
     assert (whole.activity, whole.bottleneck, whole.gain) == (activity, bottleneck, pytest.approx(100 / left))
     assert f"up to {100 / left:.1f}" in whole.advice
+
+
+def test_a_validation_that_mostly_waits_is_limited_by_a_stage_although_that_has_workers_to_spare():
+    measured = {"training": statistics(seconds=20), "validation": statistics(seconds=80, data=0.6, read=0.3)}
+    whole = judged(measured, {"training": 20, "validation": 80})
+    assert (whole.activity, whole.bottleneck) == ("validation", "read")
 
 
 def test_a_little_beside_busy_training_is_not_named():

@@ -119,10 +119,13 @@ class RunLog:
             if watch.has_news:
                 watch.values.read()
                 self._compare_ranks(watch)
-        if watches:
+        if not watches:
+            return
+        self._gather_trace(only_if_full=True)
+        # Short evaluations may follow each other closely.
+        is_old = self._team.leads and self._clocks.now() - self._status_written >= self._interval()
+        if self._main in watches or self._team.anyone(is_old, _DOING):
             self._judge_call()
-            self._gather_trace(only_if_full=True)
-        if self._main in watches or self._clocks.now() - self._status_written >= self._interval():
             self._write_status()
 
     def _compare_ranks(self, watch: StageWatch) -> None:

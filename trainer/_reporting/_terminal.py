@@ -11,7 +11,7 @@ import torch
 from ...pipeline._internal import Bar
 from ._timing import Clocks
 from ._watch import UNNAMED, Place
-from ._whole_call import Judgement
+from ._whole_call import TRAINING, Judgement
 
 logger = logging.getLogger("headrace.trainer")
 
@@ -58,10 +58,11 @@ class Terminal:
                 _say(whole.advice)
             return
         advice, all_is_well = whole.advice, whole.lost < _WORTH_SAYING
-        if whole.bottleneck == "compute":
+        if (whole.bottleneck, whole.activity) == ("compute", TRAINING):
             advice = f"data loading is not the limit; {advice}"
         elif all_is_well:
-            advice = f"waiting for {whole.bottleneck} limits this run, but has cost only {whole.lost:.2f} s."
+            limit = whole.activity if whole.bottleneck == "compute" else whole.bottleneck
+            advice = f"waiting for {limit} limits this run, but has cost only {whole.lost:.2f} s."
         # A script may call `train` for every few steps.
         if self._aloud and not (all_is_well and self._said_all_is_well):
             _say(advice)
