@@ -14,6 +14,10 @@ from support import stage_lines
 from support.training import classify, make_model, make_trainer, read_log
 
 
+def training_lines(folder):
+    return [line for line in read_log(folder, "stages.jsonl") if line["mode"] == "train"]
+
+
 def test_values_that_are_not_finite_are_logged_as_null(tmp_path):
     model = make_model(lambda module, batch: {"nan": math.nan, "inf": math.inf, "one": 1})
     make_trainer(tmp_path).evaluate(model)
@@ -42,7 +46,7 @@ def test_a_foreign_metrics_file_is_refused_and_kept(tmp_path):
 def test_the_shortest_run_reports_its_stages(tmp_path, caplog):
     with caplog.at_level(logging.INFO, "headrace.trainer"):
         make_trainer(tmp_path).train(make_model(), batches=1)
-    [line] = read_log(tmp_path, "stages.jsonl")
+    [line] = training_lines(tmp_path)
     assert (line["rank"], line["mode"], line["model"], line["step"]) == (0, "train", "model", 1)
     assert line["stages"]["compute"]["samples"] == 8
     assert line["bottleneck"] in line["stages"]
@@ -55,7 +59,7 @@ def test_the_shortest_run_reports_its_stages(tmp_path, caplog):
 def test_long_passes_report_at_intervals(tmp_path, capsys):
     with stage_lines.reporting_by(longest_interval=0, between_lines=0):
         make_trainer(tmp_path, progress=True).train(make_model(), batches=2)
-    assert [line["step"] for line in read_log(tmp_path, "stages.jsonl")] == [1, 2]
+    assert [line["step"] for line in training_lines(tmp_path)] == [1, 2]
     assert "epoch 1, train, batch 2 of 3: loss" in capsys.readouterr().err
 
 

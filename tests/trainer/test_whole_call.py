@@ -54,7 +54,7 @@ class SlowToSave(Callback):
     def __init__(self, times):
         self.times, self.begun = times, False
 
-    def on_batch_end(self, context):
+    def on_backward_end(self, context):
         self.begun = True
 
     def state_dict(self):
