@@ -9,8 +9,13 @@ import pytest
 
 from headrace.trainer._reporting._terminal import Terminal
 from headrace.trainer._reporting._timing import Clocks
+from headrace.trainer._reporting._whole_call import Judgement
 from support import stage_lines
 from support.training import classify, make_model, make_trainer, read_log
+
+
+def training_lines(folder):
+    return [line for line in read_log(folder, "stages.jsonl") if line["mode"] == "train"]
 
 
 def test_values_that_are_not_finite_are_logged_as_null(tmp_path):
@@ -41,19 +46,20 @@ def test_a_foreign_metrics_file_is_refused_and_kept(tmp_path):
 def test_the_shortest_run_reports_its_stages(tmp_path, caplog):
     with caplog.at_level(logging.INFO, "headrace.trainer"):
         make_trainer(tmp_path).train(make_model(), batches=1)
-    [line] = read_log(tmp_path, "stages.jsonl")
+    [line] = training_lines(tmp_path)
     assert (line["rank"], line["mode"], line["model"], line["step"]) == (0, "train", "model", 1)
     assert line["stages"]["compute"]["samples"] == 8
     assert line["bottleneck"] in line["stages"]
     assert "Global batch size 8, local batch size 8" in caplog.messages[0]
     assert "samples/s" in caplog.text and line["advice"] in caplog.text
-    assert caplog.messages.count(f"Over the whole call, {line['advice']}") == 1
+    [status] = read_log(tmp_path, "status.json")
+    assert caplog.messages.count(f"Over the whole call, {status['verdict']['advice']}") == 1
 
 
 def test_long_passes_report_at_intervals(tmp_path, capsys):
     with stage_lines.reporting_by(longest_interval=0, between_lines=0):
         make_trainer(tmp_path, progress=True).train(make_model(), batches=2)
-    assert [line["step"] for line in read_log(tmp_path, "stages.jsonl")] == [1, 2]
+    assert [line["step"] for line in training_lines(tmp_path)] == [1, 2]
     assert "epoch 1, train, batch 2 of 3: loss" in capsys.readouterr().err
 
 
@@ -78,21 +84,20 @@ def test_a_resumed_run_says_so_once_even_with_nothing_left_to_do(tmp_path, capsy
 
 
 @pytest.mark.parametrize(
-    ("limit", "gain", "waited", "shown"),
+    ("limit", "lost", "trained", "shown"),
     [
-        ("compute", 3, 0, ["data loading is not the limit; ADVICE"]),
-        ("read", 1.01, 0.02, ["waiting for read limits this run, but has cost only 0.20 s."]),
-        ("read", 1.01, 0.9, ["ADVICE", "ADVICE"]),
-        ("transform", 2, 0, ["ADVICE", "ADVICE"]),
+        ("compute", 0, True, ["data loading is not the limit; ADVICE"]),
+        ("read", 0.2, True, ["waiting for read limits this run, but has cost only 0.20 s."]),
+        ("read", 4, True, ["ADVICE", "ADVICE"]),
+        ("read", 4, False, []),
+        ("read", 6, False, ["ADVICE", "ADVICE"]),
     ],
 )
-def test_training_ends_with_a_verdict(capsys, caplog, limit, gain, waited, shown):
-    measured = stage_lines.statistics(seconds=10, data=waited)
-    whole = stage_lines.line(measured, bottleneck=limit, gain=gain, advice="ADVICE")
-    terminal = Terminal(Clocks(), aloud=True)
+def test_a_call_ends_with_a_verdict(capsys, caplog, limit, lost, trained, shown):
+    whole, terminal = Judgement(limit, 2, "ADVICE", lost, activity="training"), Terminal(Clocks(), aloud=True)
     with caplog.at_level(logging.INFO, "headrace.trainer"):
-        terminal.conclude(whole)
-        terminal.conclude(whole)
+        terminal.conclude(whole, trained=trained)
+        terminal.conclude(whole, trained=trained)
     assert capsys.readouterr().err.splitlines() == shown
     assert caplog.messages.count("Over the whole call, ADVICE") == 2
 
