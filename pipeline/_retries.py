@@ -28,6 +28,9 @@ def pauses(retries: int) -> Iterator[float]:
 
 
 def log_retry(who: str, error: Exception, what: str, pause: float) -> None:
+    """Say that the call will be made again; or raise the error, if it says that it is `lasting`."""
+    if getattr(error, "lasting", False) is True:
+        raise error
     _log.warning("%s raised %r on %s; trying again in %g s", who, error, what, pause)
 
 

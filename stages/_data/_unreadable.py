@@ -1,10 +1,10 @@
 """Errors that are the fault of one sample, and that `skip_bad` may therefore pass over."""
 
-import errno
 from typing import NamedTuple
 
 from ._columns import Columns, Indices
 from ._encoded import Undecodable
+from ._machine import is_machine_fault
 
 REMEDY = "Repair or remove it, or pass skip_bad=N to leave out up to N such samples."
 _WRONG_LOOP = (
@@ -20,8 +20,6 @@ _SIGNS_OF_WRONG_LOOP = (
     "must be called from async context",
 )
 _READING = "while reading sample "
-#: The process or its host has run out of something, which any sample might have met.
-_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)
 
 
 class Skipped(NamedTuple):
@@ -56,11 +54,7 @@ def loop_remedy(error: BaseException) -> str:
 
 def blame(error: BaseException, index: int, place: str) -> None:
     """Say on a reader's own exception which sample it is about. A note survives the way to another rank."""
-    remedy = loop_remedy(error) or f". {REMEDY}"
-    if isinstance(error, MemoryError | ImportError) or (
-        isinstance(error, OSError) and error.errno in _EXHAUSTED
-    ):
-        remedy = ""
+    remedy = loop_remedy(error) or ("" if is_machine_fault(error) else f". {REMEDY}")
     error.add_note(f"{_READING}{index} ({place}){remedy}")
 
 

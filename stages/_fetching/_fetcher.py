@@ -30,7 +30,7 @@ from .._data._turn import is_thread_safe, turn
 from .._data._unreadable import blame, loop_remedy
 from ._asyncio import OnAsyncio, needs_asyncio
 from ._lanes import AsyncioLanes, Lanes, Request, TaskLanes, ThreadLanes
-from ._persistence import ONCE, Call, InTurn, NeverBegun, Persistence, name_samples, on_thread
+from ._persistence import ONCE, Call, InTurn, Persistence, name_samples, on_thread
 
 #: Reading this many samples in vain is not yet worth a warning.
 _GRACE = 50_000
@@ -75,12 +75,8 @@ def _fails_alike(reader: Any, index: int, error: Exception) -> bool:
 
 
 def _name_sample(reader: Any, error: BaseException, index: int) -> None:
-    if not isinstance(error, NeverBegun):
-        blame(
-            error,
-            index,
-            (reader.locate(index) if isinstance(reader, Reader) else None) or type(reader).__name__,
-        )
+    place = reader.locate(index) if isinstance(reader, Reader) else None
+    blame(error, index, place or type(reader).__name__)
 
 
 class Fetches(Protocol):

@@ -33,10 +33,6 @@ _SHOWN = 8
 Call = Callable[[Any], Awaitable[Any]]
 
 
-class NeverBegun(TimeoutError):
-    """A call has timed out behind an earlier one, so its own samples are not at fault."""
-
-
 @dataclass(frozen=True)
 class Persistence:
     timeout: float | None = None
@@ -157,7 +153,7 @@ class InTurn:
             with trio.move_on_after(self._persistence.timeout or math.inf):
                 await begun.wait()
             if not begun.is_set() and is_stuck(self._reader) and outcome.cancel():
-                raise NeverBegun(
+                raise TimeoutError(
                     f"{name} is still in an earlier call, so no other can begin. Give the reader a time-out "
                     "of its own, or thread_safe = True if threads may call it at once, or use processes=."
                 )

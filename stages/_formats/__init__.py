@@ -12,7 +12,9 @@ _sample_lists  LBANN's lists of files and their samples
 _synthetic     seeded data that needs no storage
 
 What they share:
-_files         a file's first bytes, whether it has changed, and raw arrays: mapped, or loaded whole
+_files         a file's first bytes, and the layout and loading of raw arrays
+_mapped        raw arrays that are read in place
+_versions      noticing that a source has changed
 _conventions   netCDF's and xarray's attributes and dimensions
 _lock          the one kind of lock that a reader may have, since it must work in a forked child
 """

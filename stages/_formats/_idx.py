@@ -15,7 +15,9 @@ import numpy as np
 from .._data._named import Fields, NamedReader
 from .._data._reader import Reader, listed, quoted
 from .._data._variable import ArrayVariable, Variable
-from ._files import Layout, MappedVariable, load
+from ._files import Layout, load
+from ._mapped import MappedVariable
+from ._versions import FileVersion
 
 _log = logging.getLogger("headrace.stages")
 
@@ -80,13 +82,14 @@ def _choose_images(folder: Path) -> Path:
 
 
 def _open_file(path: Path) -> Variable:
-    source, size = quoted(path), path.stat().st_size
-    with path.open("rb") as file:
+    version = FileVersion.of(path)
+    source, size = version.source, version.size
+    with version, path.open("rb") as file:
         if not file.peek(2).startswith(_GZIP):
             layout = _read_header(source, file)
             if layout.nbytes != size - file.tell():
                 raise layout.mismatch(source, f"it holds {size - file.tell():,}")
-            return MappedVariable(path, file.tell(), layout)
+            return MappedVariable(version, file.tell(), layout)
         try:
             with gzip.GzipFile(fileobj=file) as stream:
                 layout = _read_header(source, stream)

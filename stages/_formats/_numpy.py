@@ -13,10 +13,13 @@ from zipfile import ZIP_STORED, BadZipFile, ZipFile, ZipInfo, is_zipfile
 import numpy as np
 from numpy.lib import format as npy_format
 
+from .._data._machine import raise_machine_fault
 from .._data._named import Fields, NamedReader, wanted_names
 from .._data._reader import Reader, quoted
 from .._data._variable import ArrayVariable, Variable, Variables, lone, members
-from ._files import Layout, MappedVariable, load
+from ._files import Layout, load
+from ._mapped import MappedVariable
+from ._versions import FileVersion
 
 #: NumPy's own limit of 10,000 would refuse a table of some 500 columns.
 _MOST_HEADER_BYTES = 2**20
@@ -33,9 +36,10 @@ def is_npy(path: Path, head: bytes) -> bool:
 
 
 def open_npy(path: Path, fields: Fields | None) -> Reader:
+    version = FileVersion.of(path)
     with path.open("rb") as file:
-        layout = read_header(quoted(path), file, path.stat().st_size)
-        variable = MappedVariable(path, file.tell(), layout)
+        layout = read_header(quoted(path), file, version.size)
+        variable = MappedVariable(version, file.tell(), layout)
     return NamedReader(quoted(path), lone(variable), fields)
 
 
@@ -98,6 +102,7 @@ def open_npz(path: Path, fields: Fields | None) -> Reader:
             return NamedReader(quoted(path), _variables(path, archive, fields), fields)
     # zipfile raises RuntimeError for unknown versions and flags, and OSError for offsets outside the file.
     except (BadZipFile, EOFError, OSError, RuntimeError, zlib.error) as error:
+        raise_machine_fault(error, quoted(path))
         raise ValueError(
             f"{quoted(path)} cannot be read, and may be cut off or damaged ({error}). Copy or write it again."
         ) from error
@@ -145,7 +150,7 @@ def _open_member(path: Path, archive: ZipFile, member: ZipInfo) -> Variable:
         offset = data_offset(path, member) + stream.tell()
     if offset + layout.nbytes > path.stat().st_size:
         raise layout.mismatch(source, "the archive ends before that")
-    return MappedVariable(path, offset, layout)
+    return MappedVariable(FileVersion.of(path), offset, layout)
 
 
 def data_offset(path: Path, member: ZipInfo) -> int:

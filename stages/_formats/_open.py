@@ -6,6 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
@@ -34,6 +35,7 @@ from ._numpy import is_npy, is_npz, open_npy, open_npz
 from ._sample_lists import first_trainers_list, is_sample_list, open_sample_list
 from ._tables import is_csv, is_parquet, open_csv, open_parquet
 from ._tar import is_tar, open_tar
+from ._versions import FileVersion
 from ._zarr import is_zarr, open_zarr, open_zarr_url
 
 #: What operating systems, office programs and Spark leave beside data. Wildcards already skip hidden files.
@@ -149,7 +151,8 @@ def _open_path(
             f"open_data has no option {listed(unknown)} for {name} data{example}. "
             f"It takes {listed(dict.fromkeys(['fields', *known, *_COMMON]))}."
         )
-    return open_(path, fields, **{option: options[option] for option in options if option in known})
+    with FileVersion.of(path) if isinstance(path, Path) and path.is_file() else nullcontext():
+        return open_(path, fields, **{option: options[option] for option in options if option in known})
 
 
 def _format_of(path: Path) -> Format:

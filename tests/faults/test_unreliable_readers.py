@@ -118,9 +118,13 @@ def test_pauses_double_and_the_last_failure_names_the_sample(caplog):
 
 
 @pytest.mark.parametrize("kind", [FaultyBySample, FaultyAsyncByBatch])
-def test_skip_bad_leaves_out_what_never_comes(kind):
-    batches = epoch(kind(32, times=10**9), timeout=0.25, retries=1, skip_bad=2)
-    assert set(range(32)) - {index for batch in batches for index in batch[2]} == set(FAULTY)
+def test_skip_bad_blames_no_sample_for_a_lost_connection_or_a_time_out(kind):
+    for spared, error in [(22, ConnectionResetError), (5, TimeoutError)]:
+        reader = kind(32, times=10**9)
+        reader.counts[spared] = 10**9
+        with pytest.raises(error):
+            epoch(reader, timeout=0.25, retries=1, skip_bad=2)
+        reader.released.set()
 
 
 def test_a_reader_that_is_not_thread_safe_is_never_called_beside_a_late_call():

@@ -142,8 +142,8 @@ class Faulty(Samples):
 def test_timeouts_retries_and_skipping(caplog):
     assert epochs(Faulty(1), timeout=0.3, retries=3) == epochs(Samples(32))
     assert "the reader's own" in caplog.text and "did not return sample 22 within" in caplog.text
-    batches = epochs(Faulty(10**9), timeout=0.3, skip_bad=2)
-    assert set(range(32)) - {index for batch in batches for index in batch[2]} == {5, 22}
+    with pytest.raises(TimeoutError):
+        epochs(Faulty(10**9), timeout=0.3, skip_bad=2)
 
 
 @pytest.mark.parametrize("kind", [KeyError, SystemExit, asyncio.CancelledError])

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from .._columns import Array
 from .._encoded import Encoded, Undecodable
 from .._extras import require
+from .._machine import raise_machine_fault
 from . import _pillow
 from ._headers import check_size, cut_off, mirrors, orientation_of, swaps_axes, upright
 
@@ -109,6 +110,7 @@ def _decode(file: Encoded, header: _Header, reduction: int) -> Array | None:
     except ValueError as error:
         if _UNUSUAL.search(str(error)) or _only_padded(bytes(file.data), header, str(error)):
             return None
+        raise_machine_fault(error, file.place)
         raise Undecodable(file, f"its JPEG data is damaged ({error})") from None
     # Pillow knows which programs store their inks inverted.
     return None if header.components == 4 else pixels

@@ -15,6 +15,7 @@ import numpy as np
 from .._columns import Array, Column, stack
 from .._encoded import Encoded, Undecodable
 from .._extras import require
+from .._machine import raise_machine_fault
 from ._headers import check_size, cut_off, directory_is_whole, orientation_of, upright
 
 _PLUGINS = {"JPEG": "Jpeg", "PNG": "Png", "WebP": "WebP", "BMP": "Bmp", "TIFF": "Tiff", "GIF": "Gif"}
@@ -46,9 +47,10 @@ def decode(file: Encoded, kind: str) -> Array:
             picture.load()  # This turns a TIFF upright.
             exif = picture.info.get("exif", b"") if kind in ("PNG", "WebP") else b""
             return upright(_rgb(picture, file), orientation_of(exif))
-    except (Undecodable, MemoryError):
+    except Undecodable:
         raise
     except Exception as error:  # Pillow's parsers raise many types.
+        raise_machine_fault(error, file.place)
         if "truncated" in str(error).lower():
             raise cut_off(file) from None
         reason = f"its {kind} data is damaged, or of a kind that Pillow cannot read ({error})"

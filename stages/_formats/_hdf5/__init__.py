@@ -7,6 +7,7 @@ _values    what their stored values mean, with netCDF's dimensions and rows of c
 _groups    one group per sample
 _chunks    chunked datasets, read without h5py and its lock
 _filters   undoing gzip, shuffle and Fletcher-32
+_elsewhere the other files in which links, virtual and external datasets keep their data
 _files     files held open, but only so many
 """
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._data._machine import is_machine_fault
 from ._files import check_named_file, h5py, is_about_locks
 
 _log = logging.getLogger("headrace.stages")
@@ -70,7 +71,7 @@ def _child(group: Any, name: str) -> Any:
     try:
         return group[name]
     except KeyError as error:
-        if is_about_locks(error):  # so it is not missing
+        if is_about_locks(error) or is_machine_fault(error):  # so it is not missing
             raise
         return None
 

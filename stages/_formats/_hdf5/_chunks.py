@@ -45,7 +45,10 @@ class Chunked(Variable):
         self._fill: Array | None = None
 
     def take(self, indices: Indices) -> Array:
-        self._home.check_unchanged()
+        with self._home:
+            return self._take(indices)
+
+    def _take(self, indices: Indices) -> Array:
         result = np.empty((len(indices), *self._shape[1:]), self.dtype)
         if not result.size:
             return result

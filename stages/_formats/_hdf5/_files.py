@@ -12,8 +12,9 @@ from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 from ..._data._extras import require
+from ..._data._machine import MachineFault, raise_machine_fault
 from ..._data._reader import quoted
-from .._files import FileVersion
+from .._versions import FileVersion
 
 T = TypeVar("T")
 
@@ -78,6 +79,7 @@ class Descriptor:
     def __init__(self, file: "File") -> None:
         self._number = os.open(file.path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._number)
+        file.check_unchanged(self._number)
 
     def read(self, offset: int, size: int) -> bytes:
         return os.pread(self._number, size, offset)
@@ -88,7 +90,8 @@ class File(FileVersion):
 
     def open(self, name: str = "/") -> Any:
         """The h5py object at `name`, which keeps the file open for as long as it lives."""
-        return self._root()[name]
+        with self:
+            return self._root()[name]
 
     def held(self, name: str = "/") -> Held[Any]:
         return Held(partial(self.open, name))
@@ -114,18 +117,19 @@ class File(FileVersion):
         try:
             yield
         except BlockingIOError as error:
-            raise OSError(
+            raise MachineFault(
                 f"{self.source} is locked by a program that is writing it. Wait until that has closed it."
             ) from error
-        except (PermissionError, FileNotFoundError):
+        except (PermissionError, FileNotFoundError, MachineFault):
             raise
         except (OSError, KeyError, RuntimeError) as error:
             said = str(error)[:300]
             if is_about_locks(error):
-                raise OSError(
+                raise MachineFault(
                     f"{what}, or a file that it refers to, cannot be locked (HDF5 says {said!r}). "
                     "If no program is writing it, set HDF5_USE_FILE_LOCKING=FALSE."
                 ) from error
+            raise_machine_fault(error, what)
             raise OSError(
                 f"{what} cannot be read, and may be cut off or damaged (HDF5 says {said!r}). "
                 "Copy or write it again."

@@ -1,5 +1,6 @@
 """One group per sample."""
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +11,9 @@ from ..._data._columns import Array, Column, Indices, native
 from ..._data._named import Fields, NamedReader
 from ..._data._reader import listed
 from ..._data._variable import ArrayVariable, Variable
+from .._versions import Opening
 from ._catalog import Entry, catalog, find
+from ._elsewhere import files_behind
 from ._files import File, Held, check_stored_elsewhere, h5py
 from ._rows import check_size, stored_rows
 from ._values import check_matlab, conventions_of, is_plain, meant
@@ -52,6 +55,7 @@ class _Groups:
     def __init__(self, file: File, parent: str, names: Sequence[str]) -> None:
         self.file, self.names = file, np.array(names, np.dtypes.StringDType())
         self.parent: Held[Any] = file.held(parent)
+        self.opening = Opening()
         self._prefix = f"{parent.strip('/')}/".lstrip("/")
 
     def path(self, index: int) -> str:
@@ -75,31 +79,46 @@ class _OnePerGroup(Variable):
         groups = self._groups
         groups.file.check_unchanged()
         result = np.empty((len(indices), *self._row_shape), self.dtype)
-        for place, index in enumerate(indices.tolist()):
-            with groups.file.blamed(groups.place(index)):
-                if self._read_plain(index, result[place, ...]):
-                    continue
-                value = self._value(groups.parent.get()[groups.names[index]], index)
-            self._check(value, index)
-            result[place, ...] = value
+        with groups.file:
+            for place, index in enumerate(indices.tolist()):
+                with groups.file.blamed(groups.place(index)):
+                    self._read(index, result[place, ...])
         return result
 
-    def _read_plain(self, index: int, row: Array) -> bool:
-        """The usual case, without h5py's high-level objects, which cost more than a small read."""
+    def _read(self, index: int, row: Array) -> None:
+        groups, is_own = self._groups, False
+        try:
+            if (home := self._read_plain(index, row)) is None:
+                value = self._value(groups.parent.get()[groups.names[index]], index)
+                self._check(value, index)
+                row[...] = value
+            is_own = home == os.fsencode(groups.file.path)
+        finally:
+            inside = "" if isinstance(self._entry, str) else self._entry.path
+            for path in (
+                () if is_own else files_behind(groups.parent.get(), f"{groups.names[index]}/{inside}")
+            ):
+                groups.opening.finds(str(path), groups.file.source)
+
+    def _read_plain(self, index: int, row: Array) -> bytes | None:
+        """The usual case, without h5py's high-level objects, which cost more than a small read.
+
+        It gives the name of the file that held the row, or None if it is not that case.
+        """
         if isinstance(self._entry, str) or self._entry.members:
-            return False
+            return None
         if row.nbytes >= _DIRECT_BYTES or row.dtype.kind not in "biufc":
-            return False
+            return None
         library, groups = h5py(), self._groups
         try:
             dataset = library.h5d.open(groups.parent.get().id, f"{groups.names[index]}/{self._name}".encode())
         except (KeyError, ValueError):
-            return False
+            return None
         if dataset.shape != row.shape or dataset.dtype != row.dtype or not is_plain(dataset):
-            return False
+            return None
         row[...] = 0  # HDF5 leaves alone what was never written and has no fill value.
         dataset.read(library.h5s.ALL, library.h5s.ALL, row)
-        return True
+        return bytes(library.h5f.get_name(dataset))
 
     def _check(self, value: Array, index: int) -> None:
         if value.shape != self._row_shape:

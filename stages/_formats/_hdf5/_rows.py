@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import math
-import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -13,8 +12,10 @@ import numpy as np
 
 from ..._data._columns import Array, Indices
 from ..._data._variable import ArrayVariable, Variable
-from .._files import RUN_BYTES, Layout, MappedVariable
+from .._files import RUN_BYTES, Layout
+from .._mapped import MappedVariable
 from ._chunks import Chunked, runs
+from ._elsewhere import Elsewhere
 from ._files import File, Held, check_stored_elsewhere, h5py
 from ._filters import Filter, can_undo
 
@@ -37,7 +38,7 @@ def stored_rows(file: File, name: str, dataset: Any) -> Variable:
             return Chunked(file, home, name, dataset, filters, what)
         offset = dataset.id.get_offset()
         if offset is not None and dataset.id.get_storage_size() == dataset.nbytes > 0:
-            return MappedVariable(home.path, offset, Layout(dataset.shape, dataset.dtype))
+            return MappedVariable(home, offset, Layout(dataset.shape, dataset.dtype))
     return _ThroughH5py(file, name, dataset, filters, what)
 
 
@@ -73,15 +74,14 @@ class _ThroughH5py(Variable):
         self._file, self._what = file, what
         self._dataset = Held(partial(_with_filters, file, name, filters, what))
         _load_filters(filters, what)
-        if dataset.is_virtual:
-            _check_sources(dataset, what)
+        self._elsewhere = Elsewhere(file, dataset, what)
 
     def take(self, indices: Indices) -> Array:
         self._file.check_unchanged()
         if not len(indices) or not self.row_size:
             return np.empty((len(indices), *self._shape[1:]), self.dtype)
         rows, places = np.unique(indices, return_inverse=True)
-        with self._file.blamed(self._what):
+        with self._file, self._elsewhere.unchanged(rows), self._file.blamed(self._what):
             dataset = self._dataset.get()
             if self.whole_chunks:  # One call for each chunk, however small HDF5's cache is.
                 groups = np.split(rows, np.flatnonzero(np.diff(rows // (self.chunk_rows or 1))) + 1)
@@ -106,19 +106,4 @@ def _load_filters(filters: Sequence[Filter], what: str) -> None:
             raise ValueError(
                 f"{what} is compressed with HDF5 filter {code}, which is not installed. "
                 "For Blosc, Zstandard, LZ4 and other common ones, run: pip install hdf5plugin"
-            )
-
-
-def _check_sources(dataset: Any, what: str) -> None:
-    """HDF5 gives fill values, and no error, for the parts of a virtual dataset whose files are missing."""
-    if os.environ.get("HDF5_VDS_PREFIX"):
-        return
-    folder = Path(dataset.file.filename).parent
-    for name in {source.file_name for source in dataset.virtual_sources()} - {"."}:
-        path = Path(name)
-        places = [path, folder / (path.name if path.is_absolute() else path)]
-        if "%" not in name and not any(place.exists() for place in places):
-            raise FileNotFoundError(
-                f"{what} is a virtual dataset whose source {name!r} is missing, so its rows would read as "
-                "fill values. Put that file beside it."
             )

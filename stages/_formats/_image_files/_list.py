@@ -116,9 +116,9 @@ def _read_list(sources: Sources, path: Path, root: Path) -> Listing:
         codes.append(seen.setdefault(label, len(seen)))
     _check_root(path, paths)
     if "" in seen:
-        return Listing(paths)
+        return Listing(paths, absent=paths.not_in_root())
     numbers, classes = _numbered(path, list(seen))
-    return Listing(paths, numbers[np.asarray(codes)], classes)
+    return Listing(paths, numbers[np.asarray(codes)], classes, absent=paths.not_in_root())
 
 
 def _exists(root: Path, name: str) -> bool:

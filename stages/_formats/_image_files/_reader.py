@@ -6,8 +6,9 @@ import stat
 import time
 import weakref
 from array import array
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +16,11 @@ import numpy as np
 from ....store._internal import once_per_job
 from ..._data._columns import Column, Indices
 from ..._data._images import HEAD_BYTES, SUFFIXES, EncodedImage, image_kind, require_decoders
+from ..._data._machine import raise_machine_fault
 from ..._data._named import Fields, NamedReader
 from ..._data._reader import quoted
 from ..._data._variable import ArrayVariable, Variable
+from .._versions import FileVersion, Opening
 
 #: More than the largest image allowed takes uncompressed, with four channels of 16 bits.
 _MOST_BYTES = 2**30
@@ -50,30 +53,43 @@ class Paths:
         self._text += os.fsencode(relative)
         self._bounds.append(len(self._text))
 
-    def mean_bytes(self) -> int:
-        """An estimate of a file's size, from a few that are evenly spread."""
-        sizes = []
+    def some_files(self) -> Iterator[FileVersion]:
+        """A few that are evenly spread."""
         for index in range(0, len(self), -(-len(self) // _FILES_MEASURED)):
             with contextlib.suppress(OSError):  # Reading that sample will say what is wrong.
-                sizes.append(self[index].stat().st_size)
-        return max(1, sum(sizes) // max(1, len(sizes)))
+                yield FileVersion.of(self[index])
+
+    def not_in_root(self) -> frozenset[int]:
+        """Those whose first step is missing. Other files may come and go there, as when it holds a run."""
+        try:
+            names = {b"", b".", b"..", *os.listdir(os.fsencode(self.root))}  # noqa: PTH208
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return frozenset()
+        text, spans = bytes(self._text), enumerate(pairwise(self._bounds))
+        return frozenset(at for at, (start, end) in spans if text[start:end].partition(b"/")[0] not in names)
 
 
 class Listing:
-    """What one rank finds out for all."""
+    """What one rank finds out for all. `absent` are samples that are known to have no file."""
 
     def __init__(
-        self, paths: Paths, labels: Indices | None = None, classes: Sequence[str] | None = None
+        self,
+        paths: Paths,
+        labels: Indices | None = None,
+        classes: Sequence[str] | None = None,
+        *,
+        absent: frozenset[int] = frozenset(),
     ) -> None:
-        self.paths, self.labels = paths, labels
+        self.paths, self.labels, self.absent = paths, labels, absent
         self.classes = None if classes is None else tuple(classes)
-        self.mean_bytes = paths.mean_bytes()
+        sizes = [file.size for file in paths.some_files()]
+        self.mean_bytes = max(1, sum(sizes) // max(1, len(sizes)))
 
 
 class ImageReader(NamedReader):
     def __init__(self, path: Path, listing: Listing, fields: Fields | None) -> None:
         require_decoders()
-        variables: dict[str, Callable[[], Variable]] = {"samples": partial(_Files, listing.paths)}
+        variables: dict[str, Callable[[], Variable]] = {"samples": partial(_Files, listing)}
         if listing.labels is not None:
             variables["labels"] = partial(ArrayVariable, listing.labels, listing.classes)
         super().__init__(quoted(path), variables, fields)
@@ -86,15 +102,27 @@ class ImageReader(NamedReader):
 class _Files(Variable):
     encodes = True
 
-    def __init__(self, paths: Paths) -> None:
-        self.shape, self.dtype = (len(paths), 3, None, None), np.dtype(np.uint8)
-        self._paths = paths
+    def __init__(self, listing: Listing) -> None:
+        self.shape, self.dtype = (len(listing.paths), 3, None, None), np.dtype(np.uint8)
+        self._paths, self._absent, self._opening = listing.paths, listing.absent, Opening()
+        # A lost mount, or an older folder that is moved into place, shows in no time stamp.
+        self._witness = next(listing.paths.some_files(), None)
 
     def take(self, indices: Indices) -> Column:
-        return [_load(self._paths.text_of(index)) for index in indices.tolist()]
+        with self._witness or contextlib.nullcontext():
+            return [self._image(index) for index in indices.tolist()]
+
+    def _image(self, index: int) -> EncodedImage:
+        path = self._paths.text_of(index)
+        try:
+            return _load(path, self._opening)
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            if index not in self._absent:
+                self._opening.finds(path)
+            raise
 
 
-def _load(path: str) -> EncodedImage:
+def _load(path: str, opening: Opening) -> EncodedImage:
     """With the system's own calls, since a file object and a `Path` would hold the GIL twice as long."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would wait for a writer
     try:
@@ -105,6 +133,7 @@ def _load(path: str) -> EncodedImage:
         data = os.read(descriptor, size + 1)
         while len(data) != size and (more := os.read(descriptor, 2**20)):
             data += more
+        opening.check(path, os.fstat(descriptor))
     finally:
         os.close(descriptor)
     return EncodedImage(data, _printable(path))
@@ -123,7 +152,10 @@ def starts_as_image(path: Path) -> bool:
     try:
         with path.open("rb", buffering=0) as file:
             return image_kind(file.read(HEAD_BYTES)) is not None
-    except OSError:
+    except PermissionError:
+        return False
+    except OSError as error:
+        raise_machine_fault(error, quoted(path))
         return False
 
 

@@ -77,7 +77,8 @@ def _load(path: Path, version: int, most: int | None) -> SampleList | Listing:
             "arrays. List its rows or groups in a MULTI-SAMPLE list."
         )
     labels = _Labels(path, folder, parsed.label_file or "").of([name] for name in names)
-    return Listing(Paths(folder, names), labels)
+    paths = Paths(folder, names)
+    return Listing(paths, labels, absent=paths.not_in_root())
 
 
 def _found(what: str, path: Path, name: str, folders: Sequence[Path]) -> Path:

@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .._files import FileVersion
+from ..._data._machine import raise_machine_fault
 from .._lock import ProcessLock
+from .._versions import FileVersion
 
 #: Without a store, each shuffled batch needs most row groups again.
 _CACHE_BYTES = 2**28
@@ -23,9 +24,10 @@ class Part:
         self.file = FileVersion.of(path)
         self.source = self.file.source
         try:
-            with pq.ParquetFile(self.file.path) as file:
+            with self.file, pq.ParquetFile(self.file.path) as file:
                 self.metadata, self.schema = file.metadata, file.schema_arrow
         except (pa.ArrowException, OSError) as error:
+            raise_machine_fault(error, self.source)
             raise ValueError(
                 f"{self.source} is cut off, damaged or not Parquet: {str(error)!r}. Copy or write it again."
             ) from None
@@ -40,11 +42,15 @@ class Part:
         """A top-level column of a row group, as one Arrow array."""
         self.file.check_unchanged()
         try:
-            with pq.ParquetFile(
-                self.file.path, metadata=self.metadata, page_checksum_verification=True
-            ) as file:
+            with (
+                self.file,
+                pq.ParquetFile(
+                    self.file.path, metadata=self.metadata, page_checksum_verification=True
+                ) as file,
+            ):
                 column = file.read_row_group(group, [name], use_threads=False).column(name)
         except (pa.ArrowException, OSError) as error:
+            raise_machine_fault(error, self.source)
             raise ValueError(
                 f"column {name!r} in row group {group} of {self.source} is damaged: {str(error)!r}. "
                 "Copy or write the file again."

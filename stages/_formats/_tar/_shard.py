@@ -9,9 +9,10 @@ from typing import Any
 
 from ....store._internal import once_per_job
 from ..._data._columns import Indices
+from ..._data._machine import MachineFault
 from ..._data._reader import quoted
-from .._files import FileVersion
 from .._lock import ProcessLock
+from .._versions import FileVersion
 from ._archive import unpacked
 from ._index import build_index
 
@@ -32,7 +33,7 @@ class _Scratch:
         """Unpack an archive, and return where it starts."""
         folder = tempfile.gettempdir()
         if size > (free := shutil.disk_usage(folder).free):
-            raise OSError(
+            raise MachineFault(
                 f"{quoted(path)} unpacks to {size:,} bytes, but {quoted(folder)} has {free:,} free. Set "
                 "TMPDIR to a larger disk, or decompress the shards to plain .tar files, which need no room."
             )
@@ -72,17 +73,17 @@ class Shard:
             scratch, start = self._unpacked(self.index.unpacked_bytes)
             return _read_at(scratch.descriptor, offsets + start, sizes)
         # Opened for each call, so that no number of shards can use up the descriptors.
-        with self._file.path.open("rb", buffering=0) as file:
-            pieces = _read_at(file.fileno(), offsets, sizes)
-            self._file.check_unchanged(file.fileno())
-        return pieces
+        with self._file, self._file.path.open("rb", buffering=0) as file:
+            return _read_at(file.fileno(), offsets, sizes)
 
     def _unpacked(self, size: int) -> tuple[_Scratch, int]:
         with self._lock():
             if self._copy is None:
                 self._file.check_unchanged()
                 scratch = _scratches.get(os.getpid()) or _scratches.setdefault(os.getpid(), _Scratch())
-                self._copy = scratch, scratch.add(self._file.path, size)
+                with self._file:
+                    start = scratch.add(self._file.path, size)
+                self._copy = scratch, start
             return self._copy
 
 

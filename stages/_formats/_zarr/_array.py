@@ -7,6 +7,7 @@ decode a chunk once per call.
 
 import asyncio
 import math
+import re
 import warnings
 from copy import deepcopy
 from dataclasses import replace
@@ -21,15 +22,20 @@ from zarr.storage import StorePath
 
 from ....pipeline._internal import allocate
 from ..._data._columns import Array, Indices
+from ..._data._machine import MachineFault, is_machine_fault
 from ..._data._variable import Variable
+from ._exit import in_tensorstore, results
 from ._forks import Handle, can_run_inline, run_inline, tensorstore_is_barred
 from ._nodes import Node
 from ._remote import reason
 from ._storage import Storage
+from ._watch import Watch
 
 #: A chunk is decoded whole, and a failed allocation inside TensorStore would abort the process.
 _MOST_CHUNK_BYTES = 2**33
 _MOST_RUNS = 16
+#: Those of TensorStore's statuses that a damaged or missing chunk can cause.
+_ABOUT_DATA = ("DATA_LOSS", "INVALID_ARGUMENT", "FAILED_PRECONDITION", "OUT_OF_RANGE", "NOT_FOUND")
 
 
 class ZarrVariable(Variable):
@@ -53,20 +59,25 @@ class ZarrVariable(Variable):
             )
         self._engine = _open_engine(node, strict) if self.dtype.kind in "biufc" else None
         self._gaps = _Gaps(node, self._array) if strict else None
+        self._watch = Watch(node, self._array, axis)
 
     def take(self, indices: Indices) -> Array:
         if not len(indices):
             return np.empty((0, *(size or 0 for size in self.shape[1:])), self.dtype)
+        self._storage.check_readable()
+        with self._watch.over(indices):
+            return self._take(indices)
+
+    def _take(self, indices: Indices) -> Array:
         breaks = np.flatnonzero(np.diff(indices) != 1) + 1
         rows = indices if len(breaks) else slice(int(indices[0]), int(indices[-1]) + 1)
         chosen: Any = (*[slice(None)] * self._axis, rows)
-        self._storage.check_readable()
         try:
             if self._engine is not None and not tensorstore_is_barred():
-                engine = self._engine.get()
-                if self._are_few_runs(indices, breaks):
-                    return self._read_runs(engine, np.split(indices, breaks))
-                found = engine[chosen].read(order="C").result()
+                with in_tensorstore():
+                    if self._are_few_runs(indices, breaks):
+                        return self._read_runs(self._engine.get(), np.split(indices, breaks))
+                    (found,) = results(self._engine.get()[chosen].read(order="C"))
             elif self._gaps is not None:
                 found = self._gaps.checked(chosen, indices, self._axis)
             else:
@@ -75,7 +86,7 @@ class ZarrVariable(Variable):
         except (OSError, MemoryError):
             raise
         except Exception as error:  # Each codec has exceptions of its own.
-            raise self._explained(reason(error)) from None
+            raise self._explained(error) from None
 
     def _are_few_runs(self, indices: Indices, breaks: Indices) -> bool:
         """Whether the rows are a few runs, of which no two share a chunk."""
@@ -91,11 +102,11 @@ class ZarrVariable(Variable):
             tensorstore.array(target, copy=False, write=True).write(engine[int(run[0]) : int(run[-1]) + 1])
             for run, target in zip(runs, targets, strict=True)
         ]
-        for copy in copies:
-            copy.result()
+        results(*copies)
         return result
 
-    def _explained(self, cause: str) -> Exception:
+    def _explained(self, error: Exception) -> Exception:
+        cause = reason(error)
         status = cause.partition(":")[0]
         if status == "NOT_FOUND" and self._strict:
             return ValueError(
@@ -103,14 +114,14 @@ class ZarrVariable(Variable):
                 "writer left out chunks that hold only the fill value, pass strict=False."
             )
         if "ignored by server" in cause:
-            return OSError(
+            return MachineFault(
                 f"{self._name} is sharded, but its server ignores requests for a byte range. "
                 "Use a server that supports them, or copy the store to a disk."
             )
-        if status in ("ABORTED", "UNAVAILABLE", "DEADLINE_EXCEEDED", "PERMISSION_DENIED", "UNAUTHENTICATED"):
-            return OSError(
+        if (re.fullmatch("[A-Z_]{7,}", status) and status not in _ABOUT_DATA) or is_machine_fault(error):
+            return MachineFault(
                 f"a chunk of {self._name} could not be fetched ({cause!r}). "
-                "Check the connection and the permissions."
+                "Check the connection or the mount, the permissions, and the limits on memory and open files."
             )
         return ValueError(f"a chunk of {self._name} could not be read ({cause!r}). Copy or write it again.")
 

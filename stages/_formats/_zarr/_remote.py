@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
+from ..._data._machine import MachineFault, SourceChanged
 from ..._data._reader import listed
+from ._exit import in_tensorstore, results
 from ._forks import Handle, tensorstore_is_barred
-from ._storage import METADATA, Storage
+from ._storage import METADATA, Storage, Witness
 
 _DRIVERS = {"s3": "s3", "gs": "gcs", "http": "http", "https": "http"}
 #: TensorStore's own 32 retries would take a quarter of an hour to report a mistyped host.
@@ -62,9 +64,16 @@ class Remote(Storage):
         return repr(f"{self._url}/{prefix}".rstrip("/"))
 
     def get(self, key: str, part: slice = slice(None)) -> bytes | None:
-        with self._reaching(key):
-            found = self._store.get().read(key, byte_range=part).result()
-        return bytes(found.value) if found.state == "value" else None
+        return self.versioned(key, part)[0]
+
+    def versioned(self, key: str, part: slice = slice(None)) -> tuple[bytes | None, bytes]:
+        """The value, and the server's tag for this version of it."""
+        with self._reaching(key), in_tensorstore():
+            (found,) = results(self._store.get().read(key, byte_range=part))
+            return bytes(found.value) if found.state == "value" else None, found.stamp.generation
+
+    def witness(self, key: str, source: str) -> Witness:
+        return _Tagged(self, key, source)
 
     def children(self, prefix: str) -> list[str]:
         if self._nodes is None:
@@ -108,10 +117,20 @@ class Remote(Storage):
         try:
             yield
         except (ValueError, OSError) as error:
-            raise OSError(
+            raise MachineFault(
                 f"{self.name(key)} could not be fetched ({reason(error)!r}). Check the address, the "
                 "credentials, storage_options and, for shards, that the server supports range requests."
             ) from None
+
+
+class _Tagged:
+    def __init__(self, remote: Remote, key: str, source: str) -> None:
+        self._remote, self._key, self._source = remote, key, source
+        self._version = remote.versioned(key)
+
+    def check_unchanged(self) -> None:
+        if (now := self._remote.versioned(self._key)) != self._version:
+            raise SourceChanged.of(self._source, "was removed" if now[0] is None else "changed")
 
 
 def reason(error: Exception) -> str:

@@ -2,18 +2,24 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Protocol
 from zipfile import ZIP_STORED, BadZipFile, ZipFile
 
+from ..._data._machine import raise_machine_fault
 from ..._data._reader import quoted
-from .._files import FileVersion
 from .._numpy import data_offset
+from .._versions import FileVersion, Opening
 
 METADATA = ("zarr.json", ".zarray", ".zgroup")
 _MOST_OPEN_ARCHIVES = 32
 _MOST_UNZIPPED_SHARDS = 4
+
+
+class Witness(Protocol):
+    def check_unchanged(self) -> None: ...
 
 
 class Storage(ABC):
@@ -39,10 +45,22 @@ class Storage(ABC):
         """Raise if this process cannot reach the keys at all."""
         return
 
+    @abstractmethod
+    def witness(self, key: str, source: str) -> Witness:
+        """What tells whether that key has changed since now. `source` is for its message."""
+
+    def lacks(self, keys: Iterable[str], source: str) -> bool:
+        """Whether one of these was never written, where that is cheap to tell. Raises if one has changed."""
+        return False
+
+    def keys(self, prefix: str) -> Iterable[str]:
+        """All those under `prefix`, without it. Asked only after `lacks` has said yes."""
+        return ()
+
 
 class Folder(Storage):
     def __init__(self, path: Path) -> None:
-        self._given, self.path = path, path.resolve()
+        self._given, self.path, self._opening = path, path.resolve(), Opening()
 
     def name(self, prefix: str = "") -> str:
         return quoted(self._given / prefix)
@@ -54,14 +72,22 @@ class Folder(Storage):
                 file.seek(start)
                 return file.read(max(0, stop - start))
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            if not self.path.is_dir():
-                raise FileNotFoundError(
-                    f"{self.name()} is gone, so its rows would read as fill values. Put it back."
-                ) from None
             return None
 
     def children(self, prefix: str) -> list[str]:
         return [child.name for child in (self.path / prefix).iterdir()]
+
+    def witness(self, key: str, source: str) -> Witness:
+        return FileVersion.of(self.path / key, source)
+
+    def lacks(self, keys: Iterable[str], source: str) -> bool:
+        root = str(self.path)
+        return sum(not self._opening.finds(f"{root}/{key}", source) for key in keys) > 0
+
+    def keys(self, prefix: str) -> Iterator[str]:
+        top = str(self.path / prefix)
+        for folder, _, names in os.walk(top, followlinks=True):
+            yield from (f"{folder}/{name}"[len(top) + 1 :] for name in names)
 
     def kvstore(self, prefix: str) -> Any:
         import tensorstore
@@ -120,9 +146,8 @@ class Archive(Storage):
             with self._file.path.open("rb") as file:
                 file.seek(data_offset(self._file.path, member) + start)
                 return file.read(stop - start)
-        except MemoryError:
-            raise
         except Exception as error:  # Each of zipfile's decompressors has exceptions of its own.
+            raise_machine_fault(error, self.name(key))
             raise OSError(
                 f"{self.name(key)} cannot be unzipped ({error!r}). Copy or write the zip file again."
             ) from error
@@ -131,16 +156,29 @@ class Archive(Storage):
         parent = (*self._root, *PurePosixPath(prefix).parts)
         return [node[-1] for node in self._nodes if node and node[:-1] == parent]
 
+    def witness(self, key: str, source: str) -> Witness:
+        return self._file
+
+    def lacks(self, keys: Iterable[str], source: str) -> bool:
+        members = _opened(self._file).NameToInfo
+        return any("/".join((*self._root, key)) not in members for key in keys)
+
+    def keys(self, prefix: str) -> Iterable[str]:
+        top = "/".join((*self._root, prefix))
+        return {name[len(top) :] for name in _opened(self._file).namelist() if name.startswith(top)}
+
 
 @lru_cache(_MOST_OPEN_ARCHIVES)
 def _opened(file: FileVersion) -> ZipFile:
     """An archive that falls out of this cache closes itself once nothing reads from it."""
-    return ZipFile(file.path)
+    with file:
+        return ZipFile(file.path)
 
 
 @lru_cache(_MOST_UNZIPPED_SHARDS)
 def _unzipped(file: FileVersion, name: str) -> bytes:
-    return _opened(file).read(name)
+    with file:
+        return _opened(file).read(name)
 
 
 # A child would share each file's position with its parent, whose thread may also hold the archive's lock.

@@ -176,7 +176,7 @@ def test_zarr_in_a_child_gives_batches_and_finds_missing_chunks(tmp_path):
     assert in_child(lambda: strict[7]["samples"].tolist()) == values[:, 7].tolist()
     assert "is missing" in str(in_child(lambda: strict[8]))
     shutil.rmtree(tmp_path / "a.zarr")
-    assert "is gone" in str(in_child(lambda: lax[0]))
+    assert "was removed" in str(in_child(lambda: lax[0]))
 
 
 def test_tensorstore_is_avoided_only_if_the_parent_has_run_it(folder):

@@ -103,7 +103,7 @@ def test_a_file_that_shrinks_gives_an_error_and_can_be_opened_again(tmp_path):
     reader = open_data(path)
     assert reader[9999] == {"samples": 9999}
     os.truncate(path, 200)
-    with pytest.raises(OSError, match="changed from 80,128 to 200 bytes"):
+    with pytest.raises(OSError, match="changed after it was opened"):
         reader[9999]
     np.save(path, -np.arange(20_000))
     assert open_data(path)[19_999] == {"samples": -19_999}

@@ -1,0 +1,109 @@
+"""Raw arrays that are read in place.
+
+Touching a map kills the process with SIGBUS if the file has shrunk or its disk fails, and a `pread` for each
+small row is slow. So the kernel is asked to copy the rows out of the map: it returns an error instead.
+"""
+
+import ctypes
+import mmap
+import os
+from functools import lru_cache
+
+import numpy as np
+
+from ...pipeline._internal import allocate
+from .._data._columns import Array, Indices
+from .._data._machine import SourceChanged
+from .._data._variable import Variable
+from ._files import RUN_BYTES, Layout
+from ._versions import FileVersion
+
+#: A map holds a file descriptor, and a process often has only 256 or 1,024.
+_MOST_MAPS = 128
+#: The kernel's limit for one call.
+_MOST_PIECES = 1024
+#: How many pieces of an array in Fortran order are listed at a time.
+_MOST_LISTED = 2**16
+#: From this size on, a `pread` for each piece is as fast.
+_LARGE_BYTES = 2**18
+
+#: Only Linux has it, and a sandbox may refuse it.
+_copy = getattr(ctypes.CDLL(None), "process_vm_writev", None)
+if _copy is not None:
+    _copy.restype = ctypes.c_ssize_t
+    _copy.argtypes = [ctypes.c_int, *[ctypes.c_void_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
+_Place = ctypes.c_size_t * 2
+
+
+class MappedVariable(Variable):
+    """An array at `offset` in a file. It holds the path, not the map, so it pickles without its data."""
+
+    def __init__(self, file: FileVersion, offset: int, layout: Layout) -> None:
+        self.shape, self.dtype = layout.shape, layout.dtype
+        self._row_bytes = self.row_size * self.dtype.itemsize
+        self.chunk_rows = max(1, RUN_BYTES // max(1, self._row_bytes))
+        self._file, self._offset, self._layout = file, offset, layout
+
+    def take(self, indices: Indices) -> Array:
+        shape = (len(indices), *self._layout.shape[1:])
+        if not len(indices) or not self._row_bytes:
+            return np.empty(shape, self.dtype)
+        data = allocate((len(indices) * self._row_bytes,), np.dtype(np.uint8))
+        with self._file:
+            if self._layout.order == "C":
+                self._fill(data, *_pieces(indices, self._offset, self._row_bytes))
+                return np.ndarray(shape, self.dtype, data)
+            self._fill_by_column(data.reshape(self.row_size, -1), indices)
+            return np.ascontiguousarray(np.ndarray(shape, self.dtype, data, order="F"))
+
+    def _fill_by_column(self, columns: Array, indices: Indices) -> None:
+        starts, sizes = _pieces(indices, self._offset, self.dtype.itemsize)
+        firsts = np.arange(len(columns)) * self._layout.shape[0] * self.dtype.itemsize
+        step = max(1, _MOST_LISTED // len(starts))
+        for at in range(0, len(columns), step):
+            places = firsts[at : at + step, np.newaxis] + starts
+            self._fill(columns[at : at + step].ravel(), places.ravel(), np.tile(sizes, len(places)))
+
+    def _fill(self, data: Array, starts: Indices, sizes: Indices) -> None:
+        """Put those pieces of the file into `data`, end to end."""
+        if len(data) < len(starts) * _LARGE_BYTES and _copied(self._file, data, starts, sizes):
+            return
+        rest = data.data
+        with self._file.path.open("rb", buffering=0) as file:
+            for start, end in zip(starts.tolist(), (starts + sizes).tolist(), strict=True):
+                while start < end:
+                    if not (count := os.preadv(file.fileno(), [rest[: end - start]], start)):
+                        raise SourceChanged.of(self._file.source)
+                    start, rest = start + count, rest[count:]
+
+
+def _pieces(indices: Indices, offset: int, size: int) -> tuple[Indices, Indices]:
+    """Where each run of consecutive rows starts, and its bytes."""
+    is_edge = np.ones(len(indices) + 1, bool)
+    np.not_equal(indices[1:] - 1, indices[:-1], out=is_edge[1:-1])
+    (edges,) = is_edge.nonzero()
+    return indices[edges[:-1]].astype(np.int64, copy=False) * size + offset, (edges[1:] - edges[:-1]) * size
+
+
+def _copied(file: FileVersion, data: Array, starts: Indices, sizes: Indices) -> bool:
+    if _copy is None:
+        return False
+    _held, address = _map(file)
+    pieces = np.empty((len(starts), 2), np.intp)
+    pieces[:, 0], pieces[:, 1] = starts + address, sizes
+    listed, target, process, done = pieces.ctypes.data, data.ctypes.data, os.getpid(), 0
+    for at in range(0, len(pieces), _MOST_PIECES):
+        count, room = min(_MOST_PIECES, len(pieces) - at), _Place(target + done, len(data) - done)
+        if (copied := _copy(process, listed + at * pieces.strides[0], count, room, 1, 0)) < 0:
+            return False
+        done += copied
+    return done == len(data)
+
+
+@lru_cache(_MOST_MAPS)
+def _map(version: FileVersion) -> tuple[mmap.mmap, int]:
+    """The map and its address. Nothing else may touch it."""
+    with version.path.open("rb") as file:
+        version.check_unchanged(file.fileno())
+        mapped = mmap.mmap(file.fileno(), version.size, access=mmap.ACCESS_READ)
+    return mapped, np.frombuffer(mapped, np.uint8).ctypes.data

@@ -1,0 +1,60 @@
+"""A program that ends while a Zarr read is under way."""
+
+import os
+
+import numpy as np
+import pytest
+import zarr
+
+from support.ranks import run
+
+#: The chunks from the third on are pipes, so opening one waits. They are let go while Python is torn down.
+JOB = """
+import os, signal, threading, time, torch
+from headrace.stages import Loader, open_data
+from headrace.trainer import Model, Trainer
+
+class LetGo:
+    def __del__(self, open=os.open, flags=os.O_RDWR, sleep=time.sleep):
+        for number in 2, 3:
+            open(f"a.zarr/c/{number}/0", flags)
+        sleep(0.5)
+
+ending, sys.let_go = sys.argv[1], LetGo()
+loader = Loader(open_data("a.zarr"), 2, shuffle=False, store=None, workers=4)
+
+def step(module, batch):
+    if ending == "signal":
+        os.kill(os.getpid(), signal.SIGTERM)
+    return module(batch["samples"]).mean()
+
+if ending == "signal":
+    net = torch.nn.Linear(4, 1)
+    model = Model(net, step, optimizer=torch.optim.SGD(net.parameters(), lr=0.1))
+    Trainer({"train": loader}, run_dir="run").train(model, epochs=1)
+batches = iter(loader)
+next(batches)
+if ending == "error":
+    raise KeyError
+if ending == "break":
+    del batches
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "ranks", "status"),
+    [
+        ("signal", 1, 75),
+        pytest.param("signal", 2, 75, marks=pytest.mark.long),
+        pytest.param("error", 1, 1, marks=pytest.mark.long),
+        pytest.param("break", 1, 0, marks=pytest.mark.long),
+        pytest.param("end", 1, 0, marks=pytest.mark.long),
+    ],
+)
+def test_the_status_is_the_programs_own(tmp_path, ending, ranks, status):
+    zarr.create_array(tmp_path / "a.zarr", data=np.ones((8, 4), "f4"), chunks=(2, 4))
+    for number in 2, 3:
+        (chunk := tmp_path / f"a.zarr/c/{number}/0").unlink()
+        os.mkfifo(chunk)
+    done = run(ranks, JOB, tmp_path, ending, cold=True, timeout=60)
+    assert done.returncode == status, done.stderr
