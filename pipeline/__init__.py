@@ -16,6 +16,7 @@ _tasks        running coroutines side by side, without exception groups
 _background   the thread that runs Trio for plain `for` loops
 _interruption what a signal changes
 _retries      trying a call again
+_stragglers   threads that are still in a call when the program ends
 _stalls       logging work that takes too long
 _buffers      large arrays whose memory is used again
 _bar          a progress bar that leaves `multiprocessing` alone

@@ -1,5 +1,7 @@
 """The one background thread that runs Trio for callers that are not inside Trio themselves."""
 
+import atexit
+
 # Imported first so that its exit hook runs after ours: zarr-python reads through an executor.
 import concurrent.futures.thread  # noqa: F401
 import os
@@ -14,6 +16,7 @@ from typing import Any, Generic, TypeVar
 import trio
 
 from ._interruption import LOOK_EVERY, Haste, hurry, look_up
+from ._stragglers import let_stragglers_sleep
 from ._tasks import is_cancellation
 from ._threads import EXIT_PATIENCE, PATIENCE, mark_engine_thread
 from ._turn import StandingAside
@@ -218,5 +221,6 @@ def _forget_parent() -> None:
 
 # `atexit` is too late: by then executors refuse work and no thread can start.
 threading._register_atexit(_shut_down)  # type: ignore[attr-defined]
+atexit.register(let_stragglers_sleep)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_parent)

@@ -13,7 +13,7 @@ import zarr
 from headrace.stages import Loader, open_data
 from headrace.stages._formats import _mapped
 from headrace.store import DataStore
-from support.scenarios import check_scenarios, on_leader
+from support.scenarios import check_scenarios, meet, on_leader
 from support.sources import (
     ROWS,
     SOURCES,
@@ -150,6 +150,7 @@ def every_rank_gets_the_error(folder):
         on_leader(shutil.rmtree if path.is_dir() else os.unlink, path)
         with pytest.raises(OSError, match=f"{path}.*{CHANGED}"):
             list(Loader(reader, 4, store=DataStore(), skip_bad=ROWS))
+    meet()
 
 
 def test_on_several_ranks(tmp_path, engine):

@@ -6,6 +6,7 @@ import resource
 from contextlib import contextmanager, suppress
 from urllib.error import HTTPError
 
+import h5py
 import numpy as np
 import psutil
 import pytest
@@ -14,7 +15,7 @@ from PIL import Image
 from headrace.stages import Loader, open_data
 from headrace.store import DataStore
 from support import sources
-from support.scenarios import check_scenarios
+from support.scenarios import check_scenarios, meet
 
 
 def system(number):
@@ -112,6 +113,21 @@ def no_descriptors_cost_no_sample(folder):
         assert count(loader) == sources.ROWS, source
 
 
+def no_descriptors_give_no_fill_values(folder):
+    folder.mkdir()
+    layout = h5py.VirtualLayout((2, sources.ROWS, 4), "u1")
+    for row in range(2):
+        path, _ = sources.written(folder / str(row), sources.hdf5)
+        layout[row] = h5py.VirtualSource(path, "samples", (sources.ROWS, 4))
+    with h5py.File(folder / "both.h5", "w") as file:
+        file.create_virtual_dataset("samples", layout)
+    reader = open_data(folder / "both.h5")
+    assert reader[0]["samples"].all()
+    with limited(resource.RLIMIT_NOFILE, 3), pytest.raises(OSError, match="Too many open files"):
+        reader[1]
+    assert reader[1]["samples"].all()
+
+
 def a_library_that_hides_the_cause(folder):
     class Silent(Failing):
         def __getitem__(self, index):
@@ -139,7 +155,12 @@ def no_memory_damages_no_image(folder):
 
 def test_real_shortages(tmp_path):
     check_scenarios(
-        1, tmp_path, no_memory_damages_no_image, no_descriptors_cost_no_sample, a_library_that_hides_the_cause
+        1,
+        tmp_path,
+        no_memory_damages_no_image,
+        no_descriptors_cost_no_sample,
+        no_descriptors_give_no_fill_values,
+        a_library_that_hides_the_cause,
     )
 
 
@@ -147,6 +168,7 @@ def the_owners_fault_is_raised_where_it_is_needed(_folder):
     reader = Failing(wrapped(system(errno.ESTALE), "__cause__"))
     with pytest.raises(ValueError, match="cannot load it"):
         count(Loader(reader, 4, skip_bad=8, store=DataStore()))
+    meet()
 
 
 def test_on_several_ranks(tmp_path):

@@ -8,9 +8,9 @@ import zarr
 
 from support.ranks import run
 
-#: The chunks from the third on are pipes, so opening one waits. They are let go while Python is torn down.
+#: The third and fourth chunks are pipes, so opening one waits. They are let go while Python is torn down.
 JOB = """
-import os, signal, threading, time, torch
+import os, signal, time, tensorstore, torch
 from headrace.stages import Loader, open_data
 from headrace.trainer import Model, Trainer
 
@@ -20,8 +20,19 @@ class LetGo:
             open(f"a.zarr/c/{number}/0", flags)
         sleep(0.5)
 
+class Own:
+    thread_safe = True
+    array = tensorstore.open({"driver": "zarr3", "kvstore": {"driver": "file", "path": "a.zarr/"}}).result()
+
+    def __len__(self):
+        return 200
+
+    def read(self, indices):
+        return {"samples": self.array[indices].read().result()}
+
 ending, sys.let_go = sys.argv[1], LetGo()
-loader = Loader(open_data("a.zarr"), 2, shuffle=False, store=None, workers=4)
+reader = Own() if sys.argv[2] == "own" else open_data("a.zarr")
+loader = Loader(reader, 2, shuffle=False, store=None, workers=4)
 
 def step(module, batch):
     if ending == "signal":
@@ -51,10 +62,11 @@ if ending == "break":
         pytest.param("end", 1, 0, marks=pytest.mark.long),
     ],
 )
-def test_the_status_is_the_programs_own(tmp_path, ending, ranks, status):
-    zarr.create_array(tmp_path / "a.zarr", data=np.ones((8, 4), "f4"), chunks=(2, 4))
+@pytest.mark.parametrize("reader", ["built-in", pytest.param("own", marks=pytest.mark.long)])
+def test_the_status_is_the_programs_own(tmp_path, reader, ending, ranks, status):
+    zarr.create_array(tmp_path / "a.zarr", data=np.ones((200, 4), "f4"), chunks=(2, 4))
     for number in 2, 3:
         (chunk := tmp_path / f"a.zarr/c/{number}/0").unlink()
         os.mkfifo(chunk)
-    done = run(ranks, JOB, tmp_path, ending, cold=True, timeout=60)
+    done = run(ranks, JOB, tmp_path, ending, reader, cold=True, timeout=60)
     assert done.returncode == status, done.stderr

@@ -121,7 +121,7 @@ def image_list(folder, value):
 
 
 def sample_list(folder, value):
-    (path := folder / "list.txt").write_text(f"MULTI-SAMPLE_EXCLUSION\n{ROWS} 0 1\n.\na.npy {ROWS} 0\n")
+    (path := folder / "list.txt").write_text(f"CONDUIT_HDF5_EXCLUSION\n{ROWS} 0 1\n.\na.npy {ROWS} 0\n")
     return path, npy(folder, value)[1]
 
 

@@ -6,7 +6,6 @@ _nodes    the metadata of arrays and groups
 _xarray   xarray's coordinates and encodings
 _array    reading chunks. Only this imports zarr-python, and only once an array is opened.
 _forks    what a forked child does without TensorStore
-_exit     getting threads out of TensorStore before the program ends
 _watch    whether the chunks that were read are still those of the store that was opened
 """
 

@@ -24,7 +24,6 @@ from ....pipeline._internal import allocate
 from ..._data._columns import Array, Indices
 from ..._data._machine import MachineFault, is_machine_fault
 from ..._data._variable import Variable
-from ._exit import in_tensorstore, results
 from ._forks import Handle, can_run_inline, run_inline, tensorstore_is_barred
 from ._nodes import Node
 from ._remote import reason
@@ -74,10 +73,10 @@ class ZarrVariable(Variable):
         chosen: Any = (*[slice(None)] * self._axis, rows)
         try:
             if self._engine is not None and not tensorstore_is_barred():
-                with in_tensorstore():
-                    if self._are_few_runs(indices, breaks):
-                        return self._read_runs(self._engine.get(), np.split(indices, breaks))
-                    (found,) = results(self._engine.get()[chosen].read(order="C"))
+                engine = self._engine.get()
+                if self._are_few_runs(indices, breaks):
+                    return self._read_runs(engine, np.split(indices, breaks))
+                found = engine[chosen].read(order="C").result()
             elif self._gaps is not None:
                 found = self._gaps.checked(chosen, indices, self._axis)
             else:
@@ -102,7 +101,8 @@ class ZarrVariable(Variable):
             tensorstore.array(target, copy=False, write=True).write(engine[int(run[0]) : int(run[-1]) + 1])
             for run, target in zip(runs, targets, strict=True)
         ]
-        results(*copies)
+        for copy in copies:
+            copy.result()
         return result
 
     def _explained(self, error: Exception) -> Exception:

@@ -10,7 +10,6 @@ from urllib.parse import urlsplit
 
 from ..._data._machine import MachineFault, SourceChanged
 from ..._data._reader import listed
-from ._exit import in_tensorstore, results
 from ._forks import Handle, tensorstore_is_barred
 from ._storage import METADATA, Storage, Witness
 
@@ -68,9 +67,9 @@ class Remote(Storage):
 
     def versioned(self, key: str, part: slice = slice(None)) -> tuple[bytes | None, bytes]:
         """The value, and the server's tag for this version of it."""
-        with self._reaching(key), in_tensorstore():
-            (found,) = results(self._store.get().read(key, byte_range=part))
-            return bytes(found.value) if found.state == "value" else None, found.stamp.generation
+        with self._reaching(key):
+            found = self._store.get().read(key, byte_range=part).result()
+        return bytes(found.value) if found.state == "value" else None, found.stamp.generation
 
     def witness(self, key: str, source: str) -> Witness:
         return _Tagged(self, key, source)

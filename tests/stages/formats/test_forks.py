@@ -163,8 +163,8 @@ def test_a_first_read_imports_nothing(folder):
 def test_zarr_in_a_child_gives_batches_and_finds_missing_chunks(tmp_path):
     values = np.arange(60, dtype=">f4").reshape(6, 10) + 1
     zarr.create_array(tmp_path / "a.zarr", data=values, chunks=(3, 2), zarr_format=2)
-    lax, strict = (open_data(tmp_path / "a.zarr", dimension=1, strict=x) for x in (False, True))
     (tmp_path / "a.zarr" / "1.4").unlink()
+    lax, strict = (open_data(tmp_path / "a.zarr", dimension=1, strict=x) for x in (False, True))
     rows = [9, 0, 3, 3, 4]
     expected = lax.read(rows)["samples"]
 

@@ -1,6 +1,7 @@
 """Every server here is started by the test, on loopback."""
 
 import pickle
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -198,3 +199,13 @@ def test_a_forked_child_cannot_fetch_so_a_loader_reads_on_its_own_thread(store, 
             assert_array_equal(np.concatenate([batch["samples"] for batch in loader]), VALUES)
     with pytest.raises(RuntimeError, match=r"after a fork.*spawn"):
         list(DataLoader(rows, 20, num_workers=1, timeout=60, multiprocessing_context="fork"))
+
+
+def test_a_store_that_goes_from_its_server_gives_no_fill_values(store, web):
+    reader = open_data(f"{web.url}/north/images")
+    zarr.create_array(store / "north/images", shape=(40, 3), dtype="i2", overwrite=True)
+    with pytest.raises(OSError, match="images' changed after it was opened"):
+        reader[0]
+    shutil.rmtree(store)
+    with pytest.raises(OSError, match="images' was removed after it was opened"):
+        reader[0]
