@@ -153,5 +153,6 @@ def every_rank_gets_the_error(folder):
     meet()
 
 
+@pytest.mark.parametrize("engine", ["mpi", pytest.param("torch", marks=pytest.mark.long)])
 def test_on_several_ranks(tmp_path, engine):
     check_scenarios(2, tmp_path, every_rank_gets_the_error, engine=engine)

@@ -7,6 +7,7 @@ import glob
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,6 @@ from ..._data._columns import Indices
 from .._versions import FileVersion
 from ._files import File, check_named_file, h5py
 
-#: HDF5's own limit for links. It also ends a cycle.
-_DEEPEST = 16
-
 
 class Elsewhere:
     """The files besides `file` that hold a dataset's rows, as they are now."""
@@ -27,8 +25,9 @@ class Elsewhere:
         spans: list[tuple[int, int]] = []
         self._files: list[FileVersion] = []
         parts = [((0, len(dataset)), [Path(dataset.file.filename), *_external_files(dataset)])]
+        files_of = cache(lambda *source: list(_source_files(dataset, *source, set())))
         for source in dataset.virtual_sources() if dataset.is_virtual else ():
-            paths = list(_source_files(dataset, source, _DEEPEST))
+            paths = files_of(source.file_name, source.dset_name)
             if missing := [path for path in paths if not path.exists()]:
                 raise FileNotFoundError(
                     f"{what} is a virtual dataset whose source {missing[0].name!r} is missing, so its rows "
@@ -66,7 +65,7 @@ def _rows_of(space: Any, length: int) -> tuple[int, int]:
     return 0, length
 
 
-def files_behind(group: Any, name: str, depth: int = _DEEPEST) -> Iterator[Path]:
+def files_behind(group: Any, name: str, seen: set[tuple[str, ...]]) -> Iterator[Path]:
     """The other files on the way to `name`, and those with its data. Some may be missing."""
     library, node, home = h5py(), group, h5py().h5f.get_name(group.id)
     for step in filter(None, name.split("/")):
@@ -81,8 +80,8 @@ def files_behind(group: Any, name: str, depth: int = _DEEPEST) -> Iterator[Path]
         yield Path(os.fsdecode(own))
     if isinstance(node, library.Dataset):
         yield from _external_files(node)
-        for source in node.virtual_sources() if depth and node.is_virtual else ():
-            yield from _source_files(node, source, depth - 1)
+        for source in node.virtual_sources() if node.is_virtual else ():
+            yield from _source_files(node, source.file_name, source.dset_name, seen)
 
 
 def _external_files(dataset: Any) -> list[Path]:
@@ -90,16 +89,19 @@ def _external_files(dataset: Any) -> list[Path]:
     return [prefix / name for name, _, _ in dataset.external or () if (prefix / name).exists()]
 
 
-def _source_files(dataset: Any, source: Any, depth: int) -> Iterator[Path]:
-    if source.file_name == ".":
-        yield from files_behind(dataset.file, source.dset_name, depth)
+def _source_files(dataset: Any, file: str, name: str, seen: set[tuple[str, ...]]) -> Iterator[Path]:
+    if (source := (os.path.realpath(dataset.file.filename), file, name)) in seen:
         return
-    check_named_file(dataset, source.file_name)
-    for path in _found(dataset, source.file_name, "HDF5_VDS_PREFIX"):
+    seen.add(source)
+    if file == ".":
+        yield from files_behind(dataset.file, name, seen)
+        return
+    check_named_file(dataset, file)
+    for path in _found(dataset, file, "HDF5_VDS_PREFIX"):
         yield path
         if path.exists():
             with File.of(path).opened() as root:
-                yield from list(files_behind(root, source.dset_name, depth))
+                yield from list(files_behind(root, name, seen))
 
 
 def _found(node: Any, name: str, variable: str) -> list[Path]:
@@ -107,7 +109,9 @@ def _found(node: Any, name: str, variable: str) -> list[Path]:
     path, folder = Path(name.replace("%%", "%")), Path(node.file.filename).parent
     prefixes = os.environ.get(variable, "").replace("${ORIGIN}", str(folder)).split(":")
     short = path.name if path.is_absolute() else path
-    places = [path] * path.is_absolute() + [Path(x) / short for x in (*filter(None, prefixes), folder, "")]
+    places = [path] * path.is_absolute() + [
+        Path(x) / short for x in (*filter(None, prefixes), str(folder), "")
+    ]
     for place in places:
         if "%b" in name:
             if matches := glob.glob(glob.escape(str(place)).replace("%b", "[0-9]*")):  # noqa: PTH207

@@ -96,7 +96,7 @@ class _OnePerGroup(Variable):
         finally:
             inside = "" if isinstance(self._entry, str) else self._entry.path
             for path in (
-                () if is_own else files_behind(groups.parent.get(), f"{groups.names[index]}/{inside}")
+                () if is_own else files_behind(groups.parent.get(), f"{groups.names[index]}/{inside}", set())
             ):
                 groups.opening.finds(str(path), groups.file.source)
 

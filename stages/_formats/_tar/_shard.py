@@ -42,6 +42,8 @@ class _Scratch:
             self._end += size
         with unpacked(path) as stream:
             for piece in stream.rest():
+                # A shard that has grown meanwhile must not run into the next one.
+                piece = piece[: start + size - position]
                 while piece:
                     written = os.pwrite(self.descriptor, piece, position)
                     piece, position = piece[written:], position + written
