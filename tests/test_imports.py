@@ -23,7 +23,7 @@ LAYERS = {
     "pipeline": [
         "_bar _checks _cargo _buffers _interruption _interval",
         "_measuring _tasks _retries",
-        "_verdict _mailbox _stalls _turn",
+        "_verdict _mailbox _stalls _stragglers _turn",
         "_statistics _tuning",
         "_threads _stage",
         "_life _background _consumer",

@@ -25,7 +25,7 @@ class Elsewhere:
         spans: list[tuple[int, int]] = []
         self._files: list[FileVersion] = []
         parts = [((0, len(dataset)), [Path(dataset.file.filename), *_external_files(dataset)])]
-        files_of = cache(lambda *source: list(_source_files(dataset, *source, set())))
+        files_of = cache(lambda path, name: list(_source_files(dataset, path, name, set())))
         for source in dataset.virtual_sources() if dataset.is_virtual else ():
             paths = files_of(source.file_name, source.dset_name)
             if missing := [path for path in paths if not path.exists()]:
