@@ -52,6 +52,8 @@ LONG = [
 def interrupt(folder, ranks, use, kind, number, targets, message):
     """The seconds from the signal to the job's end."""
     with stuck.started(ranks, folder, use, kind) as (job, pids):
+        if message == SAVED:  # on a busy machine, an earlier wait may look like the endless one
+            stuck.wait_for(lambda: (folder / "steps").read_text() == "10", job)
         segments, sent = stuck.shared_memory_of(pids), time.monotonic()
         for rank in targets:
             os.kill(pids[rank], number)

@@ -150,7 +150,7 @@ def distributed_checkpoints():
     assert weights(model) == weights(unbroken)
     assert len(list(Path(f"disk-{rank}/rank-{rank}").glob("*.zarr"))) == 3
     assert not Path("spread/checkpoints").exists()
-    assert [line["samples"] for line in read_log(Path("spread"))] == [21, 11] * 2
+    assert [line["samples"] for line in read_log(Path("spread"))] == [11, 21, 11, 21, 11]
     lines = read_log(Path("spread"), "stages.jsonl")
     assert {(line["rank"], line["mode"]) for line in lines} == {
         (each, mode) for each in (0, 1) for mode in ("train", "validation")

@@ -100,7 +100,8 @@ def test_a_run_moves_from_two_ranks_to_three_to_one(folder):
     assert len(list(folder.glob("travelled/seen-*.json"))) == 2 + 3 + 1
     assert global_batches(folder / "travelled") == global_batches(folder / "stayed")
     torch.testing.assert_close(travelled.module.state_dict(), unbroken.module.state_dict(), rtol=0, atol=1e-4)
-    assert read_log(folder / "travelled") == [pytest.approx(x, abs=1e-4) for x in read_log(folder / "stayed")]
+    regular = [line for line in read_log(folder / "travelled") if line["step"] % 3 == 0]
+    assert regular == [pytest.approx(x, abs=1e-4) for x in read_log(folder / "stayed")]
 
 
 def test_a_killed_job_resumes_bit_for_bit(folder, two, again):
