@@ -1,7 +1,5 @@
 """The one background thread that runs Trio for callers that are not inside Trio themselves."""
 
-import atexit
-
 # Imported first so that its exit hook runs after ours: zarr-python reads through an executor.
 import concurrent.futures.thread  # noqa: F401
 import os
@@ -221,6 +219,6 @@ def _forget_parent() -> None:
 
 # `atexit` is too late: by then executors refuse work and no thread can start.
 threading._register_atexit(_shut_down)  # type: ignore[attr-defined]
-atexit.register(let_stragglers_sleep)
+let_stragglers_sleep()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_parent)

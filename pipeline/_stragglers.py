@@ -5,6 +5,7 @@ as TensorStore's or torch's, that calls `std::terminate`, and the process aborts
 status. No wait is long enough for a read that hangs, so such a thread is put to sleep, as 3.14 does.
 """
 
+import atexit
 import ctypes
 import os
 import signal
@@ -18,7 +19,26 @@ from ._measuring._probe import StageThread
 _LAST_SECONDS = 300
 
 
+class _AfterExitHooks:
+    """`atexit` lets go of its hooks once all have run. So no other library's hook runs against the alarm."""
+
+    #: A child of `multiprocessing` lets go of them as it starts.
+    is_ending = False
+
+    def note_end(self) -> None:
+        self.is_ending = True
+
+    def __del__(self) -> None:
+        if self.is_ending:
+            _put_to_sleep()
+
+
 def let_stragglers_sleep() -> None:
+    """Arrange it for the program's end."""
+    atexit.register(_AfterExitHooks().note_end)
+
+
+def _put_to_sleep() -> None:
     if sys.version_info >= (3, 14) or not any(isinstance(x, StageThread) for x in threading.enumerate()):
         return
     with suppress(OSError):  # No such code is loaded.

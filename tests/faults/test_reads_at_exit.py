@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import zarr
 
-from support.ranks import run
+from support.ranks import launch
 
 #: The third and fourth chunks are pipes, so opening one waits. They are let go while Python is torn down.
 JOB = """
-import os, signal, time, tensorstore, torch
+import atexit, os, signal, sys, time
+atexit.register(lambda: print(f"the last hook has {signal.alarm(0) or 'unlimited'} seconds"))
+import tensorstore, torch
 from headrace.stages import Loader, open_data
 from headrace.trainer import Model, Trainer
 
@@ -68,5 +70,7 @@ def test_the_status_is_the_programs_own(tmp_path, reader, ending, ranks, status)
     for number in 2, 3:
         (chunk := tmp_path / f"a.zarr/c/{number}/0").unlink()
         os.mkfifo(chunk)
-    done = run(ranks, JOB, tmp_path, ending, reader, cold=True, timeout=60)
+    (tmp_path / "job.py").write_text(JOB)
+    done = launch(ranks, "job.py", ending, reader, cwd=tmp_path, cold=True, timeout=60)
     assert done.returncode == status, done.stderr
+    assert "the last hook has unlimited seconds" in done.stdout
