@@ -6,13 +6,18 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from itertools import islice
 from pathlib import Path
 
 #: The only numbers that are about one file. A damaged offset gives EINVAL.
 _ABOUT_DATA = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL)
+#: Other numbers are a library's own, as are netCDF's and FFmpeg's for a damaged file.
+_ABOUT_MACHINE = errno.errorcode.keys() - _ABOUT_DATA
 _ABSENT_ON_SERVER = (404, 410)
 #: Among the names of an error's classes. Network libraries have trees of their own.
-_KINDS = re.compile(r"Memory|ImportError|Permission|BlockingIO|Time[dD]?[oO]ut|TooSlow|Connect|MachineFault")
+_KINDS = re.compile(
+    r"Memory|ImportError|Permission|BlockingIO|Time[dD]?[oO]ut|TooSlow|Connect|gaierror|MachineFault"
+)
 _NAMED = "MFILE NFILE NOMEM NOSPC DQUOT IO STALE NOTCONN TIMEDOUT AGAIN ACCES NODEV CONNRESET CONNREFUSED"
 #: C libraries pass on only the system's words, or have their own.
 _WORDS = re.compile(
@@ -23,6 +28,7 @@ _WORDS = re.compile(
     re.IGNORECASE,
 )
 _NUMBER = re.compile(r"(?:errno|os error)[ =:]+([1-9][0-9]*)", re.IGNORECASE)
+_MOST_BESIDE_MOUNT = 100
 _SPARE_DESCRIPTORS, _SPARE_BYTES = 4, 2**26
 
 
@@ -71,12 +77,12 @@ def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseExceptio
 def _shows_machine(error: BaseException) -> bool:
     if any(_KINDS.search(kind.__name__) for kind in type(error).__mro__):
         return True
-    if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno:
-        return error.errno not in _ABOUT_DATA or _is_unmounted(error.filename)
+    if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno in errno.errorcode:
+        return error.errno in _ABOUT_MACHINE or _is_unmounted(error.filename)
     if (status := _http_status(error)) is not None:
         return status not in _ABSENT_ON_SERVER
     said = str(error)
-    return bool(_WORDS.search(said)) or any(int(x) not in _ABOUT_DATA for x in _NUMBER.findall(said))
+    return bool(_WORDS.search(said)) or any(int(x) in _ABOUT_MACHINE for x in _NUMBER.findall(said))
 
 
 def _http_status(error: BaseException) -> int | None:
@@ -92,12 +98,18 @@ def _http_status(error: BaseException) -> int | None:
 
 
 def _is_unmounted(missing: object) -> bool:
-    """A lost mount leaves an empty folder on the way to the file."""
+    """A lost mount leaves an empty folder on the way to the file. So may a sample, but among many."""
     if not isinstance(missing, str | bytes | os.PathLike):
         return False
     for folder in Path(os.fsdecode(missing)).parents:
         with suppress(OSError), os.scandir(folder) as entries:
-            return next(entries, None) is None
+            return next(entries, None) is None and not _is_crowded(folder.absolute().parent)
+    return False
+
+
+def _is_crowded(folder: Path) -> bool:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return next(islice(entries, _MOST_BESIDE_MOUNT, None), None) is not None
     return False
 
 

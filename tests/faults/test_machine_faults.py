@@ -3,6 +3,7 @@
 import errno
 import os
 import resource
+import socket
 from contextlib import contextmanager, suppress
 from urllib.error import HTTPError
 
@@ -41,9 +42,12 @@ FAULTS = [
     RuntimeError("can't start new thread"),
     RuntimeError("DefaultCPUAllocator: can't allocate memory"),
     ReadTimeout(),
+    socket.gaierror(socket.EAI_NONAME, "Name or service not known"),
     HTTPError("", 503, "busy", None, None),
 ]
 BAD_DATA = [
+    OSError(-51, "NetCDF: Unknown file format"),
+    ValueError("[Errno 1094995529] Invalid data found when processing input: '5.mp4'"),
     OSError("image file is truncated"),
     wrapped(EOFError(), "__cause__"),
     FileNotFoundError(errno.ENOENT, "No such file", f"{__file__}.jpg"),
@@ -89,6 +93,13 @@ def test_the_empty_folder_of_a_lost_mount_is_no_missing_sample(tmp_path):
     error = FileNotFoundError(errno.ENOENT, "No such file", str(tmp_path / "cats" / "5.jpg"))
     with pytest.raises(FileNotFoundError):
         count(Loader(Failing(error), 4, skip_bad=8))
+
+
+def test_a_sample_whose_own_folder_is_empty_is_skipped(tmp_path):
+    for number in range(200):
+        (tmp_path / str(number)).mkdir()
+    error = FileNotFoundError(errno.ENOENT, "No such file", str(tmp_path / "5" / "scan.npy"))
+    assert count(Loader(Failing(error), 4, skip_bad=8)) == 7
 
 
 @contextmanager
