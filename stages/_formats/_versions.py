@@ -4,7 +4,9 @@ A write moves a file's time before its bytes, so a check after a read vouches fo
 """
 
 import os
+import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -13,6 +15,8 @@ from .._data._machine import SourceChanged
 from .._data._reader import quoted
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
+#: File times move in steps of up to this many nanoseconds.
+_TICK = 10**7
 
 
 @dataclass(frozen=True)
@@ -57,11 +61,14 @@ class Opening:
 
     def __init__(self) -> None:
         self._time = time.time_ns()
+        self._lead: int | None = None
 
     def check(self, path: str, status: os.stat_result, within: str = "") -> None:
         """Raise if the file was written since, or moved into place. `within` names what it is a part of."""
         # chmod and a new link move only ctime. A rename moves the folder's mtime too.
-        if status.st_ctime_ns > self._time and (status.st_mtime_ns > self._time or self._is_in_flux(path)):
+        if self._precedes(status.st_ctime_ns, path) and (
+            self._precedes(status.st_mtime_ns, path) or self._is_in_flux(path)
+        ):
             raise SourceChanged.of(_named(path, within))
 
     def finds(self, path: str, within: str = "") -> bool:
@@ -83,8 +90,31 @@ class Opening:
                 status = folder.stat()
             except _ABSENT:
                 continue
-            return min(status.st_mtime_ns, status.st_ctime_ns) > self._time
+            return self._precedes(min(status.st_mtime_ns, status.st_ctime_ns), path)
         return False
+
+    def _precedes(self, stamp: int, path: str) -> bool:
+        if stamp <= self._time:
+            return False
+        if self._lead is None:
+            self._lead = _lead_of_storage(path)
+        return stamp > self._time + self._lead
+
+
+def _lead_of_storage(path: str) -> int:
+    """How far the clock that stamps this file is ahead of the host's. Only a new file shows that clock.
+
+    It is made as far above the data as may be, since it can move its folder's time.
+    """
+    folders = [x for x in Path(os.path.realpath(path)).parents if os.path.isdir(x)]  # noqa: PTH112
+    for folder in reversed(folders):
+        with suppress(OSError):
+            if folder.stat().st_dev == folders[0].stat().st_dev:
+                before = time.time_ns()
+                with tempfile.TemporaryFile(dir=folder) as file:
+                    stamp = os.fstat(file.fileno()).st_ctime_ns
+                    return stamp - before + _TICK if stamp > time.time_ns() else 0
+    return 0
 
 
 def _named(path: str, within: str) -> str:

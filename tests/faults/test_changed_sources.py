@@ -19,6 +19,7 @@ from support.sources import (
     SOURCES,
     ZARRS,
     hdf5_gzip,
+    hdf5_linked_groups,
     image_folder,
     image_list,
     npy,
@@ -71,6 +72,18 @@ def test_new_permissions_links_and_access_times_are_no_change(tmp_path, source):
     (tmp_path / "link").hardlink_to(holder)
     os.utime(holder, ns=(time.time_ns(), holder.stat().st_mtime_ns))
     assert (reader.read(range(ROWS))["samples"] == 1).all()
+
+
+@pytest.mark.parametrize("source", [zarr_array, image_folder, hdf5_linked_groups])
+def test_fresh_data_on_storage_whose_clock_is_ahead_has_not_changed(tmp_path, monkeypatch, source):
+    monkeypatch.setattr(time, "time_ns", lambda now=time.time_ns: now() - 90 * 10**9)
+    path, holder = written(tmp_path / "old", source)
+    reader = opened(path)
+    assert (reader.read(range(ROWS))["samples"] == 1).all()
+    time.sleep(0.3)  # The clock was read only to within the time that making a file took.
+    holder.write_bytes(holder.read_bytes())
+    with pytest.raises(OSError, match=CHANGED):
+        reader[ROWS - 1]
 
 
 @pytest.mark.parametrize("source", [*ZARRS, image_folder])
