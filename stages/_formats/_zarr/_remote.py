@@ -3,8 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -74,6 +74,16 @@ class Remote(Storage):
     def witness(self, key: str, source: str) -> Witness:
         return _Tagged(self, key, source)
 
+    def absent(self, keys: Iterable[str], source: str) -> list[str]:
+        with self._reaching(""):
+            heads = {key: self._store.get().read(key, byte_range=slice(0, 0)) for key in keys}
+            return [key for key, head in heads.items() if head.result().state == "missing"]
+
+    def keys(self, prefix: str) -> list[str] | None:
+        with suppress(LookupError, MachineFault):  # Leave to read is not leave to list.
+            return self._listing(prefix)
+        return None
+
     def children(self, prefix: str) -> list[str]:
         if self._nodes is None:
             keys = self._consolidated() or self._listing()
@@ -102,14 +112,14 @@ class Remote(Storage):
         except (ValueError, KeyError, TypeError):
             return []
 
-    def _listing(self) -> list[str]:
+    def _listing(self, prefix: str = "") -> list[str]:
         if self._driver == "http":
             raise LookupError(
                 f"the arrays in {self.name()} cannot be listed: it is on a web server and has no "
                 "consolidated metadata. Name them with fields=, or run zarr.consolidate_metadata on it."
             )
         with self._reaching(""):
-            return [key.decode() for key in self._store.get().list().result()]
+            return [key.decode() for key in self.kvstore(prefix).list().result()]
 
     @contextmanager
     def _reaching(self, key: str) -> Iterator[None]:

@@ -49,13 +49,13 @@ class Storage(ABC):
     def witness(self, key: str, source: str) -> Witness:
         """What tells whether that key has changed since now. `source` is for its message."""
 
-    def lacks(self, keys: Iterable[str], source: str) -> bool:
-        """Whether one of these was never written, where that is cheap to tell. Raises if one has changed."""
-        return False
+    @abstractmethod
+    def absent(self, keys: Iterable[str], source: str) -> list[str]:
+        """Those that are not there. Raises if it can tell that one has changed since the opening."""
 
-    def keys(self, prefix: str) -> Iterable[str]:
-        """All those under `prefix`, without it. Asked only after `lacks` has said yes."""
-        return ()
+    @abstractmethod
+    def keys(self, prefix: str) -> Iterable[str] | None:
+        """All those under `prefix`, without it, if they can be listed."""
 
 
 class Folder(Storage):
@@ -80,9 +80,9 @@ class Folder(Storage):
     def witness(self, key: str, source: str) -> Witness:
         return FileVersion.of(self.path / key, source)
 
-    def lacks(self, keys: Iterable[str], source: str) -> bool:
+    def absent(self, keys: Iterable[str], source: str) -> list[str]:
         root = str(self.path)
-        return sum(not self._opening.finds(f"{root}/{key}", source) for key in keys) > 0
+        return [key for key in keys if not self._opening.finds(f"{root}/{key}", source)]
 
     def keys(self, prefix: str) -> Iterator[str]:
         top = str(self.path / prefix)
@@ -159,9 +159,9 @@ class Archive(Storage):
     def witness(self, key: str, source: str) -> Witness:
         return self._file
 
-    def lacks(self, keys: Iterable[str], source: str) -> bool:
+    def absent(self, keys: Iterable[str], source: str) -> list[str]:
         members = _opened(self._file).NameToInfo
-        return any("/".join((*self._root, key)) not in members for key in keys)
+        return [key for key in keys if "/".join((*self._root, key)) not in members]
 
     def keys(self, prefix: str) -> Iterable[str]:
         top = "/".join((*self._root, prefix))

@@ -6,19 +6,22 @@ A chunk that is not there reads as the fill value, so a store that is being remo
 import logging
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from ..._data._columns import Indices
+from ..._data._columns import Array, Indices
+from ..._data._machine import SourceChanged
 from ._nodes import Node
+from ._remote import Remote
 
 _log = logging.getLogger("headrace.stages")
 
 _CHUNK_KEY = re.compile(r"(c|[0-9]+)([./][0-9]+)*")
+#: A read waits for the count, and a listing gives 1,000 keys for each request.
+_MOST_COUNTED_AT_URL = 20_000
 
 
 class Watch:
@@ -30,41 +33,95 @@ class Watch:
         self._metadata = node.storage.witness(key, node.name)
         self._has_counted = False
 
-    @contextmanager
-    def over(self, rows: Indices) -> Iterator[None]:
-        """Read the rows in here. If the store has changed, that error replaces the result or any other."""
+    def read(self, take: Callable[[Indices], Array], rows: Indices) -> Array:
+        """`take(rows)`. If the store has changed, that error replaces the result or any other."""
         try:
-            yield
-        except Exception:
-            self._check(rows)
-            raise
-        if self._check(rows) and not self._has_counted:
-            self._has_counted = True
-            self._log_unwritten()
-
-    def _check(self, rows: Indices) -> bool:
-        """True if a chunk of theirs was never written."""
-        try:
-            return self._node.storage.lacks(self._keys(rows), self._name)
+            try:
+                found = take(rows)
+            except (ValueError, FileNotFoundError):
+                self._lacks(rows, None)
+                raise
+            has_gap = self._lacks(rows, found)
         finally:
             self._metadata.check_unchanged()
+        if has_gap and not self._has_counted:
+            self._has_counted = True
+            self._log_unwritten()
+        return found
 
-    def _keys(self, rows: Indices) -> Iterator[str]:
+    def _lacks(self, rows: Indices, found: Array | None) -> bool:
+        """True if a chunk of theirs was never written."""
+        return bool(self._node.storage.absent(self._keys(self._bands(rows)), self._name))
+
+    def _bands(self, rows: Indices) -> list[int]:
+        """Their chunks' places along the samples' axis."""
+        return list(np.unique(rows // self._extent[self._axis]).tolist())
+
+    def _keys(self, bands: list[int]) -> Iterator[str]:
         places: list[Any] = [range(count) for count in self._grid]
-        places[self._axis] = np.unique(rows // self._extent[self._axis]).tolist()
-        prefix, encode = self._node.prefix, self._array.metadata.encode_chunk_key
-        for place in product(*places):
-            yield prefix + encode(place)
+        places[self._axis] = bands
+        return map(self._key, product(*places))
+
+    def _key(self, place: tuple[int, ...]) -> str:
+        return self._node.prefix + str(self._array.metadata.encode_chunk_key(place))
 
     def _log_unwritten(self) -> None:
         total = math.prod(self._grid)
-        stored = sum(bool(_CHUNK_KEY.fullmatch(key)) for key in self._node.storage.keys(self._node.prefix))
+        keys = self._node.storage.keys(self._node.prefix) if self._may_count() else None
+        stored = sum(bool(_CHUNK_KEY.fullmatch(key)) for key in keys or ())
         _log.warning(
             "%s of the %s %s of %s were never written, and read as its fill value, %s. Writers leave out "
             "those that hold nothing else. If they may be lost, pass strict=True.",
-            f"{max(1, total - stored):,}",
+            "Some" if keys is None else f"{max(1, total - stored):,}",
             f"{total:,}",
             "shards" if self._array.shards else "chunks",
             self._name,
             self._array.fill_value,
         )
+
+    def _may_count(self) -> bool:
+        return True
+
+
+class RemoteWatch(Watch):
+    """A server has no folders whose times would tell of a removal, and each look costs a request.
+
+    So only chunks that read as nothing but the fill value are looked for. One is lost if it was seen before,
+    or if the first key that was seen has gone too: tools remove a store in the order of its keys.
+    """
+
+    def __init__(self, node: Node, array: Any, axis: int) -> None:
+        super().__init__(node, array, axis)
+        #: The bands in which every chunk has been seen.
+        self._whole: set[int] = set()
+        first = [self._key((0,) * len(self._grid))]
+        self._first = [] if node.storage.absent(first, self._name) else first
+
+    def _lacks(self, rows: Indices, found: Array | None) -> bool:
+        bands = self._bands(rows)
+        doubted = bands if found is None else self._bands(rows[self._are_blank(found)])
+        keys, first = list(self._keys(doubted)), self._first
+        absent = set(self._node.storage.absent(keys + first if keys else (), self._name))
+        if lost := absent.intersection([*first, *self._keys([x for x in doubted if x in self._whole])]):
+            raise SourceChanged.of(f"{min(lost)!r}, a part of {self._name},", "was removed")
+        new = [x for x in bands if x not in self._whole and absent.isdisjoint(self._keys([x]))]
+        self._whole.update(new)
+        self._first = sorted({*self._first, *self._keys(new), *keys} - absent)[:1]
+        return bool(absent)
+
+    def _are_blank(self, found: Array) -> Array:
+        """For each row, whether its part of some chunk is all fill value."""
+        if found.dtype.kind not in "biufcTU":
+            return np.ones(len(found), bool)
+        fill = self._array.fill_value
+        blank: Array = (found == (found.dtype.type() if fill is None else fill)) | (found != found)
+        for axis, step in enumerate(np.delete(self._extent, self._axis), 1):
+            blank = np.logical_and.reduceat(blank, np.arange(0, found.shape[axis], step), axis)
+        return np.asarray(blank.any(axis=tuple(range(1, found.ndim))))
+
+    def _may_count(self) -> bool:
+        return math.prod(self._grid) <= _MOST_COUNTED_AT_URL
+
+
+def watch(node: Node, array: Any, axis: int) -> Watch:
+    return (RemoteWatch if isinstance(node.storage, Remote) else Watch)(node, array, axis)

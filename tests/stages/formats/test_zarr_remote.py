@@ -71,6 +71,9 @@ class Files(BaseHTTPRequestHandler):
         start, stop, _ = part.indices(len(data))
         return self.answer(206, data[part], f"bytes {start}-{stop - 1}/{len(data)}")
 
+    def do_HEAD(self):
+        self.do_GET()
+
     def answer(self, status, body=b"", part=None):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
@@ -78,7 +81,8 @@ class Files(BaseHTTPRequestHandler):
         if part:
             self.send_header("Content-Range", part)
         self.end_headers()
-        self.wfile.write(body)
+        if self.command == "GET":
+            self.wfile.write(body)
 
     def log_message(self, *arguments):
         pass
@@ -159,7 +163,7 @@ def s3(nothing_leaves_the_machine):
     server.stop()
 
 
-def test_s3(store, s3):
+def test_s3(store, s3, caplog):
     client, options = s3
     for file in store.rglob("*"):
         if file.is_file():
@@ -171,7 +175,10 @@ def test_s3(store, s3):
     assert_array_equal(batch["north/images"], VALUES[batch.indices])
 
     client.delete_object(Bucket="data", Key="a b/north/images/c/1/0")
-    assert reader[39]["north/images"].tolist() == [0, 0, 0]
+    with pytest.raises(OSError, match=r"c/1/0', a part of 's3://data/a b/north/images', was removed"):
+        reader[39]
+    assert open_data("s3://data/a b", storage_options=options)[39]["north/images"].tolist() == [0, 0, 0]
+    assert "1 of the 2 shards of 's3://data/a b/north/images' were never written" in caplog.text
     with pytest.raises(ValueError, match=r"s3://data/a b/north/images' is missing"):
         open_data("s3://data/a b/", storage_options=options, strict=True)[39]
     with pytest.raises(FileNotFoundError, match="no Zarr store at 's3://data/absent'"):
@@ -209,3 +216,27 @@ def test_a_store_that_goes_from_its_server_gives_no_fill_values(store, web):
     shutil.rmtree(store)
     with pytest.raises(OSError, match="images' was removed after it was opened"):
         reader[0]
+
+
+@pytest.mark.parametrize(("version", "fill"), [(3, np.nan), (3, 7), (2, None)])
+@pytest.mark.parametrize("first_row", [0, 10])
+def test_chunks_that_go_before_their_metadata_are_told_from_unwritten_ones(
+    tmp_path, web, caplog, version, fill, first_row
+):
+    path, expected = tmp_path / "sky.zarr", np.full((40, 3), fill or 0, "f4")
+    array = zarr.create_array(
+        path, shape=(40, 3), chunks=(5, 2), dtype="f4", fill_value=fill, zarr_format=version
+    )
+    array[first_row:30] = expected[first_row:30] = VALUES[first_row:30] + 100
+    reader, unread = open_data(web.url), open_data(web.url)
+    for _ in range(2):
+        assert_array_equal(reader.read([39, 12, 0])["samples"], expected[[39, 12, 0]])
+    (message,) = caplog.messages
+    assert message.startswith("Some of the 16 chunks of")
+
+    chunks = sorted(file for file in path.rglob("[0-9]*") if file.is_file())
+    for file in chunks[:-1]:
+        file.unlink()
+    for each in [reader] if first_row else [reader, unread]:
+        with pytest.raises(OSError, match=r"sky\.zarr', was removed after it was opened"):
+            each[27]
