@@ -28,7 +28,7 @@ from ._forks import Handle, can_run_inline, run_inline, tensorstore_is_barred
 from ._nodes import Node
 from ._remote import reason
 from ._storage import Storage
-from ._watch import Watch
+from ._watch import watch
 
 #: A chunk is decoded whole, and a failed allocation inside TensorStore would abort the process.
 _MOST_CHUNK_BYTES = 2**33
@@ -58,14 +58,13 @@ class ZarrVariable(Variable):
             )
         self._engine = _open_engine(node, strict) if self.dtype.kind in "biufc" else None
         self._gaps = _Gaps(node, self._array) if strict else None
-        self._watch = Watch(node, self._array, axis)
+        self._watch = watch(node, self._array, axis)
 
     def take(self, indices: Indices) -> Array:
         if not len(indices):
             return np.empty((0, *(size or 0 for size in self.shape[1:])), self.dtype)
         self._storage.check_readable()
-        with self._watch.over(indices):
-            return self._take(indices)
+        return self._watch.read(self._take, indices)
 
     def _take(self, indices: Indices) -> Array:
         breaks = np.flatnonzero(np.diff(indices) != 1) + 1
