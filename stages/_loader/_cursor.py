@@ -7,7 +7,7 @@ from typing import Any
 from ...pipeline._internal import whole_number
 from .._data._batch import Delivery
 from .._data._unreadable import Skipped
-from ._from_torch import UNSEEDED_SPLIT, are_other_choices
+from ._from_torch import UNSEEDED_SPLIT, other_choice
 from ._schedule import Position
 
 _log = logging.getLogger("headrace.loader")
@@ -115,8 +115,10 @@ class Cursor:
             for key, value in self._identity.items()
             if state.get(key) != value
         ]
-        if not differences and are_other_choices(state.get("subsets"), self.subsets):
-            differences = [f"a Subset holds another choice of samples, perhaps because {UNSEEDED_SPLIT}"]
+        if not differences and (which := other_choice(state.get("subsets"), self.subsets)):
+            differences = [
+                f"a Subset holds another choice of samples, perhaps because {UNSEEDED_SPLIT}. {which}"
+            ]
         if differences:
             raise ValueError(
                 f"the state is from another loader: {'; '.join(differences)}. Resuming would repeat some "

@@ -75,14 +75,18 @@ def agreed_subsets(reader: Any, ranks: Ranks) -> dict[str, list[str]]:
     found = reach_of({f"dataset {number}": leaf for number, leaf in enumerate(own, 1)}).found
     parts = ((path, vars(x).get("indices")) for path, x in found if issubclass(type(x), Subset))
     lists = ((path, x) for path, x in parts if isinstance(x, Sequence | np.ndarray | torch.Tensor) and len(x))
+    # A function's global or variable may be anything of the script's that has an attribute's name.
+    lengths = set(map(len, own))
+    lists = ((path, x) for path, x in lists if "'s " not in path or len(x) in lengths)
     marks = {path: _some_of(x) for path, x in islice(lists, _COMPARED)}
     everyones = group_of(ranks).meetings.meet("making a Loader", marks)
     for rank, theirs in enumerate(everyones):
-        if are_other_choices(theirs, everyones[0]):
+        if which := other_choice(theirs, everyones[0]):
             raise ValueError(
                 f"The dataset has a Subset with other samples on rank {rank} than on rank 0, so samples "
                 f"would be repeated and missed, and held-out ones trained on. {UNSEEDED_SPLIT}. Seed it, or "
-                "use headrace.stages.split. Give every rank the whole dataset: the loader shares it out."
+                "use headrace.stages.split. Give every rank the whole dataset: the loader shares it out. "
+                f"{which}."
             )
     return marks
 
@@ -93,5 +97,9 @@ def _some_of(indices: Any) -> list[str]:
     return [str(x.tolist() if hasattr(x, "tolist") else x) for x in chosen]
 
 
-def are_other_choices(given: object, own: Mapping[str, list[str]]) -> bool:
-    return isinstance(given, Mapping) and any(given.get(path, x) != x for path, x in own.items())
+def other_choice(given: object, own: Mapping[str, list[str]]) -> str | None:
+    """Sentences about the first `Subset` that differs, if one does."""
+    for path, indices in own.items():
+        if isinstance(given, Mapping) and given.get(path, indices) != indices:
+            return f"It is {path}. If it is meant to differ, keep its indices in a list instead"
+    return None

@@ -90,3 +90,13 @@ def test_a_state_from_another_random_split_is_refused(wrap):
     assert other.step == 0
     first.dataset.__dict__.get("part", first.dataset).indices.reverse()
     assert copy.deepcopy(first).epoch == 1
+
+
+def test_an_unrelated_subset_with_the_name_of_an_attribute_does_not_count(monkeypatch):
+    def make(shown):
+        monkeypatch.setitem(globals(), "part", torch.utils.data.Subset(DATA, shown))
+        return Loader(Augmented(DATA), 2, processes=0)
+
+    next(iter(first := make([0, 1])))
+    (second := make([5, 2])).load_state_dict(first.state_dict())
+    assert second.step == 1
