@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..._data._columns import Array, Indices
-from ..._data._machine import SourceChanged
+from ..._data._machine import MachineFault, SourceChanged
 from ._nodes import Node
 from ._remote import Remote
 
@@ -36,18 +36,21 @@ class Watch:
     def read(self, take: Callable[[Indices], Array], rows: Indices) -> Array:
         """`take(rows)`. If the store has changed, that error replaces the result or any other."""
         try:
-            try:
-                found = take(rows)
-            except (ValueError, FileNotFoundError):
-                self._lacks(rows, None)
-                raise
-            has_gap = self._lacks(rows, found)
-        finally:
-            self._metadata.check_unchanged()
-        if has_gap and not self._has_counted:
+            found = take(rows)
+        except Exception as error:
+            # Storage that has just failed is not asked about each chunk.
+            self._check(rows[:0] if isinstance(error, MachineFault) else rows, None)
+            raise
+        if self._check(rows, found) and not self._has_counted:
             self._has_counted = True
             self._log_unwritten()
         return found
+
+    def _check(self, rows: Indices, found: Array | None) -> bool:
+        try:
+            return self._lacks(rows, found)
+        finally:
+            self._metadata.check_unchanged()
 
     def _lacks(self, rows: Indices, found: Array | None) -> bool:
         """True if a chunk of theirs was never written."""
