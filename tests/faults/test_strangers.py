@@ -46,7 +46,10 @@ PLANTED = [
     *((name, "link") for name in (".status.json.0.partial", ".metrics.jsonl.partial", "best/model/loss")),
     *((name, "link") for name in ("tensorboard/model/.partial", "adoptions", "trainer-1", CHECKPOINT)),
     *((name, "pipe") for name in (".lock", "metrics.jsonl", "trainers.json", "tournament.jsonl")),
-    *((name, "holes") for name in ("metrics.jsonl", "trainers.json", "tournament.jsonl")),
+    *(
+        (name, "holes")
+        for name in ("metrics.jsonl", "metrics.earlier.jsonl", "trainers.json", "tournament.jsonl")
+    ),
 ]
 
 

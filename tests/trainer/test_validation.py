@@ -72,14 +72,16 @@ def test_a_checkpoint_follows_its_steps_validation(tmp_path):
     assert lines(tmp_path) == "v0:2 t1:3 v1:3"
 
 
-def test_the_best_of_a_run_that_has_no_checkpoint_left_are_set_aside(tmp_path):
+def test_the_best_and_the_log_of_a_run_that_has_no_checkpoint_left_are_set_aside(tmp_path):
     best = KeepBest()
     make_trainer(tmp_path, best).train(make_model(), epochs=3)
     earlier = best.path(make_model()).name
+    log = read_log(tmp_path)
     (tmp_path / "checkpoints").rename(tmp_path / "gone")
     make_trainer(tmp_path, best).train(make_model(width=2), batches=1)
     assert best.path(make_model()).name == "step-000000000001.zarr"
     assert (tmp_path / "best/model/loss+earlier-1" / earlier).is_dir()
+    assert (lines(tmp_path), read_log(tmp_path, "metrics.earlier.jsonl")) == ("v0:1", log)
 
 
 def test_validating_within_an_epoch_needs_a_loader_of_its_own():

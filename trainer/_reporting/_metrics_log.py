@@ -52,12 +52,13 @@ class MetricsLog:
                     "matched to the checkpoint. Remove that line, or choose another run folder."
                 ) from None
         if kept != lines:
-            if place.step == 0:
+            if place.step == 0:  # the checkpoints may have been deleted, and the log be all that is left
+                aside = JsonLines(self._file.path.with_suffix(".earlier.jsonl"))
+                aside.replace(aside.read() + lines)
                 logger.warning(
                     "No checkpoint holds the training of %r that %s tells of, so it starts again from step "
-                    "0, and those lines are dropped.",
-                    place.model,
-                    self._file.path,
+                    "0. The log is kept in %s.",
+                    *(place.model, self._file.path, aside.path.name),
                 )
             self._file.replace(kept)
             self._inherited = None

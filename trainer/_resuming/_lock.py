@@ -24,7 +24,7 @@ _open_locks: set[FileIO] = set()
 
 #: What a trainer reads or writes, with the drafts of each. Whatever else the user keeps there is left alone.
 _OWN = re.compile(
-    r"\.lock(-gate|-hosts)?|\..*\.partial|(metrics|stages(\.1)?|tournament)\.jsonl"
+    r"\.lock(-gate|-hosts)?|\..*\.partial|(metrics(\.earlier)?|stages(\.1)?|tournament)\.jsonl"
     r"|(status|trace|trainers|standings)\.json|checkpoints|adoptions|best|tensorboard|trainer-[0-9]+",
     re.IGNORECASE,
 )
