@@ -178,7 +178,7 @@ class Trainer:
             arguments = f"{model.name!r}, {mode!r}, batches={batches}"
             result = run.repeated_result(model, arguments)
             if result is None:
-                course = self._course_to_evaluate(model)
+                course = self._course_to_evaluate(model, mode)
                 context = course.evaluation_context(mode, model)
                 # The script may have changed the checkpoint's weights, which are then of no step.
                 logged = not run.catching_up
@@ -198,11 +198,11 @@ class Trainer:
         """
         target = Path(path).expanduser().absolute()
         with self._one_pass("predicting", model, mode, {"the path": str(target)}) as signals:
-            course, behind = self._course_to_evaluate(model), self._run.catching_up
+            course, behind = self._course_to_evaluate(model, mode), self._run.catching_up
             predict(self._evaluator, course, model, mode, target, step, signals, catching_up=behind)
 
-    def _course_to_evaluate(self, model: Model) -> Course:
-        course = self._run.course_to_evaluate(model)
+    def _course_to_evaluate(self, model: Model, mode: str) -> Course:
+        course = self._run.course_to_evaluate(model, mode)
         model_core(model).layout.equalise(training=False)
         return course
 

@@ -73,6 +73,17 @@ def all_ranks_name_the_one_with_the_nan():
         trainer.train(make_model(bad_gradient_on(9), plain=True), epochs=1)
 
 
+def a_bad_shard_of_a_gradient_names_the_batch_of_every_rank():
+    def step(module, batch):
+        first = module.weight[0, 0] * 0
+        return classify(module, batch)["loss"] + (first if 9 in batch.indices else first + 1).sqrt()
+
+    net = torch.nn.Linear(4, 3)
+    model = Model(net, step, optimizer=torch.optim.SGD(net.parameters(), lr=0.1), distribution="sharded")
+    with pytest.raises(FloatingPointError, match=r"gradient.*0, samples \[8, 10\];.*1, samples \[9, 11\]"):
+        make_trainer(None, train=Loader(points(21), 4, shuffle=False)).train(model, epochs=1)
+
+
 def clipping_sees_the_global_gradient():
     for limit in ({"norm": 0.1}, {"value": 0.02}):
         torch.testing.assert_close(*clipped_steps(limit, 3, accumulate=3))
@@ -120,6 +131,7 @@ ON_SEVERAL = [
     a_resumed_run_stops_early_and_keeps_its_best,
     a_steps_loss_is_over_all_ranks,
     all_ranks_name_the_one_with_the_nan,
+    a_bad_shard_of_a_gradient_names_the_batch_of_every_rank,
     clipping_sees_the_global_gradient,
     models_on_subgrids_or_in_shards_are_clipped_kept_and_exported_whole,
 ]

@@ -1,6 +1,7 @@
 """What a resume makes of another schedule, other layers and other settings."""
 
 import math
+from argparse import Namespace
 from functools import partial
 
 import numpy as np
@@ -27,6 +28,17 @@ def warm_then_cosine(optimizer, total):
     return S.SequentialLR(optimizer, parts, [2])
 
 
+def with_arguments(optimizer, args):
+    return S.LambdaLR(optimizer, lambda step: 1 - step / args.total)
+
+
+def with_a_helper(optimizer, config):
+    def share(step):
+        return step / config["total"]
+
+    return S.LambdaLR(optimizer, lambda step: 1 - share(step))
+
+
 SCHEDULES = {
     "T_max": S.CosineAnnealingLR,
     "total_steps": lambda x, total: S.OneCycleLR(x, 0.1, total_steps=total),
@@ -36,6 +48,12 @@ SCHEDULES = {
     "part 1's T_max": warm_then_cosine,
     "part 0's total_iters": lambda x, n: S.ChainedScheduler([S.PolynomialLR(x, n), S.StepLR(x, 2)]),
     "partial.total": lambda x, total: S.LambdaLR(x, partial(decay, total=total)),
+    "max_lrs.": lambda x, total: S.CyclicLR(x, 0.01, total / 100, 3),
+    "part 1.": lambda x, n: S.SequentialLR(
+        x, [S.LinearLR(x), (S.StepLR if n > 4 else S.PolynomialLR)(x, 4)], [2]
+    ),
+    "args.total": lambda x, total: with_arguments(x, Namespace(total=total)),
+    "config.total": lambda x, total: with_a_helper(x, {"total": total}),
     "<lambda>.total": lambda x, total: S.LambdaLR(x, lambda step: 1 - step / total),
 }
 
@@ -61,7 +79,7 @@ def test_a_changed_schedule_gives_the_rates_of_a_run_that_always_had_it(tmp_path
     assert run_schedule(tmp_path, make, 4) == (run_schedule(None, make, 4)[0][2:], [])
     seen, [message] = run_schedule(tmp_path, make, 10)
     assert seen == run_schedule(None, make, 10)[0][4:]
-    assert "new schedule from step 4 on" in message and f"{setting} is" in message
+    assert "new schedule from step 4 on" in message and f"{setting.rstrip('.')} is" in message
 
 
 @pytest.mark.parametrize("setting", SCHEDULES)
@@ -75,7 +93,7 @@ def test_a_checkpoint_that_describes_no_script_shows_its_schedulers_settings(tmp
     monkeypatch.setattr(_run_state, "capture_model", without_script)
     run_schedule(tmp_path, make, 4, steps=2)
     assert not run_schedule(tmp_path, make, 4)[1]
-    if "." not in setting:  # a function is no part of a state
+    if "." not in setting:  # a state does not show the others
         seen, [message] = run_schedule(tmp_path, make, 10)
         assert seen == run_schedule(None, make, 10)[0][4:] and f"{setting} is" in message
 
@@ -103,6 +121,93 @@ def test_a_schedule_that_began_later_is_refused_by_name_only_if_it_has_changed(t
     script(3, 3)
     with pytest.raises(ValueError, match=r"T_max is 5 here but 3 .* has not counted the run's 3 epochs"):
         script(4, 5)
+
+
+def test_a_schedule_that_is_set_between_calls_is_followed_and_one_made_from_the_rate_is_kept(tmp_path):
+    def script(folder, epochs, change):
+        model, trainer = make_model(schedule_by="epoch"), make_trainer(folder)
+        model.scheduler = S.CosineAnnealingLR(model.optimizer, 2)
+        with warnings_logged() as messages:
+            trainer.train(model, epochs=1)
+            change(model, epochs)
+            trainer.train(model, epochs=epochs)
+        return model.optimizer.param_groups[0]["lr"], str(messages)
+
+    def lengthen(model, epochs):
+        model.scheduler.T_max = epochs
+
+    def restart(model, _):
+        model.scheduler = S.CosineAnnealingLR(model.optimizer, 5, model.optimizer.param_groups[0]["lr"] / 100)
+
+    script(tmp_path / "a", 3, lengthen)
+    rate, messages = script(tmp_path / "a", 5, lengthen)
+    assert rate == pytest.approx(0) and "T_max is 5 here but 3" in messages
+    script(tmp_path / "b", 3, restart)
+    assert script(tmp_path / "b", 4, restart)[0] == script(None, 4, restart)[0]
+
+
+def test_a_new_rate_that_comes_with_a_new_schedule_is_named(tmp_path):
+    def make(optimizer, total):
+        optimizer.param_groups[0]["lr"] = 1 / total
+        return S.CosineAnnealingLR(optimizer, total)
+
+    run_schedule(tmp_path, make, 4)
+    seen, [message] = run_schedule(tmp_path, make, 10)
+    assert seen == run_schedule(None, make, 10)[0][4:] and "has initial_lr of 0.25, not 0.1" in message
+
+
+def test_a_script_that_swaps_a_layer_on_its_way_can_run_again(tmp_path):
+    def swap(context):
+        context.model.module[2] = nn.Identity()
+
+    def script(epochs):
+        model, trainer = make_model(), make_trainer(tmp_path, hooks(on_epoch_end=swap))
+        trainer.evaluate(model)
+        trainer.train(model, epochs=1)
+        trainer.train(model, epochs=epochs)
+        return model
+
+    make_trainer(tmp_path).evaluate(script(2))
+    with warnings_logged() as messages:
+        script(3)
+    assert len(messages) == 1 and "layer '2' is 'Dropout' here but 'Identity'" in messages[0]
+
+
+def test_an_evaluation_names_only_what_bears_on_it_and_a_plateaus_cut_is_no_change(tmp_path):
+    def script(epochs, *callbacks, **settings):
+        model = make_model(lambda net, batch: classify(net, batch) if net.training else {"loss": 1.0})
+        del model.optimizer.param_groups[0]["initial_lr"]
+        model.scheduler = S.ReduceLROnPlateau(model.optimizer, patience=0)
+        vars(model.module).update({"act": torch.relu, "kind": "sum"} | settings)
+        trainer = make_trainer(tmp_path, *callbacks)
+        with warnings_logged() as messages:
+            trainer.train(model, epochs=epochs) if epochs else trainer.evaluate(model)
+        return messages
+
+    assert script(2, ClipGradients(norm=1)) == script(3, ClipGradients(norm=1)) == script(None) == []
+    [message] = script(None, act=torch.tanh, kind="mean")
+    assert "act of the module is 'tanh' here but 'relu'" in message and "'mean' here but 'sum'" in message
+
+
+def through(inner):
+    return lambda batch: batch | {"samples": inner(torch.as_tensor(batch["samples"]))}
+
+
+def with_criterion(criterion):
+    return lambda net, batch: criterion(net(batch["samples"]), torch.zeros(len(batch["samples"]), 3))
+
+
+@pytest.mark.parametrize(
+    ("argument", "one", "other", "named"),
+    [
+        ("transforms", [through(torch.tanh)], [through(torch.sigmoid)], "inner is 'sigmoid' here but 'tanh'"),
+        ("transforms", [through(nn.ELU(1))], [through(nn.ELU(2))], "ELU.alpha is 2 here but 1"),
+        ("step", with_criterion(nn.MSELoss()), with_criterion(nn.L1Loss()), "criterion is 'L1Loss' here"),
+    ],
+)
+def test_what_a_function_calls_is_compared_too(tmp_path, argument, one, other, named):
+    assert edited(tmp_path, **{argument: one}) == edited(tmp_path, **{argument: one}) == []
+    assert named in edited(tmp_path, **{argument: other})[0]
 
 
 def test_what_a_callback_changes_is_no_change_of_the_script(tmp_path):
@@ -199,7 +304,7 @@ def edited(folder, *, act="relu", by=1.0, transforms=(), step=classify, clip=1, 
         ({"transforms": [scaled(3)]}, "transforms[0] <lambda>.factor is 3 here but 2"),
         ({"transforms": [T.Scale(2)]}, "transforms is ['Scale'] here but ['<lambda>']"),
         ({"transforms": []}, "transforms is [] here but ['<lambda>']"),
-        ({"step": lambda net, batch: classify(net, batch)}, "the code of step has changed"),
+        ({"step": lambda net, batch: classify(net, batch)}, "step is '<lambda>' here but 'classify'"),
         ({"clip": 5}, "['ClipGradients(norm=5)'] here but ['ClipGradients(norm=1)']"),
         ({"held_out": 6}, "the number of validation samples is 6 here but 5"),
         ({"l2": 0.5}, "l2 is 0.5 here but 0.0"),

@@ -1,6 +1,7 @@
 """NaN and infinity in losses, gradients and weights."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -113,11 +114,28 @@ def test_a_callback_may_mend_gradients_and_with_each_step_off_losses_go_unchecke
 
 def test_a_mask_that_the_first_batch_builds_is_saved(tmp_path):
     def step(module, batch):
-        module.mask = module.cache = torch.full((2,), -math.inf)
+        module.mask, module.cache = torch.full((2,), -math.inf), torch.full((2,), math.inf)
         return classify(module, batch)
 
     model = make_model(step)
-    model.module.register_buffer("mask", torch.empty(0))
+    model.module.register_buffer("mask", torch.zeros(2))
     model.module.register_buffer("cache", torch.zeros(2), persistent=False)
     make_trainer(tmp_path).train(model, epochs=1)
     assert saved_steps(tmp_path / "checkpoints") == [3]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_compressed_sparse_buffer_is_no_obstacle():
+    model = make_model()
+    model.module.register_buffer("graph", torch.eye(2).to_sparse_csr())
+    make_trainer().train(model, epochs=1)
+    assert model.module[1].num_batches_tracked == 3
+
+
+@pytest.mark.parametrize("factor", [math.inf, math.nan])
+def test_in_float16_an_infinite_loss_is_skipped_and_nan_is_a_fault(factor):
+    model = make_model(lambda net, batch: classify(net, batch)["loss"] * (factor if batch.step == 1 else 1))
+    trainer = make_trainer(precision="float16")
+    with pytest.raises(FloatingPointError) if math.isnan(factor) else nullcontext():
+        trainer.train(model, epochs=1)
+    assert all(each.isfinite().all() for each in model.module.parameters())

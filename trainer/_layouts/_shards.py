@@ -25,7 +25,9 @@ def local(tensor: Any) -> torch.Tensor:
 def held_values(tensor: torch.Tensor) -> torch.Tensor:
     """The same as a dense tensor: of a sparse one, its values."""
     tensor = local(tensor)
-    return tensor._values() if tensor.is_sparse else tensor
+    if tensor.layout == torch.strided:
+        return tensor
+    return tensor._values() if tensor.is_sparse else tensor.values()
 
 
 def gathered(tensor: Any) -> torch.Tensor:

@@ -17,20 +17,17 @@ from .._layouts._layout import Layout
 from ._onnx import write_onnx
 
 
-def export(layout: Layout, path: Path, example: Any, ahead_at: int | None) -> None:
-    """All ranks call this together. It returns on each once the file is there, or raises on each.
-
-    `ahead_at` is the weights' step if they are later ones than the script means.
-    """
+def export(layout: Layout, path: Path, example: Any, *, is_ahead: bool) -> None:
+    """All ranks call this together. It returns on each once the file is there, or raises on each."""
     suffix = path.suffix.lower()
     _check_request(path, example)
     if lazy := [name for name, tensor in layout.outline().items() if is_lazy(tensor)]:
         raise ValueError(f"{lazy[0]!r} is lazy and has no values to export yet. Call the module once first.")
-    if ahead_at is not None:
+    if is_ahead:
         kept = layout.team.ask_leader("looking for an earlier export", path.exists)
         outcome = "is kept as it is; remove it to export" if kept else "is written with"
-        message = "%s %s the weights of step %d, which are from after the call of train that was skipped."
-        layout.team.log(logging.WARNING, message, path, outcome, ahead_at)
+        message = "%s %s weights that may be from after the call of train that was skipped."
+        layout.team.log(logging.WARNING, message, path, outcome)
         if kept:
             return
 

@@ -132,7 +132,7 @@ class Model:
         tensor, a tuple, a dict or a loader's batch. On several ranks, all call this.
         """
         self._core.weights.finish_reconciling()
-        export(self._core.layout, Path(path).expanduser(), example, self._core.ahead_at)
+        export(self._core.layout, Path(path).expanduser(), example, is_ahead=self._core.is_ahead)
 
 
 def model_core(model: Model) -> "ModelCore":
@@ -159,8 +159,8 @@ class ModelCore:
         self.weights = WeightState(self._placement)
         #: The run folder and step whose weights the module last held, so that they are not restored twice.
         self.holds: tuple[Path, int] | None = None
-        #: After a skipped call of `train`, the step of the later weights that the module was given.
-        self.ahead_at: int | None = None
+        #: Whether a skipped call of `train` has given the module later weights than that call had.
+        self.is_ahead = False
 
     @property
     def layout(self) -> Layout:

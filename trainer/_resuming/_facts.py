@@ -7,8 +7,9 @@ differs in nothing.
 import inspect
 import math
 import sys
+import sysconfig
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import partial
@@ -21,26 +22,39 @@ import numpy as np
 import torch
 
 Facts = dict[str, Any]
+#: The `id` of each object that leads to one.
+Path = tuple[int, ...]
 
 #: Their objects' text is a setting. That of other objects may be a path or a password, and is left out.
 _LIBRARIES = ("torch", "torchvision", "headrace")
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _MOST_ITEMS, _DEEPEST, _MOST_FACTS = 64, 8, 1000
 _CODE = "the code of "
 _OTHER = object()
 
 
-def facts_of(label: str, value: Any, *, text: bool = False) -> Facts:
-    """The value if it is plain; otherwise its kind, and the same for the values and functions within it."""
-    return dict(islice(_walk(label, value, text, 0), _MOST_FACTS))
+def facts_of(label: str, value: Any, *, text: bool = False, variables: bool = True) -> Facts:
+    """The value if it is plain; otherwise its kind, and the same for the values and functions within it.
+
+    A function holds those that it calls, and its plain `variables`.
+    """
+    return dict(islice(_walk(label, value, text, variables, ()), _MOST_FACTS))
 
 
-def changes(here: Mapping[str, Any], there: Mapping[str, Any]) -> Iterator[str]:
+def changes(here: Mapping[str, Any], versions: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    for label in changed_labels(here, versions):
+        if label.startswith(_CODE):
+            yield f"{label.rpartition(' in ')[0]} has changed"
+        else:
+            then = next(each[label] for each in versions[::-1] if label in each)
+            yield f"{label} is {here[label]!r} here but {then!r} in the checkpoint"
+
+
+def changed_labels(here: Mapping[str, Any], versions: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Those whose value none of the versions has."""
     for label, now in here.items():
-        if label in there and repr(now) != repr(then := there[label]):
-            if label.startswith(_CODE):
-                yield f"{label.rpartition(' in ')[0]} has changed"
-            else:
-                yield f"{label} is {now!r} here but {then!r} in the checkpoint"
+        if (then := [repr(each[label]) for each in versions if label in each]) and repr(now) not in then:
+            yield label
 
 
 def attributes(thing: Any) -> dict[str, Any]:
@@ -48,10 +62,16 @@ def attributes(thing: Any) -> dict[str, Any]:
     return {name: value for name, value in named if not name.startswith("_") and name != "training"}
 
 
-def plain_attributes(layer: torch.nn.Module) -> Facts:
-    """Not its tensors, which may be what it has last computed."""
-    named = ((name, x) for name, x in attributes(layer).items() if not isinstance(x, torch.Tensor))
-    return {name: plain for name, x in named if (plain := _plain(x, is_librarys(layer))) is not _OTHER}
+def layer_settings(layer: torch.nn.Module) -> Facts:
+    """Its plain values, single words and functions' names. Its tensors may be what it has last computed."""
+    facts = {}
+    for name, value in attributes(layer).items():
+        if inspect.isroutine(value):
+            if not hasattr(type(layer), name):  # sub-grids and hooks replace methods
+                facts[name] = _name(value)
+        elif not isinstance(value, torch.Tensor | np.ndarray):
+            facts[name] = _plain(value, isinstance(value, str) and value.isidentifier())
+    return {name: value for name, value in facts.items() if value is not _OTHER}
 
 
 def code_of(label: str, thing: Any) -> Facts:
@@ -70,7 +90,7 @@ def is_librarys(thing: Any) -> bool:
     return str(getattr(thing, "__module__", "")).partition(".")[0] in _LIBRARIES
 
 
-def _walk(label: str, value: Any, text: bool, depth: int) -> Iterator[tuple[str, Any]]:
+def _walk(label: str, value: Any, text: bool, variables: bool, above: Path) -> Iterator[tuple[str, Any]]:
     inner: Mapping[str, Any] = {}
     if (plain := _plain(value, text)) is not _OTHER:
         yield label, plain
@@ -79,34 +99,57 @@ def _walk(label: str, value: Any, text: bool, depth: int) -> Iterator[tuple[str,
         inner = {f"{label}[{number}]": each for number, each in enumerate(value[:_MOST_ITEMS])}
     elif isinstance(value, dict) and len(value) <= _MOST_ITEMS:
         inner = {f"{label}[{key!r}]": x for key, x in value.items() if isinstance(key, str)}
-    elif callable(value) or is_librarys(value):
+    elif callable(value):
         if not label.endswith("]"):
             yield label, _name(value)
         label, text = f"{label} {_name(value)}", is_librarys(value)
         yield from code_of(label, value).items()
-        inner = {f"{label}.{name}": each for name, each in _contents(value).items()}
-    for name, each in inner.items() if depth < _DEEPEST else ():
-        yield from _walk(name, each, text, depth + 1)
+        inner = {f"{label}.{name}": each for name, each in _contents(value, variables).items()}
+    for name, each in inner.items() if len(above) < _DEEPEST and id(value) not in above else ():
+        yield from _walk(name, each, text, variables, (*above, id(value)))
 
 
-def _contents(value: Any) -> Mapping[str, Any]:
+def _contents(value: Any, variables: bool) -> Mapping[str, Any]:
     if isinstance(value, partial):
         return {"func": value.func, "args": value.args, **value.keywords}
-    if isinstance(value, FunctionType):
-        with suppress(ValueError):  # a variable that is not set yet
-            used = inspect.getclosurevars(value)
-            variables = {**used.globals, **used.nonlocals, "defaults": value.__defaults__}
-            return {name: x for name, x in variables.items() if _plain(x, False) is not _OTHER}
+    function, owner = (value.__func__, value.__self__) if inspect.ismethod(value) else (value, None)
+    if isinstance(function, FunctionType):
+        used = _used_by(function, owner)
+        return {name: x for name, x in used if _is_part(x) or (variables and _plain(x, False) is not _OTHER)}
     if inspect.isclass(value):
         return {}
     return attributes(value) | (dict(value.named_children()) if isinstance(value, torch.nn.Module) else {})
+
+
+def _used_by(function: FunctionType, owner: object) -> Iterator[tuple[str, Any]]:
+    """The variables that the user's function names, and what it names of them, as in `args.epochs`."""
+    code = function.__code__
+    if code.co_filename.startswith(_INSTALLED) or is_librarys(function):
+        return
+    words = {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
+    with suppress(ValueError):  # a variable that is not set yet
+        used = inspect.getclosurevars(function)
+        named = {**used.globals, **used.nonlocals, "defaults": function.__defaults__}
+        for name, value in (named | ({} if owner is None else {"self": owner})).items():
+            yield name, value
+            members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            if not (callable(value) or inspect.ismodule(value)):
+                yield from ((f"{name}.{word}", members[word]) for word in sorted(words) if word in members)
+
+
+def _is_part(value: Any) -> bool:
+    """Whether a function that names it is likely to call it. A network is described elsewhere."""
+    is_network = isinstance(value, torch.nn.Module) and any(True for _ in value.parameters())
+    return callable(value) and not (is_network or inspect.isclass(value))
 
 
 def _plain(value: Any, text: bool) -> Any:
     """Numbers are rounded, since those that a script computes differ a little on another CPU."""
     is_dense = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_meta
     if is_dense or isinstance(value, np.ndarray | np.bool_):
-        return _plain(value.tolist(), text) if math.prod(value.shape) <= _MOST_ITEMS else _OTHER
+        if (size := math.prod(value.shape)) > _MOST_ITEMS:  # only a library's is sure to be a setting
+            return f"{size} numbers of mean size {float(abs(value * 1.0).mean()):.4g}" if text else _OTHER
+        return _plain(value.tolist(), text)
     if isinstance(value, Enum | torch.dtype):
         return str(value)
     if value is None or type(value) in (bool, int) or (text and type(value) is str):
@@ -132,4 +175,5 @@ def _checksum(code: CodeType, docstring: str | None) -> int:
 
 
 def _name(thing: Any) -> str:
-    return thing.__name__ if inspect.isfunction(thing) or inspect.ismethod(thing) else type(thing).__name__
+    is_named = inspect.isfunction(thing) or inspect.ismethod(thing) or inspect.isbuiltin(thing)
+    return str(thing.__name__ if is_named or isinstance(thing, np.ufunc) else type(thing).__name__)

@@ -26,6 +26,7 @@ Floats = NDArray[np.floating[Any]]
 
 _SAMPLES_SHOWN = 256
 _BATCHES_SHOWN = 4
+_STEPS_KEPT = 32
 #: A float16 gradient that is not finite even at this loss scale has not overflowed.
 _LEAST_SCALE = 2.0**-24
 
@@ -59,24 +60,27 @@ class FiniteCheck:
         self._steps = 0
         self._losses: list[_Loss] = []
         self._unread: deque[_Step] = deque()
-        #: The tensors that were finite when a call of `train` began. A mask of -inf was not.
+        #: The tensors that were finite when a call of `train` began.
         self._watched: WeakKeyDictionary[torch.nn.Module, set[str]] = WeakKeyDictionary()
+        #: The latest steps that were sound here. Another rank's shard of their gradient may not have been.
+        self._read: deque[_Step] = deque(maxlen=_STEPS_KEPT)
         self._has_warned = False
 
     def begin(self, module: torch.nn.Module) -> None:
         self._losses, self._unread = [], deque()
         held = dict(_saved_floats(module))
         finite = held.keys() - set(_non_finite(held))
-        # A buffer that is still empty may become a mask.
-        filled = {name for name in finite if is_lazy(held[name]) or held[name].numel()}
-        self._watched.setdefault(module, set()).update(filled)
+        self._watched.setdefault(module, set()).update(finite)
 
     def note_loss(self, context: Context, loss: Term) -> None:
         if self.each_step:
             number, indices = record_of(context).place
             weight = _to_host(loss.weight) if isinstance(loss.weight, torch.Tensor) else loss.weight
             place = context.epoch, number, context.step
-            self._losses.append(_Loss(place, indices, _to_host(loss.values), weight))
+            values = loss.values.detach()
+            if self._settings.precision.name == "float16":  # the scaler skips an overflow
+                values = values.nan_to_num(math.nan, posinf=0, neginf=0)
+            self._losses.append(_Loss(place, indices, _to_host(values), weight))
 
     def check_step(
         self, context: Context, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler | None
@@ -118,21 +122,20 @@ class FiniteCheck:
     def _check_steps(self, context: Context, *, wait: bool) -> None:
         if not self._team.anyone(self._first_bad(wait=wait) is not None, "checking losses and gradients"):
             return
-        own = None
-        if (step := self._first_bad(wait=True)) is not None:
-            # A collate_fn or a stage of the user's may have put the samples in another order.
-            in_order = core_of(self._settings.loaders["train"]).options.transforms_come_last
-            own = step.suspects(self._team.ranks.rank, in_order=in_order)
+        bad = self._first_bad(wait=True)
+        first = min(self._team.meet("finding the step", math.inf if bad is None else bad.number))
+        # A collate_fn or a stage of the user's may have put the samples in another order.
+        in_order = core_of(self._settings.loaders["train"]).options.transforms_come_last
+        steps = (each for each in chain(self._read, self._unread) if each.number == first)
+        own = [step.suspects(self._team.ranks.rank, in_order=in_order) for step in steps]
         self._unread.clear()
-        ranks = [each for each in self._team.meet("naming the batch", own) if each is not None]
-        first = min(each.number for each in ranks)
-        self._raise(context, _blame([each for each in ranks if each.number == first]))
+        self._raise(context, _blame(list(chain(*self._team.meet("naming the batch", own)))))
 
     def _first_bad(self, *, wait: bool) -> "_Step | None":
         while self._unread and self._unread[0].has_arrived(wait=wait):
             if not self._unread[0].is_finite():
                 return self._unread[0]
-            self._unread.popleft()
+            self._read.append(self._unread.popleft())
         return None
 
     def _raise(self, context: Context, fault: str) -> None:
@@ -172,7 +175,6 @@ class _Loss(NamedTuple):
 
 
 class _Suspects(NamedTuple):
-    number: int
     #: Those of this rank's batches whose loss is not finite, and all of them.
     by_loss: list[str]
     by_gradient: list[str]
@@ -195,7 +197,7 @@ class _Step(NamedTuple):
         return math.isfinite(self.gradient) and all(loss.finite().all() for loss in self.losses)
 
     def suspects(self, rank: int, *, in_order: bool) -> _Suspects:
-        found = _Suspects(self.number, [], [])
+        found = _Suspects([], [])
         for loss in self.losses:
             found.by_gradient.append(_describe(loss.place, rank, loss.indices))
             if not (finite := loss.finite()).all():
@@ -248,10 +250,15 @@ def _saved_floats(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]
 
 
 def _non_finite(tensors: dict[str, torch.Tensor]) -> list[str]:
+    """In a buffer, -inf is a mask or a logarithm."""
     filled = {name: x for name, x in tensors.items() if not (is_lazy(x) or x.is_meta)}
     if _are_finite(filled.values()):
         return []
-    return [name for name, tensor in filled.items() if not _are_finite([tensor])]
+    return [
+        name
+        for name, x in filled.items()
+        if not _are_finite([x if isinstance(x, torch.nn.Parameter) else _comparable(held_values(x)).relu()])
+    ]
 
 
 def _are_finite(tensors: Iterable[torch.Tensor]) -> bool:

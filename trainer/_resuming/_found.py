@@ -15,9 +15,7 @@ from .._state._course import Course
 from .._state._settings import Settings
 from .._team._random_state import derived_seed, restore_random_state, seed_torch
 from ._data_marks import Marks, data_differences
-from ._facts import Facts
 from ._model_state import ModelState, module_differences, setting_differences
-from ._rescheduling import obstacle, schedule_changes
 
 _DIFFERENCES_SHOWN = 5
 
@@ -64,17 +62,10 @@ class Found:
         else:  # the checkpoint is of another number of ranks
             seed_torch(derived_seed(settings.model_seed, rank, self._step), device)
 
-    def model_differences(
-        self, core: ModelCore, loader: Loader, data: Marks | None, schedule: Facts
-    ) -> Iterator[str]:
+    def model_differences(self, core: ModelCore, loader: Loader, data: Marks | None) -> Iterator[str]:
         saved = self.models[core.parts.name]
         yield from module_differences(core, saved)
         yield from setting_differences(core.parts.recipe(), saved.leading["recipe"])
-        changed = core.parts.recipe() == saved.leading["recipe"] and schedule_changes(
-            core.parts, schedule, saved
-        )
-        if changed and (reason := obstacle(core.parts, saved)):
-            yield f"{few(changed)}, and the new schedule cannot be taken up, since {reason}"
         try:
             if (position := saved.leading["course"]["position"]) is not None:
                 core_of(loader).move(position)

@@ -8,12 +8,8 @@ from torch.nn.parameter import is_lazy
 
 from ...store._internal import Stored
 from .._checks import type_and_shape
-from .._layouts._parts import plain_setting
 from .._model._model import ModelCore
 from ._script import layer_differences, layers_of
-
-#: Settings that torch's schedulers add to an optimizer's groups, and those that they then keep changing.
-_SCHEDULED = {"initial_lr": ("lr",), "base_momentum": ("momentum", "betas")}
 
 
 class ModelState(NamedTuple):
@@ -29,7 +25,7 @@ class ModelState(NamedTuple):
 
     @property
     def script(self) -> dict[str, Any]:
-        """Its `layers`, `settings` and `schedule`, where the checkpoint has them."""
+        """What `Script` has noted, if the checkpoint has that."""
         return dict(self.leading.get("script", {}))
 
 
@@ -61,29 +57,6 @@ def state_so_far(core: ModelCore) -> dict[str, Any]:
     return core.layout.saveable_so_far() | {"scheduler": scheduler}
 
 
-def restore_optimizer(core: ModelCore, saved: ModelState) -> None:
-    if core.parts.optimizer is not None:
-        core.layout.load_optimizer_state(saved.replicated["optimizer"])
-    core.parts.note_optimizer_has_stepped()
-    core.weights.freezing.load_state_dict(saved.leading["frozen"])
-
-
-def overridden_settings(
-    groups: list[dict[str, Any]], restored: list[dict[str, Any]], saved: ModelState
-) -> Iterator[str]:
-    """The optimizer's saved settings that differ from the script's, unless by a scheduler or a tournament."""
-    own = saved.leading["course"].get("own_settings") or []
-    for number, (here, there) in enumerate(zip(groups, restored, strict=True)):
-        before_adopting = own[number] if number < len(own) else there
-        shared = [name for name in here if name in there]
-        scheduled = [name for origin, names in _SCHEDULED.items() if origin in shared for name in names]
-        place = f" in optimizer group {number}" if len(groups) > 1 else ""
-        for name in shared:
-            asked, kept = here[name], there[name]
-            if name not in scheduled and asked not in (kept, plain_setting(before_adopting.get(name, kept))):
-                yield f"{name} of {kept!r}{place}, not {asked!r}"
-
-
 def module_differences(core: ModelCore, saved: ModelState) -> Iterator[str]:
     here, there = core.layout.outline(), saved.module_state
     yield from (f"{name!r} is not in the checkpoint" for name in here if name not in there)
@@ -91,8 +64,8 @@ def module_differences(core: ModelCore, saved: ModelState) -> Iterator[str]:
     for name, parameter in saved.replicated["parameters"].items():
         if name in here and not is_lazy(here[name]) and _form(here[name]) != _form(parameter):
             yield f"{name!r} is {_form(here[name])} here but {_form(parameter)} in the checkpoint"
-    if "layers" in saved.script:
-        yield from layer_differences(layers_of(core.parts.module), saved.script["layers"])
+    if (layers := layers_of(core.parts.module)) not in (versions := saved.script.get("layers", [layers])):
+        yield from layer_differences(layers, versions[-1])
 
 
 def setting_differences(here: Mapping[str, Any], there: Mapping[str, Any]) -> Iterator[str]:

@@ -25,11 +25,9 @@ from ._model_state import (
     ModelState,
     capture_model,
     module_differences,
-    overridden_settings,
-    restore_optimizer,
     state_so_far,
 )
-from ._rescheduling import follow_script, schedule_changes
+from ._optimizing import resume_optimizer
 from ._run_folder import RunFolder
 from ._script import Script
 
@@ -44,7 +42,7 @@ class RunState:
         self.calls = Calls()
         self.finite = FiniteCheck(settings, hooks.callbacks, folder.wait, rescued=in_tournament)
         self._team = settings.team
-        self._script = Script(settings.loaders, hooks.callbacks)
+        self._scripts: dict[str, Script] = {}
         #: The settings that a resumed run must share with its checkpoint.
         self._fixed = {"seed": settings.seed, "accumulate": settings.accumulate}
         #: The training loader, until its data has been looked at.
@@ -121,7 +119,8 @@ class RunState:
             arguments,
             course.context.step,
         )
-        self._skipped[model.name], core.holds, core.ahead_at = model, None, course.context.step
+        self._skipped[model.name], core.holds = model, None
+        core.is_ahead = limits.passed(course) or not limits.counted_out(course.context)
         core.parts.enter_train_mode()
         core.parts.note_optimizer_has_stepped()
         if not self._started:
@@ -137,7 +136,7 @@ class RunState:
         self._evaluated_again.add(model.name)
         return None
 
-    def course_to_evaluate(self, model: Model) -> Course:
+    def course_to_evaluate(self, model: Model, mode: str) -> Course:
         """The model's course. The first time, its weights come from the checkpoint, if there is one."""
         found, core = self._found, model_core(model)
         if self.course_of(model) is None:
@@ -147,6 +146,8 @@ class RunState:
             self._team.log(logging.WARNING, message, found.path, model.name)
         held = core.holds
         course = self._course(model)
+        if found and model.name in found.models and not self.catching_up:
+            self._name_changes(model, found.models[model.name], mode)
         if core.holds != held and core.weights.repeat_loads(self.folder.path):
             self._evaluated_again.add(model.name)  # training still resumes from the checkpoint's weights
         return course
@@ -156,7 +157,7 @@ class RunState:
         if self._found is not None:
             self._resume(self._found, self._skipped | {model.name: model})
         course = self._course(model)
-        course.context.model, course.in_training, model_core(model).ahead_at = model, True, None
+        course.context.model, course.in_training, model_core(model).is_ahead = model, True, False
         return course
 
     def prepare_random_state(self) -> bool:
@@ -205,7 +206,7 @@ class RunState:
             if course.in_training:
                 course.record.metrics.roll_back()
                 core = model_core(course.model)
-                script = self._script.of(course.model)
+                script = self._scripts[course.model.name].state_dict(course.model)
                 models[course.model.name] = capture_model(core, course.state_dict(), self._data, script)
                 if not self._team.leads:
                     buffers[course.model.name] = course.buffers.state_dict()
@@ -224,7 +225,9 @@ class RunState:
 
     def _note(self, model: Model) -> None:
         if self.folder.path is not None:
-            self._script.note(model)
+            if model.name not in self._scripts:
+                self._scripts[model.name] = Script(model, self.settings.loaders, self.hooks.callbacks)
+            self._scripts[model.name].note(model)
 
     def _mark_data(self) -> None:
         """At each launch's first call of `train`, since a script may change its arrays between calls."""
@@ -256,34 +259,23 @@ class RunState:
         for name, model in models.items():
             if saved := found.models.get(name):
                 course = self._course(model, again=name in repeated)
-                self._restore_optimizer(model, saved)
-                model_core(model).ahead_at = None
+                core, script = model_core(model), self._scripts[name]
+                resume_optimizer(core, found, script, after_skips=name in self._skipped)
+                self._name_changes(model, saved)
+                core.is_ahead = False
                 course.context.model, course.in_training = model, True
                 del found.models[name]
         self._skipped, self._evaluated_again = {}, set()
 
-    def _restore_optimizer(self, model: Model, saved: ModelState) -> None:
-        core = model_core(model)
-        changed = schedule_changes(core.parts, self._script.of(model)["schedule"], saved)
-        set_rates = follow_script(core.parts, saved) if changed else None
-        asked = core.parts.optimizer_settings()
-        restore_optimizer(core, saved)
-        if set_rates is not None:
-            set_rates()
-            message = "%r follows the script's new schedule from step %d on: %s."
-            self._team.log(
-                logging.WARNING, message, model.name, saved.leading["course"]["step"], few(changed)
-            )
-        elif core.parts.scheduler is not None:
-            core.parts.scheduler.load_state_dict(saved.leading["scheduler"])
-        if settings := list(overridden_settings(asked, core.parts.optimizer_settings(), saved)):
-            self._team.log(logging.WARNING, "The resumed run keeps its %s.", "; ".join(settings))
+    def _name_changes(self, model: Model, saved: ModelState, mode: str | None = None) -> None:
+        if changed := self._scripts[model.name].news(saved.script, mode):
+            message = "The script has changed since %r was saved, and goes on as it is now: %s."
+            self._team.log(logging.WARNING, message, model.name, few(changed))
 
     def _differences(self, found: Found, models: dict[str, Model]) -> Iterator[str]:
         saved = [model for name, model in models.items() if name in found.models]
         for model in saved:
-            loader, schedule = self.settings.loaders["train"], self._script.of(model)["schedule"]
-            yield from found.model_differences(model_core(model), loader, self._data, schedule)
+            yield from found.model_differences(model_core(model), self.settings.loaders["train"], self._data)
         if not saved and not any(course.in_training for course in self._courses.values()):
             [name] = models
             yield f"the model is named {name!r} here but the checkpoint has {list(found.models)}"
@@ -314,9 +306,6 @@ class RunState:
             return course
         found.refuse(module_differences(core, saved))
         found.restore_course(course)
-        if self.course_of(model) is None and (changed := self._script.changes(model, saved.script)):
-            message = "The script has changed since %r was saved, and goes on as it is now: %s."
-            self._team.log(logging.WARNING, message, model.name, few(changed))
         step = course.context.step
         if again or core.holds != (self.folder.path, step):
             core.layout.load_module_state(saved.module_state)

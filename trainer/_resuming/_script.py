@@ -13,40 +13,71 @@ from ...stages._internal import core_of, datasets_beneath
 from .._layouts._schedulers import each_scheduler
 from .._model._model import Model, model_core
 from .._state._callback import Callback, overrides
-from ._facts import Facts, attributes, changes, code_of, facts_of, is_librarys, plain_attributes
+from ._facts import Facts, attributes, changes, code_of, facts_of, is_librarys, layer_settings
 
 #: The names under which `torch.compile` and activation checkpointing keep the layer that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 #: What torch's schedulers change as they advance, or take from the optimizer's rates.
 PROGRESS = frozenset(
-    {"last_epoch", "_step_count", "_last_lr", "base_lrs", "max_lrs", "T_cur", "T_i", "_is_initial"}
+    {"last_epoch", "_step_count", "_last_lr", "base_lrs", "T_cur", "T_i", "_is_initial"}
     | {"best", "num_bad_epochs", "cooldown_counter", "_get_lr_called_within_step", "optimizer"}
 )
-_MOST_DATASETS = 8
+_MOST_DATASETS, _MOST_VERSIONS = 8, 4
 
 
 class Script:
-    """Settings count as a trainer first sees them: callbacks may change them, and a resume skips calls."""
+    """One model's part of it.
 
-    def __init__(self, loaders: Mapping[str, Loader], callbacks: Iterable[Callback]) -> None:
+    Callbacks may change settings, and a resume skips the calls in which they did. So a checkpoint keeps the
+    versions with which calls began, and only a value that none of them had is a change.
+    """
+
+    def __init__(self, model: Model, loaders: Mapping[str, Loader], callbacks: Iterable[Callback]) -> None:
         self._loaders, self._callbacks = loaders, callbacks
-        #: By the model's name, with the scheduler that it had then.
-        self._noted: dict[str, tuple[dict[str, Any], object]] = {}
+        #: The optimizer's settings with which the run began.
+        self.first_groups: list[Facts] = model_core(model).parts.optimizer_settings()
+        #: By part: `layers`, `schedule`, `model`, `training`, and each loader's mode.
+        self._versions: dict[str, list[Facts]] = {}
+        self._scheduler = model.scheduler
+        self._said: set[str] = set()
 
     def note(self, model: Model) -> None:
-        """Before a call restores or trains the model. Between calls, its layers may be replaced."""
-        noted, scheduler = self._noted.get(model.name, ({}, object()))
-        if not noted:
-            noted["settings"] = _settings(model, self._loaders, self._callbacks)
-        if scheduler is not model.scheduler:
-            noted["schedule"] = schedule_facts([vars(each) for each in each_scheduler(model.scheduler)])
-        self._noted[model.name] = noted | {"layers": layers_of(model.module)}, model.scheduler
+        """Before a call restores or trains the model."""
+        if model.scheduler is not self._scheduler:
+            self._scheduler, self._versions["schedule"] = model.scheduler, []
+        parts = {
+            "layers": layers_of(model.module),
+            "schedule": schedule_facts([vars(each) for each in each_scheduler(model.scheduler)]),
+            "model": _model_facts(model.module),
+            "training": _training_facts(model, self._callbacks),
+            **{mode: _loader_facts(mode, loader) for mode, loader in self._loaders.items()},
+        }
+        for part, facts in parts.items():
+            self._versions[part] = _with_version(self._versions.get(part, []), facts)
 
-    def of(self, model: Model) -> dict[str, Any]:
-        return self._noted[model.name][0]
+    @property
+    def schedule(self) -> Facts:
+        return self._versions["schedule"][-1]
 
-    def changes(self, model: Model, saved: Mapping[str, Any]) -> list[str]:
-        return list(changes(self.of(model)["settings"], saved.get("settings", {})))
+    def state_dict(self, model: Model) -> dict[str, Any]:
+        layers = _with_version(self._versions["layers"], layers_of(model.module))
+        return self._versions | {"layers": layers, "optimizer": self.first_groups}
+
+    def news(self, saved: Mapping[str, Any], mode: str | None = None) -> list[str]:
+        """The changes that have not been named yet: all, or those that bear on an evaluation in `mode`."""
+        layers = self._versions["layers"][-1]
+        found = list(layer_differences(layers, saved.get("layers", [layers])[-1]))
+        for part in ("model", "training", *self._loaders) if mode is None else ("model", mode):
+            found += changes(self._versions[part][-1], saved.get(part, []))
+        new = [each for each in found if each not in self._said]
+        self._said.update(new)
+        return new
+
+
+def _with_version(versions: list[Facts], facts: Facts) -> list[Facts]:
+    """The first, and the latest few that differ."""
+    versions = [*(each for each in versions if repr(each) != repr(facts)), facts]
+    return [versions[0], *versions[1:][1 - _MOST_VERSIONS :]]
 
 
 def layers_of(module: torch.nn.Module) -> dict[str, str]:
@@ -61,26 +92,35 @@ def layer_differences(here: Mapping[str, str], there: Mapping[str, str]) -> Iter
             yield f"{_layer_label(path)} is {now} here but {then} in the checkpoint"
 
 
-def _settings(model: Model, loaders: Mapping[str, Loader], callbacks: Iterable[Callback]) -> Facts:
-    objective = model_core(model).objective
-    facts: Facts = {"objective": dict(objective.scales), "l2": objective.l2}
-    facts |= code_of("step", model.step)
-    for path, layer in _layers(model.module).items():
+def _model_facts(module: torch.nn.Module) -> Facts:
+    facts: Facts = {}
+    for path, layer in _layers(module).items():
         if not isinstance(layer, LazyModuleMixin):
             facts |= code_of(type(layer).__name__, layer)
-            facts |= {f"{name} of {_layer_label(path)}": x for name, x in plain_attributes(layer).items()}
-    for mode, loader in loaders.items():
-        core = core_of(loader)
-        facts |= facts_of(f"the {mode} loader's transforms", list(core.options.batching.transforms))
-        facts |= facts_of(f"the {mode} loader's collate_fn", core.options.collate_fn)
-        if mode == "validation" and core.steps is not None:
-            facts["the number of validation samples"] = len(core.reader)
-        for number, dataset in enumerate(datasets_beneath(core.reader)[:_MOST_DATASETS]):
-            for name, value in attributes(dataset).items():
-                if "transform" in name or "augment" in name:
-                    facts |= facts_of(f"{name} of the {mode} dataset{f' {number}' if number else ''}", value)
+            facts |= {f"{name} of {_layer_label(path)}": x for name, x in layer_settings(layer).items()}
+    return facts
+
+
+def _training_facts(model: Model, callbacks: Iterable[Callback]) -> Facts:
+    objective = model_core(model).objective
     clips = [each for each in callbacks if is_librarys(each) and overrides(each, "on_backward_end")]
-    return facts | {"the clipping of gradients": list(map(repr, clips))}
+    facts = {"objective": dict(objective.scales), "l2": objective.l2, "clipping": list(map(repr, clips))}
+    # A step's variables are often counters and clocks.
+    return facts | facts_of("step", model.step, variables=False)
+
+
+def _loader_facts(mode: str, loader: Loader) -> Facts:
+    core = core_of(loader)
+    facts = facts_of(f"the {mode} loader's transforms", list(core.options.batching.transforms))
+    facts |= facts_of(f"the {mode} loader's collate_fn", core.options.collate_fn)
+    if mode == "validation" and core.steps is not None:
+        facts["the number of validation samples"] = len(core.reader)
+    for number, dataset in enumerate(datasets_beneath(core.reader)[:_MOST_DATASETS]):
+        for name, value in attributes(dataset).items():
+            first = value[0] if isinstance(value, list | tuple) and value else value
+            if callable(first) or "transform" in name:
+                facts |= facts_of(f"{name} of the {mode} dataset{f' {number}' if number else ''}", value)
+    return facts
 
 
 def schedule_facts(states: list[Any]) -> Facts:
@@ -97,6 +137,8 @@ def _schedule(label: str, state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]
         if name == "_schedulers":  # the parts of a SequentialLR or a ChainedScheduler
             for number, part in enumerate(value):
                 yield from _schedule(f"{label} part {number}'s", getattr(part, "__dict__", part))
+                if not isinstance(part, dict):
+                    yield f"{label} part {number}", type(part).__name__
             yield f"{label} number of parts", len(value)
         elif name not in PROGRESS and not inspect.ismethod(value):
             yield from facts_of(f"{label} {name.lstrip('_')}", value, text=True).items()
@@ -112,10 +154,8 @@ def _layer_label(path: str) -> str:
 
 
 def _layer_kind(layer: torch.nn.Module) -> str:
-    """The same after its first call, after sharding or scripting, and with batch norm over the ranks."""
+    """The same after its first call, after sharding, and with batch norm over the ranks."""
     own = next(x for x in type(layer).__mro__ if not x.__module__.startswith("torch.distributed."))
     if isinstance(layer, LazyModuleMixin):
         own = layer.cls_to_become or own
-    if issubclass(own, _BatchNorm):
-        return "BatchNorm"
-    return str(layer.original_name) if isinstance(layer, torch.jit.ScriptModule) else own.__name__
+    return "BatchNorm" if issubclass(own, _BatchNorm) else own.__name__

@@ -82,7 +82,9 @@ class Course:
             return bool(line["step"] > self.context.step)
         if line["mode"] == "train":
             return self.phase == Phase.COUNT
-        return line["mode"] == "validation" and self.validation == Validation.DUE
+        if line["mode"] != "validation" or self.validation == Validation.DONE:
+            return False
+        return self.validation == Validation.DUE or self.epoch_is_closing
 
     def state_dict(self) -> dict[str, Any]:
         return {
