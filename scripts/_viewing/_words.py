@@ -80,11 +80,11 @@ def waits(interval: Interval) -> list[float | None]:
 
 
 def use_of_time(seconds: dict[str, float | None]) -> str:
-    """The parts of a call that take at least a hundredth of it, if there are several."""
+    """The parts of a call that take at least a hundredth of it, if it has several."""
     known = {name: part for name, part in seconds.items() if part and part > 0}
     least = sum(known.values()) / 100
     parts = [f"{shortened(name, 30)} {duration(part)}" for name, part in known.items() if part >= least]
-    return f"Time: {', '.join(parts)}." if len(parts) > 1 else ""
+    return f"Time: {', '.join(parts)}." if len(known) > 1 else ""
 
 
 def rate(interval: Interval, name: str) -> float | None:

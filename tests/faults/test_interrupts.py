@@ -28,7 +28,8 @@ QUICK = [
     (1, "accumulate", "coroutine", SIGINT, [0], UNSAVED),
     (1, "loop", "preload", SIGINT, [0], TRACEBACK),
     (1, "loop", "blocked loop", SIGINT, [0], TRACEBACK),
-    (2, "train", "store", SIGINT, [0, 1], SAVED),
+    # One rank's request for the stuck sample may overtake the other's for the batch before it.
+    (2, "train", "store", SIGINT, [0, 1], SAVED_SO_FAR),
     (2, "accumulate", "thread", SIGINT, [0], UNSAVED),
     (2, "loop", "node", SIGINT, [0, 1], ONE_LINE),
     (2, "command", "", SIGUSR1, [1], SAVED_SO_FAR),

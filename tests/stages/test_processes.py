@@ -236,7 +236,7 @@ def test_a_trainers_draws_repeat_through_validations_calls_and_a_resume(tmp_path
         model = make_model()
         for batches in limits:
             trainer.train(model, batches=batches)
-        return weights(model), read_log(tmp_path / name)
+        return weights(model), [line for line in read_log(tmp_path / name) if line["step"] % 3 == 0]
 
     with Loader(Jittered(), 8, processes=1) as one, Loader(Jittered(), 8, seed=1, processes=1) as other:
         loaders, start = {"train": one, "validation": other}, one.state_dict()

@@ -133,7 +133,7 @@ def test_a_trainer_stopped_at_any_step_ends_as_an_unbroken_one(tmp_path, kind):
         trained(kind(19), tmp_path / "parts", ("batches", batches))
     assert torch.equal(trained(kind(19), tmp_path / "parts", ("epochs", 2)), expected)
     lines = [json.loads(line) for line in (tmp_path / "parts/metrics.jsonl").read_text().splitlines()]
-    assert [line["samples"] for line in lines] == [19, 5, 19, 5]
+    assert [line["samples"] for line in lines] == [5, 5, 19, 5] * 2  # each call validates at its end
 
 
 def test_a_used_up_generator_is_an_error_and_not_an_endless_run(tmp_path):

@@ -220,7 +220,9 @@ def test_auto_keeps_a_file_but_never_a_users_reader(tmp_path):
     kept, fresh = Loader(reader, 40), Loader(reader, 40, store=None)
     assert kept.peek()["samples"].mean() == 1
     array[:] = 2
-    assert (kept.peek()["samples"].mean(), fresh.peek()["samples"].mean()) == (1, 2)
+    assert kept.peek()["samples"].mean() == 1
+    with pytest.raises(OSError, match=r"a\.zarr"):
+        fresh.peek()
     epochs(own := ByBatch(10))
     assert len(own.asked) >= 20
 
@@ -230,7 +232,8 @@ def test_auto_leaves_alone_what_does_not_fit(tmp_path):
     loader = Loader(subset(open_data(tmp_path / "huge.zarr"), first=1), 1)
     assert loader.peek()["samples"].sum() == 0
     array[0] = 1
-    assert loader.peek()["samples"].sum() == 100
+    with pytest.raises(OSError, match=r"huge\.zarr"):  # it is read again
+        loader.peek()
 
 
 def test_high_read_amplification_is_logged_once(caplog):

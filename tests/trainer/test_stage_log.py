@@ -80,7 +80,7 @@ def test_a_trainer_rotates_a_full_log_and_the_viewers_read_both_files(tmp_path, 
     with (tmp_path / "stages.jsonl").open("a") as file:
         file.write((" " * 1023 + "\n") * (MOST_BYTES // 2048))
     make_trainer(tmp_path).train(make_model(), batches=2)
-    assert [each["step"] for each in read_log(tmp_path, "stages.jsonl")] == [2]
+    assert [each["step"] for each in read_log(tmp_path, "stages.jsonl")] == [2, 2]  # with its validation
     assert main(["report", str(tmp_path)]) == 0
     assert "the intervals that are shown begin at step 1." in capsys.readouterr().err
 

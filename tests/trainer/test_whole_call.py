@@ -15,12 +15,12 @@ from headrace.store import world
 from headrace.trainer import Callback, Checkpoint, KeepBest, Tournament, Trainer
 from headrace.trainer._reporting._stragglers import pace_of
 from headrace.trainer._reporting._whole_call import Account, Part, WholeCall
-from support.scenarios import check_scenarios, on_leader
+from support.scenarios import check_scenarios, meet, on_leader
 from support.stage_lines import reporting_by, statistics
 from support.training import Rows, at, classify, make_model, make_trainer, points, read_log
 
 #: The seconds that the slow part of each case takes in all.
-SLOW = 0.9
+SLOW = LEAST_SLOW = 0.9
 
 
 def dawdle(times=1):
@@ -110,8 +110,12 @@ def viewed(folder):
     return on_leader(view)
 
 
-def warm_up(folder):
-    make_trainer(folder).train(model(), epochs=1)
+def find_what_is_slow(_):
+    """On a busy machine, the slow part must take longer to outweigh the rest."""
+    global SLOW
+    started = time.monotonic()
+    make_trainer().train(model(), epochs=2)
+    SLOW = max(meet(max(LEAST_SLOW, min(4 * (time.monotonic() - started), 5))))
 
 
 def validations_reader(folder):
@@ -232,7 +236,6 @@ def a_tournament(folder):
 
 
 CASES = [
-    warm_up,
     validations_reader,
     validations_compute,
     a_hook_of_each_batch,
@@ -247,15 +250,16 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("case", CASES[1:])
+@pytest.mark.parametrize("case", CASES)
 def test_on_one_rank(case, tmp_path):
-    warm_up(None)
+    find_what_is_slow(None)
     case(tmp_path / "run")
 
 
 @pytest.mark.parametrize("launcher", ["mpi", pytest.param("torch", marks=pytest.mark.long)])
 def test_on_two_ranks(tmp_path, launcher):
-    check_scenarios(2, tmp_path, *CASES, a_tournament, engine=launcher)
+    steps = [step for case in (*CASES, a_tournament) for step in (find_what_is_slow, case)]
+    check_scenarios(2, tmp_path, find_what_is_slow, *steps, engine=launcher)
 
 
 def test_a_validation_that_is_slow_only_to_start_is_not_taken_for_compute(tmp_path):
