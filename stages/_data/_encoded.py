@@ -1,6 +1,7 @@
 """Values that a reader leaves as the bytes of their files, so that the store keeps those and not pixels."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ._columns import Array, Column, Columns, stack
@@ -17,6 +18,10 @@ class Encoded(ABC):
     @property
     def nbytes(self) -> int:
         return len(self.data)
+
+    def parts(self) -> Sequence["Encoded"]:
+        """The files that it is made of."""
+        return (self,)
 
     @abstractmethod
     def decode(self) -> Array:

@@ -89,7 +89,7 @@ class Listing:
 class ImageReader(NamedReader):
     def __init__(self, path: Path, listing: Listing, fields: Fields | None) -> None:
         require_decoders()
-        variables: dict[str, Callable[[], Variable]] = {"samples": partial(_Files, listing)}
+        variables: dict[str, Callable[[], Variable]] = {"samples": partial(ImageFiles, listing)}
         if listing.labels is not None:
             variables["labels"] = partial(ArrayVariable, listing.labels, listing.classes)
         super().__init__(quoted(path), variables, fields)
@@ -99,7 +99,7 @@ class ImageReader(NamedReader):
         return _printable(self._listing.paths.text_of(index))
 
 
-class _Files(Variable):
+class ImageFiles(Variable):
     encodes = True
 
     def __init__(self, listing: Listing) -> None:
