@@ -20,6 +20,7 @@ from .._data._reader import Reader, listed, quoted
 from ._files import head_of, natural
 from ._hdf5 import is_hdf5, open_hdf5
 from ._idx import is_idx, open_idx
+from ._image_fields import checked_choice, with_images
 from ._image_files import (
     is_image,
     is_image_folder,
@@ -84,7 +85,8 @@ def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, *
 
     Several files are joined: a list in its own order, and a glob's matches in natural order (2 before 10).
     `max_files=n` keeps the first n. `classes=[names]` sets the numbering of named classes, so that test data
-    can share that of the training data. Other options belong to the format.
+    can share that of the training data. Image files that are targets or not 8-bit pictures keep their values;
+    `images="rgb"` makes uint8 RGB of all, and `images="stored"` of none. Other options belong to the format.
     """
     if stack:
         fields = _as_channels(fields)
@@ -97,15 +99,18 @@ def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, *
                 f"open_data has no option {listed(unknown)} for data in memory. It takes 'fields', 'classes'."
             )
         return with_classes(reader, classes)
+    images = checked_choice(options.pop("images", "auto"))
     patterns = path if isinstance(path, (list, tuple)) else [path]
     if not patterns:
         raise ValueError("open_data was given an empty list, so there is nothing to read. Give it a path.")
     paths = [match for pattern in patterns for match in _expand(pattern)][:most]
     if len(paths) > 1 and options.keys() <= {"max_files"} and named_as_images(paths):
-        return open_images(paths, fields)
+        reader = open_images(paths, fields)
+        return with_images(reader, [reader], fields, images)
     alone = patterns is not path and paths == [Path(os.fsdecode(path)).expanduser()]
-    readers = [with_classes(_open_path(match, fields, options, alone=alone), classes) for match in paths]
-    return join_files(paths, readers)
+    parts = [_open_path(match, fields, options, alone=alone) for match in paths]
+    readers = [with_classes(part, classes) for part in parts]
+    return with_images(join_files(paths, readers), parts, fields, images)
 
 
 def _as_channels(fields: Fields | None) -> Fields:

@@ -109,9 +109,11 @@ class ImagePath:
 
 
 def holds_images(column: object) -> bool:
-    """Whether `column` lists images: files, or arrays of bytes with a channel axis."""
+    """Whether `column` lists images: photographs' files, or arrays of bytes with a channel axis."""
     return isinstance(column, list) and all(
-        isinstance(row, EncodedImage) or (type(row) is np.ndarray and row.dtype == np.uint8 and row.ndim == 3)
+        row.is_photograph
+        if isinstance(row, EncodedImage)
+        else (type(row) is np.ndarray and row.dtype == np.uint8 and row.ndim == 3)
         for row in column
     )
 

@@ -7,6 +7,7 @@ an image does, and warns about tags that do not matter here.
 import re
 import struct
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from .._columns import Array
 from .._encoded import Encoded, Undecodable
@@ -26,6 +27,16 @@ _SIGNATURES = re.compile(
 _ORIENTATION = 0x0112
 #: The bytes in one value of each TIFF type, by its number.
 _TYPE_BYTES = dict(enumerate((1, 1, 2, 4, 8, 1, 1, 2, 4, 8, 4, 8, 4), 1))
+
+
+class Contents(NamedTuple):
+    """What a file's pixels are."""
+
+    dtype: str
+    #: The axes before the height and width. A palette is one band, and only a TIFF's alpha counts.
+    planes: tuple[int, ...]
+    #: Whether 8-bit RGB shows all of it but alpha.
+    is_picture: bool
 
 
 def image_kind(head: bytes) -> str | None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 from pickle import PickleBuffer
-from typing import Any, SupportsIndex
+from typing import Any, Literal, SupportsIndex
 
 import numpy as np
 
@@ -10,15 +10,28 @@ from .._columns import Array, Column
 from .._encoded import Encoded, Undecodable
 from .._extras import require
 from . import _pillow
-from ._headers import image_kind
+from ._headers import Contents, image_kind
 from ._jpeg import OpenJpeg
+from ._reading import Reading, unlike
+from ._tiff import OpenTiff
 
 
+@dataclass(eq=False)
 class EncodedImage(Encoded):
     """A JPEG, PNG, WebP, BMP, TIFF or GIF file. Its methods raise `Undecodable` if the bytes are at fault."""
 
+    #: None is for 8-bit photographs, and refuses other files. "rgb" makes such a photograph of any file.
+    reading: Reading | Literal["rgb"] | None = None
+
+    @property
+    def is_photograph(self) -> bool:
+        """Whether it decodes to uint8 RGB. Only then may `values` and `open` be called."""
+        return not isinstance(self.reading, Reading)
+
     def decode(self) -> Array:
-        """Upright uint8 RGB, channels first."""
+        """Upright, with the height and width last."""
+        if isinstance(self.reading, Reading):
+            return self.reading.fitted(self, self._stored(self.reading.keeps_alpha))
         return self.values().transpose(2, 0, 1).copy()
 
     def values(self) -> Array:
@@ -28,11 +41,40 @@ class EncodedImage(Encoded):
 
     def open(self) -> OpenJpeg | Array:
         """Its `values`, unless it is a JPEG, which can be decoded smaller once its size is known."""
-        if (kind := image_kind(self.data)) == "JPEG":
+        if (kind := self._kind()) == "JPEG":
             return OpenJpeg(self)
+        if self.reading is None and kind == "TIFF":
+            tiff = OpenTiff(self)
+            self._check_picture(tiff.contents)
+            if tiff.is_plain:
+                pixels = tiff.values().transpose(1, 2, 0)
+                return np.ascontiguousarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
+        elif self.reading is None and _pillow.has_16_bits(self, kind):
+            self._check_picture(self.contents())
+        return _pillow.decode(self, kind)
+
+    def contents(self) -> Contents:
+        """From the header alone."""
+        if (kind := self._kind()) == "JPEG":
+            return Contents("uint8", (1 if OpenJpeg(self).is_grey else 3,), True)
+        return OpenTiff(self).contents if kind == "TIFF" else _pillow.contents(self, kind)
+
+    def _check_picture(self, contents: Contents) -> None:
+        if not contents.is_picture:
+            raise unlike(self, contents, "8-bit pictures")
+
+    def _stored(self, keeps_alpha: bool) -> Array:
+        if (kind := self._kind()) == "JPEG":
+            jpeg = OpenJpeg(self)
+            return jpeg.pixels().values.transpose(2, 0, 1)[: 1 if jpeg.is_grey else 3]
+        return OpenTiff(self).values() if kind == "TIFF" else _pillow.stored(self, kind, keeps_alpha)
+
+    def _kind(self) -> str:
+        if (kind := image_kind(self.data)) == "JPEG":
+            return kind
         if kind:
             self.data = bytes(self.data)
-            return _pillow.decode(self, kind)
+            return kind
         if not self.data:
             raise Undecodable(self, "the file is empty (0 bytes)")
         raise Undecodable(
@@ -48,12 +90,17 @@ class EncodedImage(Encoded):
 
 @dataclass(eq=False)
 class RawImage(EncodedImage):
-    """`data` holds the `values` themselves. They stay channels last, which is twice as fast to resize."""
+    """`data` holds the pixels themselves. A photograph's stay channels last, which is twice as fast to resize."""
 
-    size: tuple[int, int]
+    shape: tuple[int, ...] = ()
+
+    def decode(self) -> Array:
+        if isinstance(self.reading, Reading):
+            return np.frombuffer(self.data, self.reading.dtype).reshape(self.shape).copy()
+        return super().decode()
 
     def open(self) -> Array:
-        return np.frombuffer(self.data, np.uint8).reshape(*self.size, 3)
+        return np.frombuffer(self.data, np.uint8).reshape(self.shape)
 
 
 def as_raw_images(column: Column) -> Column:
@@ -64,8 +111,8 @@ def as_raw_images(column: Column) -> Column:
 
 
 def _raw(image: EncodedImage) -> RawImage:
-    values = image.values()
-    return RawImage(values.tobytes(), image.place, values.shape[:2])
+    values = image.values() if image.is_photograph else image.decode()
+    return RawImage(values.tobytes(), image.place, image.reading, values.shape)
 
 
 def require_decoders() -> None:

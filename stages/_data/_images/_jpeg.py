@@ -38,6 +38,7 @@ class OpenJpeg:
         self._header = header = _read_header(file)
         self.orientation, self.stored_size = header.orientation, (header.height, header.width)
         self.size = self.stored_size[::-1] if swaps_axes(header.orientation) else self.stored_size
+        self.is_grey = header.components == 1
         #: The file, as libjpeg takes it without complaint.
         self.data = _without(file.data, header.gaps) if header.gaps else file.data
 

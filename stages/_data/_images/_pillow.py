@@ -1,4 +1,4 @@
-"""Pillow's part: PNG, WebP, BMP, TIFF, GIF, unusual JPEGs, and images that a user's reader has opened."""
+"""Pillow's part: PNG, WebP, BMP, GIF, unusual JPEGs and TIFFs, and images that a user's reader has opened."""
 
 import contextlib
 import ctypes
@@ -7,6 +7,7 @@ import io
 import struct
 import sys
 import zlib
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -16,10 +17,12 @@ from .._columns import Array, Column, stack
 from .._encoded import Encoded, Undecodable
 from .._extras import require
 from .._machine import raise_machine_fault
-from ._headers import check_size, cut_off, directory_is_whole, orientation_of, upright
+from ._headers import Contents, check_size, cut_off, directory_is_whole, orientation_of, upright
 
 _PLUGINS = {"JPEG": "Jpeg", "PNG": "Png", "WebP": "WebP", "BMP": "Bmp", "TIFF": "Tiff", "GIF": "Gif"}
 _BITS_PER_SAMPLE, _PHOTOMETRIC = 258, 262
+#: Where a PNG has its bits per value. The next byte has the bit 2 for colour, and 4 for alpha.
+_PNG_DEPTH = 24
 #: The tags that give the offsets and the lengths of a TIFF's strips, and of its tiles.
 _PIECES = ((273, 279), (324, 325))
 
@@ -35,6 +38,45 @@ def import_plugins() -> None:
 
 def decode(file: Encoded, kind: str) -> Array:
     """(height, width, 3) uint8, upright unless it is a JPEG, whose header the caller has read."""
+    with _opened(file, kind) as picture:
+        if kind == "TIFF":
+            _prepare_tiff(picture, file)
+        picture.load()  # This turns a TIFF upright.
+        return upright(_rgb(picture, file), _orientation(picture, kind))
+
+
+def has_16_bits(file: Encoded, kind: str) -> bool:
+    """Of a colour PNG, Pillow would keep only the upper 8."""
+    return kind == "PNG" and file.data[_PNG_DEPTH : _PNG_DEPTH + 1] == b"\x10"
+
+
+def contents(file: Encoded, kind: str) -> Contents:
+    with _opened(file, kind) as picture:
+        if has_16_bits(file, kind):
+            require("imagecodecs._png", extra="images", needed_by=file.place)
+            return Contents("uint16", (3 if file.data[_PNG_DEPTH + 1] & 2 else 1,), False)
+        return Contents("uint8", (1 if picture.mode in ("1", "L", "LA", "P") else 3,), True)
+
+
+def stored(file: Encoded, kind: str, keeps_alpha: bool) -> Array:
+    """The file's own numbers, such as a palette's indices, upright and with the bands first."""
+    with _opened(file, kind) as picture:
+        picture.load()  # EXIF data may follow the pixels.
+        if has_16_bits(file, kind):
+            values = require("imagecodecs", extra="images", needed_by=file.place).png_decode(file.data)
+            keeps_alpha &= bool(file.data[_PNG_DEPTH + 1] & 4)  # libpng makes a band of a transparent colour
+        else:
+            values = np.asarray(picture.convert("L")) // 255 if picture.mode == "1" else np.asarray(picture)
+        values = upright(np.atleast_3d(values), _orientation(picture, kind)).transpose(2, 0, 1)
+        return values[:-1] if len(values) in (2, 4) and not keeps_alpha else values
+
+
+def _orientation(picture: Any, kind: str) -> int:
+    return orientation_of(picture.info.get("exif", b"")) if kind in ("PNG", "WebP") else 1
+
+
+@contextlib.contextmanager
+def _opened(file: Encoded, kind: str) -> Iterator[Any]:
     name = _PLUGINS[kind]
     # Unlike `Image.open`, a plugin keeps the reason for a failure, and leaves the limit on size to us.
     opener = getattr(require(f"PIL.{name}ImagePlugin", extra="images"), f"{name}ImageFile")
@@ -42,12 +84,8 @@ def decode(file: Encoded, kind: str) -> Array:
         _check_container(file, kind)
         with opener(io.BytesIO(file.data)) as picture:
             check_size(file, picture.height, picture.width)
-            if kind == "TIFF":
-                _prepare_tiff(picture, file)
-            picture.load()  # This turns a TIFF upright.
-            exif = picture.info.get("exif", b"") if kind in ("PNG", "WebP") else b""
-            return upright(_rgb(picture, file), orientation_of(exif))
-    except Undecodable:
+            yield picture
+    except (Undecodable, ModuleNotFoundError):
         raise
     except Exception as error:  # Pillow's parsers raise many types.
         raise_machine_fault(error, file.place)
@@ -67,7 +105,7 @@ def _rgb(picture: Any, file: Encoded) -> Array:
         raise Undecodable(
             file,
             "its pixels are floats, signed or 32-bit integers, which have no agreed white to scale to "
-            "(.npy, Zarr and HDF5 files keep such values as they are)",
+            "(without images='rgb', they are kept as they are)",
         )
     picture.info.pop("transparency", None)  # Alpha is dropped, and Pillow would warn of that.
     return np.asarray(picture if picture.mode == "RGB" else picture.convert("RGB"))

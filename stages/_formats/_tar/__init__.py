@@ -1,6 +1,7 @@
-"""WebDataset shards: tar archives in which the files of one sample share a name up to its first dot.
+"""WebDataset shards: tar archives in which the files of one sample share a key, followed by an extension.
 
 _archive  a tar's bytes, plain or compressed, within limits
+_keys     where a file's key ends and its extension begins
 _index    where each member of each sample lies
 _shard    an indexed archive that is read at random
 _members  the members with one extension, as a variable

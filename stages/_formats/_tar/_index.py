@@ -18,8 +18,8 @@ from ..._data._reader import quoted
 from .._files import Layout
 from .._numpy import read_header
 from ._archive import MOST_MEMBER_BYTES, Stream, unpacked
+from ._keys import CLASS_EXTENSIONS, Name, with_dotted_keys
 
-CLASS_EXTENSIONS = ("cls", "cls2", "class")
 _HEAD_BYTES = 4096
 #: WebDataset's own `__metadata__`, and what archivers, desktops and authors leave beside the samples.
 _STRAY = re.compile(
@@ -43,11 +43,12 @@ class Members(NamedTuple):
 
 @dataclass(frozen=True)
 class Index:
-    #: Each sample's name up to the first dot, as bytes.
+    #: Each sample's name without its members' extensions, as bytes.
     keys: Array
     members: dict[str, Members]
     #: The size of the tar inside a compressed archive, and None for a plain one.
     unpacked_bytes: int | None
+    has_dotted_keys: bool
 
 
 class _File(NamedTuple):
@@ -61,7 +62,7 @@ def kind_of(extension: str) -> str:
     return extension.removesuffix(".gz").rpartition(".")[2]
 
 
-def build_index(path: Path, size: int) -> Index:
+def build_index(path: Path, size: int, first_dot: bool) -> Index:
     """`size` is what the asking rank sees: on another host, the same path may be another file."""
     if path.stat().st_size != size:
         raise OSError(f"{quoted(path)} changed while it was being opened. Open it once it is complete.")
@@ -70,26 +71,30 @@ def build_index(path: Path, size: int) -> Index:
     found: defaultdict[str, dict[int, _File]] = defaultdict(dict)
     previous = None
     with unpacked(path) as stream:
-        for key, extension, file in _files(path, stream):
-            repeated = latest.get(key) in found[extension]
-            if repeated and key == previous:
-                raise ValueError(
-                    f"{quoted(path)} holds {f'{key}.{extension}'!r} twice in one sample, so it is not clear "
-                    "which is meant. Write the archive again, with a key of its own for each sample."
-                )
-            if repeated or key not in latest:
-                latest[key] = len(keys)
-                keys.append(key)
-            found[extension][latest[key]], previous = file, key
+        files = list(_files(path, stream))
         unpacked_bytes = stream.tell() if stream.compressed else None
+    plain = [name for name, _ in files]
+    names = plain if first_dot else with_dotted_keys(plain)
+    for (key, ending), (_, file) in zip(names, files, strict=True):
+        repeated = latest.get(key) in found[extension := ending.lower()]
+        if repeated and key == previous:
+            raise ValueError(
+                f"{quoted(path)} holds {f'{key}.{extension}'!r} twice in one sample, so it is not clear "
+                "which is meant. Write the archive again, with a key of its own for each sample."
+            )
+        if repeated or key not in latest:
+            latest[key] = len(keys)
+            keys.append(key)
+        found[extension][latest[key]], previous = file, key
     return Index(
         np.array([key.encode(errors="surrogateescape") for key in keys], bytes),
         {extension: _as_arrays(extension, files) for extension, files in found.items()},
         unpacked_bytes,
+        names != plain,
     )
 
 
-def _files(path: Path, stream: Stream) -> Iterator[tuple[str, str, _File]]:
+def _files(path: Path, stream: Stream) -> Iterator[tuple[Name, _File]]:
     by_name: dict[str, _File] = {}
     with tarfile.TarFile(fileobj=cast(Any, stream), encoding="utf-8") as archive:
         while header := archive.next():
@@ -108,7 +113,7 @@ def _files(path: Path, stream: Stream) -> Iterator[tuple[str, str, _File]]:
             else:
                 continue
             if extension and not _STRAY.search(folder + slash + name):
-                yield folder + slash + name.partition(".")[0], extension, file
+                yield (folder + slash + name.partition(".")[0], name.partition(".")[2]), file
     # tarfile also takes a damaged or missing header for the archive's end, and says nothing.
     if not stream.has_read_end_marker:
         raise tarfile.ReadError(f"there is neither a header nor an end marker before byte {stream.tell():,}")

@@ -5,6 +5,7 @@ import io
 import json
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from ..._data._images import SUFFIXES, EncodedImage, require_decoders
 from ..._data._variable import Variable
 from .._image_files import class_number, is_numeric
 from .._numpy import read_header
-from ._index import CLASS_EXTENSIONS, kind_of
+from ._index import kind_of
+from ._keys import CLASS_EXTENSIONS
 from ._shard import Shard
 
 IMAGE_EXTENSIONS = tuple(suffix.removeprefix(".") for suffix in SUFFIXES)
@@ -42,6 +44,17 @@ class Member(Variable):
     def _decode(self, data: bytes, place: str) -> Any:
         return data
 
+    def first(self, count: int) -> list[Any]:
+        """Those of the first samples' values that can be decoded, at little cost."""
+        values = []
+        for extension, members in zip(self._extensions, self._members, strict=True):
+            rows = members.samples < min(each.samples[0] for each in self._members) + count
+            pieces = self._shard.glance(members.offsets[rows], members.sizes[rows])
+            for sample, data in zip(members.samples[rows].tolist(), pieces, strict=True):
+                with suppress(ValueError):
+                    values.append(self._value(data, sample, extension))
+        return values
+
     def take(self, indices: Indices) -> Column:
         values: list[Any] = [None] * len(indices)
         for extension, members, (places, rows) in zip(
@@ -49,12 +62,15 @@ class Member(Variable):
         ):
             pieces = self._shard.read(members.offsets[rows], members.sizes[rows])
             for at, data in zip(places.tolist(), pieces, strict=True):
-                place = self._place(indices[at], extension)
-                try:
-                    values[at] = self._decode(_gunzip(data) if extension.endswith(".gz") else data, place)
-                except (ValueError, EOFError, OSError, zlib.error, RecursionError) as error:
-                    raise ValueError(f"{place} could not be decoded: {error}") from error
+                values[at] = self._value(data, indices[at], extension)
         return values
+
+    def _value(self, data: bytes, sample: int, extension: str) -> Any:
+        place = self._place(sample, extension)
+        try:
+            return self._decode(_gunzip(data) if extension.endswith(".gz") else data, place)
+        except (ValueError, EOFError, OSError, zlib.error, RecursionError) as error:
+            raise ValueError(f"{place} could not be decoded: {error}") from error
 
     def _find(self, indices: Indices) -> list[tuple[Indices, Indices]]:
         """For each extension: which of `indices` have it, and their rows among its members."""

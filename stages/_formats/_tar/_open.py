@@ -3,6 +3,7 @@
 import logging
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from ..._data._named import Fields, NamedReader, wanted_names
 from ..._data._reader import Reader, listed, quoted
 from .._files import RUN_BYTES
 from ._index import Index, kind_of
-from ._members import IMAGE_EXTENSIONS, member
+from ._members import IMAGE_EXTENSIONS, Member, member
 from ._shard import Shard, open_shard
 
 _log = logging.getLogger("headrace.stages")
@@ -27,13 +28,21 @@ class _TarReader(NamedReader):
         # A compressed archive is unpacked whole for any one sample, so one rank should own all of it.
         rows = len(self) if shard.index.unpacked_bytes else max(1, RUN_BYTES // self.sample_bytes)
         self.chunks = np.arange(0, len(self), rows, dtype=np.int64)
+        if shard.index.has_dotted_keys:
+            self.earlier_reading = ("first_dot=True ends each key at its first dot, as version 0.1 did",)
+
+    def first_files(self, field: str, count: int) -> list[Any]:
+        """A few of a field's values, without unpacking a compressed archive."""
+        variable = self._variables[field]
+        return variable.first(count) if isinstance(variable, Member) else []
 
     def locate(self, index: int) -> str:
         return f"{self._shard.key(index)!r} in {self.source}"
 
 
-def open_tar(path: Path, fields: Fields | None) -> Reader:
-    source, shard = quoted(path), open_shard(path)
+def open_tar(path: Path, fields: Fields | None, *, first_dot: bool = False) -> Reader:
+    """With `first_dot`, a key ends at its first dot, even where the archive shows that keys hold dots."""
+    source, shard = quoted(path), open_shard(path, bool(first_dot))
     index = shard.index
     if not len(index.keys):
         raise ValueError(

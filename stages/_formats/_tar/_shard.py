@@ -52,13 +52,13 @@ class _Scratch:
 
 #: By process id, since a forked child must not write into its parent's file.
 _scratches: weakref.WeakValueDictionary[int, _Scratch] = weakref.WeakValueDictionary()
-_shards: "weakref.WeakValueDictionary[FileVersion, Shard]" = weakref.WeakValueDictionary()
+_shards: "weakref.WeakValueDictionary[tuple[FileVersion, bool], Shard]" = weakref.WeakValueDictionary()
 
 
 class Shard:
-    def __init__(self, file: FileVersion) -> None:
+    def __init__(self, file: FileVersion, first_dot: bool) -> None:
         self._file = file
-        self.index = once_per_job(build_index, file.path, file.size)
+        self.index = once_per_job(build_index, file.path, file.size, first_dot)
         self._copy: tuple[_Scratch, int] | None = None
         self._lock = ProcessLock()
         if self.index.unpacked_bytes is not None:
@@ -78,6 +78,14 @@ class Shard:
         with self._file, self._file.path.open("rb", buffering=0) as file:
             return _read_at(file.fileno(), offsets, sizes)
 
+    def glance(self, offsets: Indices, sizes: Indices) -> list[bytes]:
+        """As `read`, for a few members near the start. It makes no unpacked copy."""
+        if self.index.unpacked_bytes is None:
+            return self.read(offsets, sizes)
+        places = tuple(zip(offsets.tolist(), sizes.tolist(), strict=True))
+        with self._file:
+            return once_per_job(_read_through, self._file.path, places)
+
     def _unpacked(self, size: int) -> tuple[_Scratch, int]:
         with self._lock():
             if self._copy is None:
@@ -89,10 +97,19 @@ class Shard:
             return self._copy
 
 
-def open_shard(path: Path) -> Shard:
+def open_shard(path: Path, first_dot: bool) -> Shard:
     """Readers of the same file, such as one for each choice of fields, share its index and unpacked copy."""
-    file = FileVersion.of(path)
-    return _shards.get(file) or _shards.setdefault(file, Shard(file))
+    key = FileVersion.of(path), first_dot
+    return _shards.get(key) or _shards.setdefault(key, Shard(*key))
+
+
+def _read_through(path: Path, places: tuple[tuple[int, int], ...]) -> list[bytes]:
+    found = {}
+    with unpacked(path) as stream:
+        for offset, size in sorted(places):
+            stream.seek(offset)
+            found[offset] = stream.read(size)
+    return [found[offset] for offset, _ in places]
 
 
 def _read_at(descriptor: int, offsets: Indices, sizes: Indices) -> list[bytes]:
