@@ -40,7 +40,7 @@ class Intake(Transform):
                 raise ValueError(
                     f"field {name!r} looks like a mask, boxes or a second image, and would stay as it is "
                     "while torchvision's steps move the pixels of 'samples'. Call them on both in your "
-                    "dataset, or use the built-in transforms with fields=."
+                    "dataset, or use the built-in transforms, which move such fields too."
                 )
         if isinstance(rows := parcel.columns["samples"], np.ndarray):
             self._check(rows[:1])

@@ -11,6 +11,12 @@ def test_the_training_script_learns(tmp_path, monkeypatch, capsys):
     assert list(tmp_path.glob("runs/bars/checkpoints/*.zarr"))
 
 
+def test_the_segmentation_learns_from_masks_that_move_with_their_images(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(EXAMPLES / "segmentation.py"))
+    assert float(capsys.readouterr().out.rpartition("accuracy: ")[2]) > 0.96
+
+
 def test_the_async_reader_gives_every_sample(capsys):
     runpy.run_path(str(EXAMPLES / "async_reader.py"))
     assert "read 1024 samples" in capsys.readouterr().out

@@ -22,8 +22,8 @@ KINDS = [
 ]
 
 
-def decode(data):
-    return EncodedImage(bytes(data), "picture").decode()
+def decode(data, reading=None):
+    return EncodedImage(bytes(data), "picture", reading).decode()
 
 
 def pillows(data):
@@ -51,14 +51,14 @@ def test_every_orientation_comes_upright(kind):
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("PNG", "<u2"), ("TIFF", "<u2"), ("TIFF", ">u2")])
-def test_sixteen_bits_are_scaled(kind, dtype):
+def test_sixteen_bits_are_scaled_to_rgb(kind, dtype):
     values = np.array([[0, 257, 300, 32896, 65535]], dtype)
-    assert encoded(values, kind).decode().tolist() == [[[0, 1, 1, 128, 255]]] * 3
+    assert decode(file_of(values, kind), "rgb").tolist() == [[[0, 1, 1, 128, 255]]] * 3
 
 
 def test_floats_are_refused_rather_than_clipped():
     with pytest.raises(Undecodable, match="floats"):
-        encoded(np.full((2, 2), 1000, np.float32), "TIFF").decode()
+        decode(file_of(np.full((2, 2), 1000, np.float32), "TIFF"), "rgb")
 
 
 def test_alpha_is_dropped():
@@ -74,7 +74,7 @@ def test_other_programs_files(shared):
                 expected = np.stack([np.rint(np.asarray(picture) / 257)] * 3)
             else:
                 expected = planes_of(ImageOps.exif_transpose(picture).convert("RGBA"))[:3]
-        assert mean_error(decode(path.read_bytes()), expected) < 0.01, path
+        assert mean_error(decode(path.read_bytes(), "rgb"), expected) < 0.01, path
 
 
 @pytest.mark.parametrize(("kind", "options"), KINDS)

@@ -290,3 +290,44 @@ def test_the_size_of_a_sample_is_the_mean_over_all_shards():
     write("0.tar", {"a.txt": b"x" * 10})
     write("1.tar", {f"{n}.txt": b"x" * 1010 for n in range(9)})
     assert open_data("*.tar").sample_bytes == 910
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["a", "b", "c", "d", "take_1.5", "take_1.6", "St.Louis"],
+        ["7", "7.1", "7.1.1", "8"],
+        ["v1.0_001", "v1.0_002"],
+        ["a_jpg.rf.0c9f", "b_jpg.rf.beef", "b_jpg.rf.Beef"],
+        ["1.5", "2.5", "3.5"],
+        [f"{kind}.{number}" for kind in ("cat", "dog") for number in range(60)],
+    ],
+    ids=range(6),
+)
+@pytest.mark.parametrize("endings", [["png"], ["png", "seg.png"]])
+def test_keys_may_hold_dots(keys, endings):
+    members = {}
+    for number, key in enumerate(keys):
+        members |= {f"v1.0/{key}.{x}": image(number) for x in endings} | {f"v1.0/{key}.cls": b"%d" % number}
+    reader = open_data(write("a.tar", members), fields={"labels": "cls", **{x: x for x in endings}})
+    for column in everything(reader).values():
+        assert column.reshape(len(keys), -1)[:, 0].tolist() == list(range(len(keys)))
+    assert "first_dot=True" in reader.earlier_reading[0]
+
+
+def test_numbered_and_rare_members_stay_members():
+    views = {f"{key}.{x}": image(1) for key in "abc" for x in ("0.png", "1.png")}
+    assert list(open_data(write("a.tar", views)).fields) == ["0.png", "1.png"]
+    assert (
+        len(
+            open_data(
+                write("b.tar", {**numbered(range(3)), "1.seg.png": image(1), "2.5.png": image(1)}),
+                fields={"labels": "cls"},
+            )
+        )
+        == 3
+    )
+    halves = write(
+        "c.tar", numbered([1]) | {f"1.5.{x}": data for x, data in [("png", image(2)), ("cls", b"2")]}
+    )
+    assert (len(open_data(halves)), len(open_data(halves, first_dot=True))) == (2, 1)

@@ -90,7 +90,7 @@ class EncodedImage(Encoded):
 
 @dataclass(eq=False)
 class RawImage(EncodedImage):
-    """`data` holds the pixels themselves. A photograph's stay channels last, which is twice as fast to resize."""
+    """`data` holds the pixels. A photograph's stay channels last, which is twice as fast to resize."""
 
     shape: tuple[int, ...] = ()
 

@@ -1,6 +1,9 @@
-"""Data sets of one image a file.
+"""Data sets of one sample a file.
 
+_arrays   `.npy`, `.npz` and NIfTI files that hold one sample each
 _reader   the reader, and the compact listing of paths that readers share
+_walk     finding the samples' files in a tree of folders
+_pairs    images with their masks, matched by name
 _folder   a folder of images, or of one folder for each class
 _list     a text file of `path label` lines, and class numbers written as text
 """

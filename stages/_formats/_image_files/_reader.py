@@ -1,4 +1,4 @@
-"""The reader of image files, which leaves them encoded, and the listing of paths that readers share."""
+"""The reader of one sample a file, which leaves images encoded, and the listing that readers share."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import stat
 import time
 import weakref
 from array import array
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -21,6 +21,7 @@ from ..._data._named import Fields, NamedReader
 from ..._data._reader import quoted
 from ..._data._variable import ArrayVariable, Variable
 from .._versions import FileVersion, Opening
+from ._arrays import ARRAY_SUFFIXES, NIFTI_SUFFIXES, array_in, survey
 
 #: More than the largest image allowed takes uncompressed, with four channels of 16 bits.
 _MOST_BYTES = 2**30
@@ -45,9 +46,15 @@ class Paths:
     def __getitem__(self, index: int) -> Path:
         return Path(self.text_of(index))
 
+    def __iter__(self) -> Iterator[Path]:
+        return (self[index] for index in range(len(self)))
+
     def text_of(self, index: int) -> str:
         relative = os.fsdecode(bytes(self._text[self._bounds[index] : self._bounds[index + 1]]))
         return os.path.join(self.root, relative)  # noqa: PTH118
+
+    def relative(self) -> Iterator[str]:
+        return (os.fsdecode(bytes(self._text[start:end])) for start, end in pairwise(self._bounds))
 
     def append(self, relative: str) -> None:
         self._text += os.fsencode(relative)
@@ -70,7 +77,10 @@ class Paths:
 
 
 class Listing:
-    """What one rank finds out for all. `absent` are samples that are known to have no file."""
+    """What one rank finds out for all. `absent` are samples that are known to have no file.
+
+    `targets` has further files for each sample, such as its mask, by the name of their variable.
+    """
 
     def __init__(
         self,
@@ -79,50 +89,88 @@ class Listing:
         classes: Sequence[str] | None = None,
         *,
         absent: frozenset[int] = frozenset(),
+        targets: Mapping[str, "Listing"] | None = None,
     ) -> None:
+        self.targets = targets or {}
+        #: The arrays in each file, unless the files are images.
+        self.arrays = survey(paths) if paths.text_of(0).lower().endswith(ARRAY_SUFFIXES) else None
         self.paths, self.labels, self.absent = paths, labels, absent
         self.classes = None if classes is None else tuple(classes)
         sizes = [file.size for file in paths.some_files()]
         self.mean_bytes = max(1, sum(sizes) // max(1, len(sizes)))
+        if self.arrays:  # The store keeps these unpacked.
+            self.mean_bytes = max(self.mean_bytes, sum(x.mean_bytes for x in self.arrays.values()))
 
 
 class ImageReader(NamedReader):
     def __init__(self, path: Path, listing: Listing, fields: Fields | None) -> None:
-        require_decoders()
-        variables: dict[str, Callable[[], Variable]] = {"samples": partial(ImageFiles, listing)}
+        variables = _variables(listing)
         if listing.labels is not None:
-            variables["labels"] = partial(ArrayVariable, listing.labels, listing.classes)
+            name = "class" if "labels" in variables else "labels"
+            variables[name] = partial(ArrayVariable, listing.labels, listing.classes)
+        for name, target in listing.targets.items():
+            variables |= {name if x == "samples" else f"{name}/{x}": y for x, y in _variables(target).items()}
         super().__init__(quoted(path), variables, fields)
-        self._listing, self.sample_bytes = listing, listing.mean_bytes
+        self._listing = listing
+        self.sample_bytes = sum(x.mean_bytes for x in (listing, *listing.targets.values()))
 
     def locate(self, index: int) -> str:
         return _printable(self._listing.paths.text_of(index))
 
 
-class ImageFiles(Variable):
-    encodes = True
+def _variables(listing: Listing) -> dict[str, Callable[[], Variable]]:
+    if listing.arrays is None:
+        return {"samples": partial(ImageFiles, listing)}
+    return {name: partial(_ArrayFiles, listing, name) for name in listing.arrays}
 
+
+class _Files(Variable):
     def __init__(self, listing: Listing) -> None:
-        self.shape, self.dtype = (len(listing.paths), 3, None, None), np.dtype(np.uint8)
         self._paths, self._absent, self._opening = listing.paths, listing.absent, Opening()
         # A lost mount, or an older folder that is moved into place, shows in no time stamp.
         self._witness = next(listing.paths.some_files(), None)
 
-    def take(self, indices: Indices) -> Column:
+    def _read(self, indices: Indices) -> list[tuple[str, bytes]]:
         with self._witness or contextlib.nullcontext():
-            return [self._image(index) for index in indices.tolist()]
+            return [self._file(index) for index in indices.tolist()]
 
-    def _image(self, index: int) -> EncodedImage:
+    def _file(self, index: int) -> tuple[str, bytes]:
         path = self._paths.text_of(index)
         try:
-            return _load(path, self._opening)
+            return path, _load(path, self._opening)
         except (FileNotFoundError, NotADirectoryError, ValueError):
             if index not in self._absent:
                 self._opening.finds(path)
             raise
 
 
-def _load(path: str, opening: Opening) -> EncodedImage:
+class ImageFiles(_Files):
+    encodes = True
+
+    def __init__(self, listing: Listing) -> None:
+        require_decoders()
+        super().__init__(listing)
+        self.shape, self.dtype = (len(listing.paths), 3, None, None), np.dtype(np.uint8)
+
+    def take(self, indices: Indices) -> Column:
+        return [EncodedImage(data, _printable(path)) for path, data in self._read(indices)]
+
+
+class _ArrayFiles(_Files):
+    def __init__(self, listing: Listing, name: str) -> None:
+        super().__init__(listing)
+        assert listing.arrays is not None
+        shape, self.dtype, _ = listing.arrays[name]
+        self.shape, self._name = (len(listing.paths), *shape), name
+
+    def take(self, indices: Indices) -> Column:
+        rows = [array_in(Path(path), data, self._name) for path, data in self._read(indices)]
+        if None in self.shape:
+            return [np.array(row, self.dtype, order="C") for row in rows]
+        return np.array(rows, self.dtype, order="C").reshape(len(rows), *self.shape[1:])
+
+
+def _load(path: str, opening: Opening) -> bytes:
     """With the system's own calls, since a file object and a `Path` would hold the GIL twice as long."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would wait for a writer
     try:
@@ -136,7 +184,7 @@ def _load(path: str, opening: Opening) -> EncodedImage:
         opening.check(path, os.fstat(descriptor))
     finally:
         os.close(descriptor)
-    return EncodedImage(data, _printable(path))
+    return data
 
 
 def _printable(path: str) -> str:
@@ -145,7 +193,9 @@ def _printable(path: str) -> str:
 
 def is_image(path: Path, head: bytes) -> bool:
     """A broken file that is named as an image fails when it is read, where `skip_bad` applies."""
-    return image_kind(head) is not None or (bool(head) and path.name.lower().endswith(SUFFIXES))
+    return image_kind(head) is not None or (
+        bool(head) and path.name.lower().endswith(SUFFIXES + NIFTI_SUFFIXES)
+    )
 
 
 def starts_as_image(path: Path) -> bool:
@@ -165,7 +215,10 @@ def open_image(path: Path, fields: Fields | None) -> ImageReader:
 
 
 def named_as_images(paths: Sequence[Path | str]) -> bool:
-    return all(isinstance(path, Path) and path.name.lower().endswith(SUFFIXES) for path in paths)
+    return any(
+        all(isinstance(path, Path) and path.name.lower().endswith(suffixes) for path in paths)
+        for suffixes in (SUFFIXES, NIFTI_SUFFIXES)
+    )
 
 
 def open_images(files: Sequence[Path | str], fields: Fields | None) -> ImageReader:
