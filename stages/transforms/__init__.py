@@ -4,6 +4,7 @@ What they are built on:
 
     _arguments    probabilities, ranges and sizes
     _transform    `Transform`, and `RowWise` for those that treat each sample by itself
+    _alike        the fields that have an image's height and width
     _geometry     `Geometric`, for those that move or blank pixels; images as planes; fill values
     _elementwise  `Elementwise`, for arithmetic that a device can do
     _resample     scaling arrays of any type
@@ -18,6 +19,7 @@ Running a loader's list of them:
     _torchvision  its steps, as built-in transforms where those do the same
     _steps        the list, checked and fused
     _image_path   its leading steps, as one pass over each image
+    _beside       the masks of the images that take that pass
     _chain        `Chain`, which runs the steps on each parcel
     _batching     `Batching`, which then cuts it into batches, and calls `collate_fn`
 """
@@ -28,7 +30,7 @@ from ._affine import RandomAffine
 from ._colour import ColorJitter, Grayscale
 from ._crops import CenterCrop, Pad, RandomCrop, RandomResizedCrop
 from ._erasing import Cutout, RandomErasing
-from ._flips import RandomHorizontalFlip, RandomVerticalFlip
+from ._flips import RandomFlip, RandomHorizontalFlip, RandomVerticalFlip
 from ._functions import PerSample
 from ._resize import Resize
 from ._targets import GANLabels, MixUp
@@ -47,6 +49,7 @@ __all__ = [
     "RandomAffine",
     "RandomCrop",
     "RandomErasing",
+    "RandomFlip",
     "RandomHorizontalFlip",
     "RandomResizedCrop",
     "RandomVerticalFlip",

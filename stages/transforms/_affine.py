@@ -7,7 +7,7 @@ import numpy as np
 
 from .._data._columns import Array
 from ._arguments import Fields, between, interval, pair, positive_interval, spread
-from ._geometry import Fill, Geometric, check_fill, fit_fill
+from ._geometry import Fill, Geometric
 from ._transform import blocks, put_rounded
 
 
@@ -36,7 +36,7 @@ class RandomAffine(Geometric):
         fill: Fill = 0,
         center: Sequence[float] | None = None,
         *,
-        fields: Fields = "samples",
+        fields: Fields | None = None,
     ) -> None:
         self.degrees = spread("degrees", degrees)
         self.translate = (0.0, 0.0) if translate is None else pair("translate", translate, 0, 1)
@@ -45,13 +45,13 @@ class RandomAffine(Geometric):
         self.interpolation = interpolation.value if isinstance(interpolation, Enum) else interpolation
         self.center = None if center is None else pair("center", center)
         super().__init__(fields=fields)
-        self.fill = check_fill(fill, self.fields)
+        self._set_fill(fill)
         if self.interpolation not in ("nearest", "bilinear"):
             raise ValueError(f"interpolation={interpolation!r} is not offered. Use 'nearest' or 'bilinear'.")
 
     def _move(self, field: str, planes: Array, uniform: Array) -> Array:
         sources = self._sources(uniform, *planes.shape[2:])
-        fill = fit_fill(self.fill, field, planes)
+        fill = self._fill_for(field, planes)
         blends = self.interpolation == "bilinear" and not self._is_mask(field, planes.dtype)
         warp = _warp_bilinear if blends else _warp_nearest
         for block in blocks(planes):

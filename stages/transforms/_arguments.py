@@ -34,6 +34,11 @@ def pixel_counts(name: str, value: int | Sequence[int], *, count: int, least: in
     return tuple(np.resize(given, count).tolist())
 
 
+def crop_size(size: int | Sequence[int]) -> tuple[int, ...]:
+    """(height, width), or a volume's (depth, height, width)."""
+    return pixel_counts("size", size, count=3, least=1)[: max(np.size(size), 2)]
+
+
 def pair(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> tuple[float, float]:
     """Two finite numbers from `low` to `high`."""
     given = np.asarray(value)

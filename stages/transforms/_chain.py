@@ -15,6 +15,8 @@ from .._data._global_random import Seeder, keys_of
 from .._data._images import pictures_to_arrays
 from .._data._parcel import Parcel
 from .._data._turn import turn
+from ._alike import Shape
+from ._beside import measured, with_sizes
 from ._each_image import EachImage, Intake
 from ._elementwise import Elementwise
 from ._image_path import ImagePath, holds_images
@@ -53,11 +55,11 @@ class Chain:
             self._of_tensors = Chain(self.transforms, seed, ragged=ragged, seeder=seeder, pil=False)
         #: It leaves files undecoded, so the image path can follow it.
         self._intake = self._steps.pop(0) if kinds and isinstance(kinds[0], Intake) else None
-        self._image_path = ImagePath(self._steps)
+        self._image_path = _path_of(self._steps)
         closing = list(takewhile(lambda step: isinstance(step.transform, Elementwise), self._steps[::-1]))
         #: The last steps, which a device can do, and those before them.
         self._tail, self._head = closing[::-1], self._steps[: len(self._steps) - len(closing)]
-        self._head_path = ImagePath(self._head)
+        self._head_path = _path_of(self._head)
         self._seed, self._ragged, self._seeder = seed, ragged, seeder
 
     def __len__(self) -> int:
@@ -87,29 +89,46 @@ class Chain:
         if not any(isinstance(column, list) for column in parcel.columns.values()):
             if self._intake:
                 self._run(self._intake, own)
-            return self._run_steps(steps[path.shifts and path.shift(own, self._seed) :], own)
+            if not path.shifts:
+                return self._run_steps(steps, own)
+            sizes = measured(own, path.steps)
+            count = path.shift(own, self._seed)
+            self._move_others(steps[:count], own, sizes)
+            return self._run_steps(steps[count:], own)
         # Whether rows stack, and to what type, must depend on their batch alone.
         batches = own.split()
         taken = [self._decode(batch, path) for batch in batches]
-        for given, batch, count in zip(parcel.split(), batches, taken, strict=True):
+        for given, batch, (count, sizes) in zip(parcel.split(), batches, taken, strict=True):
+            self._move_others(steps[:count], batch, sizes)
             self._run_steps(steps[count:], batch)
             if not self._ragged:
                 _refuse_mixed_sizes(given, batch)
         return batches
 
-    def _decode(self, batch: Parcel, path: ImagePath) -> int:
-        """Leave no row encoded, and stack what can be. Returns how many steps were done on the way."""
+    def _decode(self, batch: Parcel, path: ImagePath) -> tuple[int, list[Shape]]:
+        """Leave no row encoded, and stack what can be.
+
+        Returns how many steps were done on the way, and what `measured` gave before them.
+        """
         if self._intake:
             self._run(self._intake, batch)
         for name, column in batch.columns.items():
             if not (name in path.fields and holds_images(column)):
                 batch.columns[name] = _plain(column)
+        sizes = measured(batch, path.steps)
         if not path.takes(batch):
             batch.columns |= {name: _plain(x) for name, x in batch.columns.items() if name in path.fields}
-            return path.shifts and path.shift(batch, self._seed)
+            return path.shifts and path.shift(batch, self._seed), sizes
         with _noted(batch, *path.steps):
             path.run(batch, self._seed)
-        return len(path.steps)
+        return len(path.steps), sizes
+
+    def _move_others(self, done: list[Step], batch: Parcel, sizes: list[Shape]) -> None:
+        """Do to masks and the like what the image path has done to images that had these `sizes`."""
+        for step, images in with_sizes(done, sizes):
+            with _noted(batch, step):
+                if others := step.transform._others(batch, images):
+                    step.transform._run(batch, step.draws(self._seed, batch), others)
 
     def _run_steps(self, steps: list[Step], parcel: Parcel) -> list[Parcel]:
         """Change `parcel`, and return its batches. They stay together up to the first user's function."""
@@ -132,6 +151,11 @@ class Chain:
                 keys = keys_of(self._seed, part.epoch, step.place, part.positions)
                 with turn(step.transform.fn):
                     step.transform._run(part, draws, self._seeder, keys)
+
+
+def _path_of(steps: list[Step]) -> ImagePath:
+    """It ends before the first step on volumes."""
+    return ImagePath(list(takewhile(lambda step: getattr(step.transform, "_axes", 2) == 2, steps)))
 
 
 @contextmanager

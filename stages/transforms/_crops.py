@@ -7,8 +7,8 @@ from typing import Any, Literal, TypeAlias, get_args
 import numpy as np
 
 from .._data._columns import Array
-from ._arguments import Fields, interval, pixel_counts, positive_interval
-from ._geometry import Fill, Geometric, as_lines, check_fill, fit_fill
+from ._arguments import Fields, crop_size, interval, pixel_counts, positive_interval
+from ._geometry import Fill, Geometric, as_lines
 from ._resample import Size
 from ._resize import Window, Windowed
 
@@ -25,14 +25,14 @@ class _Padding(Geometric):
         fill: Fill = 0,
         padding_mode: PaddingMode = "constant",
         *,
-        fields: Fields = "samples",
+        fields: Fields | None = None,
     ) -> None:
         self.padding = pixel_counts("padding", padding, count=4, least=0)
         if padding_mode not in get_args(PaddingMode):
             raise ValueError(f"padding_mode={padding_mode!r} is unknown. Use one of {get_args(PaddingMode)}.")
         self.padding_mode = padding_mode
         super().__init__(fields=fields)
-        self.fill = check_fill(fill, self.fields)
+        self._set_fill(fill)
 
     def _add_border(self, field: str, planes: Array, left: int, top: int, right: int, bottom: int) -> Array:
         if not (left or top or right or bottom):
@@ -42,7 +42,7 @@ class _Padding(Geometric):
         count, channels, height, width = planes.shape
         padded = np.zeros((count, channels, top + height + bottom, left + width + right), planes.dtype)
         if self.fill != 0:
-            padded[...] = fit_fill(self.fill, field, planes)
+            padded[...] = self._fill_for(field, planes)
         as_lines(padded[:, :, top : top + height, left : left + width])[...] = as_lines(planes)
         return padded
 
@@ -66,12 +66,11 @@ class RandomCrop(_Padding):
     """Pad each image, then cut out `size` pixels at a random place, the same in all `fields`.
 
     Args:
-        size: One side of a square, or (height, width).
+        size: One side of a square, (height, width), or a volume's (depth, height, width).
         pad_if_needed: Pad an image that is still too small, on both sides, by what it lacks.
-        padding, fill, padding_mode: As for `Pad`.
+        padding, fill, padding_mode: As for `Pad`. One number as `padding` pads a volume's depth too.
     """
 
-    _draws = 2
     _fixes_size = True
 
     def __init__(
@@ -82,11 +81,13 @@ class RandomCrop(_Padding):
         fill: Fill = 0,
         padding_mode: PaddingMode = "constant",
         *,
-        fields: Fields = "samples",
+        fields: Fields | None = None,
     ) -> None:
-        self.size = pixel_counts("size", size, count=2, least=1)
+        self.size = crop_size(size)
+        self._draws = self._axes = len(self.size)
         self.pad_if_needed = pad_if_needed
         super().__init__(0 if padding is None else padding, fill, padding_mode, fields=fields)
+        self._depth_padding = self.padding[0] if np.size(np.asarray(padding)) == 1 else 0
 
     def _room(self, size: tuple[int, ...]) -> tuple[tuple[int, int, int, int], Size]:
         """The border around an image of that size, and the rows and columns that the crop then spares."""
@@ -104,16 +105,26 @@ class RandomCrop(_Padding):
         return Window(*corner, height, width, (height, width))
 
     def _move(self, field: str, planes: Array, uniform: Array) -> Array:
-        planes = self._add_border(field, planes, *self.padding)
-        height, width = self.size
+        return self._cut(field, self._add_border(field, planes, *self.padding), *self.size[-2:], uniform)
+
+    def _move_in_depth(self, field: str, slabs: Array, uniform: Array) -> Array:
+        slabs = self._add_border(field, slabs, 0, self._depth_padding, 0, self._depth_padding)
+        if slabs.shape[2] < self.size[0] and not self.pad_if_needed:
+            raise self._too_small(field, f"depth is {slabs.shape[2]}")
+        return self._cut(field, slabs, self.size[0], slabs.shape[3], uniform[::-1])
+
+    def _too_small(self, field: str, extent: str) -> ValueError:
+        return ValueError(
+            f"a crop of {self.size} does not fit in field {field!r}, whose {extent} after padding. "
+            "Use a smaller size, more padding or pad_if_needed=True."
+        )
+
+    def _cut(self, field: str, planes: Array, height: int, width: int, uniform: Array) -> Array:
         if self.pad_if_needed:
             down, across = max(height - planes.shape[2], 0), max(width - planes.shape[3], 0)
             planes = self._add_border(field, planes, across, down, across, down)
         if height > planes.shape[2] or width > planes.shape[3]:
-            raise ValueError(
-                f"a crop of {self.size} does not fit in field {field!r}, whose height and width are "
-                f"{planes.shape[2:]} after padding. Use a smaller size, more padding or pad_if_needed=True."
-            )
+            raise self._too_small(field, f"height and width are {planes.shape[2:]}")
         windows = _windows(planes, height, width)
         top = (uniform[0] * windows.shape[1]).astype(np.intp)
         left = (uniform[1] * windows.shape[2]).astype(np.intp)
@@ -133,15 +144,22 @@ def _windows(planes: Array, height: int, width: int) -> Array:
 
 
 class CenterCrop(Windowed):
-    """Cut out the middle `size` pixels: a square's side, or (height, width). Zeros pad a smaller image."""
+    """Cut out the middle `size` pixels, given as for `RandomCrop`. Zeros pad a smaller image."""
 
-    def __init__(self, size: int | Sequence[int], *, fields: Fields = "samples") -> None:
-        self.size = pixel_counts("size", size, count=2, least=1)
+    def __init__(self, size: int | Sequence[int], *, fields: Fields | None = None) -> None:
+        self.size = crop_size(size)
+        self._axes = len(self.size)
         super().__init__(fields=fields)
 
     def _window(self, size: Size, uniform: list[float]) -> Window:
-        height, width = self.size
-        return Window(_start(size[0], height), _start(size[1], width), height, width, (height, width))
+        return _middle(size, *self.size[-2:])
+
+    def _move_in_depth(self, field: str, slabs: Array, uniform: Array) -> Array:
+        return _middle(slabs.shape[2:], self.size[0], slabs.shape[3]).cut(slabs)
+
+
+def _middle(size: tuple[int, ...], height: int, width: int) -> Window:
+    return Window(_start(size[0], height), _start(size[1], width), height, width, (height, width))
 
 
 def _start(length: int, wanted: int) -> int:
@@ -171,7 +189,7 @@ class RandomResizedCrop(Windowed):
         interpolation: Any = "bilinear",
         antialias: bool | None = True,
         *,
-        fields: Fields = "samples",
+        fields: Fields | None = None,
         masks: Fields | None = None,
     ) -> None:
         self.size = pixel_counts("size", size, count=2, least=1)

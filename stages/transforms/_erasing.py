@@ -8,7 +8,7 @@ import numpy as np
 from ...pipeline._internal import whole_number
 from .._data._columns import Array
 from .._data._random import random_words, unit_floats
-from ._arguments import Fields, between, interval, positive_interval, probability
+from ._arguments import Fields, between, field_names, interval, positive_interval, probability
 from ._geometry import Fill, Geometric, check_fill, fit_fill
 
 #: Sizes drawn for each sample, as in torchvision. The first that fits is used, if any does.
@@ -38,7 +38,7 @@ class RandomErasing(Geometric):
         self.p = probability(p)
         self.scale = interval("scale", scale, 0, 1)
         self.ratio = positive_interval("ratio", ratio)
-        super().__init__(fields=fields)
+        super().__init__(fields=field_names(fields))
         is_random = isinstance(value, str) and value == "random"
         self.value = value if is_random else check_fill(value, self.fields, "value")  # type: ignore[arg-type]
 
@@ -77,7 +77,7 @@ class Cutout(Geometric):
         self.length = whole_number("length", length, 1)
         self.num_holes = whole_number("num_holes", num_holes, 1)
         self._draws = 2 * self.num_holes
-        super().__init__(fields=fields)
+        super().__init__(fields=field_names(fields))
 
     def _move(self, field: str, planes: Array, uniform: Array) -> Array:
         for down, across in uniform.reshape(self.num_holes, 2, -1):

@@ -1,5 +1,6 @@
 """What the transforms that move or blank pixels share. An image's last two axes are its height and width."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -7,11 +8,17 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .._data._columns import Array
+from .._data._parcel import Parcel
+from .._data._random import Draws
+from ._alike import Shape, fields_alike, other_planes, shapes_in
+from ._arguments import Fields
 from ._transform import RowWise
 
 Pixel: TypeAlias = float | Sequence[float]
 #: A number, one per channel, or a dict of either by field.
 Fill: TypeAlias = Pixel | Mapping[str, Pixel]
+
+_ONLY_NAMED = "To move only some fields, name them, as in fields='samples'."
 
 
 class Geometric(RowWise):
@@ -21,32 +28,110 @@ class Geometric(RowWise):
     _picks_places = True
     #: Whether images of all sizes come out at one.
     _fixes_size = False
+    #: How many of a sample's last axes it needs. With more than two, the first of them is the depth.
+    _axes = 2
     #: The fields that hold class numbers, if the user has named them.
     masks: tuple[str, ...] | None = None
+    fill: Fill = 0
+
+    def __init__(self, *, fields: Fields | None = None) -> None:
+        super().__init__(fields="samples" if fields is None else fields)
+        #: Whether the other fields that have the height and width of `samples` move too.
+        self.moves_alike = fields is None
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments = super()._arguments()
+        return arguments | {"fields": None} if arguments.pop("moves_alike") else arguments
 
     @abstractmethod
     def _move(self, field: str, planes: Array, uniform: Array) -> Array:
         """As `_compute`, from and to (samples, planes, height, width)."""
 
+    def _move_in_depth(self, field: str, slabs: Array, uniform: Array) -> Array:
+        """Goes before `_move` on volumes, from and to (samples, planes, depth, the values of a slice)."""
+        return slabs
+
+    def _size_after(self, size: Shape) -> Shape:
+        """What becomes of an image's height and width. Only the steps of the image path are asked."""
+        return getattr(self, "size", size)
+
+    def _run(self, parcel: Parcel, draws: Draws, fields: Sequence[str] | None = None) -> None:
+        if fields is None and self._may_move_others(parcel):
+            fields = [*self.fields, *self._others(parcel, shapes_in(parcel.columns.get("samples")))]
+        super()._run(parcel, draws, fields)
+
+    def _may_move_others(self, parcel: Parcel) -> bool:
+        return self.moves_alike and (isinstance(self.fill, dict) or bool(other_planes(parcel, self.fields)))
+
+    def _others(self, parcel: Parcel, images: Sequence[Shape]) -> list[str]:
+        """The fields that move besides `fields`, given the shape of each row of `samples`."""
+        others = fields_alike(parcel, self.fields, images, _ONLY_NAMED) if self.moves_alike else []
+        if isinstance(self.fill, dict) and not set(self.fill) <= {*self.fields, *others}:
+            raise ValueError(
+                f"fill names {list(self.fill)}, but only {[*self.fields, *others]} have the image's height "
+                "and width, and are transformed. Correct the name, or list all in fields=."
+            )
+        return others
+
+    def _set_fill(self, fill: Fill) -> None:
+        self.fill = check_fill(
+            fill, tuple(fill) if self.moves_alike and isinstance(fill, Mapping) else self.fields
+        )
+
+    def _fill_for(self, field: str, planes: Array) -> Array:
+        """An image's colour would be a class in its mask, so a field that nothing names gets 0."""
+        is_named = field in self.fields or isinstance(self.fill, dict)
+        return fit_fill(self.fill if is_named else 0, field, planes)
+
     def _compute(self, field: str, rows: Array, uniform: Array) -> Array:
-        moved = self._move(field, as_planes(field, rows), uniform)
-        return moved.reshape(rows.shape[:-2] + moved.shape[2:])
+        if field in self.fields and self._axes == 2:
+            planes = as_planes(field, rows)
+        elif rows.size:
+            planes = rows.reshape(len(rows), -1, *rows.shape[-2:])
+        else:  # the masks of an image without objects
+            planes = np.zeros((len(rows), 1, *rows.shape[-2:]), rows.dtype)
+        moved = self._move(field, planes, uniform)
+        return moved[:, : math.prod(rows.shape[1:-2])].reshape(rows.shape[:-2] + moved.shape[2:])
 
     def _at_once(self, arrays: dict[str, Array], uniform: Array) -> dict[str, Array]:
-        if len(arrays) > 1 and len({rows.shape[-2:] for rows in arrays.values()}) > 1:
+        if self._axes > 2:
+            arrays = self._in_depth(arrays, uniform)
+        elif len(arrays) > 1 and len({rows.shape[-2:] for rows in arrays.values()}) > 1:
             self._check_sizes({name: as_planes(name, rows).shape[2:] for name, rows in arrays.items()})
         return super()._at_once(arrays, uniform)
 
+    def _in_depth(self, arrays: dict[str, Array], uniform: Array) -> dict[str, Array]:
+        """A field that has only the volume's height and width, such as a map, is left for `_move`."""
+        sizes = {name: rows.shape[1:][-self._axes :] for name, rows in arrays.items()}
+        for name in self.fields:
+            if len(sizes[name]) < self._axes or not arrays[name].size:
+                raise ValueError(
+                    f"field {name!r} has samples of shape {arrays[name].shape[1:]}, but this transform needs "
+                    f"{self._axes} axes, none empty. Give it volumes, or a size or axis that suits images."
+                )
+        self._check_sizes({name: sizes[name] for name in self.fields})
+        moved = dict(arrays)
+        for name, rows in arrays.items():
+            if name in self.fields or sizes[name] == sizes[self.fields[0]]:
+                before, (depth, *rest) = rows.shape[: -self._axes], sizes[name]
+                slabs = np.require(rows, requirements="CW").reshape(
+                    len(rows), math.prod(before[1:]), depth, math.prod(rest)
+                )
+                slabs = self._move_in_depth(name, slabs, uniform)
+                moved[name] = slabs.reshape(*before, slabs.shape[2], *rest)
+        return moved
+
     def _check_sizes(self, sizes: dict[str, Any]) -> None:
         if self._picks_places and len(set(sizes.values())) > 1:
+            axes = "height and width" if self._axes == 2 else "depth, height and width"
             raise ValueError(
-                f"the fields differ in height and width, {sizes}, so one crop cannot show the same part of "
+                f"the fields differ in {axes}, {sizes}, so one crop cannot show the same part of "
                 "each. Bring them to one size first."
             )
 
     def _is_mask(self, field: str, dtype: np.dtype[Any]) -> bool:
         """Whether it holds class numbers, of which a blend would be a third class."""
-        if self.masks is not None:
+        if self.masks is not None and (field in self.fields or not self.masks):
             return field in self.masks
         image = "samples" if "samples" in self.fields else self.fields[0]
         return dtype.kind == "b" or (dtype.kind in "iu" and field != image)

@@ -9,6 +9,7 @@ import numpy as np
 from ...pipeline._internal import allocate
 from .._data._columns import Array
 from .._data._images import MOST_PIXELS
+from ._alike import Shape
 from ._arguments import Fields, field_names, pixel_counts
 from ._geometry import Geometric
 from ._resample import Filter, Size, kernel_named, resample
@@ -94,7 +95,7 @@ class Resize(Windowed):
         interpolation: "bilinear", "bicubic" or "nearest".
         max_size: Where `size` is one length, the most that the longer side may become.
         antialias: Whether shrinking averages over all the pixels that it replaces.
-        masks: Fields to scale too, by nearest neighbour. Without it, the masks are those of `fields` that
+        masks: Fields to scale too, by nearest neighbour. Without it, the masks are the fields that
             hold booleans, or that hold integers and are not the image: `samples`, or else the first.
     """
 
@@ -107,7 +108,7 @@ class Resize(Windowed):
         max_size: int | None = None,
         antialias: bool | None = True,
         *,
-        fields: Fields = "samples",
+        fields: Fields | None = None,
         masks: Fields | None = None,
     ) -> None:
         self.size: tuple[int, ...] = ()
@@ -133,6 +134,9 @@ class Resize(Windowed):
                 f"{MOST_PIXELS:,} pixels. Give a smaller size, or limit the longer side with max_size."
             )
         return Window(0, 0, *size, (height, width))
+
+    def _size_after(self, size: Shape) -> Shape:
+        return self._window((size[0], size[1]), []).size
 
     def _in_proportion(self, size: Size) -> Size:
         short, long = sorted(size)

@@ -9,6 +9,7 @@ from ...pipeline._internal import whole_number
 from .._data._columns import Array
 from .._data._parcel import Parcel
 from .._data._random import Draws
+from ._alike import fields_alike, shapes_in
 from ._arguments import Fields, field_names
 from ._transform import Transform, blocks, check_row_count, numeric_column, put_rounded, white_of
 
@@ -62,11 +63,21 @@ class MixUp(Transform):
     def _run(self, parcel: Parcel, draws: Draws) -> None:
         arrays = {name: _one_array(parcel, name) for name in self.fields}
         arrays |= {name: self._as_target(parcel, name) for name in self._targets_in(parcel)}
+        if self.targets is None:
+            self._refuse_masks(parcel, arrays)
         bounds = np.array(parcel.bounds)
         partners = np.arange(len(parcel.indices)) - 1
         partners[bounds[:-1]] = bounds[1:] - 1
         weights = _symmetric_beta(self.alpha, draws.uniform(2))
         parcel.columns.update({name: _blend(rows, partners, weights) for name, rows in arrays.items()})
+
+    def _refuse_masks(self, parcel: Parcel, blended: dict[str, Array]) -> None:
+        remedy = "List the fields to blend in targets=, which leaves out all others."
+        if left := fields_alike(parcel, blended, shapes_in(blended[self.fields[0]]), remedy):
+            raise ValueError(
+                f"field {left[0]!r} has the image's height and width, and would describe only one of the two "
+                f"images in a blend. {remedy}"
+            )
 
     def _targets_in(self, parcel: Parcel) -> Sequence[str]:
         if self.targets is not None:

@@ -26,8 +26,11 @@ class Transform(ABC):
             raise ValueError(f"fields={fields!r} must name at least one field, and each only once.")
 
     def __repr__(self) -> str:
-        arguments = (f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
+        arguments = (f"{name}={value!r}" for name, value in self._arguments().items())
         return f"{type(self).__name__}({', '.join(arguments)})"
+
+    def _arguments(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     @abstractmethod
     def _run(self, parcel: Parcel, draws: Draws) -> None:

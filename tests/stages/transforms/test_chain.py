@@ -66,7 +66,7 @@ def test_pil_images_arrive_channels_first_except_in_per_sample():
         return {**sample, "samples": sample["samples"].transpose(Image.Transpose.FLIP_LEFT_RIGHT)}
 
     batch = transformed(
-        [T.PerSample(mirror), T.RandomHorizontalFlip(1)],
+        [T.PerSample(mirror), T.RandomHorizontalFlip(1, fields="samples")],
         samples=[Image.fromarray(image.transpose(1, 2, 0)) for image in IMAGES],
         labels=[Image.fromarray(image[0]) for image in IMAGES],
     )
@@ -89,7 +89,8 @@ def test_a_function_sees_single_batches_and_may_return_anything_in_a_dict():
 
 @pytest.mark.parametrize("alias", [lambda rows: rows, lambda rows: rows[:], torch.from_numpy])
 def test_a_field_made_from_another_does_not_follow_its_later_changes(alias):
-    transforms = [lambda batch: {**batch, "responses": alias(batch["samples"])}, T.RandomHorizontalFlip(1)]
+    flip = T.RandomHorizontalFlip(1, fields="samples")
+    transforms = [lambda batch: {**batch, "responses": alias(batch["samples"])}, flip]
     batch = transformed(transforms, samples=IMAGES)
     np.testing.assert_array_equal(batch["responses"], IMAGES)
     np.testing.assert_array_equal(batch["samples"], IMAGES[..., ::-1])

@@ -117,7 +117,7 @@ def test_a_small_image_among_ragged_ones_is_named():
     [
         ("size", 0),
         ("size", 2.5),
-        ("size", (3, 8, 8)),
+        ("size", (1, 3, 8, 8)),
         ("padding", -1),
         ("padding", (1, 2, 3)),
         ("padding_mode", "wrap"),
@@ -129,7 +129,7 @@ def test_a_small_image_among_ragged_ones_is_named():
 )
 def test_bad_arguments_are_refused_by_name(name, value):
     with pytest.raises(ValueError, match=f"^{name}"):
-        T.RandomCrop(**{"size": 4, name: value})
+        T.RandomCrop(**{"size": 4, "fields": "samples", name: value})
 
 
 def test_center_crop_rounds_and_pads_as_torchvision():
