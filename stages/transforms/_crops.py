@@ -105,7 +105,8 @@ class RandomCrop(_Padding):
         return Window(*corner, height, width, (height, width))
 
     def _move(self, field: str, planes: Array, uniform: Array) -> Array:
-        return self._cut(field, self._add_border(field, planes, *self.padding), *self.size[-2:], uniform)
+        planes = self._add_border(field, planes, *self.padding)
+        return self._cut(field, planes, self.size[-2], self.size[-1], uniform)
 
     def _move_in_depth(self, field: str, slabs: Array, uniform: Array) -> Array:
         slabs = self._add_border(field, slabs, 0, self._depth_padding, 0, self._depth_padding)

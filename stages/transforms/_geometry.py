@@ -114,7 +114,7 @@ class Geometric(RowWise):
         for name, rows in arrays.items():
             if name in self.fields or sizes[name] == sizes[self.fields[0]]:
                 before, (depth, *rest) = rows.shape[: -self._axes], sizes[name]
-                slabs = np.require(rows, requirements="CW").reshape(
+                slabs = np.require(rows, requirements=["C", "W"]).reshape(
                     len(rows), math.prod(before[1:]), depth, math.prod(rest)
                 )
                 slabs = self._move_in_depth(name, slabs, uniform)
