@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
+from ._axes import Dimension, axis_of
 from ._columns import Indices, stack, take
 from ._named import Fields, NamedReader
 from ._parcel import Form, tuple_fields
@@ -18,14 +19,14 @@ _SOURCE = "the given data"
 _ARRAYS = (np.ndarray, torch.Tensor)
 
 
-def arrays_reader(data: object, fields: Fields | None = None) -> Reader | None:
+def arrays_reader(data: object, fields: Fields | None = None, dimension: Dimension = None) -> Reader | None:
     """The reader for an array or tensor, a dict or tuple of them, or a `TensorDataset`; else `None`."""
     # A subclass may change its samples in `__getitem__`.
     if type(data) is TensorDataset and data.tensors and all(map(torch.is_tensor, data.tensors)):
-        return TensorsReader(data, fields)
+        return TensorsReader(data, fields, dimension)
     columns: Mapping[str, Any]
     if isinstance(data, _ARRAYS):
-        variable = _variable("samples", data)
+        variable = _variable("samples", data, dimension)
         form = Form.LONE if fields is None and not variable.dtype.names else Form.MAPPING
         return NamedReader(_SOURCE, lone(variable), fields, form)
     if isinstance(data, tuple) and data and all(isinstance(column, _ARRAYS) for column in data):
@@ -35,15 +36,15 @@ def arrays_reader(data: object, fields: Fields | None = None) -> Reader | None:
         columns, form = data, Form.MAPPING
     else:
         return None
-    variables = {name: partial(_variable, name, column) for name, column in columns.items()}
+    variables = {name: partial(_variable, name, column, dimension) for name, column in columns.items()}
     return NamedReader(_SOURCE, variables, fields, form)
 
 
 class TensorsReader(NamedReader):
     """A `TensorDataset`, whose tensors may be replaced between two loops."""
 
-    def __init__(self, dataset: TensorDataset, fields: Fields | None) -> None:
-        self._dataset, self._chosen = dataset, fields
+    def __init__(self, dataset: TensorDataset, fields: Fields | None, dimension: Dimension) -> None:
+        self._dataset, self._chosen = dataset, (fields, dimension)
         self._seen: object = None
         self.follow()
 
@@ -56,13 +57,18 @@ class TensorsReader(NamedReader):
             for x in tensors
         ]
         if seen != self._seen:
-            vars(self).update(vars(arrays_reader(tensors, self._chosen)), _seen=seen)
+            vars(self).update(vars(arrays_reader(tensors, *self._chosen)), _seen=seen)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TensorsReader, (self._dataset, self._chosen)
+        return TensorsReader, (self._dataset, *self._chosen)
 
 
-def _variable(name: str, column: object) -> Variable:
+def _variable(name: str, column: object, dimension: Dimension) -> Variable:
+    if axis := axis_of(f"{name!r} in {_SOURCE}", dimension, getattr(column, "ndim", 1)):
+        if isinstance(column, torch.Tensor):
+            column = column.movedim(axis, 0)
+        elif isinstance(column, np.ndarray):
+            column = np.moveaxis(column, axis, 0)
     if isinstance(column, torch.Tensor):
         try:
             return ArrayVariable(column.detach().numpy())

@@ -55,7 +55,8 @@ class ArrayVariable(Variable):
 
     on_storage = False
 
-    def __init__(self, array: Array, classes: tuple[str, ...] | None = None) -> None:
+    def __init__(self, array: Array, classes: tuple[str, ...] | None = None, axis: int = 0) -> None:
+        array = np.moveaxis(array, axis, 0) if axis else array
         self.shape, self.dtype, self.classes = array.shape, array.dtype, classes
         self._array = array
 

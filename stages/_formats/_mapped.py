@@ -5,6 +5,7 @@ small row is slow. So the kernel is asked to copy the rows out of the map: it re
 """
 
 import ctypes
+import math
 import mmap
 import os
 from functools import lru_cache
@@ -12,6 +13,7 @@ from functools import lru_cache
 import numpy as np
 
 from ...pipeline._internal import allocate
+from .._data._axes import to_front
 from .._data._columns import Array, Indices
 from .._data._machine import SourceChanged
 from .._data._variable import Variable
@@ -22,7 +24,7 @@ from ._versions import FileVersion
 _MOST_MAPS = 128
 #: The kernel's limit for one call.
 _MOST_PIECES = 1024
-#: How many pieces of an array in Fortran order are listed at a time.
+#: How many pieces of rows that lie scattered are listed at a time.
 _MOST_LISTED = 2**16
 #: From this size on, a `pread` for each piece is as fast.
 _LARGE_BYTES = 2**18
@@ -38,31 +40,36 @@ _Place = ctypes.c_size_t * 2
 class MappedVariable(Variable):
     """An array at `offset` in a file. It holds the path, not the map, so it pickles without its data."""
 
-    def __init__(self, file: FileVersion, offset: int, layout: Layout) -> None:
-        self.shape, self.dtype = layout.shape, layout.dtype
+    def __init__(self, file: FileVersion, offset: int, layout: Layout, axis: int = 0) -> None:
+        self.shape, self.dtype, self._axis = to_front(layout.shape, axis), layout.dtype, axis
         self._row_bytes = self.row_size * self.dtype.itemsize
         self.chunk_rows = max(1, RUN_BYTES // max(1, self._row_bytes))
         self._file, self._offset, self._layout = file, offset, layout
 
     def take(self, indices: Indices) -> Array:
-        shape = (len(indices), *self._layout.shape[1:])
+        stored, axis, order = self._layout.shape, self._axis, self._layout.order
+        before, after = stored[:axis], stored[axis + 1 :]
         if not len(indices) or not self._row_bytes:
-            return np.empty(shape, self.dtype)
+            return np.empty((len(indices), *before, *after), self.dtype)
         data = allocate((len(indices) * self._row_bytes,), np.dtype(np.uint8))
+        # A row has a piece in each of these blocks.
+        blocks = math.prod(before if order == "C" else after)
         with self._file:
-            if self._layout.order == "C":
+            if blocks == 1:
                 self._fill(data, *_pieces(indices, self._offset, self._row_bytes))
-                return np.ndarray(shape, self.dtype, data)
-            self._fill_by_column(data.reshape(self.row_size, -1), indices)
-            return np.ascontiguousarray(np.ndarray(shape, self.dtype, data, order="F"))
+            else:
+                self._fill_by_block(data.reshape(blocks, -1), indices)
+        rows = np.ndarray((*before, len(indices), *after), self.dtype, data, order=order)
+        return np.ascontiguousarray(np.moveaxis(rows, axis, 0) if axis else rows)
 
-    def _fill_by_column(self, columns: Array, indices: Indices) -> None:
-        starts, sizes = _pieces(indices, self._offset, self.dtype.itemsize)
-        firsts = np.arange(len(columns)) * self._layout.shape[0] * self.dtype.itemsize
+    def _fill_by_block(self, blocks: Array, indices: Indices) -> None:
+        size = self._row_bytes // len(blocks)
+        starts, sizes = _pieces(indices, self._offset, size)
+        firsts = np.arange(len(blocks)) * self._layout.shape[self._axis] * size
         step = max(1, _MOST_LISTED // len(starts))
-        for at in range(0, len(columns), step):
+        for at in range(0, len(blocks), step):
             places = firsts[at : at + step, np.newaxis] + starts
-            self._fill(columns[at : at + step].ravel(), places.ravel(), np.tile(sizes, len(places)))
+            self._fill(blocks[at : at + step].ravel(), places.ravel(), np.tile(sizes, len(places)))
 
     def _fill(self, data: Array, starts: Indices, sizes: Indices) -> None:
         """Put those pieces of the file into `data`, end to end."""

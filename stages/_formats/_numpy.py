@@ -13,6 +13,7 @@ from zipfile import ZIP_STORED, BadZipFile, ZipFile, ZipInfo, is_zipfile
 import numpy as np
 from numpy.lib import format as npy_format
 
+from .._data._axes import Dimension, axis_of
 from .._data._machine import raise_machine_fault
 from .._data._named import Fields, NamedReader, wanted_names
 from .._data._reader import Reader, quoted
@@ -35,11 +36,12 @@ def is_npy(path: Path, head: bytes) -> bool:
     return head.startswith(npy_format.MAGIC_PREFIX)
 
 
-def open_npy(path: Path, fields: Fields | None) -> Reader:
+def open_npy(path: Path, fields: Fields | None, *, dimension: Dimension = None) -> Reader:
     version = FileVersion.of(path)
     with path.open("rb") as file:
         layout = read_header(quoted(path), file, version.size)
-        variable = MappedVariable(version, file.tell(), layout)
+        axis = axis_of(quoted(path), dimension, len(layout.shape))
+        variable = MappedVariable(version, file.tell(), layout, axis)
     return NamedReader(quoted(path), lone(variable), fields)
 
 
@@ -96,10 +98,10 @@ def is_npz(path: Path, head: bytes) -> bool:
         return bool(_members(archive))
 
 
-def open_npz(path: Path, fields: Fields | None) -> Reader:
+def open_npz(path: Path, fields: Fields | None, *, dimension: Dimension = None) -> Reader:
     try:
         with ZipFile(path) as archive:
-            return NamedReader(quoted(path), _variables(path, archive, fields), fields)
+            return NamedReader(quoted(path), _variables(path, archive, fields, dimension), fields)
     # zipfile raises RuntimeError for unknown versions and flags, and OSError for offsets outside the file.
     except (BadZipFile, EOFError, OSError, RuntimeError, zlib.error) as error:
         raise_machine_fault(error, quoted(path))
@@ -108,15 +110,15 @@ def open_npz(path: Path, fields: Fields | None) -> Reader:
         ) from error
 
 
-def _variables(path: Path, archive: ZipFile, fields: Fields | None) -> Variables:
+def _variables(path: Path, archive: ZipFile, fields: Fields | None, dimension: Dimension) -> Variables:
     stored = _members(archive)
     wanted = [] if fields is None else wanted_names(fields)
     # `arr_0` is what np.savez calls a nameless array.
     if list(stored) == ["arr_0"] and "arr_0" not in wanted:
-        return lone(_open_member(path, archive, stored["arr_0"]))
+        return lone(_open_member(path, archive, stored["arr_0"], dimension))
     variables: dict[str, Callable[[], Variable]] = {}
     for name, member in stored.items():
-        open_ = partial(_open_member, path, archive, member)
+        open_ = partial(_open_member, path, archive, member, dimension)
         used = not wanted or any(each == name or each.startswith(f"{name}/") for each in wanted)
         records = _record_type(archive, member) if used else None
         variables |= {name: open_} if records is None else members(open_, records, f"{name}/")
@@ -141,16 +143,17 @@ def _members(archive: ZipFile) -> dict[str, ZipInfo]:
     }
 
 
-def _open_member(path: Path, archive: ZipFile, member: ZipInfo) -> Variable:
+def _open_member(path: Path, archive: ZipFile, member: ZipInfo, dimension: Dimension) -> Variable:
     source = f"{member.filename.removesuffix('.npy')!r} in {quoted(path)}"
     with archive.open(member) as stream:
         layout = read_header(source, stream, member.file_size)
+        axis = axis_of(source, dimension, len(layout.shape))
         if member.compress_type != ZIP_STORED or layout.nbytes <= _MOST_BYTES_LOADED:
-            return ArrayVariable(load(source, cast(BufferedIOBase, stream), layout))
+            return ArrayVariable(load(source, cast(BufferedIOBase, stream), layout), axis=axis)
         offset = data_offset(path, member) + stream.tell()
     if offset + layout.nbytes > path.stat().st_size:
         raise layout.mismatch(source, "the archive ends before that")
-    return MappedVariable(FileVersion.of(path), offset, layout)
+    return MappedVariable(FileVersion.of(path), offset, layout, axis)
 
 
 def data_offset(path: Path, member: ZipInfo) -> int:

@@ -91,10 +91,11 @@ def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, *
     most, classes = _checked_most(options.get("max_files")), _checked_classes(options.get("classes"))
     if classes is not None:
         options["classes"] = classes
-    if (reader := arrays_reader(path, fields)) is not None:
-        if unknown := [name for name in options if name != "classes"]:
+    if (reader := arrays_reader(path, fields, options.get("dimension"))) is not None:
+        if unknown := [name for name in options if name not in ("classes", "dimension")]:
             raise TypeError(
-                f"open_data has no option {listed(unknown)} for data in memory. It takes 'fields', 'classes'."
+                f"open_data has no option {listed(unknown)} for data in memory. "
+                "It takes 'fields', 'classes', 'dimension'."
             )
         return with_classes(reader, classes)
     patterns = path if isinstance(path, (list, tuple)) else [path]

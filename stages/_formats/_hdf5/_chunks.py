@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._data._axes import to_front
 from ..._data._columns import Array, Indices
 from ..._data._variable import Variable
 from .._lock import ProcessLock
@@ -30,14 +31,19 @@ class _Index(NamedTuple):
 
 
 class Chunked(Variable):
-    """`dataset`, which is `name` in `file`, and lies in `home`: another file, behind an external link."""
+    """`dataset`, which is `name` in `file`, and lies in `home`: another file, behind an external link.
+
+    Shapes and corners have `axis` first, except where they go to h5py.
+    """
 
     def __init__(
-        self, file: File, home: File, name: str, dataset: Any, filters: Sequence[Filter], what: str
+        self, file: File, home: File, name: str, dataset: Any, filters: Sequence[Filter], what: str, axis: int
     ) -> None:
-        self.shape = self._shape = dataset.shape
-        self.dtype, self._chunk = dataset.dtype, dataset.chunks
-        self.chunk_rows, self.whole_chunks = self._chunk[0], bool(filters)
+        self.shape = self._shape = to_front(dataset.shape, axis)
+        self.dtype, self._chunk = dataset.dtype, to_front(dataset.chunks, axis)
+        self._axis, self._stored_chunk = axis, dataset.chunks
+        self.chunk_rows = self._chunk[0]
+        self.whole_chunks = bool(filters) or math.prod(dataset.chunks[:axis]) > 1
         self._file, self._home, self._name, self._filters, self._what = file, home, name, filters, what
         self._descriptor = Held(partial(Descriptor, home))
         inflater()  # If it is missing, say so now and not at the first batch.
@@ -74,14 +80,19 @@ class Chunked(Variable):
         chunk_bytes = row_bytes * self._chunk[0]
         if size > 2 * chunk_bytes + 1024:  # No filter here grows data so much.
             return None
-        if self._filters:
+        if self.whole_chunks:
             data = undo(self._filters, skipped, descriptor.read(offset, size), chunk_bytes)
-            return None if data is None else data.view(self.dtype).reshape(self._chunk)[_span(rows)]
+            if data is None:
+                return None
+            return self._turned(data.view(self.dtype).reshape(self._stored_chunk))[_span(rows)]
         parts = [descriptor.read(offset + row * row_bytes, count * row_bytes) for row, count in runs(rows)]
         raw = b"".join(parts)
         if size != chunk_bytes or len(raw) != len(rows) * row_bytes:
             return None
         return np.frombuffer(raw, self.dtype).reshape(len(rows), *self._chunk[1:])
+
+    def _turned(self, stored: Array) -> Array:
+        return np.moveaxis(stored, self._axis, 0) if self._axis else stored
 
     def _corners(self) -> list[range]:
         return [range(0, size, step) for size, step in zip(self._shape[1:], self._chunk[1:], strict=True)]
@@ -95,9 +106,10 @@ class Chunked(Variable):
         return self._fill
 
     def _through_h5py(self, corner: Sequence[int], extent: Sequence[int]) -> Array:
-        with self._file.blamed(f"the chunk at {tuple(corner)} of {self._what}"):
-            values: Array = self._file.open(self._name)[_box(corner, extent, self._shape)]
-        return values
+        rows, *box = _box(corner, extent, self._shape)
+        box.insert(self._axis, rows)
+        with self._file.blamed(f"the chunk at {tuple(edge.start for edge in box)} of {self._what}"):
+            return self._turned(self._file.open(self._name)[*box])
 
     def _listed(self) -> _Index:
         if self._index is None:
@@ -113,13 +125,13 @@ class Chunked(Variable):
             )
         )
         table = np.array(found, np.uint64).astype(np.int64).reshape(-1, 3 + len(self._chunk))
-        table = table[(table[:, 3:] < self._shape).all(axis=1)]
-        table = table[table[:, 3].argsort(kind="stable")]
+        table, along = table[(table[:, 3:] < dataset.shape).all(axis=1)], 3 + self._axis
+        table = table[table[:, along].argsort(kind="stable")]
         trusted = True
         if len(table):  # Some versions of HDF5 leave the user block out of the offsets.
             offset, size, _, *corner = table[-1].tolist()
             trusted = dataset.id.read_direct_chunk(corner)[1] == self._descriptor.get().read(offset, size)
-        return _Index(table[:, 3].copy(), np.delete(table, 3, axis=1), trusted)
+        return _Index(table[:, along].copy(), np.delete(table, along, axis=1), trusted)
 
 
 def runs(rows: Indices) -> list[tuple[int, int]]:

@@ -21,10 +21,10 @@ from ._files import File, check_named_file, h5py
 class Elsewhere:
     """The files besides `file` that hold a dataset's rows, as they are now."""
 
-    def __init__(self, file: File, dataset: Any, what: str) -> None:
+    def __init__(self, file: File, dataset: Any, what: str, axis: int) -> None:
         spans: list[tuple[int, int]] = []
         self._files: list[FileVersion] = []
-        parts = [((0, len(dataset)), [Path(dataset.file.filename), *_external_files(dataset)])]
+        parts = [((0, dataset.shape[axis]), [Path(dataset.file.filename), *_external_files(dataset)])]
         files_of = cache(lambda path, name: list(_source_files(dataset, path, name, set())))
         for source in dataset.virtual_sources() if dataset.is_virtual else ():
             paths = files_of(source.file_name, source.dset_name)
@@ -33,7 +33,7 @@ class Elsewhere:
                     f"{what} is a virtual dataset whose source {missing[0].name!r} is missing, so its rows "
                     "would read as fill values. Put that file beside it."
                 )
-            parts.append((_rows_of(source.vspace, len(dataset)), paths))
+            parts.append((_rows_of(source.vspace, axis, dataset.shape[axis]), paths))
         for span, paths in parts:
             for path in set(paths) - {file.path}:
                 spans.append(span)
@@ -58,10 +58,10 @@ def _check(files: set[FileVersion]) -> None:
             os.close(os.open(file.path, os.O_RDONLY))  # If this fails, so may HDF5's attempt have.
 
 
-def _rows_of(space: Any, length: int) -> tuple[int, int]:
+def _rows_of(space: Any, axis: int, length: int) -> tuple[int, int]:
     with suppress(ValueError, RuntimeError, TypeError, IndexError):  # It is empty, or has no end.
         first, last = space.get_select_bounds()
-        return min(first[0], length), min(last[0] + 1, length)
+        return min(first[axis], length), min(last[axis] + 1, length)
     return 0, length
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._data._axes import Dimension, axis_of
 from ..._data._named import Fields, NamedReader, wanted_names
 from ..._data._reader import Reader, listed, quoted
 from ..._data._variable import Variable
@@ -49,9 +50,18 @@ def is_hdf5(path: Path, head: bytes) -> bool:
     return False
 
 
-def open_hdf5(path: Path, fields: Fields | None, *, group: str = "/", samples: str | None = None) -> Reader:
+def open_hdf5(
+    path: Path,
+    fields: Fields | None,
+    *,
+    group: str = "/",
+    samples: str | None = None,
+    dimension: Dimension = None,
+) -> Reader:
     if samples not in (None, "rows", "groups"):
         raise ValueError(f"samples must be 'rows' or 'groups', not {samples!r}")
+    if dimension is not None and samples == "groups":
+        raise ValueError(f"dimension={dimension!r} chooses an axis, but samples='groups' has none. Give one.")
     file = _checked(path)
     with file.opened() as root:
         parent = root.get(group)
@@ -60,7 +70,8 @@ def open_hdf5(path: Path, fields: Fields | None, *, group: str = "/", samples: s
                 f"{file.source} has no group {group!r}. Its top-level groups are: "
                 f"{listed(subgroups(root)) or 'none'}."
             )
-        names = [] if samples == "rows" else _sample_groups(parent, fields, sure=samples == "groups")
+        rows = samples == "rows" or dimension is not None
+        names = [] if rows else _sample_groups(parent, fields, sure=samples == "groups")
         if names:
             return GroupReader(file, parent, names, fields)
         if samples == "groups":
@@ -68,7 +79,7 @@ def open_hdf5(path: Path, fields: Fields | None, *, group: str = "/", samples: s
                 f"{group!r} in {file.source} holds no groups, so they cannot be its samples. "
                 "Leave out samples=, or name their parent with group=."
             )
-        return _row_reader(file, parent, fields)
+        return _row_reader(file, parent, fields, dimension)
 
 
 def top_groups(path: Path) -> list[str]:
@@ -118,7 +129,7 @@ def _sample_groups(parent: Any, fields: Fields | None, *, sure: bool) -> list[st
     return names if any(holds(parent[names[min(1, len(names) - 1)]], name) for name in inside) else []
 
 
-def _row_reader(file: File, parent: Any, fields: Fields | None) -> Reader:
+def _row_reader(file: File, parent: Any, fields: Fields | None, dimension: Dimension) -> Reader:
     chosen = fields is not None
     entries, fields = _entries(file, parent, fields)
     stored: dict[str, Variable] = {}
@@ -127,7 +138,9 @@ def _row_reader(file: File, parent: Any, fields: Fields | None) -> Reader:
         dataset, what = parent[entry.path], f"{name!r} in {file.source}"
         check_matlab(dataset, what)
         if entry.path not in stored:  # The members of a compound dataset share its rows.
-            stored[entry.path] = stored_rows(file, f"{parent.name.rstrip('/')}/{entry.path}", dataset)
+            labels = [axis.label for axis in dataset.dims] if isinstance(dimension, str) else []
+            axis = axis_of(what, dimension, len(dataset.shape or ()), labels)
+            stored[entry.path] = stored_rows(file, f"{parent.name.rstrip('/')}/{entry.path}", dataset, axis)
         rows = stored[entry.path]
         if not rows.shape:
             return rows

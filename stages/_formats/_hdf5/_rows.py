@@ -1,4 +1,4 @@
-"""Datasets whose first axis counts samples: how each is read."""
+"""Datasets with an axis that counts samples: how each is read."""
 
 import contextlib
 import importlib
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._data._axes import to_front
 from ..._data._columns import Array, Indices
 from ..._data._variable import ArrayVariable, Variable
 from .._files import RUN_BYTES, Layout
@@ -22,12 +23,12 @@ from ._filters import Filter, can_undo
 _MOST_SAMPLE_BYTES = 2**32
 
 
-def stored_rows(file: File, name: str, dataset: Any) -> Variable:
+def stored_rows(file: File, name: str, dataset: Any, axis: int = 0) -> Variable:
     """The dataset's values as h5py gives them, by the fastest way that is sure to give the same."""
     what = f"{name.lstrip('/')!r} in {file.source}"
     if not dataset.shape:
         return ArrayVariable(np.zeros(()))  # The reader refuses it, as it does any single value.
-    check_size(what, dataset.shape[1:], dataset.dtype)
+    check_size(what, to_front(dataset.shape, axis)[1:], dataset.dtype)
     check_stored_elsewhere(dataset)
     settings = dataset.id.get_create_plist()
     filters = [Filter(*settings.get_filter(place)[:3:2]) for place in range(settings.get_nfilters())]
@@ -35,11 +36,11 @@ def stored_rows(file: File, name: str, dataset: Any) -> Variable:
         filename = Path(dataset.file.filename)
         home = file if filename == file.path else File.of(filename)
         if dataset.chunks and can_undo(filters) and _has_true_chunk_list(dataset):
-            return Chunked(file, home, name, dataset, filters, what)
+            return Chunked(file, home, name, dataset, filters, what, axis)
         offset = dataset.id.get_offset()
         if offset is not None and dataset.id.get_storage_size() == dataset.nbytes > 0:
-            return MappedVariable(home, offset, Layout(dataset.shape, dataset.dtype))
-    return _ThroughH5py(file, name, dataset, filters, what)
+            return MappedVariable(home, offset, Layout(dataset.shape, dataset.dtype), axis)
+    return _ThroughH5py(file, name, dataset, filters, what, axis)
 
 
 def check_size(what: str, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
@@ -65,16 +66,18 @@ def _has_true_chunk_list(dataset: Any) -> bool:
 
 
 class _ThroughH5py(Variable):
-    def __init__(self, file: File, name: str, dataset: Any, filters: Sequence[Filter], what: str) -> None:
-        self.shape = self._shape = dataset.shape + dataset.dtype.shape
-        self.dtype = dataset.dtype.base
+    def __init__(
+        self, file: File, name: str, dataset: Any, filters: Sequence[Filter], what: str, axis: int
+    ) -> None:
+        self.shape = self._shape = to_front(dataset.shape, axis) + dataset.dtype.shape
+        self.dtype, self._axis = dataset.dtype.base, axis
         row_bytes = max(1, self.row_size * self.dtype.itemsize)
-        self.chunk_rows = dataset.chunks[0] if dataset.chunks else max(1, RUN_BYTES // row_bytes)
+        self.chunk_rows = dataset.chunks[axis] if dataset.chunks else max(1, RUN_BYTES // row_bytes)
         self.whole_chunks = bool(filters)
         self._file, self._what = file, what
         self._dataset = Held(partial(_with_filters, file, name, filters, what))
         _load_filters(filters, what)
-        self._elsewhere = Elsewhere(file, dataset, what)
+        self._elsewhere = Elsewhere(file, dataset, what, axis)
 
     def take(self, indices: Indices) -> Array:
         self._file.check_unchanged()
@@ -82,13 +85,16 @@ class _ThroughH5py(Variable):
             return np.empty((len(indices), *self._shape[1:]), self.dtype)
         rows, places = np.unique(indices, return_inverse=True)
         with self._file, self._elsewhere.unchanged(rows), self._file.blamed(self._what):
-            dataset = self._dataset.get()
+            run = partial(self._run, self._dataset.get())
             if self.whole_chunks:  # One call for each chunk, however small HDF5's cache is.
                 groups = np.split(rows, np.flatnonzero(np.diff(rows // (self.chunk_rows or 1))) + 1)
-                parts = [dataset[group[0] : group[-1] + 1][group - group[0]] for group in groups]
+                parts = [run(group[0], group[-1] + 1)[group - group[0]] for group in groups]
             else:
-                parts = [dataset[row : row + count] for row, count in runs(rows)]
-        return np.concatenate(parts, dtype=self.dtype)[places]
+                parts = [run(row, row + count) for row, count in runs(rows)]
+        return np.ascontiguousarray(np.concatenate(parts, dtype=self.dtype)[places])
+
+    def _run(self, dataset: Any, start: int, stop: int) -> Array:
+        return np.moveaxis(dataset[*[slice(None)] * self._axis, start:stop], self._axis, 0)
 
 
 def _with_filters(file: File, name: str, filters: Sequence[Filter], what: str) -> Any:

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..._data._axes import axis_of
 from ..._data._named import Fields, NamedReader, wanted_names
 from ..._data._reader import Reader, listed
 from ..._data._variable import Variable, Variables, lone, members
@@ -12,7 +13,7 @@ from .._conventions import check_first_dimensions
 from ._nodes import Node, descendants, node_at
 from ._remote import Remote
 from ._storage import METADATA, Archive, Folder, Storage
-from ._xarray import axis_of, data_arrays, decoded, dimensions_of
+from ._xarray import data_arrays, decoded, dimensions_of
 
 #: The version of the attribute `headrace`, in which `headrace convert` describes the fields.
 _VERSION = 1
@@ -68,7 +69,7 @@ def _open(
 def _variable(node: Node, strict: bool, dimension: str | int | None = None) -> Variable:
     from ._array import ZarrVariable
 
-    axis = axis_of(node, dimension)
+    axis = axis_of(node.name, dimension, len(node.metadata.get("shape", ())), dimensions_of(node))
     stored = ZarrVariable(node, strict, axis)
     variable, names = decoded(node, stored, stored.fill_value), dimensions_of(node)
     if names and all(names):

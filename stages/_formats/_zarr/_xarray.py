@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ..._data._columns import Array, Indices
-from ..._data._reader import listed
 from ..._data._variable import Derived, Variable
 from .._conventions import unpacked
 from ._nodes import Node
@@ -30,19 +29,6 @@ def data_arrays(nodes: Sequence[Node]) -> list[Node]:
             described.add(node.path)
     arrays = [node for node in nodes if node.is_array]
     return [node for node in arrays if node.path not in described] or arrays
-
-
-def axis_of(node: Node, dimension: str | int | None) -> int:
-    """The place of the dimension that counts samples."""
-    names, count = dimensions_of(node), len(node.metadata.get("shape", ()))
-    if dimension is None or node.fault is not None:
-        return 0
-    if isinstance(dimension, str) and dimension in names:
-        return names.index(dimension)
-    if isinstance(dimension, int) and -count <= dimension < count:
-        return dimension % count
-    has = f"the dimensions {listed(names)}" if names else f"{count} dimensions with no names"
-    raise ValueError(f"{node.name} has {has}, so dimension={dimension!r} cannot count its samples")
 
 
 def decoded(node: Node, stored: Variable, fill_value: Any) -> Variable:
