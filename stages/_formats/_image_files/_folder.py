@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ....store._internal import once_per_job
 from ..._data._named import Fields, wanted_names
 from ..._data._reader import listed, quoted
 from ._arrays import NIFTI_SUFFIXES
@@ -46,7 +47,10 @@ def open_image_folder(
 ) -> ImageReader:
     """Each folder in `path` is a class, and owns the files at any depth below it, unless it has masks."""
     wanted = None if fields is None else frozenset(wanted_names(fields))
-    listing = listing_of(_list_folder, path.absolute(), wanted, tuple(classes or ()))
+    if not classes and (pair := once_per_job(find_pair, path.absolute())):
+        listing = listing_of(list_pair, pair, wanted)
+    else:
+        listing = listing_of(_list_folder, path.absolute(), wanted != {"samples"}, tuple(classes or ()))
     reader = ImageReader(path, listing, fields)
     if listing.targets:
         reader.earlier_reading = (
@@ -56,18 +60,13 @@ def open_image_folder(
     return reader
 
 
-def _list_folder(
-    sources: Sources, root: Path, wanted: frozenset[str] | None, given: tuple[str, ...]
-) -> Listing:
+def _list_folder(sources: Sources, root: Path, labelled: bool, given: tuple[str, ...]) -> Listing:
     sources.note(root)
-    if not given and (pair := find_pair(root, sources)):
-        return list_pair(pair, sources, wanted)
-    labelled = wanted != {"samples"}
     inside = by_name(root)
     folders = [entry for entry in inside if labelled and entry.is_dir()]
     if not {entry.name for entry in folders} <= set(given):
         _refuse_splits(root, [entry.name for entry in folders])
-        _refuse_masks_in_class(Path(folders[0]), sources)
+        _refuse_masks_in_class(Path(folders[0]))
     found = Found(root)
     for each in folders:
         found.add(files_under(each.path, ordered=True, above=(os.path.realpath(root),), sources=sources))
@@ -97,8 +96,8 @@ def _list_folder(
     return Listing(paths, labels, classes)
 
 
-def _refuse_masks_in_class(folder: Path, sources: Sources) -> None:
-    if pairs := pairs_in(folder, sources):
+def _refuse_masks_in_class(folder: Path) -> None:
+    if pairs := pairs_in(folder):
         raise ValueError(
             f"{quoted(folder)} holds both {pairs[0].images.name!r} and {pairs[0].targets[0].name!r}, so "
             f"masks would be taken for images of a class. For pairs, open {quoted(folder.parent / '*')}. To read "

@@ -41,7 +41,7 @@ _NAMES_SEEN = 300
 class Pair(NamedTuple):
     images: Path
     #: One or more, such as `masks` and `depth`.
-    targets: list[Path]
+    targets: tuple[Path, ...]
 
 
 def _role(name: str) -> tuple[bool, str] | None:
@@ -51,9 +51,8 @@ def _role(name: str) -> tuple[bool, str] | None:
     return (True, re.sub("[-_ ]", "", name).lower()) if SPLIT.fullmatch(name) else None
 
 
-def pairs_in(root: Path, sources: Sources, below: str = "") -> list[Pair]:
+def pairs_in(root: Path, below: str = "") -> list[Pair]:
     """The folders of images in `root` that have folders of targets beside them, or their parts `below`."""
-    sources.note(root)
     names = [entry.name for entry in by_name(root) if entry.is_dir()]
     roles = {name: role for name in names if (role := _role(name))}
     if len(names) - len(roles) > _MOST_FOLDERS or all(is_images for is_images, _ in roles.values()):
@@ -61,19 +60,19 @@ def pairs_in(root: Path, sources: Sources, below: str = "") -> list[Pair]:
     roles = {
         name: role
         for name, role in roles.items()
-        if (root / name / below).is_dir() and has_samples(root / name / below, sources)
+        if (root / name / below).is_dir() and has_samples(root / name / below)
     }
     pairs = [
-        Pair(root / name / below, [root / x / below for x, role in roles.items() if role == (False, part)])
+        Pair(root / name / below, tuple(root / x / below for x, y in roles.items() if y == (False, part)))
         for name, (is_images, part) in roles.items()
         if is_images
     ]
     return [pair for pair in pairs if pair.targets]
 
 
-def find_pair(root: Path, sources: Sources) -> Pair | None:
+def find_pair(root: Path) -> Pair | None:
     """The folders that opening `root` stands for: it holds them, or it is one part of a data set's images."""
-    if pairs := pairs_in(root, sources):
+    if pairs := pairs_in(root):
         inside = [entry.name for entry in by_name(pairs[0].images) if entry.is_dir()]
         splits = [pairs[0].images / name for name in inside if SPLIT.fullmatch(name)]
         if len(parts := [pair.images for pair in pairs] if len(pairs) > 1 else splits) > 1:
@@ -95,22 +94,22 @@ def find_pair(root: Path, sources: Sources) -> Pair | None:
         return None
     try:
         if is_split and _FOLDER.fullmatch(root.parent.name):
-            pairs = pairs_in(root.parent.parent, sources, root.name)
+            pairs = pairs_in(root.parent.parent, root.name)
         # A `train` with folders in it has classes, whatever lies beside it.
         if _FOLDER.fullmatch(root.name) or not any(entry.is_dir() for entry in by_name(root)):
-            pairs += pairs_in(root.parent, sources)
+            pairs += pairs_in(root.parent)
     except PermissionError:
         return None
     return next((pair for pair in pairs if pair.images == root), None)
 
 
-def list_pair(pair: Pair, sources: Sources, wanted: frozenset[str] | None) -> Listing:
+def list_pair(sources: Sources, pair: Pair, wanted: frozenset[str] | None) -> Listing:
     """Each folder of targets is a variable of its name, and `labels` or `responses` if it alone could be."""
     images = files_in(pair.images, sources)
     named = {os.path.relpath(x, os.path.commonpath([x, pair.images])).split("/")[0]: x for x in pair.targets}
     roles = {name: "responses" if "depth" in name.lower() else "labels" for name in named}
     counts = Counter(roles.values())
-    usual = {role if counts[role] == 1 else name: named[name] for name, role in roles.items()}
+    usual = dict(sorted((role if counts[role] == 1 else name, named[name]) for name, role in roles.items()))
     chosen = usual if wanted is None else {x: y for x, y in (named | usual).items() if x in wanted}
     if wanted and (unknown := sorted(wanted - {"samples", *chosen})):
         raise ValueError(

@@ -17,7 +17,7 @@ from headrace.stages import Loader, open_data
 from headrace.stages import transforms as T
 from headrace.store import DataStore
 from support.pictures import exif_of, file_of, planes_of, scene
-from support.ranks import run_ranks
+from support.ranks import reports
 
 SEED = 19
 CLASSES = np.random.default_rng(SEED).choice(np.uint8([0, 1, 2, 255]), (4, 40, 56))
@@ -120,7 +120,7 @@ def test_every_rank_gets_the_values(tmp_path, engine):
         ])
     """
     expected = sorted([[int(x.sum()), int(y.sum())] for x, y in zip(CLASSES, DEPTHS, strict=True)] * 2)
-    for first, second in zip(*run_ranks(2, script, tmp_path, engine=engine), strict=True):
+    for first, second in zip(*reports(2, script, tmp_path, engine=engine), strict=True):
         assert sorted(first + second) == expected
 
 
