@@ -29,11 +29,11 @@ def open_column(groups: RowGroups, path: ColumnPath, kind: Any, *, is_label: boo
         if shape is not None or depth == 1:
             return _Numbers(groups, path, dtype, (None,) if shape is None else shape)
     is_bytes = leaf in (pa.binary(), pa.large_binary(), pa.binary_view())
-    if not depth and (leaf in (pa.string(), pa.large_string(), pa.string_view()) or (is_bytes and is_label)):
-        return _Text(groups, path, np.dtype(str), ())
     if not depth and (is_bytes or is_file_struct(leaf)) and _starts_with_image(groups, path):
         require_decoders()
         return _Images(groups, path, np.dtype(np.uint8), (3, None, None))
+    if not depth and (leaf in (pa.string(), pa.large_string(), pa.string_view()) or (is_bytes and is_label)):
+        return _Text(groups, path, np.dtype(str), ())
     return _Objects(groups, path, np.dtype(object), (None,) * bool(depth))
 
 
