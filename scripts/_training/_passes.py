@@ -36,9 +36,14 @@ def numeric_shape(data: Data, field: str) -> tuple[int, ...]:
     """The shape of one sample of a field that must hold real numbers."""
     described = data.reader.fields[field]
     if described.dtype.kind not in "biuf" or None in described.shape or 0 in described.shape:
+        for_images = (
+            " Image files of one size get one shape from headrace convert, and --option images=rgb reads "
+            "any as 8-bit pictures."
+        )
         raise ValueError(
             f"{data.name(field)} holds {described.dtype} of shape {described.shape}, but the model needs "
             f"real numbers of one shape. Name others with --{field}, or write a training script."
+            + (for_images if described.shape[-2:] == (None, None) else "")
         )
     return tuple(described.shape)
 
