@@ -36,9 +36,9 @@ def checked_choice(images: Any) -> str:
 def with_images(reader: Reader, parts: Sequence[Reader], fields: Fields | None, images: str) -> Reader:
     """`reader`, which joins the readers in `parts`, with its images read as the option `images` says."""
     names = [name for name, x in reader.fields.items() if reader.encodes and x.shape[-3:] == _PHOTOGRAPH]
-    if not names and images != "auto":
+    if not names and fields is None and images != "auto":
         raise TypeError(f"images={images!r} was given, but {name_of(reader)} has no images. Leave it out.")
-    if images == "rgb":
+    if names and images == "rgb":
         return _Marked(reader, dict.fromkeys(names, "rgb"))
     seen = {name: found for name in names if (found := _contents(parts, name))}
     has_colour = any(_most(found).planes == (3,) for found in seen.values())

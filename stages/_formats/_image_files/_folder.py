@@ -28,6 +28,7 @@ from ._walk import (
 
 _log = logging.getLogger("headrace.stages")
 
+_ONLY_SAMPLES = frozenset({"samples"})
 _UNLABELLED = "For all its images without labels, pass fields={'samples': 'samples'}."
 
 
@@ -50,7 +51,7 @@ def open_image_folder(
     if not classes and (pair := once_per_job(find_pair, path.absolute())):
         listing = listing_of(list_pair, pair, wanted)
     else:
-        listing = listing_of(_list_folder, path.absolute(), wanted != {"samples"}, tuple(classes or ()))
+        listing = listing_of(_list_folder, path.absolute(), wanted != _ONLY_SAMPLES, tuple(classes or ()))
     reader = ImageReader(path, listing, fields)
     if listing.targets:
         reader.earlier_reading = (
@@ -100,8 +101,8 @@ def _refuse_masks_in_class(folder: Path) -> None:
     if pairs := pairs_in(folder):
         raise ValueError(
             f"{quoted(folder)} holds both {pairs[0].images.name!r} and {pairs[0].targets[0].name!r}, so "
-            f"masks would be taken for images of a class. For pairs, open {quoted(folder.parent / '*')}. To read "
-            "every file as an image all the same, list the folders in classes=."
+            f"masks would be taken for images of a class. For pairs, open {quoted(folder.parent / '*')}. "
+            "To read every file as an image all the same, list the folders in classes=."
         )
 
 

@@ -279,3 +279,5 @@ def test_the_option_is_checked():
         open_data("a.npy", images="grey")
     with pytest.raises(TypeError, match="has no images"):
         open_data("a.npy", images="rgb")
+    save({"set/cat/a.png": file_of(DEPTHS[0])})
+    assert open_data("set", fields={"labels": "labels"}, images="rgb")[0] == {"labels": 0}

@@ -165,7 +165,8 @@ def test_nifti_is_scaled_as_nibabel_scales_it():
     expected = np.asanyarray(nibabel.load("scans/a.nii.gz").dataobj)
     assert expected.max() < 0
     for path, count in [("scans", 2), ("scans/*.nii.gz", 2), ("scans/a.nii.gz", 1)]:
-        assert len(reader := open_data(path)) == count
+        reader = open_data(path)
+        assert len(reader) == count
         np.testing.assert_array_equal(reader[0]["samples"], expected, strict=True)
 
 
