@@ -8,7 +8,7 @@ from PIL import Image
 
 from headrace.stages import Loader, open_data
 from headrace.stages import transforms as T
-from tests.support.transforms import pixels, transformed
+from support.transforms import pixels, transformed
 
 BOTH = ["samples", "labels"]
 RECIPES = {

@@ -20,6 +20,16 @@ def test_other_types_keep_their_values(dtype):
     np.testing.assert_array_equal(floats, values.astype("f4"), strict=True)
 
 
+@pytest.mark.parametrize(("dtype", "white"), [("u1", 255), ("u2", 65535), ("i2", 1), ("f4", 1)])
+@pytest.mark.parametrize("layout", [np.asarray, list])
+def test_the_scale_is_the_same_after_crops_and_flips(dtype, white, layout):
+    values = pixels(2, 3, 6, 6, dtype=dtype)
+    for crop in (T.RandomCrop(6), T.CenterCrop(6)):
+        steps = [crop, T.RandomHorizontalFlip(1), T.ToFloat(), T.Normalize(0, 0.5)]
+        found = transformed(steps, samples=layout(values))["samples"]
+        np.testing.assert_allclose(found, values[..., ::-1] / white * 2, rtol=1e-6)
+
+
 def test_complex_values_are_refused():
     with pytest.raises(TypeError, match="imaginary"):
         transformed([T.ToFloat()], samples=np.ones(2, complex))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from headrace.stages import transforms as T
-from tests.support.transforms import pixels, samples, transformed
+from support.transforms import pixels, samples, transformed
 
 
 @pytest.mark.parametrize("mode", ["constant", "reflect"])
