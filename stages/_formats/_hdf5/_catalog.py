@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._data._machine import is_machine_fault
+from .._unread import refuse_by_attributes
 from ._files import check_named_file, h5py, is_about_locks
 
 _log = logging.getLogger("headrace.stages")
@@ -50,6 +51,7 @@ def find(group: Any, name: str) -> Entry | None:
     steps = name.strip("/").split("/")
     node = group
     for count, step in enumerate(steps, 1):
+        refuse_by_attributes(node)
         node = _child(node, step) if step else None
         if isinstance(node, h5py().Dataset):
             members = tuple(steps[count:])
@@ -83,6 +85,7 @@ def _names(group: Any) -> list[str]:
 
 def _datasets(group: Any, prefix: str, above: set[Any], source: str) -> Iterator[tuple[str, Any]]:
     """Unlike h5py's `visit`, this follows soft and external links."""
+    refuse_by_attributes(group)
     for name in _names(group):
         node = _child(group, name)
         if node is None:
