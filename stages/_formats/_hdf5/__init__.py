@@ -11,6 +11,9 @@ _elsewhere the other files in which links, virtual and external datasets keep th
 _files     files held open, but only so many
 """
 
+from ._catalog import catalog
+from ._files import File
 from ._open import is_hdf5, open_groups, open_hdf5, top_groups
+from ._rows import stored_rows
 
-__all__ = ["is_hdf5", "open_groups", "open_hdf5", "top_groups"]
+__all__ = ["File", "catalog", "is_hdf5", "open_groups", "open_hdf5", "stored_rows", "top_groups"]
