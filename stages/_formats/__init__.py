@@ -2,11 +2,13 @@
 
 _open          `open_data`: patterns, options, and the table that picks a file's format
 _many          several files as one reader, with one numbering of classes
+_unread        the formats and layouts that are refused by name
 
 The formats:
 _idx, _numpy, _zarr, _hdf5
 _image_files   image folders, `path label` lists and lone images
 _tables        CSV, TSV and Parquet
+_matlab        MATLAB's files of every version
 _tar           WebDataset shards
 _sample_lists  LBANN's lists of files and their samples
 _synthetic     seeded data that needs no storage

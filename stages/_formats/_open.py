@@ -31,10 +31,12 @@ from ._image_files import (
     open_images,
 )
 from ._many import join_files, with_classes
+from ._matlab import is_matlab, open_matlab
 from ._numpy import is_npy, is_npz, open_npy, open_npz
 from ._sample_lists import first_trainers_list, is_sample_list, open_sample_list
 from ._tables import is_csv, is_parquet, open_csv, open_parquet
 from ._tar import is_tar, open_tar
+from ._unread import refuse_by_signature
 from ._versions import FileVersion
 from ._zarr import is_zarr, open_zarr, open_zarr_url
 
@@ -58,6 +60,7 @@ FORMATS = [
     Format("Zarr", is_zarr, open_zarr),
     Format(".npy", is_npy, open_npy),
     Format(".npz", is_npz, open_npz),
+    Format("MATLAB", is_matlab, open_matlab),
     Format("WebDataset tar", is_tar, open_tar),
     Format("HDF5", is_hdf5, open_hdf5),
     Format("Parquet", is_parquet, open_parquet),
@@ -158,6 +161,8 @@ def _open_path(
 
 def _format_of(path: Path) -> Format:
     head = b"" if path.is_dir() else _checked_head(path)
+    if head.startswith((b"II*\0", b"MM\0*")):  # A DICOM file may begin as a TIFF one.
+        refuse_by_signature(path, head)
     for candidate in FORMATS:
         if candidate.matches(path, head):
             return candidate
@@ -167,6 +172,7 @@ def _format_of(path: Path) -> Format:
             f"the folder {quoted(path)} is not a data set in a known format ({names}). "
             f"Name a file in it, or join several with a glob such as {quoted(path / _commonest(path))}."
         )
+    refuse_by_signature(path, head)
     raise ValueError(
         f"{quoted(path)} is in no known format ({names}): it starts with {head[:24]!r}. "
         "Save it in one of those, or give the loader a reader of your own."

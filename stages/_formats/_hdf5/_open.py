@@ -23,13 +23,7 @@ from ._values import check_matlab, conventions_of, dimensions_of, meant, with_di
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 #: Formats that go by the same names, but are not HDF5: how each starts, what it is, and the way out.
 _RELATIVES = [
-    (
-        rb"MATLAB 5\.0 MAT-file",
-        "a MATLAB file older than version 7.3",
-        "Save it with save(..., '-v7.3'), or pass the arrays from scipy.io.loadmat to open_data.",
-    ),
     (rb"CDF[\x01\x02\x05]", "a netCDF-3 file", "Convert it with: nccopy -k nc4 OLD.nc NEW.nc"),
-    (rb"\x0e\x03\x13\x01", "an HDF4 file", "Convert it with h4toh5."),
 ]
 #: More groups than any set of splits, such as train, validation and test.
 _MANY_GROUPS = 10
@@ -185,10 +179,5 @@ def _entries(file: File, parent: Any, fields: Fields | None) -> tuple[dict[str, 
 
 
 def _length_advice(file: File, parent: Any) -> Iterator[str]:
-    if head_of(file.path).startswith(b"MATLAB"):
-        yield (
-            "MATLAB's axes arrive in reverse order, so its last axis counts samples: "
-            "save X.' for a matrix with a sample in each row, and labels as a row vector."
-        )
     if groups := subgroups(parent):
         yield f"To read one group, pass group={groups[0]!r}; if each is a sample, pass samples='groups'."

@@ -358,15 +358,7 @@ def test_a_file_that_changes_is_not_trusted(path):
         reader[0]
 
 
-def test_matlab_users_are_told_which_axis_counts(path):
-    write(path, {"X": np.ones((4, 9)), "y": np.ones((1, 9)), "#refs#/a": [1]}, MATLAB)
-    with pytest.raises(ValueError, match=r"4 rows in 'X'; 1 rows in 'y'\).*last axis counts samples"):
-        open_data(path)
-
-
-@pytest.mark.parametrize(
-    ("start", "message"), [(b"MATLAB 5.0 MAT-file", "older than version 7.3"), (b"CDF\1", "netCDF-3.*nccopy")]
-)
+@pytest.mark.parametrize(("start", "message"), [(b"CDF\1", "netCDF-3.*nccopy")])
 def test_older_relatives_are_refused(path, start, message):
     path.write_bytes(start.ljust(200, b"\0"))
     with pytest.raises(ValueError, match=message):
