@@ -138,6 +138,7 @@ def test_options(folder, name):
 def test_every_transform():
     steps = [T.Resize(12), T.Pad(1), T.RandomCrop(12), T.RandomResizedCrop(10), T.CenterCrop(8)]
     steps += [T.RandomHorizontalFlip(), T.RandomVerticalFlip(), T.RandomAffine(20), T.ColorJitter(0.3, 0.3)]
+    steps += [T.RandomFlip(-3)]
     steps += [T.Grayscale(), T.Cutout(2), T.ToFloat(), T.RandomErasing(), T.Scale(2), T.Normalize(0.5, 2)]
     steps += [T.SampleNormalize(), T.GANLabels(0), T.MixUp(num_classes=2), T.PerSample(noisy)]
     assert {type(step).__name__ for step in steps} == set(T.__all__)
