@@ -20,6 +20,7 @@ from .._data._reader import Reader, listed, quoted
 from ._files import head_of, natural
 from ._hdf5 import is_hdf5, open_hdf5
 from ._idx import is_idx, open_idx
+from ._image_fields import checked_choice, with_images
 from ._image_files import (
     is_image,
     is_image_folder,
@@ -31,10 +32,12 @@ from ._image_files import (
     open_images,
 )
 from ._many import join_files, with_classes
+from ._matlab import is_matlab, open_matlab
 from ._numpy import is_npy, is_npz, open_npy, open_npz
 from ._sample_lists import first_trainers_list, is_sample_list, open_sample_list
 from ._tables import is_csv, is_parquet, open_csv, open_parquet
 from ._tar import is_tar, open_tar
+from ._unread import refuse_by_signature
 from ._versions import FileVersion
 from ._zarr import is_zarr, open_zarr, open_zarr_url
 
@@ -58,6 +61,7 @@ FORMATS = [
     Format("Zarr", is_zarr, open_zarr),
     Format(".npy", is_npy, open_npy),
     Format(".npz", is_npz, open_npz),
+    Format("MATLAB", is_matlab, open_matlab),
     Format("WebDataset tar", is_tar, open_tar),
     Format("HDF5", is_hdf5, open_hdf5),
     Format("Parquet", is_parquet, open_parquet),
@@ -84,28 +88,33 @@ def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, *
 
     Several files are joined: a list in its own order, and a glob's matches in natural order (2 before 10).
     `max_files=n` keeps the first n. `classes=[names]` sets the numbering of named classes, so that test data
-    can share that of the training data. Other options belong to the format.
+    can share that of the training data. Image files that are targets or not 8-bit pictures keep their values;
+    `images="rgb"` makes uint8 RGB of all, and `images="stored"` of none. Other options belong to the format.
     """
     if stack:
         fields = _as_channels(fields)
     most, classes = _checked_most(options.get("max_files")), _checked_classes(options.get("classes"))
     if classes is not None:
         options["classes"] = classes
-    if (reader := arrays_reader(path, fields)) is not None:
-        if unknown := [name for name in options if name != "classes"]:
+    if (reader := arrays_reader(path, fields, options.get("dimension"))) is not None:
+        if unknown := [name for name in options if name not in ("classes", "dimension")]:
             raise TypeError(
-                f"open_data has no option {listed(unknown)} for data in memory. It takes 'fields', 'classes'."
+                f"open_data has no option {listed(unknown)} for data in memory. "
+                "It takes 'fields', 'classes', 'dimension'."
             )
         return with_classes(reader, classes)
+    images = checked_choice(options.pop("images", "auto"))
     patterns = path if isinstance(path, (list, tuple)) else [path]
     if not patterns:
         raise ValueError("open_data was given an empty list, so there is nothing to read. Give it a path.")
     paths = [match for pattern in patterns for match in _expand(pattern)][:most]
     if len(paths) > 1 and options.keys() <= {"max_files"} and named_as_images(paths):
-        return open_images(paths, fields)
+        reader = open_images(paths, fields)
+        return with_images(reader, [reader], fields, images)
     alone = patterns is not path and paths == [Path(os.fsdecode(path)).expanduser()]
-    readers = [with_classes(_open_path(match, fields, options, alone=alone), classes) for match in paths]
-    return join_files(paths, readers)
+    parts = [_open_path(match, fields, options, alone=alone) for match in paths]
+    readers = [with_classes(part, classes) for part in parts]
+    return with_images(join_files(paths, readers), parts, fields, images)
 
 
 def _as_channels(fields: Fields | None) -> Fields:
@@ -157,6 +166,8 @@ def _open_path(
 
 def _format_of(path: Path) -> Format:
     head = b"" if path.is_dir() else _checked_head(path)
+    if head.startswith((b"II*\0", b"MM\0*")):  # A DICOM file may begin as a TIFF one.
+        refuse_by_signature(path, head)
     for candidate in FORMATS:
         if candidate.matches(path, head):
             return candidate
@@ -166,6 +177,7 @@ def _format_of(path: Path) -> Format:
             f"the folder {quoted(path)} is not a data set in a known format ({names}). "
             f"Name a file in it, or join several with a glob such as {quoted(path / _commonest(path))}."
         )
+    refuse_by_signature(path, head)
     raise ValueError(
         f"{quoted(path)} is in no known format ({names}): it starts with {head[:24]!r}. "
         "Save it in one of those, or give the loader a reader of your own."

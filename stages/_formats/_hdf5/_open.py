@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._data._axes import Dimension, axis_of
 from ..._data._named import Fields, NamedReader, wanted_names
 from ..._data._reader import Reader, listed, quoted
 from ..._data._variable import Variable
@@ -22,13 +23,7 @@ from ._values import check_matlab, conventions_of, dimensions_of, meant, with_di
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 #: Formats that go by the same names, but are not HDF5: how each starts, what it is, and the way out.
 _RELATIVES = [
-    (
-        rb"MATLAB 5\.0 MAT-file",
-        "a MATLAB file older than version 7.3",
-        "Save it with save(..., '-v7.3'), or pass the arrays from scipy.io.loadmat to open_data.",
-    ),
     (rb"CDF[\x01\x02\x05]", "a netCDF-3 file", "Convert it with: nccopy -k nc4 OLD.nc NEW.nc"),
-    (rb"\x0e\x03\x13\x01", "an HDF4 file", "Convert it with h4toh5."),
 ]
 #: More groups than any set of splits, such as train, validation and test.
 _MANY_GROUPS = 10
@@ -49,9 +44,18 @@ def is_hdf5(path: Path, head: bytes) -> bool:
     return False
 
 
-def open_hdf5(path: Path, fields: Fields | None, *, group: str = "/", samples: str | None = None) -> Reader:
+def open_hdf5(
+    path: Path,
+    fields: Fields | None,
+    *,
+    group: str = "/",
+    samples: str | None = None,
+    dimension: Dimension = None,
+) -> Reader:
     if samples not in (None, "rows", "groups"):
         raise ValueError(f"samples must be 'rows' or 'groups', not {samples!r}")
+    if dimension is not None and samples == "groups":
+        raise ValueError(f"dimension={dimension!r} chooses an axis, but samples='groups' has none. Give one.")
     file = _checked(path)
     with file.opened() as root:
         parent = root.get(group)
@@ -60,7 +64,8 @@ def open_hdf5(path: Path, fields: Fields | None, *, group: str = "/", samples: s
                 f"{file.source} has no group {group!r}. Its top-level groups are: "
                 f"{listed(subgroups(root)) or 'none'}."
             )
-        names = [] if samples == "rows" else _sample_groups(parent, fields, sure=samples == "groups")
+        rows = samples == "rows" or dimension is not None
+        names = [] if rows else _sample_groups(parent, fields, sure=samples == "groups")
         if names:
             return GroupReader(file, parent, names, fields)
         if samples == "groups":
@@ -68,7 +73,7 @@ def open_hdf5(path: Path, fields: Fields | None, *, group: str = "/", samples: s
                 f"{group!r} in {file.source} holds no groups, so they cannot be its samples. "
                 "Leave out samples=, or name their parent with group=."
             )
-        return _row_reader(file, parent, fields)
+        return _row_reader(file, parent, fields, dimension)
 
 
 def top_groups(path: Path) -> list[str]:
@@ -118,7 +123,7 @@ def _sample_groups(parent: Any, fields: Fields | None, *, sure: bool) -> list[st
     return names if any(holds(parent[names[min(1, len(names) - 1)]], name) for name in inside) else []
 
 
-def _row_reader(file: File, parent: Any, fields: Fields | None) -> Reader:
+def _row_reader(file: File, parent: Any, fields: Fields | None, dimension: Dimension) -> Reader:
     chosen = fields is not None
     entries, fields = _entries(file, parent, fields)
     stored: dict[str, Variable] = {}
@@ -127,7 +132,9 @@ def _row_reader(file: File, parent: Any, fields: Fields | None) -> Reader:
         dataset, what = parent[entry.path], f"{name!r} in {file.source}"
         check_matlab(dataset, what)
         if entry.path not in stored:  # The members of a compound dataset share its rows.
-            stored[entry.path] = stored_rows(file, f"{parent.name.rstrip('/')}/{entry.path}", dataset)
+            labels = [axis.label for axis in dataset.dims] if isinstance(dimension, str) else []
+            axis = axis_of(what, dimension, len(dataset.shape or ()), labels)
+            stored[entry.path] = stored_rows(file, f"{parent.name.rstrip('/')}/{entry.path}", dataset, axis)
         rows = stored[entry.path]
         if not rows.shape:
             return rows
@@ -172,10 +179,5 @@ def _entries(file: File, parent: Any, fields: Fields | None) -> tuple[dict[str, 
 
 
 def _length_advice(file: File, parent: Any) -> Iterator[str]:
-    if head_of(file.path).startswith(b"MATLAB"):
-        yield (
-            "MATLAB's axes arrive in reverse order, so its last axis counts samples: "
-            "save X.' for a matrix with a sample in each row, and labels as a row vector."
-        )
     if groups := subgroups(parent):
         yield f"To read one group, pass group={groups[0]!r}; if each is a sample, pass samples='groups'."
