@@ -134,7 +134,7 @@ class Geometric(RowWise):
         if self.masks is not None and (field in self.fields or not self.masks):
             return field in self.masks
         image = "samples" if "samples" in self.fields else self.fields[0]
-        return dtype.kind == "b" or (dtype.kind in "iu" and field != image)
+        return dtype.kind == "b" or (dtype.kind in "iu" and (field != image or field == "labels"))
 
 
 def as_planes(field: str, images: Array) -> Array:

@@ -147,3 +147,9 @@ def test_mixup_leaves_no_mask_behind_unasked():
     with pytest.raises(ValueError, match=r"'mask' has the image's height and width.*targets="):
         transformed([T.MixUp(num_classes=4)], **batch)
     assert (transformed([T.MixUp(num_classes=4, targets="labels")], **batch)["mask"] == batch["mask"]).all()
+
+
+def test_labels_that_are_scaled_alone_gain_no_classes():
+    masks = pixels(4, 12, 14) // 128 * 200
+    scaled = transformed([T.Resize(9, fields="labels")], samples=pixels(4, 3, 5, 5), labels=masks)
+    assert np.unique(scaled["labels"]).tolist() == [0, 200]
