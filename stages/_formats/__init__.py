@@ -1,12 +1,13 @@
 """The built-in readers of files. A format gives each stored array to a `NamedReader`, as a `Variable`.
 
 _open          `open_data`: patterns, options, and the table that picks a file's format
+_held_out      validation and test data's labels, numbered as those of the training data that `_splits` finds
 _many          several files as one reader, with one numbering of classes
 
 The formats:
 _idx, _numpy, _zarr, _hdf5
-_image_files   image folders, `path label` lists and lone images
-_tables        CSV, TSV and Parquet
+_image_files   image folders and lone images
+_tables        CSV, TSV, image lists and Parquet
 _tar           WebDataset shards
 _sample_lists  LBANN's lists of files and their samples
 _synthetic     seeded data that needs no storage
@@ -14,6 +15,7 @@ _synthetic     seeded data that needs no storage
 What they share:
 _files         a file's first bytes, and the layout and loading of raw arrays
 _mapped        raw arrays that are read in place
+_class_numbers whole numbers that are written as text
 _versions      noticing that a source has changed
 _conventions   netCDF's and xarray's attributes and dimensions
 _lock          the one kind of lock that a reader may have, since it must work in a forked child

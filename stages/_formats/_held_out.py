@@ -31,7 +31,7 @@ def with_real_labels(path: Path | str, reader: Reader, fields: Fields | None) ->
     folder, (only,) = _absolute(path), ours
     if not is_held_out(folder.name):
         return reader
-    theirs = _folder_classes(training_folder(folder))
+    theirs = _folder_classes(training_folder(folder), reader)
     if only in theirs or not (theirs or _NO_CLASS.fullmatch(only) or is_held_out(only)):
         return reader
     files = [file for file in folder.iterdir() if file.name[0] != "." and file.is_file()]
@@ -51,25 +51,26 @@ def with_real_labels(path: Path | str, reader: Reader, fields: Fields | None) ->
 def with_training_classes(
     reader: Reader,
     patterns: Sequence[Any],
-    parts: Sequence[tuple[Path | str, Reader]],
+    matches: Sequence[Path | str],
+    first: Reader,
     fields: Fields | None,
     open_: Opener,
 ) -> Reader:
-    """`reader` joins the `parts` that `patterns` match. Classes that only it has are numbered last."""
-    paths = [path for path, _ in parts if isinstance(path, Path)]
-    if not (ours := _classes(reader)) or len(paths) < len(parts):
+    """`reader` joins the `matches` of `patterns`, from `first` on. Classes that only it has are numbered last."""
+    paths = [path for path in matches if isinstance(path, Path)]
+    if not (ours := _classes(reader)) or len(paths) < len(matches):
         return reader
     places = list(map(_absolute, patterns))
     folder = training_folder(places[0]) if len(places) == 1 else []
-    of_folders, twins = _is_folders(paths[0], parts[0][1]), training_paths(places)
+    of_folders, twins = _is_folders(paths[0], first), training_paths(places)
     if of_folders:
         training = folder or twins
-        theirs = _folder_classes(training)
+        theirs = _folder_classes(training, reader)
     else:
         training = [twin for twin in twins if twin.is_dir() == paths[0].is_dir()]
         theirs = _stored_classes(paths, training, str((fields or {}).get("labels", "labels")), open_)
         # The folders in `train` may be anything.
-        if not training and not theirs and not set(ours).isdisjoint(found := _folder_classes(folder)):
+        if not training and not theirs and not set(ours).isdisjoint(found := _folder_classes(folder, reader)):
             training, theirs = folder, found
     own = sorted(set(ours).difference(theirs))
     related = len(own) < len(ours)
@@ -103,8 +104,9 @@ def _stored_classes(paths: list[Path], training: list[Path], name: str, open_: O
     return ()
 
 
-def _folder_classes(folders: list[Path]) -> tuple[str, ...]:
-    return tuple(sorted({name for folder in folders for name in once_per_job(class_folders, folder)}))
+def _folder_classes(folders: list[Path], like: Reader) -> tuple[str, ...]:
+    found = (once_per_job(class_folders, folder, not like.encodes) for folder in folders)
+    return tuple(sorted(set().union(*found)))
 
 
 def _is_folders(path: Path, reader: Reader) -> bool:

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import islice
 from numbers import Integral
 from pathlib import Path
@@ -19,22 +20,21 @@ from .._data._named import Channels, Fields
 from .._data._reader import Reader, listed, quoted
 from ._files import head_of, natural
 from ._hdf5 import is_hdf5, open_hdf5
+from ._held_out import with_real_labels, with_training_classes
 from ._idx import is_idx, open_idx
 from ._image_fields import checked_choice, with_images
 from ._image_files import (
     is_image,
     is_image_folder,
-    is_image_list,
     named_as_images,
     open_image,
     open_image_folder,
-    open_image_list,
     open_images,
 )
 from ._many import join_files, with_classes
 from ._numpy import is_npy, is_npz, open_npy, open_npz
 from ._sample_lists import first_trainers_list, is_sample_list, open_sample_list
-from ._tables import is_csv, is_parquet, open_csv, open_parquet
+from ._tables import is_csv, is_image_list, is_parquet, open_csv, open_parquet
 from ._tar import is_tar, open_tar
 from ._versions import FileVersion
 from ._zarr import is_zarr, open_zarr, open_zarr_url
@@ -65,7 +65,7 @@ FORMATS = [
     Format("image", is_image, open_image),
     Format("IDX", is_idx, open_idx),
     Format("LBANN sample list", is_sample_list, open_sample_list),
-    Format("image list", is_image_list, open_image_list),
+    Format("image list", is_image_list, open_csv),
     Format("CSV", is_csv, open_csv),
     Format("image folder", is_image_folder, open_image_folder),
 ]
@@ -110,8 +110,16 @@ def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, *
         return with_images(reader, [reader], fields, images)
     alone = patterns is not path and paths == [Path(os.fsdecode(path)).expanduser()]
     parts = [_open_path(match, fields, options, alone=alone) for match in paths]
-    readers = [with_classes(part, classes) for part in parts]
-    return with_images(join_files(paths, readers), parts, fields, images)
+    if classes is None:
+        parts = [with_real_labels(match, part, fields) for match, part in zip(paths, parts, strict=True)]
+    reader = join_files(paths, [with_classes(part, classes) for part in parts])
+    if classes is None:
+        reader = with_training_classes(reader, patterns, paths, parts[0], fields, partial(_open_all, options))
+    return with_images(reader, parts, fields, images)
+
+
+def _open_all(options: Mapping[str, Any], paths: Sequence[Path], fields: Fields) -> Reader:
+    return join_files(paths, [_open_path(path, fields, options) for path in paths])
 
 
 def _as_channels(fields: Fields | None) -> Fields:

@@ -91,10 +91,8 @@ def _list_folder(
         _log.warning(
             "%s: the folders %s hold no images, so they are not classes", quoted(root), listed(empty)
         )
-    classes = names if given else _classes_of_training(root, names, sources, found.are_arrays)
-    numbers = {name: number for number, name in enumerate(classes)}
-    labels = np.repeat(np.array([numbers[name] for name in names], np.int64), [counts[n] for n in names])
-    return Listing(paths, labels, classes)
+    labels = np.repeat(np.arange(len(names), dtype=np.int64), [counts[name] for name in names])
+    return Listing(paths, labels, names)
 
 
 def _refuse_masks_in_class(folder: Path, sources: Sources) -> None:
@@ -142,32 +140,9 @@ def _is_training(name: str) -> bool:
     return bool((match := SPLIT.fullmatch(name)) and match["train"])
 
 
-def _classes_of_training(root: Path, names: list[str], sources: Sources, arrays: bool) -> list[str]:
-    """A `test` folder keeps the numbering of the `train` folder beside it. Its own classes come after."""
-    if not SPLIT.fullmatch(root.name) or _is_training(root.name):
-        return names
+def class_folders(root: Path, arrays: bool) -> list[str]:
+    """The classes that `root` would have, without listing their files."""
     try:
-        sources.note(root.parent)
-        beside = [entry for entry in by_name(root.parent) if _is_training(entry.name) and entry.is_dir()]
-        if len(beside) != 1:
-            return names
-        sources.note(beside[0].path)
-        folders = by_name(beside[0].path)
-        theirs = [
-            entry.name
-            for entry in folders
-            if entry.is_dir() and has_samples(entry.path, sources, arrays=arrays)
-        ]
-    except PermissionError:
-        return names
-    own = sorted(set(names) - set(theirs))
-    related = len(own) < len(names)
-    if own and theirs:
-        _log.warning(
-            "%s has the classes %s, which %s lacks. %s",
-            quoted(root),
-            listed(own),
-            quoted(Path(beside[0])),
-            "They are numbered after its classes." if related else "The two are numbered separately.",
-        )
-    return theirs + own if related else names
+        return [x.name for x in by_name(root) if x.is_dir() and has_samples(x.path, arrays=arrays)]
+    except (PermissionError, NotADirectoryError):
+        return []

@@ -11,6 +11,7 @@ from unicodedata import normalize
 import numpy as np
 
 from ..._data._columns import Indices
+from ..._data._images import SUFFIXES
 from ..._data._named import Fields, wanted_names
 from ..._data._reader import Reader, quoted
 from .._class_numbers import class_number, is_numeric
@@ -85,8 +86,7 @@ class _List(NamedTuple):
             if not line or number < start:
                 skipped.append(number)
             elif delimiter == AFTER_SUFFIX:
-                cells = cells_of(line.replace('"', "'"), delimiter, self.root)
-                line = "\t".join(cells)  # noqa: PLW2901
+                line = "\t".join(cells_of(line, delimiter, self.root))  # noqa: PLW2901
             data += f"{line}\n".encode()
         options = replace(self.options, delimiter=delimiter or "\t", skip_lines=tuple(skipped))
         if delimiter == AFTER_SUFFIX:
@@ -109,7 +109,7 @@ def read_image_list(
             f"{quoted(root)}. Each line needs an image's path. Start a remark with #, or pass "
             f"skip_lines={sorted({*above, *(options.skip_lines or ())})}."
         )
-    if header and row.delimiter == AFTER_SUFFIX and len(header) > max(2, len(row.cells)):
+    if header and row.delimiter == AFTER_SUFFIX and len(header) > 2:
         row = row._replace(delimiter="\t" if "\t" in above[max(above)] else " ")
     names = header or [str(place) for place in range(len(row.cells))]
     roles = _roles(root, row, header)
@@ -180,11 +180,15 @@ def _labels(table: TableReader, column: str, named: bool) -> tuple[Indices, Sequ
     codes, names = table.class_numbers(), table.fields["labels"].classes or ()
     numbers = [class_number(normalize("NFKC", name)) for name in names]  # Digits may be full-width.
     words = [name for name, number in zip(names, numbers, strict=True) if number is None]
-    if not words and not named:
+    if named:
+        return codes, names
+    if not words:
         return np.array(numbers, np.int64)[codes], None
-    if odd := [word for word in words if not named and (is_numeric(word) or _WITH_BOX.fullmatch(word))]:
+    if odd := [word for word in words if is_numeric(word) or _WITH_BOX.fullmatch(word)]:
         fault = "a fraction or several values"
-    elif not named and len(words) < len(names):
+    elif odd := [word for word in words if word.lower().endswith(SUFFIXES)]:
+        fault = "a second image"
+    elif len(words) < len(names):
         odd = words if all(map(_NO_NAME.fullmatch, words)) else []
         fault = "no number, unlike the other labels, which would all be numbered anew"
         if not odd:

@@ -26,8 +26,10 @@ class ImageRow(NamedTuple):
 
 
 def is_image_list(path: Path, head: bytes) -> bool:
-    if path.suffix.lower() in _TABLES:
-        return False
+    return path.suffix.lower() not in _TABLES and lists_images(path, head)
+
+
+def lists_images(path: Path, head: bytes) -> bool:
     # Without its zeros UTF-16 is recognised too, so that the message can name the encoding.
     text = head.replace(b"\0", b"").decode("utf-8-sig", "replace")
     lines = [line for line in map(str.strip, text.splitlines()) if line and line[0] != "#"]

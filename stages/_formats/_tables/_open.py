@@ -3,12 +3,16 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from ..._data._extras import require
 from ..._data._named import Fields
 from ..._data._reader import Reader
+from .._files import head_of
+from ._image_paths import with_image_files
+from ._list_lines import is_image_list
 from ._reader import labels_column
 
 _SUFFIXES = (".csv", ".tsv", ".tab")
@@ -52,8 +56,10 @@ def open_csv(
     skip_lines: Iterable[int] | None = None,
     missing: Iterable[str] | None = None,
     text: Iterable[str] = (),
+    root: str | Path | None = None,
     classes: Sequence[str] | None = None,
 ) -> Reader:
+    """A table or an image list. Relative paths start from `root`, or else from the file's folder."""
     if delimiter is not None and (
         not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'
     ):
@@ -67,10 +73,9 @@ def open_csv(
         )
     require("pyarrow", extra="tables")
     from ._csv import read_csv
+    from ._image_list import read_image_list
     from ._text import Options
 
-    # With `classes`, the labels are text even if they look like numbers.
-    labels = labels_column(fields) if classes else None
     options = Options(
         delimiter=delimiter,
         decimal=decimal,
@@ -78,23 +83,50 @@ def open_csv(
         quotes=quotes,
         skip_lines=_list_of(int, "skip_lines", skip_lines),
         missing=_list_of(str, "missing", missing),
-        text=[*(_list_of(str, "text", text) or []), *([labels] if labels else [])],
+        text=_list_of(str, "text", text) or (),
     )
-    return read_csv(path, fields, encoding, options).checked(classes)
+    start = _start(path, root)
+    if is_image_list(path, head_of(path)):
+        return read_image_list(path, fields, encoding, options, start, named=bool(classes))
+    # With `classes`, the labels are text even if they look like numbers.
+    if classes and (labels := labels_column(fields)):
+        options = replace(options, text=(*options.text, labels))
+    return with_image_files(read_csv(path, fields, encoding, options), start, options.text).checked(classes)
 
 
-def open_parquet(path: Path, fields: Fields | None, *, classes: Sequence[str] | None = None) -> Reader:
+def open_annotations(path: Path, fields: Fields | None, root: Path) -> Reader:
+    """A text file as an image list, whatever its name."""
+    from ._image_list import read_image_list
+    from ._text import Options
+
+    options = Options(None, None, None, quotes=True, skip_lines=None, missing=None, text=())
+    return read_image_list(path, fields, "utf-8", options, root, named=False)
+
+
+def open_parquet(
+    path: Path,
+    fields: Fields | None,
+    *,
+    text: Iterable[str] = (),
+    root: str | Path | None = None,
+    classes: Sequence[str] | None = None,
+) -> Reader:
     require("pyarrow", extra="tables")
     from ._parquet import read_parquet
 
-    return read_parquet(path, fields).checked(classes)
+    kept = _list_of(str, "text", text) or ()
+    return with_image_files(read_parquet(path, fields, kept), _start(path, root), kept).checked(classes)
 
 
-def _list_of(kind: type, option: str, given: Any) -> list[Any] | None:
+def _start(path: Path, root: str | Path | None) -> Path:
+    return (path.parent if root is None else Path(root).expanduser()).absolute()
+
+
+def _list_of(kind: type, option: str, given: Any) -> tuple[Any, ...] | None:
     if given is None:
         return None
     if isinstance(given, Iterable) and not isinstance(given, str):
-        values = list(given)
+        values = tuple(given)
         if all(isinstance(value, kind) for value in values):
             return values
     example = "line numbers, such as [1, 2]" if kind is int else "strings, such as ['a', 'b']"

@@ -24,13 +24,15 @@ _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 _NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
-def read_parquet(path: Path, fields: Fields | None) -> TableReader:
+def read_parquet(path: Path, fields: Fields | None, text: Sequence[str]) -> TableReader:
     paths = _part_paths(path) if path.is_dir() else [path]
     parts = [Part(each) for each in paths]
     kinds = _common_columns(parts)
-    groups = RowGroups(parts)
+    groups, labels = RowGroups(parts), labels_column(fields) or "labels"
+    if unknown := [name for name in text if name not in kinds]:
+        raise ValueError(f"{quoted(path)} has no column {listed(unknown)} to read as text. It has {listed(kinds)}.")
     columns: dict[str, Callable[[], TableColumn]] = {
-        name: partial(open_column, groups, place, kind, is_label=name == (labels_column(fields) or "labels"))
+        name: partial(open_column, groups, place, kind, is_label=name == labels, as_stored=name in text)
         for name, (place, kind) in kinds.items()
     }
     if path.is_dir():
@@ -40,6 +42,8 @@ def read_parquet(path: Path, fields: Fields | None) -> TableReader:
     if fields is None:
         fields = {name: name for name in columns if not _PANDAS_INDEX.fullmatch(name)}
     reader = TableReader(quoted(path), columns, fields)
+    if lists := [name for name, column in reader.columns.items() if column.encodes and len(column.shape) > 4]:
+        reader.earlier_reading = (f"text={[*text, *lists]} keeps lists of images as version 0.1 did",)
     if len(reader):
         reader.chunks = groups.starts[:-1]
         if any(None in field.shape or field.dtype.kind in "OU" for field in reader.fields.values()):

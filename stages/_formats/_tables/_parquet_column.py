@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,15 @@ import pyarrow.compute as pc
 
 from ..._data._columns import Array, Column, Indices, join, take
 from ..._data._images import HEAD_BYTES, EncodedImage, image_kind, require_decoders
-from ._reader import TableColumn, first_true
+from ._reader import FIRST_ROWS, TableColumn, first_true
 from ._row_groups import RowGroups
+from ._several_images import SeveralImages
 
 #: A column's name, then the names of the struct members that lead to the values.
 ColumnPath = tuple[str, ...]
 
 
-def open_column(groups: RowGroups, path: ColumnPath, kind: Any, *, is_label: bool) -> TableColumn:
+def open_column(groups: RowGroups, path: ColumnPath, kind: Any, *, is_label: bool, as_stored: bool) -> TableColumn:
     leaf, depth = _plain_type(kind), 0
     while _is_list(leaf):
         leaf, depth = _plain_type(leaf.value_type), depth + 1
@@ -31,8 +33,10 @@ def open_column(groups: RowGroups, path: ColumnPath, kind: Any, *, is_label: boo
     is_bytes = leaf in (pa.binary(), pa.large_binary(), pa.binary_view())
     if not depth and (leaf in (pa.string(), pa.large_string(), pa.string_view()) or (is_bytes and is_label)):
         return _Text(groups, path, np.dtype(str), ())
-    if not depth and (is_bytes or is_file_struct(leaf)) and _starts_with_image(groups, path):
+    if not as_stored and depth < 2 and (is_bytes or is_file_struct(leaf)) and _starts_with_image(groups, path):
         require_decoders()
+        if depth:
+            return _ImageLists(groups, path, np.dtype(np.uint8), (None, 3, None, None))
         return _Images(groups, path, np.dtype(np.uint8), (3, None, None))
     return _Objects(groups, path, np.dtype(object), (None,) * bool(depth))
 
@@ -69,6 +73,12 @@ class _ParquetColumn(TableColumn):
             rows = wanted - starts[group]
             parts.append(self._convert(_read(self._groups, group, self._path, rows), group, rows))
         return take(join(parts), np.argsort(order))
+
+    def some_values(self) -> Column:
+        if self.dtype.kind not in "OU" or not len(self._groups):
+            return []
+        array = _plain(self._groups.read(0, self._path, FIRST_ROWS))
+        return self._convert(array, 0, np.arange(len(array)))
 
     def first_missing(self) -> int | None:
         for group, array in enumerate(_all(self._groups, self._path)):
@@ -110,6 +120,13 @@ class _Images(_ParquetColumn):
             EncodedImage(data or b"", f"row {row} of row group {group} (both counted from 0), {column}")
             for data, row in zip(_file_bytes(array).to_pylist(), rows.tolist(), strict=True)
         ]
+
+
+class _ImageLists(_Images):
+    def _convert(self, array: Any, group: int, rows: Indices) -> Column:
+        counts = pc.list_value_length(array).fill_null(0).to_numpy()
+        images = iter(super()._convert(array.flatten(), group, rows.repeat(counts)))
+        return [SeveralImages(list(islice(images, count))) for count in counts.tolist()]
 
 
 class _Numbers(_ParquetColumn):
@@ -195,7 +212,10 @@ def _dtype(kind: Any) -> np.dtype[Any] | None:
 
 
 def _read(groups: RowGroups, group: int, path: ColumnPath, rows: Indices | None = None) -> Any:
-    array = groups.read(group, path)
+    return _plain(groups.read(group, path), rows)
+
+
+def _plain(array: Any, rows: Indices | None = None) -> Any:
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
     # Arrow cannot take rows of its view types.
@@ -253,7 +273,7 @@ def _file_bytes(array: Any) -> Any:
 
 
 def _starts_with_image(groups: RowGroups, path: ColumnPath) -> bool:
-    if not len(groups):
-        return False
-    first = next((data.as_py() for data in _file_bytes(_read(groups, 0, path)) if data.is_valid), None)
+    """The first row groups may hold none, as where some samples are text alone."""
+    files = (_file_bytes(_values(array)).drop_null() for array in _all(groups, path))
+    first = next((each[0].as_py() for each in files if len(each)), None)
     return isinstance(first, bytes) and image_kind(first[:HEAD_BYTES]) is not None

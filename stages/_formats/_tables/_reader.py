@@ -16,11 +16,18 @@ from ..._data._variable import Variable
 
 _log = logging.getLogger("headrace.stages")
 
+FIRST_ROWS = 32
+
 
 class TableColumn(Variable):
     @abstractmethod
     def first_missing(self) -> int | None:
         """The index of the first row that lacks a value."""
+
+    def some_values(self) -> Column:
+        """The first few, unless they are numbers."""
+        count = min(FIRST_ROWS, self.shape[0] or 0)
+        return self.take(np.arange(count)) if self.dtype.kind in "OU" else []
 
 
 class TableReader(NamedReader):
@@ -36,6 +43,7 @@ class TableReader(NamedReader):
         opened = {name: cache(column) for name, column in columns.items()}
         super().__init__(source, opened, fields)
         self.columns, self.lines = {name: opened[name]() for name in wanted_names(fields)}, lines
+        self.given = fields
         self._names = {field: wanted_names({field: names}) for field, names in fields.items()}
         if labels_column(fields) is not None and self.fields["labels"].shape == ():
             self._check_labels()
@@ -52,10 +60,13 @@ class TableReader(NamedReader):
             if self.columns[name].dtype.kind == "f"
             and (index := self.columns[name].first_missing()) is not None
         ]
-        return self._cell(*min(found, key=lambda place: place[0])) if found else None
+        return self.cell(*min(found, key=lambda place: place[0])) if found else None
 
-    def _cell(self, index: int, name: str) -> str:
+    def cell(self, index: int, name: str) -> str:
         return f"{row_name(index, self.lines)}, column {name!r} of {self.source}"
+
+    def class_numbers(self) -> Indices:
+        return np.asarray(self._variables["labels"].take(np.arange(len(self))))
 
     def _check_labels(self) -> None:
         (name,) = self._names["labels"]
@@ -64,7 +75,7 @@ class TableReader(NamedReader):
                 " If its text is a class's name, list the real marks for missing values, as in missing=[]."
             )
             raise ValueError(
-                f"the label in {self._cell(index, name)} is missing, so the sample has no class. "
+                f"the label in {self.cell(index, name)} is missing, so the sample has no class. "
                 f"Fill it in or remove the row.{'' if self.lines is None else remedy}"
             )
         # Only a warning, since such names can be meant: "Polish" and "polish".
@@ -91,10 +102,10 @@ class TableReader(NamedReader):
             )
         given = set(classes)
         if unknown := [number for number, name in enumerate(found) if name not in given]:
-            labels = np.asarray(self._variables["labels"].take(np.arange(len(self))))
+            labels = self.class_numbers()
             index, (name,) = int(np.isin(labels, unknown).argmax()), self._names["labels"]
             raise ValueError(
-                f"the label {found[labels[index]]!r} in {self._cell(index, name)} "
+                f"the label {found[labels[index]]!r} in {self.cell(index, name)} "
                 f"is not among the classes ({listed(classes)}), so it has no number. "
                 "Correct it, or add it to classes."
             )

@@ -15,6 +15,7 @@ from .._versions import FileVersion
 
 #: Without a store, each shuffled batch needs most row groups again.
 _CACHE_BYTES = 2**28
+_PAGE_BYTES = 2**16
 
 
 class Part:
@@ -38,16 +39,21 @@ class Part:
             for end in range(1, len(names) + 1):
                 self.places.setdefault(".".join(names[:end]), []).append(place)
 
-    def read(self, group: int, name: str) -> Any:
-        """A top-level column of a row group, as one Arrow array."""
+    def read(self, group: int, name: str, most: int | None = None) -> Any:
+        """A top-level column of a row group, or its first `most` rows, as one Arrow array."""
         self.file.check_unchanged()
         try:
             with (
                 self.file,
                 pq.ParquetFile(
-                    self.file.path, metadata=self.metadata, page_checksum_verification=True
+                    self.file.path,
+                    metadata=self.metadata,
+                    page_checksum_verification=True,
+                    **({"buffer_size": _PAGE_BYTES, "pre_buffer": False} if most else {}),
                 ) as file,
             ):
+                if most:
+                    return next(file.iter_batches(most, [group], [name], use_threads=False)).column(name)
                 column = file.read_row_group(group, [name], use_threads=False).column(name)
         except (pa.ArrowException, OSError) as error:
             raise_machine_fault(error, self.source)
@@ -89,10 +95,10 @@ class RowGroups:
     def source(self, number: int) -> str:
         return self._groups[number][0].source
 
-    def read(self, number: int, path: tuple[str, ...]) -> Any:
+    def read(self, number: int, path: tuple[str, ...], most: int | None = None) -> Any:
         """A column, or a member of a struct column."""
         part, group = self._groups[number]
-        array = _cache.get((part.file, group, path[0]), lambda: part.read(group, path[0]))
+        array = _cache.get((part.file, group, path[0], most), lambda: part.read(group, path[0], most))
         for member in path[1:]:
             array = array.flatten()[array.type.get_field_index(member)]
         return array

@@ -13,7 +13,7 @@ import numpy as np
 from ..._data._columns import Array, Column, Indices, native
 from ..._data._images import SUFFIXES, EncodedImage, require_decoders
 from ..._data._variable import Variable
-from .._image_files import class_number, is_numeric
+from .._class_numbers import class_number, is_numeric
 from .._numpy import read_header
 from ._index import kind_of
 from ._keys import CLASS_EXTENSIONS

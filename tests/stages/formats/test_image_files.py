@@ -51,9 +51,10 @@ def test_one_numbering_where_a_class_is_missing(tmp_path):
 
 def test_a_class_that_training_lacks_moves_no_other(tmp_path, caplog):
     write(tmp_path, "train/cat/a.png", "train/owl/b.png", "test/emu/c.png", "test/owl/d.png", "val/yak/e.png")
+    write(tmp_path, "val/gnu/f.png")
     assert contents(open_data(tmp_path / "test")) == ([2, 3], [2, 1], ("cat", "owl", "emu"))
     assert "has the classes 'emu', which" in caplog.text
-    assert contents(open_data(tmp_path / "val")) == ([4], [0], ("yak",))
+    assert contents(open_data(tmp_path / "val")) == ([0, 4], [0, 1], ("gnu", "yak"))
     assert "numbered separately" in caplog.text
 
 
@@ -84,72 +85,6 @@ def test_a_broken_file_is_listed_and_then_named(tmp_path):
         list(Loader(open_data(tmp_path), 2))
 
 
-@pytest.mark.parametrize(
-    ("text", "labels", "classes"),
-    [
-        ("d/a 1.png 7\nd/b 2\n", [7, 2], None),
-        ("\ufeffd/a 1.png\t7 \r\n\r\nd\\b\t2", [7, 2], None),
-        (
-            '# made by hand\npath label\n"d/a 1.png"  snowy owl\n{root}/d/b cat\n',
-            [1, 0],
-            ("cat", "snowy owl"),
-        ),
-        ("d/a 1.png \uff17\nd/b 12\n", [7, 12], None),
-        ("d/a 1.png \u00e9mu\nd/b e\u0301mu\n", [0, 0], ("\u00e9mu",)),
-        ("d/a 1.png\nd/b\n", None, None),
-        ("d/a 1.png 1.000000000000000000e+01\nd/b 2.0\n", [10, 2], None),
-        ("d/a 1.png 26-40\nd/b 18-25\n", [1, 0], ("18-25", "26-40")),
-    ],
-)
-def test_lists(tmp_path, text, labels, classes):
-    write(tmp_path, "d/a 1.png", "d/b")
-    (tmp_path / "list.txt").write_bytes(text.format(root=tmp_path).encode())
-    assert contents(open_data(tmp_path / "list.txt")) == ([0, 1], labels, classes)
-
-
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        (b"a.png 0\nb.png\n", "line 2 .* has no label"),
-        (b"a.png 0.5\n", "fraction or several"),
-        (b"a.png 0 1 0\n", "fraction or several"),
-        (b"a.png [1, 2]\n", "fraction or several"),
-        (b"a.png 10\nb.png nan\n", "numbers for labels, and also 'nan'"),
-        (b"a.png 10\nb.png 2 # blurred\n", "numbers for labels, and also '2 # blurred'"),
-        (b"a.png 10\nb.png #DIV/0!\n", "numbers for labels, and also '#DIV/0!'"),
-        (b"a.png 10\nb.png about 2\n", "numbers for labels, and also 'about 2'"),
-        (b"a.png b.png\n", "two images"),
-        (b"My pets\na.png 0\n", "line 1 .* names no file"),
-        ("a.png 0\n".encode("utf-16"), "Save it as UTF-8"),
-    ],
-)
-def test_doubtful_lists_are_refused(tmp_path, data, message):
-    write(tmp_path, "a.png", "b.png")
-    (tmp_path / "list.txt").write_bytes(data)
-    with pytest.raises(ValueError, match=message):
-        open_data(tmp_path / "list.txt")
-
-
-def test_a_path_with_its_accents_apart_finds_its_file(tmp_path):
-    write(tmp_path, "\u00e9.png")
-    (tmp_path / "list.txt").write_bytes("e\u0301.png 3\n".encode())
-    assert contents(open_data(tmp_path / "list.txt")) == ([0], [3], None)
-
-
-def test_a_list_elsewhere_needs_its_root(tmp_path):
-    write(tmp_path, "images/a.png")
-    (tmp_path / "list.txt").write_text("a.png 3\n")
-    with pytest.raises(FileNotFoundError, match="root="):
-        open_data(tmp_path / "list.txt")
-    assert contents(open_data(tmp_path / "list.txt", root=tmp_path / "images")) == ([0], [3], None)
-
-
-def test_paths_below_the_root_may_start_with_a_slash(tmp_path):
-    write(tmp_path, "images/a/abbey/1.png", "images/b/barn/1.png")
-    (tmp_path / "list.txt").write_text("/a/abbey/1.png 3\n/b/barn/1.png 4\n")
-    assert contents(open_data(tmp_path / "list.txt", root=tmp_path / "images")) == ([0, 1], [3, 4], None)
-
-
 def test_a_failed_download_in_a_glob_can_be_skipped(tmp_path):
     write(tmp_path, "a.jpg", "c.jpg")
     (tmp_path / "b.jpg").write_text("<html>Not found</html>")
@@ -171,6 +106,7 @@ def test_readers_share_a_listing_until_something_changes(tmp_path):
     ]:
         settle()
         first = open_data(tmp_path / name)
-        assert open_data(tmp_path / name, fields={"labels": "labels"})._listing is first._listing
+        second = open_data(tmp_path / name, fields={"labels": "labels"})
+        assert getattr(second, "_reader", second)._listing is getattr(first, "_reader", first)._listing
         change()
         assert contents(open_data(tmp_path / name))[1] == labels
