@@ -46,7 +46,7 @@ def training_folder(path: Path) -> list[Path]:
 def training_paths(patterns: list[Path]) -> list[Path]:
     """What is named as the patterns are, but for training, with all its shards. Each must have some."""
     # A list of a thousand shards needs one search.
-    shapes = {(each.parent, *_around_word(each.name)): each for each in patterns}
+    shapes = {(each.parent, is_held_out(each.name), *_around_word(each.name)): each for each in patterns}
     twins = [_twins(pattern) for pattern in shapes.values()]
     found = {twin for each in twins for twin in each} if all(twins) else set()
     return sorted(found, key=lambda path: natural(str(path)))

@@ -87,7 +87,7 @@ class _List(NamedTuple):
                 skipped.append(number)
             elif delimiter == AFTER_SUFFIX:
                 line = "\t".join(cells_of(line, delimiter, self.root))  # noqa: PLW2901
-            data += f"{line}\n".encode()
+            data += normalize("NFC", f"{line}\n").encode()
         options = replace(self.options, delimiter=delimiter or "\t", skip_lines=tuple(skipped))
         if delimiter == AFTER_SUFFIX:
             options = replace(options, quotes=False)

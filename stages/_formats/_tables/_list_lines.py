@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,8 +33,8 @@ def is_image_list(path: Path, head: bytes) -> bool:
 def lists_images(path: Path, head: bytes) -> bool:
     # Without its zeros UTF-16 is recognised too, so that the message can name the encoding.
     text = head.replace(b"\0", b"").decode("utf-8-sig", "replace")
-    lines = [line for line in map(str.strip, text.splitlines()) if line and line[0] != "#"]
-    for line in lines[:_LINES_PROBED]:
+    lines = (line for line in map(str.strip, text.splitlines()) if line and not is_remark(line, path.parent))
+    for line in islice(lines, _LINES_PROBED):
         if not "".join(line.split()).isprintable():
             return False
         if image_row(line, path.parent):
@@ -74,15 +75,16 @@ def cells_of(line: str, delimiter: str, root: Path) -> list[str]:
     line = line.strip()
     if not (first := _FIRST_PATH.match(line)):
         return [_unquoted(cell.strip()) for cell in line.rsplit("\t" if "\t" in line else None, 1)]
-    if not (rest := line[first.end() :]):
-        return [first[2]]
+    name, rest = _unquoted(first[0].rstrip()), line[first.end() :]
     if "." in rest and _FIRST_PATH.match(rest):  # a second image, unless it is all one name: `a.png 2.png`
         longest = _LONGEST_PATH.match(line)
         if not longest or not is_file(root, longest[2]):
-            return [first[2], *cells_of(rest, delimiter, root)]
-        first, rest = longest, line[longest.end() :]
-    return [first[2], _unquoted(rest)] if rest else [first[2]]
+            return [name, *cells_of(rest, delimiter, root)]
+        name, rest = longest[2], line[longest.end() :]
+    return [name, _unquoted(rest)] if rest else [name]
 
 
 def _unquoted(text: str) -> str:
-    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+    if len(text) > 1 and (quote := text[0]) == text[-1] and quote in "\"'":
+        return text[1:-1].replace(quote * 2, quote)
+    return text
