@@ -41,6 +41,12 @@ def join_files(paths: Sequence[Path | str], readers: Sequence[Reader]) -> Reader
 def with_classes(reader: Reader, classes: tuple[str, ...] | None) -> Reader:
     """The reader with its `labels`, or its only field of named classes, numbered by `classes`."""
     if classes is None:
+        labels = reader.fields.get("labels")
+        if labels is not None and labels.shape == () and "" in (labels.classes or ()):
+            raise ValueError(
+                f"some labels of {name_of(reader)} are empty, as missing text is, and would count as a class. "
+                "Fill them in or remove their samples. If '' is a class's name, list it in classes=."
+            )
         return reader
     named = {name: field.classes for name, field in reader.fields.items() if field.classes is not None}
     if "labels" not in named and len(named) != 1:

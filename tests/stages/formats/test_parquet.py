@@ -104,6 +104,24 @@ def test_missing_values_are_placed(write):
         open_data(path, fields={"labels": "k"})
 
 
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array(["a", "b", None]),
+        pa.array(["a", "b", None]).dictionary_encode(),
+        pa.array(["a", "b", None], pa.string_view()),
+    ],
+)
+def test_a_null_string_is_never_a_class(write, column, tmp_path):
+    path = write({"kind": column})
+    with pytest.raises(ValueError, match=r"label in row 3 .* is missing"):
+        open_data(path, fields={"labels": "kind"})
+    np.savez(tmp_path / "copy.npz", labels=open_data(path).read(range(3))["kind"])
+    with pytest.raises(ValueError, match="are empty"):
+        open_data(tmp_path / "copy.npz")
+    assert open_data(tmp_path / "copy.npz", classes=["a", "b", ""])[2]["labels"] == 2
+
+
 def test_large_integers_beside_nulls_are_not_rounded(write):
     with pytest.raises(ValueError, match="lose digits"):
         open_data(write({"id": [2**53 + 1, None]})).read([0])
