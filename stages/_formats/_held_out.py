@@ -83,7 +83,9 @@ def with_training_classes(
     if not related or (*theirs, *own) == ours:
         return reader
     numbered = with_classes(reader, (*theirs, *own))
-    earlier = () if of_folders and folder else (f"classes=[{listed(ours)}] numbers labels as version 0.1 did",)
+    earlier = (
+        () if of_folders and folder else (f"classes=[{listed(ours)}] numbers labels as version 0.1 did",)
+    )
     numbered.earlier_reading = (*getattr(reader, "earlier_reading", ()), *earlier)
     return numbered
 

@@ -19,4 +19,12 @@ _list_lines      telling such a list, and where the path is in its lines
 from ._list_lines import is_image_list, lists_images
 from ._open import is_csv, is_parquet, open_annotations, open_csv, open_parquet
 
-__all__ = ["is_csv", "is_image_list", "is_parquet", "lists_images", "open_annotations", "open_csv", "open_parquet"]
+__all__ = [
+    "is_csv",
+    "is_image_list",
+    "is_parquet",
+    "lists_images",
+    "open_annotations",
+    "open_csv",
+    "open_parquet",
+]

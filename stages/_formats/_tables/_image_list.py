@@ -9,6 +9,7 @@ from typing import NamedTuple
 from unicodedata import normalize
 
 import numpy as np
+import pyarrow as pa
 
 from ..._data._columns import Indices
 from ..._data._images import SUFFIXES
@@ -120,7 +121,10 @@ def read_image_list(
         listing = listing_of(_listing, listed._replace(options=options), row.delimiter, first, named)
         if "samples" in wanted:
             check_root(quoted(path), listing.paths)
-        return ImageReader(path, listing, fields)
+        reader = ImageReader(path, listing, fields)
+        if row.delimiter in (",", ";", "|"):
+            reader.earlier_reading = (f"text={[names[row.place]]} reads this file as version 0.1 did",)
+        return reader
     if fields is None and header is None and not options.text:
         raise ValueError(
             f"line {first:,} of {quoted(path)} has the values {row.cells!r:.200}, and no header says which is "
@@ -131,7 +135,9 @@ def read_image_list(
         aliases = {role: names[place] for role, place in roles.items() if role not in names}
         fields = {field: aliases.get(x, x) if isinstance(x, str) else x for field, x in fields.items()}
     listed = listed._replace(options=replace(options, header=header is not None))
-    return with_image_files(listed.table(row.delimiter, max(above, default=first), fields), root, options.text)
+    return with_image_files(
+        listed.table(row.delimiter, max(above, default=first), fields), root, options.text
+    )
 
 
 def _header(listed: _List, row: ImageRow, above: dict[int, str]) -> list[str] | None:
@@ -140,7 +146,7 @@ def _header(listed: _List, row: ImageRow, above: dict[int, str]) -> list[str] | 
         return None
     line = above[max(above)]
     names = cells_of(line, row.delimiter or ("\t" if "\t" in line else " "), listed.root)
-    if len(names) <= row.place:
+    if any(row.cells[len(names) :]):  # as where R leaves out the name of the first column
         return None
     names_label = row.delimiter and any(map(_LABEL_NAMES[1].fullmatch, names))
     return names if listed.options.header or _PATH_NAME.fullmatch(names[row.place]) or names_label else None
@@ -172,6 +178,8 @@ def _listing(sources: Sources, listed: _List, delimiter: str, start: int, named:
     table = listed.table(delimiter, start, fields)
     paths, _ = list_files(table, fields["samples"], listed.root)
     labels, classes = _labels(table, fields["labels"], named) if "labels" in fields else (None, None)
+    del table
+    pa.default_memory_pool().release_unused()
     return Listing(paths, labels, classes, absent=paths.not_in_root())
 
 

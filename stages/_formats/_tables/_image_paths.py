@@ -36,8 +36,12 @@ def with_image_files(table: TableReader, root: Path, text: Collection[str]) -> T
             continue
         needed = any(table.given.get(field) == name for field in _NEVER_TEXT)
         remedy = f"text={[*text, name]}"
-        if not needed and not any(is_file(root, _as_stored(root, x).lstrip("/")) or is_file(root, x) for x in some):
-            _log.info("column %r of %s is text, since its files are not in %s", name, table.source, quoted(root))
+        if not needed and not any(
+            is_file(root, _as_stored(root, x).lstrip("/")) or is_file(root, x) for x in some
+        ):
+            _log.info(
+                "column %r of %s is text, since its files are not in %s", name, table.source, quoted(root)
+            )
             continue
         if name.lower().endswith(SUFFIXES):
             raise ValueError(

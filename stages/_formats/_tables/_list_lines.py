@@ -3,7 +3,6 @@
 import csv
 import re
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ AFTER_SUFFIX = ""
 _DELIMITERS = (AFTER_SUFFIX, "\t", ",", ";", "|", " ")
 _PATH = rf"""(["']?)(.+?(?:{"|".join(map(re.escape, SUFFIXES))}))\1(?:\s+|$)"""
 _FIRST_PATH, _LONGEST_PATH = (re.compile(each, re.I) for each in (_PATH, _PATH.replace(".+?", ".+")))
+_BINARY = re.compile(r"[\x01-\x08]")
 _LINES_PROBED = 8
 _TABLES = (".csv", ".tsv")
 
@@ -33,12 +33,15 @@ def is_image_list(path: Path, head: bytes) -> bool:
 def lists_images(path: Path, head: bytes) -> bool:
     # Without its zeros UTF-16 is recognised too, so that the message can name the encoding.
     text = head.replace(b"\0", b"").decode("utf-8-sig", "replace")
-    lines = (line for line in map(str.strip, text.splitlines()) if line and not is_remark(line, path.parent))
-    for line in islice(lines, _LINES_PROBED):
-        if not "".join(line.split()).isprintable():
+    lines = [line for line in map(str.strip, text.splitlines()) if line and not is_remark(line, path.parent)]
+    for line in lines[:_LINES_PROBED]:
+        if _BINARY.search(line):
             return False
-        if image_row(line, path.parent):
-            return True
+        if row := image_row(line, path.parent):
+            # In a table, a cell's text may mention a file.
+            spaced = row.delimiter in (AFTER_SUFFIX, " ") and any(mark in lines[0] for mark in ",;|")
+            if not spaced or is_file(path.parent, row.cells[row.place]):
+                return True
     return False
 
 

@@ -30,7 +30,9 @@ def read_parquet(path: Path, fields: Fields | None, text: Sequence[str]) -> Tabl
     kinds = _common_columns(parts)
     groups, labels = RowGroups(parts), labels_column(fields) or "labels"
     if unknown := [name for name in text if name not in kinds]:
-        raise ValueError(f"{quoted(path)} has no column {listed(unknown)} to read as text. It has {listed(kinds)}.")
+        raise ValueError(
+            f"{quoted(path)} has no column {listed(unknown)} to read as text. It has {listed(kinds)}."
+        )
     columns: dict[str, Callable[[], TableColumn]] = {
         name: partial(open_column, groups, place, kind, is_label=name == labels, as_stored=name in text)
         for name, (place, kind) in kinds.items()

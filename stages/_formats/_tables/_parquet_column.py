@@ -20,7 +20,9 @@ from ._several_images import SeveralImages
 ColumnPath = tuple[str, ...]
 
 
-def open_column(groups: RowGroups, path: ColumnPath, kind: Any, *, is_label: bool, as_stored: bool) -> TableColumn:
+def open_column(
+    groups: RowGroups, path: ColumnPath, kind: Any, *, is_label: bool, as_stored: bool
+) -> TableColumn:
     leaf, depth = _plain_type(kind), 0
     while _is_list(leaf):
         leaf, depth = _plain_type(leaf.value_type), depth + 1
@@ -31,7 +33,12 @@ def open_column(groups: RowGroups, path: ColumnPath, kind: Any, *, is_label: boo
         if shape is not None or depth == 1:
             return _Numbers(groups, path, dtype, (None,) if shape is None else shape)
     is_bytes = leaf in (pa.binary(), pa.large_binary(), pa.binary_view())
-    if not as_stored and depth < 2 and (is_bytes or is_file_struct(leaf)) and _starts_with_image(groups, path):
+    if (
+        not as_stored
+        and depth < 2
+        and (is_bytes or is_file_struct(leaf))
+        and _starts_with_image(groups, path)
+    ):
         require_decoders()
         if depth:
             return _ImageLists(groups, path, np.dtype(np.uint8), (None, 3, None, None))

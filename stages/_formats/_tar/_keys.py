@@ -40,7 +40,9 @@ def _longer_keys(names: list[Name]) -> set[str]:
     if not groups:
         return set()
     keys = len({key for key, _ in names})
-    counts = Counter(ending for _, ending in {(key, x) for (key, _), endings in groups.items() for x in endings})
+    counts = Counter(
+        ending for _, ending in {(key, x) for (key, _), endings in groups.items() for x in endings}
+    )
     shared = {ending for ending, count in counts.items() if count >= max(2, keys / 2)}
     shared = shared if len(shared) <= _MOST_SHARED else set()
     #: The members that make a key a sample in itself.

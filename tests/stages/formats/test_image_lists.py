@@ -63,6 +63,7 @@ def table(request, tmp_path):
         ("d/a 1.png \u00e9mu\nd/b e\u0301mu\n", [0, 0], ("\u00e9mu",)),
         ("d/a 1.png\nd/b\n", None, None),
         ("d/a 1.png 1.000000000000000000e+01\nd/b 2.0\n", [10, 2], None),
+        ("d/a 1.png x\u200dy\nd/b z\n", [0, 1], ("x\u200dy", "z")),
         ("d/a 1.png NA\nd/b EU\n", [1, 0], ("EU", "NA")),
         ("d/a 1.png 7\nd/b x\n", [0, 1], ("7", "x")),
         ("d/a 1.png\n\n# d/c.png\n\nd/b\n", None, None),
@@ -104,6 +105,7 @@ def test_lists(tmp_path, text, labels, classes):
         (b"a.png,\nb.png,0\n", "line 1.* is missing"),
         (b"a.png\t3\tchecked\n", "no header says which"),
         (b"1 a.png\n2 b.png\n", "no header says which"),
+        (b"label,path,x\n1,cat,a.png,5\n2,owl,b.png,6\n", "line [12]"),
         (b"a.png cat 0 1 6 7\n", "fraction or several"),
         (b"path label\na.png 0\npath label\nb.png 1\n", "line 3.* names no file"),
         (b"My pets\na.png 0\n", "line 1 .* names no file"),
@@ -137,7 +139,9 @@ def test_paths_below_the_root_may_start_with_a_slash(tmp_path):
     assert contents(open_data(tmp_path / "list.txt", root=tmp_path / "images")) == ([0, 1], [3, 4], None)
 
 
-@pytest.mark.parametrize("name", ["e\u0301/e\u0301.png", "\u00e9/e\u0301.png", "a.png 2.png", "a,b.png", "#1.png"])
+@pytest.mark.parametrize(
+    "name", ["e\u0301/e\u0301.png", "\u00e9/e\u0301.png", "a.png 2.png", "a,b.png", "#1.png"]
+)
 def test_odd_names_find_their_files(tmp_path, name):
     write(tmp_path, name)
     (tmp_path / "list.txt").write_bytes(f"{name} 3\n".encode())
@@ -150,7 +154,12 @@ def test_lists_read_as_the_csv_module_wrote_them(tmp_path):
     for _ in range(40):
         kinds = rng.choice([["3", "10", "0"], ["owl", "sea gull", "tench, Tinca", "o'possum"]])
         rows = [
-            {"path": name, "label": rng.choice(kinds), "remarks": rng.choice(["", "fine", "so; so"]), "id": at}
+            {
+                "path": name,
+                "label": rng.choice(kinds),
+                "remarks": rng.choice(["", "fine", "so; so"]),
+                "id": at,
+            }
             for at, name in enumerate(rng.choices(names, k=5))
         ]
         header = rng.sample(["path", "label", *rng.sample(["remarks", "id"], rng.randrange(3))], 2)
@@ -172,12 +181,23 @@ def test_a_list_has_the_columns_and_options_of_a_table(tmp_path):
     reader = open_data(path, fields={"samples": "samples", "labels": "label", "w": "mass"}, encoding="utf-16")
     assert (contents(reader), reader[1]["w"]) == (([0, 1], [1, 0], ("cat", "owl")), 2.5)
     path.write_text("a.png 0.5\nb.png 2\n")
-    assert open_data(path, fields={"samples": "0", "responses": "1"}).read([0, 1])["responses"].tolist() == [0.5, 2]
+    assert open_data(path, fields={"samples": "0", "responses": "1"}).read([0, 1])["responses"].tolist() == [
+        0.5,
+        2,
+    ]
     assert open_data(path, text=["0"])[1] == {"0": "b.png", "1": 2}
     path.write_text("a.png 7\nb.png 2\n")
     assert contents(open_data(path, classes=["x", "2", "7"]))[1] == [2, 1]
     path.write_text("id,file\n5,a.png\n6,b.png\n")
-    assert {name: x.shape for name, x in open_data(path).fields.items()} == {"id": (), "file": (3, None, None)}
+    assert {name: x.shape for name, x in open_data(path).fields.items()} == {
+        "id": (),
+        "file": (3, None, None),
+    }
+
+
+def test_a_table_that_mentions_a_file_is_no_list(tmp_path):
+    (tmp_path / "notes.txt").write_text("id,note\n1,see a.png again\n2,fine\n")
+    assert open_data(tmp_path / "notes.txt")[0] == {"id": 1, "note": "see a.png again"}
 
 
 def test_a_long_list_keeps_little_more_than_its_bytes(tmp_path):
@@ -263,7 +283,14 @@ def test_a_cell_of_several_images(tmp_path, kind):
     assert reader.fields["images"].shape == (None, 3, None, None)
     (batch,) = Loader(reader, 6, shuffle=False, store=DataStore(), collate_fn=lambda rows: rows)
     for found in (reader.read(range(6))["images"], [row["images"] for row in batch]):
-        assert [[int(image[0, 0, 0]) for image in row] for row in found] == [[], [1], [], [2, 3], [4, 5], [6, 7]]
+        assert [[int(image[0, 0, 0]) for image in row] for row in found] == [
+            [],
+            [1],
+            [],
+            [2, 3],
+            [4, 5],
+            [6, 7],
+        ]
     assert reader.read([5, 3])["images"].shape == (2, 2, 3, 6, 8)
     assert "text=['images']" in reader.earlier_reading[0]
     assert open_data(path, text=["images"]).read([3])["images"] == [rows[3]]
