@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..._data._columns import Array, Column, Indices
+from ..._data._variable import ArrayVariable
 from ._reader import TableColumn, first_true, row_name
-from ._text import SAMPLE_ROWS, Grid, Options, Text, shown
+from ._text import SAMPLE_ROWS, Grid, Options, Text, shown, side_by_side
 
 #: Missing in any column. A dash is not here: accountants write it for zero.
 _MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "null", "\\N", "?")
@@ -31,11 +32,16 @@ _NUMBER = {
     for mark, other in _OTHER.items()
 }
 _ANY_NUMBER = f"({_NUMBER['.']}|{_NUMBER[',']})"
+_A_NUMBER = re.compile(_ANY_NUMBER)
 _UNIT = f"([{_GAPS}]?[-%$€£¥]|[{_GAPS}][A-Za-z°µ/]{{1,4}})"
 #: A number with a currency, a unit or an accountant's minus.
 _DRESSED = rf"{_SIGN}[$€£¥] ?{_ANY_NUMBER}|\({_ANY_NUMBER}\)|{_ANY_NUMBER}{_UNIT}"
+#: What Arrow casts as it stands, or with its marks swapped.
+_PLAIN = "-?[0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?"
 _SWAP_MARKS = bytes.maketrans(b".,", b",.")
 _EXACT_IN_FLOAT = 2**53
+#: How many cells of a long column tell whether its texts repeat.
+_SPREAD = 10_000
 
 
 def missing_marks(options: Options) -> set[str]:
@@ -43,7 +49,7 @@ def missing_marks(options: Options) -> set[str]:
 
 
 def is_number(cell: str) -> bool:
-    return re.fullmatch(_ANY_NUMBER, cell) is not None
+    return _A_NUMBER.fullmatch(cell) is not None
 
 
 def value_of(cell: str) -> float:
@@ -52,45 +58,71 @@ def value_of(cell: str) -> float:
     return float(re.sub(f"[{_GAPS}{_OTHER[mark]}]", "", cell).replace(mark, ".").replace(_MINUS, "-"))
 
 
-class _Numbers(TableColumn):
-    on_storage = False
-
-    def __init__(self, values: Array) -> None:
-        self.shape, self.dtype, self._values = values.shape, values.dtype, values
-
-    def take(self, indices: Indices) -> Array:
-        return self._values.take(indices)
-
+class _Numbers(ArrayVariable, TableColumn):
     def first_missing(self) -> int | None:
-        return first_true(np.isnan(self._values))
+        return first_true(np.isnan(self._array))
 
 
 class _Words(TableColumn):
+    """Text in Arrow's buffers: each row's own, or a few `names` and each row's place among them."""
+
     on_storage = False
 
-    def __init__(self, names: list[str], codes: Array, missing: Collection[str]) -> None:
-        self.shape, self.dtype = codes.shape, np.dtype(str)
+    def __init__(self, names: Any, codes: Array | None, missing: Collection[str]) -> None:
+        self.shape, self.dtype = (len(names if codes is None else codes),), np.dtype(str)
         self._names, self._codes, self._missing = names, codes, missing
 
     def take(self, indices: Indices) -> Column:
-        return [self._names[code] for code in self._codes[indices].tolist()]
+        words: list[str] = self._names.take(
+            indices if self._codes is None else self._codes[indices]
+        ).to_pylist()
+        return words
 
     def coded(self) -> tuple[list[str], Array]:
-        return self._names, self._codes
+        if self._codes is not None:
+            return self._names.to_pylist(), self._codes
+        encoded = self._names.dictionary_encode()
+        return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
     def first_missing(self) -> int | None:
-        return first_true(np.array([name in self._missing for name in self._names])[self._codes])
+        gaps = np.asarray(_among(self._names, self._missing))
+        return first_true(gaps if self._codes is None else gaps[self._codes]) if gaps.any() else None
+
+
+def _among(cells: Any, marks: Collection[str]) -> Any:
+    return pc.is_in(cells, pa.array(list(marks), cells.type))
+
+
+def _trimmed(cells: Any) -> Any:
+    """Exports from fixed-width records pad text with NUL."""
+    return pc.utf8_trim_whitespace(pc.ascii_rtrim(cells, "\0")).cast(pa.large_string())
+
+
+def _cast(values: Array, mark: str | None, whole: bool, cells: Any) -> None:
+    """Fill `values`, or raise `ArrowInvalid`. With no decimal `mark`, only whole numbers will do."""
+    if whole:  # Arrow would read `007` and `0x7` as 7.
+        zeros = pc.and_(pc.starts_with(cells, "0"), pc.greater(pc.binary_length(cells), 1))
+        if zeros.true_count and pc.match_substring_regex(cells, "^0([0-9]+$|[xX])").true_count:
+            raise pa.ArrowInvalid("a leading zero")
+    kind = pa.int64() if values.dtype.kind == "i" or not mark else pa.float64()
+    if kind == pa.float64() and mark == "," and len(cells):
+        valid, offsets, data = cells.buffers()
+        swapped = pa.py_buffer(data.to_pybytes().translate(_SWAP_MARKS))
+        cells = pa.Array.from_buffers(cells.type, len(cells), [valid, offsets, swapped], -1, cells.offset)
+    if cells.null_count and values.dtype.kind == "i":
+        raise pa.ArrowInvalid("a gap")
+    cells[:SAMPLE_ROWS].cast(kind)  # A cast that fails is slow, so a few cells go first.
+    values[:] = cells.cast(kind).to_numpy(zero_copy_only=False)
 
 
 class _Cells:
     """A column as its distinct values, so that each is matched and parsed once. Masks are over those."""
 
     def __init__(self, column: Any, missing: Collection[str]) -> None:
-        encoded = column.cast(pa.large_string()).dictionary_encode().combine_chunks()
-        # Exports from fixed-width records pad text with NUL.
-        self.values = pc.utf8_trim_whitespace(pc.utf8_rtrim(encoded.dictionary, "\0"))
-        self.codes = encoded.indices.to_numpy()
-        self.present: Array = ~np.asarray(pc.is_in(self.values, pa.array(list(missing), self.values.type)))
+        chunks = side_by_side(lambda chunk: chunk.cast(pa.large_string()).dictionary_encode(), column.chunks)
+        encoded = pa.chunked_array(chunks, pa.dictionary(pa.int32(), pa.large_string())).combine_chunks()
+        self.values, self.codes = _trimmed(encoded.dictionary), encoded.indices.to_numpy()
+        self.present: Array = ~np.asarray(_among(self.values, missing))
 
     def matching(self, pattern: str) -> Array:
         matches: Array = np.asarray(pc.match_substring_regex(self.values, f"^({pattern})$")) & self.present
@@ -98,8 +130,9 @@ class _Cells:
 
     def mostly(self, mask: Array) -> bool:
         """By cells or by distinct values: an unknown mark for gaps may fill most of a column of numbers."""
-        counts = [(mask, self.present), (mask[self.codes], self.present[self.codes])]
-        return bool(mask.any()) and any(2 * some.sum() >= every.sum() for some, every in counts)
+        return bool(mask.any()) and any(
+            2 * mask[rows].sum() >= self.present[rows].sum() for rows in (slice(None), self.codes)
+        )
 
     @cached_property
     def fits(self) -> dict[str, Array]:
@@ -141,16 +174,36 @@ class Converter:
     def __init__(self, text: Text, grid: Grid, places: Mapping[str, int]) -> None:
         self._text, self._grid, self._places, self._options = text, grid, places, text.options
         self._missing = missing_marks(text.options)
+        self._no_word = self._missing.difference(_ALSO_NAMES if self._options.missing is None else ())
+        #: The columns so far that hold only digits, some with leading zeros.
+        self.padded: list[str] = []
 
-    def column(self, name: str) -> TableColumn:
+    def column(self, name: str, *, keep_zeros: bool) -> TableColumn:
         column, as_text = self._grid.cells.column(self._places[name]), name in self._options.text
         if not as_text and (plain := self._plain_numbers(column)) is not None:
             return _Numbers(plain)
+        if len(column) > _SPREAD:
+            # Coding would take long and save nothing, where cells from all over the column hardly repeat.
+            every = np.zeros(len(column), bool)
+            every[:: len(column) // _SPREAD] = True
+            some = _Cells(column.filter(every), self._missing)
+            if 2 * len(some.values) > len(some.codes) and (
+                as_text
+                or (keep_zeros and self._holds_codes(name, some))
+                or not some.matching(f"{_ANY_NUMBER}|{_DRESSED}").any()
+            ):
+                return _Words(pa.concat_arrays(side_by_side(_trimmed, column.chunks)), None, self._no_word)
         cells = _Cells(column, self._missing)
-        if not as_text and (values := self._typed(name, cells)) is not None:
-            return _Numbers(values[cells.codes])
-        missing = self._missing.difference(_ALSO_NAMES if self._options.missing is None else ())
-        return _Words(cells.values.to_pylist(), cells.codes, missing)
+        if as_text or (values := self._typed(name, cells, keep_zeros)) is None:
+            return _Words(cells.values, cells.codes, self._no_word)
+        return _Numbers(values[cells.codes])
+
+    def _holds_codes(self, name: str, cells: _Cells) -> bool:
+        """Whether its numbers are only digits, some with leading zeros."""
+        codes = bool(cells.matching("0[0-9]+").any() and (cells.matching("[0-9]+") == cells.numbers).all())
+        if codes and (cells.numbers == cells.present).all():
+            self.padded.append(name)
+        return codes
 
     def any_numbers(self, column: Any) -> Array:
         """The likeliest reading, with NaN for anything but a finite number. Nothing is refused."""
@@ -161,41 +214,41 @@ class Converter:
         return np.where(np.isfinite(values), values, np.nan)
 
     def _plain_numbers(self, column: Any) -> Array | None:
-        """A short cut for numbers that Arrow casts as they stand, or after small changes to all of them."""
+        """A short cut for numbers that Arrow can cast. Anything else is left to `_typed`."""
         top = _Cells(column[:SAMPLE_ROWS], self._missing)
-        if (top.matching("-?[0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?") != top.present).any():
+        if (top.matching(_PLAIN) != top.present).any():
             return None
-        whole = (top.matching("-?[0-9]+") == top.present).all()
+        whole = bool((top.matching("-?[0-9]+") == top.present).all())
         mark = self._options.decimal or next(iter(top.needing), None) or self._usual_mark
-        for kind in [pa.int64()] * bool(whole) + [pa.float64()] * bool(mark):
+        starts = np.cumsum([0, *map(len, column.chunks)])
+
+        def fill(values: Array, number: int) -> None:
+            cells = column.chunk(number)
+            cast = partial(_cast, values[starts[number] : starts[number + 1]], mark, whole)
+            # The user's marks for gaps may be numbers.
+            if self._options.missing is None:
+                with suppress(pa.ArrowInvalid):
+                    return cast(cells)
+            cells = pc.utf8_trim_whitespace(cells)
+            return cast(pc.if_else(_among(cells, self._missing), None, cells))
+
+        for kind in ["int64"] * whole + ["float64"] * (bool(mark) or whole):
             with suppress(pa.ArrowInvalid):
-                chunks = (self._cast(chunk, kind, mark) for chunk in column.chunks)
-                values: Array = pa.chunked_array(chunks, kind).to_numpy()
+                values = np.frombuffer(pa.allocate_buffer(8 * len(column)), kind)
+                side_by_side(partial(fill, values), range(column.num_chunks))
                 # Whole numbers that lose digits as floats must be refused.
-                exact = values.dtype.kind == "i" or not whole or not (abs(values) >= _EXACT_IN_FLOAT).any()
+                exact = kind == "int64" or not whole or not (abs(values) >= _EXACT_IN_FLOAT).any()
                 return values if exact else None
         return None
 
-    def _cast(self, cells: Any, kind: Any, mark: str | None) -> Any:
-        # A cast that fails is slow, so a few cells go first. The user's marks for gaps may be numbers.
-        if self._options.missing is None and (mark != "," or kind == pa.int64()):
-            with suppress(pa.ArrowInvalid):
-                cells[:SAMPLE_ROWS].cast(kind)
-                return cells.cast(kind)
-        cells = pc.utf8_trim_whitespace(cells)
-        cells = pc.if_else(pc.is_in(cells, pa.array(list(self._missing))), pa.scalar(None, cells.type), cells)
-        if mark == "," and len(cells):
-            valid, offsets, data = cells.buffers()
-            swapped = pa.py_buffer(data.to_pybytes().translate(_SWAP_MARKS))
-            cells = pa.Array.from_buffers(cells.type, len(cells), [valid, offsets, swapped], -1, cells.offset)
-        return cells.cast(kind)
-
-    def _typed(self, name: str, cells: _Cells) -> Array | None:
+    def _typed(self, name: str, cells: _Cells, keep_zeros: bool) -> Array | None:
         """The number or truth of each distinct value, unless they are text."""
-        # Among as many words, `007` is a word too.
-        codes = cells.matching("0[0-9]+") & (2 * cells.numbers.sum() <= cells.present.sum())
-        if cells.mostly(numbers := cells.numbers & ~codes) or not cells.present.any():
-            self._refuse_words(name, cells, cells.numbers, "numbers")
+        numbers = cells.numbers
+        # Among as many words, `007` is a word whatever the column is used for.
+        if self._holds_codes(name, cells) and (keep_zeros or 2 * numbers.sum() <= cells.present.sum()):
+            return None
+        if cells.mostly(numbers) or not cells.present.any():
+            self._refuse_words(name, cells, numbers, "numbers")
             return self._numbers(name, cells, self._decimal_mark(name, cells))
         if cells.mostly(truths := cells.matching("(?i:true|false)")):
             self._refuse_words(name, cells, truths, "true or false")
@@ -285,8 +338,9 @@ class Converter:
             return
         index, value = cells.first(bad)
         every = map(self._grid.column, self._places.values())
-        marks = pa.array(list(self._missing))
-        used = {mark for each in every for mark in each.filter(pc.is_in(each, marks)).unique().to_pylist()}
+        used = {
+            mark for each in every for mark in each.filter(_among(each, self._missing)).unique().to_pylist()
+        }
         raise ValueError(
             f"{self._describe(name, cells, bad)}, but the column's other values are mostly {kind}. Correct "
             f"it, or pass missing={sorted({*(self._options.missing or used), value[:60]} - {''})} if it "

@@ -21,26 +21,34 @@ from ._totals import Summaries
 _log = logging.getLogger("headrace.stages")
 
 _INDEX_NAMES = ("", "Unnamed: 0")
-#: The latest reader of each text, by its path, its hash and the options, for as long as that is in use.
+_TARGETS = ("labels", "responses")
+#: The latest reader of each text, for as long as that is in use.
 _readers: WeakValueDictionary[tuple[str, int, str], TableReader] = WeakValueDictionary()
 
 
-def read_csv(path: Path, fields: Fields | None, encoding: str, options: Options) -> TableReader:
-    """A file that is open already is not parsed again for columns that its reader has."""
-    text = Text(quoted(path), read_text(path, encoding), options)
-    key = text.source, text.fingerprint(), repr(options)
-    known = _readers.get(key)
+def read_csv(
+    path: Path, fields: Fields | None, encoding: str, options: Options, data: bytes | None = None
+) -> TableReader:
+    """`data` is UTF-8 to parse in place of the file's. A text that is open already is not parsed again."""
+    text = Text(quoted(path), read_text(path, encoding) if data is None else memoryview(data), options)
+    known = _readers.get(key := text.fingerprint())
     if known and fields is not None and known.columns.keys() >= set(wanted_names(fields)):
         columns = {name: partial(known.columns.__getitem__, name) for name in known.columns}
-        reader = TableReader(text.source, columns, fields, known.lines)
-    else:
-        reader = _parsed(text, fields)
-        pa.default_memory_pool().release_unused()
-    _readers[key] = reader
+        reader = _readers[key] = TableReader(text.source, columns, fields, known.lines)
+        return reader
+    reader, padded = _parsed(text, fields)
+    pa.default_memory_pool().release_unused()
+    if not padded:  # What such columns hold depends on `fields`.
+        _readers[key] = reader
+    elif codes := [name for name in padded if reader.columns[name].dtype.kind == "U"]:
+        reader.earlier_reading = (
+            f"numbers={[*options.numbers, *codes]} reads {text.source} as version 0.1 did",
+        )
     return reader
 
 
-def _parsed(text: Text, fields: Fields | None) -> TableReader:
+def _parsed(text: Text, fields: Fields | None) -> tuple[TableReader, list[str]]:
+    """The reader, and its columns of numbers with leading zeros."""
     text.delimiter = text.delimiter or find_delimiter(text)
     header, top = split_header(text)
     if not top:
@@ -61,13 +69,20 @@ def _parsed(text: Text, fields: Fields | None) -> TableReader:
         if unnamed and pc.all(pc.ascii_is_decimal(grid.column(0))).as_py():
             first = fields.pop(next(iter(places)))
             _log.info("left out the column %r of %s, which numbers its rows", first, text.source)
-    if unknown := [name for name in text.options.text if name not in places]:
+    if unknown := [name for name in (*text.options.text, *text.options.numbers) if name not in places]:
         raise ValueError(
-            f"{text.source} has no column {listed(unknown)} to read as text. It has {listed(places)}."
+            f"{text.source} has no column {listed(unknown)}, which an option names. It has {listed(places)}."
         )
-    converter = Converter(text, grid, places)
-    columns = {name: partial(converter.column, name) for name in places}
-    return TableReader(text.source, columns, fields, grid.lines)
+    converter, numbers = Converter(text, grid, places), {*text.options.numbers, *_used_as_numbers(fields)}
+    columns = {name: partial(converter.column, name, keep_zeros=name not in numbers) for name in places}
+    return TableReader(text.source, columns, fields, grid.lines), converter.padded
+
+
+def _used_as_numbers(fields: Fields) -> list[str]:
+    """The columns that are packed, and the targets: there, `01` is 1 whatever the rest of the file holds."""
+    wanted_names(fields)
+    used = {key: names for key, names in fields.items() if key in _TARGETS or not isinstance(names, str)}
+    return wanted_names(used) if used else []
 
 
 def _places(text: Text, grid: Grid, header: Row | None) -> dict[str, int]:

@@ -5,9 +5,11 @@ Where two readings are likely, the error names the option that settles it.
 
 import csv
 import logging
+import math
 import re
 from collections import Counter
 from collections.abc import Collection
+from decimal import Decimal
 from itertools import pairwise
 from statistics import mode
 
@@ -18,14 +20,13 @@ _log = logging.getLogger("headrace.stages")
 
 #: In the order that breaks a tie: the earlier ones are rarer inside cells.
 _DELIMITERS = "\t;,|"
-_DECIMAL = r"[-+]?(0|[1-9][0-9]*|[1-9][0-9]{0,2}(\.[0-9]{3})+)(,[0-9]+([eE][-+]?[0-9]+)?)?"
-#: Of so many distinct whole numbers, some would end in 0. Decimals often lose their last zeros.
-_ENOUGH_VALUES = 100
+_DECIMAL = re.compile(r"[-+]?(0|[1-9][0-9]*|[1-9][0-9]{0,2}(\.[0-9]{3})+)(,[0-9]+([eE][-+]?[0-9]+)?)?")
 _ENOUGH_FOR_A_RANGE = 4
 
 
 def find_delimiter(text: Text) -> str:
-    options, lines = text.options, [line.strip("\n") for line in text.first_lines()]
+    options, lines = text.options, text.first_lines()
+    named = options.header or any(line.startswith("#") and "," in line for line in lines)
     lines = [line for line in lines if not line.startswith("#")] or lines
     comma_is_taken = options.decimal == "," and not any('"' in line for line in lines)
     candidates = _DELIMITERS.replace(",", "") if comma_is_taken else _DELIMITERS
@@ -34,8 +35,11 @@ def find_delimiter(text: Text) -> str:
     if not fits[best]:
         _check_not_spaced(text, lines)
         return ";" if comma_is_taken else ","
-    if best == "," and options.decimal is None and not options.header:
-        _check_not_decimals(text, lines)
+    if best == "," and not (options.decimal or named) and all(map(_DECIMAL.fullmatch, lines)):
+        raise ValueError(
+            f"{shown(lines[0])} in {text.source} may be two numbers or one with a decimal comma, and the "
+            "file has no header to tell. Pass delimiter=',' for two columns, or decimal=',' for one."
+        )
     return best
 
 
@@ -49,22 +53,9 @@ def _fit(lines: list[str], delimiter: str, quotes: bool) -> float:
     if not widths or 3 * widths.total() < len(rows):
         return 0
     cells = [cell.strip() for row in rows for cell in row[:50]]
-    return max(widths.values()) / len(rows) + sum(map(is_number, cells)) / len(cells)
-
-
-def _check_not_decimals(text: Text, lines: list[str]) -> None:
-    """`1,5` on each line may be one column or two."""
-    if not all(re.fullmatch(_DECIMAL, line) for line in lines):
-        return
-    message = (
-        f"{shown(lines[0])} in {text.source} may be two numbers or one with a decimal comma, and the file "
-        "has no header to tell. Pass delimiter=',' for two columns, or decimal=',' for one."
-    )
-    fractions = {line.partition(",")[2] for line in lines}
-    no_last_zero = len(fractions) >= _ENOUGH_VALUES and not any(each.endswith("0") for each in fractions)
-    if no_last_zero or any(re.search(r",0[0-9]|^-0,|,.*[eE]|^[^,]*$", line) for line in lines):
-        raise ValueError(message)
-    _log.warning("%s It is read as two.", message)
+    # By characters, so that the `5` of `owl;2,5` counts for less than the `2,5`.
+    numeric = sum(map(len, filter(is_number, cells))) / max(1, sum(map(len, cells)))
+    return max(widths.values()) / len(rows) + numeric
 
 
 def _check_not_spaced(text: Text, lines: list[str]) -> None:
@@ -213,8 +204,8 @@ def _doubt_of_data(first: Row, rest: list[Row], numeric: list[int], missing: Col
     for mark in _marks_of_names(first, numeric):
         if 4 * below_marks[mark] < len(rest):
             return f"its numbers {mark}, unlike those of the other rows"
-    if _stands_apart(first, rest, numeric):
-        return "its numbers are in order, and each is far from all those below it"
+    if likeness := _likeness_to_a_scale(first, rest, numeric):
+        return f"its numbers are in order, and {likeness} those below them"
     for place in set(first.filled) - set(numeric):
         below = [cell for row in rest for cell in row.cells[place : place + 1]]
         # The first of a few classes in a sorted file comes again at once; a column's name never does.
@@ -231,27 +222,36 @@ def _in_order(values: list[float]) -> bool:
     return sorted(set(values)) in (values, values[::-1])
 
 
-def _stands_apart(first: Row, rest: list[Row], numeric: list[int]) -> bool:
-    """Whether the first row is like a header of wavelengths or quantiles, above what was measured at them."""
+def _likeness_to_a_scale(first: Row, rest: list[Row], numeric: list[int]) -> str | None:
+    """How the first row is like a header of wavelengths or quantiles, above what was measured at them."""
     tops = _values([first], numeric)
     if not (len(tops) == len(numeric) > 1 and _in_order(tops)):
-        return False
+        return None
+    if 4 * sum(_last_digit(_values([row], numeric)) >= _last_digit(tops) for row in rest) < len(rest):
+        return "rounder than"
     columns = (_values(rest, [place]) for place in numeric)
-    return all(
+    far = all(
         len(below) >= _ENOUGH_FOR_A_RANGE
         and not 2 * min(below) - max(below) <= top <= 2 * max(below) - min(below)
         for top, below in zip(tops, columns, strict=True)
     )
+    return "far from" if far else None
+
+
+def _last_digit(values: list[float]) -> float:
+    """The power of ten that all the values are multiples of."""
+    digits = (Decimal(repr(value)).normalize().as_tuple() for value in values if value)
+    return min((each.exponent for each in digits if isinstance(each.exponent, int)), default=math.inf)
 
 
 def _marks_of_names(row: Row, numeric: list[int]) -> list[str]:
     """The ways in which a row's numbers resemble a header's."""
     values = _values([row], numeric)
-    steps = {after - before for before, after in pairwise(values)}
+    steps = {round(after - before, 9) for before, after in pairwise(values)}
     ordered = bool(values) and _in_order(values)
     whole = all(map(str.isdecimal, filter(is_number, _cells_at(row, numeric))))
     marks = {
-        "run in order": ordered and (len(values) > 7 or (len(values) > 2 and len(steps) == 1)),
+        "run in order": ordered and (len(values) > 4 or (len(values) > 2 and len(steps) == 1)),
         "look like years": ordered and whole and all(1900 <= value <= 2100 for value in values),
         "count the columns": row.cells == ["0"] or (steps == {1} and values[0] == 0),
         "are whole": whole and len(values) > 1 and any(values),

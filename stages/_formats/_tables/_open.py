@@ -52,6 +52,7 @@ def open_csv(
     skip_lines: Iterable[int] | None = None,
     missing: Iterable[str] | None = None,
     text: Iterable[str] = (),
+    numbers: Iterable[str] = (),
     classes: Sequence[str] | None = None,
 ) -> Reader:
     if delimiter is not None and (
@@ -79,6 +80,7 @@ def open_csv(
         skip_lines=_list_of(int, "skip_lines", skip_lines),
         missing=_list_of(str, "missing", missing),
         text=[*(_list_of(str, "text", text) or []), *([labels] if labels else [])],
+        numbers=_list_of(str, "numbers", numbers) or [],
     )
     return read_csv(path, fields, encoding, options).checked(classes)
 

@@ -1,19 +1,22 @@
 """From a delimited text file to columns of cells.
 
-`pyarrow.csv` parses it, a block at a time. Arrow takes only even rows and counts no lines, so Python's `csv`
-reads the first rows, from which the layout is judged, and any block with an uneven row or a loose quote.
+`pyarrow.csv` parses its blocks side by side. Arrow takes only even rows and counts no lines, so Python's
+`csv` reads the first rows, from which the layout is judged, and blocks with uneven rows or loose quotes.
 """
 
+import codecs
 import csv
 import gzip
 import io
+import os
 import re
 import reprlib
 import unicodedata
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +27,7 @@ import pyarrow.csv
 
 from ....store._internal import usable_memory
 from ..._data._columns import Array
+from ..._data._machine import SourceChanged
 from ..._data._reader import quoted
 
 #: How many rows the layout is judged from. All rows are then held to it.
@@ -31,6 +35,7 @@ SAMPLE_ROWS = 200
 #: Parsing takes several times the text's size.
 _MEMORY_SHARE = 16
 _BLOCK_BYTES = 2**21
+_LINE = re.compile(rb"[^\r\n]*(\r\n?|\n|\Z)")
 _SHOWN = reprlib.Repr()
 _SHOWN.maxstring, _SHOWN.maxlist = 60, 8
 
@@ -43,9 +48,10 @@ class Options:
     decimal: str | None
     header: bool | None
     quotes: bool
-    skip_lines: list[int] | None
-    missing: list[str] | None
-    text: list[str]
+    skip_lines: Sequence[int] | None
+    missing: Sequence[str] | None
+    text: Sequence[str]
+    numbers: Sequence[str] = ()
 
 
 class Row(NamedTuple):
@@ -92,53 +98,72 @@ def shown(value: object) -> str:
     return _SHOWN.repr(value)
 
 
-def read_text(path: Path, encoding: str) -> str:
-    """The whole file, with `\\n` for each kind of line end."""
-    source, limit = quoted(path), usable_memory() // _MEMORY_SHARE
-    data = _unzipped(path, limit) if path.stat().st_size <= limit else None
-    if data is None:
-        raise ValueError(
-            f"{source} holds over {limit:,} bytes of text, 1/{_MEMORY_SHARE} of this machine's memory, "
-            "and a CSV file is parsed whole. Save it as Parquet, which is read in place, or split it."
-        )
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+def side_by_side(work: Callable[[Any], Any], pieces: Sequence[Any]) -> list[Any]:
+    """On as many threads as Arrow's own reader takes. Its calls release the GIL."""
+    if len(pieces) < 2:
+        return list(map(work, pieces))
+    with ThreadPoolExecutor(pa.cpu_count()) as threads:
+        return list(threads.map(work, pieces))
+
+
+def read_text(path: Path, encoding: str) -> memoryview:
+    """The whole file in UTF-8."""
+    source, data = quoted(path), _unzipped(path)
+    if data[:4] in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
         raise ValueError(f"{source} is a workbook or a zip archive, not text. Export the table as CSV.")
+    if codecs.lookup(encoding).name.startswith("utf-8"):
+        data, encoding = data[3 * (data[:3] == codecs.BOM_UTF8) :], "utf-8"
     try:
-        text = data.decode(encoding)
+        if encoding != "utf-8" or np.frombuffer(data, np.int8).min(initial=0) < 0:
+            # An accented letter has two spellings, which would make two classes of one name.
+            data = memoryview(
+                unicodedata.normalize("NFC", str(data, encoding).removeprefix("\ufeff")).encode()
+            )
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = bytes(data[: error.start]).count(b"\n") + 1
         raise ValueError(
             f"line {line} of {source} is not {encoding} text: it holds the bytes "
-            f"{data[error.start : error.start + 8]!r}. Save it as UTF-8, or name its encoding: "
+            f"{bytes(data[error.start :][:8])!r}. Save it as UTF-8, or name its encoding: "
             "encoding='cp1252' for Excel's CSV in western languages, encoding='utf-16' for its Unicode Text."
         ) from None
-    del data
-    if "\0" in text[:1024].partition("\n")[0]:
+    if b"\0" in (first := bytes(data[:1024]).partition(b"\n")[0]):
         raise ValueError(
-            f"line 1 of {source} holds NUL characters ({shown(text[:60])}), so it is not {encoding} "
+            f"line 1 of {source} holds NUL characters ({shown(first)}), so it is not {encoding} "
             "text. If it is text, name its encoding, such as encoding='utf-16-le'."
         )
-    text = io.IncrementalNewlineDecoder(None, translate=True).decode(text.removeprefix("\ufeff"), True)
-    # An accented letter has two spellings, which would make two classes of one name.
-    return unicodedata.normalize("NFC", text)
+    return data
 
 
-def _unzipped(path: Path, limit: int) -> bytes | None:
+def _unzipped(path: Path) -> memoryview:
+    limit, size = usable_memory() // _MEMORY_SHARE, path.stat().st_size
     with path.open("rb") as file:
-        if not file.peek(2).startswith(b"\x1f\x8b"):
-            return path.read_bytes()
+        if size <= limit and not file.peek(2).startswith(b"\x1f\x8b"):
+            # Arrow's pool then has these pages ready for the columns, which is faster than fresh ones.
+            view = memoryview(pa.allocate_buffer(size)).cast("B")
+            starts = range(0, size, _BLOCK_BYTES)
+            if (
+                sum(side_by_side(lambda at: os.preadv(file.fileno(), [view[at:][:_BLOCK_BYTES]], at), starts))
+                < size
+            ):
+                raise SourceChanged.of(quoted(path), "was cut short")
+            return view
         stream, data = gzip.GzipFile(fileobj=file), io.BytesIO()
         try:
-            while data.tell() <= limit and (piece := stream.read(_BLOCK_BYTES)):
-                data.write(piece)
+            while size <= limit and data.write(stream.read(_BLOCK_BYTES)):
+                size = data.tell()
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise ValueError(f"{quoted(path)} is cut off or damaged: {error}. Copy it again.") from None
-    return data.getvalue() if data.tell() <= limit else None
+    if size > limit:
+        raise ValueError(
+            f"{quoted(path)} holds over {limit:,} bytes of text, 1/{_MEMORY_SHARE} of this machine's memory, "
+            "and a CSV file is parsed whole. Save it as Parquet, which is read in place, or split it."
+        )
+    return data.getbuffer()
 
 
 def split_lines(lines: Iterable[str], delimiter: str, *, quotes: bool, strict: bool) -> Any:
     return csv.reader(
-        (line.rstrip(" \n") + "\n" for line in lines),
+        (line.rstrip(" ") + "\n" for line in lines),
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
         skipinitialspace=True,
@@ -149,30 +174,20 @@ def split_lines(lines: Iterable[str], delimiter: str, *, quotes: bool, strict: b
 class Text:
     """A file's text, read forwards: as `rows` from the top, or as a `grid` from some line on."""
 
-    def __init__(self, source: str, text: str, options: Options) -> None:
-        self.source, self.options = source, options
+    def __init__(self, source: str, data: memoryview, options: Options) -> None:
+        self.source, self.options, self._data = source, options, data
         #: The lines left out so far, which an option in a message must name too.
         self.skipped = list(options.skip_lines or ())
-        if self.skipped:
-            lines = text.split("\n", max(0, *self.skipped))
-            for line in self.skipped:
-                if not 1 <= line <= len(lines):
-                    count = text.count("\n") + 1
-                    raise ValueError(
-                        f"skip_lines has {line}, but the lines of {source} run from 1 to {count:,}"
-                    )
-                lines[line - 1] = ""
-            text = "\n".join(lines)
+        self._hidden = set(self.skipped)
         #: Empty until it is found, unless an option or Excel's first line gives it.
         self.delimiter = options.delimiter or ""
-        if hint := re.match(r'"?sep=([^"\n])"?\1* *(?=\n)', text, re.IGNORECASE):
-            self.delimiter, text = self.delimiter or hint[1], text[hint.end() :]
-        if self.delimiter == " ":  # NumPy's mark before a header would become a column of its own.
-            text = re.sub("(?m)^# +", "#\u00a0", text)
-        self._text, self._at, self._line = text, 0, 1
+        if hint := re.fullmatch(r'(?i)"?sep=([^"])"?\1* *', next(self._from_top(), "")):
+            self.delimiter = self.delimiter or hint[1]
+            self._hidden.add(1)
 
-    def fingerprint(self) -> int:
-        return hash((self.delimiter, self._text))
+    def fingerprint(self) -> tuple[str, int, str]:
+        pieces = (self._data[at : at + _BLOCK_BYTES] for at in range(0, len(self._data), _BLOCK_BYTES))
+        return self.source, hash(tuple(hash(bytes(piece)) for piece in pieces)), repr(self.options)
 
     def describe(self, row: Row) -> str:
         return f"line {row.line} of {self.source} ({shown(row.cells)})"
@@ -183,62 +198,91 @@ class Text:
         return f"skip_lines={every if len(every) <= SAMPLE_ROWS else shown(every)}"
 
     def first_lines(self) -> list[str]:
-        self._at = 0
-        return list(islice(filter(str.strip, self._lines()), SAMPLE_ROWS))
+        return list(islice(filter(str.strip, self._from_top()), SAMPLE_ROWS))
 
     def first_rows(self) -> list[Row]:
-        self._at, self._line = 0, 1
-        return list(islice(self._rows(len(self._text)), SAMPLE_ROWS))
+        return list(islice(self._rows(self._from_top(), len(self._data)), SAMPLE_ROWS))
 
     def grid(self, line: int, width: int, usual: int) -> Grid:
         """The rows from `line` on, after which the text is let go. Most have `usual` cells."""
-        self._at, self._line = 0, line
-        list(islice(self._lines(), line - 1))
-        blocks = []
-        while self._at < len(self._text):
-            end = self._text.find("\n", self._at + _BLOCK_BYTES) + 1 or len(self._text)
-            block = self._even_block(end, width, max(width, usual))
-            blocks.append(self._uneven_block(end, width) if block is None else block)
-        self._text = ""
+        lines, data = self._from_top(), self._data
+        list(islice(lines, line - 1))
+        cuts, blocks = [self._at], []
+        while cuts[-1] < len(data):
+            cuts.append(next(_LINE.finditer(data, cuts[-1] + _BLOCK_BYTES)).end())
+        spans, kind = list(pairwise(cuts)), np.int32 if len(data) < 2**31 else np.int64
+        parsed = side_by_side(lambda span: self._even_block(*span, width, max(width, usual)), spans)
+        for (start, end), block in zip(spans, parsed, strict=True):
+            # A block may begin inside a quoted cell.
+            if block is None or start != self._at:
+                blocks.append(self._uneven_block(self._rows(lines, end), width))
+                continue
+            cells, blank = block
+            blocks.append(Grid(cells, np.arange(self._line, self._line + len(cells), dtype=kind), {}))
+            self._at, self._line = end, self._line + len(cells)
+            if self._hidden:
+                blank |= np.isin(blocks[-1].lines, list(self._hidden))
+            if blank.any():
+                blocks[-1] = blocks[-1].without(blank)
+        if beyond := [line for line in self._hidden if not 1 <= line <= self._line]:
+            raise ValueError(
+                f"skip_lines has {beyond[0]}, but the lines of {self.source} run from 1 to {self._line - 1:,}"
+            )
+        self._data = memoryview(b"")
         return Grid(
             pa.concat_tables(block.cells for block in blocks),
             np.concatenate([block.lines for block in blocks]),
             {line: count for block in blocks for line, count in block.uneven.items()},
         )
 
-    def _lines(self) -> Iterator[str]:
-        while (start := self._at) < len(self._text):
-            self._at = self._text.find("\n", start) + 1 or len(self._text)
-            yield self._text[start : self._at]
+    def _from_top(self) -> Iterator[str]:
+        """The lines without their ends. `_at` and `_line` are the place of the next one, and may be moved."""
+        self._at, self._line = 0, 1
+        return iter(self._next_line, None)
 
-    def _rows(self, end: int) -> Iterator[Row]:
-        """The rows that start before `end` and hold anything."""
-        first = self._line
-        reader = split_lines(self._lines(), self.delimiter, quotes=self.options.quotes, strict=True)
-        while (start := self._at) < end:
-            try:
-                row = Row(self._line, list(map(str.strip, next(reader))))
-            except csv.Error as error:
-                raise ValueError(
-                    f"line {self._line} of {self.source} ({shown(self._text[start : start + 60])}) has a "
-                    f"quoted cell that does not end at a {self.delimiter!r} or at the end of a line "
-                    f"({str(error)!r}), so rows would run together. Close the quote, or pass quotes=False "
-                    "if quotation marks are ordinary text in this file."
-                ) from None
-            self._line = first + reader.line_num
-            if any(row.cells):
-                yield row
-
-    def _even_block(self, end: int, width: int, usual: int) -> Grid | None:
-        """The rows up to `end`, if each is one line of `usual` cells."""
-        text, names = self._text[self._at : end], [str(place) for place in range(usual)]
-        if not self._suits_arrow(text):
+    def _next_line(self) -> str | None:
+        raw = next(_LINE.finditer(self._data, self._at))[0]
+        if not raw:
             return None
-        data, quote = text.encode(), self.options.quotes and '"'
+        line = "" if self._line in self._hidden else str(raw, "utf-8").rstrip("\r\n")
+        self._at, self._line = self._at + len(raw), self._line + 1
+        # NumPy's mark before a header would become a column of its own.
+        return re.sub("^# +", "#\u00a0", line) if self.delimiter == " " else line
+
+    def _rows(self, lines: Iterator[str], end: int) -> Iterator[Row]:
+        """The rows that start before `end` and hold anything."""
+        reader = split_lines(lines, self.delimiter, quotes=self.options.quotes, strict=True)
+        while (start := self._at) < end:
+            line = self._line
+            try:
+                cells = list(map(str.strip, next(reader)))
+            except csv.Error as error:
+                text = str(self._data[start : start + 60], "utf-8", "ignore")
+                raise ValueError(
+                    f"line {line} of {self.source} ({shown(text)}) has a quoted cell that does not end at a "
+                    f"{self.delimiter!r} or at the end of a line ({str(error)!r}), so rows would run "
+                    "together. Close the quote, or pass quotes=False if quotation marks are ordinary text."
+                ) from None
+            if any(cells):
+                yield Row(line, cells)
+
+    def _even_block(self, start: int, end: int, width: int, usual: int) -> tuple[Any, Array] | None:
+        """A table and its blank rows, if each line from `start` to `end` has `usual` cells."""
+        block, names = bytes(self._data[start:end]), [str(place) for place in range(usual)]
+        quote = self.options.quotes and b'"' in block and '"'
+        # Arrow would let an open quote swallow rows, and would see an empty cell between two spaces.
+        ends = rf"\x{{{ord(self.delimiter):x}}}\r\n"
+        cell = rf'(?:"(?:[^"\r\n]|"")*"|[^"{ends}]*)'
+        if (
+            not self.delimiter.isascii()
+            or (quote and not _holds(block, f"^(?:{cell}[{ends}])*{cell}$"))
+            or (self.delimiter == " " and _holds(block, r"(^|[\r\n ]) | ([\r\n]|$)"))
+        ):
+            return None
         try:
             cells = pyarrow.csv.read_csv(
-                pa.BufferReader(data),
-                pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+                pa.BufferReader(block),
+                pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(block) + 1),
                 pyarrow.csv.ParseOptions(
                     delimiter=self.delimiter, quote_char=quote, ignore_empty_lines=False
                 ),
@@ -248,30 +292,21 @@ class Text:
             return None
         if usual > width and not _blank(cells.columns[width:]).all():
             return None
-        lines = np.arange(self._line, self._line + len(cells))
-        self._at, self._line = end, self._line + len(cells)
-        grid, blank = Grid(cells.select(range(width)), lines, {}), _blank(cells.columns)
-        return grid.without(blank) if blank.any() else grid
+        return cells.select(range(width)), _blank(cells.columns)
 
-    def _suits_arrow(self, text: str) -> bool:
-        """Arrow would let an open quote swallow rows, and would see an empty cell between two spaces."""
-        if not self.delimiter.isascii() or (self.delimiter == " " and re.search("(?m)^ | $|  ", text)):
-            return False
-        if not self.options.quotes or '"' not in text:
-            return True
-        ends = rf"\x{ord(self.delimiter):02x}\n"
-        cell = rf'(?:"(?:[^"\n]|"")*"|[^"{ends}]*)'
-        return bool(pc.match_substring_regex(text.encode(), f"^(?:{cell}[{ends}])*{cell}$").as_py())
-
-    def _uneven_block(self, end: int, width: int) -> Grid:
+    def _uneven_block(self, rows: Iterator[Row], width: int) -> Grid:
         lines, flat, uneven = [], [], {}
-        for line, cells in self._rows(end):
+        for line, cells in rows:
             if len(cells) < width or any(cells[width:]):
                 uneven[line] = len(cells)
             lines.append(line)
             flat += cells[:width] + [""] * (width - len(cells))
         columns = {str(place): pa.array(flat[place::width], pa.string()) for place in range(width)}
         return Grid(pa.table(columns), np.array(lines, np.int64), uneven)
+
+
+def _holds(block: bytes, pattern: str) -> bool:
+    return bool(pc.match_substring_regex(block, pattern).as_py())
 
 
 def _blank(columns: list[Any]) -> Array:

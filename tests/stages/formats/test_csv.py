@@ -83,6 +83,7 @@ def test_spreadsheet_variants_read_alike(table, variant):
     ("content", "expected"),
     [
         ("5,1;3\n4,9;2\n", {"0": [5.1, 4.9], "1": [3, 2]}),
+        ("a;b;c\n" + "x.png;owl;2,5\n" * 6, {"a": ["x.png"] * 6, "b": ["owl"] * 6, "c": [2.5] * 6}),
         ("owl,3\nemu,1\n", {"0": ["owl", "emu"], "1": [3, 1]}),
         ("1,2,3\n4,5,6\n", {"0": [1, 4], "1": [2, 5], "2": [3, 6]}),
         ("9,,\n4,2,3\n7,1,5\n", {"0": [9, 4, 7], "1": [nan, 2, 1], "2": [nan, 3, 5]}),
@@ -183,6 +184,8 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(table, content, mess
         (CLEAN, {"header": 0}, "True.*or False"),
         (CLEAN, {"skip_lines": 2}, "list of line numbers"),
         (CLEAN, {"skip_lines": [0]}, "run from 1"),
+        (CLEAN, {"skip_lines": [9]}, "run from 1 to 4"),
+        (CLEAN, {"numbers": ["weight"]}, "'weight'.*'mass'"),
         (CLEAN, {"missing": "NA"}, "list of strings"),
         (CLEAN, {"text": ["weight"]}, "'weight'.*'mass'"),
         (CLEAN, {"delimiter": "tab"}, "one character"),
@@ -216,6 +219,71 @@ def test_a_row_that_differs_far_down_a_large_file(table, late, expected):
     if "NA" not in late:
         line = 50_003 + late.count("\n")
         assert reader.first_missing().startswith(f"row 50002 (line {line})")
+
+
+@pytest.mark.parametrize("before", [0, 25_000])
+@pytest.mark.parametrize("cell", ["007", " 007 ", '"007"'])
+def test_leading_zeros_make_codes_unless_numbers_are_asked_for(table, before, cell):
+    text = "zip,n,note\n" + f"12,1,{'w' * 100}\n" * before + f"{cell},2,x\n90210,1,y\n"
+    reader = table(text)
+    assert reader.read([before, before + 1])["zip"] == ["007", "90210"]
+    assert "numbers=['zip']" in reader.earlier_reading[0]
+    numbers = table(text, numbers=["zip"])
+    assert (numbers[before]["zip"], numbers.fields["zip"].dtype) == (7, np.int64)
+    assert not getattr(numbers, "earlier_reading", ())
+    for field in ("labels", "responses"):
+        assert table(text, fields={field: "zip"})[before][field] == 7
+    packed = table(text, fields={"x": ["zip", "n"]})
+    assert packed[before]["x"].tolist() == [7, 2]
+    assert table(text, fields={"x": "zip"})[before]["x"] == "007"
+
+
+def test_a_hexadecimal_number_far_down_is_a_word(table):
+    with pytest.raises(ValueError, match=r"line 502.*'0x1F'"):
+        table("a,b\n" + "1,x\n" * 500 + "0x1F,x\n")
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_many_blocks_read_as_pyarrow_reads_them(table, tmp_path, end):
+    rng, count = np.random.default_rng(0), 30_000
+    rows = [
+        [
+            f"img/{n}é.png",
+            rng.integers(-99, 99),
+            round(rng.normal(), 3),
+            rng.choice(["owl", "a, b"]),
+            "w" * 200,
+        ]
+        for n in range(count)
+    ]
+    # This cell spans the end of the first block.
+    rows[8500][4] = "a,bc\n" * 25_000
+    with (tmp_path / "all.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, lineterminator=end).writerows([["path", "n", "x", "kind", "note"], *rows])
+    whole = pyarrow.csv.ParseOptions(newlines_in_values=True)
+    expected = pyarrow.csv.read_csv(tmp_path / "all.csv", parse_options=whole).to_pydict()
+    expected["note"] = [note.strip() for note in expected["note"]]
+    reader = open_data(tmp_path / "all.csv")
+    assert values(pickle.loads(pickle.dumps(reader))) == expected
+    assert reader.locate(count - 1).startswith(f"row {count} (line {count + 25_001})")
+    del expected["path"][-2]
+    assert values(open_data(tmp_path / "all.csv", skip_lines=[count + 25_000]))["path"] == expected["path"]
+
+
+@pytest.mark.parametrize("form", ["item_{}", "{:06}"])
+def test_distinct_texts_are_kept_in_one_buffer_and_may_be_labels(table, form):
+    names = [form.format(n) for n in range(50_000)]
+    text = "name,n\n" + "".join(f" {name},1\n" for name in names)
+    table(CLEAN)  # for the imports
+    before = sys.getallocatedblocks()
+    reader = table(text)
+    assert sys.getallocatedblocks() - before < len(names) / 5
+    assert values(reader)["name"] == names
+    assert table(text, fields={"labels": "name"}, text=["name"]).fields["labels"].classes == tuple(
+        sorted(names)
+    )
+    with pytest.raises(ValueError, match="label in row 50001"):
+        table(text + ",1\n", fields={"labels": "name"})
 
 
 def test_a_number_may_mark_gaps(table):

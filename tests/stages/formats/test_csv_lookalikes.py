@@ -52,7 +52,7 @@ def test_a_name_alone_makes_no_subtotal(name, table):
 
 @pytest.mark.parametrize(
     "numbers",
-    [["1,5", "2,05", "3,25"], ["1,5", "-0,5"], ["1,5", "2", "3,5"], [f"7,{n}1" for n in range(1, 120)]],
+    [["1,5", "2,05", "3,25"], ["1,5", "-0,5"], ["1,5", "2", "3,5"], ["1,5", "2,7"], ["1,50"]],
 )
 def test_decimal_commas_in_a_lone_column_are_not_taken_for_two(numbers, table):
     with pytest.raises(ValueError, match="decimal=','"):
@@ -60,12 +60,11 @@ def test_decimal_commas_in_a_lone_column_are_not_taken_for_two(numbers, table):
     assert table("\n".join(numbers), decimal=",") == {"0": [float(x.replace(",", ".")) for x in numbers]}
 
 
-def test_two_columns_of_whole_numbers_are_read_with_a_warning_until_that_is_settled(table, caplog):
+def test_two_columns_of_whole_numbers_with_no_header_need_a_sign_that_they_are_two(table):
+    with pytest.raises(ValueError, match="delimiter=','"):
+        table("1,5\n2,7\n")
     assert table("1,5\n2,7\n", delimiter=",") == table("1, 5\n2, 7\n") == {"0": [1, 2], "1": [5, 7]}
-    assert table("a,b\n1,05\n")["b"] == table("1.5,5\n")["1"] == [5]
-    assert not caplog.text
-    assert table("1,5\n2,7\n") == {"0": [1, 2], "1": [5, 7]}
-    assert "decimal=','" in caplog.text
+    assert table("a,b\n1,5\n")["b"] == table("# a,b\n1,5\n")["b"] == table("1.5,5\n")["1"] == [5]
 
 
 @pytest.mark.parametrize(
@@ -169,8 +168,8 @@ def test_summaries_that_cannot_be_checked_are_named_in_the_log(rows, lines, tabl
     assert f"skip_lines={lines} to leave them out" in caplog.text
 
 
-@pytest.mark.parametrize("top", ["450,532,650", "0.05,0.5,0.95"])
-def test_a_header_of_numbers_far_from_the_data_is_not_taken_for_a_sample(top, table):
+@pytest.mark.parametrize("top", ["450,532,650", "0.05,0.5,0.95", "10,20,50", "12.1,12.2,12.3"])
+def test_a_header_of_numbers_unlike_the_data_is_not_taken_for_a_sample(top, table):
     body = "12,18,23\n17,13,21\n14,16,19\n15,20,18\n"
     with pytest.raises(ValueError, match="header=True"):
         table(f"{top}\n{body}")
