@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from headrace.scripts.benchmarks import _contest, _gpu, _measuring, _unchanged
+from headrace.scripts.benchmarks import _contest, _csv, _gpu, _measuring, _unchanged
 from headrace.scripts.benchmarks._contest import check_same_work
 from headrace.scripts.benchmarks._process import Process
 from headrace.scripts.benchmarks._results import Comparison, Result
@@ -38,6 +38,13 @@ def test_contenders_that_need_no_peer_do_the_same_work(name, source):
     for other in others:
         facts = other.prepare(source, **other.settings[0])(lambda size: None, inspect=True)
         check_same_work(other.name, facts, expected, workload.tolerances)
+
+
+@pytest.mark.long
+def test_both_readers_of_a_csv_file_find_what_was_written(tmp_path):
+    (comparison,) = _csv.measure(Source("", 2000, scratch=str(tmp_path)), 1, 0)
+    assert [result.name for result in comparison.results] == ["Headrace", "pyarrow.csv"]
+    assert "2,000 rows" in str(comparison)
 
 
 def test_a_contender_takes_turns_in_its_own_process(source):
