@@ -56,7 +56,7 @@ def with_training_classes(
     fields: Fields | None,
     open_: Opener,
 ) -> Reader:
-    """`reader` joins the `matches` of `patterns`, from `first` on. Classes that only it has are numbered last."""
+    """`reader` joins the `matches` of `patterns`, from `first` on. Its own classes are numbered last."""
     paths = [path for path in matches if isinstance(path, Path)]
     if not (ours := _classes(reader)) or len(paths) < len(matches):
         return reader
@@ -99,8 +99,8 @@ def _stored_classes(paths: list[Path], training: list[Path], name: str, open_: O
         except (ValueError, TypeError, OSError) as error:
             if training and "has no array named" not in str(error):
                 raise ValueError(
-                    f"{quoted(paths[0])} takes its numbering of classes from {quoted(training[0])}, which does "
-                    f"not open in the same way: {error} Or give the numbering, as in "
+                    f"{quoted(paths[0])} takes its numbering of classes from {quoted(training[0])}, which "
+                    f"does not open in the same way: {error} Or give the numbering, as in "
                     "classes=train.fields['labels'].classes."
                 ) from error
     return ()

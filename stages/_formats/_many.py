@@ -44,8 +44,8 @@ def with_classes(reader: Reader, classes: tuple[str, ...] | None) -> Reader:
         labels = reader.fields.get("labels")
         if labels is not None and labels.shape == () and "" in (labels.classes or ()):
             raise ValueError(
-                f"some labels of {name_of(reader)} are empty, as missing text is, and would count as a class. "
-                "Fill them in or remove their samples. If '' is a class's name, list it in classes=."
+                f"some labels of {name_of(reader)} are empty, as missing text is, and would count as a "
+                "class. Fill them in or remove their samples. If '' names a class, list it in classes=."
             )
         return reader
     named = {name: field.classes for name, field in reader.fields.items() if field.classes is not None}

@@ -127,9 +127,9 @@ def read_image_list(
         return reader
     if fields is None and header is None and not options.text:
         raise ValueError(
-            f"line {first:,} of {quoted(path)} has the values {row.cells!r:.200}, and no header says which is "
-            "its one label. Add a line such as 'path label', or choose columns by their positions from 0, as "
-            f"in fields={{'samples': '{row.place}', 'labels': '{int(not row.place)}'}}."
+            f"line {first:,} of {quoted(path)} has the values {row.cells!r:.200}, and no header says which "
+            "is its one label. Add a line such as 'path label', or choose columns by their positions from 0, "
+            f"as in fields={{'samples': '{row.place}', 'labels': '{int(not row.place)}'}}."
         )
     if fields is not None:
         aliases = {role: names[place] for role, place in roles.items() if role not in names}
@@ -207,8 +207,8 @@ def _labels(table: TableReader, column: str, named: bool) -> tuple[Indices, Sequ
     if odd:
         index = int(np.isin(codes, [names.index(odd[0])]).argmax())
         raise ValueError(
-            f"the label {odd[0][:200]!r} in {table.cell(index, column)} is {fault}. Give each image one whole "
-            "number or class name. For numbers to predict, name the columns: by the header, or as in "
+            f"the label {odd[0][:200]!r} in {table.cell(index, column)} is {fault}. Give each image one "
+            "whole number or class name. For numbers to predict, name the columns: by the header, or as in "
             "fields={'samples': '0', 'responses': '1'}."
         )
     return codes, names

@@ -1,4 +1,4 @@
-"""Where the path is in a line of an image list. Between spaces no parser can tell, since paths hold spaces."""
+"""Where the path is in a line of an image list. No parser can tell by spaces, which paths hold too."""
 
 import csv
 import re
@@ -46,7 +46,7 @@ def lists_images(path: Path, head: bytes) -> bool:
 
 
 def image_row(line: str, root: Path, delimiter: str | None = None) -> ImageRow | None:
-    """The first way to split a line that gives an image's path. One that gives an existing file goes before."""
+    """A way to split the line that gives an image's path, and if possible that of an existing file."""
     rows = []
     for each in _DELIMITERS if delimiter is None else [delimiter]:
         cells = cells_of(line, each, root)
