@@ -3,11 +3,13 @@
 _open          `open_data`: patterns, options, and the table that picks a file's format
 _held_out      validation and test data's labels, numbered as those of the training data that `_splits` finds
 _many          several files as one reader, with one numbering of classes
+_unread        the formats and layouts that are refused by name
 
 The formats:
 _idx, _numpy, _zarr, _hdf5
 _image_files   image folders and lone images
 _tables        CSV, TSV, image lists and Parquet
+_matlab        MATLAB's files of every version
 _tar           WebDataset shards
 _sample_lists  LBANN's lists of files and their samples
 _synthetic     seeded data that needs no storage

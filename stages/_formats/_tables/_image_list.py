@@ -87,7 +87,7 @@ class _List(NamedTuple):
             if not line or number < start:
                 skipped.append(number)
             elif delimiter == AFTER_SUFFIX:
-                line = "\t".join(cells_of(line, delimiter, self.root))  # noqa: PLW2901
+                line = "\t".join(cells_of(line, delimiter, self.root))
             data += normalize("NFC", f"{line}\n").encode()
         options = replace(self.options, delimiter=delimiter or "\t", skip_lines=tuple(skipped))
         if delimiter == AFTER_SUFFIX:
