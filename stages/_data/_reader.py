@@ -49,6 +49,8 @@ class Reader(ABC):
     sample_bytes: int | None = None
     #: For each field that was packed from several variables, their boundaries.
     packed: Mapping[str, tuple[int, ...]] = {}
+    #: Where version 0.1 read this data otherwise, the options that restore that.
+    earlier_reading: tuple[str, ...] = ()
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -86,7 +86,7 @@ def with_training_classes(
     earlier = (
         () if of_folders and folder else (f"classes=[{listed(ours)}] numbers labels as version 0.1 did",)
     )
-    numbered.earlier_reading = (*getattr(reader, "earlier_reading", ()), *earlier)
+    numbered.earlier_reading = (*reader.earlier_reading, *earlier)
     return numbered
 
 

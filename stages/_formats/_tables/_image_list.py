@@ -67,7 +67,7 @@ class _List(NamedTuple):
             ) from None
 
     def top(self) -> _Top:
-        above = {}
+        above: dict[int, str] = {}
         for number, line in self.lines():
             if line and (row := image_row(line, self.root, self.options.delimiter)):
                 return _Top(row, number, above)

@@ -79,7 +79,7 @@ class _Files(TableColumn):
 class _ImageTable(TableReader):
     def __init__(self, table: TableReader, images: Mapping[str, _Files], text: Collection[str]) -> None:
         require_decoders()
-        columns = table.columns | images
+        columns = {**table.columns, **images}
         openers = {name: partial(columns.__getitem__, name) for name in columns}
         super().__init__(table.source, openers, table.given, table.lines)
         self.sample_bytes = (table.sample_bytes or 0) + sum(column.mean_bytes for column in images.values())
@@ -87,7 +87,7 @@ class _ImageTable(TableReader):
         self.whole_chunks = table.encodes
         self.chunks = table.chunks if table.encodes else None
         self.earlier_reading = (
-            *getattr(table, "earlier_reading", ()),
+            *table.earlier_reading,
             f"text={[*text, *images]} reads the paths as text, as version 0.1 did",
         )
 
