@@ -109,10 +109,10 @@ def side_by_side(work: Callable[[Any], Any], pieces: Sequence[Any]) -> list[Any]
 def read_text(path: Path, encoding: str) -> memoryview:
     """The whole file in UTF-8."""
     source, data = quoted(path), _unzipped(path)
-    if data[:4] in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+    if bytes(data[:4]) in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
         raise ValueError(f"{source} is a workbook or a zip archive, not text. Export the table as CSV.")
     if codecs.lookup(encoding).name.startswith("utf-8"):
-        data, encoding = data[3 * (data[:3] == codecs.BOM_UTF8) :], "utf-8"
+        data, encoding = data[3 * (bytes(data[:3]) == codecs.BOM_UTF8) :], "utf-8"
     try:
         if encoding != "utf-8" or np.frombuffer(data, np.int8).min(initial=0) < 0:
             # An accented letter has two spellings, which would make two classes of one name.
@@ -178,7 +178,7 @@ class Text:
         self.source, self.options, self._data = source, options, data
         #: The lines left out so far, which an option in a message must name too.
         self.skipped = list(options.skip_lines or ())
-        self._hidden = set(self.skipped)
+        self._hidden, self._at, self._line = set(self.skipped), 0, 1
         #: Empty until it is found, unless an option or Excel's first line gives it.
         self.delimiter = options.delimiter or ""
         if hint := re.fullmatch(r'(?i)"?sep=([^"])"?\1* *', next(self._from_top(), "")):
@@ -211,7 +211,9 @@ class Text:
         while cuts[-1] < len(data):
             cuts.append(next(_LINE.finditer(data, cuts[-1] + _BLOCK_BYTES)).end())
         spans, kind = list(pairwise(cuts)), np.int32 if len(data) < 2**31 else np.int64
-        parsed = side_by_side(lambda span: self._even_block(*span, width, max(width, usual)), spans)
+        parsed = side_by_side(
+            lambda span: self._even_block(span[0], span[1], width, max(width, usual)), spans
+        )
         for (start, end), block in zip(spans, parsed, strict=True):
             # A block may begin inside a quoted cell.
             if block is None or start != self._at:
