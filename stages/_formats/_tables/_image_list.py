@@ -131,10 +131,11 @@ def read_image_list(
             "is its one label. Add a line such as 'path label', or choose columns by their positions from 0, "
             f"as in fields={{'samples': '{row.place}', 'labels': '{int(not row.place)}'}}."
         )
+    aliases = {role: names[place] for role, place in roles.items() if role not in names}
+    options = replace(options, header=header is not None, text=[aliases.get(x, x) for x in options.text])
     if fields is not None:
-        aliases = {role: names[place] for role, place in roles.items() if role not in names}
         fields = {field: aliases.get(x, x) if isinstance(x, str) else x for field, x in fields.items()}
-    listed = listed._replace(options=replace(options, header=header is not None))
+    listed = listed._replace(options=options)
     return with_image_files(
         listed.table(row.delimiter, max(above, default=first), fields), root, options.text
     )

@@ -88,11 +88,11 @@ def open_csv(
         numbers=_list_of(str, "numbers", numbers) or (),
     )
     start = _start(path, root)
-    if is_image_list(path, head_of(path)):
-        return read_image_list(path, fields, encoding, options, start, named=bool(classes))
     # With `classes`, the labels are text even if they look like numbers.
     if classes and (labels := labels_column(fields)):
         options = replace(options, text=(*options.text, labels))
+    if is_image_list(path, head_of(path)):
+        return read_image_list(path, fields, encoding, options, start, named=bool(classes))
     return with_image_files(read_csv(path, fields, encoding, options), start, options.text).checked(classes)
 
 

@@ -187,7 +187,8 @@ def test_a_list_has_the_columns_and_options_of_a_table(tmp_path):
     ]
     assert open_data(path, text=["0"])[1] == {"0": "b.png", "1": 2}
     path.write_text("a.png 7\nb.png 2\n")
-    assert contents(open_data(path, classes=["x", "2", "7"]))[1] == [2, 1]
+    for fields in (None, {"samples": "0", "labels": "1"}, {"samples": "0", "labels": "labels"}):
+        assert contents(open_data(path, fields=fields, classes=["x", "2", "7"]))[1] == [2, 1]
     path.write_text("id,file\n5,a.png\n6,b.png\n")
     assert {name: x.shape for name, x in open_data(path).fields.items()} == {
         "id": (),
