@@ -100,10 +100,10 @@ def _trimmed(cells: Any) -> Any:
 
 def _cast(values: Array, mark: str | None, whole: bool, cells: Any) -> None:
     """Fill `values`, or raise `ArrowInvalid`. With no decimal `mark`, only whole numbers will do."""
-    if whole:  # Arrow would read `007` and `0x7` as 7.
-        zeros = pc.and_(pc.starts_with(cells, "0"), pc.greater(pc.binary_length(cells), 1))
-        if zeros.true_count and pc.match_substring_regex(cells, "^0([0-9]+$|[xX])").true_count:
-            raise pa.ArrowInvalid("a leading zero")
+    if whole:  # Arrow would read `0x7` as 7.
+        zeros = pc.and_(pc.starts_with(cells, "0"), pc.greater(pc.binary_length(cells), 2))
+        if zeros.true_count and pc.match_substring_regex(cells, "^0[xX]").true_count:
+            raise pa.ArrowInvalid("a hexadecimal number")
     kind = pa.int64() if values.dtype.kind == "i" or not mark else pa.float64()
     if kind == pa.float64() and mark == "," and len(cells):
         valid, offsets, data = cells.buffers()
@@ -175,10 +175,8 @@ class Converter:
         self._text, self._grid, self._places, self._options = text, grid, places, text.options
         self._missing = missing_marks(text.options)
         self._no_word = self._missing.difference(_ALSO_NAMES if self._options.missing is None else ())
-        #: The columns so far that hold only digits, some with leading zeros.
-        self.padded: list[str] = []
 
-    def column(self, name: str, *, keep_zeros: bool) -> TableColumn:
+    def column(self, name: str) -> TableColumn:
         column, as_text = self._grid.cells.column(self._places[name]), name in self._options.text
         if not as_text and (plain := self._plain_numbers(column)) is not None:
             return _Numbers(plain)
@@ -188,22 +186,13 @@ class Converter:
             every[:: len(column) // _SPREAD] = True
             some = _Cells(column.filter(every), self._missing)
             if 2 * len(some.values) > len(some.codes) and (
-                as_text
-                or (keep_zeros and self._holds_codes(name, some))
-                or not some.matching(f"{_ANY_NUMBER}|{_DRESSED}").any()
+                as_text or not some.matching(f"{_ANY_NUMBER}|{_DRESSED}").any()
             ):
                 return _Words(pa.concat_arrays(side_by_side(_trimmed, column.chunks)), None, self._no_word)
         cells = _Cells(column, self._missing)
-        if as_text or (values := self._typed(name, cells, keep_zeros)) is None:
+        if as_text or (values := self._typed(name, cells)) is None:
             return _Words(cells.values, cells.codes, self._no_word)
         return _Numbers(values[cells.codes])
-
-    def _holds_codes(self, name: str, cells: _Cells) -> bool:
-        """Whether its numbers are only digits, some with leading zeros."""
-        codes = bool(cells.matching("0[0-9]+").any() and (cells.matching("[0-9]+") == cells.numbers).all())
-        if codes and (cells.numbers == cells.present).all():
-            self.padded.append(name)
-        return codes
 
     def any_numbers(self, column: Any) -> Array:
         """The likeliest reading, with NaN for anything but a finite number. Nothing is refused."""
@@ -241,11 +230,11 @@ class Converter:
                 return values if exact else None
         return None
 
-    def _typed(self, name: str, cells: _Cells, keep_zeros: bool) -> Array | None:
+    def _typed(self, name: str, cells: _Cells) -> Array | None:
         """The number or truth of each distinct value, unless they are text."""
         numbers = cells.numbers
-        # Among as many words, `007` is a word whatever the column is used for.
-        if self._holds_codes(name, cells) and (keep_zeros or 2 * numbers.sum() <= cells.present.sum()):
+        codes = cells.matching("0[0-9]+").any() and (cells.matching("[0-9]+") == numbers).all()
+        if codes and 2 * numbers.sum() <= cells.present.sum():  # Among as many words, `007` is a word.
             return None
         if cells.mostly(numbers) or not cells.present.any():
             self._refuse_words(name, cells, numbers, "numbers")

@@ -21,7 +21,6 @@ from ._totals import Summaries
 _log = logging.getLogger("headrace.stages")
 
 _INDEX_NAMES = ("", "Unnamed: 0")
-_TARGETS = ("labels", "responses")
 #: The latest reader of each text, for as long as that is in use.
 _readers: WeakValueDictionary[tuple[str, int, str], TableReader] = WeakValueDictionary()
 
@@ -36,19 +35,12 @@ def read_csv(
         columns = {name: partial(known.columns.__getitem__, name) for name in known.columns}
         reader = _readers[key] = TableReader(text.source, columns, fields, known.lines)
         return reader
-    reader, padded = _parsed(text, fields)
+    reader = _readers[key] = _parsed(text, fields)
     pa.default_memory_pool().release_unused()
-    if not padded:  # What such columns hold depends on `fields`.
-        _readers[key] = reader
-    elif codes := [name for name in padded if reader.columns[name].dtype.kind == "U"]:
-        reader.earlier_reading = (
-            f"numbers={[*options.numbers, *codes]} reads {text.source} as version 0.1 did",
-        )
     return reader
 
 
-def _parsed(text: Text, fields: Fields | None) -> tuple[TableReader, list[str]]:
-    """The reader, and its columns of numbers with leading zeros."""
+def _parsed(text: Text, fields: Fields | None) -> TableReader:
     text.delimiter = text.delimiter or find_delimiter(text)
     header, top = split_header(text)
     if not top:
@@ -69,20 +61,13 @@ def _parsed(text: Text, fields: Fields | None) -> tuple[TableReader, list[str]]:
         if unnamed and pc.all(pc.ascii_is_decimal(grid.column(0))).as_py():
             first = fields.pop(next(iter(places)))
             _log.info("left out the column %r of %s, which numbers its rows", first, text.source)
-    if unknown := [name for name in (*text.options.text, *text.options.numbers) if name not in places]:
+    if unknown := [name for name in text.options.text if name not in places]:
         raise ValueError(
             f"{text.source} has no column {listed(unknown)}, which an option names. It has {listed(places)}."
         )
-    converter, numbers = Converter(text, grid, places), {*text.options.numbers, *_used_as_numbers(fields)}
-    columns = {name: partial(converter.column, name, keep_zeros=name not in numbers) for name in places}
-    return TableReader(text.source, columns, fields, grid.lines), converter.padded
-
-
-def _used_as_numbers(fields: Fields) -> list[str]:
-    """The columns that are packed, and the targets: there, `01` is 1 whatever the rest of the file holds."""
-    wanted_names(fields)
-    used = {key: names for key, names in fields.items() if key in _TARGETS or not isinstance(names, str)}
-    return wanted_names(used) if used else []
+    converter = Converter(text, grid, places)
+    columns = {name: partial(converter.column, name) for name in places}
+    return TableReader(text.source, columns, fields, grid.lines)
 
 
 def _places(text: Text, grid: Grid, header: Row | None) -> dict[str, int]:

@@ -56,7 +56,6 @@ def open_csv(
     skip_lines: Iterable[int] | None = None,
     missing: Iterable[str] | None = None,
     text: Iterable[str] = (),
-    numbers: Iterable[str] = (),
     root: str | Path | None = None,
     classes: Sequence[str] | None = None,
 ) -> Reader:
@@ -85,7 +84,6 @@ def open_csv(
         skip_lines=_list_of(int, "skip_lines", skip_lines),
         missing=_list_of(str, "missing", missing),
         text=_list_of(str, "text", text) or (),
-        numbers=_list_of(str, "numbers", numbers) or (),
     )
     start = _start(path, root)
     # With `classes`, the labels are text even if they look like numbers.

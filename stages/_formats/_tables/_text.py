@@ -51,7 +51,6 @@ class Options:
     skip_lines: Sequence[int] | None
     missing: Sequence[str] | None
     text: Sequence[str]
-    numbers: Sequence[str] = ()
 
 
 class Row(NamedTuple):

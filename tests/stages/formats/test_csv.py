@@ -185,7 +185,6 @@ def test_an_ambiguous_file_names_the_option_that_settles_it(table, content, mess
         (CLEAN, {"skip_lines": 2}, "list of line numbers"),
         (CLEAN, {"skip_lines": [0]}, "run from 1"),
         (CLEAN, {"skip_lines": [9]}, "run from 1 to 4"),
-        (CLEAN, {"numbers": ["weight"]}, "'weight'.*'mass'"),
         (CLEAN, {"missing": "NA"}, "list of strings"),
         (CLEAN, {"text": ["weight"]}, "'weight'.*'mass'"),
         (CLEAN, {"delimiter": "tab"}, "one character"),
@@ -223,19 +222,10 @@ def test_a_row_that_differs_far_down_a_large_file(table, late, expected):
 
 @pytest.mark.parametrize("before", [0, 25_000])
 @pytest.mark.parametrize("cell", ["007", " 007 ", '"007"'])
-def test_leading_zeros_make_codes_unless_numbers_are_asked_for(table, before, cell):
+def test_leading_zeros_are_those_of_a_number_unless_text_is_asked_for(table, before, cell):
     text = "zip,n,note\n" + f"12,1,{'w' * 100}\n" * before + f"{cell},2,x\n90210,1,y\n"
-    reader = table(text)
-    assert reader.read([before, before + 1])["zip"] == ["007", "90210"]
-    assert "numbers=['zip']" in reader.earlier_reading[0]
-    numbers = table(text, numbers=["zip"])
-    assert (numbers[before]["zip"], numbers.fields["zip"].dtype) == (7, np.int64)
-    assert not getattr(numbers, "earlier_reading", ())
-    for field in ("labels", "responses"):
-        assert table(text, fields={field: "zip"})[before][field] == 7
-    packed = table(text, fields={"x": ["zip", "n"]})
-    assert packed[before]["x"].tolist() == [7, 2]
-    assert table(text, fields={"x": "zip"})[before]["x"] == "007"
+    assert table(text).read([before, before + 1])["zip"].tolist() == [7, 90210]
+    assert table(text, text=["zip"]).read([before, before + 1])["zip"] == ["007", "90210"]
 
 
 def test_a_hexadecimal_number_far_down_is_a_word(table):
@@ -270,7 +260,7 @@ def test_many_blocks_read_as_pyarrow_reads_them(table, tmp_path, end):
     assert values(open_data(tmp_path / "all.csv", skip_lines=[count + 25_000]))["path"] == expected["path"]
 
 
-@pytest.mark.parametrize("form", ["item_{}", "{:06}"])
+@pytest.mark.parametrize("form", ["item_{}", "n{:06}"])
 def test_distinct_texts_are_kept_in_one_buffer_and_may_be_labels(table, form):
     names = [form.format(n) for n in range(50_000)]
     text = "name,n\n" + "".join(f" {name},1\n" for name in names)
