@@ -81,8 +81,8 @@ OF_LIBRARIES = {
     "_getframe",
     "_register_atexit",
 }
-#: What Lightning, torch, torchmetrics and multiprocessing offer in no public way.
-OF_LIBRARIES |= {"_accelerator_connector"}
+#: What Lightning, torch, torchmetrics, xarray and multiprocessing offer in no public way.
+OF_LIBRARIES |= {"_accelerator_connector", "_in_memory"}
 OF_LIBRARIES |= {"_base", "_cdata", "_disable_dynamo", "_foreach_copy_", "_foreach_mul_", "_modules"}
 OF_LIBRARIES |= {"_reductions", "_update_count", "_values", "_version", "_indices", "_metadata"}
 OF_LIBRARIES |= {

@@ -1,6 +1,8 @@
 """Predict the next step of some gridded variables from the last two.
 
-python weather.py STORE.zarr VARIABLE...      (an xarray-style store with a dimension "time")
+python weather.py "era5_*.nc" VARIABLE...      (netCDF files, or an xarray-style Zarr store)
+
+The files may have gaps in time. A variable with levels gives a channel for each, and a static map gives one.
 """
 
 import sys
@@ -18,7 +20,7 @@ OFFSETS = {"samples": [-1, 0], "responses": [1]}
 
 
 def step(module: nn.Module, batch: Mapping[str, torch.Tensor]) -> dict[str, Mean]:
-    # A sample is (steps, variables, latitude, longitude). Cloud or land leaves NaN, which is not scored.
+    # A sample is (steps, channels, latitude, longitude). Cloud or land leaves NaN, which is not scored.
     past, truth = batch["samples"].nan_to_num(), batch["responses"][:, 0]
     known = truth.isfinite()
     errors = (past[:, -1] + module(past.flatten(1, 2)) - truth.nan_to_num()).square()
@@ -28,8 +30,8 @@ def step(module: nn.Module, batch: Mapping[str, torch.Tensor]) -> dict[str, Mean
 def train(
     path: str, variables: list[str], run_dir: str, *, validation: float = 0.2, batches: int | None = None
 ) -> nn.Module:
-    frames = open_data(path, fields={"samples": variables}, dimension="time", stack=True)
-    # Windows are taken within each part, so none has frames of both. The gap also parts their neighbours.
+    frames = open_data(path, fields={"samples": variables}, stack=True)
+    # Windows are taken within each part, so none has frames of both. `gap` also parts their neighbours.
     parts = split(frames, shuffle=False, validation=validation, gap=2) if validation else {"train": frames}
     store = DataStore()
     found = moments(parts["train"], store=store)
@@ -41,7 +43,7 @@ def train(
     }
 
     torch.manual_seed(0)
-    count = len(variables)
+    count = len(found.mean)
     net = nn.Sequential(nn.Conv2d(2 * count, 16, 3, padding=1), nn.GELU(), nn.Conv2d(16, count, 3, padding=1))
     model = Model(net, step, optimizer=torch.optim.Adam(net.parameters(), lr=0.005))
     Trainer(loaders, run_dir=run_dir).train(model, epochs=5, batches=batches)

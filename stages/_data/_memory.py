@@ -1,5 +1,6 @@
 """Data that is already in memory. It is read where it lies."""
 
+import sys
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -38,6 +39,11 @@ def arrays_reader(data: object, fields: Fields | None = None, dimension: Dimensi
         return None
     variables = {name: partial(_variable, name, column, dimension) for name, column in columns.items()}
     return NamedReader(_SOURCE, variables, fields, form)
+
+
+def is_xarray(data: object) -> bool:
+    library = sys.modules.get("xarray")
+    return library is not None and isinstance(data, library.Dataset | library.DataArray)
 
 
 class TensorsReader(NamedReader):

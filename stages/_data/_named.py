@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ._columns import Array, Column, Columns, Indices, native
+from ._columns import Column, Columns, Indices, native
+from ._packing import Packed, Stacked
 from ._parcel import Form
 from ._reader import Field, Reader, listed
 from ._variable import ArrayVariable, Variable, Variables
@@ -15,7 +16,6 @@ from ._variable import ArrayVariable, Variable, Variables
 Fields: TypeAlias = Mapping[str, str | Sequence[str]]
 
 _TEXT = "SUT"
-_NUMBERS = "biufc"
 #: Keeps `chunks` small for billions of rows: past this, each run is several whole chunks.
 _MOST_CHUNKS = 2**20
 
@@ -40,9 +40,9 @@ class NamedReader(Reader):
         self.fields, self.packed = {}, {}
         for field, names in fields.items():
             if isinstance(names, Channels):
-                variable: Variable = _Stacked(source, [(name, used[name]) for name in names])
+                variable: Variable = Stacked(source, [(name, used[name]) for name in names])
             elif not isinstance(names, str):
-                variable = _Packed(source, [(name, used[name]) for name in names])
+                variable = Packed(source, [(name, used[name]) for name in names])
                 self.packed[field] = (0, *accumulate(used[name].row_size for name in names))
             elif field == "labels" and used[names].dtype.kind in _TEXT:
                 variable = _class_numbers(used[names], self._length)
@@ -69,48 +69,6 @@ class NamedReader(Reader):
 
     def locate(self, index: int) -> str:
         return f"row {index} of {self.source}, counted from 0"
-
-
-class _Packed(Variable):
-    """Several variables, flattened and side by side, in the type that NumPy promotes them to."""
-
-    def __init__(self, source: str, parts: Sequence[tuple[str, Variable]]) -> None:
-        for name, part in parts:
-            if part.dtype.kind not in _NUMBERS or None in part.shape:
-                raise TypeError(
-                    f"{name!r} in {source} cannot be packed: it does not hold the same count of numbers "
-                    f"for each sample (type {part.dtype}, shape {part.shape}). Give it a field of its own."
-                )
-        self._parts = [part for _, part in parts]
-        self.shape = (self._parts[0].shape[0], sum(part.row_size for part in self._parts))
-        self.dtype = np.result_type(*{part.dtype for part in self._parts})
-
-    def take(self, indices: Indices) -> Array:
-        columns = [np.asarray(part.take(indices), part.dtype) for part in self._parts]
-        flat = [
-            column.reshape(len(indices), part.row_size)
-            for column, part in zip(columns, self._parts, strict=True)
-        ]
-        return np.concatenate(flat, axis=1, dtype=self.dtype)
-
-
-class _Stacked(_Packed):
-    def __init__(self, source: str, parts: Sequence[tuple[str, Variable]]) -> None:
-        super().__init__(source, parts)
-        first_name, first = parts[0]
-        for name, part in parts:
-            named = first.dimensions is not None and part.dimensions is not None
-            if part.shape != first.shape or (named and part.dimensions != first.dimensions):
-                raise ValueError(
-                    f"{first_name!r} and {name!r} in {source} cannot be channels of one field: their "
-                    f"shapes are {first.shape} and {part.shape}"
-                    + (f", along {first.dimensions} and {part.dimensions}" if named else "")
-                    + ". Give them fields of their own."
-                )
-        self.shape = (first.shape[0], len(parts), *first.shape[1:])
-
-    def take(self, indices: Indices) -> Array:
-        return np.stack([part.take(indices) for part in self._parts], axis=1, dtype=self.dtype)
 
 
 def wanted_names(fields: Fields) -> list[str]:
@@ -183,5 +141,8 @@ def _chunk_starts(variables: Iterable[Variable], length: int) -> Indices | None:
     chunked = [variable for variable in variables if variable.chunk_rows]
     if not chunked or not length:
         return None
-    rows = max(chunked, key=lambda variable: variable.row_size * variable.dtype.itemsize).chunk_rows or 1
+    largest = max(chunked, key=lambda variable: variable.row_size * variable.dtype.itemsize)
+    if largest.chunk_starts is not None:
+        return largest.chunk_starts
+    rows = largest.chunk_rows or 1
     return np.arange(0, length, rows * -(-length // (rows * _MOST_CHUNKS)), dtype=np.int64)

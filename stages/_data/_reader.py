@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from ._columns import Columns, Indices
 from ._encoded import all_decoded
 from ._parcel import Form
+from ._series import Series
 
 _MOST_NAMES_SHOWN = 30
 
@@ -60,6 +61,10 @@ class Reader(ABC):
     def locate(self, index: int) -> str | None:
         """Where a sample is stored, for error messages."""
         return None
+
+    def series(self) -> Series:
+        """Which rows follow each other in time."""
+        return Series()
 
     def first_missing(self, field: str | None = None) -> str | None:
         """Where the first missing value of a table is, in one field or in any."""

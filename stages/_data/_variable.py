@@ -20,6 +20,8 @@ class Variable(ABC):
     dtype: np.dtype[Any]
     #: How many consecutive rows are cheap to read together, if that matters.
     chunk_rows: int | None = None
+    #: The first row of each such run, where they differ in length.
+    chunk_starts: Indices | None = None
     #: Whether reading one row costs as much as reading all `chunk_rows`.
     whole_chunks = False
     on_storage = True
@@ -27,6 +29,10 @@ class Variable(ABC):
     encodes = False
     #: The names of its axes, where the format has them.
     dimensions: tuple[str, ...] | None = None
+    #: Whether all its rows are one stored array, such as a map of the land.
+    is_static = False
+    #: If version 0.1 gave other values, how to get those.
+    earlier_reading: tuple[str, ...] = ()
     #: For stored class numbers, the names that they stand for.
     classes: tuple[str, ...] | None = None
     #: For variables that were packed before they were stored, their boundaries.
@@ -70,7 +76,7 @@ class Derived(Variable):
     def __init__(self, stored: Variable) -> None:
         self._stored, self.shape = stored, stored.shape
         self.chunk_rows, self.whole_chunks = stored.chunk_rows, stored.whole_chunks
-        self.on_storage = stored.on_storage
+        self.on_storage, self.is_static = stored.on_storage, stored.is_static
 
 
 class _Member(Derived):

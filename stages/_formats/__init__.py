@@ -5,6 +5,7 @@ _many          several files as one reader, with one numbering of classes
 
 The formats:
 _idx, _numpy, _zarr, _hdf5
+_labelled      netCDF, xarray's objects, and what named dimensions and coordinates mean
 _image_files   image folders, `path label` lists and lone images
 _tables        CSV, TSV and Parquet
 _tar           WebDataset shards
@@ -15,7 +16,6 @@ What they share:
 _files         a file's first bytes, and the layout and loading of raw arrays
 _mapped        raw arrays that are read in place
 _versions      noticing that a source has changed
-_conventions   netCDF's and xarray's attributes and dimensions
 _lock          the one kind of lock that a reader may have, since it must work in a forked child
 """
 

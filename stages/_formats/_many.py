@@ -8,6 +8,7 @@ import numpy as np
 
 from .._data._columns import Columns, Indices
 from .._data._reader import Reader, listed, name_of, quoted
+from .._data._series import Series
 from .._views._joins import Concat, concat
 from .._views._view import first_missing
 
@@ -74,6 +75,9 @@ class Wrapper(Reader):
 
     def locate(self, index: int) -> str | None:
         return self._reader.locate(index)
+
+    def series(self) -> Series:
+        return self._reader.series()
 
     def first_missing(self, field: str | None = None) -> str | None:
         return first_missing(self._reader, field)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._data._memory import arrays_reader
+from .._data._memory import arrays_reader, is_xarray
 from .._data._named import Channels, Fields
 from .._data._reader import Reader, listed, quoted
 from ._files import head_of, natural
@@ -30,6 +30,7 @@ from ._image_files import (
     open_image_list,
     open_images,
 )
+from ._labelled import is_netcdf3, lined_up, open_netcdf3, open_xarray
 from ._many import join_files, with_classes
 from ._numpy import is_npy, is_npz, open_npy, open_npz
 from ._sample_lists import first_trainers_list, is_sample_list, open_sample_list
@@ -59,6 +60,7 @@ FORMATS = [
     Format(".npy", is_npy, open_npy),
     Format(".npz", is_npz, open_npz),
     Format("WebDataset tar", is_tar, open_tar),
+    Format("netCDF-3", is_netcdf3, open_netcdf3),
     Format("HDF5", is_hdf5, open_hdf5),
     Format("Parquet", is_parquet, open_parquet),
     Format("image", is_image, open_image),
@@ -72,17 +74,19 @@ FORMATS = [
 
 #: Options for any format. One whose `open` takes such an option gets it; `open_data` applies it for the rest.
 _COMMON = ("classes", "max_files")
+_OF_XARRAY = ("dimension", "coordinates", "classes")
 _URL = Format("remote Zarr", lambda path, head: False, open_zarr_url)
 
 
 def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, **options: Any) -> Reader:
-    """The reader for a file, folder, glob, Zarr URL or list of those, or for arrays in memory.
+    """The reader for a file, folder, glob, Zarr URL or list of those, for arrays in memory, or xarray's.
 
     `fields` maps each field to an array's name, or to a list of names that are flattened and packed side by
     side. Without it, each array keeps its name, and a lone array is `samples`. With `stack=True`, the arrays
     of a list keep their shape and become channels, along a new first axis.
 
     Several files are joined: a list in its own order, and a glob's matches in natural order (2 before 10).
+    Files that have times are joined in the order of those.
     `max_files=n` keeps the first n. `classes=[names]` sets the numbering of named classes, so that test data
     can share that of the training data. Other options belong to the format.
     """
@@ -91,6 +95,14 @@ def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, *
     most, classes = _checked_most(options.get("max_files")), _checked_classes(options.get("classes"))
     if classes is not None:
         options["classes"] = classes
+    if is_xarray(path):
+        if unknown := [name for name in options if name not in _OF_XARRAY]:
+            raise TypeError(
+                f"open_data has no option {listed(unknown)} for xarray's objects. "
+                f"It takes {listed(['fields', *_OF_XARRAY])}."
+            )
+        options.pop("classes", None)
+        return with_classes(open_xarray(path, fields, **options), classes)
     if (reader := arrays_reader(path, fields, options.get("dimension"))) is not None:
         if unknown := [name for name in options if name not in ("classes", "dimension")]:
             raise TypeError(
@@ -105,8 +117,8 @@ def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, *
     if len(paths) > 1 and options.keys() <= {"max_files"} and named_as_images(paths):
         return open_images(paths, fields)
     alone = patterns is not path and paths == [Path(os.fsdecode(path)).expanduser()]
-    readers = [with_classes(_open_path(match, fields, options, alone=alone), classes) for match in paths]
-    return join_files(paths, readers)
+    ordered, readers = lined_up(paths, [_open_path(match, fields, options, alone=alone) for match in paths])
+    return join_files(ordered, [with_classes(reader, classes) for reader in readers])
 
 
 def _as_channels(fields: Fields | None) -> Fields:
@@ -193,8 +205,8 @@ def _expand(pattern: object) -> Sequence[Path | str]:
     """The paths that a pattern matches. A URL stays a string."""
     if not isinstance(pattern, (str, os.PathLike)):
         raise TypeError(
-            f"open_data takes paths, arrays, or a dict or tuple of arrays, not {type(pattern).__name__}. "
-            "A dataset or a reader goes straight to the Loader."
+            "open_data takes paths, arrays, a dict or tuple of arrays, or one xarray object, not "
+            f"{type(pattern).__name__}. A dataset or a reader goes straight to the Loader."
         )
     text = os.fsdecode(pattern)
     if not text:

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from .._data._columns import Indices
+from .._data._packing import check_digits
 from .._data._parcel import Form, Mould
 from .._data._reader import Field, Reader, chunks_of
 from .._data._rows import Rows, has_read, interleave
-from ._view import View, as_reader, fields_of
+from .._data._series import Series, in_turn
+from ._view import View, as_reader, fields_of, series_of
 
 _PIXELS = {"uint8", "uint16"}
 
@@ -44,6 +46,9 @@ class Concat(View):
 
     def __len__(self) -> int:
         return int(self._starts[-1])
+
+    def series(self) -> Series:
+        return in_turn([series_of(part) for part in self.parts], np.diff(self._starts).tolist())
 
     def places(self, indices: Indices) -> Indices:
         return self._starts.searchsorted(indices, side="right") - 1
@@ -78,6 +83,11 @@ class Concat(View):
 
     def _cast(self, answer: Rows) -> Rows:
         """A field has one type, and a batch one class, whichever parts it comes from."""
+        for name, x in answer.columns.items():
+            if isinstance(x, np.ndarray) and name in self._dtypes:
+                check_digits(
+                    x, self._dtypes[name], f"the field {name!r}", "Give it one type in all the parts."
+                )
         columns = {
             name: x.astype(self._dtypes.get(name, x.dtype), copy=False) if isinstance(x, np.ndarray) else x
             for name, x in answer.columns.items()
@@ -145,6 +155,11 @@ class Merge(View):
 
     def __len__(self) -> int:
         return len(self.parts[0])
+
+    def series(self) -> Series:
+        found = [series_of(part) for part in self.parts]
+        timed = next((each for each in found if each.times is not None), found[0])
+        return timed._replace(breaks=reduce(np.union1d, [each.breaks for each in found]))
 
     def route(self, indices: Indices) -> list[tuple[Any, Indices]]:
         return [(part, indices) for part in self.parts]

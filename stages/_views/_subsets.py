@@ -15,7 +15,8 @@ from .._data._permutation import Permutation
 from .._data._random import Purpose, derive_key
 from .._data._reader import Reader, checked_indices, chunks_of
 from .._data._rows import Rows
-from ._view import View, as_reader, fields_of
+from .._data._series import Series
+from ._view import View, as_reader, fields_of, series_of
 
 #: A random choice from up to this many samples is held as a sorted list, so that it reads in storage order.
 #: A larger one is computed as it is read, in constant memory.
@@ -24,6 +25,8 @@ _LISTED_UP_TO = 2**24
 
 class Subset(View):
     keeps_samples_whole = True
+    #: Where it begins, if it is one run of its source's samples.
+    start: int | None = None
 
     def __init__(self, reader: Any, length: int, source_indices: Callable[[Indices], Indices]) -> None:
         self.parts = [reader]
@@ -34,6 +37,14 @@ class Subset(View):
 
     def __len__(self) -> int:
         return self._length
+
+    def series(self) -> Series:
+        whole = series_of(self.parts[0])
+        if self.start is not None:
+            return whole.between(self.start, self.start + len(self))
+        if whole.times is None and not len(whole.breaks):
+            return whole
+        return whole.at(self._source_indices(np.arange(len(self))))
 
     def route(self, indices: Indices) -> list[tuple[Any, Indices]]:
         return [(self.parts[0], self._source_indices(indices))]
@@ -52,6 +63,7 @@ def _with_chunks(part: Subset, rank_of: Callable[[Indices], Indices]) -> Subset:
 
 def _consecutive(reader: Any, start: int, count: int) -> Subset:
     part = Subset(reader, count, partial(np.add, start))
+    part.start = start
     return _with_chunks(part, lambda indices: np.clip(indices - start, 0, count))
 
 

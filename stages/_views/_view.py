@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from .._data._columns import Columns, Indices
 from .._data._encoded import all_decoded
-from .._data._memory import TensorsReader, arrays_reader
+from .._data._memory import TensorsReader, arrays_reader, is_xarray
 from .._data._parcel import Form
 from .._data._reader import Reader, checked_indices
 from .._data._returned import checked_samples
 from .._data._rows import Rows, read_batch, read_sample, reads_async, reads_batches, whole_samples
+from .._data._series import Series
 from .._data._tensors import as_sample
 
 
@@ -111,6 +112,10 @@ def as_reader(data: Any) -> Any:
     """`data` itself if it is a reader, or a reader over it if it is arrays in memory."""
     if isinstance(data, str | bytes) or hasattr(data, "__fspath__"):
         raise TypeError(f"{data!r} is a path, not a reader; pass open_data({data!r})")
+    if is_xarray(data):
+        raise TypeError(
+            f"an xarray {type(data).__name__} is not a reader; pass open_data(it), which knows its dimensions"
+        )
     if (reader := arrays_reader(data)) is not None:
         return reader
     readable = reads_batches(data) or hasattr(data, "__getitem__")
@@ -120,6 +125,10 @@ def as_reader(data: Any) -> Any:
             "object with __len__, and either read(indices) or __getitem__(index)"
         )
     return data
+
+
+def series_of(reader: object) -> Series:
+    return reader.series() if isinstance(reader, Reader) else Series()
 
 
 def fields_of(reader: object) -> Mapping[str, Any] | None:

@@ -1,31 +1,56 @@
 """Rows at fixed offsets from each row, for time series."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ...pipeline._internal import whole_number
 from .._data._columns import Array, Column, Indices, stack, take
 from .._data._encoded import Encoded, Undecodable, is_encoded
 from .._data._parcel import Form
 from .._data._reader import Reader, chunks_of
 from .._data._rows import Rows
-from ._view import View, as_reader, fields_of
+from .._data._series import Series
+from ._view import View, as_reader, fields_of, series_of
+
+_log = logging.getLogger("headrace.stages")
 
 
 class Windows(View):
-    def __init__(self, reader: Any, offsets: Mapping[str, Indices], field: str | None) -> None:
-        self.parts, self._offsets, self._field = [reader], offsets, field
+    def __init__(
+        self, reader: Any, offsets: Mapping[str, Indices], field: str | None, stride: int, across: bool
+    ) -> None:
+        self.parts, self._offsets, self._field, self._stride = [reader], offsets, field, stride
         #: Every offset in use. 0 is among them, so each window's own row exists.
         self._used = np.unique(np.concatenate([[0], *offsets.values()]))
         span = int(self._used[-1] - self._used[0]) + 1
+        #: Where each run of rows begins that a window may span, and how many windows come before it.
+        self._runs = np.concatenate([[0], () if across else series_of(reader).breaks]).astype(np.int64)
+        lengths = np.diff(self._runs, append=len(reader))
+        self._before = np.cumsum(np.concatenate([[0], np.maximum(0, (lengths - span) // stride + 1)]))
+        self._length, self.overlap = int(self._before[-1]), (span - 1) // stride
+        spanned = f"a window from offset {self._used[0]} to {self._used[-1]} spans {span:,} rows"
         if span > len(reader):
             raise ValueError(
-                f"a window from offset {self._used[0]} to {self._used[-1]} spans {span:,} rows, and the data "
-                f"has {len(reader):,}, so there is none. Use smaller offsets or a longer series."
+                f"{spanned}, and the data has {len(reader):,}, so there is none. Use smaller offsets or a "
+                "longer series."
             )
-        self._length, self.overlap = len(reader) - span + 1, span - 1
+        if not self._length:
+            raise ValueError(
+                f"{spanned}, and the data has at most {lengths.max():,} between two gaps in time, or in one "
+                "of its files or parts that have no times, so there is none. Use smaller offsets, or pass "
+                "across=True if the rows do follow each other."
+            )
+        if len(self._runs) > 1 and span > 1:
+            self.earlier_reading = ("across=True gives the windows of version 0.1",)
+            _log.info(
+                "No window spans the %s gaps in time or ends of files, the first of which is before row %s.",
+                f"{len(self._runs) - 1:,}",
+                f"{self._runs[1]:,}",
+            )
         if (fields := fields_of(reader)) is not None:
             self.fields = described = {}
             self.packed = packed = {}
@@ -35,10 +60,29 @@ class Windows(View):
                 if source in reader.packed:
                     packed[name] = reader.packed[source]
         if (chunks := chunks_of(reader)) is not None:
-            self.chunks = chunks[chunks < self._length]
+            self.chunks = self._first_from(chunks)
 
     def __len__(self) -> int:
         return self._length
+
+    def series(self) -> Series:
+        rows = series_of(self.parts[0])
+        breaks = self._first_from(rows.breaks)
+        times = None if rows.times is None else rows.times[self._own(np.arange(len(self)))]
+        return Series(breaks[breaks > 0], times, rows.scale)
+
+    def _own(self, indices: Indices) -> Indices:
+        """The row at each window's offset 0."""
+        runs = self._before.searchsorted(indices, "right") - 1
+        own: Indices = self._runs[runs] + (indices - self._before[runs]) * self._stride - self._used[0]
+        return own
+
+    def _first_from(self, rows: Indices) -> Indices:
+        """The first window that begins at or after each of the rows, where there is one, and each once."""
+        runs = self._runs.searchsorted(rows, "right") - 1
+        firsts = self._before[runs] - (self._runs[runs] - rows) // self._stride
+        found: Indices = np.unique(np.minimum(firsts, self._before[runs + 1]))
+        return found[found < self._length]
 
     def _layout(self, available: Mapping[str, object]) -> dict[str, tuple[str, Indices | None]]:
         """Each field's source and offsets. Fields that feed no window pass as they are, with none."""
@@ -56,13 +100,13 @@ class Windows(View):
 
     def _needed(self, indices: Indices) -> Indices:
         """Each row once, however many of the windows hold it."""
-        return np.unique((indices - self._used[0])[:, None] + self._used)
+        return np.unique(self._own(indices)[:, None] + self._used)
 
     def route(self, indices: Indices) -> list[tuple[Any, Indices]]:
         return [(self.parts[0], self._needed(indices))]
 
     def join(self, indices: Indices, answers: list[Rows]) -> Rows:
-        (columns, form), needed, own = answers[0].stacked(), self._needed(indices), indices - self._used[0]
+        (columns, form), needed, own = answers[0].stacked(), self._needed(indices), self._own(indices)
         # A window is a list too, so a row's own views become an axis.
         columns = columns | {name: stack(columns[name]) for name in getattr(form, "views", ())}
         return Rows(
@@ -113,12 +157,22 @@ def _is_random(reader: Any) -> bool:
     return isinstance(reader, View) and (reader.random or any(map(_is_random, reader.parts)))
 
 
-def windows(reader: Any, offsets: Mapping[str, Sequence[int]], *, field: str | None = None) -> Reader:
+def windows(
+    reader: Any,
+    offsets: Mapping[str, Sequence[int]],
+    *,
+    field: str | None = None,
+    stride: int = 1,
+    across: bool = False,
+) -> Reader:
     """A reader whose samples hold the rows at `offsets` from each row, along a new first axis.
 
     `{"samples": [-1, 0], "responses": [1]}` gives two steps in and the next one out. Rows come from `field`;
     by default from the reader's field of the same name, or else from `samples`. Windows that would pass an
     end are left out. The reader's other fields keep the value of the window's own row.
+
+    No window spans a gap in time, nor the end of a file or part that has no times, unless `across` is set.
+    One begins at every `stride`-th row, counted anew after each gap.
     """
     reader = as_reader(reader)
     if _is_random(reader):
@@ -134,4 +188,5 @@ def windows(reader: Any, offsets: Mapping[str, Sequence[int]], *, field: str | N
     for name, steps in arrays.items():
         if steps.ndim != 1 or steps.dtype.kind not in "iu" or not len(steps):
             raise TypeError(f"the offsets of {name!r} must be a list of whole numbers, not {offsets[name]!r}")
-    return Windows(reader, {name: steps.astype(np.int64) for name, steps in arrays.items()}, field)
+    arrays = {name: steps.astype(np.int64) for name, steps in arrays.items()}
+    return Windows(reader, arrays, field, whole_number("stride", stride, 1), across)

@@ -25,7 +25,7 @@ jobs.imbalanced.run("three/killed", callbacks=[jobs.Kill()])
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     with chdir(folder := tmp_path_factory.mktemp("examples")):
-        jobs.write_weather("weather.zarr")
+        jobs.write_weather()
         yield folder
 
 
@@ -60,7 +60,7 @@ def test_three_ranks_train_as_one_and_one_can_finish_their_run(one, three, examp
 
 def test_weather_windows_stay_within_their_parts_and_frames_are_read_once(one, three):
     counts = [jobs.metrics("three/run_weather", mode)[0]["samples"] for mode in ("train", "validation")]
-    assert counts == [60 - 12 - 2 - 2, 12 - 2]
+    assert counts == [(40 - 2) + (20 - 12 - 2 - 2), 12 - 2]
     assert sorted(index for found in three for index in found["frames_read"]["asked"]) == list(range(30))
     assert [found["frames_read"]["moments"] for found in three] == [one["frames_read"]["moments"]] * 3
 

@@ -106,13 +106,13 @@ def test_variables_stack_as_channels_along_any_dimension(cube, dimension):
         assert reader.read(rows)["samples"].tolist() == [[values[:, row].tolist()] * 2 for row in rows]
 
 
-def test_variables_that_do_not_fit_are_left_out_or_named(cube):
-    path, _ = cube
+def test_variables_that_do_not_fit_are_left_out_named_or_turned(cube):
+    path, values = cube
     assert list(open_data(path, dimension="time").fields) == ["a", "b", "turned"]
     with pytest.raises(ValueError, match="'y', 'x', so dimension='time' cannot count"):
         open_data(path, fields={"samples": "land"}, dimension="time")
-    with pytest.raises(ValueError, match=r"along \('time', 'y', 'x'\) and \('time', 'x', 'y'\)"):
-        open_data(path, fields={"samples": ["a", "turned"]}, dimension="time", stack=True)
+    both = open_data(path, fields={"samples": ["a", "turned"]}, stack=True)[3]["samples"]
+    assert both.tolist() == [values[:, 3].tolist(), (6 * values[:, 3].T).tolist()]
 
 
 @pytest.mark.parametrize("axis", [1, -2])

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-import zarr
 
 from headrace.scripts.examples import fine_tune_text, imbalanced, live_simulation, weather
 from headrace.stages import ByLength, Loader, Weighted, moments, windows
@@ -22,16 +21,25 @@ from support.streams import AsyncCounter, Counter, numbers
 SEQUENCES = [[(start + k) % 11 for k in range(2 + start * 7 % 13)] for start in range(41)]
 
 
-def write_weather(path):
-    """Two travelling waves on scales far apart, with holes, and with time as the second dimension."""
-    latitude, time, longitude = np.meshgrid(np.arange(6), np.arange(60), np.arange(8), indexing="ij")
-    wave = np.sin(0.7 * (longitude - time) + latitude)
-    group = zarr.create_group(path)
-    for name, values in {
-        "pressure": 1e5 + 500 * wave,
-        "rain": np.where(wave > 0.95, np.nan, 1e-3 * wave),
+def write_weather():
+    """Two travelling waves on scales far apart, with holes and levels, in yearly files that lack a year."""
+    import xarray
+
+    for year, days in {
+        2001: np.arange(345, 365),
+        2002: np.arange(365, 385),
+        2004: np.arange(1095, 1115),
     }.items():
-        group.create_array(name, data=values, chunks=(6, 5, 8), dimension_names=["lat", "time", "lon"])
+        latitude, time, longitude = np.meshgrid(np.arange(6), days, np.arange(8), indexing="ij")
+        wave, grid = np.sin(0.7 * (longitude - time) + latitude), ("lat", "time", "lon")
+        variables = {
+            "pressure": (("level", *grid), [1e5 + 500 * wave, 5e4 - 300 * wave]),
+            "rain": (grid, np.where(wave > 0.95, np.nan, 1e-3 * wave)),
+            "land": (("lat", "lon"), np.eye(6, 8)),
+        }
+        xarray.Dataset(
+            variables, {"time": np.datetime64("2001-01-01", "ns") + days.astype("m8[D]")}
+        ).to_netcdf(f"weather_{year}.nc")
 
 
 class TinyLanguageModel(torch.nn.Embedding):
@@ -54,7 +62,7 @@ def metrics(run_dir, mode="train"):
 
 
 def run_weather(run_dir, batches=None):
-    return flat(weather.train("weather.zarr", ["pressure", "rain"], run_dir, batches=batches))
+    return flat(weather.train("weather_*.nc", ["pressure", "rain", "land"], run_dir, batches=batches))
 
 
 def run_text(run_dir, batches=None):

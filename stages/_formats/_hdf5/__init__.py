@@ -2,8 +2,9 @@
 
 _open      telling the format, and whether samples are rows or groups
 _catalog   the names of the arrays in a group, and which of them are data
-_rows      datasets whose first axis counts samples: how each is read
-_values    what their stored values mean, with netCDF's dimensions and rows of characters
+_rows      datasets with an axis that counts samples: how each is read
+_values    what their stored values mean
+_netcdf    telling netCDF-4, and the fast way to its variables
 _groups    one group per sample
 _chunks    chunked datasets, read without h5py and its lock
 _filters   undoing gzip, shuffle and Fletcher-32

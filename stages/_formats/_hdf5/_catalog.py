@@ -2,21 +2,19 @@
 
 import logging
 import os
-import posixpath
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._data._machine import is_machine_fault
+from .._labelled import described_by
 from ._files import check_named_file, h5py, is_about_locks
 
 _log = logging.getLogger("headrace.stages")
 
 #: Where MATLAB keeps the contents of cells and objects.
 _INTERNAL = {"#refs#", "#subsystem#"}
-#: netCDF's attributes that name the arrays which describe another.
-_DESCRIBING = ("coordinates", "bounds", "climatology", "grid_mapping")
 
 
 class Entry(NamedTuple):
@@ -35,12 +33,7 @@ def catalog(group: Any, source: str) -> tuple[dict[str, Entry], list[str]]:
             entries["/".join((path, *members))] = Entry(path, members)
         if dataset.is_scale:
             describing.add(path)
-        for name in _DESCRIBING:
-            words = dataset.attrs.get(name)
-            words = words.decode(errors="replace") if isinstance(words, bytes) else words
-            for word in words.split() if isinstance(words, str) else ():
-                near = posixpath.normpath(posixpath.join(posixpath.dirname(path), word))
-                describing |= {word, near.lstrip("/")}
+        describing.update(described_by(path, dataset.attrs))
     data = [name for name, entry in entries.items() if entry.path not in describing]
     return entries, data or list(entries)
 

@@ -12,13 +12,14 @@ from ..._data._axes import Dimension, axis_of
 from ..._data._named import Fields, NamedReader, wanted_names
 from ..._data._reader import Reader, listed, quoted
 from ..._data._variable import Variable
-from .._conventions import check_first_dimensions
 from .._files import head_of, natural
+from .._labelled import netcdf_reader
 from ._catalog import Entry, catalog, find, subgroups
 from ._files import File, h5py
 from ._groups import GroupReader, holds
+from ._netcdf import is_netcdf4, shortcut
 from ._rows import stored_rows
-from ._values import check_matlab, conventions_of, dimensions_of, meant, with_dimensions
+from ._values import check_matlab, conventions_of, meant
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 #: Formats that go by the same names, but are not HDF5: how each starts, what it is, and the way out.
@@ -28,7 +29,6 @@ _RELATIVES = [
         "a MATLAB file older than version 7.3",
         "Save it with save(..., '-v7.3'), or pass the arrays from scipy.io.loadmat to open_data.",
     ),
-    (rb"CDF[\x01\x02\x05]", "a netCDF-3 file", "Convert it with: nccopy -k nc4 OLD.nc NEW.nc"),
     (rb"\x0e\x03\x13\x01", "an HDF4 file", "Convert it with h4toh5."),
 ]
 #: More groups than any set of splits, such as train, validation and test.
@@ -57,6 +57,8 @@ def open_hdf5(
     group: str = "/",
     samples: str | None = None,
     dimension: Dimension = None,
+    coordinates: bool = True,
+    masked: bool | None = None,
 ) -> Reader:
     if samples not in (None, "rows", "groups"):
         raise ValueError(f"samples must be 'rows' or 'groups', not {samples!r}")
@@ -78,6 +80,10 @@ def open_hdf5(
             raise ValueError(
                 f"{group!r} in {file.source} holds no groups, so they cannot be its samples. "
                 "Leave out samples=, or name their parent with group=."
+            )
+        if is_netcdf4(root):
+            return netcdf_reader(
+                file, parent.name, fields, dimension, coordinates, masked, partial(shortcut, file, root)
             )
         return _row_reader(file, parent, fields, dimension)
 
@@ -130,7 +136,6 @@ def _sample_groups(parent: Any, fields: Fields | None, *, sure: bool) -> list[st
 
 
 def _row_reader(file: File, parent: Any, fields: Fields | None, dimension: Dimension) -> Reader:
-    chosen = fields is not None
     entries, fields = _entries(file, parent, fields)
     stored: dict[str, Variable] = {}
 
@@ -144,8 +149,7 @@ def _row_reader(file: File, parent: Any, fields: Fields | None, dimension: Dimen
         rows = stored[entry.path]
         if not rows.shape:
             return rows
-        values = meant(rows, entry.members, conventions_of(dataset), what)
-        return with_dimensions(values, rows, dataset)
+        return meant(rows, entry.members, conventions_of(dataset), what)
 
     variables = {name: partial(variable, name, entry) for name, entry in entries.items()}
     try:
@@ -154,10 +158,6 @@ def _row_reader(file: File, parent: Any, fields: Fields | None, dimension: Dimen
         if len({rows.shape[0] for rows in stored.values() if rows.shape}) > 1:
             raise ValueError(" ".join([str(error), *_length_advice(file, parent)])) from None
         raise
-    if not chosen:
-        check_first_dimensions(
-            file.source, {name: dimensions_of(parent[entries[name].path]) for name in fields}
-        )
     if len(reader) and any(None in field.shape for field in reader.fields.values()):
         reader.sample_bytes = _mean_bytes(reader)
     return reader

@@ -94,7 +94,8 @@ class _ThroughH5py(Variable):
         return np.ascontiguousarray(np.concatenate(parts, dtype=self.dtype)[places])
 
     def _run(self, dataset: Any, start: int, stop: int) -> Array:
-        return np.moveaxis(dataset[*[slice(None)] * self._axis, start:stop], self._axis, 0)
+        rows: Array = dataset[*[slice(None)] * self._axis, start:stop]
+        return np.moveaxis(rows, self._axis, 0)
 
 
 def _with_filters(file: File, name: str, filters: Sequence[Filter], what: str) -> Any:

@@ -1,4 +1,4 @@
-"""What a dataset's stored values mean: compound members, text, ragged rows, and netCDF's additions."""
+"""What a dataset's stored values mean: compound members, text, ragged rows, and packed numbers."""
 
 import threading
 import weakref
@@ -9,21 +9,18 @@ import numpy as np
 
 from ..._data._columns import Array, Column, Indices
 from ..._data._variable import Derived, Variable
-from .._conventions import unpacked
+from .._labelled import PACKING, decoded
 from ._files import h5py
 
-_CONVENTIONS = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
 _MATLAB_KINDS = {"MATLAB_empty": "an empty array", "MATLAB_object_decode": "an object"}
 _TEXT = np.dtypes.StringDType()
 #: Each thread's last rows of a compound dataset, so that its members share one read.
 _last = threading.local()
-#: How netCDF starts the name of a dimension that has no coordinates.
-_BARE = b"This is a netCDF dimension but not a netCDF variable"
 
 
 def conventions_of(dataset: Any) -> dict[str, Any]:
     attributes = dataset.attrs
-    return {name: attributes[name] for name in _CONVENTIONS if name in attributes} if len(attributes) else {}
+    return {name: attributes[name] for name in PACKING if name in attributes} if len(attributes) else {}
 
 
 def is_plain(identifier: Any) -> bool:
@@ -32,7 +29,7 @@ def is_plain(identifier: Any) -> bool:
     settings = identifier.get_create_plist()
     if settings.get_layout() == library.h5d.VIRTUAL or settings.get_external_count():
         return False
-    names = (*_CONVENTIONS, *_MATLAB_KINDS) if library.h5a.get_num_attrs(identifier) else ()
+    names = (*PACKING, *_MATLAB_KINDS) if library.h5a.get_num_attrs(identifier) else ()
     return not any(library.h5a.exists(identifier, name.encode()) for name in names)
 
 
@@ -48,11 +45,7 @@ def check_matlab(dataset: Any, what: str) -> None:
 
 def meant(stored: Variable, members: Sequence[str], conventions: Mapping[str, Any], what: str) -> Variable:
     """The values of a field: one member of compound rows, text decoded, and packed numbers unpacked."""
-    variable = _Values(stored, members, what)
-    try:
-        return unpacked(variable, conventions)
-    except ValueError as error:
-        raise ValueError(f"in {what}, {error}") from None
+    return decoded(_Values(stored, members, what), conventions, what)
 
 
 class _Values(Derived):
@@ -116,38 +109,3 @@ def _kind_of(dtype: np.dtype[Any]) -> str:
     if h5py().check_vlen_dtype(dtype):
         return "variable-length data other than one list of numbers per sample"
     return f"opaque values of type {dtype}"
-
-
-def with_dimensions(variable: Variable, stored: Variable, dataset: Any) -> Variable:
-    """`variable`, which was made from the `stored` rows of `dataset`, as netCDF means it."""
-    if not (scales := _scales(dataset)):
-        return variable
-    if dataset.dtype == "S1" and len(scales) > 1 and scales[-1].attrs.get("NAME", b"").startswith(_BARE):
-        return _Words(stored)
-    variable.dimensions = dimensions_of(dataset)
-    return variable
-
-
-def dimensions_of(dataset: Any) -> tuple[str, ...]:
-    return tuple(str(scale.name).rpartition("/")[2] for scale in _scales(dataset))
-
-
-def _scales(dataset: Any) -> list[Any]:
-    """Each axis's dimension. Other files than netCDF's may attach any number of scales, with any meaning."""
-    if "DIMENSION_LIST" not in dataset.attrs or any(len(axis) != 1 for axis in dataset.dims):
-        return []
-    scales = [axis[0] for axis in dataset.dims]
-    return scales if all("_Netcdf4Dimid" in scale.attrs for scale in scales) else []
-
-
-class _Words(Derived):
-    """Characters, joined along their last axis."""
-
-    def __init__(self, stored: Variable) -> None:
-        super().__init__(stored)
-        self.shape, self.dtype = stored.shape[:-1], np.dtypes.StringDType()
-
-    def take(self, indices: Indices) -> Array:
-        letters = np.ascontiguousarray(self._stored.take(indices))
-        words = letters.view(f"S{letters.shape[-1]}")[..., 0]
-        return np.strings.decode(words, "utf-8").astype(self.dtype)

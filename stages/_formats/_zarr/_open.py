@@ -1,19 +1,20 @@
 """From a path or a URL to the reader of a Zarr store."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..._data._axes import axis_of
+from ..._data._axes import Dimension
 from ..._data._named import Fields, NamedReader, wanted_names
 from ..._data._reader import Reader, listed
-from ..._data._variable import Variable, Variables, lone, members
-from .._conventions import check_first_dimensions
+from ..._data._variable import Variable, Variables
+from .._labelled import Labelled, columns_of, data_arrays, decoded, labelled_reader
 from ._nodes import Node, descendants, node_at
 from ._remote import Remote
 from ._storage import METADATA, Archive, Folder, Storage
-from ._xarray import data_arrays, decoded, dimensions_of
+from ._xarray import attributes_of, dimensions_of
 
 #: The version of the attribute `headrace`, in which `headrace convert` describes the fields.
 _VERSION = 1
@@ -26,9 +27,14 @@ def is_zarr(path: Path, head: bytes) -> bool:
 
 
 def open_zarr(
-    path: Path, fields: Fields | None, *, strict: bool | None = None, dimension: str | int | None = None
+    path: Path,
+    fields: Fields | None,
+    *,
+    strict: bool | None = None,
+    dimension: Dimension = None,
+    coordinates: bool = True,
 ) -> Reader:
-    return _open(Folder(path) if path.is_dir() else Archive(path), fields, strict, dimension)
+    return _open(Folder(path) if path.is_dir() else Archive(path), fields, strict, dimension, coordinates)
 
 
 def open_zarr_url(
@@ -36,14 +42,15 @@ def open_zarr_url(
     fields: Fields | None,
     *,
     strict: bool | None = None,
-    dimension: str | int | None = None,
+    dimension: Dimension = None,
+    coordinates: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Reader:
-    return _open(Remote(url, storage_options or {}), fields, strict, dimension)
+    return _open(Remote(url, storage_options or {}), fields, strict, dimension, coordinates)
 
 
 def _open(
-    storage: Storage, fields: Fields | None, strict: bool | None, dimension: str | int | None
+    storage: Storage, fields: Fields | None, strict: bool | None, dimension: Dimension, coordinates: bool
 ) -> Reader:
     root = node_at(storage, "")
     if root is None:
@@ -51,48 +58,57 @@ def _open(
             f"there is no Zarr store at {storage.name()}: it has none of {listed(METADATA)}. Check the "
             "address. Zip files and other formats must be copied to a disk first."
         )
-    if root.is_array:
-        variables = lone(_variable(root, bool(strict), dimension))
-    elif "headrace" in root.attributes and dimension is None:
+    if not root.is_array and "headrace" in root.attributes and dimension is None:
         # `convert` writes every chunk, so one that is missing was lost.
-        variables = _converted(root, strict is not False)
-    else:
-        arrays = (
-            _data_arrays(root, dimension) if fields is None else _named_arrays(root, wanted_names(fields))
+        return NamedReader(root.name, _converted(root, strict is not False), fields)
+
+    def labelled(node: Node) -> Labelled:
+        open_ = partial(_variable, node, bool(strict), coordinates)
+        stored = str(node.metadata.get("dtype") or node.metadata.get("data_type"))
+        return Labelled(
+            dimensions_of(node), node.attributes, open_, bool(re.search("^.M8|datetime64'", stored))
         )
-        variables = {
-            name: open_ for node in arrays for name, open_ in _columns(node, bool(strict), dimension).items()
-        }
-    return NamedReader(root.name, variables, fields)
+
+    def find(name: str) -> Labelled | None:
+        node = None if root.is_array else _array_at(root, name)
+        return labelled(node) if node and node.fault is None else None
+
+    nodes = (
+        [root]
+        if root.is_array
+        else _all(root)
+        if fields is None
+        else _named_arrays(root, wanted_names(fields))
+    )
+    arrays: dict[str, Labelled] = {}
+    for node in filter(lambda node: node.is_array, nodes):
+        arrays |= _columns(node, labelled(node))
+    data = data_arrays(arrays, {node.prefix: node.attributes for node in nodes if not node.is_array})
+    return labelled_reader(
+        root.name, arrays, data, fields, dimension=dimension, coordinates=coordinates, find=find
+    )
 
 
-def _variable(node: Node, strict: bool, dimension: str | int | None = None) -> Variable:
+def _variable(node: Node, strict: bool, dates: bool, axis: int) -> Variable:
     from ._array import ZarrVariable
 
-    axis = axis_of(node.name, dimension, len(node.metadata.get("shape", ())), dimensions_of(node))
     stored = ZarrVariable(node, strict, axis)
-    variable, names = decoded(node, stored, stored.fill_value), dimensions_of(node)
-    if names and all(names):
-        variable.dimensions = (names[axis], *names[:axis], *names[axis + 1 :])
-    return variable
+    dates = dates and any(dimensions_of(node))
+    return decoded(stored, attributes_of(node, stored.fill_value), node.name, dates=dates)
 
 
-def _columns(node: Node, strict: bool, dimension: str | int | None) -> Variables:
-    open_: Callable[[], Variable] = partial(_variable, node, strict, dimension)
+def _columns(node: Node, array: Labelled) -> dict[str, Labelled]:
     in_v2, in_v3 = node.metadata.get("dtype"), node.metadata.get("data_type")
-    structured = isinstance(in_v2, list) or "struct" in str(in_v3)
-    return members(open_, open_().dtype, f"{node.path}/") if structured else {node.path: open_}
+    if isinstance(in_v2, list) or "struct" in str(in_v3):
+        return columns_of(node.path, array, array.open(0).dtype)
+    return {node.path or "samples": array}
 
 
-def _data_arrays(root: Node, dimension: str | int | None) -> list[Node]:
+def _all(root: Node) -> list[Node]:
     try:
-        arrays = data_arrays([root, *descendants(root)])
+        return [root, *descendants(root)]
     except LookupError as error:
         raise ValueError(str(error)) from None
-    if dimension is None:
-        check_first_dimensions(root.name, {node.path: dimensions_of(node) for node in arrays})
-    # What lacks a named dimension, such as a map of the land, has no row per sample.
-    return [node for node in arrays if dimension in dimensions_of(node)] or arrays
 
 
 def _named_arrays(root: Node, names: list[str]) -> list[Node]:

@@ -365,7 +365,7 @@ def test_matlab_users_are_told_which_axis_counts(path):
 
 
 @pytest.mark.parametrize(
-    ("start", "message"), [(b"MATLAB 5.0 MAT-file", "older than version 7.3"), (b"CDF\1", "netCDF-3.*nccopy")]
+    ("start", "message"), [(b"MATLAB 5.0 MAT-file", "older than version 7.3"), (b"\x0e\x03\x13\x01", "HDF4")]
 )
 def test_older_relatives_are_refused(path, start, message):
     path.write_bytes(start.ljust(200, b"\0"))
@@ -404,33 +404,3 @@ def test_a_tar_of_hdf5_files_is_not_taken_for_a_user_block(path):
         tar.add(write(path, {"x": [1]}), "a.h5")
     assert archive.read_bytes()[512:516] == b"\x89HDF"
     assert list(open_data(archive).fields) == ["h5"]
-
-
-def write_netcdf(path, **variables):
-    """Each variable is its dimensions and its values."""
-    with h5py.File(path, "w") as file:
-        for name, (dimensions, values) in variables.items():
-            dataset = file.create_dataset(name, data=values)
-            for axis, dimension in enumerate(dimensions):
-                if dimension not in file:
-                    scale = file.create_dataset(dimension, dataset.shape[axis], "f4")
-                    scale.make_scale("This is a netCDF dimension but not a netCDF variable.")
-                    scale.attrs["_Netcdf4Dimid"] = len(file)
-                dataset.dims[axis].attach_scale(file[dimension])
-    return path
-
-
-def test_netcdf_characters_are_words(path):
-    letters = np.array([b"owl", "émeu".encode(), b"owl"]).view("S1").reshape(3, 5)
-    reader = open_data(write_netcdf(path, kind=(["time", "string5"], letters)), fields={"labels": "kind"})
-    assert reader.fields["labels"].classes == ("owl", "émeu")
-    assert everything(reader)["labels"].tolist() == [0, 1, 0]
-
-
-def test_netcdf_dimensions_of_equal_length_are_told_apart(path):
-    write_netcdf(path, u=(["time", "y"], np.eye(4)), w=(["y", "time"], np.eye(4)))
-    with pytest.raises(ValueError, match="'time' in 'u'; 'y' in 'w'"):
-        open_data(path)
-    with pytest.raises(ValueError, match="cannot be channels"):
-        open_data(path, fields={"samples": ["u", "w"]}, stack=True)
-    assert len(open_data(path, fields={"samples": "u"})) == 4

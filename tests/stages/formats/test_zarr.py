@@ -250,8 +250,9 @@ def test_xarrays_coordinates_and_encodings(tmp_path, version):
     assert open_data(tmp_path, fields={"when": "time"})[2] == {"when": 2}
 
     add_as_xarray(group, "land", np.ones(3), ["lat"])
+    assert list(open_data(tmp_path).fields) == list(expected)
     with pytest.raises(ValueError, match=r"first dimension .*'lat' in 'land'"):
-        open_data(tmp_path)
+        open_data(tmp_path, coordinates=False)
 
 
 def test_a_cube_from_xarray_leaves_out_its_coordinates(shared):

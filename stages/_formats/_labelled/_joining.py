@@ -1,0 +1,127 @@
+"""Several files in the order of their times, and on one grid."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from ..._data._axes import Turned
+from ..._data._columns import Array, Indices
+from ..._data._reader import Reader
+from ..._data._variable import Derived, Variable
+from ._arrays import values_of
+from ._reader import NO_COORDINATES, LabelledReader
+
+T = TypeVar("T")
+
+_AS_THEY_ARE = "To join the files as they are, pass coordinates=False."
+
+
+def lined_up(paths: Sequence[T], readers: Sequence[Reader]) -> tuple[Sequence[T], Sequence[Reader]]:
+    """Both in the order of the readers' times, and each reader on the grid of the first."""
+    labelled = [reader for reader in readers if isinstance(reader, LabelledReader)]
+    if len(readers) < 2 or len(labelled) < len(readers):
+        return paths, readers
+    order = _order(labelled)
+    first, *others = (labelled[place] for place in order)
+    if order != sorted(order):
+        first.earlier_reading = tuple(dict.fromkeys([*first.earlier_reading, NO_COORDINATES]))
+    grid = {name: _labels(coordinate) for name, coordinate in first.grid.items()}
+    return [paths[place] for place in order], [first, *(_aligned(other, first, grid) for other in others)]
+
+
+def _order(readers: Sequence[LabelledReader]) -> list[int]:
+    """Files that begin together, as an ensemble's members do, keep the order in which they were given."""
+    starts = {place: start for place, reader in enumerate(readers) if (start := reader.start)}
+    scales = {scale: readers[place].source for place, (scale, _) in starts.items()}
+    if len(scales) > 1:
+        found = " and ".join(f"{scale!r} in {source}" for scale, source in list(scales.items())[:2])
+        raise ValueError(
+            f"the files' times differ in their calendar or unit ({found}), so they have no order. "
+            f"Convert them, as with xarray's convert_calendar. {_AS_THEY_ARE}"
+        )
+    places = list(range(len(readers)))
+    if len(set(starts.values())) < sum(len(reader) > 0 for reader in readers):
+        return places
+    return sorted(places, key=lambda place: (place not in starts, starts.get(place)))
+
+
+def _labels(coordinate: Variable) -> Array:
+    """Of a curved grid, the first row tells enough."""
+    if len(coordinate.shape) == 1 or not coordinate.shape[0]:
+        return values_of(coordinate)
+    return np.asarray(coordinate.take(np.zeros(1, np.int64)))
+
+
+def _aligned(reader: LabelledReader, first: LabelledReader, grid: Mapping[str, Array]) -> Reader:
+    dimensions = {name for array in reader.arrays.values() for name in array.dimensions or ()}
+    places: dict[str, Indices] = {}
+    # Those of dimensions come first. Once one is reordered, the auxiliary ones differ too, and rightly.
+    for name in sorted(grid.keys() & reader.grid.keys(), key=lambda name: (name not in dimensions, name)):
+        own, wanted = _labels(reader.grid[name]), grid[name]
+        if _are_same(own, wanted) or (places and name not in dimensions):
+            continue
+        if name in dimensions and (found := _places(own, wanted)) is not None:
+            places[name] = found
+        elif reader.start and first.start:
+            raise ValueError(
+                f"the coordinate {name!r} is {_shown(wanted)} in {first.source} and {_shown(own)} in "
+                f"{reader.source}, so the same cell would be different places. Put them on one grid, as with "
+                f"xarray's interp_like. {_AS_THEY_ARE}"
+            )
+        elif name in dimensions and _direction(own) * _direction(wanted) < 0:  # tiles of different places
+            places[name] = np.arange(len(own))[::-1]
+    arrays = {name: _like(array, first.arrays.get(name), places) for name, array in reader.arrays.items()}
+    return reader if arrays == reader.arrays else reader.with_arrays(arrays)
+
+
+def _like(array: Variable, model: Variable | None, places: Mapping[str, Indices]) -> Variable:
+    names, wanted = array.dimensions, model and model.dimensions
+    if not names or not wanted:
+        return array
+    for axis, name in enumerate(names):
+        if name in places:
+            array = _Reordered(array, axis, places[name])
+    order = [0, *(names.index(name) for name in wanted[1:] if name in names[1:])]
+    # Axes that were renamed stay where they are, and the others take the places that are left.
+    shared = iter(order)
+    order = [next(shared) if axis in order else axis for axis in range(len(names))]
+    if order != sorted(order):
+        array = Turned(array, order)
+    array.dimensions = tuple(names[axis] for axis in order)
+    return array
+
+
+class _Reordered(Derived):
+    def __init__(self, stored: Variable, axis: int, places: Indices) -> None:
+        super().__init__(stored)
+        self.dtype, self._axis, self._places = stored.dtype, axis, places
+
+    def take(self, indices: Indices) -> Array:
+        return np.take(self._stored.take(indices), self._places, self._axis)
+
+
+def _are_same(one: Array, other: Array) -> bool:
+    """One file may have float32 where another has float64."""
+    if one.shape != other.shape or not {one.dtype.kind, other.dtype.kind} <= set("iuf"):
+        return bool(one.tolist() == other.tolist())
+    rounding = 2e-7 * np.nanmax(np.abs(one), initial=0) if "f" in (one.dtype.kind, other.dtype.kind) else 0
+    return bool(np.allclose(one, other, rtol=0, atol=rounding, equal_nan=True))
+
+
+def _places(own: Array, wanted: Array) -> Indices | None:
+    """Where each wanted label is, if they are the same ones."""
+    if own.shape != wanted.shape:
+        return None
+    places = own.argsort(kind="stable")[wanted.argsort(kind="stable").argsort()]
+    return places if _are_same(own[places], wanted) else None
+
+
+def _direction(labels: Array) -> int:
+    if labels.dtype.kind not in "iuf" or len(labels) < 2:
+        return 0
+    return int((labels[1:] > labels[:-1]).all()) - int((labels[1:] < labels[:-1]).all())
+
+
+def _shown(labels: Array) -> str:
+    return np.array2string(labels.ravel(), threshold=6, edgeitems=2, max_line_width=200)

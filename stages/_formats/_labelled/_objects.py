@@ -1,0 +1,85 @@
+"""xarray's `Dataset` and `DataArray`, whose values are decoded already."""
+
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..._data._axes import Dimension, to_front
+from ..._data._columns import Array, Indices
+from ..._data._named import Fields
+from ..._data._reader import Reader
+from ..._data._variable import ArrayVariable, Variable
+from .._files import RUN_BYTES
+from .._versions import FileVersion
+from ._arrays import Labelled, data_arrays
+from ._decoding import xarray
+from ._library import guard_forks
+from ._reader import labelled_reader
+
+
+def open_xarray(
+    data: Any, fields: Fields | None, *, dimension: Dimension = None, coordinates: bool = True
+) -> Reader:
+    source = f"the given {type(data).__name__}"
+    if isinstance(data, xarray().DataArray):
+        data = data.to_dataset(name="samples" if data.name is None or data.name in data.coords else data.name)
+    named = {"coordinates": " ".join(map(str, data.coords))}
+    arrays = {
+        str(name): Labelled(
+            tuple(map(str, variable.dims)),
+            {**variable.encoding, **variable.attrs, **named},
+            partial(_variable, variable),
+            _has_dates(variable),
+        )
+        for name, variable in data.variables.items()
+    }
+    names = [name for name in data_arrays(arrays, {}) if name not in data.coords] or list(arrays)
+    return labelled_reader(source, arrays, names, fields, dimension=dimension, coordinates=coordinates)
+
+
+def _has_dates(variable: Any) -> bool:
+    if variable.dtype.kind == "O" and variable.ndim == 1 and variable.size:
+        return hasattr(variable[0].values.item(), "calendar")
+    return bool(variable.dtype.kind == "M")
+
+
+def _variable(variable: Any, axis: int) -> Variable:
+    if variable.dtype.kind == "O":
+        values = variable.values
+        is_text = all(isinstance(value, str) for value in values.flat)
+        return ArrayVariable(values.astype(np.dtypes.StringDType()) if is_text else values, axis=axis)
+    if variable._in_memory or not variable.ndim:
+        return ArrayVariable(variable.values, axis=axis)
+    return _Lazy(variable, axis)
+
+
+class _Lazy(Variable):
+    """An array that xarray reads from a file, or that dask computes."""
+
+    def __init__(self, variable: Any, axis: int) -> None:
+        self.shape = self._shape = to_front(variable.shape, axis)
+        self.dtype, self._variable, self._axis = variable.dtype, variable, axis
+        stored = variable.encoding.get("preferred_chunks", {}).get(variable.dims[axis])
+        self.whole_chunks = bool(variable.chunks or stored)
+        rows = max(1, RUN_BYTES // max(1, self.row_size * self.dtype.itemsize))
+        self.chunk_rows = stored if isinstance(stored, int) else rows
+        if variable.chunks:
+            starts = np.unique(np.cumsum([0, *variable.chunks[axis]]))
+            self.chunk_starts = starts[:-1]
+        path = Path(str(variable.encoding.get("source", "")))
+        self._file = FileVersion.of(path) if path.is_file() else nullcontext()
+        guard_forks()
+
+    def take(self, indices: Indices) -> Array:
+        if not len(indices):
+            return np.empty((0, *self._shape[1:]), self.dtype)
+        guard_forks()  # This may be another process than the one that made the reader.
+        rows, places = np.unique(indices, return_inverse=True)
+        chosen = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] == len(rows) - 1 else rows
+        with self._file:
+            # On this thread: a loader has its own, and dask's pool does not survive a fork.
+            found = self._variable[*[slice(None)] * self._axis, chosen].compute(scheduler="synchronous")
+        return np.ascontiguousarray(np.moveaxis(found.values, self._axis, 0)[places])

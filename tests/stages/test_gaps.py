@@ -1,0 +1,74 @@
+"""Windows, gaps in time, and the ends of files."""
+
+import itertools
+
+import numpy as np
+import pytest
+import xarray as xr
+from hypothesis import given
+from hypothesis import strategies as st
+
+from headrace.stages import concat, merge, open_data, split, subset, windows
+
+PAIR = {"samples": [0, 1]}
+
+
+def series(hours):
+    times = np.datetime64("2001-01-01", "ns") + np.array(hours, "m8[h]")
+    return open_data(xr.DataArray(np.array(hours), {"time": times}, "time"))
+
+
+def found(reader, **options):
+    reader = windows(reader, PAIR, **options)
+    return reader.read(np.arange(len(reader)))["samples"].tolist()
+
+
+@given(
+    lengths=st.lists(st.integers(1, 7), max_size=3),
+    offsets=st.lists(st.integers(-2, 2), min_size=1, max_size=2),
+    stride=st.integers(1, 3),
+    cut=st.integers(1, 7),
+)
+def test_windows_are_those_within_each_run(lengths, offsets, stride, cut):
+    runs = [range(100 * n, 100 * n + length) for n, length in enumerate([*lengths, 8])]
+    hours, low, high = list(itertools.chain(*runs)), min(0, *offsets), max(0, *offsets)
+    reader = windows(concat(series(hours[:cut]), series(hours[cut:])), {"samples": offsets}, stride=stride)
+    own = [hour for run in runs for hour in range(run.start - low, run.stop - high, stride)]
+    assert reader.read(np.arange(len(reader)))["samples"].tolist() == np.add.outer(own, offsets).tolist()
+
+
+def test_gaps_hold_through_views():
+    data = series([0, 1, 2, 3, 4, 10, 11, 12, 20, 21])
+    assert found(subset(data, first=7)) == [[0, 1], [1, 2], [2, 3], [3, 4], [10, 11]]
+    assert found(subset(data, indices=[0, 2, 4, 5, 7])) == [[0, 2], [2, 4], [10, 12]]
+    assert found(subset(data, indices=[0, 1, 3, 4])) == [[0, 1], [3, 4]]
+    parts = split(data, shuffle=False, validation=0.5, test=0.2)
+    assert found(parts["validation"]) == [[3, 4], [10, 11], [11, 12]]
+    assert found(concat(*parts.values())) == found(data) == found(merge({"other": np.arange(10)}, data))
+    assert found(concat(parts["train"], parts["test"])) == [[0, 1], [1, 2], [20, 21]]
+    assert found(windows(data, PAIR), stride=2) == [[[0, 1], [1, 2]], [[2, 3], [3, 4]], [[10, 11], [11, 12]]]
+    assert len(found(data, across=True)) == 9
+    with pytest.raises(ValueError, match=r"at most 1 between two gaps.*across=True"):
+        found(split(subset(data, first=6), shuffle=False, validation=0.34)["validation"])
+
+
+def test_time_that_stands_still_or_runs_backwards():
+    assert found(series([0, 1, 1, 2])) == [[0, 1], [1, 2]]
+    assert found(series([9, 8, 2, 1, 0])) == [[9, 8], [2, 1], [1, 0]]
+
+
+def test_files_without_times_are_not_spanned(tmp_path):
+    for number, values in enumerate([[0, 1, 2], [], [3, 4]]):
+        np.save(tmp_path / f"{number}.npy", np.array(values, int))
+    files = open_data(tmp_path / "*.npy")
+    for reader in (files, subset(files, indices=range(5)), concat(np.arange(3), np.arange(3, 5))):
+        assert found(reader) == [[0, 1], [1, 2], [3, 4]]
+        assert len(found(reader, across=True)) == 4
+    assert windows(files, PAIR).chunks.tolist() == [0, 2]
+
+
+@pytest.mark.parametrize(("stride", "between"), [(2, 2), (3, 2), (5, 1), (9, 5)])
+def test_a_split_of_strided_windows_leaves_out_just_enough(stride, between):
+    reader = windows(np.arange(90), {"samples": [-2, 2]}, stride=stride)
+    train, test = split(reader, shuffle=False, test=0.3).values()
+    assert test[0]["samples"][0] - train[-1]["samples"][1] == between
