@@ -94,6 +94,8 @@ def _sizes(part: Variable, named: bool) -> dict[Any, int]:
 
 def _grid(parts: Sequence[Variable], sizes: Sequence[dict[Any, int]], named: bool) -> dict[Any, int] | None:
     """The axes that the parts share, if they make a grid."""
+    if named and len({(part.dimensions or ())[0] for part in parts}) > 1:
+        return None
     if all(own == sizes[0] for own in sizes):
         return sizes[0]
     # A number for each sample, or a latitude for each row of the grid, is spread over it.

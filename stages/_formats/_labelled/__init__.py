@@ -6,7 +6,7 @@ _reader    the reader, with its samples along one dimension
 _joining   several files in the order of their times, and on one grid
 _objects   a `Dataset` or a `DataArray`
 _netcdf    netCDF files
-_classic   whether a netCDF-3 file is whole
+_classic   where a netCDF-3 file keeps its values
 _masks     what netCDF4 masks and xarray does not
 _library   netCDF4's C library, one thread at a time
 """

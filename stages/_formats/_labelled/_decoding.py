@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Mapping
+from functools import reduce
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,23 +45,16 @@ def decoded(
             settings[name] = numbers[0] if numbers[0].dtype.kind == "f" else np.float64(numbers[0])
     if (meant := meant_type(stored.dtype, attributes)).kind != stored.dtype.kind:
         settings["_Unsigned"] = "true" if meant.kind == "u" else "false"
-    marks = _marks(stored.dtype, meant, attributes, what)
-    others = marks[1:] + ([] if fill is None else [fill])
-    if marks or (others and meant.kind != "f"):
-        settings["_FillValue"] = marks[0] if marks else others.pop()
-        # xarray looks for the mark only after converting to the scale's type, which must therefore hold it.
-        is_long = meant.kind != "f" and abs(int(settings["_FillValue"].view(meant))) > 2**24
-        if is_long and "scale_factor" in settings:
-            settings["scale_factor"] = np.float64(settings["scale_factor"])
-    if others or any(bound is not None for bound in bounds):  # xarray has no bounds, and warns of two marks.
-        stored = _Marked(stored, meant, settings.get("_FillValue", np.nan), others, bounds)
     if str(attributes.get("dtype")) == "bool":
         settings["dtype"] = "bool"
+    missing = _Missing(
+        _marks(stored.dtype, meant, attributes, what) + [fill] * (fill is not None), meant, bounds
+    )
     if dates and " since " in str(attributes.get("units")):
         calendar = {name: attributes[name] for name in ("units", "calendar") if name in attributes}
-        if (found := _dates(stored, settings | calendar)) is not None:
+        if (found := _dates(stored, settings | calendar, missing)) is not None:
             return found
-    return _Decoded(stored, settings) if settings else stored
+    return _Decoded(stored, settings, missing) if settings or missing.is_possible else stored
 
 
 def meant_type(stored: np.dtype[Any], attributes: Mapping[str, Any]) -> np.dtype[Any]:
@@ -71,67 +65,85 @@ def meant_type(stored: np.dtype[Any], attributes: Mapping[str, Any]) -> np.dtype
     return np.dtype(f"{kind}{stored.itemsize}")
 
 
+class _Missing(NamedTuple):
+    """The stored values that stand for none. xarray has no bounds, and its masks double a read's time."""
+
+    marks: list[Any]
+    meant: np.dtype[Any]
+    bounds: Bounds
+
+    @property
+    def is_possible(self) -> bool:
+        return bool(self.marks) or any(bound is not None for bound in self.bounds)
+
+    def among(self, rows: Array) -> Array:
+        found = [rows == mark for mark in self.marks]
+        for is_beyond, bound in zip((np.less, np.greater), self.bounds, strict=True):
+            if bound is not None:
+                found.append(is_beyond(rows.view(self.meant), bound))
+        return reduce(np.logical_or, found) if found else np.zeros(rows.shape, bool)
+
+
 class _Decoded(Derived):
-    def __init__(self, stored: Variable, settings: Mapping[str, Any], times: Any = False) -> None:
+    def __init__(self, stored: Variable, settings: Mapping[str, Any], missing: _Missing) -> None:
         super().__init__(stored)
-        self._settings, self._times = settings, times
-        self.dtype = self.decode(np.zeros(0 if times is False else 1, stored.dtype)).dtype
+        self._settings, self._missing = settings, missing
+        # Any mark makes it choose a type that has NaN.
+        marked = {**settings, "_FillValue": stored.dtype.type(0)} if missing.is_possible else settings
+        self.dtype = _decode(np.zeros(0, stored.dtype), marked).dtype
 
     def take(self, indices: Indices) -> Column:
         rows = self._stored.take(indices)
-        return self.decode(rows) if isinstance(rows, np.ndarray) else [self.decode(row) for row in rows]
+        if isinstance(rows, np.ndarray):
+            return self._meant(native(rows))
+        return [self._meant(native(row)) for row in rows]
 
-    def decode(self, rows: Array) -> Array:
-        return _decode(rows, self._settings, self._times)
+    def _meant(self, rows: Array) -> Array:
+        values = (_decode(rows, self._settings) if self._settings else rows).astype(self.dtype, copy=False)
+        if self._missing.is_possible:
+            values[self._missing.among(rows)] = np.nan
+        return values
 
 
-def _decode(rows: Array, settings: Mapping[str, Any], times: Any) -> Array:
+def _decode(rows: Array, settings: Mapping[str, Any], times: Any = False) -> Array:
     library = xarray()
     variable = library.Variable("values", native(rows).reshape(-1), dict(settings))
     meant = library.conventions.decode_cf_variable("", variable, decode_times=times, decode_timedelta=False)
     return np.asarray(meant.values).reshape(rows.shape)
 
 
-def _dates(stored: Variable, settings: Mapping[str, Any]) -> Variable | None:
+def _dates(stored: Variable, settings: Mapping[str, Any], missing: _Missing) -> Variable | None:
     """`None` for units that make no dates, such as months of no fixed length."""
     length = stored.shape[0] or 0
     rows = np.asarray(stored.take(np.arange(length if len(stored.shape) == 1 else min(1, length))))
-    if not rows.size:
-        return None
     try:
         with warnings.catch_warnings(action="ignore"):  # that it turns to cftime, or to a finer unit
-            dates = _decode(rows, settings, True)
-    except (ValueError, OverflowError) as error:
-        if "cftime" in str(error):
-            require("cftime", extra="netcdf")
+            dates = _as_dates(rows, settings, missing, True)
+    except (ValueError, OverflowError):
+        require("cftime", extra="netcdf")  # Without it, xarray fails on other calendars in the same way.
         return None
-    if len(stored.shape) == 1:
-        return ArrayVariable(dates)
-    return _Decoded(stored, settings, xarray().coders.CFDatetimeCoder(use_cftime=dates.dtype.hasobject))
+    return ArrayVariable(dates) if len(stored.shape) == 1 else _Dates(stored, settings, missing, dates.dtype)
 
 
-class _Marked(Derived):
-    """With `mark` in place of the `others`, and of whatever is out of bounds."""
+def _as_dates(rows: Array, settings: Mapping[str, Any], missing: _Missing, times: Any) -> Array:
+    """A missing one is NaT, or among cftime's objects, `None`."""
+    known = ~(missing.among(native(rows)) | np.isnan(rows))
+    found = _decode(rows[known] if known.any() else np.zeros(1, rows.dtype), settings, times)
+    dates = np.full(rows.shape, None, found.dtype)
+    dates[known] = found
+    return dates
 
+
+class _Dates(Derived):
     def __init__(
-        self, stored: Variable, meant: np.dtype[Any], mark: Any, others: list[Any], bounds: Bounds
+        self, stored: Variable, settings: Mapping[str, Any], missing: _Missing, dtype: np.dtype[Any]
     ) -> None:
         super().__init__(stored)
-        self.dtype, self._meant, self._mark = stored.dtype, meant, mark
-        self._others, self._bounds = others, bounds
+        self.dtype, self._settings, self._missing = dtype, settings, missing
 
-    def take(self, indices: Indices) -> Column:
-        rows = self._stored.take(indices)
-        return self._marked(rows) if isinstance(rows, np.ndarray) else [self._marked(row) for row in rows]
-
-    def _marked(self, rows: Array) -> Array:
-        rows = native(rows)
-        for other in self._others:
-            rows[rows == other] = self._mark
-        for is_beyond, bound in zip((np.less, np.greater), self._bounds, strict=True):
-            if bound is not None:
-                rows[is_beyond(rows.view(self._meant), bound)] = self._mark
-        return rows
+    def take(self, indices: Indices) -> Array:
+        coder = xarray().coders.CFDatetimeCoder(use_cftime=self.dtype.hasobject)
+        return _as_dates(np.asarray(self._stored.take(indices)), self._settings, self._missing, coder)
 
 
 def _marks(

@@ -10,7 +10,7 @@ from ..._data._columns import Array, Indices
 from ..._data._reader import Reader
 from ..._data._variable import Derived, Variable
 from ._arrays import values_of
-from ._reader import NO_COORDINATES, LabelledReader
+from ._reader import LabelledReader
 
 T = TypeVar("T")
 
@@ -19,14 +19,16 @@ _AS_THEY_ARE = "To join the files as they are, pass coordinates=False."
 
 def lined_up(paths: Sequence[T], readers: Sequence[Reader]) -> tuple[Sequence[T], Sequence[Reader]]:
     """Both in the order of the readers' times, and each reader on the grid of the first."""
-    labelled = [reader for reader in readers if isinstance(reader, LabelledReader)]
+    labelled = [
+        reader for reader in readers if isinstance(reader, LabelledReader) and reader.grid is not None
+    ]
     if len(readers) < 2 or len(labelled) < len(readers):
         return paths, readers
     order = _order(labelled)
     first, *others = (labelled[place] for place in order)
     if order != sorted(order):
-        first.earlier_reading = tuple(dict.fromkeys([*first.earlier_reading, NO_COORDINATES]))
-    grid = {name: _labels(coordinate) for name, coordinate in first.grid.items()}
+        first = first.with_arrays(first.arrays)
+    grid = {name: _labels(coordinate) for name, coordinate in (first.grid or {}).items()}
     return [paths[place] for place in order], [first, *(_aligned(other, first, grid) for other in others)]
 
 
@@ -54,11 +56,13 @@ def _labels(coordinate: Variable) -> Array:
 
 
 def _aligned(reader: LabelledReader, first: LabelledReader, grid: Mapping[str, Array]) -> Reader:
-    dimensions = {name for array in reader.arrays.values() for name in array.dimensions or ()}
+    dimensions = _counterparts(reader, first)
     places: dict[str, Indices] = {}
     # Those of dimensions come first. Once one is reordered, the auxiliary ones differ too, and rightly.
-    for name in sorted(grid.keys() & reader.grid.keys(), key=lambda name: (name not in dimensions, name)):
-        own, wanted = _labels(reader.grid[name]), grid[name]
+    for name, coordinate in sorted((reader.grid or {}).items(), key=lambda item: item[0] not in dimensions):
+        if (wanted := grid.get(dimensions.get(name, name))) is None:
+            continue
+        own = _labels(coordinate)
         if _are_same(own, wanted) or (places and name not in dimensions):
             continue
         if name in dimensions and (found := _places(own, wanted)) is not None:
@@ -71,24 +75,44 @@ def _aligned(reader: LabelledReader, first: LabelledReader, grid: Mapping[str, A
             )
         elif name in dimensions and _direction(own) * _direction(wanted) < 0:  # tiles of different places
             places[name] = np.arange(len(own))[::-1]
-    arrays = {name: _like(array, first.arrays.get(name), places) for name, array in reader.arrays.items()}
+    arrays = {
+        name: _like(array, first.arrays.get(name), dimensions, places)
+        for name, array in reader.arrays.items()
+    }
     return reader if arrays == reader.arrays else reader.with_arrays(arrays)
 
 
-def _like(array: Variable, model: Variable | None, places: Mapping[str, Indices]) -> Variable:
-    names, wanted = array.dimensions, model and model.dimensions
-    if not names or not wanted:
+def _counterparts(reader: LabelledReader, first: LabelledReader) -> dict[str, str]:
+    """What `first` calls each of the reader's dimensions. Those that were renamed are matched in order."""
+    found = {}
+    for name, array in reader.arrays.items():
+        own, wanted = array.dimensions or (), getattr(first.arrays.get(name), "dimensions", None) or ()
+        if len(own) != len(wanted) or not own:
+            continue
+        if own[0] in wanted[1:] or wanted[0] in own[1:]:
+            raise ValueError(
+                f"{name!r} lies along {wanted} in {first.source} and {own} in {reader.source}, so its "
+                f"samples would be different things. Name their dimension with dimension=. {_AS_THEY_ARE}"
+            )
+        renamed = (each for each in wanted[1:] if each not in own)
+        found |= {each: each if each in wanted else next(renamed) for each in own[1:]}
+    return found
+
+
+def _like(
+    array: Variable, model: Variable | None, dimensions: Mapping[str, str], places: Mapping[str, Indices]
+) -> Variable:
+    own, wanted = array.dimensions, model and model.dimensions
+    if not own or not wanted or {dimensions.get(name) for name in own[1:]} != set(wanted[1:]):
         return array
-    for axis, name in enumerate(names):
+    for axis, name in enumerate(own):
         if name in places:
             array = _Reordered(array, axis, places[name])
-    order = [0, *(names.index(name) for name in wanted[1:] if name in names[1:])]
-    # Axes that were renamed stay where they are, and the others take the places that are left.
-    shared = iter(order)
-    order = [next(shared) if axis in order else axis for axis in range(len(names))]
+    axes = {dimensions[name]: axis for axis, name in enumerate(own[1:], 1)}
+    order = [0, *(axes[name] for name in wanted[1:])]
     if order != sorted(order):
         array = Turned(array, order)
-    array.dimensions = tuple(names[axis] for axis in order)
+    array.dimensions = wanted
     return array
 
 

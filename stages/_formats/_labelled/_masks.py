@@ -33,12 +33,8 @@ def masked_as_netcdf4(
     bounds = _bounds(stored.dtype, meant, attributes)
     fill = fill if meant.kind == stored.dtype.kind else None
     differs = any(bound is not None for bound in bounds)
-    if meant.kind != "f" and differs and fill is None:  # Any value that is out of bounds can be the mark.
-        edge = np.iinfo(meant).max if bounds[0] is None else np.iinfo(meant).min
-        fill = meant.type(edge).view(stored.dtype.newbyteorder("="))
-    elif (
-        meant.kind != "f" and not differs and fill is not None and attributes.keys().isdisjoint(PACKING[:-1])
-    ):
+    is_whole = meant.kind != "f" and attributes.keys().isdisjoint(PACKING[:-1])
+    if is_whole and not differs and fill is not None:
         # Were every integer to become a float, so would every class number.
         differs = bool(masked) or _shows(stored, fill)
         if not differs:

@@ -1,4 +1,4 @@
-"""netCDF files. netCDF4 says what they hold, and reads what HDF5's fast ways cannot."""
+"""netCDF files. netCDF4 says what they hold, and reads what the fast ways cannot."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +16,7 @@ from ..._data._variable import ArrayVariable, Derived, Variable
 from .._files import RUN_BYTES
 from .._versions import FileVersion
 from ._arrays import Labelled, columns_of, data_arrays
-from ._classic import check_whole
+from ._classic import Classic
 from ._library import opened
 from ._masks import default_fill, masked_as_netcdf4
 from ._reader import labelled_reader
@@ -46,8 +46,8 @@ def open_netcdf3(
     coordinates: bool = True,
     masked: bool | None = None,
 ) -> Reader:
-    check_whole(file := FileVersion.of(path))
-    return netcdf_reader(file, "/", fields, dimension, coordinates, masked, None)
+    file = FileVersion.of(path)
+    return netcdf_reader(file, "/", fields, dimension, coordinates, masked, Classic(file).rows)
 
 
 def netcdf_reader(
@@ -57,7 +57,7 @@ def netcdf_reader(
     dimension: Dimension,
     coordinates: bool,
     masked: bool | None,
-    shortcut: Shortcut | None,
+    shortcut: Shortcut,
 ) -> Reader:
     with opened(file) as root:
         groups = list(_groups(root))
@@ -68,7 +68,7 @@ def netcdf_reader(
     def variable(header: _Header, is_text: bool, axis: int) -> Variable:
         if not header.shape:
             return ArrayVariable(np.zeros(()))  # The reader refuses it, as it does any single value.
-        stored = (shortcut and shortcut(header.path, header.shape, axis)) or _Rows(file, header, axis)
+        stored = shortcut(header.path, header.shape, axis) or _Rows(file, header, axis)
         if stored.dtype.kind == "S":
             return _Words(stored, header.attributes.get("_Encoding", "utf-8")) if is_text else stored
         what = f"{header.path[1:]!r} in {file.source}"

@@ -1,6 +1,6 @@
 """The reader of labelled arrays, with its samples along one dimension."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -19,14 +19,14 @@ _GREGORIAN = ("standard", "gregorian", "proleptic_gregorian")
 
 
 class LabelledReader(NamedReader):
-    """Besides its fields, it has what is needed to join it to others."""
+    """Besides its fields, it has what is needed to join it to others. With no `grid`, it joins as it is."""
 
     def __init__(
         self,
         source: str,
         arrays: Mapping[str, Variable],
         chosen: Fields,
-        grid: Mapping[str, Variable],
+        grid: Mapping[str, Variable] | None,
         series: Series,
         earlier_reading: tuple[str, ...],
     ) -> None:
@@ -44,7 +44,8 @@ class LabelledReader(NamedReader):
         return None if times is None or np.isnan(times).all() else (self._series.scale, np.nanmin(times))
 
     def with_arrays(self, arrays: Mapping[str, Variable]) -> "LabelledReader":
-        return LabelledReader(self.source, arrays, self.chosen, self.grid, self._series, self.earlier_reading)
+        notes = tuple(dict.fromkeys([*self.earlier_reading, NO_COORDINATES]))
+        return LabelledReader(self.source, arrays, self.chosen, self.grid, self._series, notes)
 
 
 def labelled_reader(
@@ -90,7 +91,9 @@ def labelled_reader(
     notes = [NO_COORDINATES] * bool((moved and dimension is not None) or dated)
     notes += [note for variable in variables.values() for note in variable.earlier_reading]
     chosen = {name: name for name in used} if fields is None else fields
-    return LabelledReader(source, variables, chosen, grid, series, tuple(dict.fromkeys(notes)))
+    return LabelledReader(
+        source, variables, chosen, grid if coordinates else None, series, tuple(dict.fromkeys(notes))
+    )
 
 
 def _is_series_per_sample(
@@ -172,8 +175,9 @@ def _series(dimension: str, times: list[str], labels: Mapping[str, Labelled]) ->
         scale = _GREGORIAN[0] if values.dtype.kind == "M" else "durations"
         exact = values.astype(f"{values.dtype.kind}8[us]")
         values = np.where(np.isnat(exact), np.nan, exact.astype(np.int64))
-    elif len(values) and (calendar := getattr(values[0], "calendar", None)):
-        count: Callable[..., Array] = require("cftime", extra="netcdf").date2num
-        values = count(values, "microseconds since 1970-01-01", calendar)
+    elif values.dtype.hasobject and (known := np.array([hasattr(x, "calendar") for x in values])).any():
+        dates, values = values[known], np.full(len(values), np.nan)
+        calendar, cftime = dates[0].calendar, require("cftime", extra="netcdf")
+        values[known] = cftime.date2num(dates, "microseconds since 1970-01-01", calendar)
         scale = _GREGORIAN[0] if calendar in _GREGORIAN else calendar
     return Series(times=values.astype(np.float64), scale=scale) if values.dtype.kind in "iuf" else Series()

@@ -55,6 +55,8 @@ def test_every_shared_file_reads_as_h5py_reads_it(shared):
             names = []
             file.visit(names.append)
             arrays = {name: file[name][...] for name in names if isinstance(file[name], h5py.Dataset)}
+        if path.name == "netcdf4_classic.nc":
+            del arrays["x"]  # a dimension, which has no values
         for name, expected in arrays.items():
             found = everything(open_data(path, fields={"x": name}))["x"]
             if expected.dtype.hasobject:

@@ -1,5 +1,6 @@
 """netCDF files, against netCDF4 and xarray."""
 
+import fcntl
 import os
 import pickle
 import warnings
@@ -102,6 +103,10 @@ def test_groups_text_records_and_variables_that_end_early():
         group.createVariable("table", pair, ("time",))[:] = np.array([(1, 2)] * 3, pair.dtype)
         file.createVariable("x", "f4", ("time", "x"))[:] = np.ones((3, 2))
     found = whole(north := open_data("a.nc", group="north"))
+    short = open_data("a.nc", fields={"x": "north/short"})
+    with Path("a.nc").open("rb") as holder:  # The library can then have no lock, as on some mounts.
+        fcntl.flock(holder, fcntl.LOCK_EX)
+        assert short[1]["x"] == 2
     assert_array_equal(found.pop("short"), [1, 2, np.nan])
     assert {name: list(values) for name, values in found.items()} == {
         "name": ["a", "é", ""],
@@ -203,6 +208,20 @@ def test_levels_and_static_fields_stack_on_the_grid_of_the_first_file(kind):
     assert set(open_data("*.data").fields) == {"surface", "wind", "sun"}
 
 
+def test_renamed_dimensions_and_tiles_without_times_are_aligned():
+    atmosphere(0, [0]).to_netcdf("a.nc")
+    atmosphere(0, [1]).isel(lat=slice(None, None, -1)).rename(lat="y", time="valid").to_netcdf("b.nc")
+    first, second = whole(open_data("*.nc"))["surface"]
+    assert_array_equal(first, second)
+    assert_array_equal(open_data("*.nc", fields={"x": "surface"}, coordinates=False)[1]["x"], first[::-1])
+    for number, places in enumerate([[0, 1], [6, 5]]):
+        xr.Dataset({"v": (("n", "y"), [places])}, {"y": places}).to_netcdf(f"{number}.tile")
+    assert whole(open_data("*.tile"))["v"].tolist() == [[0, 1], [5, 6]]
+    xr.Dataset({"v": (("y", "n"), np.eye(2))}).to_netcdf("2.tile")
+    with pytest.raises(ValueError, match=r"along \('n', 'y'\) in '0.tile' and \('y', 'n'\)"):
+        open_data("*.tile")
+
+
 def test_other_grids_are_refused_by_name():
     atmosphere(0, [0]).to_netcdf("a.nc")
     atmosphere(0, [1]).assign_coords(lon=[-120.0, 0, 120]).to_netcdf("b.nc")
@@ -218,13 +237,16 @@ def test_other_grids_are_refused_by_name():
 
 def test_threads_and_forked_children_share_the_library():
     data = atmosphere(0, range(40))
-    data.to_netcdf("3.nc", format="NETCDF3_64BIT"), data.to_netcdf("4.nc")
+    data.to_netcdf("4.nc")
+    # With records along another axis than the samples, the library itself reads them.
+    data.transpose("lat", ...).to_netcdf("3.nc", format="NETCDF3_64BIT", unlimited_dims="lat")
+    expected = data.surface.values
     with xr.open_dataset("3.nc") as lazy, ThreadPoolExecutor(4) as threads:
-        readers = [open_data("3.nc"), open_data(lazy)]
+        readers = [open_data("3.nc", dimension="time"), open_data(lazy)]
 
         def is_right(row):
             chosen = [*readers, open_data("4.nc")] if row % 8 == 0 else readers
-            return all(np.array_equal(each[row]["surface"], data.surface.values[row]) for each in chosen)
+            return all(np.array_equal(each[row]["surface"], expected[row]) for each in chosen)
 
         answers = threads.map(is_right, range(40))
         for _ in range(3):
@@ -236,3 +258,18 @@ def test_threads_and_forked_children_share_the_library():
                         os._exit(2)
             assert os.waitpid(child, 0)[1] == 0
         assert all(answers)
+
+
+@pytest.mark.parametrize("kind", ["NETCDF4", "NETCDF3_64BIT", "zarr"])
+def test_dates_on_a_grid_and_missing_dates(kind):
+    times = days([0, 1, "NaT", 3, 4])
+    data = xr.Dataset({"seen": (("time", "x"), np.stack([times, times[::-1]], 1))}, {"time": times})
+    encoding = {name: {"dtype": "i4", "_FillValue": -1} for name in ("time", "seen")}
+    if kind == "zarr":
+        data.to_zarr("a", encoding=encoding, consolidated=False)
+    else:
+        data.to_netcdf("a", encoding=encoding, format=kind)
+    reader = open_data("a")
+    assert_array_equal(whole(reader)["seen"], data.seen.values, strict=True)
+    assert np.isnat(reader[2]["seen"]).all()
+    assert len(windows(reader, {"seen": [0, 1]})) == 2

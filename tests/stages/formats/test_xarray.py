@@ -68,6 +68,7 @@ def test_the_samples_dimension():
         ({"u": "x y", "v": "y x"}, {}, "'x' in 'u'; 'y' in 'v'"),
         ({"u": "time y x", "v": "time y x_v"}, {"stack": True}, "not lie on one grid.*'x_v'"),
         ({"u": "time z y x", "v": "time z y_v x"}, {"stack": True}, "not lie on one grid"),
+        ({"u": "n y x", "v": "y x"}, {"stack": True}, "not lie on one grid"),
         ({"u": "time y x", "v": "z"}, {"stack": True}, "not lie on one grid"),
         ({"u": "time x", "v": "Time x"}, {"stack": True}, "'v' .* lies along the time 'Time'"),
         ({"u": "time"}, {"group": "a"}, "no option 'group' for xarray's objects"),

@@ -124,7 +124,7 @@ def test_stores_of_other_programs_read_as_in_zarr_python(shared):
             node = zarr.open(path, mode="r")
         if isinstance(node, zarr.Array):
             expected = node[...].astype(node.dtype.newbyteorder("="))
-            reader = open_data(path)
+            reader = open_data(path, coordinates=False)
             for rows in [np.arange(len(expected)), np.array([4, 0, 4, 2])]:
                 assert_array_equal(
                     reader.read(rows)["samples"], expected[rows], strict=True, err_msg=str(path)
