@@ -102,11 +102,11 @@ def test_groups_text_records_and_variables_that_end_early():
         pair = file.createCompoundType(np.dtype([("a", "i4"), ("b", "f4")]), "pair")
         group.createVariable("table", pair, ("time",))[:] = np.array([(1, 2)] * 3, pair.dtype)
         file.createVariable("x", "f4", ("time", "x"))[:] = np.ones((3, 2))
-    found = whole(north := open_data("a.nc", group="north"))
     short = open_data("a.nc", fields={"x": "north/short"})
     with Path("a.nc").open("rb") as holder:  # The library can then have no lock, as on some mounts.
-        fcntl.flock(holder, fcntl.LOCK_EX)
+        fcntl.flock(holder, fcntl.LOCK_EX | fcntl.LOCK_NB)
         assert short[1]["x"] == 2
+    found = whole(north := open_data("a.nc", group="north"))
     assert_array_equal(found.pop("short"), [1, 2, np.nan])
     assert {name: list(values) for name, values in found.items()} == {
         "name": ["a", "é", ""],
