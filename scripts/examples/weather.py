@@ -28,7 +28,13 @@ def step(module: nn.Module, batch: Mapping[str, torch.Tensor]) -> dict[str, Mean
 
 
 def train(
-    path: str, variables: list[str], run_dir: str, *, validation: float = 0.2, batches: int | None = None
+    path: str,
+    variables: list[str],
+    run_dir: str,
+    *,
+    validation: float = 0.2,
+    batches: int | None = None,
+    across: bool = False,
 ) -> nn.Module:
     frames = open_data(path, fields={"samples": variables}, stack=True)
     # Windows are taken within each part, so none has frames of both. `gap` also parts their neighbours.
@@ -37,9 +43,11 @@ def train(
     found = moments(parts["train"], store=store)
     both = list(OFFSETS)
     normalise = [T.ToFloat(fields=both), T.Normalize(found.mean, found.std, axis=1, fields=both)]
+    # No window spans a gap in time, unless `across` allows it, as a satellite's irregular passes need.
+    steps = {mode: windows(part, OFFSETS, across=across) for mode, part in parts.items()}
     loaders = {
-        mode: Loader(windows(part, OFFSETS), 8, shuffle=mode == "train", transforms=normalise, store=store)
-        for mode, part in parts.items()
+        mode: Loader(part, 8, shuffle=mode == "train", transforms=normalise, store=store)
+        for mode, part in steps.items()
     }
 
     torch.manual_seed(0)

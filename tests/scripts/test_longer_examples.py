@@ -67,7 +67,9 @@ def test_weather_windows_stay_within_their_parts_and_frames_are_read_once(one, t
 
 def test_weather_runs_on_a_store_that_xcube_wrote(shared, tmp_path):
     store = str(shared / "formats/zarr/xcube/2.zarr")
-    weather.train(store, ["conc_chl", "conc_tsm", "kd489"], str(tmp_path), validation=0)
+    with pytest.raises(ValueError, match="between two gaps in time"):
+        weather.train(store, ["conc_chl"], str(tmp_path), validation=0)
+    weather.train(store, ["conc_chl", "conc_tsm", "kd489"], str(tmp_path), validation=0, across=True)
     first, *_, last = jobs.metrics(tmp_path)
     assert (last["samples"], last["loss"] < first["loss"]) == (3, True)
 
