@@ -50,7 +50,7 @@ def decoded(
     missing = _Missing(
         _marks(stored.dtype, meant, attributes, what) + [fill] * (fill is not None), meant, bounds
     )
-    if dates and " since " in str(attributes.get("units")):
+    if dates and None not in stored.shape and " since " in str(attributes.get("units")):
         calendar = {name: attributes[name] for name in ("units", "calendar") if name in attributes}
         if (found := _dates(stored, settings | calendar, missing)) is not None:
             return found

@@ -84,10 +84,10 @@ def _aligned(reader: LabelledReader, first: LabelledReader, grid: Mapping[str, A
 
 def _counterparts(reader: LabelledReader, first: LabelledReader) -> dict[str, str]:
     """What `first` calls each of the reader's dimensions. Those that were renamed are matched in order."""
-    found = {}
+    found: dict[str, str] = {}
     for name, array in reader.arrays.items():
-        own, wanted = array.dimensions or (), getattr(first.arrays.get(name), "dimensions", None) or ()
-        if len(own) != len(wanted) or not own:
+        own, wanted = array.dimensions, first.arrays[name].dimensions if name in first.arrays else None
+        if not own or not wanted or len(own) != len(wanted):
             continue
         if own[0] in wanted[1:] or wanted[0] in own[1:]:
             raise ValueError(

@@ -25,9 +25,7 @@ def default_fill(variable: Any) -> Any:
 def masked_as_netcdf4(
     stored: Variable, attributes: Mapping[str, Any], fill: Any, what: str, masked: bool | None, dates: bool
 ) -> Variable:
-    if stored.dtype.kind not in "iuf" or None in stored.shape:
-        return stored
-    if masked is False:
+    if masked is False or stored.dtype.kind not in "iuf" or None in stored.shape:
         return decoded(stored, attributes, what, dates=dates)
     meant = meant_type(stored.dtype, attributes)
     bounds = _bounds(stored.dtype, meant, attributes)
