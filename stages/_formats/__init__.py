@@ -7,6 +7,7 @@ _unread        the formats and layouts that are refused by name
 
 The formats:
 _idx, _numpy, _zarr, _hdf5
+_labelled      netCDF, xarray's objects, and what named dimensions and coordinates mean
 _image_files   image folders and lone images
 _tables        CSV, TSV, image lists and Parquet
 _matlab        MATLAB's files of every version
@@ -19,7 +20,6 @@ _files         a file's first bytes, and the layout and loading of raw arrays
 _mapped        raw arrays that are read in place
 _class_numbers whole numbers that are written as text
 _versions      noticing that a source has changed
-_conventions   netCDF's and xarray's attributes and dimensions
 _lock          the one kind of lock that a reader may have, since it must work in a forked child
 """
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._data._memory import arrays_reader
+from .._data._memory import arrays_reader, is_xarray
 from .._data._named import Channels, Fields
 from .._data._reader import Reader, listed, quoted
 from ._files import head_of, natural
@@ -31,6 +31,7 @@ from ._image_files import (
     open_image_folder,
     open_images,
 )
+from ._labelled import is_netcdf3, lined_up, open_netcdf3, open_xarray
 from ._many import join_files, with_classes
 from ._matlab import is_matlab, open_matlab
 from ._numpy import is_npy, is_npz, open_npy, open_npz
@@ -63,6 +64,7 @@ FORMATS = [
     Format(".npz", is_npz, open_npz),
     Format("MATLAB", is_matlab, open_matlab),
     Format("WebDataset tar", is_tar, open_tar),
+    Format("netCDF-3", is_netcdf3, open_netcdf3),
     Format("HDF5", is_hdf5, open_hdf5),
     Format("Parquet", is_parquet, open_parquet),
     Format("image", is_image, open_image),
@@ -76,17 +78,19 @@ FORMATS = [
 
 #: Options for any format. One whose `open` takes such an option gets it; `open_data` applies it for the rest.
 _COMMON = ("classes", "max_files")
+_OF_XARRAY = ("dimension", "coordinates", "classes")
 _URL = Format("remote Zarr", lambda path, head: False, open_zarr_url)
 
 
 def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, **options: Any) -> Reader:
-    """The reader for a file, folder, glob, Zarr URL or list of those, or for arrays in memory.
+    """The reader for a file, folder, glob, Zarr URL or list of those, for arrays in memory, or xarray's.
 
     `fields` maps each field to an array's name, or to a list of names that are flattened and packed side by
     side. Without it, each array keeps its name, and a lone array is `samples`. With `stack=True`, the arrays
     of a list keep their shape and become channels, along a new first axis.
 
     Several files are joined: a list in its own order, and a glob's matches in natural order (2 before 10).
+    Files that have times are joined in the order of those.
     `max_files=n` keeps the first n. `classes=[names]` sets the numbering of named classes, so that test data
     can share that of the training data. Image files that are targets or not 8-bit pictures keep their values;
     `images="rgb"` makes uint8 RGB of all, and `images="stored"` of none. Other options belong to the format.
@@ -96,6 +100,14 @@ def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, *
     most, classes = _checked_most(options.get("max_files")), _checked_classes(options.get("classes"))
     if classes is not None:
         options["classes"] = classes
+    if is_xarray(path):
+        if unknown := [name for name in options if name not in _OF_XARRAY]:
+            raise TypeError(
+                f"open_data has no option {listed(unknown)} for xarray's objects. "
+                f"It takes {listed(['fields', *_OF_XARRAY])}."
+            )
+        options.pop("classes", None)
+        return with_classes(open_xarray(path, fields, **options), classes)
     if (reader := arrays_reader(path, fields, options.get("dimension"))) is not None:
         if unknown := [name for name in options if name not in ("classes", "dimension")]:
             raise TypeError(
@@ -115,7 +127,8 @@ def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, *
     parts = [_open_path(match, fields, options, alone=alone) for match in paths]
     if classes is None:
         parts = [with_real_labels(match, part, fields) for match, part in zip(paths, parts, strict=True)]
-    reader = join_files(paths, [with_classes(part, classes) for part in parts])
+    ordered, lined = lined_up(paths, parts)
+    reader = join_files(ordered, [with_classes(part, classes) for part in lined])
     if classes is None:
         reader = with_training_classes(reader, patterns, paths, parts[0], fields, partial(_open_all, options))
     return with_images(reader, parts, fields, images)
@@ -212,8 +225,8 @@ def _expand(pattern: object) -> Sequence[Path | str]:
     """The paths that a pattern matches. A URL stays a string."""
     if not isinstance(pattern, (str, os.PathLike)):
         raise TypeError(
-            f"open_data takes paths, arrays, or a dict or tuple of arrays, not {type(pattern).__name__}. "
-            "A dataset or a reader goes straight to the Loader."
+            "open_data takes paths, arrays, a dict or tuple of arrays, or one xarray object, not "
+            f"{type(pattern).__name__}. A dataset or a reader goes straight to the Loader."
         )
     text = os.fsdecode(pattern)
     if not text:

@@ -25,7 +25,7 @@ jobs.imbalanced.run("three/killed", callbacks=[jobs.Kill()])
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     with chdir(folder := tmp_path_factory.mktemp("examples")):
-        jobs.write_weather("weather.zarr")
+        jobs.write_weather()
         yield folder
 
 
@@ -60,14 +60,16 @@ def test_three_ranks_train_as_one_and_one_can_finish_their_run(one, three, examp
 
 def test_weather_windows_stay_within_their_parts_and_frames_are_read_once(one, three):
     counts = [jobs.metrics("three/run_weather", mode)[0]["samples"] for mode in ("train", "validation")]
-    assert counts == [60 - 12 - 2 - 2, 12 - 2]
+    assert counts == [(40 - 2) + (20 - 12 - 2 - 2), 12 - 2]
     assert sorted(index for found in three for index in found["frames_read"]["asked"]) == list(range(30))
     assert [found["frames_read"]["moments"] for found in three] == [one["frames_read"]["moments"]] * 3
 
 
 def test_weather_runs_on_a_store_that_xcube_wrote(shared, tmp_path):
     store = str(shared / "formats/zarr/xcube/2.zarr")
-    weather.train(store, ["conc_chl", "conc_tsm", "kd489"], str(tmp_path), validation=0)
+    with pytest.raises(ValueError, match="between two gaps in time"):
+        weather.train(store, ["conc_chl"], str(tmp_path), validation=0)
+    weather.train(store, ["conc_chl", "conc_tsm", "kd489"], str(tmp_path), validation=0, across=True)
     first, *_, last = jobs.metrics(tmp_path)
     assert (last["samples"], last["loss"] < first["loss"]) == (3, True)
 

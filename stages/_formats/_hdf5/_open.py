@@ -12,26 +12,23 @@ from ..._data._axes import Dimension, axis_of
 from ..._data._named import Fields, NamedReader, wanted_names
 from ..._data._reader import Reader, listed, quoted
 from ..._data._variable import Variable
-from .._conventions import check_first_dimensions
-from .._files import head_of, natural
+from .._files import natural
+from .._labelled import netcdf_reader
 from ._catalog import Entry, catalog, find, subgroups
 from ._files import File, h5py
 from ._groups import GroupReader, holds
+from ._netcdf import is_netcdf4, shortcut
 from ._rows import stored_rows
-from ._values import check_matlab, conventions_of, dimensions_of, meant, with_dimensions
+from ._values import check_matlab, conventions_of, meant
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
-#: Formats that go by the same names, but are not HDF5: how each starts, what it is, and the way out.
-_RELATIVES = [
-    (rb"CDF[\x01\x02\x05]", "a netCDF-3 file", "Convert it with: nccopy -k nc4 OLD.nc NEW.nc"),
-]
 #: More groups than any set of splits, such as train, validation and test.
 _MANY_GROUPS = 10
 _ROWS_MEASURED = 16
 
 
 def is_hdf5(path: Path, head: bytes) -> bool:
-    if head.startswith(_SIGNATURE) or any(re.match(start, head) for start, _, _ in _RELATIVES):
+    if head.startswith(_SIGNATURE):
         return True
     # An archive's first member can lie just where the data after a user block would.
     if len(head) <= 512 or head[257:262] == b"ustar" or head.startswith(b"PK\x03\x04"):
@@ -51,12 +48,14 @@ def open_hdf5(
     group: str = "/",
     samples: str | None = None,
     dimension: Dimension = None,
+    coordinates: bool = True,
+    masked: bool | None = None,
 ) -> Reader:
     if samples not in (None, "rows", "groups"):
         raise ValueError(f"samples must be 'rows' or 'groups', not {samples!r}")
     if dimension is not None and samples == "groups":
         raise ValueError(f"dimension={dimension!r} chooses an axis, but samples='groups' has none. Give one.")
-    file = _checked(path)
+    file = File.of(path)
     with file.opened() as root:
         parent = root.get(group)
         if not isinstance(parent, h5py().Group):
@@ -73,12 +72,16 @@ def open_hdf5(
                 f"{group!r} in {file.source} holds no groups, so they cannot be its samples. "
                 "Leave out samples=, or name their parent with group=."
             )
+        if is_netcdf4(root):
+            return netcdf_reader(
+                file, parent.name, fields, dimension, coordinates, masked, partial(shortcut, file, root)
+            )
         return _row_reader(file, parent, fields, dimension)
 
 
 def top_groups(path: Path) -> list[str]:
     """In natural order."""
-    with _checked(path).opened() as root:
+    with File.of(path).opened() as root:
         return sorted(subgroups(root), key=natural)
 
 
@@ -87,14 +90,6 @@ def open_groups(path: Path, names: Sequence[str], fields: Fields | None) -> Read
     file = File.of(path)
     with file.opened() as root:
         return GroupReader(file, root, names, fields)
-
-
-def _checked(path: Path) -> File:
-    head = head_of(path)
-    for start, kind, remedy in _RELATIVES:
-        if re.match(start, head):
-            raise ValueError(f"{quoted(path)} is {kind}, which is not HDF5 and cannot be read. {remedy}")
-    return File.of(path)
 
 
 def _sample_groups(parent: Any, fields: Fields | None, *, sure: bool) -> list[str]:
@@ -124,7 +119,6 @@ def _sample_groups(parent: Any, fields: Fields | None, *, sure: bool) -> list[st
 
 
 def _row_reader(file: File, parent: Any, fields: Fields | None, dimension: Dimension) -> Reader:
-    chosen = fields is not None
     entries, fields = _entries(file, parent, fields)
     stored: dict[str, Variable] = {}
 
@@ -138,8 +132,7 @@ def _row_reader(file: File, parent: Any, fields: Fields | None, dimension: Dimen
         rows = stored[entry.path]
         if not rows.shape:
             return rows
-        values = meant(rows, entry.members, conventions_of(dataset), what)
-        return with_dimensions(values, rows, dataset)
+        return meant(rows, entry.members, conventions_of(dataset), what)
 
     variables = {name: partial(variable, name, entry) for name, entry in entries.items()}
     try:
@@ -148,10 +141,6 @@ def _row_reader(file: File, parent: Any, fields: Fields | None, dimension: Dimen
         if len({rows.shape[0] for rows in stored.values() if rows.shape}) > 1:
             raise ValueError(" ".join([str(error), *_length_advice(file, parent)])) from None
         raise
-    if not chosen:
-        check_first_dimensions(
-            file.source, {name: dimensions_of(parent[entries[name].path]) for name in fields}
-        )
     if len(reader) and any(None in field.shape for field in reader.fields.values()):
         reader.sample_bytes = _mean_bytes(reader)
     return reader

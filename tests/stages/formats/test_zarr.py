@@ -124,7 +124,7 @@ def test_stores_of_other_programs_read_as_in_zarr_python(shared):
             node = zarr.open(path, mode="r")
         if isinstance(node, zarr.Array):
             expected = node[...].astype(node.dtype.newbyteorder("="))
-            reader = open_data(path)
+            reader = open_data(path, coordinates=False)
             for rows in [np.arange(len(expected)), np.array([4, 0, 4, 2])]:
                 assert_array_equal(
                     reader.read(rows)["samples"], expected[rows], strict=True, err_msg=str(path)
@@ -250,8 +250,9 @@ def test_xarrays_coordinates_and_encodings(tmp_path, version):
     assert open_data(tmp_path, fields={"when": "time"})[2] == {"when": 2}
 
     add_as_xarray(group, "land", np.ones(3), ["lat"])
+    assert list(open_data(tmp_path).fields) == list(expected)
     with pytest.raises(ValueError, match=r"first dimension .*'lat' in 'land'"):
-        open_data(tmp_path)
+        open_data(tmp_path, coordinates=False)
 
 
 def test_a_cube_from_xarray_leaves_out_its_coordinates(shared):
