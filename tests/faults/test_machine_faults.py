@@ -90,6 +90,7 @@ def test_bad_data_is_still_skipped(error):
 
 
 def test_the_empty_folder_of_a_lost_mount_is_no_missing_sample(tmp_path):
+    (tmp_path := tmp_path / "mount").mkdir()  # the tests' own folders are many, as samples' would be
     error = FileNotFoundError(errno.ENOENT, "No such file", str(tmp_path / "cats" / "5.jpg"))
     with pytest.raises(FileNotFoundError):
         count(Loader(Failing(error), 4, skip_bad=8))

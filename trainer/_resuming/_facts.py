@@ -99,7 +99,7 @@ def _walk(label: str, value: Any, text: bool, variables: bool, above: Path) -> I
         inner = {f"{label}[{number}]": each for number, each in enumerate(value[:_MOST_ITEMS])}
     elif isinstance(value, dict) and len(value) <= _MOST_ITEMS:
         inner = {f"{label}[{key!r}]": x for key, x in value.items() if isinstance(key, str)}
-    elif callable(value):
+    elif callable(value) or is_librarys(value):  # the built-in transforms are not callable
         if not label.endswith("]"):
             yield label, _name(value)
         label, text = f"{label} {_name(value)}", is_librarys(value)
