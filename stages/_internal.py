@@ -11,4 +11,4 @@ from ._loader._from_torch import UNSEEDED_SPLIT, chosen_rows, datasets_beneath
 from ._loader._loader import core_of
 from ._loader._options import named_device
 from ._loader._other_trainers import adapted
-from ._views._view import fields_of, first_missing, image_fields, leaves
+from ._views._view import earlier_readings, fields_of, first_missing, image_fields, leaves

@@ -125,7 +125,6 @@ class _Marked(Wrapper):
     def __init__(self, reader: Reader, readings: Mapping[str, Reading | Literal["rgb"]]) -> None:
         super().__init__(reader)
         self._readings = readings
-        self.earlier_reading: tuple[str, ...] = getattr(reader, "earlier_reading", ())
         self.fields = fields = dict(reader.fields)
         for name, reading in readings.items():
             if isinstance(reading, Reading):

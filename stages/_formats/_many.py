@@ -10,7 +10,7 @@ from .._data._columns import Columns, Indices
 from .._data._reader import Reader, listed, name_of, quoted
 from .._data._series import Series
 from .._views._joins import Concat, concat
-from .._views._view import first_missing
+from .._views._view import earlier_readings, first_missing
 
 
 def join_files(paths: Sequence[Path | str], readers: Sequence[Reader]) -> Reader:
@@ -72,6 +72,7 @@ class Wrapper(Reader):
         self.fields, self.chunks, self.packed = reader.fields, reader.chunks, reader.packed
         self.on_storage, self.whole_chunks = reader.on_storage, reader.whole_chunks
         self.encodes, self.sample_bytes = reader.encodes, reader.sample_bytes
+        self.earlier_reading = earlier_readings(reader)
 
     def __len__(self) -> int:
         return len(self._reader)

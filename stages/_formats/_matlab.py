@@ -53,10 +53,6 @@ _NESTED = _Unread(
 _Value: TypeAlias = Array | _OnDisk | _Unread
 
 
-class _MatlabReader(NamedReader):
-    earlier_reading: tuple[str, ...] = ()
-
-
 def is_matlab(path: Path, head: bytes) -> bool:
     is_version_4 = path.suffix.lower() == ".mat" and 0 in head[:4] and not is_hdf5(path, head)
     return is_version_4 or bool(_HEADER.match(head))
@@ -125,7 +121,7 @@ def _reader(
     if fields is None:  # Single values describe the whole file.
         used = {name: value for name, value in used.items() if math.prod(value.shape) > 1} or used
     axes = _sample_axes(source, {name: value.shape for name, value in used.items()}, dimension)
-    reader = _MatlabReader(source, {name: partial(_rows, used[name], axes[name]) for name in used}, fields)
+    reader = NamedReader(source, {name: partial(_rows, used[name], axes[name]) for name in used}, fields)
     is_as_stored = all(
         isinstance(value, _OnDisk) and len(value.shape) == 2 and 1 not in value.shape and axes[name] == 1
         for name, value in used.items()

@@ -127,6 +127,13 @@ def as_reader(data: Any) -> Any:
     return data
 
 
+def earlier_readings(reader: object) -> tuple[str, ...]:
+    """The options under which it and its parts would read as they did in version 0.1."""
+    own = reader.earlier_reading if isinstance(reader, Reader) else ()
+    parts = reader.parts if isinstance(reader, View) else ()
+    return tuple(dict.fromkeys([*own, *(note for part in parts for note in earlier_readings(part))]))
+
+
 def series_of(reader: object) -> Series:
     return reader.series() if isinstance(reader, Reader) else Series()
 

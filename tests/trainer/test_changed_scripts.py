@@ -4,6 +4,7 @@ import math
 from argparse import Namespace
 from functools import partial
 
+import netCDF4
 import numpy as np
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 from torch.optim import lr_scheduler as S
 from torch.utils.data import Subset
 
-from headrace.stages import Loader
+from headrace.stages import Loader, open_data, windows
 from headrace.stages import transforms as T
 from headrace.trainer import ClipGradients, Model, Trainer
 from headrace.trainer._resuming import _run_state
@@ -82,15 +83,48 @@ def test_a_changed_schedule_gives_the_rates_of_a_run_that_always_had_it(tmp_path
     assert "new schedule from step 4 on" in message and f"{setting.rstrip('.')} is" in message
 
 
-@pytest.mark.parametrize("setting", SCHEDULES)
-def test_a_checkpoint_that_describes_no_script_shows_its_schedulers_settings(tmp_path, monkeypatch, setting):
-    make, capture = SCHEDULES[setting], _run_state.capture_model
+@pytest.fixture
+def as_version_0_1(monkeypatch):
+    """Its checkpoints describe no script."""
+    capture = _run_state.capture_model
 
     def without_script(*arguments):
         del (state := capture(*arguments)).leading["script"]
         return state
 
     monkeypatch.setattr(_run_state, "capture_model", without_script)
+
+
+@pytest.mark.usefixtures("as_version_0_1")
+def test_a_run_on_data_that_is_read_otherwise_now_is_told_the_option(tmp_path):
+    def script(epochs, across=False, **options):
+        data = windows(open_data(tmp_path / "*.nc", fields={"samples": "heat"}, **options), 2, across=across)
+        net = nn.Linear(2, 1)
+        model = Model(
+            net, lambda net, x: net(x["samples"]).mean(), optimizer=torch.optim.SGD(net.parameters())
+        )
+        Trainer({"train": Loader(data, 4)}, run_dir=tmp_path / "run", progress=False).train(
+            model, epochs=epochs
+        )
+
+    for name, first in (("april", 9), ("march", 0)):
+        with netCDF4.Dataset(tmp_path / f"{name}.nc", "w") as file:
+            file.createDimension("time", 5)
+            file.createVariable("heat", "f4", ["time"])[:] = np.arange(5) + first
+            file.createVariable("time", "i4", ["time"])[:] = np.arange(5) + first
+            file["time"].units = "days since 2000-03-23"
+    script(1, across=True, coordinates=False)
+    with pytest.raises(ValueError, match="samples was 9 and is now 8.*across=True.*coordinates=False"):
+        script(2)
+    with warnings_logged() as messages:
+        script(2, across=True, coordinates=False)
+    assert not messages
+
+
+@pytest.mark.usefixtures("as_version_0_1")
+@pytest.mark.parametrize("setting", SCHEDULES)
+def test_a_checkpoint_that_describes_no_script_shows_its_schedulers_settings(tmp_path, setting):
+    make = SCHEDULES[setting]
     run_schedule(tmp_path, make, 4, steps=2)
     assert not run_schedule(tmp_path, make, 4)[1]
     if "." not in setting:  # a state does not show the others

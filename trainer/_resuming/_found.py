@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...stages import Loader
-from ...stages._internal import core_of
+from ...stages._internal import core_of, datasets_beneath, earlier_readings
 from ...store._internal import Saved
 from .._model._model import ModelCore
 from .._state._callback import Callback
@@ -26,7 +26,7 @@ Returned = dict[str, dict[str, float] | None]
 class Found:
     """What the checkpoint holds. A model leaves `models` once all its state is in memory."""
 
-    def __init__(self, saved: Saved) -> None:
+    def __init__(self, saved: Saved, loaders: Iterable[Loader]) -> None:
         self.path = saved.path
         self.models = {
             name: ModelState(saved.replicated["models"][name], leading)
@@ -38,6 +38,11 @@ class Found:
         self._settings: dict[str, Any] = saved.leading["settings"]
         self._callbacks: dict[str, Any] = saved.leading["callbacks"]
         self._random_state = None if saved.local is None else saved.local["random"]
+        #: How to read today's data as the version that saved did, where that differs.
+        self.rereading = ""
+        notes = [note for x in loaders for y in _readers(x) for note in earlier_readings(y)]
+        if notes and not any(model.script for model in self.models.values()):
+            self.rereading = f"Version 0.1 saved it, and read this data otherwise: {few(sorted(set(notes)))}."
         self._step = sum(each.leading["course"]["step"] for each in self.models.values())
 
     def restore_course(self, course: Course) -> None:
@@ -88,10 +93,15 @@ class Found:
     def refuse(self, differences: Iterable[str]) -> None:
         """Raise, unless there are none."""
         if listed := list(differences):
-            raise ValueError(
+            message = (
                 f"Cannot resume from {self.path}, which is of a different run: {few(listed)}. "
                 "Undo the change to go on with that run, or choose another run folder to start a new one."
             )
+            raise ValueError(f"{message} {self.rereading}".strip())
+
+
+def _readers(loader: Loader) -> list[Any]:
+    return [reader := core_of(loader).reader, *datasets_beneath(reader)]
 
 
 def few(differences: list[str]) -> str:

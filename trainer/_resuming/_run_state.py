@@ -238,7 +238,7 @@ class RunState:
 
     def _take(self, saved: Saved) -> None:
         try:
-            found, calls = Found(saved), dict(saved.leading["calls"])
+            found, calls = Found(saved, self.settings.loaders.values()), dict(saved.leading["calls"])
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise ValueError(
                 f"{saved.path} was not written by a Trainer ({error!r:.80}), so the run cannot resume from "
@@ -247,6 +247,8 @@ class RunState:
         found.restore_callbacks(self._callbacks)
         self.calls.follow(calls)
         self._found = found
+        if found.rereading:
+            self._team.log(logging.WARNING, "%s holds a run. %s", self.folder.path, found.rereading)
 
     def _resume(self, found: Found, models: dict[str, Model]) -> None:
         found.refuse(self._differences(found, models))

@@ -103,8 +103,6 @@ class Listing:
 
 
 class ImageReader(NamedReader):
-    earlier_reading: tuple[str, ...] = ()
-
     def __init__(self, path: Path, listing: Listing, fields: Fields | None) -> None:
         variables = _variables(listing)
         if listing.labels is not None:
