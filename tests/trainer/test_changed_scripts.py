@@ -98,7 +98,11 @@ def as_version_0_1(monkeypatch):
 @pytest.mark.usefixtures("as_version_0_1")
 def test_a_run_on_data_that_is_read_otherwise_now_is_told_the_option(tmp_path):
     def script(epochs, across=False, **options):
-        data = windows(open_data(tmp_path / "*.nc", fields={"samples": "heat"}, **options), 2, across=across)
+        data = windows(
+            open_data(tmp_path / "*.nc", fields={"samples": "heat"}, **options),
+            {"samples": [0, 1]},
+            across=across,
+        )
         net = nn.Linear(2, 1)
         model = Model(
             net, lambda net, x: net(x["samples"]).mean(), optimizer=torch.optim.SGD(net.parameters())
@@ -114,7 +118,7 @@ def test_a_run_on_data_that_is_read_otherwise_now_is_told_the_option(tmp_path):
             file.createVariable("time", "i4", ["time"])[:] = np.arange(5) + first
             file["time"].units = "days since 2000-03-23"
     script(1, across=True, coordinates=False)
-    with pytest.raises(ValueError, match="samples was 9 and is now 8.*across=True.*coordinates=False"):
+    with pytest.raises(ValueError, match=r"samples was 9 and is now 8.*across=True.*coordinates=False"):
         script(2)
     with warnings_logged() as messages:
         script(2, across=True, coordinates=False)

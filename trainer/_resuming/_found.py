@@ -101,7 +101,8 @@ class Found:
 
 
 def _readers(loader: Loader) -> list[Any]:
-    return [reader := core_of(loader).reader, *datasets_beneath(reader)]
+    reader = core_of(loader).reader
+    return [reader, *datasets_beneath(reader)]
 
 
 def few(differences: list[str]) -> str:
