@@ -57,8 +57,23 @@ def write_store(out: Path, reader: Reader, blocks: Iterable[Mapping[str, Array]]
         for writer in writers.values():
             writer.finish()
         fields = [_description(reader, name, array) for name, array in arrays.items()]
-        attributes = {"headrace": {"version": _VERSION, "fields": fields}}
+        attributes: dict[str, Any] = {"headrace": {"version": _VERSION, "fields": fields}}
+        _keep_series(
+            folder, reader.series(), _array_names([*arrays.values(), "_times"])["_times"], attributes
+        )
         _write_metadata(folder, {"zarr_format": 3, "node_type": "group", "attributes": attributes})
+
+
+def _keep_series(folder: Path, series: Any, array: str, attributes: dict[str, Any]) -> None:
+    """So that windows of the store stop where those of its source do."""
+    if series.times is not None:
+        writer = _ArrayWriter(folder / array, series.times, len(series.times), _SHARD_BYTES)
+        writer.append(series.times)
+        writer.finish()
+        attributes["headrace"]["times"] = {"array": array, "scale": series.scale}
+        attributes["coordinates"] = array
+    if len(breaks := series.unshown()):
+        attributes["headrace"]["breaks"] = breaks.tolist()
 
 
 def _array_names(fields: Iterable[str]) -> dict[str, str]:

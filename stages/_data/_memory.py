@@ -102,7 +102,7 @@ def _variable(name: str, column: object, dimension: Dimension) -> Variable:
     rows = list(column)
     if rows and np.isscalar(rows[0]) and isinstance(numbers := stack(rows), np.ndarray):
         return ArrayVariable(numbers)
-    return _ListVariable(rows)
+    return ListVariable(rows)
 
 
 class _TensorVariable(Variable):
@@ -119,7 +119,7 @@ class _TensorVariable(Variable):
         return list(self._tensor.index_select(0, torch.tensor(indices, device=self._tensor.device)))
 
 
-class _ListVariable(Variable):
+class ListVariable(Variable):
     """Text, arrays that may be ragged, or any other objects."""
 
     on_storage = False

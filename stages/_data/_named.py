@@ -87,13 +87,16 @@ def wanted_names(fields: Fields) -> list[str]:
     return list(dict.fromkeys(wanted))
 
 
-def _open_used(source: str, variables: Variables, fields: Fields) -> dict[str, Variable]:
-    wanted = wanted_names(fields)
-    if unknown := [name for name in wanted if name not in variables]:
+def check_present(source: str, names: Iterable[str], arrays: Mapping[str, object]) -> None:
+    if unknown := [name for name in names if name not in arrays]:
         raise ValueError(
-            f"{source} has no array named {listed(unknown)}. It holds {listed(variables)}; "
+            f"{source} has no array named {listed(unknown)}. It holds {listed(arrays)}; "
             "give fields as {field: array name}."
         )
+
+
+def _open_used(source: str, variables: Variables, fields: Fields) -> dict[str, Variable]:
+    check_present(source, wanted := wanted_names(fields), variables)
     return {name: variables[name]() for name in wanted}
 
 

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from ._columns import Columns, Indices
 from ._encoded import all_decoded
+from ._grids import Axes
 from ._parcel import Form
 from ._series import Series
 
@@ -67,6 +68,10 @@ class Reader(ABC):
     def series(self) -> Series:
         """Which rows follow each other in time."""
         return Series()
+
+    def axes(self) -> Axes:
+        """Of the fields whose axes have names."""
+        return {}
 
     def first_missing(self, field: str | None = None) -> str | None:
         """Where the first missing value of a table is, in one field or in any."""

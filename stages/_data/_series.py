@@ -28,8 +28,14 @@ class Series(NamedTuple):
             steps = -steps
         # Not the median, since gaps may be the majority, nor the least, which one stray row would set.
         usual = np.quantile(steps[steps > 0], 0.1, method="lower") if (steps > 0).any() else np.nan
+        if (steps == 0).sum() > len(steps) / 2:  # Several stations take turns, so no row follows another.
+            usual = np.nan
         is_usual = abs(steps - usual) < _TOLERANCE * usual
         return self._replace(breaks=np.union1d(self.breaks, np.flatnonzero(~is_usual) + 1))
+
+    def unshown(self) -> Indices:
+        """The breaks that the times do not show."""
+        return np.setdiff1d(self.breaks, Series(times=self.times).with_gaps().breaks)
 
     def between(self, start: int, stop: int) -> "Series":
         breaks = self.breaks[(start < self.breaks) & (self.breaks < stop)] - start

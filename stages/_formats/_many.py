@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from .._data._columns import Columns, Indices
+from .._data._grids import Axes
 from .._data._reader import Reader, listed, name_of, quoted
 from .._data._series import Series
-from .._views._joins import Concat, concat
+from .._views._joins import Concat
 from .._views._view import earlier_readings, first_missing
 
 
@@ -33,7 +34,7 @@ def join_files(paths: Sequence[Path | str], readers: Sequence[Reader]) -> Reader
     # Pair by pair first, so that the message can name the odd file among thousands.
     for name, reader in zip(names[1:], readers[1:], strict=True):
         try:
-            concat(readers[0], reader)
+            Concat([readers[0], reader])
         except ValueError as error:
             raise ValueError(f"{names[0]} and {name} do not match: {error}") from None
     return _Files(f"{names[0]} and {len(paths) - 1:,} more files", readers)
@@ -85,6 +86,9 @@ class Wrapper(Reader):
 
     def series(self) -> Series:
         return self._reader.series()
+
+    def axes(self) -> Axes:
+        return self._reader.axes()
 
     def first_missing(self, field: str | None = None) -> str | None:
         return first_missing(self._reader, field)

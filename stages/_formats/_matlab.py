@@ -15,10 +15,11 @@ import numpy as np
 
 from ...store._internal import usable_memory
 from .._data._axes import Dimension, Turned, axis_of
-from .._data._columns import Array, Column, Indices, native
+from .._data._columns import Array, Indices, native
 from .._data._extras import require
 from .._data._machine import raise_machine_fault
-from .._data._named import Fields, NamedReader, wanted_names
+from .._data._memory import ListVariable
+from .._data._named import Fields, NamedReader, check_present, wanted_names
 from .._data._reader import Reader, listed, quoted
 from .._data._variable import ArrayVariable, Derived, Variable
 from ._files import head_of
@@ -104,11 +105,7 @@ def _reader(
         if fields is not None
         else {}
     )
-    if unknown := [name for name, path in paths.items() if path not in values]:
-        raise ValueError(
-            f"{source} has no array named {listed(unknown)}. It holds {listed(values)}; "
-            "give fields as {field: array name}."
-        )
+    check_present(source, [name for name, path in paths.items() if path not in values], values)
     used: dict[str, Array | _OnDisk] = {}
     for name in paths or values:
         value = values[paths.get(name, name)]()
@@ -193,22 +190,10 @@ def _rows(value: Array | _OnDisk, axis: int) -> Variable:
     if isinstance(value, _OnDisk):
         return value.rows(axis)
     if value.dtype.hasobject:
-        return _Cells(list(value.flat))
+        cells = ListVariable(list(value.flat))
+        return cells if None in cells.shape else ArrayVariable(np.stack(list(value.flat)))
     rows = np.moveaxis(value, axis, 0)
     return ArrayVariable(np.ascontiguousarray(rows[:, 0] if rows.shape[1:] == (1,) else rows))
-
-
-class _Cells(Variable):
-    on_storage = False
-
-    def __init__(self, cells: list[Array]) -> None:
-        self._cells, self.dtype = cells, cells[0].dtype
-        lengths = map(set, zip(*(cell.shape for cell in cells), strict=True))
-        self.shape = (len(cells), *(each.pop() if len(each) == 1 else None for each in lengths))
-
-    def take(self, indices: Indices) -> Column:
-        rows = [self._cells[index].copy() for index in indices.tolist()]
-        return rows if None in self.shape or not rows else np.stack(rows)
 
 
 def _joined(cells: list[_Value], shape: Shape) -> _Value:

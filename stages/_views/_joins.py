@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from .._data._columns import Indices
+from .._data._grids import Axes, check_alike
 from .._data._packing import check_digits
 from .._data._parcel import Form, Mould
 from .._data._reader import Field, Reader, chunks_of
 from .._data._rows import Rows, has_read, interleave
 from .._data._series import Series, in_turn
-from ._view import View, as_reader, fields_of, series_of
+from ._view import View, as_reader, axes_of, fields_of, series_of
 
 _PIXELS = {"uint8", "uint16"}
 
@@ -49,6 +50,9 @@ class Concat(View):
 
     def series(self) -> Series:
         return in_turn([series_of(part) for part in self.parts], np.diff(self._starts).tolist())
+
+    def axes(self) -> Axes:
+        return next(filter(None, map(axes_of, self.parts)), {})
 
     def places(self, indices: Indices) -> Indices:
         return self._starts.searchsorted(indices, side="right") - 1
@@ -129,7 +133,10 @@ def _common_fields(first: Mapping[str, Field], second: Mapping[str, Field]) -> M
         pixels = (
             len(one.shape) >= 2 and one.dtype != other.dtype and {one.dtype.name, other.dtype.name} & _PIXELS
         )
-        if pixels or (one.dtype.kind in "biufc") != (other.dtype.kind in "biufc"):
+        # Beside cftime's objects, NumPy's dates would become counts of nanoseconds.
+        if pixels or any(
+            (one.dtype.kind in kinds) != (other.dtype.kind in kinds) for kinds in ("biufc", "M")
+        ):
             raise ValueError(
                 f"the field {name!r} is {one.dtype} in one reader and {other.dtype} in another, and no one "
                 "type would keep the meaning of both; convert one of them"
@@ -194,7 +201,11 @@ def _readers(function: str, readers: Sequence[Any]) -> list[Any]:
 
 def concat(*readers: Any) -> Reader:
     """The samples of each reader in turn. Their fields must agree in name and shape."""
-    return Concat(_readers("concat", readers))
+    joined = Concat(_readers("concat", readers))
+    first = joined.axes()
+    for part in joined.parts[1:]:
+        check_alike(first, axes_of(part))
+    return joined
 
 
 def merge(*readers: Any) -> Reader:

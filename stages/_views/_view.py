@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from .._data._columns import Columns, Indices
 from .._data._encoded import all_decoded
+from .._data._grids import Axes
 from .._data._memory import TensorsReader, arrays_reader, is_xarray
 from .._data._parcel import Form
 from .._data._reader import Reader, checked_indices
@@ -36,6 +37,9 @@ class View(Reader):
     @abstractmethod
     def join(self, indices: Indices, answers: list[Rows]) -> Rows:
         """These samples, from what each routed part gave."""
+
+    def axes(self) -> Axes:
+        return {name: axes for part in self.parts[::-1] for name, axes in axes_of(part).items()}
 
     def _rows(self, indices: Indices) -> Rows:
         plan = plan_reads(self, indices)
@@ -132,6 +136,10 @@ def earlier_readings(reader: object) -> tuple[str, ...]:
     own = reader.earlier_reading if isinstance(reader, Reader) else ()
     parts = reader.parts if isinstance(reader, View) else ()
     return tuple(dict.fromkeys([*own, *(note for part in parts for note in earlier_readings(part))]))
+
+
+def axes_of(reader: object) -> Axes:
+    return reader.axes() if isinstance(reader, Reader) else {}
 
 
 def series_of(reader: object) -> Series:

@@ -58,11 +58,11 @@ def fields_alike(parcel: Parcel, named: Collection[str], images: Sequence[Shape]
                 f"is {shapes[row]} beside an image of {sizes[row]}, so the two cannot stay aligned. "
                 f"Correct that sample. {remedy}"
             )
-        elif len(shapes[0]) == 3 and shapes[0][:2] == sizes[0]:
+        elif shapes[0][-3:-1] == sizes[0]:
             raise ValueError(
-                f"field {name!r} has samples of shape {shapes[0]}, which begins with the image's height and "
+                f"field {name!r} has samples of shape {shapes[0]}, with an axis after the image's height and "
                 "width, so it would be left behind. Put channels first with an earlier transform: "
-                f"lambda batch: {{**batch, {name!r}: batch[{name!r}].transpose(0, 3, 1, 2)}}. {remedy}"
+                f"lambda batch: {{**batch, {name!r}: np.moveaxis(batch[{name!r}], -1, 1)}}. {remedy}"
             )
         elif _holds(column[0], sizes[0]):
             raise ValueError(

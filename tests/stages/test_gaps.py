@@ -8,6 +8,7 @@ import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 
+from headrace.scripts import main
 from headrace.stages import concat, merge, open_data, split, subset, windows
 
 PAIR = {"samples": [0, 1]}
@@ -55,6 +56,24 @@ def test_gaps_hold_through_views():
 def test_time_that_stands_still_or_runs_backwards():
     assert found(series([0, 1, 1, 2])) == [[0, 1], [1, 2]]
     assert found(series([9, 8, 2, 1, 0])) == [[9, 8], [2, 1], [1, 0]]
+    with pytest.raises(ValueError, match="at most 1 between two gaps"):  # two stations in turn
+        found(series([0, 0, 1, 1, 2, 2]))
+
+
+def test_a_converted_store_keeps_its_gaps(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, hours in {"a": [0, 1, 5, 6], "b": [7, 8]}.items():
+        data = xr.Dataset(
+            {"samples": ("time", hours), "times": ("time", np.ones(len(hours)))}, {"time": hours}
+        )
+        data.to_netcdf(f"{name}.nc")
+        np.save(f"{name}.npy", hours)
+        assert main(["convert", f"{name}.nc", f"{name}.zarr"]) == 0
+    assert found(open_data("*.zarr")) == [[0, 1], [5, 6], [6, 7], [7, 8]]
+    assert list(open_data("a.zarr", dimension=0).fields) == ["samples", "times"]
+    assert open_data("a.zarr")[2] == {"samples": 5, "times": 1}
+    assert main(["convert", "*.npy", "both"]) == 0
+    assert found(open_data("both")) == [[0, 1], [1, 5], [5, 6], [7, 8]]
 
 
 def test_files_without_times_are_not_spanned(tmp_path):

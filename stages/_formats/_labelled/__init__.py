@@ -11,7 +11,7 @@ _masks     what netCDF4 masks and xarray does not
 _library   netCDF4's C library, one thread at a time
 """
 
-from ._arrays import Labelled, columns_of, data_arrays, described_by
+from ._arrays import Labelled, columns_of, data_arrays, described_by, with_units
 from ._decoding import PACKING, decoded
 from ._joining import lined_up
 from ._netcdf import is_netcdf3, netcdf_reader, open_netcdf3
@@ -31,4 +31,5 @@ __all__ = [
     "netcdf_reader",
     "open_netcdf3",
     "open_xarray",
+    "with_units",
 ]

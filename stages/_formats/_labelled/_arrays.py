@@ -53,6 +53,19 @@ def described_by(path: str, attributes: Mapping[str, Any], kinds: tuple[str, ...
     return list(dict.fromkeys(found))
 
 
+def with_units(
+    path: str, dimensions: tuple[str, ...], attributes_at: Callable[[str], Mapping[str, Any] | None]
+) -> Mapping[str, Any]:
+    """An array's attributes. The bounds of a time have its units and calendar, and need not say so."""
+    own = attributes_at(path) or {}
+    if len(dimensions) != 2 or not dimensions[0] or "units" in own:
+        return own
+    time = attributes_at(owner := posixpath.join(posixpath.dirname(path), dimensions[0])) or {}
+    if path not in described_by(owner, time, ("bounds",)):
+        return own
+    return {**{name: time[name] for name in ("units", "calendar") if name in time}, **own}
+
+
 def data_arrays(arrays: Mapping[str, Labelled], groups: Mapping[str, Mapping[str, Any]]) -> list[str]:
     """Those that are not coordinates, or else all. `groups` has attributes, by a prefix such as `north/`."""
     attributes = {**groups, **{path: array.attributes for path, array in arrays.items()}}

@@ -50,7 +50,9 @@ def decoded(
     missing = _Missing(
         _marks(stored.dtype, meant, attributes, what) + [fill] * (fill is not None), meant, bounds
     )
-    if dates and None not in stored.shape and " since " in str(attributes.get("units")):
+    # xarray chooses a unit for each file's durations, so their numbers alone would not compare.
+    is_time = " since " in str(attributes.get("units")) or "timedelta64" in str(attributes.get("dtype"))
+    if dates and None not in stored.shape and is_time:
         calendar = {name: attributes[name] for name in ("units", "calendar") if name in attributes}
         if (found := _dates(stored, settings | calendar, missing)) is not None:
             return found
@@ -108,7 +110,9 @@ class _Decoded(Derived):
 def _decode(rows: Array, settings: Mapping[str, Any], times: Any = False) -> Array:
     library = xarray()
     variable = library.Variable("values", native(rows).reshape(-1), dict(settings))
-    meant = library.conventions.decode_cf_variable("", variable, decode_times=times, decode_timedelta=False)
+    meant = library.conventions.decode_cf_variable(
+        "", variable, decode_times=times, decode_timedelta=bool(times)
+    )
     return np.asarray(meant.values).reshape(rows.shape)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..._data._axes import Turned
 from ..._data._columns import Array, Indices
+from ..._data._grids import are_opposed, are_same, places_of, shown
 from ..._data._reader import Reader
 from ..._data._variable import Derived, Variable
 from ._arrays import values_of
@@ -63,17 +64,17 @@ def _aligned(reader: LabelledReader, first: LabelledReader, grid: Mapping[str, A
         if (wanted := grid.get(dimensions.get(name, name))) is None:
             continue
         own = _labels(coordinate)
-        if _are_same(own, wanted) or (places and name not in dimensions):
+        if are_same(own, wanted) or (places and name not in dimensions):
             continue
-        if name in dimensions and (found := _places(own, wanted)) is not None:
+        if name in dimensions and (found := places_of(name, own, wanted)) is not None:
             places[name] = found
         elif reader.start and first.start:
             raise ValueError(
-                f"the coordinate {name!r} is {_shown(wanted)} in {first.source} and {_shown(own)} in "
+                f"the coordinate {name!r} is {shown(wanted)} in {first.source} and {shown(own)} in "
                 f"{reader.source}, so the same cell would be different places. Put them on one grid, as with "
                 f"xarray's interp_like. {_AS_THEY_ARE}"
             )
-        elif name in dimensions and _direction(own) * _direction(wanted) < 0:  # tiles of different places
+        elif name in dimensions and are_opposed(own, wanted):  # tiles of different places
             places[name] = np.arange(len(own))[::-1]
     arrays = {
         name: _like(array, first.arrays.get(name), dimensions, places)
@@ -123,29 +124,3 @@ class _Reordered(Derived):
 
     def take(self, indices: Indices) -> Array:
         return np.take(self._stored.take(indices), self._places, self._axis)
-
-
-def _are_same(one: Array, other: Array) -> bool:
-    """One file may have float32 where another has float64."""
-    if one.shape != other.shape or not {one.dtype.kind, other.dtype.kind} <= set("iuf"):
-        return bool(one.tolist() == other.tolist())
-    rounding = 2e-7 * np.nanmax(np.abs(one), initial=0) if "f" in (one.dtype.kind, other.dtype.kind) else 0
-    return bool(np.allclose(one, other, rtol=0, atol=rounding, equal_nan=True))
-
-
-def _places(own: Array, wanted: Array) -> Indices | None:
-    """Where each wanted label is, if they are the same ones."""
-    if own.shape != wanted.shape:
-        return None
-    places = own.argsort(kind="stable")[wanted.argsort(kind="stable").argsort()]
-    return places if _are_same(own[places], wanted) else None
-
-
-def _direction(labels: Array) -> int:
-    if labels.dtype.kind not in "iuf" or len(labels) < 2:
-        return 0
-    return int((labels[1:] > labels[:-1]).all()) - int((labels[1:] < labels[:-1]).all())
-
-
-def _shown(labels: Array) -> str:
-    return np.array2string(labels.ravel(), threshold=6, edgeitems=2, max_line_width=200)

@@ -39,7 +39,24 @@ def masked_as_netcdf4(
             stored, fill = _Unfilled(stored, fill, what), None
     variable = decoded(stored, attributes, what, dates=dates, fill=fill, bounds=bounds)
     variable.earlier_reading = (_UNMASKED,) * differs
+    is_packed = meant.kind != "f" and not attributes.keys().isdisjoint(("scale_factor", "add_offset"))
+    if masked is None and differs and is_packed:
+        _check_range(variable, decoded(stored, attributes, what, fill=fill), attributes, what)
     return variable
+
+
+def _check_range(bounded: Variable, free: Variable, attributes: Mapping[str, Any], what: str) -> None:
+    """Some archives give the range of the unpacked values, and netCDF4 holds the packed ones against it."""
+    if any(
+        np.asarray(attributes.get(f"valid_{end}", 0)).dtype.kind == "f" for end in ("range", "min", "max")
+    ):
+        first = np.arange(min(1, free.shape[0] or 0))
+        kept, known = ((~np.isnan(np.asarray(each.take(first)))).sum() for each in (bounded, free))
+        if 2 * kept < known:
+            raise ValueError(
+                f"the valid range of {what} seems to be that of its unpacked values, as it would turn most "
+                "of them to NaN. Pass masked=False to ignore it, as xarray does, or masked=True to apply it."
+            )
 
 
 def _bounds(stored: np.dtype[Any], meant: np.dtype[Any], attributes: Mapping[str, Any]) -> Bounds:

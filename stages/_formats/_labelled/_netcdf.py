@@ -15,7 +15,7 @@ from ..._data._reader import Reader
 from ..._data._variable import ArrayVariable, Derived, Variable
 from .._files import RUN_BYTES
 from .._versions import FileVersion
-from ._arrays import Labelled, columns_of, data_arrays
+from ._arrays import Labelled, columns_of, data_arrays, with_units
 from ._classic import Classic
 from ._library import opened
 from ._masks import default_fill, masked_as_netcdf4
@@ -64,6 +64,8 @@ def netcdf_reader(
         headers = [_header(variable) for each in groups for variable in each.variables.values()]
         attributes = {each.path.rstrip("/") + "/": vars(each) for each in groups}
     paths = {header.path.rpartition("/")[2] for header in headers}
+    by_path = {header.path[1:]: header.attributes for header in headers}
+    headers = [x._replace(attributes=with_units(x.path[1:], x.dimensions, by_path.get)) for x in headers]
 
     def variable(header: _Header, is_text: bool, axis: int) -> Variable:
         if not header.shape:

@@ -41,8 +41,8 @@ def open_xarray(
 
 
 def _has_dates(variable: Any) -> bool:
-    if variable.dtype.kind == "O" and variable.ndim == 1 and variable.size:
-        return hasattr(variable[0].values.item(), "calendar")
+    if variable.dtype.kind == "O" and variable.ndim < 2 and variable.size:
+        return hasattr(variable[(0,) * variable.ndim].values.item(), "calendar")
     return bool(variable.dtype.kind == "M")
 
 

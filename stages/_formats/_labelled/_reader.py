@@ -1,5 +1,6 @@
 """The reader of labelled arrays, with its samples along one dimension."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 
@@ -8,14 +9,16 @@ import numpy as np
 from ..._data._axes import Dimension, axis_of, to_front
 from ..._data._columns import Array, Indices
 from ..._data._extras import require
+from ..._data._grids import Axes
 from ..._data._named import Fields, NamedReader, wanted_names
 from ..._data._reader import listed
 from ..._data._series import Series
 from ..._data._variable import Variable
-from ._arrays import Find, Labelled, coordinates_of, holds_dates, time_dimensions, values_of
+from ._arrays import Find, Labelled, coordinates_of, described_by, holds_dates, time_dimensions, values_of
 
 NO_COORDINATES = "coordinates=False reads these arrays as version 0.1 did"
 _GREGORIAN = ("standard", "gregorian", "proleptic_gregorian")
+_SPACE = re.compile(r"[xy]|r?(lat|lon)(itude|gitude)?|.*lev(el)?|depth|isobaric.*", re.I)
 
 
 class LabelledReader(NamedReader):
@@ -36,6 +39,19 @@ class LabelledReader(NamedReader):
 
     def series(self) -> Series:
         return self._series.with_gaps()
+
+    def axes(self) -> Axes:
+        if self.grid is None:
+            return {}
+        labels = {name: values_of(each) for name, each in self.grid.items() if len(each.shape) == 1}
+        return {
+            field: [
+                (dimension, labels.get(dimension))
+                for name in wanted_names({field: names})
+                for dimension in (self.arrays[name].dimensions or ())[1:]
+            ]
+            for field, names in self.chosen.items()
+        }
 
     @property
     def start(self) -> tuple[str, float] | None:
@@ -73,6 +89,8 @@ def labelled_reader(
     by_default = dimension is None
     if by_default and times and not _is_series_per_sample(used, times[0], labels, fields):
         dimension = times[0]
+    if dimension is None and coordinates:
+        _check_no_snapshot(source, used, find)
     if isinstance(dimension, str):
         _check_one_time(source, used, dimension, times)
     if fields is None:
@@ -87,7 +105,7 @@ def labelled_reader(
     }
     series = _series(along.pop(), times, labels) if len(along) == 1 else Series()
     moved = by_default and any(array.dimensions[:1] not in ((dimension,), ()) for array in used.values())
-    dated = coordinates and any(holds_dates(x) and not x.has_dates for x in used.values())
+    dated = any(variables[name].dtype.kind in "mMO" and not x.has_dates for name, x in used.items())
     notes = [NO_COORDINATES] * bool((moved and dimension is not None) or dated)
     notes += [note for variable in variables.values() for note in variable.earlier_reading]
     chosen = {name: name for name in used} if fields is None else fields
@@ -99,14 +117,14 @@ def labelled_reader(
 def _is_series_per_sample(
     used: Mapping[str, Labelled], time: str, labels: Mapping[str, Labelled], fields: Fields | None
 ) -> bool:
-    """As with recordings (sample, time) beside a class for each, or an array whose axes have no names."""
+    """As with recordings (sample, time) beside a target for each, or an array whose axes have no names."""
     firsts = {array.dimensions[:1] for array in used.values()}
     if ("",) in firsts:
         return True
-    beside = [name for name, array in used.items() if {array.dimensions} == firsts != {(time,)}]
+    beside = [name for name, array in used.items() if len(firsts) == 1 and time not in array.dimensions]
     dated = time in labels and holds_dates(labels[time])
-    targets = [(fields or {}).get(name, name) for name in ("labels", "responses")]
-    return any(not dated or name in targets for name in beside)
+    targets = wanted_names({name: (fields or {}).get(name, name) for name in ("labels", "responses")})
+    return any(name in targets or (not dated and len(used[name].dimensions) == 1) for name in beside)
 
 
 def _check_first_dimensions(source: str, used: Mapping[str, Labelled]) -> None:
@@ -121,6 +139,18 @@ def _check_first_dimensions(source: str, used: Mapping[str, Labelled]) -> None:
             f"the arrays in {source} differ in their first dimension ({found}), so their rows are not the "
             "same samples. Choose those of one, with open_data(..., fields=...), or name it with dimension=."
         )
+
+
+def _check_no_snapshot(source: str, used: Mapping[str, Labelled], find: Find) -> None:
+    for name, array in used.items():
+        if len(array.dimensions) > 1 and _SPACE.fullmatch(first := array.dimensions[0]):
+            for time in described_by(name, array.attributes, ("coordinates",)):
+                if (found := find(time)) and not found.dimensions and holds_dates(found):
+                    raise ValueError(
+                        f"{name!r} in {source} is a map at a single {time!r}, so its samples would be rows "
+                        f"along {first!r}. Give open_data xarray.open_mfdataset(paths, combine='nested', "
+                        f"concat_dim={time!r}), or pass dimension={first!r} if they are."
+                    )
 
 
 def _check_one_time(source: str, used: Mapping[str, Labelled], dimension: str, times: list[str]) -> None:

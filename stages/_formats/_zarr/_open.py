@@ -6,11 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..._data._axes import Dimension
 from ..._data._named import Fields, NamedReader, wanted_names
 from ..._data._reader import Reader, listed
-from ..._data._variable import Variable, Variables
-from .._labelled import Labelled, columns_of, data_arrays, decoded, labelled_reader
+from ..._data._series import Series
+from ..._data._variable import Variable
+from .._labelled import Labelled, columns_of, data_arrays, decoded, labelled_reader, with_units
 from ._nodes import Node, descendants, node_at
 from ._remote import Remote
 from ._storage import METADATA, Archive, Folder, Storage
@@ -60,14 +63,17 @@ def _open(
         )
     if not root.is_array and "headrace" in root.attributes and dimension is None:
         # `convert` writes every chunk, so one that is missing was lost.
-        return NamedReader(root.name, _converted(root, strict is not False), fields)
+        return _Converted(root, fields, strict is not False)
 
     def labelled(node: Node) -> Labelled:
-        open_ = partial(_variable, node, bool(strict), coordinates)
+        def attributes_at(path: str) -> Mapping[str, Any] | None:
+            found = node if path == node.path else None if root.is_array else _array_at(root, path)
+            return found.attributes if found else None
+
+        attributes = with_units(node.path, dimensions_of(node), attributes_at)
+        open_ = partial(_variable, node, attributes, bool(strict), coordinates)
         stored = str(node.metadata.get("dtype") or node.metadata.get("data_type"))
-        return Labelled(
-            dimensions_of(node), node.attributes, open_, bool(re.search("^.M8|datetime64'", stored))
-        )
+        return Labelled(dimensions_of(node), attributes, open_, bool(re.search("^.M8|datetime64'", stored)))
 
     def find(name: str) -> Labelled | None:
         node = None if root.is_array else _array_at(root, name)
@@ -89,12 +95,12 @@ def _open(
     )
 
 
-def _variable(node: Node, strict: bool, dates: bool, axis: int) -> Variable:
+def _variable(node: Node, attributes: Mapping[str, Any], strict: bool, dates: bool, axis: int) -> Variable:
     from ._array import ZarrVariable
 
     stored = ZarrVariable(node, strict, axis)
     dates = dates and any(dimensions_of(node))
-    return decoded(stored, attributes_of(node, stored.fill_value), node.name, dates=dates)
+    return decoded(stored, {**attributes, **attributes_of(node, stored.fill_value)}, node.name, dates=dates)
 
 
 def _columns(node: Node, array: Labelled) -> dict[str, Labelled]:
@@ -130,20 +136,31 @@ def _array_at(root: Node, name: str) -> Node | None:
     return node if node and node.is_array else None
 
 
-def _converted(root: Node, strict: bool) -> Variables:
-    described = root.attributes["headrace"]
-    try:
-        if described["version"] != _VERSION:
-            raise ValueError(
-                f"{root.name} was written in version {described['version']!r} of Headrace's layout, and this "
-                f"Headrace reads version {_VERSION}. Upgrade it, or convert the data again."
+class _Converted(NamedReader):
+    def __init__(self, root: Node, fields: Fields | None, strict: bool) -> None:
+        described = root.attributes["headrace"]
+        try:
+            if described["version"] != _VERSION:
+                raise ValueError(
+                    f"{root.name} was written in version {described['version']!r} of Headrace's layout, and "
+                    f"this Headrace reads version {_VERSION}. Upgrade it, or convert the data again."
+                )
+            variables = {
+                entry["name"]: partial(_converted_field, root, entry["array"], entry, strict)
+                for entry in described["fields"]
+            }
+            times = described.get("times")
+            self._times = times and _converted_field(root, times["array"], {}, strict)
+            self._series = Series(
+                np.array(described.get("breaks", []), np.int64), None, times["scale"] if times else ""
             )
-        return {
-            entry["name"]: partial(_converted_field, root, entry["array"], entry, strict)
-            for entry in described["fields"]
-        }
-    except (KeyError, TypeError) as error:
-        raise root.damaged(error) from error
+        except (KeyError, TypeError) as error:
+            raise root.damaged(error) from error
+        super().__init__(root.name, variables, fields)
+
+    def series(self) -> Series:
+        times = np.asarray(self._times.take(np.arange(len(self)))) if self._times else None
+        return self._series._replace(times=times).with_gaps()
 
 
 def _converted_field(root: Node, array: str, entry: Mapping[str, Any], strict: bool) -> Variable:

@@ -13,7 +13,7 @@ import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
-from headrace.stages import Loader, open_data, windows
+from headrace.stages import Loader, concat, open_data, subset, windows
 
 FORMATS = ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA", "NETCDF4_CLASSIC", "NETCDF4"]
 GRID = ("time", "lat", "lon")
@@ -224,7 +224,7 @@ def test_renamed_dimensions_and_tiles_without_times_are_aligned():
 
 def test_other_grids_are_refused_by_name():
     atmosphere(0, [0]).to_netcdf("a.nc")
-    atmosphere(0, [1]).assign_coords(lon=[-120.0, 0, 120]).to_netcdf("b.nc")
+    atmosphere(0, [1]).assign_coords(lon=[-120.0, 0, 100]).to_netcdf("b.nc")
     with pytest.raises(ValueError, match=r"'lon' is \[.*240.\] in 'a.nc' and \[-120.*coordinates=False"):
         open_data("*.nc")
     assert len(open_data("*.nc", fields={"samples": "sun"})) == 2
@@ -273,3 +273,88 @@ def test_dates_on_a_grid_and_missing_dates(kind):
     assert_array_equal(whole(reader)["seen"], data.seen.values, strict=True)
     assert np.isnat(reader[2]["seen"]).all()
     assert len(windows(reader, {"seen": [0, 1]})) == 2
+
+
+@pytest.mark.parametrize("time", ["time", "n"])
+def test_longitudes_from_either_meridian_are_aligned(time):
+    for day, places in enumerate([[0.1, 120.1, 240.1], np.float32([-119.9, 0.1, 120.1])]):
+        data = xr.Dataset({"v": ((time, "lon"), [np.round(places) % 360])}, {"lon": places, time: [day]})
+        data.to_netcdf(f"{day}.nc")
+    assert whole(open_data("*.nc"))["v"].tolist() == [[0, 120, 240]] * 2
+
+
+def test_concat_takes_other_places_but_not_another_order():
+    data, fields = atmosphere(0, [0, 1]), {"samples": ["surface", "land"]}
+    data.to_netcdf("a.nc")
+    first = subset(open_data(["a.nc", "a.nc"], fields=fields, stack=True), first=1)
+
+    def joined(other, **options):
+        return concat(first, open_data(other, fields=fields, stack=True, **options))
+
+    assert len(joined(data)) == len(joined(data.assign_coords(lat=[40, 50, 60]))) == 3
+    for other, said in [
+        (data.isel(lat=[2, 1, 0]), "the coordinate 'lat'"),
+        (data.assign_coords(lat=[60, 50, 40]), "the coordinate 'lat'"),
+        (data.assign_coords(lon=[-120, 0, 120]), "the coordinate 'lon'"),
+        (data.transpose("time", "lon", ...), r"along \['lat', 'lon'.*and \['lon', 'lat'"),
+    ]:
+        with pytest.raises(ValueError, match=said):
+            joined(other)
+        assert len(joined(other, coordinates=False, dimension="time")) == 3
+
+
+@pytest.mark.parametrize("write", ["to_netcdf", "to_zarr"])
+def test_bounds_and_durations_mean_the_same_in_files_with_other_units(write):
+    leads = np.array([1, 2], "m8[D]").astype("m8[ns]")
+    for day, unit in enumerate(["hours", "days"]):
+        time = ("time", days([day]), {"bounds": "ends"})
+        data = xr.Dataset({"ends": (("time", "end"), [days([day, day + 1])])}, {"time": time, "step": leads})
+        data["lead"] = ("time", "step"), [leads]
+        data.time.encoding["units"] = f"{unit} since 199{day}-01-01"
+        encoding = {name: {"units": unit} for name in ("step", "lead")}
+        getattr(data, write)(
+            f"{day}.data", encoding=encoding, **{"consolidated": False} if write == "to_zarr" else {}
+        )
+    found = whole(open_data("*.data", fields={"ends": "ends", "lead": "lead"}))
+    assert_array_equal(found["ends"], [days([0, 1]), days([1, 2])])
+    assert_array_equal(found["lead"], [leads] * 2)
+
+
+def test_dates_that_numpy_cannot_hold_do_not_turn_the_others_into_numbers():
+    for year in (2200, 2300):
+        time = ("time", [0], {"units": f"days since {year}-01-01"})
+        xr.Dataset(coords={"time": time}).to_netcdf(f"{year}.nc")
+    with pytest.raises(ValueError, match=r"'time' is datetime64.* and object"):
+        open_data("*.nc")
+
+
+def test_a_mask_for_each_series_of_images_makes_those_the_samples():
+    masks = np.arange(8).reshape(2, 2, 2)
+    arrays = {
+        "bands": (("plot", "time", "y", "x"), np.ones((2, 3, 2, 2))),
+        "crop": (("plot", "y", "x"), masks),
+    }
+    xr.Dataset(arrays, {"time": days(range(3))}).to_netcdf("a.nc")
+    assert_array_equal(
+        whole(open_data("a.nc", fields={"samples": "bands", "labels": "crop"}))["labels"], masks
+    )
+
+
+def test_the_rows_of_a_map_at_one_time_are_no_samples():
+    data = atmosphere(0, [0, 1])[["surface"]]
+    for step in range(2):
+        data.isel(time=step).to_netcdf(f"{step}.nc")
+    with pytest.raises(ValueError, match=r"a single 'time'.*open_mfdataset.*dimension='lat'"):
+        open_data("*.nc")
+    assert len(open_data("*.nc", dimension="lat")) == 6
+    with xr.open_mfdataset("*.nc", combine="nested", concat_dim="time") as joined:
+        assert_array_equal(whole(open_data(joined))["surface"], data.surface)
+
+
+def test_a_valid_range_of_the_unpacked_values_does_not_blank_them():
+    attributes = {"scale_factor": 0.01, "add_offset": 300.0, "valid_range": np.float32([150, 350])}
+    xr.Dataset({"air": (("n", "x"), np.int16([[-1000, 200, 1000]]), attributes)}).to_netcdf("a.nc")
+    with pytest.raises(ValueError, match=r"valid range of 'air'.*masked=False"):
+        open_data("a.nc")
+    assert_allclose(open_data("a.nc", masked=False)[0]["air"], [290, 302, 310])
+    assert_allclose(open_data("a.nc", masked=True)[0]["air"], [np.nan, 302, np.nan])

@@ -63,3 +63,8 @@ def test_a_flip_reverses_its_axis_in_some_samples_and_their_masks(axis):
 def test_what_does_not_suit_the_volume_is_refused(make, message):
     with pytest.raises(ValueError, match=message):
         transformed([make()], samples=pixels(2, 5, 6, 7), thin=pixels(2, 4, 6, 7))
+
+
+def test_a_mask_with_its_classes_last_is_not_left_behind():
+    with pytest.raises(ValueError, match=r"'labels' has samples of shape \(5, 6, 7, 2\).*left behind"):
+        transformed([T.RandomFlip(-3)], samples=pixels(2, 1, 5, 6, 7), labels=pixels(2, 5, 6, 7, 2))
