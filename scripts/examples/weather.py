@@ -2,7 +2,8 @@
 
 python weather.py "era5_*.nc" VARIABLE...      (netCDF files, or an xarray-style Zarr store)
 
-The files may have gaps in time. A variable with levels gives a channel for each, and a static map gives one.
+The files may have gaps in time. At least one variable must have no levels. Beside it, a variable with levels
+gives a channel for each, and a static map gives one.
 """
 
 import sys

@@ -50,15 +50,25 @@ def check_alike(first: Axes, second: Axes) -> None:
         if names[0] != names[1] and sorted(names[0]) == sorted(names[1]):
             raise _unlike(f"the field {field!r} lies along {names[0]} in one reader and {names[1]}")
         for (name, one), (_, other) in zip(first[field], second[field], strict=False):
-            if one is None or other is None or are_same(one, other):
-                continue
-            places = places_of(name, other, one)
-            if are_opposed(one, other) if places is None else (np.diff(places) < 0).any():
-                raise _unlike(f"the coordinate {name!r} is {shown(one)} in one reader and {shown(other)}")
+            _check_order(name, one, other)
+
+
+def check_beside(parts: Sequence[Axes]) -> None:
+    """The same for different fields, whose axes are matched by name."""
+    seen: dict[str, Array | None] = {}
+    for name, labels in (axis for part in parts for axes in part.values() for axis in axes):
+        _check_order(name, seen.setdefault(name, labels), labels)
+
+
+def _check_order(name: str, one: Array | None, other: Array | None) -> None:
+    if one is not None and other is not None and not are_same(one, other):
+        places = places_of(name, other, one)
+        if are_opposed(one, other) if places is None else (np.diff(places) < 0).any():
+            raise _unlike(f"the coordinate {name!r} is {shown(one)} in one reader and {shown(other)}")
 
 
 def _unlike(difference: str) -> ValueError:
     return ValueError(
-        f"{difference} in another, so their cells would be in different orders. Open the files in one "
-        "open_data([...]), which aligns them, or with coordinates=False to join them as they are."
+        f"{difference} in another, so their cells are in different orders. Align them with xarray, or give "
+        "files with the same fields to one open_data. To join them as they are, pass it coordinates=False."
     )

@@ -190,10 +190,15 @@ def _rows(value: Array | _OnDisk, axis: int) -> Variable:
     if isinstance(value, _OnDisk):
         return value.rows(axis)
     if value.dtype.hasobject:
-        cells = ListVariable(list(value.flat))
+        cells = _Cells(list(value.flat))
         return cells if None in cells.shape else ArrayVariable(np.stack(list(value.flat)))
     rows = np.moveaxis(value, axis, 0)
     return ArrayVariable(np.ascontiguousarray(rows[:, 0] if rows.shape[1:] == (1,) else rows))
+
+
+class _Cells(ListVariable):
+    def take(self, indices: Indices) -> list[Array]:
+        return [cell.copy() for cell in super().take(indices)]
 
 
 def _joined(cells: list[_Value], shape: Shape) -> _Value:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._data._columns import Indices
-from .._data._grids import Axes, check_alike
+from .._data._grids import Axes, check_alike, check_beside
 from .._data._packing import check_digits
 from .._data._parcel import Form, Mould
 from .._data._reader import Field, Reader, chunks_of
@@ -210,4 +210,6 @@ def concat(*readers: Any) -> Reader:
 
 def merge(*readers: Any) -> Reader:
     """The fields of all the readers, side by side. Their lengths must agree and their field names differ."""
-    return Merge(_readers("merge", readers))
+    joined = Merge(_readers("merge", readers))
+    check_beside(list(map(axes_of, joined.parts)))
+    return joined

@@ -31,7 +31,7 @@ def open_xarray(
         str(name): Labelled(
             tuple(map(str, variable.dims)),
             {**variable.encoding, **variable.attrs, **named},
-            partial(_variable, variable),
+            partial(_variable, variable.to_base_variable()),
             _has_dates(variable),
         )
         for name, variable in data.variables.items()

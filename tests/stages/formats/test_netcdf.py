@@ -13,7 +13,7 @@ import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
-from headrace.stages import Loader, concat, open_data, subset, windows
+from headrace.stages import Loader, concat, merge, open_data, subset, windows
 
 FORMATS = ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA", "NETCDF4_CLASSIC", "NETCDF4"]
 GRID = ("time", "lat", "lon")
@@ -283,7 +283,7 @@ def test_longitudes_from_either_meridian_are_aligned(time):
     assert whole(open_data("*.nc"))["v"].tolist() == [[0, 120, 240]] * 2
 
 
-def test_concat_takes_other_places_but_not_another_order():
+def test_concat_and_merge_take_other_places_but_not_another_order():
     data, fields = atmosphere(0, [0, 1]), {"samples": ["surface", "land"]}
     data.to_netcdf("a.nc")
     first = subset(open_data(["a.nc", "a.nc"], fields=fields, stack=True), first=1)
@@ -301,6 +301,9 @@ def test_concat_takes_other_places_but_not_another_order():
         with pytest.raises(ValueError, match=said):
             joined(other)
         assert len(joined(other, coordinates=False, dimension="time")) == 3
+    assert len(merge(open_data(data.surface), open_data(data.wind))) == 2
+    with pytest.raises(ValueError, match="the coordinate 'lat'"):
+        merge(open_data(data.surface), open_data(data.wind.isel(lat=[2, 1, 0])))
 
 
 @pytest.mark.parametrize("write", ["to_netcdf", "to_zarr"])

@@ -55,6 +55,13 @@ def test_only_the_chunks_that_are_read_are_computed():
     assert sorted(computed) == [1, 4]
 
 
+def test_stacked_dimensions_give_the_samples():
+    cells = DATA.rain.stack(cell=("lat", "valid"))
+    reader = open_data(cells, dimension="cell")
+    assert_array_equal(reader.read(np.arange(14))["rain"], cells.T)
+    assert len(windows(reader, {"rain": [0, 1]})) == 10
+
+
 def test_the_samples_dimension():
     assert (len(open_data(DATA.rain)), len(open_data(DATA.rain, dimension="lon"))) == (7, 3)
     assert len(open_data(DATA.rain, coordinates=False)) == len(open_data(DATA.rain, dimension=0)) == 2
