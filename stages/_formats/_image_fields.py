@@ -24,7 +24,7 @@ _CHOICES = ("auto", "rgb", "stored")
 _FILES_SEEN = 9
 _PHOTOGRAPH = (3, None, None)
 _TARGET = re.compile(r"label|response|target|mask|seg|annot|truth|trimap|class|(?<![a-z])(gt|ann|y)(?![a-z])")
-_INPUT = re.compile(r"sample|image|img|input|frame|(?<![a-z])x(?![a-z])")
+_INPUT = re.compile(r"sample|image|img|input|frame|jpe?g|(?<![a-z])x(?![a-z])")
 
 
 def checked_choice(images: Any) -> str:
@@ -41,12 +41,12 @@ def with_images(reader: Reader, parts: Sequence[Reader], fields: Fields | None, 
     if names and images == "rgb":
         return _Marked(reader, dict.fromkeys(names, "rgb"))
     seen = {name: found for name in names if (found := _contents(parts, name))}
-    has_colour = any(_most(found).planes == (3,) for found in seen.values())
+    roles = {name: _is_target(name, str((fields or {}).get(name, name))) for name in seen}
+    has_input = any(roles[name] is False or _most(found).planes == (3,) for name, found in seen.items())
     readings = {}
     for name, found in seen.items():
-        is_target = _is_target(name, str((fields or {}).get(name, name)))
-        if is_target is None:  # such as `png` beside `jpg`
-            is_target = has_colour and _most(found).planes == (1,)
+        if (is_target := roles[name]) is None:  # such as `png` beside `jpg`
+            is_target = has_input and _most(found).planes == (1,)
         if reading := _reading(name, found, is_target, images == "stored"):
             readings[name] = reading
     if not readings:

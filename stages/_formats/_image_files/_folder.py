@@ -54,10 +54,9 @@ def open_image_folder(
         listing = listing_of(_list_folder, path.absolute(), wanted != _ONLY_SAMPLES, tuple(classes or ()))
     reader = ImageReader(path, listing, fields)
     if listing.targets:
-        reader.earlier_reading = (
-            "images and masks now make pairs; classes=[...] with the folders' names, or else a glob of the "
-            "files, reads them as version 0.1 did",
-        )
+        folders = once_per_job(class_folders, path.absolute(), False)
+        option = f"classes={folders}" if folders else "fields={'samples': 'samples'}"
+        reader.earlier_reading = (f"{option} reads images and masks unpaired, as version 0.1 did",)
     return reader
 
 

@@ -12,13 +12,13 @@ from typing import NamedTuple
 from ..._data._reader import listed, quoted
 from ._arrays import axes_of
 from ._reader import Listing, Paths, Sources
-from ._walk import SPLIT, by_name, files_in, has_samples
+from ._walk import SPLIT, by_name, files_in, files_under, has_samples, is_array_file, is_image_file
 
 _log = logging.getLogger("headrace.stages")
 
 _IMAGES = r"jpegimages|leftimg8bit|images?|imgs?|rgb|photos?|pictures?|inputs?|frames?|scans?|volumes?"
 _MASKS = (
-    r"segmentationclass|segmentations?|segs?|masks?|labels?|annotations?|annots?|anns?|gtfine|gt|"
+    r"segmentationclass|segmentations?|segs?|masks?|labels?|annotations?|annot?s?|anns?|gtfine|gt|"
     r"ground[-_ ]?truths?|targets?|trimaps?|depths?"
 )
 #: A folder's name, such as `masks`, `train_masks`, `trainannot`, `ann_dir` or `labelsTr`.
@@ -31,11 +31,16 @@ _WORD = rf"(?:{_IMAGES}|{_MASKS}|sat|labelids)"
 _AFFIXES = re.compile(
     rf"(?:(?<=/)|^)(?:{_WORD}(?![a-z])[-_. ]*)+|(?:[-_. ]*(?<![a-z]){_WORD}|_l|(?<=[0-9])_0000)+$"
 )
-_MASK_ENDING = re.compile(r"[-_.](?:mask|seg|segmentation|label|gt)\.", re.IGNORECASE)
+_MARK = "(?:mask|seg|segmentation|label|gt|anno|annotation)"
+_MASK_FILE = re.compile(rf"^{_MARK}(?![a-z])|[-_.]{_MARK}\.", re.IGNORECASE)
 _EXTENSION = re.compile(r"(?:\.nii)?\.\w+$", re.IGNORECASE)
 #: Among more folders than this, `photos` and `masks` are classes.
 _MOST_FOLDERS = 8
 _NAMES_SEEN = 300
+_OTHER_LAYOUTS = (
+    "To choose the pairs yourself, list their paths in a CSV file with the columns samples and labels. "
+    "If the folders are classes, list them in classes=."
+)
 
 
 class Pair(NamedTuple):
@@ -70,9 +75,34 @@ def pairs_in(root: Path, below: str = "") -> list[Pair]:
     return [pair for pair in pairs if pair.targets]
 
 
+def _pairs_by_files(root: Path) -> list[Pair]:
+    """Where only the targets' folder has a usual name, as in `Original` and `Ground Truth`."""
+    folders = [root / entry.name for entry in by_name(root) if entry.is_dir()]
+    targets = [x for x in folders if (role := _role(x.name)) and not role[0]]
+    if not targets or len(folders) > _MOST_FOLDERS:
+        return []
+    # The classes `mask`, `hat` and `unmasked` may number their photographs alike.
+    others = {x: _first_keys(x) for x in folders if x not in targets and "mask" not in x.name.lower()}
+    masks = {x: _first_keys(x, without=(".jpg", ".jpeg")) for x in targets}
+    found = {x: tuple(y for y in masks if 2 * len(others[x] & masks[y]) > len(masks[y])) for x in others}
+    if len(pairs := [Pair(*each) for each in found.items() if each[1]]) > 1:
+        raise ValueError(
+            f"{listed(pair.images.name for pair in pairs)} in {quoted(root)} each have masks in "
+            f"{listed(sorted({x.name for pair in pairs for x in pair.targets}))}, which would be taken for "
+            f"images of a class. {_OTHER_LAYOUTS}"
+        )
+    return pairs
+
+
+def _first_keys(folder: Path, without: tuple[str, ...] = ()) -> set[str]:
+    files = islice(files_under(folder, ordered=True), _NAMES_SEEN)
+    names = (x.name for x in files if is_array_file(x) or is_image_file(x))
+    return {_key(name) for name in names if not name.lower().endswith(without)}
+
+
 def find_pair(root: Path) -> Pair | None:
     """The folders that opening `root` stands for: it holds them, or it is one part of a data set's images."""
-    if pairs := pairs_in(root):
+    if pairs := pairs_in(root) or _pairs_by_files(root):
         inside = [entry.name for entry in by_name(pairs[0].images) if entry.is_dir()]
         splits = [pairs[0].images / name for name in inside if SPLIT.fullmatch(name)]
         if len(parts := [pair.images for pair in pairs] if len(pairs) > 1 else splits) > 1:
@@ -121,12 +151,12 @@ def list_pair(sources: Sources, pair: Pair, wanted: frozenset[str] | None) -> Li
 
 
 def side_by_side(paths: Paths) -> Listing | None:
-    """The pairs, if masks lie among the images, as `7_mask.png` beside `7.png`."""
-    first = list(islice(paths.relative(), _NAMES_SEEN))
-    if 3 * sum(bool(_MASK_ENDING.search(name)) for name in first) < len(first):
+    """The pairs, if masks lie among the images, as `7_mask.png` or `mask_7.png` beside `7.png`."""
+    ends = [paths[at].name for at in {*range(len(paths))[:_NAMES_SEEN], *range(len(paths))[-_NAMES_SEEN:]}]
+    if 3 * sum(bool(_MASK_FILE.search(name)) for name in ends) < len(ends):
         return None
     names = list(paths.relative())
-    masks = [name for name in names if _MASK_ENDING.search(name.rpartition("/")[2])]
+    masks = [name for name in names if _MASK_FILE.search(name.rpartition("/")[2])]
     images = sorted(set(names).difference(masks))
     # A class may be named `with_mask`, and its files after it.
     if 2 * len({*map(_key, masks)} & {*map(_key, images)}) <= len(masks):
@@ -160,7 +190,7 @@ def _matched(images: Paths, targets: Paths) -> Listing:
             raise ValueError(
                 f"{quoted(paths.root / alone[0])} has no partner of its name in {quoted(elsewhere)} "
                 f"({len(alone):,} of {len(own):,} files have none), so images and masks do not make pairs. "
-                "Add the partner or remove the file. If the folders are classes, list them in classes=."
+                f"Add the partner or remove the file. {_OTHER_LAYOUTS}"
             )
     matched = Paths(targets.root, (by_target[each] for each in by_image))
     for image, target in zip(images, matched, strict=True) if axes_of(images[0]) else ():

@@ -265,9 +265,10 @@ def test_bytes_widen_among_16_bit_targets_but_not_among_16_bit_pictures():
 
 def test_members_that_name_no_role_are_told_by_what_they_hold():
     grey = file_of(CLASSES[0])
-    assert_same(
-        open_data(tar("a.tar", {"a.jpg": file_of(scene(), "JPEG"), "a.png": grey}))[0]["png"], CLASSES[0]
-    )
+    for name, picture in [("colour.tar", scene()), ("scan.tar", CLASSES[1])]:
+        sample = open_data(tar(name, {"a.jpg": file_of(picture, "JPEG"), "a.png": grey}))[0]
+        assert_same(sample["png"], CLASSES[0])
+        assert len(sample["jpg"]) == 3
     stereo = open_data(tar("b.tar", {f"{key}.{x}.png": grey for key in "ab" for x in ("left", "right")}))
     assert [value.shape for value in stereo[0].values()] == [(3, 40, 56)] * 2
     assert not getattr(stereo, "earlier_reading", ())

@@ -57,6 +57,11 @@ def firsts(reader):
         (".", "images/{}.npy", "masks/{}.png"),
         (".", "{}_sat.jpg", "{}_mask.png"),
         (".", "case/{}.tif", "case/{}_mask.tif"),
+        (".", "image_{}.png", "mask_{}.png"),
+        (".", "case{}/image.png", "case{}/mask.png"),
+        (".", "train_{}.bmp", "train_{}_anno.bmp"),
+        (".", "Original/{}.png", "Ground Truth/{}.png"),
+        (".", "Task1-2_Input/ISIC_{}.jpg", "Task1_GroundTruth/ISIC_{}_segmentation.png"),
         ("val", "val/images/{}.jpg", "val/masks/{}.png"),
         ("img_dir/val", "img_dir/val/{}.jpg", "ann_dir/val/{}.png"),
         ("val_images", "val_images/{}.jpg", "val_masks/{}.png"),
@@ -72,7 +77,9 @@ def test_images_and_masks_are_matched_by_name(opened, images, masks):
     reader = open_data(f"set/{opened}")
     read = firsts(reader)
     assert sorted(zip(read["samples"], read["labels"], strict=True)) == [(x, 100 + x) for x in NUMBERS]
-    assert reader[0]["labels"].shape == (6, 8) and reader.earlier_reading
+    assert reader[0]["labels"].shape == (6, 8)
+    option = eval(f"dict({reader.earlier_reading[0].partition(' reads ')[0]})")
+    assert open_data(f"set/{opened}", **option)[0].get("labels", np.int64(0)).shape == ()
 
 
 @pytest.mark.parametrize("extra", ["images/7.png", "masks/7.png"])
@@ -92,6 +99,7 @@ def test_a_file_without_its_partner_is_an_error(extra):
         ([f"{part}_{x}/{{}}.png" for part in ("train", "val") for x in ("images", "masks")], "train_images'"),
         ([f"{kind}/{x}/{{}}.png" for kind in ("ill", "well") for x in ("images", "masks")], "masks would be"),
         (["images/{}.png", "masks/{}.png", "images/{}.jpg"], "the same partner"),
+        (["A/{}.png", "B/{}.png", "label/{}.png"], "'A', 'B' .* each have masks in 'label'"),
     ],
 )
 def test_layouts_that_would_mix_things_are_refused(patterns, message):
@@ -109,6 +117,9 @@ def test_one_of_several_folders_of_masks_is_chosen_by_name():
 def test_classes_may_be_named_after_masks():
     fill("set/with_mask/{}_with_mask.png", "set/without_mask/{}_without_mask.png", "set/photos/{}.png")
     assert open_data("set").fields["labels"].classes == ("photos", "with_mask", "without_mask")
+    for number, (other, suffix) in enumerate([("hat", "jpg"), ("unmasked", "png")]):
+        fill(f"{number}/mask/{{}}.{suffix}", f"{number}/{other}/{{}}.{suffix}")
+        assert set(open_data(f"{number}").fields["labels"].classes) == {"mask", other}
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".npz", ".nii", ".nii.gz"])
