@@ -7,14 +7,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ._files import natural
-from ._image_files import SPLIT
+from ._image_files import PART, SPLIT
 
 #: Such as in `val`, `train2017`, `seg_test`, `y_valid`, `cifarTest` and `testset`.
-_WORD = re.compile(
-    r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
-    r"(?i:(?P<train>train(?:ing)?)|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval)"
-    r"(?=(?:set|data|images)?(?![a-z]))"
-)
+_WORD = re.compile(rf"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z])){PART}(?=(?:set|data|images|list)?(?![a-z]))")
 #: What tells one shard from the next, as in `-00002-of-00016-9f1c30aa`, or stands for that in a pattern.
 _SERIAL = re.compile(r"-of-|(?<![a-z])[0-9a-f]{8,}|\[.*?\]|\{.*?\}|[-_. 0-9?]")
 _WILD = re.compile(r"[*?\[{]")
@@ -73,11 +69,17 @@ def _alike(folder: Path, name: str) -> list[str]:
     if not held_out and not wild and not _numbers(name):  # The folder may hold a million images.
         return [name] if os.path.exists(folder / name) else []  # noqa: PTH110 (a Path's raises if forbidden)
     before, after = _around_word(name)
-    before, found = re.sub(r"\{.*?\}", "*", before), []
+    before, ends = re.sub(r"\{.*?\}", "*", before), {}
     for each in _names_in(folder):
         word, (start, end) = _last_word(each), _around_word(each)
-        if (word and word["train"]) if held_out else not is_held_out(each):
-            found += [each] * ((start == before or fnmatchcase(start, before)) and fnmatchcase(end, after))
+        fits = (word and word["train"]) if held_out else not is_held_out(each)
+        if fits and (start == before or fnmatchcase(start, before)):
+            ends[each] = end
+    found = [each for each, end in ends.items() if fnmatchcase(end, after)]
+    if held_out:
+        # `test_public.csv` has `train.csv`, and `trainval.txt` counts only without a `train.txt`.
+        found = found or [each for each, end in ends.items() if end == Path(name).suffix[1:].lower()]
+        found = [each for each in found if "trainval" not in each.lower()] or found
     # Shards count up. `train_100` beside `train_10` is another data set.
     same = [each for each in found if _numbers(each) == _numbers(name)]
     series = any(_follows(_numbers(each), _numbers(name)) for each in found)

@@ -9,9 +9,10 @@ _folder   a folder of images, or of one folder for each class
 
 from ._folder import class_folders, is_image_folder, open_image_folder
 from ._reader import ImageReader, is_image, named_as_images, open_image, open_images
-from ._walk import SPLIT
+from ._walk import PART, SPLIT
 
 __all__ = [
+    "PART",
     "SPLIT",
     "ImageReader",
     "class_folders",

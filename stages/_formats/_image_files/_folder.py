@@ -107,7 +107,7 @@ def _refuse_splits(root: Path, names: list[str]) -> None:
     splits = [name for name in names if SPLIT.fullmatch(name)]
     # Among many classes, `train` is a vehicle.
     if len(splits) > 1 and 3 * len(splits) >= len(names):
-        first = next(filter(_is_training, splits), splits[0])
+        first = next((name for name in splits if "train" in name.lower()), splits[0])
         raise ValueError(
             f"{quoted(root)} holds {listed(splits)}, which look like parts of a data set and would be taken "
             f"for its classes. Open one part, such as {quoted(root / first)}. If they are classes, list all "
@@ -133,10 +133,6 @@ def _check_loose(root: Path, loose: list[Entry], in_classes: int) -> None:
     if len(loose) >= in_classes:
         raise ValueError(f"{found}, and {in_classes:,} in folders. Move each into its class. {_UNLABELLED}")
     _log.warning("%s. They have no label, and are left out.", found)
-
-
-def _is_training(name: str) -> bool:
-    return bool((match := SPLIT.fullmatch(name)) and match["train"])
 
 
 def class_folders(root: Path, arrays: bool) -> list[str]:

@@ -17,12 +17,10 @@ from ._reader import Paths, Sources, starts_as_image
 
 _log = logging.getLogger("headrace.stages")
 
+#: The words for the parts of a data set.
+PART = r"(?i:(?P<train>train(?:ing|val)?)|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval|h[eo]ld[-_]?out)"
 #: Such as `val`, `train2017`, `seg_test` and `training_set`.
-SPLIT = re.compile(
-    r"(?:.*[-_ ])?(?:(?P<train>train(?:ing)?)|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval)"
-    r"[-_ ]?(?:\d*|set|data|images)",
-    re.IGNORECASE,
-)
+SPLIT = re.compile(rf"(?:.*[-_ ])?{PART}[-_ ]?(?:\d*|set|data|images)", re.IGNORECASE)
 _OTHER_IMAGES = {".heic", ".heif", ".avif", ".jxl", ".jp2", ".ppm", ".pgm", ".pbm", ".tga", ".exr", ".dcm"}
 Entry: TypeAlias = os.DirEntry[str]
 
