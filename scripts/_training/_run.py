@@ -62,7 +62,8 @@ def train(options: argparse.Namespace) -> None:
         "--lr": options.lr or recipe.lr,
     }
     experiment = Experiment(run_dir, settings, {"samples": inputs.describe(), data.target: task.describe()})
-    by_first_rank(lambda: experiment.check_resumable(any_rate=options.lr is None))
+    earlier = data.reader.earlier_reading
+    by_first_rank(lambda: experiment.check_resumable(any_rate=options.lr is None, earlier_reading=earlier))
     say(f"Data: {data.name('samples')}, {len(data.reader):,} samples of shape {inputs.shape}, {task}")
     say(f"Run folder: {run_dir} (to resume, repeat the command with --run-dir {shlex.quote(str(run_dir))})")
     _report(_fit(options, recipe, model, loaders, experiment, ranks), loaders["train"])

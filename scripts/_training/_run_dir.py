@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -43,8 +43,11 @@ class Experiment(Callback):
         self.folder, self._record = folder, folder / _RECORD
         self._settings, self._preparation = settings, preparation
 
-    def check_resumable(self, *, any_rate: bool) -> None:
-        """Refuse the folder if checkpoints there come from an experiment with other settings or data."""
+    def check_resumable(self, *, any_rate: bool, earlier_reading: Sequence[str]) -> None:
+        """Refuse the folder if checkpoints there come from an experiment with other settings or data.
+
+        `earlier_reading` says how to read the data as version 0.1 did, where that differs.
+        """
         folder, record = self.folder, self._record
         if folder.is_file():
             raise NotADirectoryError(f"{folder} is a file, so it cannot hold a run. Give --run-dir a folder.")
@@ -66,9 +69,14 @@ class Experiment(Callback):
             if (change := _change(recorded.get(field), now))
         ]
         if differences:
+            rereading = (
+                f" If version 0.1 began it: {'; '.join(earlier_reading)}. "
+                "Write an option as --option NAME=VALUE, with a list in JSON."
+            )
             raise ValueError(
                 f"{folder} holds a run with {'; '.join(differences)}, so it cannot be resumed. "
                 "Repeat that run's options and data, or choose another --run-dir."
+                + (rereading if earlier_reading else "")
             )
 
     def on_train_begin(self, context: Context) -> None:

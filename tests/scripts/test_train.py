@@ -81,6 +81,16 @@ def test_a_resume_refuses_a_learning_rate_that_it_would_not_use(refusal):
     train("data.npz --epochs 3")
 
 
+def test_a_resume_names_the_option_that_restores_an_earlier_reading(refusal):
+    for name, kinds in [("train.csv", "abc"), ("val.csv", "bc")]:
+        rows = [f"{X[row, 0]},{kinds[row % len(kinds)]}" for row in range(30)]
+        Path(name).write_text("\n".join(["x,labels", *rows]))
+    as_before = 'val.csv --option classes=["b","c"]'
+    train(f"{as_before} --epochs 1")
+    assert "classes=['b', 'c']" in refusal("val.csv --epochs 2 --run-dir run")
+    train(f"{as_before} --epochs 2")
+
+
 @pytest.mark.parametrize("changed", ["samples", "labels"])
 def test_a_resume_refuses_data_that_would_be_scaled_or_numbered_otherwise(changed, refusal):
     arrays = {"samples": X.copy(), "labels": SIDE.copy()}
