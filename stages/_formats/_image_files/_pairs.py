@@ -33,6 +33,8 @@ _AFFIXES = re.compile(
 )
 _MARK = "(?:mask|seg|segmentation|label|gt|anno|annotation)"
 _MASK_FILE = re.compile(rf"^{_MARK}(?![a-z])|[-_.]{_MARK}\.", re.IGNORECASE)
+#: Classes such as `target` and `clutter`, or `mask` and `unmasked`.
+_CLASS = re.compile(r"target|(?:no[nt]?|un|without)[-_ ]?(?:mask|label)", re.IGNORECASE)
 _EXTENSION = re.compile(r"(?:\.nii)?\.\w+$", re.IGNORECASE)
 #: Among more folders than this, `photos` and `masks` are classes.
 _MOST_FOLDERS = 8
@@ -79,10 +81,10 @@ def _pairs_by_files(root: Path) -> list[Pair]:
     """Where only the targets' folder has a usual name, as in `Original` and `Ground Truth`."""
     folders = [root / entry.name for entry in by_name(root) if entry.is_dir()]
     targets = [x for x in folders if (role := _role(x.name)) and not role[0]]
-    if not targets or len(folders) > _MOST_FOLDERS:
+    if not targets or len(folders) > _MOST_FOLDERS or any(_CLASS.search(x.name) for x in folders):
         return []
-    # The classes `mask`, `hat` and `unmasked` may number their photographs alike.
-    others = {x: _first_keys(x) for x in folders if x not in targets and "mask" not in x.name.lower()}
+    others = {x: _first_keys(x) for x in folders if x not in targets}
+    # The classes `mask` and `hat` may number their photographs alike.
     masks = {x: _first_keys(x, without=(".jpg", ".jpeg")) for x in targets}
     found = {x: tuple(y for y in masks if 2 * len(others[x] & masks[y]) > len(masks[y])) for x in others}
     if len(pairs := [Pair(*each) for each in found.items() if each[1]]) > 1:

@@ -117,9 +117,9 @@ def test_one_of_several_folders_of_masks_is_chosen_by_name():
 def test_classes_may_be_named_after_masks():
     fill("set/with_mask/{}_with_mask.png", "set/without_mask/{}_without_mask.png", "set/photos/{}.png")
     assert open_data("set").fields["labels"].classes == ("photos", "with_mask", "without_mask")
-    for number, (other, suffix) in enumerate([("hat", "jpg"), ("unmasked", "png")]):
-        fill(f"{number}/mask/{{}}.{suffix}", f"{number}/{other}/{{}}.{suffix}")
-        assert set(open_data(f"{number}").fields["labels"].classes) == {"mask", other}
+    for *names, suffix in [("hat", "mask", "jpg"), ("mask", "unmasked", "png"), ("clutter", "target", "png")]:
+        fill(*(f"{names[0]}/{name}/{{}}.{suffix}" for name in names))
+        assert open_data(names[0]).fields["labels"].classes == tuple(names)
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".npz", ".nii", ".nii.gz"])
