@@ -182,7 +182,10 @@ def _save_picture(data: Data, options: argparse.Namespace) -> None:
 def _image_field(title: str, reader: Reader) -> str:
     found: list[str] = [name for name, field in reader.fields.items() if is_pixels(field)]
     if not found:
-        raise ValueError(f"{title} holds no image files or uint8 images to draw. Leave out --picture.")
+        raise ValueError(
+            f"{title} holds no images of uint8 to draw. Leave out --picture, or read image files of "
+            "other types with --option images=rgb."
+        )
     if len(found) > 1 and "samples" not in found:
         raise ValueError(f"{title} has images in {', '.join(map(repr, found))}. Choose one with --samples.")
     return "samples" if "samples" in found else found[0]

@@ -112,7 +112,8 @@ def _stored_labels(data: Data) -> tuple[Array, Array]:
     if any(length != 1 for length in field.shape) or field.dtype.kind == "c":
         raise ValueError(
             f"{data.name('labels')} holds {field.dtype} of shape {field.shape} for each sample, but a "
-            "label is one class. Store one-hot labels as their argmax, or predict numbers with --responses."
+            "label is one class. Store one-hot labels as their argmax, or predict numbers with --responses. "
+            "For masks, write a training script."
         )
     stored = np.unique(np.concatenate([np.unique(block) for _, block in blocks(data, "labels")]))
     if field.classes is not None:
