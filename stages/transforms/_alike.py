@@ -12,6 +12,8 @@ from .._data._structures import attributes_of
 Shape: TypeAlias = tuple[int, ...]
 
 _FLAT = {str, bytes, int, float, type(None)}
+#: Boxes, key points and poses have a shorter side.
+_LEAST_SIDE = 5
 
 
 def other_planes(parcel: Parcel, named: Collection[str]) -> list[str]:
@@ -70,6 +72,27 @@ def fields_alike(parcel: Parcel, named: Collection[str], images: Sequence[Shape]
                 f"and width, {sizes[0]}, which would be left behind. Make that a field of its own. {remedy}"
             )
     return found
+
+
+def refuse_rescaled_targets(parcel: Parcel, moved: Collection[str], images: Sequence[Shape]) -> None:
+    """A target with the image's proportions is a map of it, but its pixels are not the image's."""
+    for name in {"labels", "responses"}.intersection(other_planes(parcel, moved)):
+        shapes = shapes_in(parcel.columns[name])
+        if shapes and len(shapes) == len(images) and all(map(_is_rescaled, shapes, images)):
+            raise ValueError(
+                f"field {name!r} has samples of shape {shapes[0]} beside images of {images[0]}, so it would "
+                "be left behind when they are cropped, flipped or turned. Bring both to one size first, as "
+                f"with Resize(size, fields=['samples', {name!r}]), or list both in the fields= of a flip. "
+                "If it is no map of the image, pass fields='samples'."
+            )
+
+
+def _is_rescaled(shape: Shape, image: Shape) -> bool:
+    """To within a pixel, also if it lies on its side."""
+    if min(len(shape), len(image)) < 2 or min(shape[-2:]) < _LEAST_SIDE:
+        return False
+    (short, long), (its_short, its_long) = sorted(shape[-2:]), sorted(image[-2:])
+    return abs(short * its_long - long * its_short) <= max(long, its_long)
 
 
 def _holds(value: Any, size: Shape) -> bool:

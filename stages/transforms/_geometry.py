@@ -10,7 +10,7 @@ import numpy as np
 from .._data._columns import Array
 from .._data._parcel import Parcel
 from .._data._random import Draws
-from ._alike import Shape, fields_alike, other_planes, shapes_in
+from ._alike import Shape, fields_alike, other_planes, refuse_rescaled_targets, shapes_in
 from ._arguments import Fields
 from ._transform import RowWise
 
@@ -26,6 +26,8 @@ class Geometric(RowWise):
 
     #: Whether it picks places in pixels, which are alike in several fields only if those have one size.
     _picks_places = True
+    #: Whether each place stays at its share of the height and the width.
+    _only_scales = False
     #: Whether images of all sizes come out at one.
     _fixes_size = False
     #: How many of a sample's last axes it needs. With more than two, the first of them is the depth.
@@ -66,6 +68,8 @@ class Geometric(RowWise):
     def _others(self, parcel: Parcel, images: Sequence[Shape]) -> list[str]:
         """The fields that move besides `fields`, given the shape of each row of `samples`."""
         others = fields_alike(parcel, self.fields, images, _ONLY_NAMED) if self.moves_alike else []
+        if self.moves_alike and not self._only_scales:
+            refuse_rescaled_targets(parcel, [*self.fields, *others], images)
         if isinstance(self.fill, dict) and not set(self.fill) <= {*self.fields, *others}:
             raise ValueError(
                 f"fill names {list(self.fill)}, but only {[*self.fields, *others]} have the image's height "

@@ -99,7 +99,7 @@ class Resize(Windowed):
             hold booleans, or that hold integers and are not the image: `samples`, or else the first.
     """
 
-    _picks_places = False
+    _picks_places, _only_scales = False, True
 
     def __init__(
         self,
