@@ -104,7 +104,7 @@ def test_an_image_and_its_mask_stay_aligned(ragged):
 )
 def test_unfit_data_is_refused(crop, shape, message):
     with pytest.raises(ValueError, match=message):
-        transformed([crop], samples=pixels(2, *shape), labels=pixels(2, 5, 5))
+        transformed([crop], samples=pixels(2, *shape), labels=pixels(2, 4, 5))
 
 
 def test_a_small_image_among_ragged_ones_is_named():
