@@ -20,6 +20,7 @@ from ._loader._loader import Loader
 from ._loader._moments import Moments, moments
 from ._orders import ByChunk, ByLength, Weighted
 from ._views._joins import concat, merge
+from ._views._patches import patches
 from ._views._subsets import split, subset
 from ._views._windows import windows
 
@@ -34,6 +35,7 @@ __all__ = [
     "merge",
     "moments",
     "open_data",
+    "patches",
     "split",
     "subset",
     "synthetic",

@@ -189,17 +189,28 @@ class Trainer:
         return result
 
     def predict(
-        self, model: Model, path: str | os.PathLike[str], *, step: Step | None = None, mode: str = "predict"
+        self,
+        model: Model,
+        path: str | os.PathLike[str],
+        *,
+        step: Step | None = None,
+        mode: str = "predict",
+        stitch: bool = False,
     ) -> None:
         """Write the model's outputs for the mode's loader to a new Zarr group, in the reader's order.
 
         `step(module, batch)` returns named tensors with a row per sample; by default, `predictions` is the
         module's output for `batch["samples"]`. Weights, eval mode and signals are as for `evaluate`.
+        With `stitch`, outputs for the tiles of `patches` are put back together, and overlaps averaged.
         """
         target = Path(path).expanduser().absolute()
-        with self._one_pass("predicting", model, mode, {"the path": str(target)}) as signals:
+        with self._one_pass(
+            "predicting", model, mode, {"the path": str(target), "stitch": stitch}
+        ) as signals:
             course, behind = self._course_to_evaluate(model, mode), self._run.catching_up
-            predict(self._evaluator, course, model, mode, target, step, signals, catching_up=behind)
+            predict(
+                self._evaluator, course, model, mode, target, step, signals, catching_up=behind, stitch=stitch
+            )
 
     def _course_to_evaluate(self, model: Model, mode: str) -> Course:
         course = self._run.course_to_evaluate(model, mode)

@@ -5,13 +5,13 @@ Each kind of stored variable takes the `axis` that counts samples, since only it
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from ._columns import Array, Indices
 from ._reader import listed
-from ._variable import Derived, Variable
+from ._variable import Box, Derived, Variable
 
 T = TypeVar("T")
 
@@ -37,6 +37,11 @@ def axis_of(what: str, dimension: Dimension, count: int, names: Sequence[str] = 
 def to_front(items: Sequence[T], axis: int) -> tuple[T, ...]:
     """A shape, or anything else with an item for each axis, with that of `axis` first."""
     return (*items[axis : axis + 1], *items[:axis], *items[axis + 1 :])
+
+
+def stored_order(rows: Indices | slice, box: Box, axis: int) -> tuple[Any, ...]:
+    """The index of that part of the rows, in an array whose `axis` counts them."""
+    return (*(box[:axis] or [slice(None)] * axis), rows, *box[axis:])
 
 
 class Turned(Derived):

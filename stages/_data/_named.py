@@ -1,6 +1,7 @@
 """The reader over named variables, which every array format shares."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, TypeAlias
 
@@ -9,7 +10,7 @@ import numpy as np
 from ._columns import Column, Columns, Indices, native
 from ._packing import Packed, Stacked
 from ._parcel import Form
-from ._reader import Field, Reader, listed
+from ._reader import Cutting, Field, Reader, listed
 from ._variable import ArrayVariable, Variable, Variables
 
 #: For each field, the name of its variable, or the names of several to pack side by side.
@@ -66,6 +67,17 @@ class NamedReader(Reader):
 
     def read_stored(self, indices: Indices) -> Columns:
         return {field: _plain(variable.take(indices)) for field, variable in self._variables.items()}
+
+    def only(self, names: Sequence[str]) -> Reader:
+        reader = NamedReader(
+            self.source, {name: partial(self._variables.__getitem__, name) for name in names}, None
+        )
+        reader.packed = {name: self.packed[name] for name in names if name in self.packed}
+        return reader
+
+    def cutting(self, name: str) -> Cutting:
+        variable = self._variables[name]
+        return Cutting(variable.take_box, variable.chunk_shape(), variable.is_static)
 
     def locate(self, index: int) -> str:
         return f"row {index} of {self.source}, counted from 0"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ._columns import Array, Indices
-from ._variable import Variable
+from ._variable import Box, Variable, extent
 
 _NUMBERS = "biufc"
 #: Up to here, a float64 holds every whole number.
@@ -37,18 +37,26 @@ class Packed(Variable):
         self._source, self._parts = source, parts
         self.shape = (parts[0][1].shape[0], sum(part.row_size for _, part in parts))
         self.dtype = np.result_type(*{part.dtype for _, part in parts})
+        self.on_storage = any(part.on_storage for _, part in parts)
+        self.whole_chunks = any(part.whole_chunks for _, part in parts)
+        largest = max((part for _, part in parts), key=lambda part: (part.whole_chunks, part.row_size))
+        self.chunk_rows, self.chunk_starts = largest.chunk_rows, largest.chunk_starts
 
     def take(self, indices: Indices) -> Array:
         flat = [rows.reshape(len(rows), math.prod(rows.shape[1:])) for rows in self._rows(indices)]
         return np.concatenate(flat, axis=1, dtype=self.dtype)
 
     def _rows(self, indices: Indices) -> list[Array]:
-        found = []
-        for name, part in self._parts:
-            rows = np.asarray(part.take(indices), part.dtype)
-            check_digits(rows, self.dtype, f"{name!r} in {self._source}", "Give it a field of its own.")
-            found.append(rows.reshape(len(indices), *(size or 0 for size in part.shape[1:])))
-        return found
+        return [
+            self._exact(name, np.asarray(part.take(indices), part.dtype)).reshape(
+                len(indices), *part.row_shape
+            )
+            for name, part in self._parts
+        ]
+
+    def _exact(self, name: str, rows: Array) -> Array:
+        check_digits(rows, self.dtype, f"{name!r} in {self._source}", "Give it a field of its own.")
+        return rows
 
 
 class Stacked(Packed):
@@ -70,6 +78,7 @@ class Stacked(Packed):
             )
         #: For each part, the order of its axes and then its shape as channels, with 1 where it is repeated.
         self._layouts = []
+        self._sizes, self._grid = sizes, grid
         for own in sizes:
             further = [axis for axis in own if axis not in grid]
             order = [1 + list(own).index(axis) for axis in (*further, *grid) if axis in own]
@@ -84,6 +93,26 @@ class Stacked(Packed):
             result[:, start : start + shape[0]] = rows.transpose(order).reshape(len(rows), *shape)
             start += shape[0]
         return result
+
+    def take_box(self, indices: Indices, box: Box) -> Array:
+        edges, channels = dict(zip(self._grid, box[1:], strict=True)), []
+        for (name, part), own, (order, shape) in zip(self._parts, self._sizes, self._layouts, strict=True):
+            its_box = tuple(edges.get(axis, slice(0, size)) for axis, size in own.items())
+            rows = self._exact(
+                name, part.take_box(indices, its_box) if own else np.asarray(part.take(indices))
+            )
+            lengths = (edge.stop - edge.start if axis in own else 1 for axis, edge in edges.items())
+            rows = rows.transpose(order).reshape(len(indices), shape[0], *lengths)
+            channels.append(np.broadcast_to(rows, (*rows.shape[:2], *extent(box[1:]))))
+        return np.concatenate(channels, axis=1, dtype=self.dtype)[:, box[0]]
+
+    def chunk_shape(self) -> tuple[int, ...]:
+        chunks = [
+            dict(zip(own, part.chunk_shape(), strict=True))
+            for (_, part), own in zip(self._parts, self._sizes, strict=True)
+            if self._grid.keys() <= own.keys()
+        ]
+        return (self._row_shape[0], *(max((x[axis] for x in chunks), default=0) for axis in self._grid))
 
 
 def _sizes(part: Variable, named: bool) -> dict[Any, int]:

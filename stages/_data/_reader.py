@@ -2,19 +2,20 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._columns import Columns, Indices
+from ._columns import Array, Columns, Indices
 from ._encoded import all_decoded
 from ._grids import Axes
 from ._parcel import Form
 from ._series import Series
+from ._variable import Box
 
 _MOST_NAMES_SHOWN = 30
 
@@ -28,6 +29,14 @@ class Field:
     dtype: np.dtype[Any]
     #: For class numbers that stand for names: the names, in the order of their numbers.
     classes: tuple[str, ...] | None = None
+
+
+class Cutting(NamedTuple):
+    """How parts of a field's rows are read. The members are as in `Variable`."""
+
+    take_box: Callable[[Indices, Box], Array]
+    chunk_shape: tuple[int, ...]
+    is_static: bool = False
 
 
 class Reader(ABC):
@@ -72,6 +81,14 @@ class Reader(ABC):
     def axes(self) -> Axes:
         """Of the fields whose axes have names."""
         return {}
+
+    def only(self, names: Sequence[str]) -> "Reader | None":
+        """A reader of these fields that does not read the others, if there can be one."""
+        return None
+
+    def cutting(self, name: str) -> Cutting:
+        """For a reader that `only` gave."""
+        raise NotImplementedError
 
     def first_missing(self, field: str | None = None) -> str | None:
         """Where the first missing value of a table is, in one field or in any."""

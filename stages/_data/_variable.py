@@ -2,13 +2,17 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 from functools import cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ._columns import Array, Column, Indices
+
+#: A part of a row: for each of its axes, a slice with a start and a stop that are in range.
+Box: TypeAlias = tuple[slice, ...]
 
 
 class Variable(ABC):
@@ -42,9 +46,28 @@ class Variable(ABC):
     def take(self, indices: Indices) -> Column:
         """A copy of the rows, which are in range, in any order, and may repeat. Called on several threads."""
 
+    def take_box(self, indices: Indices, box: Box) -> Array:
+        """A copy of that part of at least one row. A format that can read less than whole rows does."""
+        return np.asarray(self.take(indices))[:, *box]
+
+    def chunk_shape(self) -> tuple[int, ...]:
+        """The parts of a row that `take_box` reads whole. Along an axis with 0, it reads what is asked."""
+        return self.row_shape
+
+    def check_row_fits(self, what: str, most: int) -> None:
+        if (size := self.row_size * self.dtype.itemsize) > most:
+            raise ValueError(
+                f"one row of {what} has the shape {self.row_shape} and takes {size:,} bytes, past the limit "
+                f"of {most >> 30} GiB for a sample. Cut it into tiles with patches(reader, size)."
+            )
+
     def coded(self) -> tuple[list[str], Array] | None:
         """For text that is held as a few names and each row's place among them, those two."""
         return None
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return tuple(length or 0 for length in self.shape[1:])
 
     @property
     def row_size(self) -> int:
@@ -69,6 +92,12 @@ class ArrayVariable(Variable):
     def take(self, indices: Indices) -> Array:
         return gather(self._array, indices)
 
+    def take_box(self, indices: Indices, box: Box) -> Array:
+        return self._array[:, *box][indices]
+
+    def chunk_shape(self) -> tuple[int, ...]:
+        return (0,) * len(self.row_shape)
+
 
 class Derived(Variable):
     """A variable whose rows are computed from those of `stored`, and so cost as much to read."""
@@ -79,7 +108,54 @@ class Derived(Variable):
         self.on_storage, self.is_static = stored.on_storage, stored.is_static
 
 
-class _Member(Derived):
+class Pointwise(Derived):
+    """Each value comes from the stored one in its place, so a box needs only that box of `stored`."""
+
+    def take_box(self, indices: Indices, box: Box) -> Array:
+        count, boxed = len(self._stored.row_shape), copy(self)  # A structure's member may add axes.
+        boxed._stored = _Boxed(self._stored, box[:count])
+        values: Array = np.asarray(boxed.take(indices))[last(box[count:])]
+        return values
+
+    def chunk_shape(self) -> tuple[int, ...]:
+        return self._stored.chunk_shape() + self.row_shape[len(self._stored.row_shape) :]
+
+
+class _Boxed(Derived):
+    def __init__(self, stored: Variable, box: Box) -> None:
+        super().__init__(stored)
+        self.shape, self.dtype, self._box = (stored.shape[0], *extent(box)), stored.dtype, box
+
+    def take(self, indices: Indices) -> Column:
+        if not self._box:
+            return self._stored.take(indices)
+        return np.ascontiguousarray(self._stored.take_box(indices, self._box))
+
+
+def whole(shape: Iterable[int]) -> Box:
+    return tuple(slice(0, length) for length in shape)
+
+
+def last(box: Box) -> tuple[Any, ...]:
+    """The index of the box in an array's last axes."""
+    return (..., *box)
+
+
+def extent(box: Box) -> tuple[int, ...]:
+    return tuple(edge.stop - edge.start for edge in box)
+
+
+def meeting(box: Box, corner: Iterable[int], shape: Iterable[int]) -> tuple[Box, Box]:
+    """Where `box` meets the array of that shape at that corner: within the first, and within the second."""
+    in_box, in_array = [], []
+    for edge, first, length in zip(box, corner, shape, strict=True):
+        start, stop = max(edge.start, first), min(edge.stop, first + length)
+        in_box.append(slice(start - edge.start, stop - edge.start))
+        in_array.append(slice(start - first, stop - first))
+    return tuple(in_box), tuple(in_array)
+
+
+class _Member(Pointwise):
     """One column of a structured variable."""
 
     def __init__(self, records: Variable, name: str) -> None:

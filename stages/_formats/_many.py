@@ -2,14 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
-from .._data._columns import Columns, Indices
+from .._data._columns import Array, Columns, Indices, native
 from .._data._grids import Axes
-from .._data._reader import Reader, listed, name_of, quoted
+from .._data._parcel import Form
+from .._data._reader import Cutting, Reader, listed, name_of, quoted
+from .._data._rows import Rows
 from .._data._series import Series
+from .._data._variable import Box
 from .._views._joins import Concat
 from .._views._view import earlier_readings, first_missing
 
@@ -111,6 +116,17 @@ class _Renumbered(Wrapper):
         columns = self._reader.read_stored(indices)
         return columns | {name: numbers[columns[name]] for name, numbers in self._numbers.items()}
 
+    def only(self, names: Sequence[str]) -> Reader | None:
+        classes = {name: self.fields[name].classes or () for name in self._numbers}
+        return None if (reader := self._reader.only(names)) is None else _Renumbered(reader, classes)
+
+    def cutting(self, name: str) -> Cutting:
+        stored = self._reader.cutting(name)
+        return stored._replace(take_box=partial(self._box, name, stored)) if name in self._numbers else stored
+
+    def _box(self, name: str, stored: Cutting, indices: Indices, box: Box) -> Array:
+        return self._numbers[name][stored.take_box(indices, box)]
+
 
 class _Files(Wrapper):
     """Unlike `concat`, this is one reader to a loader: one set of threads and one cache for all files."""
@@ -128,6 +144,21 @@ class _Files(Wrapper):
         ((reader, (row,)),) = self._reader.route(np.array([index]))
         place: str | None = reader.locate(int(row))
         return place
+
+    def only(self, names: Sequence[str]) -> Reader | None:
+        readers = [reader.only(names) for reader in self._reader.parts]
+        return None if any(x is None for x in readers) else _Files(self.source, cast(list[Reader], readers))
+
+    def cutting(self, name: str) -> Cutting:
+        shapes = [reader.cutting(name).chunk_shape for reader in self._reader.parts]
+        return Cutting(partial(self._box, name), tuple(map(max, zip(*shapes, strict=True))))
+
+    def _box(self, name: str, indices: Indices, box: Box) -> Array:
+        answers = [
+            Rows({name: native(reader.cutting(name).take_box(rows, box))}, Form.MAPPING)
+            for reader, rows in self._reader.route(indices)
+        ]
+        return np.asarray(self._reader.join(indices, answers).columns[name])
 
 
 def _mean_bytes(readers: Sequence[Reader]) -> int | None:

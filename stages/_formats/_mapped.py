@@ -8,15 +8,15 @@ import ctypes
 import math
 import mmap
 import os
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 
 from ...pipeline._internal import allocate
-from .._data._axes import to_front
+from .._data._axes import stored_order, to_front
 from .._data._columns import Array, Indices
 from .._data._machine import SourceChanged
-from .._data._variable import Variable
+from .._data._variable import Box, Variable
 from ._files import RUN_BYTES, Layout
 from ._versions import FileVersion
 
@@ -61,6 +61,26 @@ class MappedVariable(Variable):
                 self._fill_by_block(data.reshape(blocks, -1), indices)
         rows = np.ndarray((*before, len(indices), *after), self.dtype, data, order=order)
         return np.ascontiguousarray(np.moveaxis(rows, axis, 0) if axis else rows)
+
+    def take_box(self, indices: Indices, box: Box) -> Array:
+        places = [np.r_[edge] for edge in stored_order(indices, box, self._axis)]
+        shape, size, order = tuple(map(len, places)), self.dtype.itemsize, self._layout.order
+        *slow, (fastest, _) = list(zip(places, self._strides(), strict=True))[:: 1 if order == "C" else -1]
+        lines = reduce(np.add.outer, [along * stride for along, stride in slow]).ravel()
+        starts, sizes = _pieces(fastest, self._offset, size)
+        data = allocate((math.prod(shape) * size,), np.dtype(np.uint8))
+        with self._file:
+            self._fill(data, np.add.outer(lines, starts).ravel(), np.tile(sizes, len(lines)))
+        return np.moveaxis(np.ndarray(shape, self.dtype, data, order=order), self._axis, 0)
+
+    def chunk_shape(self) -> tuple[int, ...]:
+        return (0,) * len(self.row_shape)
+
+    def _strides(self) -> list[int]:
+        shape, in_c = self._layout.shape, self._layout.order == "C"
+        return [
+            self.dtype.itemsize * math.prod(shape[n + 1 :] if in_c else shape[:n]) for n in range(len(shape))
+        ]
 
     def _fill_by_block(self, blocks: Array, indices: Indices) -> None:
         size = self._row_bytes // len(blocks)

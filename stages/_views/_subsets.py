@@ -16,7 +16,7 @@ from .._data._random import Purpose, derive_key
 from .._data._reader import Reader, checked_indices, chunks_of
 from .._data._rows import Rows
 from .._data._series import Series
-from ._view import View, as_reader, fields_of, series_of
+from ._view import View, as_reader, fields_of, is_tiled, overlap_of, series_of
 
 #: A random choice from up to this many samples is held as a sorted list, so that it reads in storage order.
 #: A larger one is computed as it is read, in constant memory.
@@ -137,24 +137,26 @@ def subset(
     return _shuffled(reader, derive_key(Purpose.SUBSET, whole_number("seed", seed, 0)), 0, size)
 
 
-def _overlap(reader: Any) -> int:
-    return reader.overlap + max(map(_overlap, reader.parts)) if isinstance(reader, View) else 0
-
-
 def split(
     reader: Any, *, seed: int = 0, shuffle: bool = True, gap: int | None = None, **fractions: float
 ) -> dict[str, Reader]:
     """Disjoint parts of `reader` by name: floor(f · N) samples for each fraction f, and the rest for `train`.
 
     With `shuffle=False` the parts are consecutive, `train` first and the others as they are named, with `gap`
-    samples left out between neighbours: by default none, or so many windows that no row is in two parts.
+    samples left out between neighbours: by default none, or so many windows or tiles that no parts overlap.
     """
     reader = as_reader(reader)
     if "train" in fractions or not fractions:
         raise ValueError(
             "name the parts to hold out, as in split(reader, validation=0.1); train gets the rest"
         )
-    if gap is None and (gap := _overlap(reader)) and shuffle:
+    if gap is None and (gap := overlap_of(reader)) and shuffle:
+        if is_tiled(reader):
+            raise ValueError(
+                f"tiles up to {gap:,} apart overlap, so a random split would train on the held-out ones. "
+                "Split the rows and take patches of each part, or pass shuffle=False for consecutive parts, "
+                "or gap=0 if the parts may overlap."
+            )
         raise ValueError(
             f"windows up to {gap:,} apart share rows, so a random split would train on the held-out ones. "
             "Pass shuffle=False for consecutive parts, or gap=0 if the parts may share rows."

@@ -29,6 +29,8 @@ class View(Reader):
     random = False
     #: How far apart two of its samples may lie that hold the same row of its part.
     overlap = 0
+    #: Whether its samples are tiles of rows.
+    tiled = False
 
     @abstractmethod
     def route(self, indices: Indices) -> list[tuple[Any, Indices]]:
@@ -136,6 +138,15 @@ def earlier_readings(reader: object) -> tuple[str, ...]:
     own = reader.earlier_reading if isinstance(reader, Reader) else ()
     parts = reader.parts if isinstance(reader, View) else ()
     return tuple(dict.fromkeys([*own, *(note for part in parts for note in earlier_readings(part))]))
+
+
+def overlap_of(reader: object) -> int:
+    """How far apart two of its samples may lie that hold the same stored value."""
+    return reader.overlap + max(map(overlap_of, reader.parts)) if isinstance(reader, View) else 0
+
+
+def is_tiled(reader: object) -> bool:
+    return isinstance(reader, View) and (reader.tiled or any(map(is_tiled, reader.parts)))
 
 
 def axes_of(reader: object) -> Axes:

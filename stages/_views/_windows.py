@@ -14,7 +14,7 @@ from .._data._parcel import Form
 from .._data._reader import Reader, chunks_of
 from .._data._rows import Rows
 from .._data._series import Series
-from ._view import View, as_reader, fields_of, series_of
+from ._view import View, as_reader, fields_of, is_tiled, series_of
 
 _log = logging.getLogger("headrace.stages")
 
@@ -51,6 +51,11 @@ class Windows(View):
                 f"{len(self._runs) - 1:,}",
                 f"{self._runs[1]:,}",
             )
+        self._describe(reader)
+        if (chunks := chunks_of(reader)) is not None:
+            self.chunks = self._first_from(chunks)
+
+    def _describe(self, reader: Any) -> None:
         if (fields := fields_of(reader)) is not None:
             self.fields = described = {}
             self.packed = packed = {}
@@ -59,8 +64,6 @@ class Windows(View):
                 described[name] = replace(fields[source], shape=(*lead, *fields[source].shape))
                 if source in reader.packed:
                     packed[name] = reader.packed[source]
-        if (chunks := chunks_of(reader)) is not None:
-            self.chunks = self._first_from(chunks)
 
     def __len__(self) -> int:
         return self._length
@@ -120,6 +123,19 @@ class Windows(View):
         )
 
 
+class TiledWindows(Windows):
+    """`windows` over `tiles`, which has `count` samples for each row. A window stays in one place."""
+
+    def __init__(self, windows: Windows, tiles: Reader, count: int) -> None:
+        self.parts, self._windows, self._count = [tiles], windows, count
+        self._field, self._used, self._length = windows._field, windows._used * count, len(windows) * count
+        self._offsets = {name: steps * count for name, steps in windows._offsets.items()}
+        self._describe(tiles)
+
+    def _own(self, indices: Indices) -> Indices:
+        return self._windows._own(indices // self._count) * self._count + indices % self._count
+
+
 class _EncodedWindow(Encoded):
     """Frames that are still the bytes of their files, for the transform stage to decode as one row."""
 
@@ -175,6 +191,11 @@ def windows(
     One begins at every `stride`-th row, counted anew after each gap.
     """
     reader = as_reader(reader)
+    if is_tiled(reader):
+        raise ValueError(
+            "this reader's samples are tiles, so neighbours in it are not neighbours in time. Take the "
+            "windows first: patches(windows(reader, offsets), size) has the same place at consecutive times."
+        )
     if _is_random(reader):
         raise ValueError(
             "this reader is a random choice of rows, so neighbours in it are not neighbours in time. "

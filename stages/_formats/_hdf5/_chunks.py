@@ -11,17 +11,18 @@ import numpy as np
 
 from ..._data._axes import to_front
 from ..._data._columns import Array, Indices
-from ..._data._variable import Variable
+from ..._data._variable import Box, Variable, extent, meeting, whole
 from .._lock import ProcessLock
 from ._files import Descriptor, File, Held
 from ._filters import Filter, inflater, undo
 
+MOST_SAMPLE_BYTES = 2**32
 #: So that threads which start together do not each list the same chunks.
 _listing = ProcessLock()
 
 
 class _Index(NamedTuple):
-    """The stored chunks, sorted by the first row that each holds."""
+    """The stored chunks, sorted by the first row that each holds, and then by their corners."""
 
     first_rows: Indices
     #: For each: its offset in the file, its size, its skipped filters, and its corner on the other axes.
@@ -51,25 +52,33 @@ class Chunked(Variable):
         self._fill: Array | None = None
 
     def take(self, indices: Indices) -> Array:
-        with self._home:
-            return self._take(indices)
+        self.check_row_fits(self._what, MOST_SAMPLE_BYTES)
+        return self.take_box(indices, whole(self._shape[1:]))
 
-    def _take(self, indices: Indices) -> Array:
-        result = np.empty((len(indices), *self._shape[1:]), self.dtype)
+    def chunk_shape(self) -> tuple[int, ...]:
+        return self._chunk[1:]
+
+    def take_box(self, indices: Indices, box: Box) -> Array:
+        with self._home:
+            return self._take(indices, box)
+
+    def _take(self, indices: Indices, box: Box) -> Array:
+        result = np.empty((len(indices), *extent(box)), self.dtype)
         if not result.size:
             return result
         index, descriptor = self._listed(), self._descriptor.get()
+        corners = [range(x.start - x.start % n, x.stop, n) for x, n in zip(box, self._chunk[1:], strict=True)]
         for first, places, rows in _by_chunk(indices, self._chunk[0]):
             start, stop = index.first_rows.searchsorted((first, first + 1))
-            entries = index.entries[start:stop].tolist()
-            if len(entries) < math.prod(map(len, self._corners())):
-                result[places] = self._fill_value(first, entries)
+            band = index.entries[start:stop]
+            entries = (band if result.shape[1:] == self._shape[1:] else _among(band, corners)).tolist()
+            if len(entries) < math.prod(map(len, corners)):
+                result[places] = self._fill_value(first, entries, corners)
             for offset, size, skipped, *corner in entries:
                 values = self._decoded(descriptor, offset, size, skipped, rows) if index.trusted else None
                 if values is None:  # HDF5 has the last word: it knows better, or says what is wrong.
                     values = self._through_h5py((first, *corner), self._chunk)[rows]
-                target = _box(corner, self._chunk[1:], self._shape[1:])
-                inside = tuple(slice(edge.stop - edge.start) for edge in target)
+                target, inside = meeting(box, corner, self._chunk[1:])
                 result[places, *target] = values[:, *inside]
         return result
 
@@ -94,19 +103,16 @@ class Chunked(Variable):
     def _turned(self, stored: Array) -> Array:
         return np.moveaxis(stored, self._axis, 0) if self._axis else stored
 
-    def _corners(self) -> list[range]:
-        return [range(0, size, step) for size, step in zip(self._shape[1:], self._chunk[1:], strict=True)]
-
-    def _fill_value(self, first: int, entries: list[list[int]]) -> Array:
+    def _fill_value(self, first: int, entries: list[list[int]], corners: list[range]) -> Array:
         """What a chunk that was never written reads as. Several settings decide that, so HDF5 is asked."""
         if self._fill is None:
             stored = {tuple(entry[3:]) for entry in entries}
-            corner = next(corner for corner in itertools.product(*self._corners()) if corner not in stored)
+            corner = next(corner for corner in itertools.product(*corners) if corner not in stored)
             self._fill = self._through_h5py((first, *corner), [1] * len(self._chunk)).reshape(())
         return self._fill
 
-    def _through_h5py(self, corner: Sequence[int], extent: Sequence[int]) -> Array:
-        rows, *box = _box(corner, extent, self._shape)
+    def _through_h5py(self, corner: Sequence[int], sides: Sequence[int]) -> Array:
+        rows, *box = _box(corner, sides, self._shape)
         box.insert(self._axis, rows)
         with self._file.blamed(f"the chunk at {tuple(edge.start for edge in box)} of {self._what}"):
             return self._turned(self._file.open(self._name)[*box])
@@ -126,12 +132,23 @@ class Chunked(Variable):
         )
         table = np.array(found, np.uint64).astype(np.int64).reshape(-1, 3 + len(self._chunk))
         table, along = table[(table[:, 3:] < dataset.shape).all(axis=1)], 3 + self._axis
-        table = table[table[:, along].argsort(kind="stable")]
+        table = table[np.lexsort([*table[:, :2:-1].T, table[:, along]])]
         trusted = True
         if len(table):  # Some versions of HDF5 leave the user block out of the offsets.
             offset, size, _, *corner = table[-1].tolist()
             trusted = dataset.id.read_direct_chunk(corner)[1] == self._descriptor.get().read(offset, size)
         return _Index(table[:, along].copy(), np.delete(table, along, axis=1), trusted)
+
+
+def _among(entries: Indices, corners: Sequence[range]) -> Indices:
+    """Those of one band of rows that have these corners."""
+    for column, wanted in enumerate(corners, 3):
+        along = entries[:, column]
+        if column == 3:  # A band may have millions, which are sorted by this one.
+            entries = entries[slice(*along.searchsorted((wanted.start, wanted.stop)))]
+        else:
+            entries = entries[(wanted.start <= along) & (along < wanted.stop)]
+    return entries
 
 
 def runs(rows: Indices) -> list[tuple[int, int]]:
@@ -155,8 +172,8 @@ def _span(rows: Indices) -> Indices | slice:
     return slice(rows[0], rows[-1] + 1) if consecutive else rows
 
 
-def _box(corner: Sequence[int], extent: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
+def _box(corner: Sequence[int], sides: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
     return tuple(
         slice(start, min(start + length, end))
-        for start, length, end in zip(corner, extent, shape, strict=True)
+        for start, length, end in zip(corner, sides, shape, strict=True)
     )

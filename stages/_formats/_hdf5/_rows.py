@@ -10,17 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from ..._data._axes import to_front
+from ..._data._axes import stored_order, to_front
 from ..._data._columns import Array, Indices
-from ..._data._variable import ArrayVariable, Variable
+from ..._data._variable import ArrayVariable, Box, Variable, last
 from .._files import RUN_BYTES, Layout
 from .._mapped import MappedVariable
-from ._chunks import Chunked, runs
+from ._chunks import MOST_SAMPLE_BYTES, Chunked, runs
 from ._elsewhere import Elsewhere
 from ._files import File, Held, check_stored_elsewhere, h5py
 from ._filters import Filter, can_undo
-
-_MOST_SAMPLE_BYTES = 2**32
 
 
 def stored_rows(file: File, name: str, dataset: Any, axis: int = 0) -> Variable:
@@ -28,7 +26,6 @@ def stored_rows(file: File, name: str, dataset: Any, axis: int = 0) -> Variable:
     what = f"{name.lstrip('/')!r} in {file.source}"
     if not dataset.shape:
         return ArrayVariable(np.zeros(()))  # The reader refuses it, as it does any single value.
-    check_size(what, to_front(dataset.shape, axis)[1:], dataset.dtype)
     check_stored_elsewhere(dataset)
     settings = dataset.id.get_create_plist()
     filters = [Filter(*settings.get_filter(place)[:3:2]) for place in range(settings.get_nfilters())]
@@ -44,10 +41,10 @@ def stored_rows(file: File, name: str, dataset: Any, axis: int = 0) -> Variable:
 
 
 def check_size(what: str, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
-    if (size := math.prod(shape) * dtype.itemsize) > _MOST_SAMPLE_BYTES:
+    if (size := math.prod(shape) * dtype.itemsize) > MOST_SAMPLE_BYTES:
         raise ValueError(
             f"one sample of {what} has the shape {tuple(shape)} and takes {size:,} bytes, past the limit of "
-            f"{_MOST_SAMPLE_BYTES:,}. Store smaller samples."
+            f"{MOST_SAMPLE_BYTES:,}. Store smaller samples."
         )
 
 
@@ -74,6 +71,7 @@ class _ThroughH5py(Variable):
         row_bytes = max(1, self.row_size * self.dtype.itemsize)
         self.chunk_rows = dataset.chunks[axis] if dataset.chunks else max(1, RUN_BYTES // row_bytes)
         self.whole_chunks = bool(filters)
+        self._chunk = to_front(dataset.chunks or (0,) * dataset.ndim, axis)[1:]
         self._file, self._what = file, what
         self._dataset = Held(partial(_with_filters, file, name, filters, what))
         _load_filters(filters, what)
@@ -83,9 +81,16 @@ class _ThroughH5py(Variable):
         self._file.check_unchanged()
         if not len(indices) or not self.row_size:
             return np.empty((len(indices), *self._shape[1:]), self.dtype)
+        self.check_row_fits(self._what, MOST_SAMPLE_BYTES)
+        return self.take_box(indices, ())
+
+    def chunk_shape(self) -> tuple[int, ...]:
+        return self._chunk + self.row_shape[len(self._chunk) :]
+
+    def take_box(self, indices: Indices, box: Box) -> Array:
         rows, places = np.unique(indices, return_inverse=True)
         with self._file, self._elsewhere.unchanged(rows), self._file.blamed(self._what):
-            run = partial(self._run, self._dataset.get())
+            run = partial(self._run, self._dataset.get(), box)
             if self.whole_chunks:  # One call for each chunk, however small HDF5's cache is.
                 groups = np.split(rows, np.flatnonzero(np.diff(rows // (self.chunk_rows or 1))) + 1)
                 parts = [run(group[0], group[-1] + 1)[group - group[0]] for group in groups]
@@ -93,9 +98,10 @@ class _ThroughH5py(Variable):
                 parts = [run(row, row + count) for row, count in runs(rows)]
         return np.ascontiguousarray(np.concatenate(parts, dtype=self.dtype)[places])
 
-    def _run(self, dataset: Any, start: int, stop: int) -> Array:
-        rows: Array = dataset[*[slice(None)] * self._axis, start:stop]
-        return np.moveaxis(rows, self._axis, 0)
+    def _run(self, dataset: Any, box: Box, start: int, stop: int) -> Array:
+        count = len(self._chunk)  # Further axes are those of the dataset's type.
+        rows: Array = dataset[stored_order(slice(start, stop), box[:count], self._axis)]
+        return np.asarray(np.moveaxis(rows[last(box[count:])], self._axis, 0))
 
 
 def _with_filters(file: File, name: str, filters: Sequence[Filter], what: str) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..._data._columns import Array, Column, Indices
-from ..._data._variable import Derived, Variable
+from ..._data._variable import Pointwise, Variable
 from .._labelled import PACKING, decoded
 from ._files import h5py
 
@@ -48,7 +48,7 @@ def meant(stored: Variable, members: Sequence[str], conventions: Mapping[str, An
     return decoded(_Values(stored, members, what), conventions, what)
 
 
-class _Values(Derived):
+class _Values(Pointwise):
     def __init__(self, stored: Variable, members: Sequence[str], what: str) -> None:
         super().__init__(stored)
         self._members, self._what = members, what

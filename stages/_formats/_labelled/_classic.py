@@ -67,6 +67,9 @@ class _Records(MappedVariable):
                 self._fill(data, start + indices.astype(np.int64) * self._step, np.full(len(indices), size))
         return np.ndarray((len(indices), *layout.shape[1:]), self.dtype, data)
 
+    def _strides(self) -> list[int]:
+        return [self._step, *super()._strides()[1:]]
+
 
 class _Header:
     def __init__(self, stream: BinaryIO) -> None:

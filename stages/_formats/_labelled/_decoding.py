@@ -10,7 +10,7 @@ import numpy as np
 
 from ..._data._columns import Array, Column, Indices, native
 from ..._data._extras import require
-from ..._data._variable import ArrayVariable, Derived, Variable
+from ..._data._variable import ArrayVariable, Pointwise, Variable
 
 #: The attributes by which numbers mean something else than what is stored.
 PACKING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
@@ -86,7 +86,7 @@ class _Missing(NamedTuple):
         return reduce(np.logical_or, found) if found else np.zeros(rows.shape, bool)
 
 
-class _Decoded(Derived):
+class _Decoded(Pointwise):
     def __init__(self, stored: Variable, settings: Mapping[str, Any], missing: _Missing) -> None:
         super().__init__(stored)
         self._settings, self._missing = settings, missing
@@ -138,7 +138,7 @@ def _as_dates(rows: Array, settings: Mapping[str, Any], missing: _Missing, times
     return dates
 
 
-class _Dates(Derived):
+class _Dates(Pointwise):
     def __init__(
         self, stored: Variable, settings: Mapping[str, Any], missing: _Missing, dtype: np.dtype[Any]
     ) -> None:

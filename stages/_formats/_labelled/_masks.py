@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from ..._data._columns import Array, Indices
-from ..._data._variable import Derived, Variable
+from ..._data._variable import Pointwise, Variable, whole
 from .._files import RUN_BYTES
 from ._decoding import PACKING, Bounds, decoded, meant_type
 from ._library import netcdf4
 
 _UNMASKED = "masked=False reads these arrays as version 0.1 did"
+_MOST_GLIMPSED = 2**26
 
 
 def default_fill(variable: Any) -> Any:
@@ -51,7 +52,7 @@ def _check_range(bounded: Variable, free: Variable, attributes: Mapping[str, Any
         np.asarray(attributes.get(f"valid_{end}", 0)).dtype.kind == "f" for end in ("range", "min", "max")
     ):
         first = np.arange(min(1, free.shape[0] or 0))
-        kept, known = ((~np.isnan(np.asarray(each.take(first)))).sum() for each in (bounded, free))
+        kept, known = ((~np.isnan(_glimpse(each, first))).sum() for each in (bounded, free))
         if 2 * kept < known:
             raise ValueError(
                 f"the valid range of {what} seems to be that of its unpacked values, as it would turn most "
@@ -77,15 +78,23 @@ def _bounds(stored: np.dtype[Any], meant: np.dtype[Any], attributes: Mapping[str
     return None if least == np.iinfo(meant).min else least, None if most == np.iinfo(meant).max else most
 
 
+def _glimpse(variable: Variable, rows: Indices) -> Array:
+    """The rows, or a corner of those that are too large to be samples."""
+    if variable.row_size <= _MOST_GLIMPSED or not len(rows):
+        return np.asarray(variable.take(rows))
+    side = int(RUN_BYTES ** (1 / len(variable.row_shape)))
+    return variable.take_box(rows, whole(min(side, length) for length in variable.row_shape))
+
+
 def _shows(stored: Variable, fill: Any) -> bool:
     """Whether it is in the first rows, as with a mask of the land, or in the last, as with unwritten ones."""
     length = stored.shape[0] or 0
     count = min(length, max(1, RUN_BYTES // max(1, stored.row_size * stored.dtype.itemsize)))
     rows = np.union1d(np.arange(count), np.arange(length - count, length))
-    return bool((np.asarray(stored.take(rows)) == fill).any())
+    return bool((_glimpse(stored, rows) == fill).any())
 
 
-class _Unfilled(Derived):
+class _Unfilled(Pointwise):
     """Integers that are taken to have no missing values."""
 
     def __init__(self, stored: Variable, fill: Any, what: str) -> None:

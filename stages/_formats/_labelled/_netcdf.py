@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..._data._axes import Dimension, to_front
+from ..._data._axes import Dimension, stored_order, to_front
 from ..._data._columns import Array, Indices
 from ..._data._named import Fields, wanted_names
 from ..._data._reader import Reader
-from ..._data._variable import ArrayVariable, Derived, Variable
+from ..._data._variable import ArrayVariable, Box, Derived, Variable
 from .._files import RUN_BYTES
 from .._versions import FileVersion
 from ._arrays import Labelled, columns_of, data_arrays, with_units
@@ -32,6 +32,7 @@ class _Header(NamedTuple):
     dtype: np.dtype[Any]
     attributes: Mapping[str, Any]
     default_fill: Any
+    chunk: tuple[int, ...]
 
 
 def is_netcdf3(path: Path, head: bytes) -> bool:
@@ -106,7 +107,10 @@ def _groups(group: Any) -> Iterator[Any]:
 
 def _header(variable: Any) -> _Header:
     path, dtype = f"{variable.group().path.rstrip('/')}/{variable.name}", np.dtype(variable.dtype)
-    return _Header(path, variable.dimensions, variable.shape, dtype, vars(variable), default_fill(variable))
+    chunk = tuple(sides) if isinstance(sides := variable.chunking(), list) else (0,) * variable.ndim
+    return _Header(
+        path, variable.dimensions, variable.shape, dtype, vars(variable), default_fill(variable), chunk
+    )
 
 
 class _Rows(Variable):
@@ -117,18 +121,27 @@ class _Rows(Variable):
         self.dtype = np.dtypes.StringDType() if header.dtype.kind == "U" else header.dtype
         self.chunk_rows = max(1, RUN_BYTES // max(1, self.row_size * self.dtype.itemsize))
         self._file, self._path, self._axis = file, header.path, axis
+        self._chunk = to_front(header.chunk, axis)[1:]
 
     def take(self, indices: Indices) -> Array:
         if not len(indices) or not self.row_size:
             return np.empty((len(indices), *self._shape[1:]), self.dtype)
+        return self.take_box(indices, ())
+
+    def chunk_shape(self) -> tuple[int, ...]:
+        return self._chunk
+
+    def take_box(self, indices: Indices, box: Box) -> Array:
         rows, places = np.unique(indices, return_inverse=True)
         # A call costs as much as some 64 KiB, so rows that are nearer than that are read in one.
         near = 1 + 2**16 // (self.row_size * self.dtype.itemsize)
         runs = np.split(rows, np.flatnonzero(np.diff(rows) > near) + 1)
         with opened(self._file) as root:
-            variable, before = root[self._path], [slice(None)] * self._axis
+            variable, axis = root[self._path], self._axis
             parts = [
-                np.moveaxis(variable[*before, run[0] : run[-1] + 1], self._axis, 0)[run - run[0]]
+                np.moveaxis(variable[stored_order(slice(run[0], run[-1] + 1), box, axis)], axis, 0)[
+                    run - run[0]
+                ]
                 for run in runs
             ]
         return np.ascontiguousarray(np.concatenate(parts)[places], self.dtype)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..._data._axes import Dimension, to_front
+from ..._data._axes import Dimension, stored_order, to_front
 from ..._data._columns import Array, Indices
 from ..._data._named import Fields
 from ..._data._reader import Reader
-from ..._data._variable import ArrayVariable, Variable
+from ..._data._variable import ArrayVariable, Box, Variable
 from .._files import RUN_BYTES
 from .._versions import FileVersion
 from ._arrays import Labelled, data_arrays
@@ -69,6 +69,11 @@ class _Lazy(Variable):
         if variable.chunks:
             starts = np.unique(np.cumsum([0, *variable.chunks[axis]]))
             self.chunk_starts = starts[:-1]
+        preferred = variable.encoding.get("preferred_chunks", {})
+        sides = [
+            np.max(x, initial=0) for x in variable.chunks or [preferred.get(x, 0) for x in variable.dims]
+        ]
+        self._chunk = to_front(list(map(int, sides)), axis)[1:]
         path = Path(str(variable.encoding.get("source", "")))
         self._file = FileVersion.of(path) if path.is_file() else nullcontext()
         guard_forks()
@@ -76,10 +81,16 @@ class _Lazy(Variable):
     def take(self, indices: Indices) -> Array:
         if not len(indices):
             return np.empty((0, *self._shape[1:]), self.dtype)
+        return self.take_box(indices, ())
+
+    def chunk_shape(self) -> tuple[int, ...]:
+        return self._chunk
+
+    def take_box(self, indices: Indices, box: Box) -> Array:
         guard_forks()  # This may be another process than the one that made the reader.
         rows, places = np.unique(indices, return_inverse=True)
         chosen = slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] == len(rows) - 1 else rows
         with self._file:
             # On this thread: a loader has its own, and dask's pool does not survive a fork.
-            found = self._variable[*[slice(None)] * self._axis, chosen].compute(scheduler="synchronous")
+            found = self._variable[stored_order(chosen, box, self._axis)].compute(scheduler="synchronous")
         return np.ascontiguousarray(np.moveaxis(found.values, self._axis, 0)[places])

@@ -13,7 +13,7 @@ from ..._data._grids import Axes
 from ..._data._named import Fields, NamedReader, wanted_names
 from ..._data._reader import listed
 from ..._data._series import Series
-from ..._data._variable import Variable
+from ..._data._variable import Box, Variable
 from ._arrays import Find, Labelled, coordinates_of, described_by, holds_dates, time_dimensions, values_of
 
 NO_COORDINATES = "coordinates=False reads these arrays as version 0.1 did"
@@ -192,6 +192,14 @@ class _Static(Variable):
 
     def take(self, indices: Indices) -> Array:
         return np.repeat(values_of(self._whole)[np.newaxis], len(indices), axis=0)
+
+    def take_box(self, indices: Indices, box: Box) -> Array:
+        lines = np.r_[box[0]]
+        values = self._whole.take_box(lines, box[1:]) if box[1:] else np.asarray(self._whole.take(lines))
+        return np.repeat(values[np.newaxis], len(indices), axis=0)
+
+    def chunk_shape(self) -> tuple[int, ...]:
+        return ((self._whole.chunk_rows or 0) * self._whole.whole_chunks, *self._whole.chunk_shape())
 
 
 def _series(dimension: str, times: list[str], labels: Mapping[str, Labelled]) -> Series:

@@ -21,9 +21,10 @@ from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import StorePath
 
 from ....pipeline._internal import allocate
+from ..._data._axes import stored_order, to_front
 from ..._data._columns import Array, Indices
 from ..._data._machine import MachineFault, is_machine_fault
-from ..._data._variable import Variable
+from ..._data._variable import Box, Variable
 from ._forks import Handle, can_run_inline, run_inline, tensorstore_is_barred
 from ._nodes import Node
 from ._remote import reason
@@ -50,10 +51,10 @@ class ZarrVariable(Variable):
         self.fill_value = self._array.fill_value
         # In a sharded array these are the inner chunks, which can be read one by one.
         self.chunk_rows = self._array.chunks[axis] if self.shape else None
-        size = max(math.prod(self._array.chunks), self.row_size) * self.dtype.itemsize
+        size = math.prod(self._array.chunks) * self.dtype.itemsize
         if size > _MOST_CHUNK_BYTES:
             raise ValueError(
-                f"{node.name} has chunks or rows of {size:,} bytes (shape {self.shape}, chunks "
+                f"{node.name} has chunks of {size:,} bytes (shape {self.shape}, chunks "
                 f"{self._array.chunks}), past the limit of 8 GiB. Write it with smaller ones."
             )
         self._engine = _open_engine(node, strict) if self.dtype.kind in "biufc" else None
@@ -63,21 +64,28 @@ class ZarrVariable(Variable):
     def take(self, indices: Indices) -> Array:
         if not len(indices):
             return np.empty((0, *(size or 0 for size in self.shape[1:])), self.dtype)
-        self._storage.check_readable()
-        return self._watch.read(self._take, indices)
+        self.check_row_fits(self._name, _MOST_CHUNK_BYTES)
+        return self.take_box(indices, ())
 
-    def _take(self, indices: Indices) -> Array:
+    def chunk_shape(self) -> tuple[int, ...]:
+        return to_front(self._array.chunks, self._axis)[1:]
+
+    def take_box(self, indices: Indices, box: Box) -> Array:
+        self._storage.check_readable()
+        return self._watch.read(self._take, indices, box)
+
+    def _take(self, indices: Indices, box: Box) -> Array:
         breaks = np.flatnonzero(np.diff(indices) != 1) + 1
         rows = indices if len(breaks) else slice(int(indices[0]), int(indices[-1]) + 1)
-        chosen: Any = (*[slice(None)] * self._axis, rows)
+        chosen = stored_order(rows, box, self._axis)
         try:
             if self._engine is not None and not tensorstore_is_barred():
                 engine = self._engine.get()
-                if self._are_few_runs(indices, breaks):
+                if not box and self._are_few_runs(indices, breaks):
                     return self._read_runs(engine, np.split(indices, breaks))
                 found = engine[chosen].read(order="C").result()
             elif self._gaps is not None:
-                found = self._gaps.checked(chosen, indices, self._axis)
+                found = self._gaps.checked(chosen, indices, self._axis, box)
             else:
                 found = _select(self._array, chosen)
             return np.ascontiguousarray(np.moveaxis(found, self._axis, 0))
@@ -149,15 +157,19 @@ class _Gaps:
         odd = str(codecs).count("sharding_indexed") > (len(codecs) == 1)
         self._corners = [slice(None, None, 1 if odd else step) for step in array.chunks]
 
-    def checked(self, chosen: Any, rows: Indices, axis: int) -> Array:
+    def checked(self, chosen: Any, rows: Indices, axis: int, box: Box) -> Array:
         found = _select(self._marked, chosen)
-        corners = np.moveaxis(found[*self._corners[:axis], :, *self._corners[axis + 1 :]], axis, 0)
+        # A box need not hold its chunks' corners.
+        corners = np.moveaxis(
+            found if box else found[*self._corners[:axis], :, *self._corners[axis + 1 :]], axis, 0
+        )
         suspects = np.flatnonzero((corners == self._mark).any(axis=tuple(range(1, found.ndim))))
         if len(suspects):
-            again = _select(self._array, (*chosen[:axis], rows[suspects]))
+            again = _select(self._array, stored_order(rows[suspects], box, axis))
             gaps = np.argwhere((found.take(suspects, axis) == self._mark) & (again != self._mark))
             if len(gaps):
                 gaps[:, axis] = rows[suspects[gaps[:, axis]]]
+                gaps += np.insert([edge.start for edge in box], axis, 0) if box else 0
                 place = (gaps[0] // (self._array.shards or self._array.chunks)).tolist()
                 # In TensorStore's words.
                 raise ValueError(

@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from ..._data._axes import to_front
 from ..._data._columns import Array, Indices
 from ..._data._machine import MachineFault, SourceChanged
+from ..._data._variable import Box
 from ._nodes import Node
 from ._remote import Remote
 
@@ -22,6 +24,8 @@ _log = logging.getLogger("headrace.stages")
 _CHUNK_KEY = re.compile(r"(c|[0-9]+)([./][0-9]+)*")
 #: A read waits for the count, and a listing gives 1,000 keys for each request.
 _MOST_COUNTED_AT_URL = 20_000
+#: The places of some chunks along each axis, with one along the samples'.
+_Band = tuple[range, ...]
 
 
 class Watch:
@@ -33,37 +37,41 @@ class Watch:
         self._metadata = node.storage.witness(key, node.name)
         self._has_counted = False
 
-    def read(self, take: Callable[[Indices], Array], rows: Indices) -> Array:
-        """`take(rows)`. If the store has changed, that error replaces the result or any other."""
+    def read(self, take: Callable[[Indices, Box], Array], rows: Indices, box: Box) -> Array:
+        """`take(rows, box)`. If the store has changed, that error replaces the result or any other."""
         try:
-            found = take(rows)
+            found = take(rows, box)
         except Exception as error:
             # Storage that has just failed is not asked about each chunk.
-            self._check(rows[:0] if isinstance(error, MachineFault) else rows, None)
+            self._check(rows[:0] if isinstance(error, MachineFault) else rows, box, None)
             raise
-        if self._check(rows, found) and not self._has_counted:
+        if self._check(rows, box, found) and not self._has_counted:
             self._has_counted = True
             self._log_unwritten()
         return found
 
-    def _check(self, rows: Indices, found: Array | None) -> bool:
+    def _check(self, rows: Indices, box: Box, found: Array | None) -> bool:
         try:
-            return self._lacks(rows, found)
+            return self._lacks(rows, box, found)
         finally:
             self._metadata.check_unchanged()
 
-    def _lacks(self, rows: Indices, found: Array | None) -> bool:
+    def _lacks(self, rows: Indices, box: Box, found: Array | None) -> bool:
         """True if a chunk of theirs was never written."""
-        return bool(self._node.storage.absent(self._keys(self._bands(rows)), self._name))
+        return bool(self._node.storage.absent(self._keys(self._bands(rows, box)), self._name))
 
-    def _bands(self, rows: Indices) -> list[int]:
-        """Their chunks' places along the samples' axis."""
-        return list(np.unique(rows // self._extent[self._axis]).tolist())
+    def _bands(self, rows: Indices, box: Box) -> list[_Band]:
+        """The chunks that hold the box of these rows. An empty box is all of a row."""
+        step, *steps = to_front(self._extent, self._axis)
+        across = [range(x.start // n, -(-x.stop // n)) for x, n in zip(box, steps, strict=False)]
+        across = across or list(map(range, to_front(self._grid, self._axis)[1:]))
+        return [
+            (*across[: self._axis], range(place, place + 1), *across[self._axis :])
+            for place in np.unique(rows // step).tolist()
+        ]
 
-    def _keys(self, bands: list[int]) -> Iterator[str]:
-        places: list[Any] = [range(count) for count in self._grid]
-        places[self._axis] = bands
-        return map(self._key, product(*places))
+    def _keys(self, bands: list[_Band]) -> Iterator[str]:
+        return (self._key(place) for band in bands for place in product(*band))
 
     def _key(self, place: tuple[int, ...]) -> str:
         return self._node.prefix + str(self._array.metadata.encode_chunk_key(place))
@@ -96,13 +104,13 @@ class RemoteWatch(Watch):
     def __init__(self, node: Node, array: Any, axis: int) -> None:
         super().__init__(node, array, axis)
         #: The bands in which every chunk has been seen.
-        self._whole: set[int] = set()
+        self._whole: set[_Band] = set()
         first = [self._key((0,) * len(self._grid))]
         self._first = [] if node.storage.absent(first, self._name) else first
 
-    def _lacks(self, rows: Indices, found: Array | None) -> bool:
-        bands = self._bands(rows)
-        doubted = bands if found is None else self._bands(rows[self._are_blank(found)])
+    def _lacks(self, rows: Indices, box: Box, found: Array | None) -> bool:
+        bands = self._bands(rows, box)
+        doubted = bands if found is None else self._bands(rows[self._are_blank(found, box)], box)
         keys, first = list(self._keys(doubted)), self._first
         absent = set(self._node.storage.absent(keys + first if keys else (), self._name))
         if lost := absent.intersection([*first, *self._keys([x for x in doubted if x in self._whole])]):
@@ -112,14 +120,15 @@ class RemoteWatch(Watch):
         self._first = sorted({*self._first, *self._keys(new), *keys} - absent)[:1]
         return bool(absent)
 
-    def _are_blank(self, found: Array) -> Array:
+    def _are_blank(self, found: Array, box: Box) -> Array:
         """For each row, whether its part of some chunk is all fill value."""
         if found.dtype.kind not in "biufcTU":
             return np.ones(len(found), bool)
         fill = self._array.fill_value
         blank: Array = (found == (found.dtype.type() if fill is None else fill)) | (found != found)
         for axis, step in enumerate(np.delete(self._extent, self._axis), 1):
-            blank = np.logical_and.reduceat(blank, np.arange(0, found.shape[axis], step), axis)
+            firsts = np.arange(-(box[axis - 1].start % step) if box else 0, found.shape[axis], step)
+            blank = np.logical_and.reduceat(blank, firsts.clip(0), axis)
         return np.asarray(blank.any(axis=tuple(range(1, found.ndim))))
 
     def _may_count(self) -> bool:

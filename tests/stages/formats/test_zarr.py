@@ -207,10 +207,13 @@ def test_structured_arrays_in_a_group(tmp_path):
     assert open_data(tmp_path, fields={"labels": "t/n"})[0] == {"labels": 1}
 
 
-def test_an_absurd_chunk_is_refused(tmp_path):
-    zarr.create_array(tmp_path, shape=(4, 10**6, 10**6), dtype="uint8", chunks=(1, 10, 10))
+def test_an_absurd_chunk_or_sample_is_refused(tmp_path):
+    zarr.create_array(tmp_path / "chunk", shape=(4, 10**6, 10**6), dtype="uint8", chunks=(1, 10**6, 10**6))
     with pytest.raises(ValueError, match="past the limit of 8 GiB"):
-        open_data(tmp_path)
+        open_data(tmp_path / "chunk")
+    zarr.create_array(tmp_path / "row", shape=(4, 10**6, 10**6), dtype="uint8", chunks=(1, 10, 10))
+    with pytest.raises(ValueError, match=r"past the limit of 8 GiB.*patches"):
+        open_data(tmp_path / "row")[0]
 
 
 def add_as_xarray(group, name, data, dimensions, fill=None, **attributes):

@@ -23,6 +23,7 @@ from .._forward import Forward, Share
 from .._intake import Intake
 from ._destination import Destination
 from ._rows import MASK, Rows, write_group
+from ._stitching import check_outputs, tiling_of
 
 
 def predict(
@@ -35,12 +36,14 @@ def predict(
     signals: Signals,
     *,
     catching_up: bool,
+    stitch: bool,
 ) -> None:
     """On a signal, it returns with nothing written."""
     intake, team = evaluator.intakes[mode], evaluator.team
     if not (step is None or callable(step)):
         raise TypeError(f"step is a {type(step).__name__}. Pass a function step(module, batch).")
     _check_covers_reader(intake, mode)
+    tiling = tiling_of(intake.core.reader, mode) if stitch else None
     # Callbacks are told "predict" whichever loader it is, so that none takes this for a validation.
     context = course.evaluation_context("predict", model)
     destination = Destination(path.resolve(), team, {"model": model.name, "mode": mode})
@@ -52,7 +55,10 @@ def predict(
         returned = forward.outputs(share, step or _default_step)
         if delivery.size:
             with waiting("writing"), destination.writing():
-                rows.append(delivery.indices, _as_arrays(returned, delivery.size))
+                outputs = _as_arrays(returned, delivery.size)
+                if tiling is not None and not rows.count:
+                    check_outputs(tiling, outputs)
+                rows.append(delivery.indices, outputs)
         record_of(context).metrics.add({}, delivery.size)
 
     with destination.staged(), course.buffers.as_leaders(team), evaluator.evaluating(context):
@@ -60,7 +66,7 @@ def predict(
             whole = evaluator.run(context, intake, work, signals, "predicting")
         with waiting("writing"):
             whole = whole and write_group(
-                rows, destination, team, len(intake.core.reader), context.step, signals
+                rows, destination, team, len(intake.core.reader), context.step, signals, tiling
             )
         if whole:
             evaluator.finish(context, logged=False)

@@ -8,15 +8,18 @@ import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ....stages._internal import Tiling
 from ..._team._signals import Signals
 from ..._team._team import Team
 from ._destination import Destination
+from ._stitching import Mosaic, is_tile
 
 #: The array that tells which rows were written, if any were not.
 MASK = "predicted"
@@ -70,7 +73,9 @@ class Rows:
             _path(self.folder, self._rank, "index").write_bytes(np.stack([indices[places], places]).data)
 
 
-def write_group(rows: Rows, to: Destination, team: Team, size: int, step: int, signals: Signals) -> bool:
+def write_group(
+    rows: Rows, to: Destination, team: Team, size: int, step: int, signals: Signals, tiling: Tiling | None
+) -> bool:
     """Write and publish the group, unless a signal comes first. All ranks call this together."""
     import zarr
 
@@ -84,6 +89,11 @@ def write_group(rows: Rows, to: Destination, team: Team, size: int, step: int, s
     for rank in counts:
         _check_alike(kinds, everyones[rank][1])
     arrays = kinds | ({MASK: Kind("bool", ())} if missing else {})
+    mosaics = {
+        name: Mosaic(tiling, size, kind.shape, _CHUNK_BYTES // np.dtype(kind.dtype).itemsize)
+        for name, kind in kinds.items()
+        if tiling is not None and is_tile(tiling, kind.shape)
+    }
 
     def create() -> None:
         attributes = to.attributes(list(arrays), step=step, skipped=missing)
@@ -91,6 +101,8 @@ def write_group(rows: Rows, to: Destination, team: Team, size: int, step: int, s
             group = zarr.create_group(to.draft, attributes=attributes)
             for name, kind in arrays.items():
                 shape, chunks = (size, *kind.shape), (_chunk_rows(kind, size), *kind.shape)
+                if name in mosaics:
+                    shape, chunks = mosaics[name].shape, mosaics[name].chunks
                 blank = _blank(kind)
                 group.create_array(name, shape=shape, dtype=kind.dtype, chunks=chunks, fill_value=blank)
 
@@ -98,10 +110,18 @@ def write_group(rows: Rows, to: Destination, team: Team, size: int, step: int, s
     for number, (name, kind) in enumerate(arrays.items()):
         # A chunk of nothing but fill values is written too, so that a missing file means damage.
         array = zarr.open_array(to.draft / name, mode="r+").with_config({"write_empty_chunks": True})
-        length = _chunk_rows(kind, size)
-        for start in range(0, size, length)[(team.ranks.rank + number) % team.ranks.size :: team.ranks.size]:
+        length, mosaic = _chunk_rows(kind, size), mosaics.get(name)
+        starts = range(0, size, length) if mosaic is None else range(mosaic.count)
+        for start in starts[(team.ranks.rank + number) % team.ranks.size :: team.ranks.size]:
             if signals.received is not None:
                 break
+            if mosaic is not None:
+                place, values = mosaic.chunk(
+                    start, partial(_found, rows.folder, counts, number, kind), _blank(kind)
+                )
+                with to.writing():
+                    array[place] = values
+                continue
             chunk = np.full((min(length, size - start), *kind.shape), _blank(kind), kind.dtype)
             for rank, samples, places in _holders(rows.folder, counts, start, start + length):
                 if name == MASK:
@@ -129,6 +149,18 @@ def _holders(
         first, last = samples.searchsorted([start, end])
         if first < last:
             yield rank, samples[first:last], places[first:last]
+
+
+def _found(
+    folder: Path, counts: Mapping[int, int], number: int, kind: Kind, wanted: NDArray[np.int64]
+) -> list[tuple[int, NDArray[Any]]]:
+    """Those of the wanted samples that any rank has, in ascending order, with their rows on disk."""
+    found: dict[int, NDArray[Any]] = {}
+    for rank, samples, places in _holders(folder, counts, wanted[0], wanted[-1] + 1):
+        values = np.memmap(_path(folder, rank, number), kind.dtype, "r", shape=(counts[rank], *kind.shape))
+        at = samples.searchsorted(wanted).clip(max=len(samples) - 1)
+        found |= {int(samples[x]): values[places[x]] for x in at[samples[at] == wanted]}
+    return sorted(found.items())
 
 
 def _check_alike(kinds: Kinds, others: Kinds) -> None:
