@@ -35,7 +35,7 @@ class Batching:
         self._collate_fn, self._seed, self._seeder = collate_fn, seed, seeder
         self.only_cuts = not (self._chain or collate_fn)
         self.runs_users_code = bool(collate_fn) or self._chain.runs_users_code
-        self.needs_seeder = self._chain.needs_seeder
+        self.needs_seeder, self.moves_at_random = self._chain.needs_seeder, self._chain.moves_at_random
 
     def __call__(self, parcel: Parcel, *, defer: bool) -> list[Delivery]:
         """With `defer`, arithmetic at the end of the transforms is left for the device."""

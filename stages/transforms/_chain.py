@@ -19,6 +19,7 @@ from ._alike import Shape
 from ._beside import measured, with_sizes
 from ._each_image import EachImage, Intake
 from ._elementwise import Elementwise
+from ._geometry import Geometric
 from ._image_path import ImagePath, holds_images
 from ._steps import Step, checked, plan
 from ._transform import Transform
@@ -49,6 +50,8 @@ class Chain:
         #: Whether torchvision's steps would draw from the global generators.
         self.needs_seeder = any(isinstance(x, EachImage) for x in kinds)
         self.runs_users_code = not all(isinstance(x, Transform) or getattr(x, "known", False) for x in kinds)
+        #: Whether they crop, flip or turn samples by chance.
+        self.moves_at_random = any(isinstance(x, Geometric) and x._draws for x in kinds)
         #: For a dataset that returns tensors, which torchvision's steps must not get as PIL images.
         self._of_tensors: Chain | None = None
         if pil and any(isinstance(x, Intake) for x in kinds):

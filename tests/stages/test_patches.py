@@ -306,6 +306,8 @@ def test_stitching_across_the_outputs_chunks_and_what_it_refuses(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             stitched(reader, tmp_path / "c", step)
+    with pytest.raises(ValueError, match="flips or turns its tiles at random"):
+        stitched(patches(classes, (4, 4)), tmp_path / "c", transforms=[transforms.RandomHorizontalFlip()])
 
 
 def test_a_lost_chunk_spoils_only_its_tiles(tmp_path):

@@ -43,7 +43,7 @@ def predict(
     if not (step is None or callable(step)):
         raise TypeError(f"step is a {type(step).__name__}. Pass a function step(module, batch).")
     _check_covers_reader(intake, mode)
-    tiling = tiling_of(intake.core.reader, mode) if stitch else None
+    tiling = tiling_of(intake.loader, mode) if stitch else None
     # Callbacks are told "predict" whichever loader it is, so that none takes this for a validation.
     context = course.evaluation_context("predict", model)
     destination = Destination(path.resolve(), team, {"model": model.name, "mode": mode})

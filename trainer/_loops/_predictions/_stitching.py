@@ -7,14 +7,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ....stages._internal import Patches, Tiling, extent, last, meeting
+from ....stages import Loader
+from ....stages._internal import Patches, Tiling, core_of, extent, last, meeting
 
 #: Given tiles in ascending order: those that have an output, and that output.
 _Find = Callable[[NDArray[np.int64]], Iterable[tuple[int, NDArray[Any]]]]
 
 
-def tiling_of(reader: Any, mode: str) -> Tiling:
-    if not isinstance(reader, Patches):
+def tiling_of(loader: Loader, mode: str) -> Tiling:
+    if core_of(loader).options.batching.moves_at_random:
+        raise ValueError(
+            f"The {mode!r} loader crops, flips or turns its tiles at random, so their outputs would not fit "
+            "where the tiles came from. Leave those transforms out."
+        )
+    if not isinstance(reader := core_of(loader).reader, Patches):
         raise ValueError(
             f"The {mode!r} loader's reader is not one that patches returned, so there are no whole rows to "
             "stitch. Apply patches last, after any subset, split or concat, or leave out stitch."
