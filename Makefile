@@ -20,9 +20,10 @@ unexport PYTHONDONTWRITEBYTECODE
 test: $(VENV)/.compiled
 	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder
 
-# Every test, and those of faults at their full size, with their counts.
-soak: $(VENV)/.developing
-	$(BIN)/pytest --long -s
+# Every test at its full size. Those of faults print their counts, and need the machine to themselves.
+soak: $(VENV)/.compiled
+	$(BIN)/pytest --long -s tests/faults
+	$(BIN)/pytest --long -n 4 --dist loadfile --no-loadscope-reorder --ignore tests/faults
 
 # Loaders under Lightning, Accelerate and Hugging Face's Trainer, and over its streams.
 trainers: $(TRAINERS_VENV)/.installed

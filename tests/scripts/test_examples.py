@@ -18,7 +18,8 @@ def test_the_segmentation_learns_from_masks_that_move_with_their_images(tmp_path
 
 
 def test_the_async_reader_gives_every_sample(capsys):
-    runpy.run_path(str(EXAMPLES / "async_reader.py"))
+    # Its reader's class refers to it, so it would keep the asyncio loop running for later tests.
+    runpy.run_path(str(EXAMPLES / "async_reader.py"))["loader"].close()
     assert "read 1024 samples" in capsys.readouterr().out
 
 
