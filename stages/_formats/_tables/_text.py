@@ -185,8 +185,8 @@ class Text:
             self._hidden.add(1)
 
     def fingerprint(self) -> tuple[str, int, str]:
-        pieces = (self._data[at : at + _BLOCK_BYTES] for at in range(0, len(self._data), _BLOCK_BYTES))
-        return self.source, hash(tuple(hash(bytes(piece)) for piece in pieces)), repr(self.options)
+        pieces = [self._data[at : at + _BLOCK_BYTES] for at in range(0, len(self._data), _BLOCK_BYTES)]
+        return self.source, hash((len(self._data), *side_by_side(zlib.crc32, pieces))), repr(self.options)
 
     def describe(self, row: Row) -> str:
         return f"line {row.line} of {self.source} ({shown(row.cells)})"
