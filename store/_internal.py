@@ -8,6 +8,7 @@ from ._checkpoints._format import Damage, explained, local_part, make_folder, sy
 from ._checkpoints._names import Entry
 from ._checkpoints._reader import read_checkpoint, read_stored_part
 from ._checkpoints._stored import Stored, read_stored
+from ._mounts import is_on_local_disk
 from ._ranks import once_per_job
 from ._ranks._collectives import Peers, Pending
 from ._ranks._gloo import PATIENCE
@@ -16,10 +17,12 @@ from ._ranks._host import usable_memory
 from ._ranks._rendezvous import connect_to_store, serve_store
 from ._ranks._roll_call import Circle
 from ._ranks._world import as_ranks, ignore_default_group
-from ._samples._cache import Cache
+from ._samples._amplification import Amplification
+from ._samples._cache import Cache, Ticket
 from ._samples._data_store import Lease, keep, let_go, registry, settings_of
+from ._samples._overflow import size_text
 from ._samples._ownership import grouped
 from ._samples._preload import preload
-from ._samples._recent import Amplification
 from ._samples._records import Bytes, Landing, Records, Span, copy_soon
+from ._samples._stretches import ROW_OVERHEAD, STRETCHES, Key
 from ._waits import Kind, this_thread, waiting

@@ -111,6 +111,8 @@ class Parcel(Cargo):
     owed: Owed = field(default_factory=dict)
     #: If it was read batch by batch, as batches that may differ in shape are, these hold the columns.
     parts: list["Parcel"] = field(default_factory=list)
+    #: Until it has been read, what keeps the rows that a store has gathered for it.
+    ticket: Any = None
 
     def part(self, first: int, end: int) -> "Parcel":
         """The batches from `first` up to `end`. Its arrays are views of this parcel's."""

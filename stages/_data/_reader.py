@@ -52,6 +52,8 @@ class Reader(ABC):
     form = Form.MAPPING
     #: Whether reading goes to storage, so that keeping samples in a store can pay.
     on_storage = True
+    #: Whether that storage is known to be a disk of this host.
+    on_local_disk = False
     #: Whether reading one sample costs as much as reading its whole chunk.
     whole_chunks = False
     #: Whether `read_stored` may give `Encoded` values.

@@ -32,13 +32,6 @@ from ._asyncio import OnAsyncio, needs_asyncio
 from ._lanes import AsyncioLanes, Lanes, Request, TaskLanes, ThreadLanes
 from ._persistence import ONCE, Call, InTurn, Persistence, name_samples, on_thread
 
-#: Reading this many samples in vain is not yet worth a warning.
-_GRACE = 50_000
-_REMEDY = (
-    "Pass store=DataStore() with enough memory or a spill folder; or, for data larger than those, "
-    "order=ByChunk()."
-)
-
 #: How many calls are made at once, and with what time-out and retries.
 _Manner = tuple[Knob, Persistence]
 
@@ -107,7 +100,7 @@ class Fetcher(Host):
             contexts=Contexts(self._asyncio or awaited, plain),
         )
         self._lanes: dict[_Manner, Lanes | AsyncioLanes] = {}
-        self._amplification = Amplification(name_of(reader), _GRACE, _REMEDY)
+        self._amplification = Amplification(name_of(reader))
 
     @cached_property
     def _chunk_bounds(self) -> Indices | None:

@@ -10,14 +10,14 @@ from typing import Any
 
 import trio
 
-from ...pipeline._internal import PATIENCE, Cargo, Haste, background, gather, give_up_on, size_of
-from ...store._internal import Cache, Lease, Records, copy_soon
+from ...pipeline._internal import PATIENCE, Cargo, Haste, Knob, background, gather, give_up_on, size_of
+from ...store._internal import Cache, Key, Lease, Records, copy_soon
 from .._data._columns import Indices
 from .._data._parcel import Parcel
 from .._data._reader import Reader
 from .._data._rows import Rows, is_read_by_batch
 from .._views._view import Plan, leaves, plan_reads
-from ._fetcher import attached
+from ._fetcher import Fetches, attached
 from ._pace import Pace
 from ._packing import landing_for, unpack
 from ._persistence import ONCE, Persistence
@@ -31,12 +31,13 @@ class _Partial:
     cache: Cache
     indices: Indices
     parts: list[Records]
+    key: Key | None
 
     async def complete(self) -> Rows:
         cache, parts = self.cache, self.parts
         landing = landing_for(cache.source.layouts, len(self.indices)) if cache.exchanges else None
         if cache.exchanges:
-            parts = parts + await background.call(cache.fetch_others, self.indices, landing)
+            parts = parts + await background.call(cache.fetch_others, self.indices, landing, self.key)
         layouts = dict(cache.source.layouts)
         if any(layout.has_objects for layout in layouts.values()):
             return await trio.to_thread.run_sync(unpack, parts, layouts, landing)
@@ -44,7 +45,7 @@ class _Partial:
 
 
 _Answer = Rows | _Partial
-_Fetch = Callable[[list[Indices]], Awaitable[Sequence[_Answer]]]
+_Fetch = Callable[[list[Indices], Key | None], Awaitable[Sequence[_Answer]]]
 
 
 @dataclass
@@ -65,6 +66,7 @@ class Gathering(Cargo):
         rows = (answer if isinstance(answer, Rows) else next(completed) for answer in self.answers)
         for part, plan in zip(self.parcel.parts or [self.parcel], self.plans, strict=True):
             part.columns, part.form = plan.assemble(rows)
+        self.parcel.ticket = None
         self.pace.observe("read", len(self.parcel.global_sizes), self.seconds, self.parcel.measure()[1])
         return self.parcel
 
@@ -106,7 +108,8 @@ async def reading(
         started, sharing = time.perf_counter(), under_way if queues else 1
         try:
             plans = [plan_reads(reader, part.indices) for part in parcel.to_read(by_batch=by_batch)]
-            answers = await _answer([read for plan in plans for read in plan.reads], fetches)
+            reads = [read for plan in plans for read in plan.reads]
+            answers = await _answer(reads, fetches, parcel.ticket and parcel.ticket.key)
         finally:
             under_way -= 1
         gathering = Gathering(parcel, plans, answers, (time.perf_counter() - started) / sharing, pace)
@@ -116,26 +119,32 @@ async def reading(
         for leaf in leaves(reader):
             if (lease := leases.get(id(leaf))) is None:
                 fetcher = await stack.enter_async_context(attached(leaf))
-                fetches[id(leaf)] = partial(fetcher.fetch, knob=workers.knob(leaf), persistence=persistence)
+                fetches[id(leaf)] = partial(_from_reader, fetcher, workers.knob(leaf), persistence)
             else:
                 await stack.enter_async_context(background.holding(partial(_in_use, lease.cache, leaf)))
                 fetches[id(leaf)] = partial(_from_cache, lease.cache)
         yield read
 
 
-async def _answer(reads: list[tuple[Any, Indices]], fetches: Mapping[int, _Fetch]) -> list[_Answer]:
+async def _answer(reads: list[tuple[Any, Indices]], fetches: Mapping[int, _Fetch], key: Key | None) -> list[_Answer]:
     """The answers in the order of `reads`, by one fetch from each leaf."""
     asked: defaultdict[int, list[Indices]] = defaultdict(list)
     for leaf, indices in reads:
         asked[id(leaf)].append(indices)
-    fetched = await gather([partial(fetches[leaf], calls) for leaf, calls in asked.items()])
+    fetched = await gather([partial(fetches[leaf], calls, key) for leaf, calls in asked.items()])
     answers = dict(zip(asked, map(iter, fetched), strict=True))
     return [next(answers[id(leaf)]) for leaf, _ in reads]
 
 
-async def _from_cache(cache: Cache, calls: list[Indices]) -> list[_Partial]:
-    found = await gather([partial(background.call, cache.fetch_own, indices) for indices in calls])
-    return [_Partial(cache, indices, parts) for indices, parts in zip(calls, found, strict=True)]
+async def _from_reader(
+    fetcher: Fetches, knob: Knob, persistence: Persistence, calls: list[Indices], key: Key | None
+) -> list[Rows]:
+    return await fetcher.fetch(calls, knob, persistence)
+
+
+async def _from_cache(cache: Cache, calls: list[Indices], key: Key | None) -> list[_Partial]:
+    found = await gather([partial(background.call, cache.fetch_own, indices, key) for indices in calls])
+    return [_Partial(cache, indices, parts, key) for indices, parts in zip(calls, found, strict=True)]
 
 
 @asynccontextmanager
@@ -143,10 +152,11 @@ async def _in_use(cache: Cache, leaf: Any) -> AsyncIterator[None]:
     haste = Haste()
     async with cache.source.held_open():
         try:
-            yield
+            async with cache.in_use():
+                yield
         finally:
             # Reads that this run began are kept, and the reader is left only after them.
             with trio.move_on_after(haste.patience(PATIENCE), shield=True) as settling:
-                await cache.filling.settle()
+                await cache.settle()
             if settling.cancelled_caught:
                 give_up_on(leaf)

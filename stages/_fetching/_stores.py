@@ -45,6 +45,7 @@ class ReaderSource:
         attach: Attach,
     ) -> None:
         self.name, self.length, self.chunks = name_of(reader), len(reader), chunks_of(reader)
+        self.whole_chunks = not isinstance(reader, Reader) or reader.whole_chunks
         self.read_together = _read_together(reader, decoded)
         self._knob = workers.knob(reader)
         self.layouts: dict[int, Any] = {}
@@ -115,7 +116,6 @@ def lease_caches(
     persistence: Persistence,
     attach: Attach,
     *,
-    chunk_wise: bool,
     tolerant: bool,
 ) -> dict[int, Lease]:
     """The cache of each leaf that has one, by the leaf's `id`. All ranks call this together."""
@@ -134,9 +134,8 @@ def lease_caches(
                     lease.cache, _wanted(reader, leaf), lambda error: tolerant and fault_of(error) is not None
                 )
         elif isinstance(leaf, Reader) and leaf.on_storage and not workers.inline:
-            lease = _automatic(leaf, source(), ranks, chunk_wise)
+            lease = _automatic(leaf, source(), ranks)
         if lease is not None:
-            lease.cache.chunk_wise |= chunk_wise and lease.cache.source.chunks is not None
             leases[id(leaf)] = lease
     return leases
 
@@ -148,12 +147,13 @@ def _given(leaf: Any, source: ReaderSource, store: DataStore, ranks: Ranks) -> L
     return lease
 
 
-def _automatic(leaf: Reader, source: ReaderSource, ranks: Ranks, chunk_wise: bool) -> Lease | None:
+def _automatic(leaf: Reader, source: ReaderSource, ranks: Ranks) -> Lease | None:
     caches, size = registry(ranks), record_size(leaf)
     if lease := caches.existing(leaf, None):
         return lease
-    # A chunk-wise order needs the chunks in use kept, above all when the whole does not fit.
-    return caches.add(leaf, source, DataStore(), size) if chunk_wise or caches.fits(source, size) else None
+    # What lies on the host's own disk, and is read without decoding, would gain nothing from a copy there.
+    room = caches.has_room(source, size, spilling=leaf.whole_chunks or not leaf.on_local_disk)
+    return caches.add(leaf, source, DataStore(), size) if room else None
 
 
 def record_size(leaf: Any) -> int:

@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...store._internal import is_on_local_disk
 from .._data._memory import arrays_reader, is_xarray
 from .._data._named import Channels, Fields
 from .._data._reader import Reader, listed, quoted
+from .._views._view import leaves
 from ._files import head_of, natural
 from ._hdf5 import is_hdf5, open_hdf5
 from ._held_out import with_real_labels, with_training_classes
@@ -122,7 +124,7 @@ def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, *
     paths = [match for pattern in patterns for match in _expand(pattern)][:most]
     if len(paths) > 1 and options.keys() <= {"max_files"} and named_as_images(paths):
         reader = open_images(paths, fields)
-        return with_images(reader, [reader], fields, images)
+        return _located(with_images(reader, [reader], fields, images), paths)
     alone = patterns is not path and paths == [Path(os.fsdecode(path)).expanduser()]
     parts = [_open_path(match, fields, options, alone=alone) for match in paths]
     if classes is None:
@@ -131,7 +133,14 @@ def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, *
     reader = join_files(ordered, [with_classes(part, classes) for part in lined])
     if classes is None:
         reader = with_training_classes(reader, patterns, paths, parts[0], fields, partial(_open_all, options))
-    return with_images(reader, parts, fields, images)
+    return _located(with_images(reader, parts, fields, images), paths)
+
+
+def _located(reader: Reader, paths: Sequence[Path | str]) -> Reader:
+    local = all(isinstance(path, Path) and is_on_local_disk(path) for path in (paths[0], paths[-1]))
+    for leaf in leaves(reader):
+        leaf.on_local_disk = local
+    return reader
 
 
 def _open_all(options: Mapping[str, Any], paths: Sequence[Path], fields: Fields) -> Reader:

@@ -42,6 +42,7 @@ def advisor_for(source: IndexedSource | StreamSource, options: Options) -> Calla
         async_reader=any(map(reads_async, sources)),
         all_stored=len(caches) == len(sources),
         too_large=options.store == "auto"
+        and not options.workers.inline
         and any(isinstance(x, Reader) and x.on_storage and id(x) not in source.leases for x in sources),
         in_memory=all(isinstance(leaf, Reader) and not leaf.on_storage for leaf in sources),
         part=min(1.0, len(source.reader) / max(1, sum(map(len, sources)))),
@@ -68,7 +69,7 @@ class LoaderAdvisor(Advisor):
     no_processes: bool = False
     all_stored: bool = False
     store_full: bool = False
-    #: Whether `store="auto"` found no room for the data.
+    #: Whether `store="auto"` found nothing to gain from keeping data that does not fit in memory.
     too_large: bool = False
     in_memory: bool = False
     #: The part of the readers' samples that an epoch has.
@@ -211,10 +212,8 @@ class LoaderAdvisor(Advisor):
             return Remedy(cause, "the store is still filling, so wait for the next epoch", gain)
         by_chunk = "pass order=ByChunk() or " if chunked else ""
         if self.store_full:
-            return Remedy(cause, f"{by_chunk}give the full DataStore more memory= or a spill= folder", gain)
-        if self.too_large:
-            return Remedy(cause, f"{by_chunk}keep the data with store=DataStore(spill=FOLDER)", gain)
-        if self.all_stored:
+            return Remedy(cause, f"{by_chunk}give the full DataStore more memory= or a larger spill= folder", gain)
+        if self.all_stored or self.too_large:
             return None
         condition = "if a sample depends on its index alone, " if self.own_reader else ""
         return Remedy(cause, f"{condition}pass store=DataStore()", gain)

@@ -20,11 +20,13 @@ from .._fetching._pace import Pace
 from .._fetching._persistence import ONCE
 from .._fetching._reading import reading
 from .._fetching._stores import describe_store, lease_caches, record_size
-from .._orders import ByChunk, bind_order
+from .._orders import bind_order
 from .._processes import Pool
 from .._views._view import follow_tensors, leaves
 from ._cursor import Cursor
+from ._foresight import warn_of_passes
 from ._from_torch import agreed_subsets
+from ._lookahead import Lookahead, Wanted
 from ._options import Options
 from ._schedule import Position, make_schedule
 
@@ -59,7 +61,6 @@ class IndexedSource:
             options.workers,
             options.persistence,
             pool.attached if pool else attached,
-            chunk_wise=isinstance(options.order, ByChunk),
             tolerant=options.skip_bad > 0,
         )
         #: Whether other ranks keep some of its samples.
@@ -75,6 +76,7 @@ class IndexedSource:
         # Arrays in memory and the user's own objects may be changed between two epochs.
         fixed = all(id(x) in self.leases or (isinstance(x, Reader) and x.on_storage) for x in leaves(reader))
         self._gated = not fixed or options.batching.runs_users_code or bool(options.stages)
+        self._has_foreseen = ranks.rank > 0
 
     def _plan(self) -> dict[str, Any]:
         """Make the schedule. Gives what a state must have alike."""
@@ -118,7 +120,15 @@ class IndexedSource:
         return True
 
     def parcels(self, start: Position) -> AsyncIterator[Parcel]:
-        return self.schedule.parcels(start, self._pace, gated=self._gated)
+        caches = {leaf: x.cache for leaf, x in self.leases.items() if x.cache.tenant.can_gather}
+        if not caches:
+            return self.schedule.parcels(start, self._pace, gated=self._gated)
+        ahead = Lookahead(self.reader, self.schedule, caches, None if self._has_foreseen else self._foresee)
+        return ahead.parcels(start, self._pace, gated=self._gated)
+
+    def _foresee(self, first: list[Wanted], steps: int) -> None:
+        self._has_foreseen = True
+        warn_of_passes(self.reader, self.schedule, self._options.seed, first, steps)
 
     def read_singly(self, samples: Sequence[int], seconds: float) -> dict[int, Columns]:
         """Those of `samples` that can be read within `seconds`, each as one decoded row, untransformed.

@@ -100,6 +100,7 @@ def _blocks_of(reader: Reader, name: str, tiling: Tiling) -> Blocks:
         if (alone := _only(reader, [name])).encodes or not _is_fixed(reader.fields[name]):
             raise _uncuttable(reader)
         known[key] = Blocks(alone, tiling.size)
+        known[key].on_local_disk = reader.on_local_disk and not alone.whole_chunks
     return known[key]
 
 

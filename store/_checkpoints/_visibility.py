@@ -5,7 +5,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-_MOUNTS = Path("/proc/self/mounts")
+from .._mounts import mount_of
+
 _CACHING = ("nfs", "cifs", "smb", "fuse")
 #: By default, NFS trusts what it knows of a folder for up to 60 s.
 _PATIENCE_SECONDS = 65.0
@@ -21,16 +22,7 @@ def appears(path: Path) -> bool:
                 os.scandir(folder).close()
         if path.exists():
             break
-        if not _may_be_cached(path) or time.monotonic() > deadline:
+        if not mount_of(path)[1].startswith(_CACHING) or time.monotonic() > deadline:
             return False
         time.sleep(pause := min(2 * pause, 2.0))
     return True
-
-
-def _may_be_cached(path: Path) -> bool:
-    kinds = {}
-    with suppress(OSError):
-        for line in _MOUNTS.read_text(errors="replace").splitlines():
-            _, place, kind, *_ = line.split()
-            kinds[Path(place.replace(r"\040", " "))] = kind
-    return next((kinds[folder] for folder in path.parents if folder in kinds), "").startswith(_CACHING)

@@ -97,6 +97,12 @@ class Post:
         finally:
             del question  # or the failure would hold itself, and the asker's loader, until a collection
 
+    def tell(self, rank: int, number: int, request: object) -> None:
+        """Like `ask`, but nothing waits for the reply. It may overtake a larger request."""
+        if self._asking:
+            self._questions[ticket := next(self._tickets)] = _Question(())
+            self._send(rank, ticket, (number, request, None))
+
     def stop_asking(self, seconds: float) -> None:
         """Wait that long for the replies to what has been asked."""
         self._asking, deadline = False, time.monotonic() + seconds

@@ -1,10 +1,12 @@
 """Samples kept in the ranks' memory, as records of bytes. What the bytes mean is the loader's affair.
 
-_data_store  `DataStore`, the user's settings, and one cache per reader and settings
-_cache       fetching and serving one reader's records
-_preload     reading everything before the first batch
-_ownership   which samples are a rank's own, and reading each of them once
-_recent      the latest chunks of data that does not fit, and read amplification
-_shelves     the memory and the disk that a rank's records lie in
-_records     records in a packed buffer, and the source that they come from
+_data_store     `DataStore`, the user's settings, and one cache per reader and settings
+_cache          fetching and serving one reader's records
+_preload        reading everything before the first batch
+_ownership      which samples are a rank's own; _filling reads each of them once
+_shelves        finding a rank's records; _tiers has their memory and disk, and _files the nameless files
+_overflow       what to do when the samples do not fit in memory
+_passes         gathering the rows of coming steps, a chunk at a time; _stretches holds those rows
+_amplification  counting what is decoded in vain
+_records        records in a packed buffer, and the source that they come from
 """

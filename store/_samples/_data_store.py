@@ -15,9 +15,14 @@ from ...pipeline._internal import byte_count
 from .._ranks._group import Group, Ranks, group_of
 from .._ranks._host import usable_memory
 from ._cache import Cache
+from ._overflow import Household, Tenant
 from ._ownership import Ownership
 from ._records import Source
-from ._shelves import Budget, Shelves
+from ._shelves import Shelves
+from ._tiers import Spill
+
+#: Four times what a sample takes, which leaves most of the memory to the records.
+_INDEX_BYTES = 96
 
 Mode = Literal["lazy", "preload", "node"]
 
@@ -25,7 +30,7 @@ Mode = Literal["lazy", "preload", "node"]
 class Settings(NamedTuple):
     mode: Mode
     memory: int | None
-    spill: Path | None
+    spill: Spill
     decoded: bool
 
 
@@ -40,7 +45,8 @@ class DataStore:
             it from then on. `"preload"`: owners read everything while the loader is made. `"node"`: likewise,
             and then each host has one copy in shared memory, so batches need no exchange.
         memory: The bytes of samples that one rank may keep; by default its share of half the host's memory.
-        spill: A folder on the host's own disk for what exceeds `memory`. Without one, that is read again.
+        spill: Where what exceeds `memory` goes. `"auto"`: into up to half the free space of the host's
+            temporary folder, if that is on its own disk. Or a folder; or False, to read it again.
         decoded: Whether to keep images as pixels, and not as the bytes of their files.
     """
 
@@ -49,20 +55,23 @@ class DataStore:
         mode: Mode = "lazy",
         *,
         memory: int | None = None,
-        spill: str | os.PathLike[str] | None = None,
+        spill: str | os.PathLike[str] | Literal[False] | None = "auto",
         decoded: bool = False,
     ) -> None:
         if mode not in get_args(Mode):
             raise ValueError(f"mode must be one of {get_args(Mode)}, not {mode!r}")
         limit = None if memory is None else byte_count("memory", memory)
-        self.__setstate__(Settings(mode, limit, None if spill is None else Path(spill).expanduser(), decoded))
+        if spill is not False and not isinstance(spill, str | os.PathLike | None):
+            raise TypeError(f'spill must be "auto", a folder or False, not {spill!r}')
+        place: Spill = "auto" if spill == "auto" else Path(spill).expanduser() if spill else False
+        self.__setstate__(Settings(mode, limit, place, decoded))
 
     def __getstate__(self) -> Settings:
         return self._settings
 
     def __setstate__(self, settings: Settings) -> None:
         self._settings = settings
-        self._budget = None if settings.memory is None else Budget(settings.memory)
+        self._household = None if settings.memory is None else Household(settings.memory)
         #: Keeps the samples for a later loader, after those that read them have gone.
         self._leases: set[object] = set()
 
@@ -101,8 +110,6 @@ class _Entry:
     reader: object
     settings: Settings
     cache: Cache
-    #: What the cache will take when it is full, if that is known.
-    expected_bytes: int
     lease: Callable[[], Lease | None] = lambda: None
 
 
@@ -114,7 +121,7 @@ class Registry:
         #: With no other rank to serve, only its lease keeps an entry.
         self._entries: MutableMapping[int, _Entry] = {} if group.size > 1 else weakref.WeakValueDictionary()
         self._numbers = itertools.count()
-        self._default_budget = Budget(usable_memory() // group.ranks.local_size // 2)
+        self._default = Household(usable_memory() // group.ranks.local_size // 2)
 
     def sweep(self) -> None:
         """Free the caches that no rank uses any more. Until then, each rank serves the others."""
@@ -133,23 +140,23 @@ class Registry:
                     return lease or _lease(entry)
         return None
 
-    def fits(self, source: Source, record_bytes: int) -> bool:
-        """Whether every rank has room for its share beside the other caches, at the default limit."""
-        promised = sum(entry.expected_bytes for entry in list(self._entries.values()))
-        fits = promised + self._ownership(source).most_samples * record_bytes <= self._default_budget.limit
-        return all(self._group.meetings.meet("choosing a store", fits))
+    def has_room(self, source: Source, record_bytes: int, *, spilling: bool) -> bool:
+        """Whether a default store can take it on every rank, beside the others: in memory, or by `spilling`."""
+        share = self._ownership(source).most_samples
+        fits = self._default.expected + share * record_bytes <= self._default.budget.limit
+        # Samples that are not in chunks have an index that grows with them.
+        may_spill = spilling and (source.chunks is not None or _INDEX_BYTES * share <= self._default.budget.limit)
+        return all(self._group.meetings.meet("choosing a store", fits or may_spill))
 
     def add(self, reader: object, source: Source, store: DataStore, record_bytes: int) -> Lease:
-        """A new cache. `record_bytes` is the usual size of a record, or 0 if that is unknown."""
+        """A new cache. `record_bytes` is the usual size of a record, or the least that it can be."""
         group, post, ownership = self._group, self._group.post, self._ownership(source)
         number = post.new_number() if post else next(self._numbers)
-        settings, budget = store._settings, store._budget or self._default_budget
+        settings, household = store._settings, store._household or self._default
         per_host = settings.mode == "node" and group.size > 1
-        slots = source.length if per_host else ownership.samples
-        shelves = Shelves(slots, budget, settings.spill, group, per_host)
-        cache = Cache(number, source, group, ownership, shelves)
-        expected = min(ownership.samples * record_bytes, budget.limit)
-        entry = self._entries[number] = _Entry(reader, settings, cache, expected)
+        shelves = Shelves(ownership, household.budget, settings.spill, group, per_host)
+        cache = Cache(number, group, Tenant(source, ownership, shelves, record_bytes), household)
+        entry = self._entries[number] = _Entry(reader, settings, cache)
         if post is not None:
             post.offer(number, cache.serve)
             chunks = None if source.chunks is None else (len(source.chunks), zlib.crc32(source.chunks.data))

@@ -1,19 +1,8 @@
-"""A rank's own samples: which they are, and reading each into its shelves once, however many ask for it."""
-
-import logging
-from dataclasses import dataclass, field
-from itertools import count
+"""Which samples are a rank's own."""
 
 import numpy as np
-import trio
 
-from ...pipeline._internal import Meter, background, current_meter
-from ._records import Indices, Source
-from ._shelves import Shelves
-
-_log = logging.getLogger("headrace.store")
-
-_IDLE, _UNREADABLE = 0, -1
+from ._records import Indices
 
 
 class Ownership:
@@ -23,20 +12,28 @@ class Ownership:
     """
 
     def __init__(self, length: int, chunks: Indices | None, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
+        self.length, self.rank, self.size = length, rank, size
         self._bounds = None if chunks is None else np.append(chunks, length)
+        #: The length of all chunks but the last, if they have one.
+        self._even = 0
         #: How many units and samples this rank owns, and the most samples that any rank does.
         self.units = len(range(rank, length if chunks is None else len(chunks), size))
         if self._bounds is None:
             self.samples, self.most_samples = self.units, -(-length // size)
         else:
             sizes = np.diff(self._bounds)
+            self._even = int(sizes[0]) if (sizes[:-1] == sizes[0]).all() and sizes[-1] <= sizes[0] else 0
             self._first_slots = np.append(0, sizes[rank::size].cumsum())
             self.samples = int(self._first_slots[-1])
             self.most_samples = int(np.bincount(np.arange(len(sizes)) % size, sizes).max())
 
     def unit_of(self, indices: Indices) -> Indices:
+        if self._even:
+            return indices // self._even
         return indices if self._bounds is None else self._bounds.searchsorted(indices, side="right") - 1
+
+    def first_of(self, units: Indices) -> Indices:
+        return units if self._bounds is None else self._bounds[units]
 
     def owner_of(self, indices: Indices) -> Indices:
         return self.unit_of(indices) % self.size
@@ -53,13 +50,13 @@ class Ownership:
         return np.ones_like(units) if self._bounds is None else self._bounds[units + 1] - self._bounds[units]
 
     def indices_of(self, units: Indices) -> Indices:
-        if self._bounds is None:
-            return units
-        sizes = self.sizes_of(units)
-        indices: Indices = np.arange(sizes.sum()) + np.repeat(
-            self._bounds[units] - sizes.cumsum() + sizes, sizes
-        )
-        return indices
+        return units if self._bounds is None else runs(self._bounds[units], self.sizes_of(units))
+
+
+def runs(firsts: Indices, sizes: Indices) -> Indices:
+    """So many consecutive numbers from each of `firsts`."""
+    numbers: Indices = np.arange(sizes.sum()) + np.repeat(firsts - sizes.cumsum() + sizes, sizes)
+    return numbers
 
 
 def grouped(keys: Indices) -> list[tuple[int, Indices]]:
@@ -67,116 +64,3 @@ def grouped(keys: Indices) -> list[tuple[int, Indices]]:
     order = np.argsort(keys, kind="stable")
     distinct, firsts = np.unique(keys[order], return_index=True)
     return list(zip(distinct.tolist(), np.split(order, firsts[1:]), strict=False))
-
-
-@dataclass(eq=False)
-class _Fill:
-    """One read. It belongs to the store, so it is kept even if the loader that caused it stops."""
-
-    units: Indices
-    #: Whether its units share a call only to save time.
-    shared: bool
-    done: trio.Event = field(default_factory=trio.Event)
-    #: The stage that caused it, which is charged for it.
-    meter: Meter | None = field(default_factory=current_meter.get)
-    waiters: int = 0
-    error: BaseException | None = None
-
-
-class Filling:
-    def __init__(self, source: Source, ownership: Ownership, shelves: Shelves) -> None:
-        self._source = source
-        self._ownership = ownership
-        self._shelves = shelves
-        #: Shelves that a host shares have a slot for every sample.
-        self.slot_of = np.asarray if shelves.per_host else ownership.slot_of
-        #: For each own unit: the number of the fill that is reading it, or one of the two states.
-        self._state = np.zeros(ownership.units, np.int64)
-        self._fills: dict[int, _Fill] = {}
-        self._numbers = count(1)
-        # Chunks can be far larger than the batch that asks for them, so only a few are in flight.
-        self._limiter = trio.CapacityLimiter(float("inf") if source.chunks is None else source.calls)
-        self._read_together = source.read_together
-        self._cannot_keep: OSError | None = None
-
-    def missing(self, indices: Indices) -> Indices:
-        return indices[~self._shelves.hold(self.slot_of(indices))]
-
-    async def fill(self, indices: Indices) -> int:
-        """Shelve these own samples, as far as they fit and can be read. Returns how many were missing."""
-        missing = self.missing(indices)
-        if not len(missing) or self._shelves.full:
-            return len(missing)
-        units = np.unique(self._ownership.unit_of(missing))
-        states = self._state[units // self._ownership.size]
-        joined = [self._fills[number] for number in np.unique(states[states > 0]).tolist()]
-        started = [self._start(group) for group in self._in_groups(units[states == _IDLE], len(missing))]
-        for fill in joined + started:
-            fill.waiters += 1
-        try:
-            for fill in joined + started:
-                await fill.done.wait()
-        finally:
-            for fill in joined + started:
-                fill.waiters -= 1
-        if error := self._cannot_keep or next((fill.error for fill in started if fill.error), None):
-            raise error
-        return len(missing)
-
-    async def settle(self) -> None:
-        """Wait for the reads under way."""
-        for fill in list(self._fills.values()):
-            await fill.done.wait()
-
-    def _in_groups(self, units: Indices, wanted: int) -> list[Indices]:
-        """Groups of about as many samples as are wanted, or as are worth a call, or of one chunk."""
-        if not len(units):
-            return []
-        sizes = self._ownership.sizes_of(units)
-        # Reading chunks together must leave work for every call.
-        size = max(wanted, min(self._read_together, int(sizes.sum()) // self._source.calls))
-        _, firsts = np.unique((sizes.cumsum() - sizes) // size, return_index=True)
-        return np.split(units, firsts[1:])
-
-    def _start(self, units: Indices) -> _Fill:
-        number = next(self._numbers)
-        self._fills[number] = _Fill(units, shared=len(units) > 1 and self._read_together > 0)
-        self._state[units // self._ownership.size] = number
-        background.submit(self._run, number)
-        return self._fills[number]
-
-    async def _run(self, number: int) -> None:
-        fill, state = self._fills[number], _IDLE
-        current_meter.set(fill.meter)
-        if self._source.chunks is not None:
-            self._limiter.total_tokens = self._source.calls
-        try:
-            async with self._limiter:
-                if fill.waiters and not self._shelves.full:
-                    await self._read(fill.units)
-        except trio.Cancelled:
-            raise
-        except BaseException as error:
-            if self._source.chunks is None or error is self._cannot_keep or not isinstance(error, Exception):
-                fill.error = error
-            elif fill.shared:
-                self._read_together = 0  # One bad chunk must not keep its neighbours off the shelves.
-            else:
-                # The sample at fault may be one that no loader wants.
-                state = _UNREADABLE
-                _log.info("A chunk of %s failed (%r); reading it as it is needed.", self._source.name, error)
-        finally:
-            self._state[fill.units // self._ownership.size] = state
-            del self._fills[number]
-            fill.done.set()
-
-    async def _read(self, units: Indices) -> None:
-        indices = self.missing(self._ownership.indices_of(units))
-        if not len(indices):
-            return
-        records = await self._source.read(indices)
-        try:
-            await self._shelves.keep(self.slot_of(indices), records)
-        except OSError as error:
-            self._cannot_keep = error
-            raise

@@ -105,6 +105,8 @@ class Source(Protocol):
     length: int
     #: The first index of each chunk, from 0, or None if samples are read singly.
     chunks: Indices | None
+    #: Whether reading one sample may cost as much as reading its whole chunk.
+    whole_chunks: bool
     #: How many samples of several chunks to read in one call, if they are wanted at the same time.
     read_together: int
     #: What it takes to understand the records, by a number that is the same on every rank.

@@ -1,171 +1,30 @@
-"""Where a rank's records lie: packed into memory and then a disk, with 16 bytes of index each.
-
-The files have no name, so nothing outlives the job.
-"""
+"""Where a rank's records lie: packed into memory and then a disk, and how each is found again."""
 
 import mmap
 import os
-import shutil
-import sys
-import tempfile
-import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
-import trio
 from numpy.typing import NDArray
 
 from .._ranks._collectives import Collectives
 from .._ranks._group import Group
-from .._ranks._host import usable_memory
-from ._records import Bytes, Indices, Records, copy_soon
+from ._files import File
+from ._ownership import Ownership
+from ._records import Indices, Records
+from ._tiers import SHARED_MEMORY, Budget, Disk, Memory, Spill, untouched
 
-_SHARED_MEMORY = Path("/dev/shm") if Path("/dev/shm").is_dir() else Path(tempfile.gettempdir())
-#: MAP_NORESERVE, which Python names only from 3.13. Without it, Linux joins neighbouring stores into one
-#: reservation, and refuses to fork once that exceeds the host's memory.
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
-#: An address is a tier's number above this many bits of offset.
-_OFFSET_BITS = 60
-
-
-class Budget:
-    """Bytes that the caches of one store share."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.holders: weakref.WeakSet[_Memory] = weakref.WeakSet()
-        #: Chunks kept for a while, of all those caches: the longest unused first.
-        self.recent: OrderedDict[Hashable, Any] = OrderedDict()
-        self.recent_bytes = 0
-
-    @property
-    def room(self) -> int:
-        return self.limit - self.recent_bytes - sum(tier.used for tier in list(self.holders))
-
-
-class _File:
-    """A nameless file in `folder`, of which every rank of `host` has the same one open."""
-
-    def __init__(self, folder: Path, host: Collectives) -> None:
-        self.folder = folder
-        name, failure = None, None
-        if host.rank == 0:
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                self.descriptor, name = tempfile.mkstemp(prefix="headrace-", dir=folder)
-            except OSError as error:
-                failure = OSError(
-                    error.errno,
-                    f"the store could not make its file in {folder} ({error.strerror}). Make that a folder "
-                    "that can be written, or give the DataStore another spill folder",
-                )
-        try:
-            found = (name, shutil.disk_usage(folder).free if name else 0, failure)
-            path, self.free, failure = host.meet("opening the store's file", found)[0]
-            if failure is not None:
-                raise failure
-            assert path is not None
-            if name is None:
-                self.descriptor = os.open(path, os.O_RDWR)
-            weakref.finalize(self, os.close, self.descriptor).atexit = False
-            host.meet("having opened the store's file", None)
-        finally:
-            if name is not None:
-                Path(name).unlink()
-
-    def write(self, offset: int, data: Bytes) -> None:
-        """Unlike a write to a mapping, this meets a full disk with an error and not with SIGBUS."""
-        try:
-            while len(data):
-                written = os.pwrite(self.descriptor, data.data, offset)
-                offset, data = offset + written, data[written:]
-        except OSError as error:
-            raise OSError(
-                error.errno,
-                f"the store could not write to {self.folder} ({error.strerror}). Free some space there, or "
-                "give the DataStore less memory or another spill folder",
-            ) from None
-
-    def read(self, wanted: Records) -> Records:
-        records = Records.blank(wanted.rows, wanted.lengths)
-        for offset, record in zip(wanted.starts.tolist(), records.each(), strict=True):
-            while len(record):
-                if not (count := os.preadv(self.descriptor, [record.data], offset)):
-                    raise OSError(f"the store's file in {self.folder} has lost data")
-                offset, record = offset + count, record[count:]
-        return records
-
-
-class _Memory:
-    """This rank appends to the `size` bytes of `data` from `start`. The rest may be other ranks'."""
-
-    def __init__(
-        self, data: Bytes, write: Callable[[int, Bytes], None], start: int, size: int, budget: Budget
-    ) -> None:
-        self._data, self._write, self._size, self._budget = data, write, size, budget
-        self.start, self.used = start, 0
-        budget.holders.add(self)
-
-    @classmethod
-    def private(cls, budget: Budget) -> "_Memory":
-        size = min(budget.limit, usable_memory())
-        # Address space only: a page takes memory when it is first written.
-        pages = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
-        with suppress(AttributeError, OSError):  # where there are huge pages, they speed up random reads
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        data = np.frombuffer(pages, np.uint8)
-
-        def write(offset: int, new: Bytes) -> None:
-            data[offset : offset + len(new)] = new
-
-        return cls(data, write, 0, size, budget)
-
-    @classmethod
-    def shared(cls, budget: Budget, host: Collectives) -> "_Memory":
-        file = _File(_SHARED_MEMORY, host)
-        # MPI needs some of the same space.
-        size = min(host.meet("sizing shared memory", min(budget.room, file.free * 9 // 10 // host.size)))
-        os.ftruncate(file.descriptor, max(size * host.size, 1))
-        data = np.frombuffer(mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
-        return cls(data, file.write, host.rank * size, size, budget)
-
-    @property
-    def room(self) -> int:
-        return max(0, min(self._size - self.used, self._budget.room))
-
-    async def write(self, offset: int, data: Bytes) -> None:
-        await copy_soon(len(data), self._write, offset, data)
-
-    async def read(self, wanted: Records) -> Records:
-        """`wanted`, whose starts are offsets here, with its data."""
-        return wanted._replace(data=self._data)
-
-
-class _Disk:
-    """Takes this rank's share of the space that was free when it was made."""
-
-    def __init__(self, folder: Path, host: Collectives, sharers: int) -> None:
-        self._file = _File(folder, host)
-        self._size = self._file.free * 9 // 10 // sharers
-        self.start, self.used = host.rank * self._size, 0
-
-    @property
-    def room(self) -> int:
-        return self._size - self.used
-
-    async def write(self, offset: int, data: Bytes) -> None:
-        await trio.to_thread.run_sync(self._file.write, offset, data)
-
-    async def read(self, wanted: Records) -> Records:
-        return await trio.to_thread.run_sync(self._file.read, wanted)
+#: Added to the address of what lies on the disk.
+_ON_DISK = 1 << 60
+#: In place of a chunk's record length, where its records follow a table of their offsets.
+_UNEVEN = -1
+#: In the index of more samples than this, huge pages would be mostly unused.
+_HUGE_UP_TO = 2**24
+_NOTHING = np.empty(0, np.uint8)
 
 
 def _shared_index(slots: int, host: Collectives) -> Indices:
-    file, nbytes = _File(_SHARED_MEMORY, host), 16 * slots
+    file, nbytes = File(SHARED_MEMORY, host), 16 * slots
     if host.rank == 0:
         # Written out now, since touching a page for which there is no room would be a SIGBUS.
         zeros = np.zeros(min(nbytes, 2**24), np.uint8)
@@ -177,74 +36,141 @@ def _shared_index(slots: int, host: Collectives) -> Indices:
 
 
 class Shelves:
-    """Records by slot. They fill the first tier, then the next, and are never moved or changed.
+    """Records by their sample's index. Each takes 16 bytes of index, but a whole chunk on the disk only one's.
 
     With `per_host`, the host's ranks make theirs together, and each sees the records of all.
     """
 
-    def __init__(self, slots: int, budget: Budget, spill: Path | None, group: Group, per_host: bool) -> None:
-        self.budget, self.per_host = budget, per_host
-        host = group.host if per_host else group.alone.host
-        memory = _Memory.shared(budget, host) if per_host else _Memory.private(budget)
-        self._tiers: list[_Memory | _Disk | None] = [memory]
-        if spill is not None:
-            self._tiers.append(_Disk(spill, host, group.ranks.local_size))
-        index = _shared_index(slots, host) if per_host else np.zeros((2, slots), np.int64)
+    def __init__(
+        self, ownership: Ownership, budget: Budget, spill: Spill, group: Group, per_host: bool
+    ) -> None:
+        self.budget, self.per_host, self._ownership = budget, per_host, ownership
+        self._memory: Memory | None = (
+            Memory.shared(budget, group.host) if per_host else Memory.private(budget)
+        )
+        self.disk = Disk.of(spill, group.ranks.local_size, group.host if per_host else None)
+        if per_host:
+            index = _shared_index(ownership.length, group.host)
+        else:
+            slots = ownership.samples
+            index = untouched(16 * slots, huge=slots <= _HUGE_UP_TO).view(np.int64).reshape(2, slots)
         self._addresses, self._lengths = index
-        #: Whether a record has had to be turned away.
-        self.full = False
+        self._slot_of = np.asarray if per_host else ownership.slot_of
+        self._has_singles = per_host
+        #: Each own chunk's offset on the disk and the length of its records, once there is such a chunk.
+        self._chunks: Indices | None = None
+        #: Where on the disk the memory's records have gone.
+        self._moved_to: int | None = None
+        #: Whether the memory takes no more records; has had to turn one away; and whether the disk has too.
+        self.vacated = self.overflowed = self.full = False
 
     @property
-    def used(self) -> list[int]:
-        """The bytes in each tier."""
-        return [0 if tier is None else tier.used for tier in self._tiers]
+    def used(self) -> tuple[int, int]:
+        """The bytes in memory and on the disk."""
+        return self._memory.used if self._memory else 0, self.disk.used if self.disk else 0
 
-    def hold(self, slots: Indices) -> NDArray[np.bool_]:
-        held: NDArray[np.bool_] = self._lengths[slots] > 0
+    def hold(self, indices: Indices) -> NDArray[np.bool_]:
+        """Whether each has been kept. `get` may lack some of those after `vacate`."""
+        held = self._lengths[self._slot_of(indices)] > 0 if self._has_singles else np.zeros(len(indices), bool)
+        if self._chunks is not None:
+            held |= self._chunks[1, self._ownership.unit_of(indices) // self._ownership.size] != 0
         return held
 
-    async def keep(self, slots: Indices, records: Records) -> None:
-        """Keep as many as fit of `records`, which lie one after another in the order of `slots`."""
-        for number, tier in enumerate(self._tiers):
-            if tier is None or not len(slots):
-                continue
+    async def keep(self, indices: Indices, records: Records, chunks: Indices | None = None) -> None:
+        """Keep as many as fit of `records`, which lie one after another. They may be the whole of `chunks`."""
+        memory = None if self.vacated else self._memory
+        if chunks is not None and not self.per_host and (memory is None or memory.room < records.nbytes):
+            self.overflowed = True
+            if await self._keep_chunks(chunks, records):
+                return
+        for tier in (memory, self.disk):
+            self.overflowed |= tier is self.disk
             ends = records.lengths.cumsum()
-            if count := int(ends.searchsorted(tier.room, side="right")):
-                first, lengths = records.starts[0], records.lengths[:count]
-                offset, nbytes = tier.start + tier.used, int(ends[count - 1])
-                tier.used += nbytes
-                await tier.write(offset, records.data[first : first + nbytes])
-                if self._tiers[number] is tier:
-                    address = (number << _OFFSET_BITS) + offset
-                    self._addresses[slots[:count]] = address + ends[:count] - lengths
-                    self._lengths[slots[:count]] = lengths
-                slots, records = slots[count:], records.pick(slice(count, None))
-        self.full |= len(slots) > 0
+            if tier is None or not (count := int(ends.searchsorted(tier.room, side="right"))):
+                continue
+            offset = await tier.append(records.data[records.starts[0] :][: ends[count - 1]])
+            if offset is not None and not (tier is memory and self.vacated):
+                slots, lengths = self._slot_of(indices[:count]), records.lengths[:count]
+                self._addresses[slots] = _ON_DISK * (tier is not memory) + offset + ends[:count] - lengths
+                self._lengths[slots], self._has_singles = lengths, True
+                if count == len(indices):
+                    return
+                indices, records = indices[count:], records.pick(slice(count, None))
+        self.full = True
 
-    async def get(self, slots: Indices) -> list[Records]:
-        """Those of the slots' records that are held."""
-        addresses, lengths = self._addresses[slots], self._lengths[slots]
-        numbers, offsets = np.divmod(addresses, 1 << _OFFSET_BITS)
-        found = []
-        for number, tier in enumerate(list(self._tiers)):
-            rows = np.flatnonzero((numbers == number) & (lengths > 0))
-            if tier is not None and len(rows):
-                wanted = Records(rows, np.empty(0, np.uint8), offsets[rows], lengths[rows])
-                found.append(await tier.read(wanted))
+    async def _keep_chunks(self, chunks: Indices, records: Records) -> bool:
+        if (disk := self.disk) is None or disk.room < records.nbytes:
+            return False
+        if self._chunks is None:
+            self._chunks = np.zeros((2, self._ownership.units), np.int64)
+        bounds = pairwise([0, *self._ownership.sizes_of(chunks).cumsum().tolist()])
+        parts, offsets, lengths, offset = [], [], [], 0
+        for first, end in bounds:
+            sizes = records.lengths[first:end]
+            even = (sizes == sizes[0]).all()
+            table = _NOTHING if even else np.append(8 * (len(sizes) + 1), sizes).cumsum().view(np.uint8)
+            parts += [table, data := records.data[records.starts[first] :][: sizes.sum()]]
+            offsets.append(offset)
+            lengths.append(sizes[0] if even else _UNEVEN)
+            offset += len(table) + len(data)
+        if (start := await disk.append(*parts)) is None:
+            return False
+        self._chunks[:, chunks // self._ownership.size] = np.add(offsets, start), lengths
+        return True
+
+    async def get(self, indices: Indices) -> list[Records]:
+        """Those of their records that are held. What comes from the disk lies one after another."""
+        found, memory, disk = [], self._memory, self.disk
+        if self._has_singles:
+            slots = self._slot_of(indices)
+            addresses, lengths = self._addresses[slots], self._lengths[slots]
+        else:
+            addresses, lengths = np.zeros((2, len(indices)), np.int64)
+        if memory is None:
+            moved = addresses < _ON_DISK
+            addresses[moved] += _ON_DISK + (self._moved_to or 0)
+            lengths[moved] *= self._moved_to is not None
+        elif len(rows := np.flatnonzero((addresses < _ON_DISK) & (lengths > 0))):
+            found.append(await memory.read(Records(rows, _NOTHING, addresses[rows], lengths[rows])))
+        if disk is None or not (self.overflowed or self.per_host):
+            return found
+        if self._chunks is not None and len(rows := np.flatnonzero(lengths == 0)):
+            offsets, lengths[rows] = await self._in_chunks(indices[rows], self._chunks, disk)
+            addresses[rows] = _ON_DISK + offsets
+        if len(rows := np.flatnonzero((addresses >= _ON_DISK) & (lengths > 0))):
+            found.append(await disk.read(Records(rows, _NOTHING, addresses[rows] - _ON_DISK, lengths[rows])))
         return found
 
-    def give_up_memory(self) -> None:
-        """Forget the first tier's records."""
+    async def _in_chunks(self, indices: Indices, chunks: Indices, disk: Disk) -> tuple[Indices, Indices]:
+        """Each record's offset on the disk, and its length, which is 0 if it is not there."""
+        units = self._ownership.unit_of(indices)
+        starts, lengths = chunks[:, units // self._ownership.size]
+        places = indices - self._ownership.first_of(units)
+        offsets = starts + places * lengths
+        if len(rows := np.flatnonzero(lengths == _UNEVEN)):
+            entries = Records(rows, _NOTHING, starts[rows] + 8 * places[rows], np.full(len(rows), 16))
+            begins, ends = (await disk.read(entries)).data.view(np.int64).reshape(-1, 2).T
+            offsets[rows], lengths[rows] = starts[rows] + begins, ends - begins
+        return offsets, lengths
+
+    async def vacate(self) -> None:
+        """Free the memory for good. Its records go to the disk if that has room, and are otherwise lost."""
+        memory, disk = self._memory, self.disk
+        if self.vacated or memory is None:
+            return
+        self.vacated = self.overflowed = True
+        if memory.used and disk is not None and disk.room >= memory.used:
+            self._moved_to = await disk.append(memory.data[: memory.used])
         self._release_memory()
-        self._lengths[self._addresses >> _OFFSET_BITS == 0] = 0
+        self.full |= disk is None
 
     def close(self) -> None:
-        """Free the tiers now, whatever still refers to the shelves."""
-        self.full = True
+        """Free the memory and the disk now, whatever still refers to the shelves."""
+        self.full = self.vacated = True
         self._release_memory()
-        self._tiers[:] = [None] * len(self._tiers)
+        self.disk = None
 
     def _release_memory(self) -> None:
-        memory, self._tiers[0] = self._tiers[0], None
-        if isinstance(memory, _Memory):
+        memory, self._memory = self._memory, None
+        if memory is not None:
             self.budget.holders.discard(memory)

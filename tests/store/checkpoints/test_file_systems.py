@@ -72,7 +72,7 @@ def test_the_first_release_and_this_one_keep_each_other_out(tmp_path):
 @pytest.mark.parametrize(("kind", "found"), [("nfs4", True), ("ext4", False)])
 def test_a_look_up_that_stays_cached_is_waited_for_only_on_a_network(tmp_path, monkeypatch, kind, found):
     (tmp_path / "mounts").write_text(f"root / ext4 rw 0 0\nserver {tmp_path} {kind} rw,nocto 0 0\n")
-    monkeypatch.setattr(_visibility, "_MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr("headrace.store._mounts._MOUNTS", tmp_path / "mounts")
     clock = SimpleNamespace(monotonic=lambda: 0, sleep=lambda seconds: (tmp_path / "run").mkdir())
     monkeypatch.setattr(_visibility, "time", clock)
     assert _visibility.appears(tmp_path / "run") is found

@@ -1,0 +1,123 @@
+"""Telling the store which rows a run will fetch, where the data does not fit in its memory.
+
+An epoch is cut into stretches of steps. Each parcel carries its stretch's ticket, and the stretch's memory is
+freed when the last parcel has given that up.
+"""
+
+import itertools
+import weakref
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import aclosing, suppress
+from typing import Any
+
+import numpy as np
+
+from ...pipeline._internal import GATE, Threads, background
+from ...store._internal import ROW_OVERHEAD, STRETCHES, Cache, Key, Ticket
+from .._data._columns import Indices
+from .._data._parcel import Parcel
+from .._data._reader import Reader
+from .._fetching._pace import Pace
+from .._views._view import leaves, plan_reads
+from ._schedule import Position, Schedule
+
+#: The rows that a stretch takes from each reader's cache.
+Wanted = dict[Cache, Indices]
+
+_SAMPLES_AT_ONCE = 2**16
+_runs = itertools.count()
+
+
+class Lookahead:
+    """For one run. `caches` are those that can gather rows, by their leaf's `id`.
+
+    `foresee` gets the first stretches' rows and the steps that they cover, before any is read.
+    """
+
+    def __init__(
+        self,
+        reader: Any,
+        schedule: Schedule,
+        caches: Mapping[int, Cache],
+        foresee: Callable[[list[Wanted], int], None] | None,
+    ) -> None:
+        self._reader, self._schedule, self._caches, self._foresee = reader, schedule, caches, foresee
+        self._keys = (Key(schedule.rank, run, n) for run in [next(_runs)] for n in itertools.count())
+        #: The step at which each ends, from that of the latest parcel on.
+        self._coming: deque[tuple[int, Ticket]] = deque()
+        self._tickets: weakref.WeakSet[Ticket] = weakref.WeakSet()
+
+    async def parcels(self, start: Position, pace: Pace, *, gated: bool) -> AsyncIterator[Any]:
+        """The schedule's parcels, cut so that each lies in one stretch."""
+        async with Threads("order", 1) as thread:
+            await self._prepare(start, thread)
+            # Prefetching for an epoch that may never come would take a pass, and other loaders' memory.
+            parcels: Any = self._schedule.parcels(start, pace, gated=gated or self._gathers)
+            try:
+                async with aclosing(parcels):
+                    async for parcel in parcels:
+                        if parcel is GATE or not self._gathers:
+                            yield parcel
+                            continue
+                        done, count = 0, len(parcel.global_sizes)
+                        while done < count:
+                            await self._announce_from(Position(parcel.epoch, parcel.step + done), thread)
+                            first, done = done, min(count, self._coming[0][0] - parcel.step)
+                            yield self._ticketed(parcel.part(first, done))
+            finally:
+                for ticket in list(self._tickets):
+                    ticket.close()
+
+    @property
+    def _gathers(self) -> bool:
+        return any(cache.gathered_bytes for cache in self._caches.values())
+
+    async def _prepare(self, start: Position, thread: Threads) -> None:
+        """Let the store decide now whether to gather. Only a read shows the size of a user's samples."""
+        own = {id(x) for x in leaves(self._reader) if not isinstance(x, Reader)} & self._caches.keys()
+        if unknown := {leaf for leaf in own if not self._caches[leaf].tenant.samples_measured}:
+            for leaf, indices in await thread.run(self._reads, start, 1):
+                if id(leaf) in unknown:
+                    with suppress(Exception):  # the read stage meets it again
+                        await background.call(self._caches[id(leaf)].fetch_own, indices[:1])
+                        await background.call(self._caches[id(leaf)].fetch_others, indices[:1])
+        for household in {cache.household for cache in self._caches.values()}:
+            await background.call(household.arrange)
+
+    def _ticketed(self, parcel: Parcel) -> Parcel:
+        end, parcel.ticket = self._coming[0]
+        if parcel.step + len(parcel.global_sizes) == end:
+            self._coming.popleft()
+        return parcel
+
+    async def _announce_from(self, start: Position, thread: Threads) -> None:
+        step, seen = self._coming[-1][0] if self._coming else start.step, []
+        while len(self._coming) < STRETCHES and step < self._schedule.steps:
+            step, wanted = await self._stretch_from(Position(start.epoch, step), thread)
+            self._tickets.add(ticket := Ticket(next(self._keys), list(wanted)))
+            self._coming.append((step, ticket))
+            for cache, indices in wanted.items():
+                await background.call(cache.announce, ticket.key, indices)
+            seen += [wanted] if self._foresee else []
+        if self._foresee is not None:
+            foresee, self._foresee = self._foresee, None
+            await thread.run(foresee, seen, step - start.step)
+
+    async def _stretch_from(self, start: Position, thread: Threads) -> tuple[int, Wanted]:
+        """Where the stretch ends, and its rows."""
+        room = min(cache.household.budget.unshelved for cache in self._caches.values()) // STRETCHES
+        parts: defaultdict[Cache, list[Indices]] = defaultdict(list)
+        step, count, nbytes = start.step, 1, 0
+        while count > 0:
+            for leaf, indices in await thread.run(self._reads, Position(start.epoch, step), count):
+                if (cache := self._caches.get(id(leaf))) and cache.gathered_bytes:
+                    parts[cache].append(indices)
+                    nbytes += len(indices) * (cache.gathered_bytes + ROW_OVERHEAD)
+            step += count
+            fitting = (room - nbytes) * (step - start.step) // nbytes if nbytes else step - start.step
+            count = min(fitting, -(-_SAMPLES_AT_ONCE // self._schedule.share), self._schedule.steps - step)
+        return step, {cache: np.concatenate(indices) for cache, indices in parts.items()}
+
+    def _reads(self, start: Position, count: int) -> list[tuple[Any, Indices]]:
+        return plan_reads(self._reader, self._schedule.parcel(start, count).indices).reads

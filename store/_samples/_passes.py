@@ -1,0 +1,174 @@
+"""Going over a rank's chunks, and taking from each the rows of all the coming steps that have memory.
+
+A batch wants a few rows of very many chunks. This turns that round: one read serves many batches. It only
+ever saves work, since whoever asks reads in the plain way what is not there, and meets any error then.
+"""
+
+from collections.abc import Awaitable, Callable
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import trio
+
+from ...pipeline._internal import Meter, background, current_meter
+from ._amplification import Debt, current_debt
+from ._ownership import Ownership
+from ._records import Indices, Records, Source, copy_soon
+from ._stretches import Agenda, Bin, Key, Stretch
+
+#: The size of the chunks that are taken in one step, unless a single one is larger.
+_STEP_BYTES = 16 * 2**20
+#: After so many failures in a row, the trouble is not one chunk's, and a batch should report it.
+_MOST_FAILURES = 8
+
+
+class _Claim(NamedTuple):
+    bin: Bin
+    rows: Indices
+    indices: Indices
+
+
+class Passes:
+    """`read` gives records that lie one after another, with their rows rising."""
+
+    def __init__(
+        self,
+        source: Source,
+        ownership: Ownership,
+        agenda: Agenda,
+        read: Callable[[Indices], Awaitable[list[Records]]],
+    ) -> None:
+        self._source, self._ownership, self._agenda, self._read = source, ownership, agenda, read
+        self._stretches: dict[Key, Stretch] = {}
+        #: Keys that were withdrawn before they arrived.
+        self._overtaken: set[Key] = set()
+        self._workers = self._failures = self.chunks_read = 0
+        self._steps: set[trio.Event] = set()
+        self._debt = Debt()
+        #: The runs that have the reader open. Other ranks' count as one, for good.
+        self.users = int(ownership.size > 1)
+        #: The read stage of this rank's latest run, which is charged for the work.
+        self.meter: Meter | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(bin.nbytes for stretch in list(self._stretches.values()) if (bin := stretch.bin))
+
+    async def announce(self, key: Key, indices: Indices, record_bytes: int) -> None:
+        stretch = await copy_soon(8 * indices.nbytes, Stretch, indices, self._ownership, record_bytes)
+        if key in self._overtaken:
+            self._overtaken.remove(key)
+        else:
+            self._stretches[key] = stretch
+            self._agenda.add(key, stretch)
+            self._wake()
+
+    def withdraw(self, key: Key) -> None:
+        if (stretch := self._stretches.pop(key, None)) is None:
+            self._overtaken.add(key)
+            return
+        self._agenda.remove(stretch)
+        if stretch.bin is not None:
+            stretch.bin.complete.set()
+        self._wake()
+
+    async def clear(self) -> None:
+        for key in list(self._stretches):
+            self.withdraw(key)
+
+    async def get(self, key: Key, indices: Indices) -> list[Records]:
+        """Those of their records that were announced under `key`, and could be read."""
+        if (stretch := self._stretches.get(key)) is None:
+            return []
+        self._agenda.reach(stretch)
+        self._wake()
+        bin = stretch.bin
+        assert bin is not None
+        await bin.complete.wait()
+        self._failures = 0
+        if self.meter is not None:
+            self.meter.decoded += self._debt.settle(len(indices))
+        return await copy_soon(8 * indices.nbytes, bin.get, indices)
+
+    async def settle(self) -> None:
+        """Wait for the steps under way."""
+        for step in list(self._steps):
+            await step.wait()
+
+    def _wake(self) -> None:
+        if self._most_urgent() is not None:
+            for _ in range(self._source.calls - self._workers):
+                self._workers += 1
+                background.submit(self._work)
+
+    def _most_urgent(self) -> Stretch | None:
+        """The stretch to read for, if it is time to read.
+
+        Reading late lets more stretches share a chunk, and reading evenly keeps the loop from waiting. So
+        each stretch may lack the part of a pass that is left, were that spread over the time since it got
+        its memory and to end one stretch early.
+        """
+        self._agenda.allot()
+        open_ = [(x, x.bin) for x in self._stretches.values() if x.bin and x.bin.chunks_left]
+        late = any(
+            bin.chunks_left * max(bin.first_distance - 1, 1) > self._ownership.units * (x.distance - 1)
+            for x, bin in open_
+        )
+        return min(open_, key=lambda pair: pair[0].distance)[0] if late and self.users else None
+
+    async def _work(self) -> None:
+        current_debt.set(self._debt)
+        try:
+            while (stretch := self._most_urgent()) is not None and stretch.bin is not None:
+                current_meter.set(self.meter)
+                chunk_bytes = stretch.record_bytes * self._ownership.samples // self._ownership.units
+                # Every call must have its share.
+                count = min(_STEP_BYTES // chunk_bytes, len(stretch.chunks) // (2 * self._source.calls))
+                await self._step(stretch.bin.next_chunks(max(1, count)))
+        finally:
+            self._workers -= 1
+
+    async def _step(self, chunks: Indices) -> None:
+        claims = [
+            _Claim(bin, rows, stretch.indices[rows])
+            for stretch in self._stretches.values()
+            if (bin := stretch.bin) and bin.chunks_left and len(rows := bin.claim(chunks))
+        ]
+        self._steps.add(done := trio.Event())
+        try:
+            if not await self._serve(claims) and len(chunks) > 1:
+                # One bad chunk must not spoil its neighbours.
+                for chunk in chunks:
+                    inside = [self._ownership.unit_of(claim.indices) == chunk for claim in claims]
+                    await self._serve(
+                        [_Claim(x.bin, x.rows[m], x.indices[m]) for x, m in zip(claims, inside, strict=True)]
+                    )
+        finally:
+            for claim in claims:
+                claim.bin.end(len(claim.rows))
+            self.chunks_read += len(chunks)
+            self._steps.remove(done)
+            done.set()
+
+    async def _serve(self, claims: list[_Claim]) -> bool:
+        await trio.lowlevel.checkpoint()
+        if self._failures >= _MOST_FAILURES or not self.users:
+            return True
+        try:
+            found = await self._read(np.concatenate([claim.indices for claim in claims]))
+        except trio.Cancelled:
+            raise
+        except BaseException:
+            self._failures += 1
+            return False
+        self._failures = 0
+        firsts = np.cumsum([0, *(len(claim.rows) for claim in claims)])
+        self._debt.waiting += int(firsts[-1])
+        for records in found:
+            cuts = pairwise(records.rows.searchsorted(firsts).tolist())
+            for claim, first, (start, end) in zip(claims, firsts.tolist(), cuts, strict=False):
+                if start < end:
+                    some = records.pick(slice(start, end))
+                    claim.bin.put(claim.rows[some.rows - first], some)
+        return True
