@@ -5,7 +5,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -114,12 +113,16 @@ class Handoff:
 
     def _next_slot(self, look: Callable[[float], None]) -> Slot | None:
         began = time.monotonic()
+
+        def look_now() -> None:
+            look(time.monotonic() - began)
+
         while not self._ended:
             try:
                 message = self._queue.get(timeout=LOOK_EVERY)
             except Empty:
-                # Made below, so that what it raises does not have `Empty` for its context.
-                message = partial(look, time.monotonic() - began)
+                # No call here: its error, or a Ctrl-C seen after it, would have `Empty` for its context.
+                message = look_now
             if isinstance(message, Slot):
                 return message
             if message is None:

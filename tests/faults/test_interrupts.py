@@ -2,12 +2,16 @@
 
 import os
 import signal
+import sys
+import threading
 import time
 from functools import partial
 from signal import SIGINT, SIGTERM, SIGUSR1
 
 import pytest
+import trio
 
+from headrace.pipeline import Pipeline, Stage
 from headrace.store import world
 from headrace.trainer._team import _signals
 from support import stuck
@@ -62,8 +66,8 @@ def interrupt(folder, ranks, use, kind, number, targets, message):
         seconds = time.monotonic() - sent
     lines = [line for line in errors.splitlines() if not line.startswith("epoch ")]
     if message == TRACEBACK:
-        assert job.returncode == -SIGINT
-        assert [line for line in lines if line[0] != " "] == [lines[0], "KeyboardInterrupt"]
+        assert job.returncode == -SIGINT, errors
+        assert [line for line in lines if line[:1] != " "] == [lines[0], "KeyboardInterrupt"], errors
     else:
         assert job.returncode == (130 if number == SIGINT else 75), errors
         lines = [line for line in lines if use != "command" or "limit" not in line]
@@ -92,6 +96,21 @@ def test_it_takes_under_five_seconds(tmp_path):
         f"{len(QUICK + LONG)} jobs signalled; the slowest exit took {seconds[slowest]:.1f} s: {slowest[:3]}"
     )
     assert seconds[slowest] < 5
+
+
+def test_a_ctrl_c_that_is_seen_as_a_wait_times_out_has_no_other_error_before_it():
+    """On a busy machine that is chance. Here another thread gets the signal, so nothing wakes the wait."""
+    main = threading.get_ident()
+
+    async def interrupt_the_wait(item):
+        while sys._current_frames()[main].f_code.co_name != "_next_slot":
+            await trio.lowlevel.checkpoint()
+        signal.pthread_kill(threading.get_ident(), SIGINT)
+        await trio.sleep_forever()
+
+    with pytest.raises(KeyboardInterrupt) as raised:
+        list(Pipeline(range(1), Stage(interrupt_the_wait)))
+    assert raised.value.__context__ is None
 
 
 def test_a_second_ctrl_c_ends_all_ranks_at_once(tmp_path):
