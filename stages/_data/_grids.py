@@ -9,6 +9,8 @@ from ._columns import Array, Indices
 
 #: For each field, the axes of its arrays but for the samples': each one's name, and its labels if it has any.
 Axes: TypeAlias = Mapping[str, Sequence[tuple[str, Array | None]]]
+#: The shortest side of a map. Boxes, key points and poses have a shorter one.
+LEAST_SIDE = 5
 
 
 def are_same(one: Array, other: Array) -> bool:

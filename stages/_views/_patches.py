@@ -13,7 +13,7 @@ import numpy as np
 
 from ...pipeline._internal import whole_number
 from .._data._columns import Indices
-from .._data._grids import Axes
+from .._data._grids import LEAST_SIDE, Axes
 from .._data._parcel import Form
 from .._data._reader import Field, Reader, chunks_of, name_of
 from .._data._rows import Rows
@@ -24,8 +24,6 @@ from ._subsets import Subset
 from ._view import View, as_reader, axes_of, fields_of, leaves, overlap_of
 from ._windows import TiledWindows, Windows
 
-#: Boxes, key points and poses have a shorter side.
-_LEAST_SIDE = 5
 #: Each reader's blocks, by field and size, so that the patches of a split's parts share a store's cache.
 _blocks: WeakKeyDictionary[Reader, dict[tuple[str, tuple[int, ...]], Blocks]] = WeakKeyDictionary()
 
@@ -155,7 +153,7 @@ def _is_astray(shape: tuple[float, ...], grid: tuple[int, ...], size: tuple[int,
     count = len(grid)
     if len(shape) < count:
         return len(shape) > 1 and _holds(grid, shape)
-    is_map = min(shape[-count:]) >= (_LEAST_SIDE if count > 1 else size[0])
+    is_map = min(shape[-count:]) >= (LEAST_SIDE if count > 1 else size[0])
     return shape[-count:] != grid and (is_map or _holds(shape, grid))
 
 

@@ -6,14 +6,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .._data._grids import LEAST_SIDE
 from .._data._parcel import Parcel
 from .._data._structures import attributes_of
 
 Shape: TypeAlias = tuple[int, ...]
 
 _FLAT = {str, bytes, int, float, type(None)}
-#: Boxes, key points and poses have a shorter side.
-_LEAST_SIDE = 5
 
 
 def other_planes(parcel: Parcel, named: Collection[str]) -> list[str]:
@@ -89,7 +88,7 @@ def refuse_rescaled_targets(parcel: Parcel, moved: Collection[str], images: Sequ
 
 def _is_rescaled(shape: Shape, image: Shape) -> bool:
     """To within a pixel, also if it lies on its side."""
-    if min(len(shape), len(image)) < 2 or min(shape[-2:]) < _LEAST_SIDE:
+    if min(len(shape), len(image)) < 2 or min(shape[-2:]) < LEAST_SIDE:
         return False
     (short, long), (its_short, its_long) = sorted(shape[-2:]), sorted(image[-2:])
     return abs(short * its_long - long * its_short) <= max(long, its_long)
