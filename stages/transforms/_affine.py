@@ -19,7 +19,7 @@ class RandomAffine(Geometric):
         translate: The largest move (across, down), as fractions of the width and height.
         scale: The (least, most) magnification.
         shear: Degrees along x, as for `degrees`; or (least x, most x, least y, most y).
-        interpolation: "nearest" or "bilinear". Masks, told by type as in `Resize`, are never blended.
+        interpolation: "nearest" or "bilinear". Masks, told as in `Resize`, are never blended.
         fill: The value outside the image: a number, one per channel, or a dict of either by field.
         center: The fixed point (x, y), in pixels from the top left corner. By default, the middle.
     """
@@ -52,9 +52,10 @@ class RandomAffine(Geometric):
     def _move(self, field: str, planes: Array, uniform: Array) -> Array:
         sources = self._sources(uniform, *planes.shape[2:])
         fill = self._fill_for(field, planes)
-        blends = self.interpolation == "bilinear" and not self._is_mask(field, planes.dtype)
-        warp = _warp_bilinear if blends else _warp_nearest
-        for block in blocks(planes):
+        masks = self._are_masks(field, planes) if self.interpolation == "bilinear" else [True] * len(planes)
+        rows = (slice(row, row + 1) for row in range(len(planes)))
+        for block in rows if len(set(masks)) > 1 else blocks(planes):
+            warp = _warp_nearest if masks[block.start] else _warp_bilinear
             warp(planes[block], sources[block], fill)
         return planes
 

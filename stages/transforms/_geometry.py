@@ -133,12 +133,15 @@ class Geometric(RowWise):
                 "each. Bring them to one size first."
             )
 
-    def _is_mask(self, field: str, dtype: np.dtype[Any]) -> bool:
-        """Whether it holds class numbers, of which a blend would be a third class."""
+    def _are_masks(self, field: str, planes: Array) -> list[bool]:
+        """Whether each sample holds class numbers, of which a blend would be a third class."""
         if self.masks is not None and (field in self.fields or not self.masks):
-            return field in self.masks
+            return [field in self.masks] * len(planes)
         image = "samples" if "samples" in self.fields else self.fields[0]
-        return dtype.kind == "b" or (dtype.kind in "iu" and (field != image or field == "labels"))
+        may_be = field != image or field == "labels"
+        if may_be and planes.dtype.kind == "f":
+            return [not (np.floor(sample) < sample).any() for sample in planes]
+        return [planes.dtype.kind in ("biu" if may_be else "b")] * len(planes)
 
 
 def as_planes(field: str, images: Array) -> Array:

@@ -24,7 +24,7 @@ from ._flips import RandomHorizontalFlip
 from ._geometry import Geometric, as_planes
 from ._native import Native
 from ._resample import Filter, Size, resample
-from ._resize import Window, Windowed, reduction_for
+from ._resize import UNDECODED, Window, Windowed, reduction_for
 from ._steps import Step
 from ._values import ToFloat, ToNormalized
 
@@ -181,7 +181,8 @@ def _apply(transform: Geometric, canvases: dict[str, _Canvas], uniform: Array) -
     for name, canvas in canvases.items():
         if isinstance(transform, Windowed):
             window = transform._window(canvas.size, uniform[:, 0].tolist())
-            canvas.show(window, transform._filter(name, canvas.dtype))
+            planes = UNDECODED if canvas.dtype == np.uint8 else canvas.planes()
+            canvas.show(window, transform._filters(name, planes)[0])
         elif not isinstance(transform, RandomHorizontalFlip):
             canvas.replace(transform._move(name, canvas.planes().copy(), uniform))
         elif uniform[0, 0] < transform.p:

@@ -58,7 +58,7 @@ class Native:
 
     def __init__(self, field: str, geometry: Sequence[Geometric], finish: Elementwise | None) -> None:
         self._field, self._geometry, self._finish = field, geometry, finish
-        self._filters = [x._filter(field, _BYTE) if isinstance(x, Windowed) else None for x in geometry]
+        self._filters = [x._filters(field)[0] if isinstance(x, Windowed) else None for x in geometry]
         crops = [x for x in geometry if not isinstance(x, RandomHorizontalFlip)]
         #: Whether `shift` can do the steps.
         self.shifts = _kernel is not None and [type(x) for x in crops] in ([], [RandomCrop])

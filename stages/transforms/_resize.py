@@ -15,6 +15,8 @@ from ._geometry import Geometric
 from ._resample import Filter, Size, kernel_named, resample
 
 _NEAREST = Filter("nearest", antialias=False)
+#: Stands for an image of bytes, whose values do not decide its filter.
+UNDECODED = np.empty((1, 0), np.uint8)
 #: A JPEG is decoded smaller only while this many pixels remain, along each axis, for each one wanted.
 #: Its own scaling is a coarser filter than ours, and with 2 a finely patterned photograph was 3 levels off.
 _OVERSAMPLING = 3
@@ -70,18 +72,20 @@ class Windowed(Geometric):
             self.masks = field_names(masks)
             self.fields = tuple(dict.fromkeys(self.fields + self.masks))
 
-    def _filter(self, field: str, dtype: np.dtype[Any]) -> Filter:
-        return _NEAREST if self._is_mask(field, dtype) else Filter(self.interpolation, self.antialias)
+    def _filters(self, field: str, planes: Array = UNDECODED) -> list[Filter]:
+        usual = Filter(self.interpolation, self.antialias)
+        return [_NEAREST if is_mask else usual for is_mask in self._are_masks(field, planes)]
 
     def _move(self, field: str, planes: Array, uniform: Array) -> Array:
-        size, how = (planes.shape[2], planes.shape[3]), self._filter(field, planes.dtype)
-        if self._draws:
-            windows = [self._window(size, numbers) for numbers in uniform.T.tolist()]
+        size, filters = (planes.shape[2], planes.shape[3]), self._filters(field, planes)
+        if self._draws or len(set(filters)) > 1:
+            draws = uniform.T.tolist() if self._draws else [[]] * len(planes)
+            windows = [self._window(size, numbers) for numbers in draws]
             places = [slice(row, row + 1) for row in range(len(planes))]
         else:
             windows, places = [self._window(size, [])], [slice(None)]
         result = allocate((*planes.shape[:2], *windows[0].size), planes.dtype)
-        for window, place in zip(windows, places, strict=True):
+        for window, place, how in zip(windows, places, filters, strict=False):
             result[place] = resample(window.cut(planes[place]), window.size, how)
         return result
 
@@ -96,7 +100,7 @@ class Resize(Windowed):
         max_size: Where `size` is one length, the most that the longer side may become.
         antialias: Whether shrinking averages over all the pixels that it replaces.
         masks: Fields to scale too, by nearest neighbour. Without it, the masks are the fields that
-            hold booleans, or that hold integers and are not the image: `samples`, or else the first.
+            hold booleans, or only whole numbers and NaN and are not the image: `samples`, or else the first.
     """
 
     _picks_places, _only_scales = False, True

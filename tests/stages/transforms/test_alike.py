@@ -4,6 +4,7 @@ import tarfile
 
 import numpy as np
 import pytest
+import xarray as xr
 from PIL import Image
 
 from headrace.stages import Loader, open_data
@@ -117,6 +118,32 @@ def test_naming_one_mask_blends_no_other():
     got = transformed([T.Resize(13, masks="soft")], **batch)
     assert {*np.unique(got["soft"]), *np.unique(got["labels"])} == {0, 200}
     assert len(np.unique(transformed([T.Resize(13, masks=[])], **batch)["labels"])) > 2
+
+
+@pytest.mark.parametrize("named", [{}, {"fields": BOTH}], ids=["alike", "named"])
+@pytest.mark.parametrize("layout", [np.array, list])
+@pytest.mark.parametrize("recipe", ["evaluation", "training", "affine"])
+def test_floats_are_masks_in_the_samples_that_hold_whole_numbers(recipe, layout, named):
+    def moved(labels):
+        steps, images = RECIPES[recipe](**named), layout(pixels(4, 3, 12, 14))
+        return transformed(steps, samples=images, labels=labels)["labels"]
+
+    classes, heights = pixels(4, 12, 14) // 64 * 50, pixels(4, 12, 14) / 7
+    expected = np.where(moved(classes) == 150, np.nan, moved(classes))
+    floats = np.where(classes == 150, np.nan, classes)
+    np.testing.assert_array_equal(moved(floats), expected)
+    assert not np.isin(moved(heights)[1], [0, *heights.flat]).all()
+    floats[1], expected[1] = heights[1], moved(heights)[1]
+    np.testing.assert_array_equal(moved(floats), expected)
+
+
+def test_a_netcdf_mask_with_a_fill_value_gains_no_class(tmp_path):
+    classes = pixels(2, 12, 14, dtype=np.int16) // 64 * 50
+    data = xr.Dataset({"samples": (list("nyx"), classes / 1), "cover": (list("nyx"), classes)})
+    data.to_netcdf(tmp_path / "a.nc", encoding={"cover": {"_FillValue": 150}})
+    batch = Loader(open_data(tmp_path / "a.nc"), 2, transforms=[T.Resize(20)]).peek()
+    np.testing.assert_array_equal(np.unique(batch["cover"].numpy()), [0, 50, 100, np.nan])
+    assert len(batch["samples"].unique()) > 4
 
 
 def test_an_image_may_have_any_number_of_masks():
