@@ -2,15 +2,18 @@
 
 import json
 import shutil
+from functools import partial
 
+import numpy as np
 import pytest
 
 from headrace.scripts import main
 from headrace.stages import open_data
+from headrace.stages import transforms as T
 from headrace.trainer import Model
 from support import format_1, ranks
 from support.format_1 import STORED
-from support.training import read_log
+from support.training import Rows, read_log
 
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 STATES = json.loads((STORED / "loaders.json").read_text())
@@ -43,6 +46,27 @@ def test_the_run_resumes_on_one_rank(copy):
     assert [batch[1::2] for batch in result["batches"]] == second["batches"][SAVED_STEP:]
     assert (result["weights"], result["state"]) == (near(first["weights"]), first["state"])
     check_log(copy / "run")
+
+
+@pytest.mark.parametrize(
+    ("reader", "mask", "fields", "named"),
+    [
+        (open_data, (2, 2), None, True),
+        (lambda columns: Rows(**columns), (2, 2), None, True),
+        (open_data, (2, 2), "samples", False),
+        (open_data, (), None, False),
+    ],
+)
+def test_a_resume_says_that_masks_now_move(copy, monkeypatch, caplog, reader, mask, fields, named):
+    def pictures(count):
+        images, masks = format_1.waves(count, 1, 2, 2), np.ones((count, *mask), bool)
+        return reader({"samples": images, "labels": np.arange(count) % 3, "mask": masks})
+
+    monkeypatch.setattr(format_1, "pictures", pictures)
+    for name in ("RandomCrop", "RandomHorizontalFlip"):
+        monkeypatch.setattr(T, name, partial(getattr(T, name), fields=fields))
+    format_1.train(copy / "run", batches=SAVED_STEP + 1)
+    assert ("fields='samples' in RandomCrop, RandomHorizontalFlip leaves any masks" in caplog.text) == named
 
 
 def test_the_run_and_the_tournament_resume_on_two_ranks(copy):

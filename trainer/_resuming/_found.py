@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...stages import Loader
-from ...stages._internal import core_of, datasets_beneath, earlier_readings
+from ...stages._internal import core_of, datasets_beneath, earlier_readings, fields_of
 from ...store._internal import Saved
 from .._model._model import ModelCore
 from .._state._callback import Callback
@@ -40,7 +40,7 @@ class Found:
         self._random_state = None if saved.local is None else saved.local["random"]
         #: How to read today's data as the version that saved did, where that differs.
         self.rereading = ""
-        notes = [note for x in loaders for y in _readers(x) for note in earlier_readings(y)]
+        notes = [note for loader in loaders for note in _earlier_readings(loader)]
         if notes and not any(model.script for model in self.models.values()):
             self.rereading = f"Version 0.1 saved it, and read this data otherwise: {few(sorted(set(notes)))}."
         self._step = sum(each.leading["course"]["step"] for each in self.models.values())
@@ -100,9 +100,15 @@ class Found:
             raise ValueError(f"{message} {self.rereading}".strip())
 
 
-def _readers(loader: Loader) -> list[Any]:
-    reader = core_of(loader).reader
-    return [reader, *datasets_beneath(reader)]
+def _earlier_readings(loader: Loader) -> Iterator[str]:
+    core = core_of(loader)
+    for reader in (core.reader, *datasets_beneath(core.reader)):
+        yield from earlier_readings(reader)
+    fields = fields_of(core.reader)  # A user's reader does not say whether it has masks.
+    if fields is None or any(len(x.shape) > 1 for name, x in fields.items() if name != "samples"):
+        moving = [x for x in core.options.batching.transforms if getattr(x, "moves_alike", False)]
+        if names := ", ".join(dict.fromkeys(type(x).__name__ for x in moving)):
+            yield f"fields='samples' in {names} leaves any masks unmoved, as version 0.1 did"
 
 
 def few(differences: list[str]) -> str:
