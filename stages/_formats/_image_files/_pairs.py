@@ -35,6 +35,7 @@ _MARK = "(?:mask|seg|segmentation|label|gt|anno|annotation)"
 _MASK_FILE = re.compile(rf"^{_MARK}(?![a-z])|[-_.]{_MARK}\.", re.IGNORECASE)
 #: Classes such as `target` and `clutter`, or `mask` and `unmasked`.
 _CLASS = re.compile(r"target|(?:no[nt]?|un|without)[-_ ]?(?:mask|label)", re.IGNORECASE)
+_OF_SEQUENCE = re.compile(rf"([0-9]+)[-_ ](?:{_MASKS})", re.IGNORECASE)
 _EXTENSION = re.compile(r"(?:\.nii)?\.\w+$", re.IGNORECASE)
 #: Among more folders than this, `photos` and `masks` are classes.
 _MOST_FOLDERS = 8
@@ -96,6 +97,17 @@ def _pairs_by_files(root: Path) -> list[Pair]:
     return pairs
 
 
+def _refuse_sequences(root: Path) -> None:
+    """As in the Cell Tracking Challenge, where `01_GT` has several kinds of mask, for some frames of `01`."""
+    for entry in by_name(root):
+        if (own := _OF_SEQUENCE.fullmatch(entry.name)) and entry.is_dir() and (root / own[1]).is_dir():
+            raise ValueError(
+                f"{quoted(Path(entry))} holds masks for {own[1]!r}, but not under its images' names, so both "
+                f"would be taken for classes. For the images alone, open {quoted(root / own[1])}. "
+                f"{_OTHER_LAYOUTS}"
+            )
+
+
 def _first_keys(folder: Path, without: tuple[str, ...] = ()) -> set[str]:
     files = islice(files_under(folder, ordered=True), _NAMES_SEEN)
     names = (x.name for x in files if is_array_file(x) or is_image_file(x))
@@ -121,6 +133,7 @@ def find_pair(root: Path) -> Pair | None:
                 "%s: only %s are read, and %s left out", quoted(root), listed(sorted(used)), listed(rest)
             )
         return pairs[0]
+    _refuse_sequences(root)
     role, is_split = _role(root.name), SPLIT.fullmatch(root.name)
     if role is None or not (role[0] and role[1]):
         return None

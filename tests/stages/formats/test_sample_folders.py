@@ -100,6 +100,10 @@ def test_a_file_without_its_partner_is_an_error(extra):
         ([f"{kind}/{x}/{{}}.png" for kind in ("ill", "well") for x in ("images", "masks")], "masks would be"),
         (["images/{}.png", "masks/{}.png", "images/{}.jpg"], "the same partner"),
         (["A/{}.png", "B/{}.png", "label/{}.png"], "'A', 'B' .* each have masks in 'label'"),
+        (
+            [f"0{n}{x}{{}}.tif" for n in (1, 2) for x in ("/t", "_GT/SEG/man_seg", "_ST/SEG/man_seg")],
+            "01_GT' holds masks for '01'.*set/01'",
+        ),
     ],
 )
 def test_layouts_that_would_mix_things_are_refused(patterns, message):
