@@ -22,6 +22,7 @@ from ._elementwise import Elementwise
 from ._geometry import Geometric
 from ._image_path import ImagePath, holds_images
 from ._steps import Step, checked, plan
+from ._torchvision import moves_by_chance
 from ._transform import Transform
 
 
@@ -51,7 +52,9 @@ class Chain:
         self.needs_seeder = any(isinstance(x, EachImage) for x in kinds)
         self.runs_users_code = not all(isinstance(x, Transform) or getattr(x, "known", False) for x in kinds)
         #: Whether they crop, flip or turn samples by chance.
-        self.moves_at_random = any(isinstance(x, Geometric) and x._draws for x in kinds)
+        self.moves_at_random = any(isinstance(x, Geometric) and x._draws for x in kinds) or any(
+            moves_by_chance(step) for x in kinds if isinstance(x, EachImage) for step in x.fn
+        )
         #: For a dataset that returns tensors, which torchvision's steps must not get as PIL images.
         self._of_tensors: Chain | None = None
         if pil and any(isinstance(x, Intake) for x in kinds):

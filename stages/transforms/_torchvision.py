@@ -36,6 +36,10 @@ def is_torchvisions(step: Any) -> bool:
     return any(_is_theirs(each) for each in (step, *type(step).__mro__))
 
 
+def moves_by_chance(step: Any) -> bool:
+    return _holds(step, rf"(?=\w*(Rand|Aug|Elastic|Jitter)){_MOVES}")
+
+
 def flattened(steps: Iterable[Any], inside: bool = False) -> Iterator[tuple[Any, bool]]:
     """The steps without `Compose` and `Sequential`, each with whether it takes one image."""
     for step in steps:

@@ -9,9 +9,10 @@ import pytest
 import torch
 from PIL import Image
 
-from headrace.stages import Loader, open_data
+from headrace.stages import Loader, open_data, patches
 from headrace.stages import transforms as T
 from headrace.store import DataStore
+from headrace.trainer import Model, Trainer
 from support.transforms import parcel_of, pixels
 
 try:
@@ -261,3 +262,16 @@ def test_bands_that_may_come_first_or_last_and_masks_are_refused():
     masks = torch.utils.data.Subset([tv_tensors.Mask(torch.ones(1, 9, 9, dtype=torch.uint8))], [0])
     with pytest.raises(TypeError, match="Mask"):
         Loader(masks, 1, transforms=[v2.Resize((7, 7))], processes=0).peek()
+
+
+@either
+def test_tiles_that_they_turn_at_random_are_not_stitched(tv, tmp_path):
+    def stitch(step):
+        loader = Loader(patches(PIXELS / 255, (10, 13)), 8, transforms=[step], processes=0)
+        model = Model(torch.nn.Identity(), lambda module, batch: 0)
+        Trainer({"predict": loader}).predict(model, tmp_path / "out", stitch=True)
+
+    stitch(tv.ColorJitter(0.1))
+    for step in (tv.RandomRotation(30), tv.RandomApply([tv.RandomPerspective()]), tv.RandAugment()):
+        with pytest.raises(ValueError, match="turns its tiles at random"):
+            stitch(step)
