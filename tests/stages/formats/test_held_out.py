@@ -134,6 +134,40 @@ def test_unrelated_names_keep_their_own_numbering(name):
     assert labels_of(name) == [1, 0]
 
 
+@pytest.mark.parametrize("suffix", [".txt", ".csv"])
+def test_numbers_are_names_where_the_training_data_has_them_as_names(suffix):
+    write(training := f"train{suffix}", ["10", "2", "cat", "emu", "owl"])
+    write(val := f"val{suffix}", [2, 10, 2])
+    assert labels_of(val) == [1, 0, 1]
+    assert open_data(val).fields["labels"] == open_data(training).fields["labels"]
+    option = eval(f"dict({open_data(val).earlier_reading[0].partition(' numbers ')[0]})")
+    assert labels_of(val, fields={"labels": "labels"}, **option) == [2, 10, 2]
+    write(val, [4, 0])
+    assert labels_of(val) == [4, 0]
+    write(val, [2, 0])
+    with pytest.raises(ValueError, match=r"may be names .* or their numbers"):
+        open_data(val)
+
+
+def test_numbers_beside_folders_that_number_them_otherwise_are_refused():
+    write("train", ["0", "1", "2"])
+    write("val.txt", [2, 0, 5])
+    assert labels_of("val.txt") == [2, 0, 5]
+    write("train", ["10", "5"])
+    with pytest.raises(ValueError, match=r"may be names .* or their numbers"):
+        open_data("val.txt")
+    assert labels_of("val.txt", classes=open_data("train").fields["labels"].classes) == [3, 0, 4]
+
+
+def test_numbers_beside_numbers_stay_and_a_name_among_them_is_refused():
+    write("train.txt", [2, 10])
+    write("val.txt", [10])
+    assert labels_of("val.txt") == [10]
+    write("val.txt", [10, "cat"])
+    with pytest.raises(ValueError, match="names among its numbers, such as 'cat'"):
+        open_data("val.txt")
+
+
 def test_both_parts_in_one_file():
     np.savez("pets.npz", y_train=ALL, y_test=SOME, test_result=SOME)
     assert labels_of("pets.npz", fields={"labels": "y_test"}) == [2, 0]
