@@ -81,6 +81,7 @@ def pairs_in(root: Path, below: str = "") -> list[Pair]:
 def _pairs_by_files(root: Path) -> list[Pair]:
     """Where only the targets' folder has a usual name, as in `Original` and `Ground Truth`."""
     folders = [root / entry.name for entry in by_name(root) if entry.is_dir()]
+    _refuse_sequences(folders)
     targets = [x for x in folders if (role := _role(x.name)) and not role[0]]
     if not targets or len(folders) > _MOST_FOLDERS or any(_CLASS.search(x.name) for x in folders):
         return []
@@ -97,14 +98,18 @@ def _pairs_by_files(root: Path) -> list[Pair]:
     return pairs
 
 
-def _refuse_sequences(root: Path) -> None:
+def _refuse_sequences(folders: list[Path]) -> None:
     """As in the Cell Tracking Challenge, where `01_GT` has several kinds of mask, for some frames of `01`."""
-    for entry in by_name(root):
-        if (own := _OF_SEQUENCE.fullmatch(entry.name)) and entry.is_dir() and (root / own[1]).is_dir():
+    for masks in folders:
+        if (
+            not (own := _OF_SEQUENCE.fullmatch(masks.name))
+            or (images := masks.parent / own[1]) not in folders
+        ):
+            continue
+        if len(folders) > 2 or _first_keys(images).isdisjoint(_first_keys(masks)):
             raise ValueError(
-                f"{quoted(Path(entry))} holds masks for {own[1]!r}, but not under its images' names, so both "
-                f"would be taken for classes. For the images alone, open {quoted(root / own[1])}. "
-                f"{_OTHER_LAYOUTS}"
+                f"{quoted(masks)} holds masks for {images.name!r}, and both would be taken for classes. For "
+                f"the images alone, open {quoted(images)}. {_OTHER_LAYOUTS}"
             )
 
 
@@ -133,7 +138,6 @@ def find_pair(root: Path) -> Pair | None:
                 "%s: only %s are read, and %s left out", quoted(root), listed(sorted(used)), listed(rest)
             )
         return pairs[0]
-    _refuse_sequences(root)
     role, is_split = _role(root.name), SPLIT.fullmatch(root.name)
     if role is None or not (role[0] and role[1]):
         return None

@@ -60,6 +60,7 @@ def firsts(reader):
         (".", "image_{}.png", "mask_{}.png"),
         (".", "case{}/image.png", "case{}/mask.png"),
         (".", "train_{}.bmp", "train_{}_anno.bmp"),
+        (".", "01/{}.png", "01_masks/{}.png"),
         (".", "Original/{}.png", "Ground Truth/{}.png"),
         (".", "Task1-2_Input/ISIC_{}.jpg", "Task1_GroundTruth/ISIC_{}_segmentation.png"),
         ("val", "val/images/{}.jpg", "val/masks/{}.png"),
@@ -104,6 +105,7 @@ def test_a_file_without_its_partner_is_an_error(extra):
             [f"0{n}{x}{{}}.tif" for n in (1, 2) for x in ("/t", "_GT/SEG/man_seg", "_ST/SEG/man_seg")],
             "01_GT' holds masks for '01'.*set/01'",
         ),
+        (["01/t{}.tif", "01_GT/TRA/man_track{}.tif"], "01_GT' holds masks for '01'"),
     ],
 )
 def test_layouts_that_would_mix_things_are_refused(patterns, message):
