@@ -1,6 +1,7 @@
 """Which of a reader's rows follow each other in time."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ from ._columns import Array, Indices
 
 #: A step this many times the usual one, or as far below it, is a gap. Months differ by less.
 _TOLERANCE = 0.5
+#: In a scale, in place of single coordinates that differ among the rows.
+_SEVERAL = "\n?"
 
 
 class Series(NamedTuple):
@@ -16,8 +19,13 @@ class Series(NamedTuple):
     breaks: Indices = np.empty(0, np.int64)
     #: Each row's time as a float, where that is known.
     times: Array | None = None
-    #: The calendar or unit of the times. Only those on one scale can be compared.
+    #: The calendar or unit of the times, and then a line for each single coordinate, such as `member=3`.
     scale: str = ""
+
+    @property
+    def unit(self) -> str:
+        """Only times that have the same one can be compared."""
+        return self.scale.partition("\n")[0]
 
     def with_gaps(self) -> "Series":
         """With a break wherever time makes another step than the usual one, stands still or turns back."""
@@ -54,12 +62,28 @@ def in_turn(parts: Sequence[Series], lengths: Sequence[int]) -> Series:
         return Series()
     starts = np.cumsum([0, *filter(None, lengths)], dtype=np.int64)[:-1]
     breaks = np.concatenate([part.breaks + start for part, start in zip(parts, starts, strict=True)])
-    times = [part.times for part in parts if part.times is not None and part.scale == parts[0].scale]
+    times = [part.times for part in parts if part.times is not None and part.unit == parts[0].unit]
     if len(times) < len(parts):
         return Series(np.union1d(breaks, starts[1:]))
-    if _are_parallel(times):
-        breaks = np.union1d(breaks, starts[1:])
-    return Series(breaks, np.concatenate(times), parts[0].scale).with_gaps()
+    parallel = _are_parallel(times)
+    ends = [parallel or x.scale != y.scale or x.scale.endswith(_SEVERAL) for x, y in pairwise(parts)]
+    scale = parts[0].scale if len({part.scale for part in parts}) == 1 else parts[0].unit + _SEVERAL
+    return Series(np.union1d(breaks, starts[1:][ends]), np.concatenate(times), scale).with_gaps()
+
+
+def check_same_times(parts: Sequence[Series]) -> None:
+    """To a hundredth of a step, since each file rounds its times in its own way."""
+    first: dict[str, Array] = {}
+    for part in parts:
+        if (times := part.times) is not None:
+            steps = abs(np.diff(times))
+            tolerance = steps[steps > 0].min() / 100 if (steps > 0).any() else 0
+            if (unlike := abs(times - first.setdefault(part.unit, times)) > tolerance).any():
+                raise ValueError(
+                    f"the merged readers have different times in row {unlike.argmax():,}, so their fields "
+                    "would not be of one moment. Align them with xarray, or take later rows with windows. "
+                    "To pair the rows as they are, open one with coordinates=False."
+                )
 
 
 def _are_parallel(times: Sequence[Array]) -> bool:

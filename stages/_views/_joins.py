@@ -13,7 +13,7 @@ from .._data._packing import check_digits
 from .._data._parcel import Form, Mould
 from .._data._reader import Field, Reader, chunks_of
 from .._data._rows import Rows, has_read, interleave
-from .._data._series import Series, in_turn
+from .._data._series import Series, check_same_times, in_turn
 from ._view import View, as_reader, axes_of, fields_of, series_of
 
 _PIXELS = {"uint8", "uint16"}
@@ -212,4 +212,5 @@ def merge(*readers: Any) -> Reader:
     """The fields of all the readers, side by side. Their lengths must agree and their field names differ."""
     joined = Merge(_readers("merge", readers))
     check_beside(list(map(axes_of, joined.parts)))
+    check_same_times(list(map(series_of, joined.parts)))
     return joined

@@ -76,6 +76,72 @@ def test_a_converted_store_keeps_its_gaps(tmp_path, monkeypatch):
     assert found(open_data("both")) == [[0, 1], [1, 5], [5, 6], [7, 8]]
 
 
+def dated(hours, **singles):
+    times = np.datetime64("2001-01-01", "ns") + np.array(hours, "m8[h]")
+    return xr.Dataset({"samples": ("time", hours)}, {"time": times, **singles})
+
+
+@pytest.mark.parametrize("kind", ["NETCDF4", "NETCDF3_64BIT", "zarr", "xarray"])
+@pytest.mark.parametrize(
+    "values",
+    [
+        (1, 1.0, 2),
+        (0.1, np.float32(0.1), 0.2),
+        ("r1", "r1", "r2"),
+        np.array([1, 1, 2], "M8[D]").astype("M8[s]"),
+    ],
+    ids=["members", "levels", "names", "dates"],
+)
+def test_no_window_spans_files_that_differ_in_a_scalar_coordinate(tmp_path, kind, values):
+    parts = [dated([2 * n, 2 * n + 1], which=value) for n, value in enumerate(values)]
+    for n, part in enumerate(parts):
+        if kind == "zarr":
+            part.to_zarr(tmp_path / str(n), consolidated=False, zarr_format=2)
+        elif kind != "xarray":
+            part.to_netcdf(tmp_path / str(n), format=kind)
+    data = concat(*map(open_data, parts)) if kind == "xarray" else open_data(tmp_path / "*")
+    assert found(data) == [[0, 1], [1, 2], [2, 3], [4, 5]]
+
+
+def test_scalar_coordinates_hold_through_views_and_convert(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for n in range(4):
+        dated([2 * n, 2 * n + 1], member=n % 2).to_netcdf(f"{n}.nc")
+    for n in range(2):
+        assert main(["convert", f"{n}.nc", f"{n}.zarr"]) == 0
+    assert found(open_data("*.zarr")) == [[0, 1], [2, 3]]
+    assert found(concat(open_data("[01].nc"), open_data("[23].nc"))) == [[0, 1], [2, 3], [4, 5], [6, 7]]
+
+
+def test_files_that_overlap_are_refused_unless_they_are_of_different_things(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, hours in {"a": [0, 1, 2], "b": [2, 3], "c": [0, 1]}.items():
+        dated(hours).to_netcdf(f"{name}.nc")
+        dated(hours, member=name).to_netcdf(f"{name}.cdf")
+    with pytest.raises(ValueError, match=r"'a.nc' and 'b.nc' have 1 of their times in common"):
+        open_data("*.nc")
+    assert len(open_data("*.cdf")) == len(open_data("*.nc", coordinates=False)) == 7
+    assert len(open_data("[ac].nc")) == len(concat(open_data("a.nc"), open_data("b.nc"))) == 5
+
+
+def test_merge_refuses_other_times():
+    def merged(hours, **options):
+        return merge(series([0, 1, 2]), open_data(dated(hours), fields={"later": "samples"}, **options))
+
+    assert len(merged([0, 1, 2])) == len(merged([1, 2, 3], coordinates=False)) == 3
+    for hours, row in [([1, 2, 3], 0), ([0, 1, 3], 2), ([2, 1, 0], 0)]:
+        with pytest.raises(ValueError, match=f"different times in row {row},"):
+            merged(hours)
+    rounded = [xr.DataArray([1, 2], {"time": np.array([0.1, 0.2], x)}, "time", x) for x in ("f4", "f8")]
+    assert len(merge(*map(open_data, rounded))) == 2
+
+
+def test_a_sample_list_has_the_gaps_between_its_rows(tmp_path):
+    dated([0, 1, 2, 3, 4, 5]).to_netcdf(tmp_path / "a.nc")
+    (tmp_path / "list.txt").write_text("MULTI-SAMPLE_INCLUSION_V2\n4 1\n.\na.nc 4 0 1 4 5\n")
+    assert found(open_data(tmp_path / "list.txt")) == [[0, 1], [4, 5]]
+
+
 def test_files_without_times_are_not_spanned(tmp_path):
     for number, values in enumerate([[0, 1, 2], [], [3, 4]]):
         np.save(tmp_path / f"{number}.npy", np.array(values, int))

@@ -21,6 +21,8 @@ class Labelled(NamedTuple):
     open: Callable[[int], Variable]
     #: Whether it holds dates that need no decoding.
     has_dates: bool = False
+    #: Reads its stored value, if it has just one.
+    single: Callable[[], Any] | None = None
 
 
 #: An array by its path, if there is one. It spares a listing, which may be slow or impossible.
@@ -86,6 +88,16 @@ def coordinates_of(path: str, array: Labelled, find: Find) -> Iterator[tuple[str
     for name in described_by(path, array.attributes, ("coordinates",)):
         if (found := find(name)) and found.dimensions and set(found.dimensions) <= set(array.dimensions):
             yield posixpath.basename(name), found
+
+
+def single_coordinates(path: str, array: Labelled, find: Find) -> Iterator[str]:
+    """Such as `member=3`, alike in whatever type it is stored. A date's number needs its units."""
+    for name in described_by(path, array.attributes, ("coordinates",)):
+        if (found := find(name)) and found.single and set(found.dimensions).isdisjoint(array.dimensions):
+            value = np.asarray(found.single())
+            text = f"{value:.7g}" if value.dtype.kind == "f" else "".join(map(str, value.flat))
+            units = found.attributes.get("units", "") if holds_dates(found) else ""
+            yield f"{posixpath.basename(name)}={text}{units}"
 
 
 def holds_dates(array: Labelled) -> bool:

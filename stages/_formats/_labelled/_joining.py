@@ -1,6 +1,7 @@
 """Several files in the order of their times, and on one grid."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -26,6 +27,7 @@ def lined_up(paths: Sequence[T], readers: Sequence[Reader]) -> tuple[Sequence[T]
     if len(readers) < 2 or len(labelled) < len(readers):
         return paths, readers
     order = _order(labelled)
+    _check_no_overlap(labelled)
     first, *others = (labelled[place] for place in order)
     if order != sorted(order):
         first = first.with_arrays(first.arrays)
@@ -47,6 +49,20 @@ def _order(readers: Sequence[LabelledReader]) -> list[int]:
     if len(set(starts.values())) < sum(len(reader) > 0 for reader in readers):
         return places
     return sorted(places, key=lambda place: (place not in starts, starts.get(place)))
+
+
+def _check_no_overlap(readers: Sequence[LabelledReader]) -> None:
+    """Files that begin together may be members or simulations, and the longest stands for them."""
+    timed = {(x.series().scale, x.start): x for x in sorted(readers, key=len) if x.start}
+    for one, other in pairwise(timed[key] for key in sorted(timed)):
+        (_, ours, scale), (_, theirs, its_scale) = one.series(), other.series()
+        assert ours is not None and theirs is not None
+        if scale == its_scale and (count := len(np.intersect1d(ours, theirs))):
+            raise ValueError(
+                f"{one.source} and {other.source} have {count:,} of their times in common, which would count "
+                "twice. Leave one out, or cut it with xarray's sel. If their rows are different samples, as "
+                f"two forecasts' are, open each alone and concat them. {_AS_THEY_ARE}"
+            )
 
 
 def _labels(coordinate: Variable) -> Array:

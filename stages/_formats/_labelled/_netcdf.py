@@ -15,7 +15,7 @@ from ..._data._reader import Reader
 from ..._data._variable import ArrayVariable, Box, Derived, Variable
 from .._files import RUN_BYTES
 from .._versions import FileVersion
-from ._arrays import Labelled, columns_of, data_arrays, with_units
+from ._arrays import Labelled, columns_of, data_arrays, described_by, with_units
 from ._classic import Classic
 from ._library import opened
 from ._masks import default_fill, masked_as_netcdf4
@@ -64,6 +64,12 @@ def netcdf_reader(
         groups = list(_groups(root))
         headers = [_header(variable) for each in groups for variable in each.variables.values()]
         attributes = {each.path.rstrip("/") + "/": vars(each) for each in groups}
+        named = {name for x in headers for name in described_by(x.path[1:], x.attributes, ("coordinates",))}
+        singles = {  # One word is a row of characters in netCDF-3.
+            x.path: partial(np.asarray, root[x.path][...])
+            for x in headers
+            if x.path[1:] in named and len(x.shape) <= (x.dtype == "S1")
+        }
     paths = {header.path.rpartition("/")[2] for header in headers}
     by_path = {header.path[1:]: header.attributes for header in headers}
     headers = [x._replace(attributes=with_units(x.path[1:], x.dimensions, by_path.get)) for x in headers]
@@ -83,7 +89,9 @@ def netcdf_reader(
     for header in headers:
         is_text = header.dtype == "S1" and len(header.shape) > 1 and header.dimensions[-1] not in paths
         names = header.dimensions[:-1] if is_text else header.dimensions
-        array = Labelled(names, header.attributes, partial(variable, header, is_text))
+        array = Labelled(
+            names, header.attributes, partial(variable, header, is_text), single=singles.get(header.path)
+        )
         folder, _, name = header.path.rpartition("/")
         if header.path.startswith(prefix):
             arrays |= columns_of(header.path.removeprefix(prefix), array, header.dtype)

@@ -33,6 +33,7 @@ def open_xarray(
             {**variable.encoding, **variable.attrs, **named},
             partial(_variable, variable.to_base_variable()),
             _has_dates(variable),
+            None if variable.ndim else variable.to_numpy,
         )
         for name, variable in data.variables.items()
     }

@@ -14,7 +14,16 @@ from ..._data._named import Fields, NamedReader, wanted_names
 from ..._data._reader import listed
 from ..._data._series import Series
 from ..._data._variable import Box, Variable
-from ._arrays import Find, Labelled, coordinates_of, described_by, holds_dates, time_dimensions, values_of
+from ._arrays import (
+    Find,
+    Labelled,
+    coordinates_of,
+    described_by,
+    holds_dates,
+    single_coordinates,
+    time_dimensions,
+    values_of,
+)
 
 NO_COORDINATES = "coordinates=False reads these arrays as version 0.1 did"
 _GREGORIAN = ("standard", "gregorian", "proleptic_gregorian")
@@ -55,9 +64,9 @@ class LabelledReader(NamedReader):
 
     @property
     def start(self) -> tuple[str, float] | None:
-        """The scale of its times, and the first of them."""
+        """The unit of its times, and the first of them."""
         times = self._series.times
-        return None if times is None or np.isnan(times).all() else (self._series.scale, np.nanmin(times))
+        return None if times is None or np.isnan(times).all() else (self._series.unit, np.nanmin(times))
 
     def with_arrays(self, arrays: Mapping[str, Variable]) -> "LabelledReader":
         notes = tuple(dict.fromkeys([*self.earlier_reading, NO_COORDINATES]))
@@ -104,6 +113,9 @@ def labelled_reader(
         name: x.open(0) for name, x in labels.items() if along.isdisjoint(x.dimensions) and "" not in along
     }
     series = _series(along.pop(), times, labels) if len(along) == 1 else Series()
+    if series.times is not None:
+        singles = {x for name, array in used.items() for x in single_coordinates(name, array, find)}
+        series = series._replace(scale="\n".join([series.scale, *sorted(singles)]))
     moved = by_default and any(array.dimensions[:1] not in ((dimension,), ()) for array in used.values())
     dated = any(variables[name].dtype.kind in "mMO" and not x.has_dates for name, x in used.items())
     notes = [NO_COORDINATES] * bool((moved and dimension is not None) or dated)

@@ -12,6 +12,7 @@ from ..._data._columns import Columns, Indices
 from ..._data._images import image_kind
 from ..._data._named import Fields, wanted_names
 from ..._data._reader import Field, Reader, listed, quoted
+from ..._data._series import Series
 from .._files import head_of
 from .._hdf5 import is_hdf5, open_groups, open_hdf5, top_groups
 from .._image_files._reader import ImageReader, Listing, Paths
@@ -230,6 +231,9 @@ class _Chosen(Wrapper):
     def read_stored(self, indices: Indices) -> Columns:
         columns = self._reader.read_stored(self._rows[indices])
         return columns if self._labels is None else columns | {"labels": self._labels[indices]}
+
+    def series(self) -> Series:
+        return self._reader.series().at(self._rows)
 
     def locate(self, index: int) -> str | None:
         return self._reader.locate(int(self._rows[index]))

@@ -211,6 +211,10 @@ class _ReadOnlyStore(Store):
     get_partial_values = exists = set = delete = list = list_prefix = list_dir = _unused
 
 
+def single_value(node: Node) -> Any:
+    return _select(_open_array(node), ())
+
+
 def _open_array(node: Node) -> "zarr.Array[Any]":
     if node.fault is not None:
         raise node.damaged(node.fault)

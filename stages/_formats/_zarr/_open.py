@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +73,9 @@ def _open(
         attributes = with_units(node.path, dimensions_of(node), attributes_at)
         open_ = partial(_variable, node, attributes, bool(strict), coordinates)
         stored = str(node.metadata.get("dtype") or node.metadata.get("data_type"))
-        return Labelled(dimensions_of(node), attributes, open_, bool(re.search("^.M8|datetime64'", stored)))
+        has_dates, dimensions = bool(re.search("^.M8|datetime64'", stored)), dimensions_of(node)
+        single = None if dimensions else cache(partial(_single, node))
+        return Labelled(dimensions, attributes, open_, has_dates, single)
 
     def find(name: str) -> Labelled | None:
         node = None if root.is_array else _array_at(root, name)
@@ -101,6 +103,12 @@ def _variable(node: Node, attributes: Mapping[str, Any], strict: bool, dates: bo
     stored = ZarrVariable(node, strict, axis)
     dates = dates and any(dimensions_of(node))
     return decoded(stored, {**attributes, **attributes_of(node, stored.fill_value)}, node.name, dates=dates)
+
+
+def _single(node: Node) -> Any:
+    from ._array import single_value
+
+    return single_value(node)
 
 
 def _columns(node: Node, array: Labelled) -> dict[str, Labelled]:
