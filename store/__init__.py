@@ -3,6 +3,7 @@
 _ranks/         the processes of a job, and how they talk
 _samples/       samples kept in the ranks' memory
 _checkpoints/   Zarr checkpoints, which the trainer saves and loads
+_mounts         whether a folder is on the host's own disk
 _waits          marking where a thread waits for other ranks or a checkpoint
 """
 

@@ -33,7 +33,7 @@ LAYERS = {
         "_handoff _in_place",
         "_pipeline",
     ],
-    "store": ["_waits", "_ranks", "_samples _checkpoints"],
+    "store": ["_waits _mounts", "_ranks", "_samples _checkpoints"],
     "stages": [
         "_data",
         "_orders _views",

@@ -11,6 +11,7 @@ from ._columns import Column, Columns, Indices, native
 from ._packing import Packed, Stacked
 from ._parcel import Form
 from ._reader import Cutting, Field, Reader, listed
+from ._recent import remembered
 from ._variable import ArrayVariable, Variable, Variables
 
 #: For each field, the name of its variable, or the names of several to pack side by side.
@@ -37,6 +38,8 @@ class NamedReader(Reader):
         used = _open_used(source, variables, fields)
         self.source, self.form = source, form
         self._length = _common_length(source, used)
+        largest = _largest(used.values())
+        used = {name: remembered(x, largest and largest.chunk_rows) for name, x in used.items()}
         self._variables: dict[str, Variable] = {}
         self.fields, self.packed = {}, {}
         for field, names in fields.items():
@@ -57,7 +60,7 @@ class NamedReader(Reader):
         self.on_storage = any(variable.on_storage for variable in used.values())
         self.encodes = any(variable.encodes for variable in used.values())
         self.whole_chunks = any(variable.whole_chunks for variable in used.values())
-        self.chunks = _chunk_starts(used.values(), self._length)
+        self.chunks = _chunk_starts(largest, self._length) if largest and self._length else None
 
     def __len__(self) -> int:
         return self._length
@@ -151,12 +154,13 @@ def _class_numbers(variable: Variable, length: int) -> Variable:
     return ArrayVariable(numbers.astype(np.int64, copy=False).reshape(shape), tuple(names.tolist()))
 
 
-def _chunk_starts(variables: Iterable[Variable], length: int) -> Indices | None:
-    """The chunks of the variable with the largest rows, which are the dearest to read twice."""
+def _largest(variables: Iterable[Variable]) -> Variable | None:
+    """Of those with chunks, the one with the largest rows, which are the dearest to read twice."""
     chunked = [variable for variable in variables if variable.chunk_rows]
-    if not chunked or not length:
-        return None
-    largest = max(chunked, key=lambda variable: variable.row_size * variable.dtype.itemsize)
+    return max(chunked, key=lambda variable: variable.row_size * variable.dtype.itemsize, default=None)
+
+
+def _chunk_starts(largest: Variable, length: int) -> Indices:
     if largest.chunk_starts is not None:
         return largest.chunk_starts
     rows = largest.chunk_rows or 1

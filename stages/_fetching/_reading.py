@@ -126,7 +126,9 @@ async def reading(
         yield read
 
 
-async def _answer(reads: list[tuple[Any, Indices]], fetches: Mapping[int, _Fetch], key: Key | None) -> list[_Answer]:
+async def _answer(
+    reads: list[tuple[Any, Indices]], fetches: Mapping[int, _Fetch], key: Key | None
+) -> list[_Answer]:
     """The answers in the order of `reads`, by one fetch from each leaf."""
     asked: defaultdict[int, list[Indices]] = defaultdict(list)
     for leaf, indices in reads:

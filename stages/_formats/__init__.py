@@ -20,7 +20,6 @@ _files         a file's first bytes, and the layout and loading of raw arrays
 _mapped        raw arrays that are read in place
 _class_numbers whole numbers that are written as text
 _versions      noticing that a source has changed
-_lock          the one kind of lock that a reader may have, since it must work in a forked child
 """
 
 from ._open import open_data

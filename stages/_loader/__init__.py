@@ -4,6 +4,7 @@ _loader      `Loader`; _options holds its arguments, and _from_torch answers tho
 _core        the owner of its runs and worker processes; _feeds hands out one run's batches
 _cursor      where it stands, and its state
 _indexed     the source over a reader with a length; _schedule cuts its order into parcels
+_lookahead   telling a store that is too small which rows will come; _foresight warns if that will be slow
 _streams     the source over a stream
 _stages      the stages after either source; _placement says which of them use worker processes
 _skipping    leaving out unreadable samples; _skips_agreed tells the other ranks

@@ -212,7 +212,9 @@ class LoaderAdvisor(Advisor):
             return Remedy(cause, "the store is still filling, so wait for the next epoch", gain)
         by_chunk = "pass order=ByChunk() or " if chunked else ""
         if self.store_full:
-            return Remedy(cause, f"{by_chunk}give the full DataStore more memory= or a larger spill= folder", gain)
+            return Remedy(
+                cause, f"{by_chunk}give the full DataStore more memory= or a larger spill= folder", gain
+            )
         if self.all_stored or self.too_large:
             return None
         condition = "if a sample depends on its index alone, " if self.own_reader else ""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...store._internal import size_text
+from ...store._internal import ROW_OVERHEAD, size_text
 from .._data._columns import Indices
 from .._data._reader import Reader, chunks_of
 from .._orders import ByChunk, bind_order
@@ -18,13 +18,19 @@ from ._schedule import Schedule
 _log = logging.getLogger("headrace.loader")
 
 _MANY_PASSES = 3
+#: The stretches that are in use hold memory too.
+_SLACK = 1.1
 #: Mixing is the mean over so many batches, spread over an epoch.
 _BATCHES = 4
 
 
 def warn_of_passes(reader: Any, schedule: Schedule, seed: int, first: list[Wanted], steps: int) -> None:
-    """`first` are the stretches that memory holds at once, which cover `steps`."""
+    """`first` are the stretches that are announced at once, which cover `steps`."""
     caches = {cache for wanted in first for cache in wanted}
+    held = sum(len(x) * (cache.gathered_bytes + ROW_OVERHEAD) for each in first for cache, x in each.items())
+    # A stretch has a whole step at least, so they may be more than memory holds.
+    room = min((cache.household.budget.unshelved for cache in caches), default=0)
+    steps = max(1, steps * min(room, held) // max(held, 1))
     decoded = total = 0.0
     for cache in caches:
         units = [np.unique(cache.ownership.unit_of(wanted[cache])) for wanted in first if cache in wanted]
@@ -32,7 +38,7 @@ def warn_of_passes(reader: Any, schedule: Schedule, seed: int, first: list[Wante
         share = cache.source.whole_chunks * (1 - cache.household.disk_share(cache.tenant))
         decoded += touched * cache.gathered_bytes * share
         total += cache.ownership.length * cache.gathered_bytes
-    if (passes := -(-schedule.steps // steps) * decoded / max(total, 1)) < _MANY_PASSES:
+    if (passes := -(-schedule.steps * _SLACK // steps) * decoded / max(total, 1)) < _MANY_PASSES:
         return
     _log.warning(
         "%s has %s, too much for the store's memory and disk, so each epoch takes about %.0f passes over it. "
@@ -51,7 +57,9 @@ def _by_chunk(reader: Any, schedule: Schedule, seed: int, steps: int, passes: fl
     other = bind_order(ByChunk(window), reader, schedule.batch_size, seed, shuffle=True)
     size = min(schedule.batch_size, other.size)
     starts = np.linspace(0, other.size - size, _BATCHES, dtype=np.int64)
-    batches = [[order.at(0, start + np.arange(size)) for start in starts] for order in (other, schedule.order)]
+    batches = [
+        [order.at(0, start + np.arange(size)) for start in starts] for order in (other, schedule.order)
+    ]
 
     def compared(what: str, of: Callable[[Indices], Any]) -> str:
         then, now = (np.mean([len(np.unique(of(batch))) for batch in each]) for each in batches)
@@ -61,8 +69,8 @@ def _by_chunk(reader: Any, schedule: Schedule, seed: int, steps: int, passes: fl
     with suppress(Exception):  # there are no such labels, or the read stage will say what is wrong with them
         mixing += ", and " + compared("distinct labels", lambda indices: _labels(reader, indices))
     return (
-        f" order=ByChunk({window}) takes one pass, about {1 / passes:.0%} of the reading time, but mixes less: "
-        f"a batch would have {mixing}."
+        f" order=ByChunk({window}) takes one pass, about {1 / passes:.0%} of the reading time, but mixes "
+        f"less: a batch would have {mixing}."
     )
 
 

@@ -41,7 +41,7 @@ class Cache:
         #: Whether batches need other ranks' samples.
         self.exchanges = group.size > 1 and not self.shelves.per_host
         self.filling = Filling(self.source, self.ownership, self.shelves)
-        self._passes = Passes(self.source, self.ownership, household.agenda, self._get_plainly)
+        self._passes = Passes(tenant, household.agenda, self._get_plainly)
         self._arranged_for: tuple[bool, ...] = ()
         self._bar: background.Job[None] | None = None
         self._hits = self._misses = self._exchanged = self._others_gathered_bytes = 0

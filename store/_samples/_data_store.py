@@ -141,11 +141,13 @@ class Registry:
         return None
 
     def has_room(self, source: Source, record_bytes: int, *, spilling: bool) -> bool:
-        """Whether a default store can take it on every rank, beside the others: in memory, or by `spilling`."""
+        """Whether every rank's default store can take it beside the others: in memory, or by `spilling`."""
         share = self._ownership(source).most_samples
         fits = self._default.expected + share * record_bytes <= self._default.budget.limit
         # Samples that are not in chunks have an index that grows with them.
-        may_spill = spilling and (source.chunks is not None or _INDEX_BYTES * share <= self._default.budget.limit)
+        may_spill = spilling and (
+            source.chunks is not None or _INDEX_BYTES * share <= self._default.budget.limit
+        )
         return all(self._group.meetings.meet("choosing a store", fits or may_spill))
 
     def add(self, reader: object, source: Source, store: DataStore, record_bytes: int) -> Lease:

@@ -16,10 +16,10 @@ from ._records import Bytes, Indices, Records
 _READ_SINGLY = 2**15
 #: A disk reads past a gap of this size sooner than it serves another request.
 GAP = 2**14
-#: Mapped pages count as resident memory, and may come in whole huge pages, so few of those are mapped at once.
+#: Mapped pages count as resident memory, and may come as huge pages, so few of those are mapped at once.
 _HUGE_PAGE_BITS, _PAGES_MAPPED = 21, 16
-#: Linux reads no more than a device's read-ahead for one piece of advice, which is this by default.
-_ADVISED_AT_ONCE = 2**17
+#: For one piece of advice, Linux reads no more than a device takes in one request.
+_ADVISED_AT_ONCE = 2**20
 
 
 class File:
@@ -76,7 +76,7 @@ class File:
 def _ask_disk_for(pages: mmap.mmap, records: Records) -> None:
     """Start reading these records, which are in the file's order."""
     ends = records.starts + records.lengths
-    apart = (records.starts[1:] - ends[:-1] > GAP) | (np.diff(records.starts // _ADVISED_AT_ONCE) > 0)
+    apart = (records.starts[1:] - ends[:-1] > 2 * GAP) | (np.diff(records.starts // _ADVISED_AT_ONCE) > 0)
     firsts: Indices = records.starts[np.append(True, apart)] // mmap.PAGESIZE * mmap.PAGESIZE
     for first, end in zip(firsts.tolist(), ends[np.append(apart, True)].tolist(), strict=True):
         pages.madvise(mmap.MADV_WILLNEED, first, end - first)

@@ -24,7 +24,7 @@ _BAR_PATIENCE = 20.0
 
 
 class Tenant:
-    """One reader's needs. Once it `gathers`, its memory holds the rows of coming steps and not a fixed part."""
+    """One reader's needs. Once it `gathers`, its memory holds coming steps' rows and not a fixed part."""
 
     def __init__(self, source: Source, ownership: Ownership, shelves: Shelves, record_bytes: int) -> None:
         self.source, self.ownership, self.shelves = source, ownership, shelves
@@ -106,7 +106,7 @@ class Household:
         in_memory = 0 if tenant.shelves.vacated else limit
         if tenant.source.whole_chunks and (tenant.shelves.full or on_disk * total + in_memory < total):
             return True
-        # The rows that memory can hold lie so close together on the disk that it is best read straight through.
+        # Where the rows that memory can hold lie close together, the disk is best read straight through.
         return on_disk > 0 and tenant.record_bytes * total < GAP * limit
 
     def tell(self, tenant: Tenant, rank: int) -> None:

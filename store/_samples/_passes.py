@@ -13,12 +13,12 @@ import trio
 
 from ...pipeline._internal import Meter, background, current_meter
 from ._amplification import Debt, current_debt
-from ._ownership import Ownership
-from ._records import Indices, Records, Source, copy_soon
+from ._overflow import Tenant
+from ._records import Indices, Records, copy_soon
 from ._stretches import Agenda, Bin, Key, Stretch
 
-#: The size of the chunks that are taken in one step, unless a single one is larger.
-_STEP_BYTES = 16 * 2**20
+#: The most that one step decodes, passes over on the disk, and gathers, unless a single chunk is larger.
+_DECODED_AT_ONCE, _PASSED_AT_ONCE, _GATHERED_AT_ONCE = 16 * 2**20, 128 * 2**20, 8 * 2**20
 #: After so many failures in a row, the trouble is not one chunk's, and a batch should report it.
 _MOST_FAILURES = 8
 
@@ -34,12 +34,12 @@ class Passes:
 
     def __init__(
         self,
-        source: Source,
-        ownership: Ownership,
+        tenant: Tenant,
         agenda: Agenda,
         read: Callable[[Indices], Awaitable[list[Records]]],
     ) -> None:
-        self._source, self._ownership, self._agenda, self._read = source, ownership, agenda, read
+        self._source, self._ownership, self._shelves = tenant.source, tenant.ownership, tenant.shelves
+        self._agenda, self._read = agenda, read
         self._stretches: dict[Key, Stretch] = {}
         #: Keys that were withdrawn before they arrived.
         self._overtaken: set[Key] = set()
@@ -47,7 +47,7 @@ class Passes:
         self._steps: set[trio.Event] = set()
         self._debt = Debt()
         #: The runs that have the reader open. Other ranks' count as one, for good.
-        self.users = int(ownership.size > 1)
+        self.users = int(self._ownership.size > 1)
         #: The read stage of this rank's latest run, which is charged for the work.
         self.meter: Meter | None = None
 
@@ -122,12 +122,15 @@ class Passes:
         try:
             while (stretch := self._most_urgent()) is not None and stretch.bin is not None:
                 current_meter.set(self.meter)
-                chunk_bytes = stretch.record_bytes * self._ownership.samples // self._ownership.units
-                # Every call must have its share.
-                count = min(_STEP_BYTES // chunk_bytes, len(stretch.chunks) // (2 * self._source.calls))
-                await self._step(stretch.bin.next_chunks(max(1, count)))
+                await self._step(stretch.bin.next_chunks(self._chunks_at_once(stretch)))
         finally:
             self._workers -= 1
+
+    def _chunks_at_once(self, stretch: Stretch) -> int:
+        chunk_bytes = stretch.record_bytes * self._ownership.samples // self._ownership.units
+        gathered = min(chunk_bytes, 1 + self._shelves.budget.limit // len(stretch.chunks))
+        read = (_DECODED_AT_ONCE if self._shelves.full else _PASSED_AT_ONCE) // chunk_bytes
+        return max(1, min(read, _GATHERED_AT_ONCE // gathered, len(stretch.chunks) // self._source.calls))
 
     async def _step(self, chunks: Indices) -> None:
         claims = [

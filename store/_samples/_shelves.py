@@ -36,7 +36,7 @@ def _shared_index(slots: int, host: Collectives) -> Indices:
 
 
 class Shelves:
-    """Records by their sample's index. Each takes 16 bytes of index, but a whole chunk on the disk only one's.
+    """Records by their sample's index. Finding one takes 16 bytes, and so does a whole chunk on the disk.
 
     With `per_host`, the host's ranks make theirs together, and each sees the records of all.
     """
@@ -71,13 +71,15 @@ class Shelves:
 
     def hold(self, indices: Indices) -> NDArray[np.bool_]:
         """Whether each has been kept. `get` may lack some of those after `vacate`."""
-        held = self._lengths[self._slot_of(indices)] > 0 if self._has_singles else np.zeros(len(indices), bool)
+        held = (
+            self._lengths[self._slot_of(indices)] > 0 if self._has_singles else np.zeros(len(indices), bool)
+        )
         if self._chunks is not None:
             held |= self._chunks[1, self._ownership.unit_of(indices) // self._ownership.size] != 0
         return held
 
     async def keep(self, indices: Indices, records: Records, chunks: Indices | None = None) -> None:
-        """Keep as many as fit of `records`, which lie one after another. They may be the whole of `chunks`."""
+        """Keep as many as fit of `records`, which lie one after another. They may be whole `chunks`."""
         memory = None if self.vacated else self._memory
         if chunks is not None and not self.per_host and (memory is None or memory.room < records.nbytes):
             self.overflowed = True

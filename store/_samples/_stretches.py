@@ -13,7 +13,7 @@ from ._records import Bytes, Indices, Records
 from ._tiers import Budget
 
 #: The stretches that a run announces ahead. Together they are to fill a rank's memory.
-STRETCHES = 16
+STRETCHES = 32
 #: What a gathered row takes beside its record: its index, its place and its length.
 ROW_OVERHEAD = 24
 #: A row's place is its buffer's number above this many bits of offset.

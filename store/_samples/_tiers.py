@@ -106,13 +106,10 @@ class Memory:
 class Disk:
     """This rank's share of a folder's free space. A write that fails closes it, and is no error."""
 
-    #: Those that have a file, which count as free space for one another.
-    _in_use: "weakref.WeakSet[Disk]" = weakref.WeakSet()
-
     def __init__(self, folder: Path, share: float, sharers: int, host: Collectives | None) -> None:
         self.folder, self.used = folder, 0
         free = shutil.disk_usage(folder).free
-        free += sum(disk.used for disk in list(self._in_use) if disk.folder == folder)
+        free += sum(disk.used for disk in list(_disks_in_use) if disk.folder == folder)
         free = free if host is None else min(host.meet("sizing the spill", free))
         #: What it leaves free, whichever readers, ranks and jobs take the rest.
         self._floor = free - int(free * share)
@@ -148,19 +145,25 @@ class Disk:
         """Where the parts now begin, or None if they could not be written."""
         offset, nbytes = self._start + self.used, sum(map(len, parts))
         self.used += nbytes
-        self._in_use.add(self)
+        _disks_in_use.add(self)
         try:
             await trio.to_thread.run_sync(_write_all, self._file, offset, parts)
         except OSError as error:
             if self._size:
                 reason = os.strerror(error.errno or 0)
-                _log.warning("The store can put no more in %s (%s), so reading slows down.", self.folder, reason)
+                _log.warning(
+                    "The store can put no more in %s (%s), so reading slows down.", self.folder, reason
+                )
             self._size = 0
             return None
         return offset
 
     async def read(self, wanted: Records) -> Records:
         return await trio.to_thread.run_sync(self._file.read, wanted)
+
+
+#: What these hold counts as free space when another is made.
+_disks_in_use: weakref.WeakSet[Disk] = weakref.WeakSet()
 
 
 def _write_all(file: File, offset: int, parts: tuple[Bytes, ...]) -> None:

@@ -3,11 +3,9 @@
 import errno
 import json
 import os
-import resource
 import shutil
 import subprocess
 from collections import Counter
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +14,7 @@ import pytest
 from headrace.stages import Loader
 from headrace.store import DataStore, world
 from headrace.trainer import Checkpoint, KeepBest
+from support.faults import files_limited
 from support.scenarios import check_scenarios, contents, launch_scenarios, on_leader, warnings_logged
 from support.training import at, make_model, make_trainer, read_log, weights
 
@@ -26,17 +25,6 @@ def train(folder, epochs, *callbacks):
     model = make_model()
     make_trainer(folder, KeepBest(), Checkpoint(keep=1), *callbacks).train(model, epochs=epochs)
     return weights(model), on_leader(read_log, folder)
-
-
-@contextmanager
-def files_limited(size):
-    """As on a full disk, a write takes what fits and the next one fails. This needs no privilege."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def a_save_that_fails_is_explained_on_all_ranks_and_loses_nothing(folder):
@@ -58,6 +46,16 @@ def a_spill_folder_that_cannot_be_made_is_explained_on_all_ranks(folder):
             Loader(np.zeros((8, 2)), 4, store=DataStore(mode, spill=folder / "spill"))
 
 
+def one_ranks_full_spill_changes_no_batch(folder):
+    rows = np.arange(40, dtype="u1")[:, None].repeat(10**5, axis=1)
+    loader = Loader(rows, 8, store=DataStore(memory=0, spill=folder))
+    with files_limited(10**6 if world().rank == world().size - 1 else 10**9):
+        batches = [batch for _ in range(2) for batch in loader]
+        on_leader(int)
+    assert len(batches) == 10
+    assert all(np.array_equal(batch["samples"], rows[batch.indices]) for batch in batches)
+
+
 def predictions_that_do_not_fit_leave_the_earlier_ones(folder):
     trainer, model, path = make_trainer(), make_model(), folder / "out.zarr"
     trainer.predict(model, path, mode="test")
@@ -75,6 +73,7 @@ def test_a_write_that_fails_is_explained(tmp_path, ranks):
         tmp_path,
         a_save_that_fails_is_explained_on_all_ranks_and_loses_nothing,
         a_spill_folder_that_cannot_be_made_is_explained_on_all_ranks,
+        one_ranks_full_spill_changes_no_batch,
         predictions_that_do_not_fit_leave_the_earlier_ones,
     )
 
@@ -85,13 +84,6 @@ def full_log(folder):
         train(folder, 2)
 
 
-def full_spill(folder):
-    loader = Loader(np.zeros((40, 10**5), "u1"), 8, store=DataStore(memory=0, spill=folder))
-    with files_limited(10**6 if world().rank == world().size - 1 else 10**9):
-        for _ in loader:
-            on_leader(int)
-
-
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_log_that_cannot_grow_ends_the_job_and_keeps_whole_lines(tmp_path, ranks):
     done, run = launch_scenarios(ranks, tmp_path, full_log), tmp_path / "full_log"
@@ -99,12 +91,6 @@ def test_a_log_that_cannot_grow_ends_the_job_and_keeps_whole_lines(tmp_path, ran
     assert f"writing {run}/metrics.jsonl failed: File too large" in done.stderr
     assert [line["epoch"] for line in read_log(run)] == [1, 1]
     assert [line["epoch"] for line in train(run, 2)[1]] == [1, 1, 2, 2]
-
-
-def test_one_ranks_full_spill_ends_the_job_with_the_remedy(tmp_path):
-    done = launch_scenarios(2, tmp_path, full_spill)
-    assert done.returncode == 1
-    assert f"the store could not write to {tmp_path}/full_spill" in done.stderr
 
 
 def test_nothing_is_removed_or_counted_on_before_it_is_durable(tmp_path, monkeypatch):

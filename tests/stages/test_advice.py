@@ -258,7 +258,6 @@ HOLDS = {"cores": 0.95, "gil": 0.9}
             "read limits this run: compute waits 62% of the time. Each chunk is decoded 41 times per epoch; "
             "pass store=DataStore() for up to 2.6\N{MULTIPLICATION SIGN}.",
         ),
-        ({"too_large": True}, {"decodes": 41}, "pass order=ByChunk() or keep the data with store="),
         (FILLING | {"store_full": True}, {"decodes": 9}, "give the full DataStore more memory="),
         (FILLING, {"decodes": 9, "facts": tuned("no gain")}, "the store is still filling"),
         ({}, {"facts": tuned("no gain")}, "The storage is slow: more reads at once did not help; pass store"),

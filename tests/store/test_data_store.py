@@ -1,11 +1,8 @@
 """The store in one process."""
 
-import errno
 import gc
 import logging
 import os
-import resource
-import signal
 import subprocess
 import threading
 import weakref
@@ -175,7 +172,7 @@ def test_samples_that_cannot_be_kept_are_explained():
 
 
 def test_the_cap_covers_all_of_a_stores_readers_and_the_rest_is_read_again(caplog):
-    readers, store = [ByBatch(50), ByBatch(50)], DataStore(memory=60 * 24)
+    readers, store = [ByBatch(50), ByBatch(50)], DataStore(memory=60 * 24, spill=False)
     assert epochs(concat(*readers), store=store) == epochs(concat(ByBatch(50), ByBatch(50)))
     assert sum(sum(lease.cache.shelves.used) for lease in store._leases) == 60 * 24
     counts = Counter((place, index) for place, reader in enumerate(readers) for index in reader.asked)
@@ -190,18 +187,6 @@ def test_what_exceeds_memory_spills_and_leaves_no_file(tmp_path):
     assert in_memory <= 1000 < on_disk
     assert len(reader.asked) == 200
     assert not any((tmp_path / "new").iterdir())
-
-
-def test_a_spill_that_cannot_be_written_is_a_clear_error(tmp_path):
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000_000, limits[1]))
-    try:
-        with pytest.raises(OSError, match="the store could not write to") as caught:
-            list(Loader(np.zeros((60, 10**6), "u1"), 8, store=DataStore(memory=0, spill=tmp_path)))
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        signal.signal(signal.SIGXFSZ, handler)
-    assert caught.value.errno == errno.EFBIG
 
 
 def test_a_store_keeps_its_samples_for_a_later_loader_and_goes_with_its_last_user():
@@ -227,15 +212,6 @@ def test_auto_keeps_a_file_but_never_a_users_reader(tmp_path):
     assert len(own.asked) >= 20
 
 
-def test_auto_leaves_alone_what_does_not_fit(tmp_path):
-    array = zarr.create_array(tmp_path / "huge.zarr", shape=(10**10, 100), chunks=(10**4, 100), dtype="f8")
-    loader = Loader(subset(open_data(tmp_path / "huge.zarr"), first=1), 1)
-    assert loader.peek()["samples"].sum() == 0
-    array[0] = 1
-    with pytest.raises(OSError, match=r"huge\.zarr"):  # it is read again
-        loader.peek()
-
-
 def test_high_read_amplification_is_logged_once(caplog):
     with caplog.at_level(logging.WARNING):
         epochs(chunked(3000, 500), 1, store=DataStore(), batch_size=10)
@@ -255,28 +231,12 @@ def test_the_chunk_wise_order_mixes_a_window_at_a_time():
     check_resumes_everywhere(lambda: Loader(chunked(23, 4), 5, order=ByChunk(2)))
 
 
-def test_data_larger_than_memory_is_read_about_once_in_chunk_wise_order():
-    reader = chunked(6000, 50)
-    store = DataStore(memory=24 * 50 * 16)
-    got = epochs(reader, 2, 25, order=ByChunk(4), store=store, memory=1)
-    assert got == epochs(chunked(6000, 50), 2, 25, order=ByChunk(4))
-    assert len(reader.asked) <= 2 * 6000 * 1.1
-
-
-def test_the_latest_chunks_of_all_readers_share_the_cap():
-    store = DataStore(memory=24 * 50 * 8)
-    for _ in range(3):
-        epochs(chunked(1000, 50), 1, 25, order=ByChunk(2), store=store)
-    kept = sum(chunk.records.nbytes for chunk in store._budget.recent.values() if chunk.records)
-    assert 0 < kept + sum(sum(lease.cache.shelves.used) for lease in store._leases) <= 24 * 50 * 8
-
-
 def test_a_dropped_store_frees_its_memory_without_the_collector():
     gc.disable()
     try:
         epochs(ByBatch(100), store=(store := DataStore()))
         freed = threading.Event()
-        weakref.finalize(next(iter(store._leases)).cache.shelves._tiers[0], freed.set)
+        weakref.finalize(next(iter(store._leases)).cache.shelves._memory, freed.set)
         del store
         assert freed.wait(20)
     finally:
@@ -288,6 +248,7 @@ def test_a_dropped_store_frees_its_memory_without_the_collector():
     [
         (lambda: DataStore("eager"), "mode must be one of"),
         (lambda: DataStore(memory="4GB"), "memory must be a whole number"),
+        (lambda: DataStore(spill=True), "spill must be"),
         (lambda: Loader(ByBatch(9), 3, store=True), "store must be"),
         (lambda: Loader(ByBatch(9), 3, order=ByChunk()), "ByBatch has none"),
         (

@@ -29,8 +29,8 @@ STORES = {
     "node": lambda: DataStore("node"),
     "spill": lambda: DataStore(memory=150, spill="spill"),
     "node-spill": lambda: DataStore("node", memory=150, spill="spill"),
-    "capped": lambda: DataStore(memory=150),
-    "node-capped": lambda: DataStore("node", memory=150),
+    "capped": lambda: DataStore(memory=150, spill=False),
+    "node-capped": lambda: DataStore("node", memory=150, spill=False),
 }
 #: By the number of ranks. With 2 samples, one of three ranks owns none and trains on none.
 SAMPLE_COUNTS = {1: [29], 2: [29], 3: [29, 2], 4: [29]}
@@ -234,7 +234,7 @@ def freed():
 
 def chunk_wise():
     reader = Chunked(600)
-    with Loader(reader, 10, order=ByChunk(4), store=DataStore(memory=2400), memory=1) as loader:
+    with Loader(reader, 10, order=ByChunk(4), store=DataStore(memory=2400, spill=False), memory=1) as loader:
         order = [batch.indices.tolist() for batch in loader]
     together()
     return {"order": order, "asked": len(reader.asked)}

@@ -71,7 +71,7 @@ def cases(size):
     """By name: the data, the loader's options, and what its bound has beyond the usual, in samples."""
 
     def store(mode="lazy", **options):
-        return {"store": DataStore(mode, memory=STORED * (size + 100), **options)}
+        return {"store": DataStore(mode, memory=STORED * (size + 100), **{"spill": False} | options)}
 
     few, exchange = 8 * world().size, 12 * (world().size > 1)
     return {

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..._data._axes import to_front
 from ..._data._columns import Array, Indices
+from ..._data._lock import ProcessLock
 from ..._data._variable import Box, Variable, extent, meeting, whole
-from .._lock import ProcessLock
 from ._files import Descriptor, File, Held
 from ._filters import Filter, inflater, undo
 

@@ -1,7 +1,6 @@
 """The row groups of one or more Parquet files, read a column at a time."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..._data._machine import raise_machine_fault
-from .._lock import ProcessLock
+from ..._data._recent import recent
 from .._versions import FileVersion
 
-#: Without a store, each shuffled batch needs most row groups again.
-_CACHE_BYTES = 2**28
 _PAGE_BYTES = 2**16
 
 
@@ -98,7 +95,8 @@ class RowGroups:
     def read(self, number: int, path: tuple[str, ...], most: int | None = None) -> Any:
         """A column, or a member of a struct column."""
         part, group = self._groups[number]
-        array = _cache.get((part.file, group, path[0], most), lambda: part.read(group, path[0], most))
+        # Without a store, each shuffled batch needs most row groups again.
+        array = recent.get((part.file, group, path[0], most), lambda: part.read(group, path[0], most))
         for member in path[1:]:
             array = array.flatten()[array.type.get_field_index(member)]
         return array
@@ -108,29 +106,3 @@ class RowGroups:
         part, group = self._groups[number]
         record = part.metadata.row_group(group)
         return [record.column(place) for place in part.places.get(".".join(path), ())]
-
-
-class _Cache:
-    """The most recently used arrays of all readers in this process. A forked child starts with them."""
-
-    def __init__(self) -> None:
-        self._lock = ProcessLock()
-        self._arrays: OrderedDict[Hashable, Any] = OrderedDict()
-        self._bytes = 0
-
-    def get(self, key: Hashable, read: Callable[[], Any]) -> Any:
-        with self._lock():
-            if key in self._arrays:
-                self._arrays.move_to_end(key)
-                return self._arrays[key]
-        array = read()
-        with self._lock():
-            if key not in self._arrays:
-                self._arrays[key] = array
-                self._bytes += array.nbytes
-            while self._bytes > _CACHE_BYTES and len(self._arrays) > 1:
-                self._bytes -= self._arrays.popitem(last=False)[1].nbytes
-        return array
-
-
-_cache = _Cache()

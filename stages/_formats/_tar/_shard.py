@@ -9,9 +9,9 @@ from typing import Any
 
 from ....store._internal import once_per_job
 from ..._data._columns import Indices
+from ..._data._lock import ProcessLock
 from ..._data._machine import MachineFault
 from ..._data._reader import quoted
-from .._lock import ProcessLock
 from .._versions import FileVersion
 from ._archive import unpacked
 from ._index import build_index
