@@ -3,8 +3,8 @@
 Each part imports only those above it.
 
 _data        value types, the reader protocol, keyed randomness and image decoding
-_orders      which sample stands where
 _views       readers made of readers
+_orders      which sample stands where
 _formats     from files to readers: `open_data`
 transforms   operations on batches
 _fetching    calling a reader, through a store or not
@@ -18,7 +18,7 @@ from ._data._batch import Batch
 from ._formats import open_data, synthetic
 from ._loader._loader import Loader
 from ._loader._moments import Moments, moments
-from ._orders import ByChunk, ByLength, Weighted
+from ._orders import ByChunk, ByLength, Mixture, Weighted
 from ._views._joins import concat, merge
 from ._views._patches import patches
 from ._views._subsets import split, subset
@@ -29,6 +29,7 @@ __all__ = [
     "ByChunk",
     "ByLength",
     "Loader",
+    "Mixture",
     "Moments",
     "Weighted",
     "concat",

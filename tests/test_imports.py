@@ -36,8 +36,8 @@ LAYERS = {
     "store": ["_waits", "_ranks", "_samples _checkpoints"],
     "stages": [
         "_data",
-        "_orders _views",
-        "_formats",
+        "_views",
+        "_orders _formats",
         "transforms",
         "_fetching",
         "_processes",

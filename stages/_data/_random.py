@@ -39,6 +39,7 @@ class Purpose(IntEnum):
     LENGTHS = 8
     STREAM = 9
     GLOBALS = 10
+    MIXTURE = 11
 
 
 def derive_key(*parts: int) -> int:

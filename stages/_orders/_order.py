@@ -3,28 +3,40 @@
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from ...store._internal import grouped
 from .._data._columns import Array, Indices
 from .._data._permutation import Permutation
 from .._data._random import Purpose, derive_key
 from .._data._reader import checked_indices
+from ._timeline import Stages, Timeline
 
 #: A function's first epoch is checked whole when the loader is made, up to this many steps.
 _STEPS_CHECKED = 1000
 
+At: TypeAlias = Callable[[int, Indices], Indices]
+
 
 class Order(NamedTuple):
-    #: The positions in an epoch. Step s starts at position s·B.
+    #: The positions in an epoch.
     size: int
     #: What a loader's state calls this order, so that resuming with another is noticed.
     name: str
     #: A pure function from an epoch and positions in it to indices.
-    at: Callable[[int, Indices], Indices]
+    at: At
+    #: Gives the `at` for a run's timeline, if that depends on it.
+    along: Callable[[Timeline], At] | None = None
+    #: A mixture's weights, as they were given.
+    stages: Stages = ()
+    #: What the log says of it.
+    note: str = ""
+    #: Whether it can be had only in batches of the size that it was made for.
+    fixes_batch_size: bool = False
 
 
 class Policy(ABC):
@@ -48,8 +60,8 @@ def bind_order(order: Any, reader: Any, batch_size: int, seed: int, *, shuffle: 
     if callable(order) and not isinstance(order, type):
         return _computed(order, len(reader), batch_size, seed)
     raise TypeError(
-        f"order is {order!r}. It must be Weighted(...), ByLength(...), ByChunk(), a list of indices, or a "
-        "function of (seed, epoch, step) that returns the indices of that global batch."
+        f"order is {order!r}. It must be Weighted(...), Mixture(...), ByLength(...), ByChunk(), a list of "
+        "indices, or a function of (seed, epoch, step) that returns the indices of that global batch."
     )
 
 
@@ -94,10 +106,10 @@ def _computed(function: Callable[[int, int, int], Any], samples: int, batch_size
             "resumed runs would differ. Use numpy.random.default_rng([seed, epoch, step])."
         )
     name = f"a function of {size} samples that begins with {fingerprint(first)}"
-    return Order(size, name, in_runs(batch_size, batch))
+    return Order(size, name, in_runs(batch_size, batch), fixes_batch_size=True)
 
 
-def in_runs(length: int, run: Callable[[int, int], Indices]) -> Callable[[int, Indices], Indices]:
+def in_runs(length: int, run: Callable[[int, int], Indices]) -> At:
     """The `at` of an order that is made `length` positions at a time, by `run(epoch, number)`."""
 
     def at(epoch: int, positions: Indices) -> Indices:
@@ -107,6 +119,16 @@ def in_runs(length: int, run: Callable[[int, int], Indices]) -> Callable[[int, I
         return indices
 
     return at
+
+
+def one_number_each(name: str, given: ArrayLike, thing: str = "sample") -> Array:
+    """One finite number that is not negative for each thing, as a float64 copy."""
+    values = np.asarray(given)
+    if values.ndim != 1 or values.dtype.kind not in "biuf" or not len(values):
+        raise ValueError(f"{name} must be one number per {thing}, not {values.dtype} of shape {values.shape}")
+    if len(bad := np.flatnonzero(~np.isfinite(values) | (values < 0))):
+        raise ValueError(f"{name}[{bad[0]}] is {values[bad[0]]}; none may be negative, infinite or NaN")
+    return values.astype(np.float64)
 
 
 def fingerprint(values: Array) -> str:

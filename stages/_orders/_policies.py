@@ -1,7 +1,7 @@
 """The orders that can replace the full shuffle. Like it, they depend only on the seed and the epoch."""
 
 from collections.abc import Sized
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,12 @@ from numpy.typing import ArrayLike
 
 from ...pipeline._internal import whole_number
 from ...store._internal import grouped
-from .._data._columns import Array, Indices
+from .._data._columns import Indices
 from .._data._permutation import Permutation
 from .._data._random import Purpose, derive_key, random_words, unit_floats
 from .._data._reader import chunks_of, name_of
-from ._order import Order, Policy, fingerprint, in_runs, shuffled
+from ._order import At, Order, Policy, fingerprint, in_runs, one_number_each, shuffled
+from ._timeline import Timeline
 
 
 class ByChunk(Policy):
@@ -67,12 +68,22 @@ class ByLength(Policy):
     """
 
     def __init__(self, lengths: ArrayLike, pool: int = 50) -> None:
-        self._lengths = _per_sample("lengths", lengths)
+        self._lengths = one_number_each("lengths", lengths)
         self._pool = whole_number("pool", pool, 1)
 
     def _bind(self, reader: Any, batch_size: int, seed: int) -> Order:
         _check_one_each("lengths", len(self._lengths), reader)
-        size, pool_size = len(reader), self._pool * batch_size
+        size, pooled = len(reader), cache(partial(self._pooled, len(reader), seed))
+
+        def along(timeline: Timeline) -> At:
+            # An epoch keeps the pools with which it began, or samples would be repeated and missed.
+            return lambda epoch, positions: pooled(timeline.leg_at(epoch, 0).batch_size)(epoch, positions)
+
+        name = f"pools of {self._pool} by the lengths {fingerprint(self._lengths)}"
+        return Order(size, name, pooled(batch_size), along)
+
+    def _pooled(self, size: int, seed: int, batch_size: int) -> At:
+        pool_size = self._pool * batch_size
         shuffle = shuffled(size, seed)
 
         @lru_cache(maxsize=2)
@@ -84,8 +95,7 @@ class ByLength(Policy):
             mixed = Permutation(len(batches), derive_key(Purpose.LENGTHS, seed, epoch, number))
             return np.append(batches[mixed(np.arange(len(batches)))], rest)
 
-        name = f"pools of {self._pool} by the lengths {fingerprint(self._lengths)}"
-        return Order(size, name, in_runs(pool_size, sorted_pool))
+        return in_runs(pool_size, sorted_pool)
 
 
 class Weighted(Policy):
@@ -99,7 +109,7 @@ class Weighted(Policy):
     """
 
     def __init__(self, weights: ArrayLike, samples: int | None = None) -> None:
-        values = _per_sample("weights", weights)
+        values = one_number_each("weights", weights)
         if not values.any():
             raise ValueError("the weights are all zero, so no sample could be drawn; give some a weight")
         # Scaled first, so that the sum cannot overflow.
@@ -117,16 +127,6 @@ class Weighted(Policy):
             return indices
 
         return Order(self._samples, f"{self._samples} draws by the weights {fingerprint(ends)}", at)
-
-
-def _per_sample(name: str, given: ArrayLike) -> Array:
-    """One finite number that is not negative for each sample, as a float64 copy."""
-    values = np.asarray(given)
-    if values.ndim != 1 or values.dtype.kind not in "biuf" or not len(values):
-        raise ValueError(f"{name} must be one number per sample, not {values.dtype} of shape {values.shape}")
-    if len(bad := np.flatnonzero(~np.isfinite(values) | (values < 0))):
-        raise ValueError(f"{name}[{bad[0]}] is {values[bad[0]]}; none may be negative, infinite or NaN")
-    return values.astype(np.float64)
 
 
 def _check_one_each(name: str, count: int, reader: Sized) -> None:
