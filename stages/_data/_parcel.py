@@ -101,8 +101,9 @@ class Parcel(Cargo):
     #: The arrays belong to the parcel, and may be changed in place. Arrays inside a list may not.
     columns: Columns = field(default_factory=dict)
     form: Form | Mould = Form.MAPPING
-    #: The size of a full global batch. A row's place in its global batch is its position modulo this.
+    #: The size of a full global batch. A row's place in that is its position, less `origin`, modulo this.
     batch_size: int = 1
+    origin: int = 0
     #: The rows that have been left out of a parcel of one batch.
     skipped: list[Skipped] = field(default_factory=list)
     #: For a stream's batch, every rank's place after it.
@@ -126,6 +127,7 @@ class Parcel(Cargo):
             {name: column[rows] for name, column in self.columns.items()},
             self.form,
             self.batch_size,
+            self.origin,
         )
 
     def split(self) -> list["Parcel"]:

@@ -28,7 +28,7 @@ class GANLabels(Transform):
 
     def _run(self, parcel: Parcel, draws: Draws) -> None:
         halves = np.repeat(parcel.global_sizes, np.diff(parcel.bounds)) // 2
-        is_real = (parcel.positions % parcel.batch_size < halves) | bool(self.value)
+        is_real = ((parcel.positions - parcel.origin) % parcel.batch_size < halves) | bool(self.value)
         parcel.columns[self.fields[0]] = is_real.astype(np.int64)
 
 
