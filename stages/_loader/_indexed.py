@@ -23,10 +23,10 @@ from .._fetching._stores import describe_store, lease_caches, record_size
 from .._orders import ByChunk, bind_order
 from .._processes import Pool
 from .._views._view import follow_tensors, leaves
-from ._cursor import Cursor
 from ._from_torch import agreed_subsets
+from ._indexed_cursor import IndexedCursor
 from ._options import Options
-from ._schedule import Position, make_schedule
+from ._schedule import Position, Schedule, make_schedule
 
 
 class IndexedSource:
@@ -40,12 +40,11 @@ class IndexedSource:
         subsets = agreed_subsets(reader, ranks)
         if options.shuffle_buffer:
             raise ValueError("shuffle_buffer is for streams; a reader with a length is shuffled whole")
-        self._fills_ranks = False
-        identity = self._plan()
-        self.cursor = Cursor(self.schedule.steps, identity, options.skip_bad, speaks=ranks.rank == 0)
+        schedule, identity = self._plan()
+        self.cursor = IndexedCursor(schedule, identity, options.skip_bad)
         self.cursor.subsets = subsets
         facts = {**identity, "store": describe_store(options.store), "skip_bad": options.skip_bad}
-        group.meetings.agree("making a Loader", facts)
+        group.meetings.agree("making a Loader", facts | {"the mixture": schedule.order.stages})
         #: The pool, if it reads whole samples, as against single leaves for a store.
         self.reading_pool = pool if pool and pool.recipe.read_leaves and not stored else None
         # Held from here on, since a store that preloads already tunes them.
@@ -76,32 +75,35 @@ class IndexedSource:
         fixed = all(id(x) in self.leases or (isinstance(x, Reader) and x.on_storage) for x in leaves(reader))
         self._gated = not fixed or options.batching.runs_users_code or bool(options.stages)
 
-    def _plan(self) -> dict[str, Any]:
-        """Make the schedule. Gives what a state must have alike."""
+    @property
+    def schedule(self) -> Schedule:
+        """Loading a state may replace it."""
+        return self.cursor.schedule
+
+    def _plan(self) -> tuple[Schedule, dict[str, Any]]:
+        """A schedule, and what a state must have alike."""
         options, self._length = self._options, len(self.reader)
         order = bind_order(
             options.order, self.reader, options.batch_size, options.seed, shuffle=options.shuffle
         )
-        self.schedule = make_schedule(order, options.batch_size, options.drop_last, options.ranks)
-        if self._fills_ranks:
-            self.schedule = replace(self.schedule, fills_ranks=True)
-        return options.identity(self._length, order.name)
+        schedule = make_schedule(order, options.batch_size, options.drop_last, options.ranks)
+        return schedule, options.identity(self._length, order.name)
 
     def fill_ranks(self) -> bool:
-        """From now on, give every rank a sample in every batch. Whether that changes the batches."""
+        """From now on, give every rank a sample in every batch. Whether that is new."""
         before, filled = self.schedule, replace(self.schedule, fills_ranks=True)
         if (size := min(before.batch_size, before.order.size)) < before.ranks:
             raise ValueError(
                 f"a batch of {size} leaves some of the {before.ranks} ranks no sample, and this trainer "
                 "cannot do without one. Use fewer ranks, or a larger batch_size, which counts them all."
             )
-        if self.cursor.next_start.step >= filled.steps:
+        if (start := self.cursor.next_start).step >= filled.steps_in(start.epoch):
             raise ValueError(
                 f"the loader stands before a last batch too small for {before.ranks} ranks, whose samples "
                 "would be missed. Resume on as many ranks as before."
             )
-        self._fills_ranks, self.schedule, self.cursor.steps = True, filled, filled.steps
-        return filled.steps != before.steps
+        self.cursor.schedule = before if before.fills_ranks else filled
+        return not before.fills_ranks
 
     def follow_length(self) -> bool:
         """Plan anew if the dataset has grown or shrunk. Whether it has."""
@@ -113,8 +115,7 @@ class IndexedSource:
                 f"the dataset had {self._length:,} samples and now has {len(self.reader):,}, so those in its "
                 "DataStore may be others. Make a new loader and a new store."
             )
-        identity = self._plan()
-        self.cursor.resize(self.schedule.steps, identity)
+        self.cursor.resize(*self._plan())
         return True
 
     def parcels(self, start: Position) -> AsyncIterator[Parcel]:
