@@ -43,7 +43,7 @@ def global_batches(schedule, ranks, start, epochs=2):
                 rows = slice(*parcel.bounds[number : number + 2])
                 batch[rank::ranks] = np.stack([parcel.indices[rows], parcel.positions[rows]], 1)
             batches.append(batch.tolist())
-            start = start.next(schedule.steps)
+            start = schedule.after(start)
     return batches
 
 

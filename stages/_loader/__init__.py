@@ -2,7 +2,7 @@
 
 _loader      `Loader`; _options holds its arguments, and _from_torch answers those of `DataLoader`
 _core        the owner of its runs and worker processes; _feeds hands out one run's batches
-_cursor      where it stands, and its state
+_cursor      where it stands, and its state; _indexed_cursor adds the run's batch sizes and mixture
 _indexed     the source over a reader with a length; _schedule cuts its order into parcels
 _streams     the source over a stream
 _stages      the stages after either source; _placement says which of them use worker processes

@@ -17,7 +17,7 @@ import trio
 from ...pipeline._internal import InPlace, Run, Wiring, Witness, is_context_manager, plain_nursery
 from ...store import DataStore
 from ...store._internal import let_go
-from .._data._columns import Columns
+from .._data._columns import Columns, Indices
 from .._fetching._pace import Pace
 from .._transfer import Route
 from .._views._view import as_reader
@@ -75,10 +75,22 @@ class Core:
     @property
     def steps(self) -> int | None:
         """The batches in an epoch. None for a stream."""
-        self._refresh()
-        return self.cursor.steps
+        self.refresh()
+        return self.cursor.schedule and self.cursor.schedule.steps
 
-    def _refresh(self) -> None:
+    @property
+    def steps_now(self) -> int | None:
+        """Those of the next loop's epoch, which are others if the batch size has changed within it."""
+        self.refresh()
+        return self.cursor.schedule and self.cursor.schedule.steps_in(self.cursor.next_start.epoch)
+
+    def indices_at(self, position: Position) -> Indices:
+        self.refresh()
+        if self.cursor.schedule is None:
+            raise TypeError("a stream's samples have no indices, and are known only by reading them")
+        return self.cursor.schedule.indices(*position)
+
+    def refresh(self) -> None:
         if self.ranks.size > 1 and self._process != os.getpid():
             raise RuntimeError(
                 "this loader belongs to a rank, and a process forked from it cannot talk to the other "
@@ -89,7 +101,7 @@ class Core:
 
     def fill_ranks(self) -> None:
         """For other trainers: join a last batch with fewer samples than ranks to the one before."""
-        self._refresh()
+        self.refresh()
         if isinstance(self.source, IndexedSource) and self.source.fill_ranks():
             self.rest()
 
@@ -98,7 +110,7 @@ class Core:
 
         With `bare` it gives the batches themselves, and so need not wait to know that a stream's is its last.
         """
-        self._refresh()
+        self.refresh()
         if self.cursor.skips_loop():
             return
         feed = self._looping = self._feed_at(self.cursor.next_start, device)
@@ -141,7 +153,7 @@ class Core:
                 feed.run.stopwatch.resume()
 
     def peek(self) -> Any:
-        self._refresh()
+        self.refresh()
         start = self.cursor.next_start
         if isinstance(self.source, StreamSource):
             # A stream's samples cannot be drawn again, so its run waits for the next loop.
@@ -149,7 +161,7 @@ class Core:
             return deepcopy(feed.peek())
         route = self._route(None)
         run = Run(self.wiring, [self.source.schedule.parcel(start, 1)], time.perf_counter, route)
-        self._feeds.add(feed := PlainFeed(run, route, start, self.cursor.steps, self._pace))
+        self._feeds.add(feed := PlainFeed(run, route, start, self.cursor.schedule, self._pace))
         try:
             return feed.peek()
         finally:
@@ -168,12 +180,12 @@ class Core:
             await epochs.stop()
 
     def load(self, state: Mapping[str, Any]) -> None:
-        self._refresh()
+        self.refresh()
         self.cursor.load(state)
         self._end_loops()
 
     def seek(self, position: Position) -> None:
-        self._refresh()
+        self.refresh()
         self.cursor.seek(position)
         self._end_loops()
 
@@ -183,7 +195,7 @@ class Core:
 
     def move(self, state: Mapping[str, Any]) -> None:
         """`load` for the trainer. A loop of the user's own over the same loader goes on, as an older one."""
-        self._refresh()
+        self.refresh()
         self.cursor.load(state)
         if self.source.rewinds:
             self.rest()
@@ -197,7 +209,7 @@ class Core:
 
     def retire(self) -> dict[str, Any] | int:
         """Make way for the core of other ranks. Gives where that begins: a state, or a stream's epoch."""
-        self._refresh()
+        self.refresh()
         start, store = self.cursor.next_start, self.options.store
         if isinstance(self.source, StreamSource) and (
             start.step or (self._has_run and self.source.exclusive)
@@ -236,7 +248,7 @@ class Core:
             in_place = InPlace(run, source.schedule.batches(start), plain_works(source, self.options, route))
         else:
             run = self.wiring.new_run(source.parcels(start), clock, route)
-        parts = run, route, start, self.cursor.steps, self._pace
+        parts = run, route, start, self.cursor.schedule, self._pace
         self._feeds.add(feed := PlainFeed(*parts, in_place) if nursery is None else TrioFeed(*parts, nursery))
         return feed
 
@@ -250,7 +262,7 @@ class Core:
     def _feed_at(self, start: Position, device: torch.device | None) -> PlainFeed:
         """The run that waits, if it has the right batches, or else a new one."""
         feed, wanted = self._waiting, self._route(device).device
-        right = feed is not None and feed.position == start
+        right = feed is not None and feed.position == start and feed.schedule is self.cursor.schedule
         if feed and right and (feed.route.device == wanted or not self.source.rewinds) and feed.unpark():
             self._waiting, feed.route.device = None, wanted
             return feed
@@ -298,10 +310,10 @@ class TrioEpochs:
                 self._feed.run.stopwatch.pause()
             raise StopAsyncIteration
         if self._loop is None or self._feed is None:
-            steps = self._core.steps
+            self._core.refresh()
             if cursor.skips_loop():
                 raise StopAsyncIteration
-            self._feed = await self._feed_at(cursor.next_start, steps)
+            self._feed = await self._feed_at(cursor.next_start)
             self._loop = cursor.begin()
         try:
             delivery = await self._feed.take()
@@ -314,9 +326,10 @@ class TrioEpochs:
             raise StopAsyncIteration
         return delivery.batch
 
-    async def _feed_at(self, start: Position, steps: int | None) -> TrioFeed:
-        feed = self._feed
-        if feed and self._core.runs_last and (feed.position, feed.steps) == (start, steps) and feed.usable:
+    async def _feed_at(self, start: Position) -> TrioFeed:
+        feed, core = self._feed, self._core
+        right = feed is not None and feed.position == start and feed.schedule is core.cursor.schedule
+        if feed and right and core.runs_last and feed.usable:
             feed.run.stopwatch.resume()
             feed.run.open_gate()
             return feed

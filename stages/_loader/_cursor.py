@@ -8,27 +8,29 @@ from ...pipeline._internal import whole_number
 from .._data._batch import Delivery
 from .._data._unreadable import Skipped
 from ._from_torch import UNSEEDED_SPLIT, other_choice
-from ._schedule import Position
+from ._schedule import Position, Schedule
 
 _log = logging.getLogger("headrace.loader")
 
-_VERSION = 1
+#: Format 2 adds `batch_sizes`, without which a step would mean other samples. Other states keep format 1.
+_VERSIONS = (1, 2)
 
 
 class Cursor:
     """The position of the next batch, moved by the newest loop over the loader."""
 
-    def __init__(
-        self, steps: int | None, identity: Mapping[str, Any], skip_bad: int, *, speaks: bool
-    ) -> None:
+    #: None for a stream, where only its end tells how many batches an epoch has.
+    schedule: Schedule | None = None
+    #: What of its identity a state need not have alike.
+    _free: tuple[str, ...] = ()
+
+    def __init__(self, identity: Mapping[str, Any], skip_bad: int, *, speaks: bool) -> None:
         self._speaks = speaks
         #: What is wrong with each sample that is known to be unreadable, also in prefetched batches.
         self.faults: dict[int, str] = {}
         self._skip_bad = skip_bad
         #: The distinct samples that have been left out of the batches handed out so far.
         self.skipped: set[int] = set()
-        #: The batches in an epoch, unless only their end tells.
-        self.steps = steps
         self._identity = identity
         #: What torch's `Subset`s in the dataset had chosen when the loader was made.
         self.subsets: dict[str, list[str]] = {}
@@ -74,20 +76,14 @@ class Cursor:
             self._position, self._loop, self._loaded = Position(epoch, 0), None, False
 
     def seek(self, position: Position) -> None:
-        if position.step >= (self.steps or 1):
-            limit = (
-                f"an epoch has {self.steps}" if self.steps else "a stream cannot be entered without reading"
-            )
+        steps = self.schedule and self.schedule.steps_in(position.epoch)
+        if position.step >= (steps or 1):
+            limit = f"an epoch has {steps}" if steps else "a stream cannot be entered without reading"
             raise ValueError(f"cannot seek step {position.step}, since {limit}")
         self._position, self._loop, self._loaded, self._spent = position, None, False, False
 
-    def resize(self, steps: int, identity: Mapping[str, Any]) -> None:
-        self.steps, self._identity = steps, identity
-        if self._position.step >= steps:
-            self._position, self._loop = Position(self._position.epoch + 1, 0), None
-
     def state(self) -> dict[str, Any]:
-        state = {"version": _VERSION, **self._position._asdict(), **self._identity}
+        state = {"version": 1, **self._position._asdict(), **self._identity}
         return state | {k: x for k, x in (("skipped", sorted(self.skipped)), ("subsets", self.subsets)) if x}
 
     def state_for_copy(self) -> dict[str, Any]:
@@ -97,23 +93,28 @@ class Cursor:
 
     def load(self, state: Mapping[str, Any]) -> None:
         """A state that is refused changes nothing."""
-        self._position, self.skipped = self._checked(state)
+        position, skipped = self._checked(state)
+        self._position, self.skipped = self._follow(state, position), skipped
         self._loop, (self._loaded, self._spent) = None, state.get("just loaded", (True, False))
         for sample in self.skipped:
             self.faults.setdefault(sample, "was unreadable before the resume")
 
+    def _follow(self, state: Mapping[str, Any], position: Position) -> Position:
+        """Take over what else the state says of the order, or refuse it. Gives where to go on."""
+        return position
+
     def _checked(self, state: Mapping[str, Any]) -> tuple[Position, set[int]]:
         if not isinstance(state, Mapping) or not {"version", "epoch", "step"} <= state.keys():
             raise ValueError("this is not a loader's state; pass what Loader.state_dict() returned")
-        if state["version"] != _VERSION:
+        if state["version"] not in _VERSIONS:
             raise ValueError(
-                f"this loader state has format {state['version']!r}, and this Headrace reads format "
-                f"{_VERSION}; upgrade Headrace to resume from it"
+                f"this loader state has format {state['version']!r}, and this Headrace reads formats up to "
+                f"{_VERSIONS[-1]}; upgrade Headrace to resume from it"
             )
         differences = [
             f"{key} was {state.get(key)!r} and is now {value!r}"
             for key, value in self._identity.items()
-            if state.get(key) != value
+            if state.get(key) != value and key not in self._free
         ]
         if not differences and (which := other_choice(state.get("subsets"), self.subsets)):
             differences = [
@@ -125,8 +126,6 @@ class Cursor:
                 "samples and miss others. Restore those settings, or start afresh."
             )
         position = Position(*(whole_number(f"the state's {key}", state[key], 0) for key in Position._fields))
-        if self.steps is not None and position.step >= self.steps:
-            raise ValueError(f"the state's step is {position.step}, but an epoch has {self.steps}")
         return position, {whole_number("a skipped sample", index, 0) for index in state.get("skipped", ())}
 
 

@@ -13,7 +13,7 @@ from ...pipeline._internal import Handoff, InPlace, Run
 from .._data._batch import Delivery
 from .._fetching._pace import Pace
 from .._transfer import Route
-from ._schedule import Position
+from ._schedule import Position, Schedule
 
 #: A run keeps its reader alive. If that refers to the loader, the garbage collector cannot tell that the
 #: loader has been dropped. So only this many runs may wait between two epochs.
@@ -28,11 +28,13 @@ _parked: weakref.WeakKeyDictionary["PlainFeed", None] = weakref.WeakKeyDictionar
 class Feed(ABC):
     """`take` gives None at a stream's end. An epoch of a known length ends with a batch marked `last`."""
 
-    def __init__(self, run: Run, route: Route, start: Position, steps: int | None, pace: Pace) -> None:
+    def __init__(
+        self, run: Run, route: Route, start: Position, schedule: Schedule | None, pace: Pace
+    ) -> None:
         self.run, self.route = run, route
         #: The position of the batch that comes next.
         self.position = start
-        self.steps, self._pace = steps, pace
+        self.schedule, self._pace = schedule, pace
         self._arrived: deque[Delivery] = deque()
         self._why_cancelled: str | None = None
 
@@ -67,8 +69,10 @@ class Feed(ABC):
         self._refuse_if_cancelled()
         if last or not arrived:
             self.position = Position(self.position.epoch + 1, 0)
+        elif self.schedule is None:
+            self.position = Position(self.position.epoch, self.position.step + 1)
         else:
-            self.position = self.position.next(self.steps)
+            self.position = self.schedule.after(self.position)
         if not arrived:
             return None
         delivery = arrived.popleft()
@@ -87,28 +91,28 @@ class PlainFeed(Feed):
         run: Run,
         route: Route,
         start: Position,
-        steps: int | None,
+        schedule: Schedule | None,
         pace: Pace,
         in_place: InPlace | None = None,
     ) -> None:
-        super().__init__(run, route, start, steps, pace)
+        super().__init__(run, route, start, schedule, pace)
         self._handoff = in_place or Handoff(run)
 
     @property
     def usable(self) -> bool:
         # A stream's run may have reached its end, with batches still waiting here.
         return self._why_cancelled is None and (
-            self._handoff.alive or (self.steps is None and self.run.finished)
+            self._handoff.alive or (self.schedule is None and self.run.finished)
         )
 
     @property
     def ready(self) -> bool:
         """Whether `take` would not wait, even to mark a stream's last batch."""
-        return len(self._arrived) + self._handoff.ready > (self.steps is None)
+        return len(self._arrived) + self._handoff.ready > (self.schedule is None)
 
     def take(self, *, mark_last: bool) -> Delivery | None:
         """To mark a stream's last batch, each batch must wait for the one after it."""
-        looking_ahead = mark_last and self.steps is None
+        looking_ahead = mark_last and self.schedule is None
         self._wait_for(1 + looking_ahead)
         return self._hand_out(last=looking_ahead and len(self._arrived) == 1)
 
@@ -161,9 +165,15 @@ class TrioFeed(Feed):
     """For an `async for` loop: the stages run in `nursery`, on the caller's own loop."""
 
     def __init__(
-        self, run: Run, route: Route, start: Position, steps: int | None, pace: Pace, nursery: trio.Nursery
+        self,
+        run: Run,
+        route: Route,
+        start: Position,
+        schedule: Schedule | None,
+        pace: Pace,
+        nursery: trio.Nursery,
     ) -> None:
-        super().__init__(run, route, start, steps, pace)
+        super().__init__(run, route, start, schedule, pace)
         self._token = trio.lowlevel.current_trio_token()
         nursery.start_soon(run.supervise)
 

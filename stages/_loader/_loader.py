@@ -13,10 +13,11 @@ from ...pipeline import Stage, Statistics
 from ...pipeline._internal import DEFAULT_MEMORY, as_stages, byte_count, whole_number
 from ...store import world
 from ...store._internal import as_ranks, group_of
+from .._data._columns import Indices
 from .._fetching._persistence import persistence_for
 from .._fetching._stores import StoreSetting
 from .._fetching._workers import Workers, WorkersSetting
-from .._orders import ByChunk, ByLength, Weighted
+from .._orders import ByChunk, ByLength, Mixture, Weighted
 from ..transforms._batching import Batching, Collate
 from ._core import Core
 from ._from_torch import refuse_arguments, refuse_data_loader
@@ -26,6 +27,8 @@ from ._sampler import BatchSampler, Sampler
 from ._schedule import Position
 from ._stages import OWN_STAGES, UserStage
 from ._streams import is_stream
+
+OrderFunction = Callable[[int, int, int], ArrayLike]
 
 
 class Loader:
@@ -40,8 +43,8 @@ class Loader:
         batch_size: The samples in a batch, over all ranks.
         shuffle: Whether each epoch has a random order of its own.
         seed: Fixes the order and the transforms' randomness.
-        order: Replaces the shuffle: `Weighted`, `ByLength`, `ByChunk`, a list of indices, or a pure function
-            of (seed, epoch, step) that returns that global batch's indices.
+        order: Replaces the shuffle: `Weighted`, `Mixture`, `ByLength`, `ByChunk`, a list of indices, or a
+            pure function of (seed, epoch, step) that returns that global batch's indices.
         shuffle_buffer: For a stream, how many of a rank's samples are shuffled together.
         same_stream: For ranks that all have the same stream: `"share"` gives each sample to one of them,
             `"workers"` makes them a torch dataset's workers, and `"accept"` lets each have all samples.
@@ -76,7 +79,7 @@ class Loader:
         *,
         shuffle: bool = True,
         seed: int = 0,
-        order: ByChunk | ByLength | Weighted | ArrayLike | Callable[[int, int, int], ArrayLike] | None = None,
+        order: ByChunk | ByLength | Mixture | Weighted | ArrayLike | OrderFunction | None = None,
         shuffle_buffer: int = 0,
         same_stream: SameStream = "auto",
         transforms: Iterable[Any] = (),
@@ -190,12 +193,19 @@ class Loader:
         """Make the next loop begin there. Nothing is read, and loops under way end."""
         self._core.seek(Position(whole_number("epoch", epoch, 0), whole_number("step", step, 0)))
 
+    def indices_at(self, epoch: int, step: int) -> Indices:
+        """The samples of that global batch. Nothing is read. Steps count on into the following epochs."""
+        return self._core.indices_at(Position(whole_number("epoch", epoch, 0), whole_number("step", step, 0)))
+
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as a small JSON-able dict."""
         return self._core.cursor.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next loop continue where `state` was taken. Loops under way end, and prefetching too."""
+        """Make the next loop continue where `state` was taken. Loops under way end, and prefetching too.
+
+        Except with a stream or a function as the order, the state may be of another batch size.
+        """
         self._joined().load(state)
 
     def statistics(self) -> Statistics:

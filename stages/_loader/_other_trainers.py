@@ -51,6 +51,8 @@ def _under_accelerate(core: Core) -> str | None:
 def _under_lightning(core: Core, caller: FrameType | None) -> str | None:
     if core.steps is None:
         return "reads a stream one batch ahead, so a resume would miss that batch"
+    if core.steps_now != core.steps:
+        return "miscounts an epoch in which the batch size has changed, and would miss samples"
     while caller:
         name = caller.f_code.co_name
         owner: Any = name in ("estimated_stepping_batches", "setup_data") and caller.f_locals.get("self")

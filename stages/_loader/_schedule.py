@@ -1,7 +1,8 @@
 """Cutting an order into batches, and batches into parcels."""
 
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from ...store import Ranks
 from .._data._columns import Indices
 from .._data._parcel import Parcel
 from .._fetching._pace import Pace
-from .._orders import Order
+from .._orders import Leg, Order, Timeline
 
 #: The order is worked out for about this many samples at a time, since each call has a fixed cost.
 _SAMPLES_AT_ONCE = 16384
@@ -27,10 +28,6 @@ class Position(NamedTuple):
     epoch: int
     step: int
 
-    def next(self, steps: int | None) -> "Position":
-        """The position after this one, in epochs of `steps` batches."""
-        return Position(self.epoch + 1, 0) if self.step + 1 == steps else Position(self.epoch, self.step + 1)
-
 
 @dataclass(frozen=True)
 class Schedule:
@@ -42,6 +39,18 @@ class Schedule:
     ranks: int
     #: Whether a last batch that would leave a rank no sample is joined to the one before.
     fills_ranks: bool = False
+    #: The run's timeline, if a state has told of it. Its last batch size is `batch_size`.
+    told: Timeline | None = None
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        legs = (Leg(0, 0, self.batch_size),)
+        return self.told or Timeline(self.order.size, self.drop_last, legs, self.order.stages)
+
+    def following(self, timeline: Timeline) -> "Schedule":
+        along = self.order.along
+        order = self.order._replace(at=along(timeline)) if along else self.order
+        return self if self.told == timeline else replace(self, order=order, told=timeline)
 
     @property
     def share(self) -> int:
@@ -55,26 +64,51 @@ class Schedule:
 
     @property
     def steps(self) -> int:
-        """The batches in an epoch."""
-        full, rest = divmod(self.order.size, self.batch_size)
-        return full + (rest >= (self.ranks if self.fills_ranks else 1) and not self.drop_last)
+        """The batches in an epoch that has `batch_size` from its start."""
+        return self.steps_in(self.timeline.legs[-1].epoch + 1)
+
+    def steps_in(self, epoch: int) -> int:
+        return self.timeline.steps(epoch, self.ranks if self.fills_ranks else 1)
+
+    def after(self, start: Position, count: int = 1) -> Position:
+        """The position after `count` batches, which must lie in one epoch."""
+        epoch, step = start.epoch, start.step + count
+        return Position(epoch + 1, 0) if step == self.steps_in(epoch) else Position(epoch, step)
+
+    def span(self, epoch: int, step: int) -> range:
+        """A batch's positions in the order, over all ranks."""
+        first = self.timeline.position(epoch, step)
+        takes_rest = step + 1 == self.steps_in(epoch) and not self.drop_last
+        return range(first, self.order.size if takes_rest else self.timeline.position(epoch, step + 1))
 
     def size(self, step: int) -> int:
-        """The samples in a batch, over all ranks."""
-        takes_rest = step + 1 == self.steps and not self.drop_last
-        return self.order.size - step * self.batch_size if takes_rest else self.batch_size
+        """The samples over all ranks in one of `steps` batches."""
+        return len(self.span(self.timeline.legs[-1].epoch + 1, step))
 
     def parcel(self, start: Position, count: int) -> Parcel:
-        """An empty parcel for `count` batches from `start`, or as many as the epoch has left."""
-        end = min(start.step + count, self.steps)
-        starts = range(start.step * self.batch_size, end * self.batch_size, self.batch_size)
-        sizes = [self.batch_size] * (len(starts) - 1) + [self.size(end - 1)]
+        """An empty parcel for `count` batches from `start`, or as many as the epoch has left of that size."""
+        changes = [
+            leg.step for leg in self.timeline.legs if leg.epoch == start.epoch and leg.step > start.step
+        ]
+        end = min(start.step + count, self.steps_in(start.epoch), *changes)
+        leg, last = self.timeline.leg_at(*start), self.span(start.epoch, end - 1)
+        starts = range(self.timeline.position(*start), last.start + 1, leg.batch_size)
+        sizes = [leg.batch_size] * (len(starts) - 1) + [len(last)]
         shares = {size: self._places(size) for size in set(sizes)}
         positions = np.concatenate([batch + shares[size] for batch, size in zip(starts, sizes, strict=True)])
         bounds = [0, *accumulate(len(shares[size]) for size in sizes)]
         stand_ins = [size <= self.rank for size in sizes]
-        indices = self.order.at(start.epoch, positions)
-        return Parcel(*start, bounds, sizes, stand_ins, positions, indices, batch_size=self.batch_size)
+        rows = positions, self.order.at(start.epoch, positions)
+        return Parcel(*start, bounds, sizes, stand_ins, *rows, batch_size=leg.batch_size, origin=leg.position)
+
+    def indices(self, epoch: int, step: int) -> Indices:
+        """Those of a global batch. Steps beyond the epoch's end count on into the next epochs."""
+        if step >= self.steps_in(epoch):
+            epoch, step = self.timeline.place(self.timeline.steps_before(epoch) + step)
+        if step >= self.steps_in(epoch):  # its samples have joined the batch before
+            return np.empty(0, np.int64)
+        span = self.span(epoch, step)
+        return self.order.at(epoch, np.arange(span.start, span.stop))
 
     def _places(self, size: int) -> Indices:
         """This rank's places in a batch of `size`, or the place of a stand-in if it has none."""
@@ -86,13 +120,15 @@ class Schedule:
 
     def batches(self, start: Position) -> Iterator[Parcel]:
         """A parcel for each batch from `start` to the end of its epoch."""
-        for step in range(start.step, self.steps, self._steps_at_once):
-            block = self.parcel(Position(start.epoch, step), self._steps_at_once)
+        epoch = start.epoch
+        while start.epoch == epoch:
+            block = self.parcel(start, self._steps_at_once)
+            start = self.after(start, len(block.global_sizes))
             yield from (block.part(number, number + 1) for number in range(len(block.global_sizes)))
 
     async def parcels(self, start: Position, pace: Pace, *, gated: bool) -> AsyncIterator[Any]:
         """Parcels from `start` on, without end. If `gated`, each further epoch waits for its loop."""
-        first_epoch, left_in_it = start.epoch, self.steps - start.step
+        first_epoch, left_in_it = start.epoch, self.steps_in(start.epoch) - start.step
         steps = min(self._steps_at_once, _BATCHES_AT_FIRST)
         async with Threads("order", 1) as thread:
             while True:
@@ -100,7 +136,8 @@ class Schedule:
                 steps, done, total = self._steps_at_once, 0, len(block.global_sizes)
                 while done < total:
                     if gated:
-                        count = pace.batches_from_cold(start.step + done, self.steps - start.step - done)
+                        step = start.step + done
+                        count = pace.batches_from_cold(step, self.steps_in(start.epoch) - step)
                     else:
                         # Many loaders have one epoch only, so little is read for a second until it begins.
                         in_doubt = start.epoch > first_epoch and pace.consumed <= left_in_it
@@ -108,7 +145,7 @@ class Schedule:
                     end = min(total, done + count)
                     yield block.part(done, end)
                     done = end
-                start = Position(start.epoch, start.step + total - 1).next(self.steps)
+                start = self.after(start, total)
                 if gated and not start.step:
                     yield GATE
 
@@ -119,4 +156,5 @@ def make_schedule(order: Order, batch_size: int, drop_last: bool, ranks: Ranks) 
             f"drop_last=True would drop all {order.size:,} samples, since they do not fill one batch of "
             f"{batch_size:,}; use a smaller batch_size"
         )
-    return Schedule(order, batch_size, bool(drop_last), ranks.rank, ranks.size)
+    schedule = Schedule(order, batch_size, bool(drop_last), ranks.rank, ranks.size)
+    return schedule.following(schedule.timeline)

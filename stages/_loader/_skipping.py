@@ -12,6 +12,7 @@ from ...pipeline._internal import Threads, is_async
 from .._data._batch import Delivery
 from .._data._parcel import Parcel
 from .._data._unreadable import Skipped, UndecodableSample, fault_of
+from .._orders import Timeline
 from .._transfer import Route
 from ._cursor import too_many
 from ._indexed import IndexedSource
@@ -46,10 +47,11 @@ class Skipping:
         ):
             yield partial(self._transform_good, read, work if is_async(work) else partial(threads.run, work))
 
-    async def try_out(self, position: Position) -> list[Skipped]:
+    async def try_out(self, position: Position, timeline: Timeline) -> list[Skipped]:
         """The samples that this rank would leave out of a batch."""
+        parcel = self._source.schedule.following(timeline).parcel(position, 1)
         async with self.reading(None) as read, self.transforming(None) as transform:
-            return (await transform(await read(self._source.schedule.parcel(position, 1))))[0].skipped
+            return (await transform(await read(parcel)))[0].skipped
 
     async def _read_good(self, read: Read, parcel: Parcel) -> Parcel:
         while True:

@@ -17,6 +17,8 @@ from ...store import Ranks
 from .._data._batch import Delivery
 from .._data._unreadable import Skipped
 from .._fetching._services import Service
+from .._orders import Timeline
+from ._indexed_cursor import IndexedCursor
 from ._schedule import Position
 
 #: A rank whose own loop has made no batch for this long tries out those that it is asked about.
@@ -34,19 +36,21 @@ class _Batch:
     gathering: trio.Lock = field(default_factory=trio.Lock)
 
 
-TryOut = Callable[[Position], Awaitable[list[Skipped]]]
+#: A batch. The rank that is asked about it may not have loaded the same state yet.
+_Key = tuple[Position, Timeline]
+TryOut = Callable[[Position, Timeline], Awaitable[list[Skipped]]]
 
 
 class SkipsAgreed:
     """The stage's work. All ranks make one together. `try_out` must not refer to it."""
 
-    def __init__(self, ranks: Ranks, try_out: TryOut) -> None:
-        self._skips = _Skips(ranks, self, try_out)
+    def __init__(self, ranks: Ranks, cursor: IndexedCursor, try_out: TryOut) -> None:
+        self._cursor, self._skips = cursor, _Skips(ranks, self, try_out)
 
     async def __call__(self, deliveries: list[Delivery]) -> list[Delivery]:
         (delivery,) = deliveries
-        position = Position(delivery.epoch, delivery.step)
-        everyones = await background.call(self._skips.report, position, delivery.skipped)
+        key = Position(delivery.epoch, delivery.step), self._cursor.schedule.timeline
+        everyones = await background.call(self._skips.report, key, delivery.skipped)
         delivery.global_size -= len(everyones) - len(delivery.skipped)
         delivery.skipped = everyones
         return deliveries
@@ -55,7 +59,7 @@ class SkipsAgreed:
 class _Skips(Service):
     def __init__(self, ranks: Ranks, user: SkipsAgreed, try_out: TryOut) -> None:
         self._try_out = try_out
-        self._batches: OrderedDict[Position, _Batch] = OrderedDict()
+        self._batches: OrderedDict[_Key, _Batch] = OrderedDict()
         self._last_made = -math.inf
         super().__init__(ranks, user, "making a Loader that skips samples")
 
@@ -63,43 +67,41 @@ class _Skips(Service):
         for batch in self._batches.values():
             batch.own_known.set()
 
-    async def report(self, position: Position, own: list[Skipped]) -> list[Skipped]:
-        batch, self._last_made = self._batch(position), trio.current_time()
+    async def report(self, key: _Key, own: list[Skipped]) -> list[Skipped]:
+        batch, self._last_made = self._batch(key), trio.current_time()
         if batch.own != own:  # on a later pass over the same epoch, a sample has newly failed
             batch.own, batch.everyones = own, None
         batch.own_known.set()
-        shares = await self.ask(position.step % self._size, (position, True))
+        shares = await self.ask(key[0].step % self._size, (key, True))
         return sorted(
             skipped for rank, share in enumerate(shares) for skipped in (own if rank == self._rank else share)
         )
 
-    async def answer(self, request: tuple[Position, bool]) -> list[list[Skipped]]:
+    async def answer(self, request: tuple[_Key, bool]) -> list[list[Skipped]]:
         """Every rank's skipped samples, or only this one's."""
-        position, for_all = request
-        batch = self._batch(position)
+        key, for_all = request
+        batch = self._batch(key)
         if not for_all:
-            return [await self._own(position, batch)]
+            return [await self._own(key, batch)]
         async with batch.gathering:
             if (everyones := batch.everyones) is None:
-                answers = await gather(
-                    [partial(self.ask, rank, (position, False)) for rank in range(self._size)]
-                )
+                answers = await gather([partial(self.ask, rank, (key, False)) for rank in range(self._size)])
                 everyones = batch.everyones = [share for (share,) in answers]
         return everyones
 
-    async def _own(self, position: Position, batch: _Batch) -> list[Skipped]:
+    async def _own(self, key: _Key, batch: _Batch) -> list[Skipped]:
         while not batch.own_known.is_set() and trio.current_time() < self._last_made + _IDLE_SECONDS:
             with trio.move_on_at(self._last_made + _IDLE_SECONDS):
                 await batch.own_known.wait()
         async with batch.trying:
             if not batch.own_known.is_set():
-                batch.own = await self._try_out(position)
+                batch.own = await self._try_out(*key)
                 batch.own_known.set()
         return batch.own
 
-    def _batch(self, position: Position) -> _Batch:
-        if position not in self._batches:
-            self._batches[position] = _Batch()
+    def _batch(self, key: _Key) -> _Batch:
+        if key not in self._batches:
+            self._batches[key] = _Batch()
             if len(self._batches) > _BATCHES_REMEMBERED:
                 self._batches.popitem(last=False)
-        return self._batches[position]
+        return self._batches[key]

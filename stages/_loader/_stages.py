@@ -54,8 +54,9 @@ def build_stages(
         own = [
             _read(skipping.reading, source, options, pace, spare=source.exchanges * _ASKED_AHEAD),
             _transform(skipping.transforming, options, remote),
-            *([_exchange(SkipsAgreed(options.ranks, skipping.try_out))] if options.ranks.size > 1 else []),
         ]
+        if options.ranks.size > 1:
+            own.append(_exchange(SkipsAgreed(options.ranks, source.cursor, skipping.try_out)))
     elif source.reading_pool:
         # The transform stage only keeps its line in the statistics.
         own = [

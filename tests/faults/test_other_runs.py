@@ -17,9 +17,9 @@ from support.training import Rows, make_model, make_trainer, points, read_log, w
 DATA = points(21).columns
 
 
-def train(folder, data=DATA, *, epochs=2, model=None, batch_size=8, loader_seed=0, **options):
+def train(folder, data=DATA, *, epochs=2, model=None, loader_seed=0, **options):
     model = model or make_model()
-    loader = Loader(data, batch_size, seed=loader_seed)
+    loader = Loader(data, 8, seed=loader_seed)
     make_trainer(folder, train=loader, **options).train(model, epochs=epochs)
     return weights(model)
 
@@ -39,7 +39,6 @@ def each_difference_is_named_and_nothing_changes(folder):
         ({"model": make_model(width=9)}, r"'0.bias' is float32 of shape \(9,\) here"),
         ({"seed": 4}, "seed is 4 here but 0"),
         ({"loader_seed": 4}, "seed was 0 and is now 4"),
-        ({"batch_size": 7}, "batch_size was 8 and is now 7"),
         ({"accumulate": 2}, "accumulate is 2 here but 1"),
     ]:
         with pytest.raises(ValueError, match=f"Cannot resume from .*{message}"):

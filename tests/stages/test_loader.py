@@ -184,10 +184,11 @@ def test_a_used_loader_takes_a_state_and_set_epoch_keeps_its_step():
     ("change", "message"),
     [
         ({"seed": 1}, "seed was 1 and is now 0"),
-        ({"batch_size": 5}, "batch_size was 5 and is now 4"),
+        ({"batch_size": 0}, "batch_size must be at least 1"),
         ({"samples": 21}, "samples was 21 and is now 20"),
         ({"order": "sequential"}, "order was 'sequential'"),
-        ({"version": 2}, "has format 2"),
+        ({"version": 2}, "has format 2, but is damaged"),
+        ({"version": 3}, "has format 3.*upgrade"),
         ({"step": 5}, "an epoch has 5"),
         ({"epoch": -1}, "epoch must be at least 0"),
     ],

@@ -21,8 +21,8 @@ def make_model(step=squares):
     return Model(net, step, optimizer=torch.optim.SGD(net.parameters()))
 
 
-def make_trainer(data=DATA, batch_size=10, **options):
-    return Trainer({"train": Loader(data, batch_size)}, progress=False, **options)
+def make_trainer(data=DATA, **options):
+    return Trainer({"train": Loader(data, 10)}, progress=False, **options)
 
 
 def part(seed):
@@ -76,10 +76,10 @@ def test_ranks_refuse_random_splits_that_differ(tmp_path, engine):
     assert "other samples on rank 1 than on rank 0" in first
 
 
-def test_another_batch_size_gets_one_remedy(tmp_path):
+def test_another_loader_gets_one_remedy(tmp_path):
     make_trainer(run_dir=tmp_path).train(make_model(), batches=1)
-    with pytest.raises(ValueError, match=r"differs \(batch_size was 10 and is now 5\)\. Undo"):
-        make_trainer(batch_size=5, run_dir=tmp_path).train(make_model(), batches=2)
+    with pytest.raises(ValueError, match=r"differs \(seed was 0 and is now 5\)\. Undo"):
+        Trainer({"train": Loader(DATA, 10, seed=5)}, run_dir=tmp_path).train(make_model(), batches=2)
 
 
 def test_a_hook_that_does_not_exist_is_named(caplog):

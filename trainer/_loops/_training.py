@@ -109,7 +109,7 @@ class Training:
             self._rewind_loader()
         delivery = None
         with (
-            reporter.following(context, watch, intake.core.steps, epoch=context.epoch + 1) as report,
+            reporter.following(context, watch, intake.core.steps_now, epoch=context.epoch + 1) as report,
             intake.open(reporter, self._signals, voters=self._team) as batches,
         ):
             for delivery in batches:
@@ -270,11 +270,14 @@ class Training:
         return self._core.new_metrics(self._team, self._run.settings.device, watched=self._hooks.see_batches)
 
     def _rewind_loader(self) -> None:
-        if self._course.position is None:
-            self._intake.restart()
-            self._course.position = self._intake.loader.state_dict()
+        course, intake = self._course, self._intake
+        if (before := course.position) is None:
+            intake.restart()
         else:
-            self._intake.core.move(self._course.position)
+            intake.core.move(before)
+        course.position = intake.loader.state_dict()
+        if before and course.position["epoch"] > before["epoch"]:  # drop_last drops the rest at a new size
+            self._close_epoch()
 
     # When to leave. A stop, the time and a signal act only through a vote of all ranks.
 

@@ -108,7 +108,7 @@ class StreamCursor(Cursor):
     def __init__(
         self, identity: Mapping[str, Any], first: list[Bookmark], stateful: bool, rank: int, most_taken: float
     ) -> None:
-        super().__init__(None, identity, 0, speaks=False)
+        super().__init__(identity, 0, speaks=False)
         self.first, self._stateful, self._rank = first, stateful, rank
         self._most_taken = most_taken
         #: Every rank's place after the last batch handed out, and after the latest pass's end.
