@@ -94,6 +94,16 @@ def resumes_from_every_batch():
             check_weights(run.net, plan)
 
 
+def resumes_with_another_batch_size():
+    run = Run(Loader(Rows(), 4, processes=0), accumulate=2)
+    run.accelerator.load_state("batch-1")
+    with pytest.raises(ValueError, match="the batch size has changed"):
+        run.epoch(run.accelerator.skip_first_batches(run.train, 2))
+    while run.train.epoch < 2:
+        run.epoch()
+    assert common.whole_order(run.seen) == flat(flat(planned(6, 2)))[6:]
+
+
 def streams():
     first, run = (Run(Loader(Stream(Rows()), 4, drop_last=True)) for _ in range(2))
     first.epoch(after=lambda done: done == 2 and first.accelerator.save_state("stream"))
@@ -154,6 +164,7 @@ if PHASE == "first":
     without_the_adapter()
     exact_numbers()
     resumes_from_every_batch()
+    resumes_with_another_batch_size()
     streams()
     skipped_samples()
     refusals()

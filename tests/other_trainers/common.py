@@ -96,6 +96,12 @@ def check_batches(seen, wanted):
     assert seen == [batch[world().rank :: world().size] for batch in wanted], (seen, wanted)
 
 
+def whole_order(seen):
+    """The samples of all ranks' shares, in the order's sequence."""
+    batches = zip(*everyones(seen), strict=True)
+    return [x[place] for shares in batches for place in range(len(shares[0])) for x in shares if x[place:]]
+
+
 def check_weights(net, plan, accumulate=1):
     """They are those of a plain loop in one process."""
     plain = linear()

@@ -130,12 +130,30 @@ def resumes_from_every_checkpoint():
         (resumed := trainer()).train(f"steps/checkpoint-{step}")
         check_batches(resumed.seen, flat(plan)[step:])
         check_weights(resumed, "tokens", plan)
-    with pytest.raises(ValueError, match="batch_size was 6 and is now 4"):
-        trainer(4).train("steps/checkpoint-1")
+    with pytest.raises(ValueError, match="seed was 42 and is now 1"):
+        trainer(data_seed=1).train("steps/checkpoint-1")
     with pytest.raises(ValueError, match="Restore gradient_accumulation_steps"):
         trainer(gradient_accumulation_steps=2).train("steps/checkpoint-1")
     (anew := trainer(4, ignore_data_skip=True)).train("steps/checkpoint-1")
     check_batches(anew.seen, flat(planned(4, 2, seed=42))[:-1])
+
+
+def resumes_with_other_batch_sizes():
+    def seen(size, path=None, **arguments):
+        trainer = trainer_for(
+            "tokens", size, f"size-{size}", save_strategy="steps", save_steps=1, **arguments
+        )
+        adapt(trainer, processes=0).train(path)
+        return common.whole_order(trainer.seen)
+
+    wanted = flat(flat(planned(4, 2, seed=42)))
+    assert seen(4) == wanted
+    assert seen(8, "size-4/checkpoint-2") == wanted[8:]
+    assert seen(2, "size-8/checkpoint-3") == wanted[16:]
+    assert seen(6, "size-4/checkpoint-2", gradient_accumulation_steps=2) == wanted[8:]
+    assert seen(6, "size-4/checkpoint-5") == wanted[SAMPLES:]
+    assert seen(8, "size-8/checkpoint-5") == wanted[SAMPLES + 8 :]
+    assert seen(10, "size-4/checkpoint-2", max_steps=4) == wanted[8 : SAMPLES + (RANKS > 1) * 10]
 
 
 def streams():
@@ -186,6 +204,7 @@ if PHASE == "first":
     exact_numbers()
     evaluates_untrained()
     resumes_from_every_checkpoint()
+    resumes_with_other_batch_sizes()
     streams()
     own_loaders()
     trainer = killed(None)

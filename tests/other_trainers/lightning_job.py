@@ -117,6 +117,31 @@ def resumes_from_every_checkpoint(name, when, *, accumulate=1, estimates=False, 
         check_batches(fit(path=f"{name}/step={step}.ckpt"), flat(plan)[done:])
 
 
+def resumes_with_other_batch_sizes():
+    def seen(size, path=None, adapted=True, drop_last=False):
+        trainer = trainer_with(saving(f"size-{size}", every_n_train_steps=1), adapted=adapted)
+        loaders = (
+            Loader(Rows(), size, processes=0, drop_last=drop_last),
+            Loader(Rows(), 6, processes=0, drop_last=not adapted),
+        )
+        trainer.fit(module := Module(), *loaders, ckpt_path=path)
+        assert module.validated
+        return common.whole_order(module.seen)
+
+    wanted = flat(flat(planned(4, 2)))
+    assert seen(4) == wanted
+    assert seen(8, "size-4/step=2.ckpt") == wanted[8:]
+    assert seen(2, "size-8/step=3.ckpt") == wanted[16:]
+    assert seen(8, "size-8/step=3.ckpt") == wanted[16:]
+    assert seen(10, "size-4/step=4.ckpt") == wanted[16:]
+    for size in (2, 6):
+        assert seen(size, "size-4/step=5.ckpt") == wanted[SAMPLES:]
+    seen(3, drop_last=True)
+    assert seen(12, "size-3/step=3.ckpt", drop_last=True) == wanted[SAMPLES:][:12]
+    with pytest.raises(RuntimeError, match=r"batch size has changed.*adapt\(trainer\)"):
+        seen(10, "size-4/step=4.ckpt", adapted=False)
+
+
 def evaluating_a_checkpoint_does_not_move_a_later_fit():
     trainer, path = trainer_with(), "steps/step=2.ckpt"
     trainer.validate(Module(), Loader(Rows(), 6, shuffle=False), ckpt_path=path, verbose=False)
@@ -214,6 +239,7 @@ if PHASE == "first":
     resumes_from_every_checkpoint("validations", {}, val_check_interval=1)
     evaluating_a_checkpoint_does_not_move_a_later_fit()
     goes_on_with_more_steps()
+    resumes_with_other_batch_sizes()
     streams()
     without_the_adapter()
     if RANKS == 1:

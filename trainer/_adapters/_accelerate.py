@@ -34,6 +34,12 @@ class Prepared(Batches):
     def __iter__(self) -> Iterator[Any]:
         loader, skips, self.skips = self.loader, self.skips, None
         if skips is not None and skips != loader.step:
+            if self.resized:
+                raise ValueError(
+                    f"skip_first_batches was given {skips}, but the batch size has changed and the loader "
+                    f"stands at batch {loader.step}, so samples would be repeated or missed. Leave that call "
+                    "out, and take the epoch from loader.epoch."
+                )
             whole = not self.is_stream and skips >= len(loader)
             loader.seek(loader.epoch, 0 if whole else skips)
             if whole:

@@ -74,6 +74,11 @@ class Batches:
     def __bool__(self) -> bool:
         return True
 
+    @property
+    def resized(self) -> bool:
+        """Whether a resume has changed the batch size, so that a count of steps does not tell the place."""
+        return "batch_sizes" in self.loader.state_dict()
+
     def state_dict(self) -> dict[str, Any]:
         return self.loader.state_dict()
 

@@ -1,5 +1,7 @@
 """Hugging Face's `Trainer`: a loader in place of each `DataLoader` that it would make."""
 
+import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,14 @@ class _Training(Prepared):
     def done_with_batch(self) -> None:
         """`training_step` takes the receipts."""
 
+    def resume(self, state: dict[str, Any]) -> None:
+        try:
+            self.load_state_dict(state)
+        except ValueError as error:
+            error.add_note("With ignore_data_skip=True, the trainer keeps the weights and begins an epoch.")
+            raise
+        self.resumed = True
+
     def set_epoch(self, epoch: int) -> None:
         # The trainer counts a stream's epochs from 0 again after a resume.
         if self.is_stream:
@@ -46,6 +56,8 @@ class AdaptedTrainer:
     loader_options: dict[str, Any]
     #: The training batches that were made last.
     _training: _Training | None = None
+    #: The folder whose loader's state training goes on from.
+    _checkpoint: str | None = None
     #: Where the batch in hand is from, and in training its weight.
     _in_use: Prepared | None = None
     _weight = 1.0
@@ -121,19 +133,42 @@ class AdaptedTrainer:
         if isinstance(batches := self.callback_handler.train_dataloader, _Training) and self.args.should_save:
             torch.save(batches.state_dict(), Path(output_dir, _STATE_FILE))
 
-    def _load_optimizer_and_scheduler(self: Any, checkpoint: str | None) -> None:
+    def _inner_training_loop(self: Any, *arguments: Any, **named: Any) -> Any:
+        self._checkpoint = None if self.args.ignore_data_skip else named.get("resume_from_checkpoint")
         parent: Any = super()
-        parent._load_optimizer_and_scheduler(checkpoint)
-        wanted = self._training and checkpoint and not self.args.ignore_data_skip
-        if wanted and (file := Path(checkpoint or "", _STATE_FILE)).exists():
-            try:
-                self._training.load_state_dict(torch.load(file))
-            except ValueError as error:
-                error.add_note(
-                    "With ignore_data_skip=True, the trainer keeps the weights and begins an epoch."
-                )
-                raise
-            self._training.resumed = True
+        return parent._inner_training_loop(*arguments, **named)
+
+    # The trainer works out its place and its end from its count of steps, as if each epoch had as many.
+
+    def set_initial_training_values(self: Any, args: Any, dataloader: Any) -> tuple[Any, ...]:
+        parent: Any = super()
+        epochs, per_epoch, *others, steps = parent.set_initial_training_values(args, dataloader)
+        if self._training and self._checkpoint and (file := Path(self._checkpoint, _STATE_FILE)).exists():
+            self._training.resume(torch.load(file))
+            if (batches := self._training).resized:
+                done = json.loads(file.with_name("trainer_state.json").read_bytes())["global_step"]
+                left = math.ceil((batches.core.steps_now - batches.step) / args.gradient_accumulation_steps)
+                ahead = done + left - (batches.epoch + 1) * per_epoch
+                if args.max_steps > 0:
+                    epochs = math.ceil((steps - ahead) / per_epoch)
+                else:
+                    steps += ahead
+        return epochs, per_epoch, *others, steps
+
+    def _init_training_state(self: Any, *arguments: Any, **named: Any) -> Any:
+        parent: Any = super()
+        counted, batches = parent._init_training_state(*arguments, **named), self._training
+        if not (batches and batches.resumed and batches.resized):
+            return counted
+        # A place within an optimizer step is refused by `set_epoch`.
+        return batches.epoch, batches.step - batches.step % self.args.gradient_accumulation_steps
+
+    def _run_epoch(self: Any, **named: Any) -> Any:
+        if (batches := self._training) and batches.resized and batches.epoch == named["epoch"]:
+            named["steps_in_epoch"] = steps = batches.core.steps_now
+            named["num_update_steps_per_epoch"] = math.ceil(steps / self.args.gradient_accumulation_steps)
+        parent: Any = super()
+        return parent._run_epoch(**named)
 
     def training_step(self: Any, *arguments: Any, **named: Any) -> Any:
         if isinstance(batches := self.callback_handler.train_dataloader, _Training):

@@ -118,6 +118,7 @@ class _Hooks:
         for batches, state in zip(self._training, self._to_load, strict=False):  # if they were made earlier
             _resume(trainer, batches, state)
         self._to_load = []
+        _recount(trainer, self._training)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self._training = [x for x in _flattened(trainer.train_dataloader) if isinstance(x, _Batches)]
@@ -202,12 +203,23 @@ class _Reduce:
 
 
 def _resume(trainer: Any, batches: _Batches, state: Mapping[str, Any]) -> None:
-    # Between two epochs, a run may go on with another batch size or dataset, but not with a split drawn anew.
+    # Between two epochs, a run may go on with another order or dataset, but not with a split drawn anew.
     same_length = state["samples"] == batches.state["samples"]
     if "subsets" in state and same_length and not trainer.reload_dataloaders_every_n_epochs:
         batches.load_state_dict(batches.state | {"subsets": state["subsets"]})
     with suppress(*[ValueError] * (not state["step"] and not batches.is_stream)):
         batches.load_state_dict(state)
+
+
+def _recount(trainer: Any, loaders: list[_Batches]) -> None:
+    """Lightning ends an epoch by its own count. After a change of batch size, move that to what is left."""
+    counts, total = trainer.fit_loop.epoch_loop.batch_progress.current, trainer.num_training_batches
+    for batches in loaders:
+        if batches.resized and len(batches) == total and counts.processed:
+            left = batches.step and batches.core.steps_now - batches.step
+            shift = total - left - counts.processed
+            for name in ("ready", "started", "processed", "completed"):
+                setattr(counts, name, getattr(counts, name) + shift)
 
 
 def _flattened(loaders: Any) -> list[Any]:
