@@ -48,9 +48,11 @@ class Schedule:
         return self.told or Timeline(self.order.size, self.drop_last, legs, self.order.stages)
 
     def following(self, timeline: Timeline) -> "Schedule":
+        if timeline == self.told:
+            return self
         along = self.order.along
         order = self.order._replace(at=along(timeline)) if along else self.order
-        return self if self.told == timeline else replace(self, order=order, told=timeline)
+        return replace(self, order=order, told=timeline)
 
     @property
     def share(self) -> int:

@@ -13,6 +13,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from ...store._internal import grouped
 from .._data._columns import Indices
 from .._data._random import derive_key, random_words
 
@@ -28,15 +29,18 @@ class Interleaving:
     def __init__(self, shares: Sequence[float], size: int, key: int) -> None:
         ends = [Fraction(0), *accumulate(map(Fraction, shares))]
         self._ends = [round(end / ends[-1] * size * _ONE) for end in ends]
-        self._key = key
+        self._size, self._key = size, key
 
-    def at(self, epoch: int, positions: Indices) -> tuple[Indices, Indices]:
-        """Each position's part, and how often that has come before."""
-        return self._descend(epoch, positions, None)
+    def at(self, times: Indices) -> tuple[Indices, Indices]:
+        """The part at each position, counted over all epochs, and how often that part has come before."""
+        parts, counts = np.empty_like(times), np.empty_like(times)
+        for epoch, rows in grouped(times // self._size):
+            parts[rows], counts[rows] = self._descend(epoch, times[rows] % self._size, None)
+        return parts, counts
 
-    def counts(self, epoch: int, position: int) -> Indices:
-        """How often each part has come before that position."""
-        parts = np.arange(len(self._ends) - 1)
+    def counts(self, time: int) -> Indices:
+        """How often each part has come before such a position."""
+        (epoch, position), parts = divmod(time, self._size), np.arange(len(self._ends) - 1)
         return self._descend(epoch, np.full_like(parts, position), parts)[1]
 
     def _given(self, epochs: int) -> Indices:

@@ -60,25 +60,25 @@ class Mixture(Policy):
 
 
 def _mixed(timeline: Timeline, lengths: list[int], seed: int) -> At:
-    """Each stage is cut from an endless interleaving, so none depends on when the next will begin."""
-    firsts = np.cumsum([0, *lengths])
-    places = [timeline.place(step) for step, _ in timeline.stages]
-    starts = [(epoch, timeline.position(epoch, step)) for epoch, step in places]
-    stages = [Interleaving(x, timeline.size, derive_key(Purpose.MIXTURE, seed)) for _, x in timeline.stages]
+    """Each stage is cut from an endless interleaving, so none depends on when the next will begin.
+
+    An epoch goes on from the last sample of the one before, so `drop_last` costs no part any rows.
+    """
+    firsts, size = np.cumsum([0, *lengths]), timeline.size
+    starts = [timeline.samples_before(*timeline.place(step)) for step, _ in timeline.stages]
+    stages = [Interleaving(x, size, derive_key(Purpose.MIXTURE, seed)) for _, x in timeline.stages]
 
     @cache
     def surplus(stage: int) -> Indices:
-        """What the parts have given before that stage, less what its own interleaving has by then."""
-        return stages[stage - 1].counts(*starts[stage]) - stages[stage].counts(*starts[stage])
+        """What the interleaving before has given when that stage begins, less what its own has by then."""
+        return stages[stage - 1].counts(starts[stage]) - stages[stage].counts(starts[stage])
 
     def at(epoch: int, positions: Indices) -> Indices:
         parts, draws = np.empty_like(positions), np.empty_like(positions)
-        first = bisect_right(starts, (epoch, 0)) - 1
-        changes = np.array(
-            [position for number, position in starts[first + 1 :] if number == epoch], np.int64
-        )
-        for stage, rows in grouped(first + changes.searchsorted(positions, side="right")):
-            parts[rows], draws[rows] = stages[stage].at(epoch, positions[rows])
+        times = timeline.samples_before(epoch, 0) + positions
+        begun = starts[: bisect_right(starts, int(times.max(initial=0)))]
+        for stage, rows in grouped(np.searchsorted(begun, times, side="right") - 1):
+            parts[rows], draws[rows] = stages[stage].at(times[rows])
             draws[rows] += sum(map(surplus, range(1, stage + 1)), np.zeros_like(firsts[1:]))[parts[rows]]
         indices: Indices = firsts[parts]
         for part, rows in grouped(parts):

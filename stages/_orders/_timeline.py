@@ -1,6 +1,7 @@
 """Where each step of a run begins in its epoch's order, when resumes have changed the batch size."""
 
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple, Self, TypeAlias
@@ -46,9 +47,18 @@ class Timeline:
         full, rest = divmod(self.size - leg.position, leg.batch_size)
         return leg.step + full + (rest >= least and not self.drop_last)
 
+    def samples(self, epoch: int) -> int:
+        return self.position(epoch, self.steps(epoch)) if self.drop_last else self.size
+
     def steps_before(self, epoch: int) -> int:
-        changes = {x for leg in self.legs for x in (leg.epoch, leg.epoch + 1) if x < epoch}
-        return sum(self.steps(first) * (end - first) for first, end in pairwise([*sorted(changes), epoch]))
+        return self._total(self.steps, epoch)
+
+    def samples_before(self, epoch: int, step: int) -> int:
+        return self._total(self.samples, epoch) + self.position(epoch, step)
+
+    def _total(self, count: Callable[[int], int], epochs: int) -> int:
+        changes = {x for leg in self.legs for x in (leg.epoch, leg.epoch + 1) if x < epochs}
+        return sum(count(first) * (end - first) for first, end in pairwise([*sorted(changes), epochs]))
 
     def place(self, step: int) -> tuple[int, int]:
         """The epoch of a step that is counted over all epochs, and the step within it."""

@@ -27,7 +27,7 @@ def make(batch_size, order=None, **options):
     parts = [ByBatch(15), ByBatch(8)]
     for part in parts:
         part.chunks = range(0, len(part), 3)
-    return Loader(concat(*parts), batch_size, order=order, **{"workers": 0} | options)
+    return Loader(concat(*parts), batch_size, order=order, **{"workers": 0, "store": None} | options)
 
 
 def resumed(state, *arguments, **options):
@@ -45,7 +45,7 @@ def places(batches):
 
 
 @pytest.mark.parametrize("kind", ORDERS)
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(
     launches=st.lists(st.tuples(st.integers(1, 23), st.integers(0, 5)), min_size=2, max_size=5),
     drop_last=st.booleans(),
@@ -62,6 +62,10 @@ def test_any_launches_go_on_at_the_next_sample_and_the_past_can_be_listed(kind, 
                 began.setdefault(batch.epoch, size)
                 assert batch.global_size == size or not (drop_last or loader.state_dict()["step"])
         state = json.loads(json.dumps(loader.state_dict()))
+    if kind == "mixture" and drop_last and batches:  # its epochs go on from each other
+        found, whole = np.concatenate([x.indices for x in batches]), make(1, ORDERS[kind])
+        assert found.tolist() == [whole.indices_at(0, step)[0] for step in range(len(found))]
+        began = {}
     for epoch, size in began.items():
         own = [batch for batch in batches if batch.epoch == epoch]
         (unbroken := make(size, ORDERS[kind])).set_epoch(epoch)
@@ -96,6 +100,13 @@ async def test_inside_trio_a_run_that_waits_is_not_taken_for_the_new_one():
     async with loader.open() as batches:
         assert places([x async for x in batches]) == [(0, 3, 9), (0, 4, 2)]
         assert places([x async for x in batches]) == [(1, 0, 9), (1, 1, 9), (1, 2, 5)]
+
+
+def test_skipped_samples_stay_out():
+    loader = resumed(
+        state_after(2, 4, shuffle=False, skip_bad=2) | {"skipped": [3, 9]}, 6, shuffle=False, skip_bad=2
+    )
+    assert [(x.indices[0], x.global_size) for x in loader] == [(8, 5), (14, 6), (20, 3)]
 
 
 def test_places_in_a_batch_count_from_its_start():

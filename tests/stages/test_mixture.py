@@ -80,7 +80,26 @@ def test_each_pass_and_seed_has_its_own_order_and_ranks_see_all_parts():
 
 def test_the_order_is_pinned():
     loader = mixed([5, 3, 5000], {0: [5, 3, 2], 3: [1, 0, 1]}, 4, samples=10, seed=7)
-    assert listed(loader, 5).tolist() == [4, 600, 3, 5, 6, 0, 2, 3403, 7, 1, 4205, 2, 4, 3393, 3, 4522, 1473, 1]
+    assert listed(loader, 5).tolist() == [
+        4,
+        600,
+        3,
+        5,
+        6,
+        0,
+        2,
+        3403,
+        7,
+        1,
+        4205,
+        2,
+        4,
+        3393,
+        3,
+        4522,
+        1473,
+        1,
+    ]
 
 
 def test_it_is_exact_at_a_trillion_in_little_memory():
@@ -118,12 +137,13 @@ def test_stages_begin_at_their_steps_and_go_on_in_each_part():
 
 
 @pytest.mark.parametrize("batch_size", [10, 4, 17])
-def test_a_resume_takes_new_weights_for_the_steps_to_come(batch_size):
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_resume_takes_new_weights_for_the_steps_to_come(batch_size, drop_last):
     lengths, past = [40, 23], {0: [0.7, 0.3], 3: [1, 2]}
-    before, state = take(first := mixed(lengths, past | {9: [1, 0]}), 9)
+    before, state = take(first := mixed(lengths, past | {9: [1, 0]}, drop_last=drop_last), 9)
     # The same shares in other words, and with other last bits.
     stages = {0: [7, 3], 1: [7, 3], 3: [1, 2 + 1e-15], 9: [1, 1], 12: [0, 1]}
-    (resumed := mixed(lengths, stages, batch_size)).load_state_dict(state)
+    (resumed := mixed(lengths, stages, batch_size, drop_last=drop_last)).load_state_dict(state)
     after, state = take(resumed, 8)
     check_passes(np.append(before, after), lengths)
     assert [(resumed.indices_at(0, step) < 40).any() for step in (9, 11, 12, 16)] == [
@@ -132,7 +152,7 @@ def test_a_resume_takes_new_weights_for_the_steps_to_come(batch_size):
         False,
         False,
     ]
-    (third := mixed(lengths, stages, 6)).load_state_dict(state)
+    (third := mixed(lengths, stages, 6, drop_last=drop_last)).load_state_dict(state)
     assert listed(third, 17).tolist() == [*before, *after]
     assert listed(first, 9).tolist() == before.tolist()
 
