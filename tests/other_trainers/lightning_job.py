@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, OnException
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torchmetrics import MeanMetric
 
-from headrace.stages import Loader
+from headrace.stages import Loader, Mixture, concat
 from headrace.store import DataStore
 from headrace.trainer import adapt
 
@@ -182,6 +182,16 @@ def refuses_another_random_split():
         fit(1, 4, "split/step=4.ckpt")
 
 
+def refuses_a_mixture_with_another_past():
+    def fit(weights, path=None):
+        loader = Loader(concat(Rows(), Rows()), 19, order=Mixture(weights), processes=0)
+        trainer_with(saving("mixed"), max_epochs=2 if path else 1).fit(Module(), loader, ckpt_path=path)
+
+    fit([1, 1])
+    with pytest.raises(ValueError, match="the mixture's shares at step 0"):
+        fit([1, 2], "mixed/step=2.ckpt")
+
+
 def streams():
     def fit(*callbacks, path=None):
         loaders = [Loader(Stream(Rows()), 4, drop_last=True) for _ in range(2)]
@@ -245,6 +255,7 @@ if PHASE == "first":
     if RANKS == 1:
         resumes_after_an_exception()
         refuses_another_random_split()
+        refuses_a_mixture_with_another_past()
     killed(Module(at_batch=lambda done: done == 8 and common.kill()), None)
 else:
     killed(module := Module(), "resumed", "killed/step=4.ckpt")

@@ -207,7 +207,8 @@ def _resume(trainer: Any, batches: _Batches, state: Mapping[str, Any]) -> None:
     same_length = state["samples"] == batches.state["samples"]
     if "subsets" in state and same_length and not trainer.reload_dataloaders_every_n_epochs:
         batches.load_state_dict(batches.state | {"subsets": state["subsets"]})
-    with suppress(*[ValueError] * (not state["step"] and not batches.is_stream)):
+    same_mixture = "mixture" in state and state["order"] == batches.state["order"]  # it spans the epochs
+    with suppress(*[ValueError] * (not (state["step"] or batches.is_stream or same_mixture))):
         batches.load_state_dict(state)
 
 
