@@ -76,13 +76,13 @@ class Core:
     def steps(self) -> int | None:
         """The batches in an epoch. None for a stream."""
         self.refresh()
-        return self.cursor.schedule and self.cursor.schedule.steps
+        return self.cursor.schedule.steps if self.cursor.schedule else None
 
     @property
     def steps_now(self) -> int | None:
         """Those of the next loop's epoch, which are others if the batch size has changed within it."""
         self.refresh()
-        return self.cursor.schedule and self.cursor.schedule.steps_in(self.cursor.next_start.epoch)
+        return self.cursor.schedule.steps_in(self.cursor.next_start.epoch) if self.cursor.schedule else None
 
     def indices_at(self, position: Position) -> Indices:
         self.refresh()

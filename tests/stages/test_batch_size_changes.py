@@ -25,9 +25,9 @@ ORDERS = {
 
 def make(batch_size, order=None, **options):
     parts = [ByBatch(15), ByBatch(8)]
-    for part in parts:
+    for part in parts if isinstance(order, ByChunk) else ():
         part.chunks = range(0, len(part), 3)
-    return Loader(concat(*parts), batch_size, order=order, **{"workers": 0, "store": None} | options)
+    return Loader(concat(*parts), batch_size, order=order, **{"workers": 0} | options)
 
 
 def resumed(state, *arguments, **options):
