@@ -35,6 +35,7 @@ _MARK = "(?:mask|seg|segmentation|label|gt|anno|annotation)"
 _MASK_FILE = re.compile(rf"^{_MARK}(?![a-z])|[-_.]{_MARK}\.", re.IGNORECASE)
 #: Classes such as `target` and `clutter`, or `mask` and `unmasked`.
 _CLASS = re.compile(r"target|(?:no[nt]?|un|without)[-_ ]?(?:mask|label)", re.IGNORECASE)
+_OF_SEQUENCE = re.compile(rf"([0-9]+)[-_ ](?:{_MASKS})", re.IGNORECASE)
 _EXTENSION = re.compile(r"(?:\.nii)?\.\w+$", re.IGNORECASE)
 #: Among more folders than this, `photos` and `masks` are classes.
 _MOST_FOLDERS = 8
@@ -80,6 +81,7 @@ def pairs_in(root: Path, below: str = "") -> list[Pair]:
 def _pairs_by_files(root: Path) -> list[Pair]:
     """Where only the targets' folder has a usual name, as in `Original` and `Ground Truth`."""
     folders = [root / entry.name for entry in by_name(root) if entry.is_dir()]
+    _refuse_sequences(folders)
     targets = [x for x in folders if (role := _role(x.name)) and not role[0]]
     if not targets or len(folders) > _MOST_FOLDERS or any(_CLASS.search(x.name) for x in folders):
         return []
@@ -94,6 +96,21 @@ def _pairs_by_files(root: Path) -> list[Pair]:
             f"images of a class. {_OTHER_LAYOUTS}"
         )
     return pairs
+
+
+def _refuse_sequences(folders: list[Path]) -> None:
+    """As in the Cell Tracking Challenge, where `01_GT` has several kinds of mask, for some frames of `01`."""
+    for masks in folders:
+        if (
+            not (own := _OF_SEQUENCE.fullmatch(masks.name))
+            or (images := masks.parent / own[1]) not in folders
+        ):
+            continue
+        if len(folders) > 2 or _first_keys(images).isdisjoint(_first_keys(masks)):
+            raise ValueError(
+                f"{quoted(masks)} holds masks for {images.name!r}, and both would be taken for classes. For "
+                f"the images alone, open {quoted(images)}. {_OTHER_LAYOUTS}"
+            )
 
 
 def _first_keys(folder: Path, without: tuple[str, ...] = ()) -> set[str]:
