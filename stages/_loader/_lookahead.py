@@ -93,7 +93,7 @@ class Lookahead:
 
     async def _announce_from(self, start: Position, thread: Threads) -> None:
         step, seen = self._coming[-1][0] if self._coming else start.step, []
-        while len(self._coming) < STRETCHES and step < self._schedule.steps:
+        while len(self._coming) < STRETCHES and step < self._schedule.steps_in(start.epoch):
             step, wanted = await self._stretch_from(Position(start.epoch, step), thread)
             self._tickets.add(ticket := Ticket(next(self._keys), list(wanted)))
             self._coming.append((step, ticket))
@@ -108,7 +108,7 @@ class Lookahead:
         """Where the stretch ends, and its rows."""
         room = min(cache.household.budget.unshelved for cache in self._caches.values()) // STRETCHES
         parts: defaultdict[Cache, list[Indices]] = defaultdict(list)
-        step, count, nbytes = start.step, 1, 0
+        step, end, count, nbytes = start.step, self._schedule.end_of(start), 1, 0
         while count > 0:
             for leaf, indices in await thread.run(self._reads, Position(start.epoch, step), count):
                 if (cache := self._caches.get(id(leaf))) and cache.gathered_bytes:
@@ -116,7 +116,7 @@ class Lookahead:
                     nbytes += len(indices) * (cache.gathered_bytes + ROW_OVERHEAD)
             step += count
             fitting = (room - nbytes) * (step - start.step) // nbytes if nbytes else step - start.step
-            count = min(fitting, -(-_SAMPLES_AT_ONCE // self._schedule.share), self._schedule.steps - step)
+            count = min(fitting, -(-_SAMPLES_AT_ONCE // self._schedule.share), end - step)
         return step, {cache: np.concatenate(indices) for cache, indices in parts.items()}
 
     def _reads(self, start: Position, count: int) -> list[tuple[Any, Indices]]:

@@ -87,12 +87,14 @@ class Schedule:
         """The samples over all ranks in one of `steps` batches."""
         return len(self.span(self.timeline.legs[-1].epoch + 1, step))
 
+    def end_of(self, start: Position) -> int:
+        """The step at which the epoch ends, or before that its batch size changes."""
+        changes = [x.step for x in self.timeline.legs if x.epoch == start.epoch and x.step > start.step]
+        return min([self.steps_in(start.epoch), *changes])
+
     def parcel(self, start: Position, count: int) -> Parcel:
-        """An empty parcel for `count` batches from `start`, or as many as the epoch has left of that size."""
-        changes = [
-            leg.step for leg in self.timeline.legs if leg.epoch == start.epoch and leg.step > start.step
-        ]
-        end = min(start.step + count, self.steps_in(start.epoch), *changes)
+        """An empty parcel for `count` batches from `start`, or as many as come before `end_of(start)`."""
+        end = min(start.step + count, self.end_of(start))
         leg, last = self.timeline.leg_at(*start), self.span(start.epoch, end - 1)
         starts = range(self.timeline.position(*start), last.start + 1, leg.batch_size)
         sizes = [leg.batch_size] * (len(starts) - 1) + [len(last)]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from headrace.stages import ByChunk, ByLength, Loader, Mixture, Weighted, concat
 from headrace.stages import transforms as T
+from headrace.store import DataStore
 from support.loading import ByBatch
 from support.ranks import reports
 
@@ -100,6 +101,21 @@ async def test_inside_trio_a_run_that_waits_is_not_taken_for_the_new_one():
     async with loader.open() as batches:
         assert places([x async for x in batches]) == [(0, 3, 9), (0, 4, 2)]
         assert places([x async for x in batches]) == [(1, 0, 9), (1, 1, 9), (1, 2, 5)]
+
+
+@pytest.mark.parametrize(("before", "after"), [(10, 70), (70, 10)])
+def test_a_store_that_gathers_rows_follows_both_sizes(before, after):
+    class Wide(ByBatch):
+        chunks = range(0, 1000, 50)
+
+        def read(self, indices):
+            return {"samples": np.repeat(indices[:, None], 512, 1)}
+
+    with Loader(Wide(1000), after, store=DataStore(memory=2**20, spill=False)) as loader:
+        loader.load_state_dict(loader.state_dict() | {"batch_size": before, "step": 9})
+        loader.seek(0, 1)
+        found = np.concatenate([batch["samples"][:, 0] for batch in loader])
+    assert found.tolist() == Loader(Wide(1000), 1000).indices_at(0, 0)[before:].tolist()
 
 
 def test_skipped_samples_stay_out():
