@@ -123,7 +123,7 @@ def test_a_different_run_is_refused_with_the_difference(tmp_path):
         (make_trainer(tmp_path), adam, "optimizer is 'Adam' here but 'SGD'"),
         (make_trainer(tmp_path, seed=4), make_model(), "seed is 4 here but 0"),
         (make_trainer(tmp_path, Average()), make_model(), "callback Average has no state"),
-        (make_trainer(tmp_path, train=Loader(points(21), 7)), make_model(), "loader differs.*batch.size"),
+        (make_trainer(tmp_path, train=Loader(points(21), 8, seed=1)), make_model(), "loader differs.*seed"),
     ]:
         before = weights(model)
         with pytest.raises(ValueError, match=message):
