@@ -36,8 +36,8 @@ LAYERS = {
     "store": ["_waits _mounts", "_ranks", "_samples _checkpoints"],
     "stages": [
         "_data",
-        "_orders _views",
-        "_formats",
+        "_views",
+        "_orders _formats",
         "transforms",
         "_fetching",
         "_processes",
@@ -60,8 +60,8 @@ LAYERS = {
     "scripts": [
         "_options _ranks _reading",
         "_terminal",
-        "_fields _new_store _viewing",
-        "_training",
+        "_fields _new_store _texts _viewing",
+        "_tokenizing _training",
         "_convert _inspect _monitor _report",
         "_main",
         "__main__ benchmarks examples",

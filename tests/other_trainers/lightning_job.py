@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, OnException
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torchmetrics import MeanMetric
 
-from headrace.stages import Loader
+from headrace.stages import Loader, Mixture, concat
 from headrace.store import DataStore
 from headrace.trainer import adapt
 
@@ -117,6 +117,31 @@ def resumes_from_every_checkpoint(name, when, *, accumulate=1, estimates=False, 
         check_batches(fit(path=f"{name}/step={step}.ckpt"), flat(plan)[done:])
 
 
+def resumes_with_other_batch_sizes():
+    def seen(size, path=None, adapted=True, drop_last=False):
+        trainer = trainer_with(saving(f"size-{size}", every_n_train_steps=1), adapted=adapted)
+        loaders = (
+            Loader(Rows(), size, processes=0, drop_last=drop_last),
+            Loader(Rows(), 6, processes=0, drop_last=not adapted),
+        )
+        trainer.fit(module := Module(), *loaders, ckpt_path=path)
+        assert module.validated
+        return common.whole_order(module.seen)
+
+    wanted = flat(flat(planned(4, 2)))
+    assert seen(4) == wanted
+    assert seen(8, "size-4/step=2.ckpt") == wanted[8:]
+    assert seen(2, "size-8/step=3.ckpt") == wanted[16:]
+    assert seen(8, "size-8/step=3.ckpt") == wanted[16:]
+    assert seen(10, "size-4/step=4.ckpt") == wanted[16:]
+    for size in (2, 6):
+        assert seen(size, "size-4/step=5.ckpt") == wanted[SAMPLES:]
+    seen(3, drop_last=True)
+    assert seen(12, "size-3/step=3.ckpt", drop_last=True) == wanted[SAMPLES:][:12]
+    with pytest.raises(RuntimeError, match=r"batch size has changed.*adapt\(trainer\)"):
+        seen(10, "size-4/step=4.ckpt", adapted=False)
+
+
 def evaluating_a_checkpoint_does_not_move_a_later_fit():
     trainer, path = trainer_with(), "steps/step=2.ckpt"
     trainer.validate(Module(), Loader(Rows(), 6, shuffle=False), ckpt_path=path, verbose=False)
@@ -155,6 +180,16 @@ def refuses_another_random_split():
     assert (fit(0, 4), fit(0, 8, "split/step=4.ckpt")) == (4, 2)
     with pytest.raises(ValueError, match="random_split draws anew"):
         fit(1, 4, "split/step=4.ckpt")
+
+
+def refuses_a_mixture_with_another_past():
+    def fit(weights, path=None):
+        loader = Loader(concat(Rows(), Rows()), 19, order=Mixture(weights), processes=0)
+        trainer_with(saving("mixed"), max_epochs=2 if path else 1).fit(Module(), loader, ckpt_path=path)
+
+    fit([1, 1])
+    with pytest.raises(ValueError, match="the mixture's shares at step 0"):
+        fit([1, 2], "mixed/step=2.ckpt")
 
 
 def streams():
@@ -214,11 +249,13 @@ if PHASE == "first":
     resumes_from_every_checkpoint("validations", {}, val_check_interval=1)
     evaluating_a_checkpoint_does_not_move_a_later_fit()
     goes_on_with_more_steps()
+    resumes_with_other_batch_sizes()
     streams()
     without_the_adapter()
     if RANKS == 1:
         resumes_after_an_exception()
         refuses_another_random_split()
+        refuses_a_mixture_with_another_past()
     killed(Module(at_batch=lambda done: done == 8 and common.kill()), None)
 else:
     killed(module := Module(), "resumed", "killed/step=4.ckpt")
