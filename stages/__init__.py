@@ -15,7 +15,7 @@ _loader      `Loader`, which wires these together and owns their runs
 
 from . import transforms
 from ._data._batch import Batch
-from ._formats import open_data, synthetic
+from ._formats import open_data, synthetic, tokens
 from ._loader._loader import Loader
 from ._loader._moments import Moments, moments
 from ._orders import ByChunk, ByLength, Weighted
@@ -39,6 +39,7 @@ __all__ = [
     "split",
     "subset",
     "synthetic",
+    "tokens",
     "transforms",
     "windows",
 ]

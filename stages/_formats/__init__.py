@@ -13,6 +13,7 @@ _tables        CSV, TSV, image lists and Parquet
 _matlab        MATLAB's files of every version
 _tar           WebDataset shards
 _sample_lists  LBANN's lists of files and their samples
+_tokens        `tokens`: token files and columns of token lists, cut into rows
 _synthetic     seeded data that needs no storage
 
 What they share:
@@ -24,5 +25,6 @@ _versions      noticing that a source has changed
 
 from ._open import open_data
 from ._synthetic import synthetic
+from ._tokens import tokens
 
-__all__ = ["open_data", "synthetic"]
+__all__ = ["open_data", "synthetic", "tokens"]

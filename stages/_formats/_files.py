@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from io import BufferedIOBase
 from pathlib import Path
@@ -14,7 +15,9 @@ import numpy.ma
 
 from ...store._internal import usable_memory
 from .._data._columns import Array
+from .._data._reader import listed, quoted
 
+_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 _HEAD_BYTES = 1024
 #: Where a format has no chunks, rows that take about this much count as one.
 RUN_BYTES = 2**20
@@ -30,6 +33,15 @@ def natural(name: str) -> tuple[list[str | int], str]:
     """A sort key that puts `part2` before `part10`."""
     pieces = re.split(r"([0-9]+)", name)
     return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], name
+
+
+def check_one_split(folder: Path, paths: Iterable[Path]) -> None:
+    splits = sorted({name for path in paths for name in _SPLIT.findall(path.name.lower())})
+    if len(splits) > 1:
+        raise ValueError(
+            f"the folder {quoted(folder)} holds files named for {listed(splits)}, which would be mixed into "
+            f"one data set. Choose some with a glob, such as {quoted(folder / f'*{splits[-1]}*')}."
+        )
 
 
 @dataclass(frozen=True)

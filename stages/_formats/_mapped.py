@@ -56,7 +56,7 @@ class MappedVariable(Variable):
         blocks = math.prod(before if order == "C" else after)
         with self._file:
             if blocks == 1:
-                self._fill(data, *_pieces(indices, self._offset, self._row_bytes))
+                fill(self._file, data, *_pieces(indices, self._offset, self._row_bytes))
             else:
                 self._fill_by_block(data.reshape(blocks, -1), indices)
         rows = np.ndarray((*before, len(indices), *after), self.dtype, data, order=order)
@@ -70,7 +70,7 @@ class MappedVariable(Variable):
         starts, sizes = _pieces(fastest, self._offset, size)
         data = allocate((math.prod(shape) * size,), np.dtype(np.uint8))
         with self._file:
-            self._fill(data, np.add.outer(lines, starts).ravel(), np.tile(sizes, len(lines)))
+            fill(self._file, data, np.add.outer(lines, starts).ravel(), np.tile(sizes, len(lines)))
         return np.moveaxis(np.ndarray(shape, self.dtype, data, order=order), self._axis, 0)
 
     def chunk_shape(self) -> tuple[int, ...]:
@@ -89,19 +89,23 @@ class MappedVariable(Variable):
         step = max(1, _MOST_LISTED // len(starts))
         for at in range(0, len(blocks), step):
             places = firsts[at : at + step, np.newaxis] + starts
-            self._fill(blocks[at : at + step].ravel(), places.ravel(), np.tile(sizes, len(places)))
+            fill(self._file, blocks[at : at + step].ravel(), places.ravel(), np.tile(sizes, len(places)))
 
-    def _fill(self, data: Array, starts: Indices, sizes: Indices) -> None:
-        """Put those pieces of the file into `data`, end to end."""
-        if len(data) < len(starts) * _LARGE_BYTES and _copied(self._file, data, starts, sizes):
-            return
-        rest = data.data
-        with self._file.path.open("rb", buffering=0) as file:
-            for start, end in zip(starts.tolist(), (starts + sizes).tolist(), strict=True):
-                while start < end:
-                    if not (count := os.preadv(file.fileno(), [rest[: end - start]], start)):
-                        raise SourceChanged.of(self._file.source)
-                    start, rest = start + count, rest[count:]
+
+def fill(file: FileVersion, data: Array, starts: Indices, sizes: Indices, *, ahead: bool = True) -> None:
+    """Put those pieces of the file into the bytes `data`, end to end. Call it inside `with file:`.
+
+    Without `ahead`, storage is asked for no more than the pages that hold small pieces.
+    """
+    if len(data) < len(starts) * _LARGE_BYTES and _copied(file, data, starts, sizes, ahead):
+        return
+    rest = data.data
+    with file.path.open("rb", buffering=0) as opened:
+        for start, end in zip(starts.tolist(), (starts + sizes).tolist(), strict=True):
+            while start < end:
+                if not (count := os.preadv(opened.fileno(), [rest[: end - start]], start)):
+                    raise SourceChanged.of(file.source)
+                start, rest = start + count, rest[count:]
 
 
 def _pieces(indices: Indices, offset: int, size: int) -> tuple[Indices, Indices]:
@@ -112,10 +116,10 @@ def _pieces(indices: Indices, offset: int, size: int) -> tuple[Indices, Indices]
     return indices[edges[:-1]].astype(np.int64, copy=False) * size + offset, (edges[1:] - edges[:-1]) * size
 
 
-def _copied(file: FileVersion, data: Array, starts: Indices, sizes: Indices) -> bool:
+def _copied(file: FileVersion, data: Array, starts: Indices, sizes: Indices, ahead: bool) -> bool:
     if _copy is None:
         return False
-    _held, address = _map(file)
+    _held, address = _map(file, ahead)
     pieces = np.empty((len(starts), 2), np.intp)
     pieces[:, 0], pieces[:, 1] = starts + address, sizes
     listed, target, process, done = pieces.ctypes.data, data.ctypes.data, os.getpid(), 0
@@ -128,9 +132,11 @@ def _copied(file: FileVersion, data: Array, starts: Indices, sizes: Indices) -> 
 
 
 @lru_cache(_MOST_MAPS)
-def _map(version: FileVersion) -> tuple[mmap.mmap, int]:
+def _map(version: FileVersion, ahead: bool) -> tuple[mmap.mmap, int]:
     """The map and its address. Nothing else may touch it."""
     with version.path.open("rb") as file:
         version.check_unchanged(file.fileno())
         mapped = mmap.mmap(file.fileno(), version.size, access=mmap.ACCESS_READ)
+    if not ahead:
+        mapped.madvise(mmap.MADV_RANDOM)
     return mapped, np.frombuffer(mapped, np.uint8).ctypes.data

@@ -121,7 +121,7 @@ def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, *
     patterns = path if isinstance(path, (list, tuple)) else [path]
     if not patterns:
         raise ValueError("open_data was given an empty list, so there is nothing to read. Give it a path.")
-    paths = [match for pattern in patterns for match in _expand(pattern)][:most]
+    paths = [match for pattern in patterns for match in expand(pattern)][:most]
     if len(paths) > 1 and options.keys() <= {"max_files"} and named_as_images(paths):
         reader = open_images(paths, fields)
         return _located(with_images(reader, [reader], fields, images), paths)
@@ -230,7 +230,7 @@ def _checked_head(path: Path) -> bytes:
     return head
 
 
-def _expand(pattern: object) -> Sequence[Path | str]:
+def expand(pattern: object) -> Sequence[Path | str]:
     """The paths that a pattern matches. A URL stays a string."""
     if not isinstance(pattern, (str, os.PathLike)):
         raise TypeError(
@@ -248,7 +248,7 @@ def _expand(pattern: object) -> Sequence[Path | str]:
     if own := first_trainers_list(path):
         return [own]
     if next(_expand_braces(text)) != text:
-        return [match for each in _expand_braces(text) for match in _expand(each)]
+        return [match for each in _expand_braces(text) for match in expand(each)]
     matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 (Path.glob also matches hidden files)
     spelled_out = set(path.parts)
     matches = [

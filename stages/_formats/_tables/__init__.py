@@ -17,7 +17,7 @@ _list_lines      telling such a list, and where the path is in its lines
 """
 
 from ._list_lines import is_image_list, lists_images
-from ._open import is_csv, is_parquet, open_annotations, open_csv, open_parquet
+from ._open import is_csv, is_parquet, open_annotations, open_csv, open_parquet, parquet_parts
 
 __all__ = [
     "is_csv",
@@ -27,4 +27,5 @@ __all__ = [
     "open_annotations",
     "open_csv",
     "open_parquet",
+    "parquet_parts",
 ]

@@ -13,14 +13,13 @@ import pyarrow as pa
 from ..._data._columns import Column, Indices
 from ..._data._named import Fields
 from ..._data._reader import listed, quoted
-from .._files import natural
+from .._files import check_one_split, natural
 from ._open import parquet_parts
 from ._parquet_column import ColumnPath, is_file_struct, open_column
 from ._reader import TableColumn, TableReader, first_true, labels_column
 from ._row_groups import Part, RowGroups
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
-_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 _NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -74,12 +73,7 @@ def _part_paths(folder: Path) -> list[Path]:
             "Export it as plain Parquet."
         )
     paths = sorted(parquet_parts(folder), key=lambda path: natural(str(path)))
-    splits = sorted({name for path in paths for name in _SPLIT.findall(path.name.lower())})
-    if len(splits) > 1:
-        raise ValueError(
-            f"the folder {quoted(folder)} holds files named for {listed(splits)}, which would be mixed into "
-            f"one data set. Choose some with a glob, such as {quoted(folder / f'*{splits[-1]}*')}."
-        )
+    check_one_split(folder, paths)
     return paths
 
 

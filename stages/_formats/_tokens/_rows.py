@@ -1,0 +1,75 @@
+"""A run of tokens, cut into rows."""
+
+import numpy as np
+
+from ....pipeline._internal import allocate
+from ..._data._columns import Array, Columns, Indices
+from ..._data._reader import Field, Reader
+from ..._data._rows import Rows
+from ..._views._view import View
+from ._runs import Joined
+
+_WIDE = np.dtype(np.int64)
+
+
+class Narrow(Reader):
+    """Each row's tokens and the next one, in the stored type: a store keeps far fewer bytes of these."""
+
+    def __init__(self, run: Joined, length: int, positions: bool) -> None:
+        self.source, self._run, self._length = run.source, run, length
+        self.fields = fields = {"tokens": Field((length + 1,), run.dtype)}
+        if positions:
+            fields["positions"] = Field((length,), np.min_scalar_type(length))
+        # The page cache already keeps what is not compressed.
+        self.on_storage = self.whole_chunks = run.compressed
+        if run.compressed:
+            firsts = np.unique(-(-run.bounds // length))
+            self.chunks = firsts[firsts < len(self)]
+
+    def __len__(self) -> int:
+        return (self._run.size - 1) // self._length
+
+    def read_stored(self, indices: Indices) -> Columns:
+        if not len(indices):
+            return {name: np.empty((0, *x.shape), x.dtype) for name, x in self.fields.items()}  # type: ignore[arg-type]
+        starts, sizes = indices * self._length, np.full(len(indices), self._length)
+        columns: Columns = {"tokens": self._run.read(starts, sizes + 1).reshape(len(indices), -1)}
+        if "positions" in self.fields:
+            columns["positions"] = self._positions(self._run.beginnings(starts, sizes), len(indices))
+        return columns
+
+    def _positions(self, beginnings: Indices, rows: int) -> Array:
+        length, dtype = self._length, self.fields["positions"].dtype
+        zeros = np.sort(np.concatenate([beginnings, np.arange(rows + 1) * length]))
+        since = (zeros[:-1] % length).astype(dtype).repeat(np.diff(zeros)).reshape(rows, length)
+        positions: Array = np.subtract(np.arange(length, dtype=dtype), since, out=since)
+        return positions
+
+    def locate(self, index: int) -> str:
+        first = index * self._length
+        owner = int(self._run.bounds.searchsorted(first, side="right")) - 1
+        return f"from token {first - self._run.bounds[owner]:,} of {self._run.runs[owner].source}"
+
+
+class Tokens(View):
+    def __init__(self, run: Joined, length: int, positions: bool) -> None:
+        narrow = Narrow(run, length, positions)
+        self.parts, self.source, self.chunks = [narrow], run.source, narrow.chunks
+        self.fields = dict.fromkeys(
+            ["samples", "labels", *["positions"] * positions], Field((length,), _WIDE)
+        )
+
+    def __len__(self) -> int:
+        return len(self.parts[0])
+
+    def route(self, indices: Indices) -> list[tuple[Narrow, Indices]]:
+        return [(self.parts[0], indices)]
+
+    def join(self, indices: Indices, answers: list[Rows]) -> Rows:
+        narrow = {name: np.asarray(column) for name, column in answers[0].columns.items()}
+        tokens = narrow.pop("tokens")
+        columns: Columns = {}
+        for name, values in {"samples": tokens[:, :-1], "labels": tokens[:, 1:], **narrow}.items():
+            columns[name] = wide = allocate(values.shape, _WIDE)
+            wide[...] = values
+        return Rows(columns, self.form)
