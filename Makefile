@@ -28,7 +28,7 @@ soak: $(VENV)/.compiled
 # Loaders under Lightning, Accelerate and Hugging Face's Trainer, and over its streams.
 trainers: $(TRAINERS_VENV)/.installed
 	$(TRAINERS_VENV)/bin/pytest -n 2 --confcutdir tests/other_trainers tests/other_trainers
-	$(TRAINERS_VENV)/bin/pytest tests/stages/test_hugging_face_streams.py -k "not mpi"
+	$(TRAINERS_VENV)/bin/pytest tests/stages/test_hugging_face_streams.py tests/stages/formats/test_token_datasets.py -k "not mpi"
 
 # Slurm, Open MPI, MPICH and torchrun on two hosts made of namespaces. It needs root, on Debian.
 CLUSTER_PACKAGES := slurmctld slurmd slurm-client libpmix-dev iproute2
@@ -61,7 +61,7 @@ bench: $(BENCH_VENV)/.installed
 
 $(BENCH_VENV)/.installed: $(BUILT_FROM)
 	test -x $(BENCH_VENV)/bin/pip || $(PYTHON) -m venv $(BENCH_VENV)
-	$(BENCH_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 spdl==0.8.0 grain==0.2.19 \
+	$(BENCH_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 spdl==0.8.0 grain==0.2.19 litdata==0.2.78 \
 		nvidia-dali-cuda130 datasets tokenizers transformers matplotlib psutil \
 		hypothesis pytest pytest-timeout pytest-trio --editable ".[hdf5,images,mpich]"
 	touch $@

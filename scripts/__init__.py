@@ -13,6 +13,7 @@ The subcommands that read data:
     _reading   opening data, and reading it past bad samples
     _fields    choosing its inputs and its target
     _training, _inspect and _convert   one for each; _new_store is what `convert` writes
+    _tokenizing   `convert --tokenizer`, which reads _texts
 
 `examples` has short scripts to copy. `benchmarks` runs Headrace beside its peers, and is not installed.
 """

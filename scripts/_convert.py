@@ -25,6 +25,13 @@ def convert(options: argparse.Namespace) -> None:
     if world().size > 1:
         raise ValueError("convert runs in one process, on several threads. Start it without mpiexec.")
     check_free(options.out)
+    if options.tokenizer is not None:
+        from ._tokenizing import write_tokens
+
+        write_tokens(options)
+        return
+    if options.end_token is not None:
+        raise ValueError("--end-token is for text, so it needs --tokenizer.")
     reader = _open(options)
     if not len(reader):
         raise ValueError(f"{options.data} holds no samples, so there is nothing to convert.")

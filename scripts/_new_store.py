@@ -47,7 +47,7 @@ def write_store(out: Path, reader: Reader, blocks: Iterable[Mapping[str, Array]]
     shard_bytes = min(_SHARD_BYTES, _ALL_SHARDS_BYTES // len(arrays))
     writers: dict[str, _ArrayWriter] = {}
     count = len(reader)
-    with _staged(out) as folder, tqdm(total=count, desc="converting", unit=" samples", disable=None) as bar:
+    with staged(out) as folder, tqdm(total=count, desc="converting", unit=" samples", disable=None) as bar:
         for block in blocks:
             for name, rows in block.items():
                 if name not in writers:
@@ -177,7 +177,7 @@ def _write_metadata(folder: Path, metadata: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def _staged(out: Path) -> Iterator[Path]:
+def staged(out: Path) -> Iterator[Path]:
     """A new folder beside `out`, which becomes `out` if the block ends well, and is removed if not."""
     stem = f"{out.name}.partial-"
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -88,13 +88,14 @@ def add_inspect(add_parser: AddParser) -> None:
 def add_convert(add_parser: AddParser) -> None:
     parser = add_parser(
         "convert",
-        help="write data as a Zarr store for shuffled reading",
+        help="write data as a Zarr store for shuffled reading, or text as tokens",
         description="Write any data that Headrace reads as a sharded Zarr store, for shuffled reading. "
-        "Without --samples, --labels and --responses, every field is kept under its own name.",
+        "Without --samples, --labels and --responses, every field is kept under its own name. "
+        "With --tokenizer, write text in Parquet, JSON Lines or plain files as a folder that tokens() opens.",
     )
     add = parser.add_argument
     add("data", metavar="DATA", help="a file, a folder, a glob in quotes, or a URL")
-    add("out", type=path(), metavar="OUT.zarr", help="must not exist yet")
+    add("out", type=path(), metavar="OUT", help="must not exist yet")
     _add_reading(
         parser,
         samples="what to store as 'samples'; several, with commas, are packed",
@@ -102,6 +103,12 @@ def add_convert(add_parser: AddParser) -> None:
         responses="the array or column to store as 'responses', or several",
     )
     add("--size", type=_side, metavar="N", help="scale each image's shorter side to N, and keep the centre")
+    add(
+        "--tokenizer",
+        metavar="NAME_OR_FILE",
+        help="a tokenizer.json, its folder, or a name on Hugging Face; --samples names the text column",
+    )
+    add("--end-token", metavar="TOKEN", help="ends each document; '' for none (default: the tokenizer's own)")
 
 
 def add_run_folder(parser: argparse.ArgumentParser) -> None:

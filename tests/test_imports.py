@@ -60,8 +60,8 @@ LAYERS = {
     "scripts": [
         "_options _ranks _reading",
         "_terminal",
-        "_fields _new_store _viewing",
-        "_training",
+        "_fields _new_store _texts _viewing",
+        "_tokenizing _training",
         "_convert _inspect _monitor _report",
         "_main",
         "__main__ benchmarks examples",

@@ -12,7 +12,7 @@ from ._results import Comparison
 from ._workload import CORES, WORKLOADS, Source, module
 
 _PACKAGES: tuple[str, ...] = ("numpy", "torch", "torchvision", "spdl", "grain", "nvidia-dali-cuda130")
-_PACKAGES += ("tensorstore", "h5py", "datasets", "transformers")
+_PACKAGES += ("tensorstore", "h5py", "datasets", "transformers", "litdata")
 
 
 def _options() -> argparse.Namespace:

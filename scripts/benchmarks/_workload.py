@@ -40,6 +40,8 @@ WORKLOADS = {
     "pictures": Needs(fashion=True),
     "folder": Needs(photos=True),
     "text": Needs(),
+    "tokens": Needs(),
+    "trillion": Needs(),
     "gpu": Needs(photos=True),
 }
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

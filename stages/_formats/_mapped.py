@@ -97,8 +97,10 @@ def fill(file: FileVersion, data: Array, starts: Indices, sizes: Indices, *, ahe
 
     Without `ahead`, storage is asked for no more than the pages that hold small pieces.
     """
-    if len(data) < len(starts) * _LARGE_BYTES and _copied(file, data, starts, sizes, ahead):
-        return
+    if _copy is not None and len(data) < len(starts) * _LARGE_BYTES:
+        _held, address = _map(file, ahead)
+        if copied(data, starts + address, sizes):
+            return
     rest = data.data
     with file.path.open("rb", buffering=0) as opened:
         for start, end in zip(starts.tolist(), (starts + sizes).tolist(), strict=True):
@@ -116,18 +118,18 @@ def _pieces(indices: Indices, offset: int, size: int) -> tuple[Indices, Indices]
     return indices[edges[:-1]].astype(np.int64, copy=False) * size + offset, (edges[1:] - edges[:-1]) * size
 
 
-def _copied(file: FileVersion, data: Array, starts: Indices, sizes: Indices, ahead: bool) -> bool:
+def copied(data: Array, addresses: Indices, sizes: Indices) -> bool:
+    """Whether the kernel put those pieces of memory into the bytes `data`, end to end."""
     if _copy is None:
         return False
-    _held, address = _map(file, ahead)
-    pieces = np.empty((len(starts), 2), np.intp)
-    pieces[:, 0], pieces[:, 1] = starts + address, sizes
+    pieces = np.empty((len(addresses), 2), np.intp)
+    pieces[:, 0], pieces[:, 1] = addresses, sizes
     listed, target, process, done = pieces.ctypes.data, data.ctypes.data, os.getpid(), 0
     for at in range(0, len(pieces), _MOST_PIECES):
         count, room = min(_MOST_PIECES, len(pieces) - at), _Place(target + done, len(data) - done)
-        if (copied := _copy(process, listed + at * pieces.strides[0], count, room, 1, 0)) < 0:
+        if (moved := _copy(process, listed + at * pieces.strides[0], count, room, 1, 0)) < 0:
             return False
-        done += copied
+        done += moved
     return done == len(data)
 
 

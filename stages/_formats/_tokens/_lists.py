@@ -8,16 +8,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ....pipeline._internal import allocate
 from ..._data._columns import Array, Indices
 from ..._data._machine import raise_machine_fault
 from ..._data._reader import listed
+from .._mapped import copied
 from .._tables._row_groups import Part, RowGroups
 from .._versions import FileVersion
-from ._runs import Joined, Run, Stored, cut, placed, spans
+from ._runs import Run, cut, placed, spans
 
 _USUAL, _MASK = "input_ids", "attention_mask"
 #: So many rows at the start of a source are looked at for padding.
 _FIRST_ROWS = 256
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 class _Group(Run):
@@ -29,58 +32,122 @@ class _Group(Run):
         self._groups, self._number, self._name = groups, number, name
         self.source, self.dtype = f"row group {number} of {groups.source(number)}", _dtype(kind)
         (stored,) = groups.stored(number, (name,))
-        self.size = stored.num_values
-        # An empty list takes the place of one value.
-        if stored.statistics is None or stored.statistics.null_count != 0:
+        # An empty list takes the place of one value, and counts as a null.
+        if stored.statistics is not None and stored.statistics.has_null_count:
+            self.size = stored.num_values - stored.statistics.null_count
+        else:
             self.size = len(_values(self.source, groups.read(number, (name,))))
 
-    def _lists(self) -> Any:
+    def _lists(self, ends: Indices) -> Any:
+        # A row that begins in the group before needs only a few documents of this one.
+        if (end := int(ends.max())) < self.size // 16:
+            first = self._groups.read(self._number, (self._name,), _FIRST_ROWS)
+            if len(first.flatten()) >= end:
+                return first
         lists = self._groups.read(self._number, (self._name,))
-        if len(lists.flatten()) != self.size:
+        if (size := len(_values(self.source, lists))) != self.size:
             raise ValueError(
-                f"{self.source} holds {len(lists.flatten()):,} tokens, but its footer counts {self.size:,}. "
-                "Write the file again, without empty lists."
+                f"{self.source} holds {size:,} tokens, but its footer counts {self.size:,}. "
+                "Write the file again, without nulls or empty lists."
             )
         return lists
 
     def read(self, starts: Indices, sizes: Indices) -> Array:
-        return _gathered(_values(self.source, self._lists()).to_numpy(), starts, sizes)
+        values = _values(self.source, self._lists(starts + sizes))
+        return np.concatenate(
+            [values[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+        )
 
     def beginnings(self, starts: Indices, sizes: Indices) -> Indices:
-        return _beginnings(_bounds(_lengths(self._lists())), starts, sizes)
+        return _beginnings(_bounds(_lengths(self._lists(starts + sizes))), starts, sizes)
 
 
-class _Held(Run):
-    """Tokens in memory."""
-
-    def __init__(self, source: str, values: Array) -> None:
-        self.source, self.size, self.dtype, self._values = source, len(values), values.dtype, values
-
-    def read(self, starts: Indices, sizes: Indices) -> Array:
-        return _gathered(self._values, starts, sizes)
-
-
-class _Documents(Run):
-    """The documents that lie end to end in `run`, or those that are `chosen`, in that order."""
+class _Table(Run):
+    """The rows of an Arrow table, or the `chosen` ones in that order. Its memory may be maps of `files`."""
 
     has_documents = True
 
-    def __init__(self, run: Run, lengths: Indices, chosen: Indices | None = None) -> None:
-        self._run, self._places = run, None
+    def __init__(
+        self,
+        source: str,
+        table: Any,
+        column: str | None,
+        files: Sequence[FileVersion],
+        chosen: Indices | None = None,
+    ) -> None:
+        lists = table[_choose(source, table.schema, column)]
+        if _MASK in table.schema.names:
+            _check_unpadded(source, table[_MASK].slice(0, _FIRST_ROWS))
+        self._chunks = [values for chunk in lists.chunks if len(values := _values(source, chunk))]
+        self._chunk_bounds = _bounds(np.array([len(values) for values in self._chunks], np.int64))
+        self._addresses = np.array([values.ctypes.data for values in self._chunks], np.intp)
+        lengths, self._files, self._places = _lengths(lists), files, None
         if chosen is not None:
             chosen = chosen[lengths[chosen] > 0]
             self._places, lengths = _bounds(lengths)[chosen], lengths[chosen]
         self._bounds = _bounds(lengths)
-        self.source, self.size, self.dtype = run.source, int(self._bounds[-1]), run.dtype
+        self.source, self.size, self.dtype = source, int(self._bounds[-1]), _dtype(lists.type)
 
     def read(self, starts: Indices, sizes: Indices) -> Array:
         if self._places is not None:
             documents, within, sizes = cut(self._bounds, starts, sizes)
             starts = self._places[documents] + within
-        return self._run.read(starts, sizes)
+        chunks, starts, sizes = cut(self._chunk_bounds, starts, sizes)
+        tokens, width = allocate((int(sizes.sum()),), self.dtype), self.dtype.itemsize
+        if not copied(tokens.view(np.uint8), self._addresses[chunks] + starts * width, sizes * width):
+            self._check_unchanged()
+            pieces = zip(chunks, starts, starts + sizes, strict=True)
+            np.concatenate([self._chunks[chunk][start:end] for chunk, start, end in pieces], out=tokens)
+        self._check_unchanged()
+        return tokens
+
+    def _check_unchanged(self) -> None:
+        for file in self._files:
+            file.check_unchanged()
 
     def beginnings(self, starts: Indices, sizes: Indices) -> Indices:
         return _beginnings(self._bounds, starts, sizes)
+
+
+class Dataset(_Table):
+    """Hugging Face's. Its table holds all stored rows: `filter`, `shuffle` and the like only list some."""
+
+    def __init__(self, dataset: Any, column: str | None) -> None:
+        if dataset.format["type"] == "custom":
+            raise ValueError(
+                "the dataset has a transform, which reading its stored tokens would pass over. Apply that "
+                "with map(), or remove it with with_format(None)."
+            )
+        files = [FileVersion.of(Path(each["filename"])) for each in dataset.cache_files]
+        chosen = None if dataset._indices is None else np.array(dataset._indices.column(0), np.int64)
+        super().__init__("the dataset", dataset.data.table, column, files, chosen)
+        self._arguments = dataset, column
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dataset, self._arguments
+
+
+class ArrowFile(_Table):
+    def __init__(self, file: FileVersion, column: str | None) -> None:
+        try:
+            with file, pa.memory_map(str(file.path)) as mapped:
+                whole = mapped.read_buffer()
+                if whole[:6].to_pybytes() == b"ARROW1":
+                    table = pa.ipc.open_file(whole).read_all()
+                elif whole[-8:].to_pybytes() == _END_OF_STREAM:
+                    table = pa.ipc.open_stream(whole).read_all()
+                else:
+                    raise pa.ArrowInvalid("it lacks the mark of a stream's end")
+        except (pa.ArrowException, OSError) as error:
+            raise_machine_fault(error, file.source)
+            raise ValueError(
+                f"{file.source} is cut off, damaged or not Arrow: {str(error)!r}. Copy or write it again."
+            ) from None
+        super().__init__(file.source, table, column, [file])
+        self._arguments = file, column
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ArrowFile, self._arguments
 
 
 def open_parquet(path: Path, column: str | None) -> list[Run]:
@@ -89,58 +156,6 @@ def open_parquet(path: Path, column: str | None) -> list[Run]:
     if _MASK in part.schema.names and len(groups):
         _check_unpadded(part.source, part.read(0, _MASK, _FIRST_ROWS))
     return [_Group(groups, number, name, part.schema.field(name).type) for number in range(len(groups))]
-
-
-def open_arrow(path: Path, column: str | None) -> list[Run]:
-    file = FileVersion.of(path)
-    runs, lengths = _in_arrow_file(file, column)
-    return [_Documents(Joined(file.source, runs), lengths)]
-
-
-def open_dataset(dataset: Any, column: str | None) -> list[Run]:
-    """A dataset's table holds all its stored rows. `filter`, `shuffle` and their like only list some."""
-    source = "the dataset"
-    if dataset.format["type"] == "custom":
-        raise ValueError(
-            "the dataset has a transform, which reading its stored tokens would pass over. Apply that with "
-            "map(), or remove it with with_format(None)."
-        )
-    table, chosen = dataset.data.table, dataset._indices
-    name = _choose(source, table.schema, column)
-    if _MASK in table.schema.names:
-        _check_unpadded(source, table[_MASK].slice(0, _FIRST_ROWS))
-    runs, lengths = _in_chunks(source, table[name].chunks)
-    # Arrow has mapped its files, and would crash on one that is rewritten.
-    files = [FileVersion.of(Path(each["filename"])) for each in dataset.cache_files]
-    if (stored := _as_in_files(dataset.data, files, name)) is not None:
-        runs = stored
-    places = None if chosen is None else chosen.column(0).to_numpy().astype(np.int64)
-    return [_Documents(Joined(source, runs), lengths, places)]
-
-
-def _as_in_files(table: Any, files: Sequence[FileVersion], name: str) -> list[Run] | None:
-    return None
-
-
-def _in_arrow_file(file: FileVersion, column: str | None) -> tuple[list[Run], Indices]:
-    try:
-        with file, pa.memory_map(str(file.path)) as mapped:
-            whole = mapped.read_buffer()
-            is_stream = whole[:6].to_pybytes() != b"ARROW1"
-            table = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(whole).read_all()
-            if _MASK in table.schema.names:
-                _check_unpadded(file.source, table[_MASK].slice(0, _FIRST_ROWS))
-            return _in_chunks(file.source, table[_choose(file.source, table.schema, column)].chunks)
-    except (pa.ArrowException, OSError) as error:
-        raise_machine_fault(error, file.source)
-        raise ValueError(
-            f"{file.source} is cut off, damaged or not Arrow: {str(error)!r}. Copy or write it again."
-        ) from None
-
-
-def _in_chunks(source: str, chunks: Sequence[Any]) -> tuple[list[Run], Indices]:
-    runs: list[Run] = [_Held(source, _values(source, lists).to_numpy()) for lists in chunks]
-    return runs, np.concatenate([np.empty(0, np.int64), *map(_lengths, chunks)])
 
 
 def _choose(source: str, schema: Any, column: str | None) -> str:
@@ -170,10 +185,10 @@ def _dtype(kind: Any) -> np.dtype[Any]:
     return np.dtype(str(kind.value_type))
 
 
-def _values(source: str, lists: Any) -> Any:
+def _values(source: str, lists: Any) -> Array:
     if (values := lists.flatten()).null_count:
         raise ValueError(f"{source} has nulls among its tokens. Remove them, or write it again.")
-    return values
+    return np.asarray(values.to_numpy())
 
 
 def _lengths(lists: Any) -> Indices:
@@ -182,12 +197,6 @@ def _lengths(lists: Any) -> Indices:
 
 def _bounds(lengths: Indices) -> Indices:
     return np.append(0, lengths.cumsum())
-
-
-def _gathered(values: Array, starts: Indices, sizes: Indices) -> Array:
-    return np.concatenate(
-        [values[a:b] for a, b in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
-    )
 
 
 def _beginnings(bounds: Indices, starts: Indices, sizes: Indices) -> Indices:

@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -53,11 +52,14 @@ def tokens(
         raise ValueError(f"dtype is {kind}, but tokens are whole numbers, such as 'uint16' or 'uint32'")
     if not (given := source if isinstance(source, list | tuple) else [source]):
         raise ValueError("tokens was given an empty list, so there is nothing to read. Give it a path.")
-    names, runs = [], []
+    names: list[str] = []
+    runs: list[Run] = []
     for each in given:
         if isinstance(each, getattr(sys.modules.get("datasets"), "Dataset", ())):
             names.append("the dataset")
-            runs += _lists().open_dataset(each, column)
+            from ._lists import Dataset
+
+            runs.append(Dataset(each, column))
             continue
         for path in _files(each):
             names.append(quoted(path))
@@ -111,18 +113,9 @@ def _open_file(path: Path, dtype: np.dtype[Any] | None, column: str | None) -> l
         return [Megatron(path, index, dtype)]
     if not path.is_file() or not (head := head_of(path)):
         raise ValueError(f"{quoted(path)} is empty or no file, so it has no tokens. Copy or write it again.")
-    runs: list[Run]
-    if is_parquet(path, head):
-        runs = _lists().open_parquet(path, column)
-    elif path.suffix.lower() == ".arrow":
-        runs = _lists().open_arrow(path, column)
-    else:
-        runs = [open_flat(path, head, dtype)]
-    return runs
-
-
-def _lists() -> ModuleType:
+    if not is_parquet(path, head) and path.suffix.lower() != ".arrow":
+        return [open_flat(path, head, dtype)]
     require("pyarrow", extra="tables")
-    from . import _lists
+    from ._lists import ArrowFile, open_parquet
 
-    return _lists
+    return open_parquet(path, column) if is_parquet(path, head) else [ArrowFile(FileVersion.of(path), column)]
