@@ -7,12 +7,13 @@ from ..._data._columns import Array, Columns, Indices
 from ..._data._reader import Field, Reader
 from ..._data._rows import Rows
 from ..._views._view import View
+from .._many import Wrapper
 from ._runs import Joined
 
 _WIDE = np.dtype(np.int64)
 
 
-class Narrow(Reader):
+class _Narrow(Reader):
     """Each row's tokens and the next one, in the stored type: a store keeps far fewer bytes of these."""
 
     def __init__(self, run: Joined, length: int, positions: bool) -> None:
@@ -51,25 +52,38 @@ class Narrow(Reader):
         return f"from token {first - self._run.bounds[owner]:,} of {self._run.runs[owner].source}"
 
 
-class Tokens(View):
-    def __init__(self, run: Joined, length: int, positions: bool) -> None:
-        narrow = Narrow(run, length, positions)
-        self.parts, self.source, self.chunks = [narrow], run.source, narrow.chunks
-        self.fields = dict.fromkeys(
-            ["samples", "labels", *["positions"] * positions], Field((length,), _WIDE)
-        )
+class _Wide(Wrapper):
+    """The reading threads widen the rows, while those are in the processor's cache."""
+
+    def read_stored(self, indices: Indices) -> Columns:
+        return _widened(super().read_stored(indices))
+
+
+class _WideAfterStore(View):
+    def __init__(self, narrow: _Narrow) -> None:
+        self.parts, self.source, self.chunks = [narrow], narrow.source, narrow.chunks
 
     def __len__(self) -> int:
         return len(self.parts[0])
 
-    def route(self, indices: Indices) -> list[tuple[Narrow, Indices]]:
+    def route(self, indices: Indices) -> list[tuple[_Narrow, Indices]]:
         return [(self.parts[0], indices)]
 
     def join(self, indices: Indices, answers: list[Rows]) -> Rows:
-        narrow = {name: np.asarray(column) for name, column in answers[0].columns.items()}
-        tokens = narrow.pop("tokens")
-        columns: Columns = {}
-        for name, values in {"samples": tokens[:, :-1], "labels": tokens[:, 1:], **narrow}.items():
-            columns[name] = wide = allocate(values.shape, _WIDE)
-            wide[...] = values
-        return Rows(columns, self.form)
+        return Rows(_widened(answers[0].columns), self.form)
+
+
+def _widened(narrow: Columns) -> Columns:
+    arrays = {name: np.asarray(column) for name, column in narrow.items()}
+    tokens = arrays.pop("tokens")
+    columns: Columns = {}
+    for name, values in {"samples": tokens[:, :-1], "labels": tokens[:, 1:], **arrays}.items():
+        columns[name] = wide = allocate(values.shape, _WIDE)
+        wide[...] = values
+    return columns
+
+
+def rows_of(run: Joined, length: int, positions: bool) -> Reader:
+    reader = (_WideAfterStore if run.compressed else _Wide)(_Narrow(run, length, positions))
+    reader.fields = dict.fromkeys(["samples", "labels", *["positions"] * positions], Field((length,), _WIDE))
+    return reader
