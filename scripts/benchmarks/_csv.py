@@ -4,10 +4,8 @@ Each turn is a new process. It first reads a tiny file, so that all imports are 
 """
 
 import json
-import re
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
@@ -19,6 +17,7 @@ import pyarrow.csv
 
 from ._contest import check_same_work
 from ._results import Comparison, Result
+from ._usage import Figures, measured
 from ._workload import Facts, Source
 
 _ROWS, _ROWS_AT_ONCE, _TINY = 10_000_000, 500_000, 100
@@ -104,17 +103,12 @@ def _write(path: Path, rows: int) -> Facts:
     return {"samples": rows, "eggs": eggs, "owls": owls}
 
 
-def _resident(key: str) -> int:
-    return 1024 * int(re.findall(rf"{key}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0])
-
-
 def _turn(name: str, tiny: str, path: str) -> None:
     _CONTENDERS[name](tiny)()
-    Path("/proc/self/clear_refs").write_text("5")  # The peak starts anew.
-    before, wall, cpu = _resident("VmRSS"), time.perf_counter(), time.process_time()
-    facts = _CONTENDERS[name](path)
-    figures = time.perf_counter() - wall, time.process_time() - cpu, _resident("VmHWM") - before
-    print(json.dumps([figures, facts()]))
+    figures: list[Figures] = []
+    with measured(figures):
+        facts = _CONTENDERS[name](path)
+    print(json.dumps([figures[0], facts()]))
 
 
 if __name__ == "__main__":

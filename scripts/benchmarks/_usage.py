@@ -1,10 +1,16 @@
 """What a process and its descendants have used."""
 
+import os
 import re
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+
+#: Seconds, CPU seconds, and the rise in the resident set.
+Figures = tuple[float, float, int]
 
 
 def _family(pid: int) -> list[psutil.Process]:
@@ -34,6 +40,16 @@ def memory(pid: int) -> int:
         return own + max(_bytes(each, "status", "RssFile") for each in family)
     except (psutil.NoSuchProcess, OSError):
         return 0
+
+
+@contextmanager
+def measured(figures: list[Figures]) -> Iterator[None]:
+    """Add what this process uses in the block."""
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts anew.
+    before, wall, cpu = _bytes(os.getpid(), "status", "VmRSS"), time.perf_counter(), time.process_time()
+    yield
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    figures.append((wall, cpu, _bytes(os.getpid(), "status", "VmHWM") - before))
 
 
 def _bytes(pid: int, file: str, keys: str) -> int:
