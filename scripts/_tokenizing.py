@@ -176,7 +176,7 @@ class _Encoder:
 
 
 def _write(folder: Path, pieces: Iterable[tuple[Array, bool]], dtype: np.dtype[Any]) -> tuple[int, int]:
-    """Gives the counts of tokens and documents. docs/tokens.md describes the files."""
+    """Gives the counts of tokens and documents."""
     count = length = sequences = documents = 0
     with (
         (folder / "tokens.bin").open("wb") as data,

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from ..._data._extras import require
 from ..._data._named import Fields
-from ..._data._reader import Reader
+from ..._data._reader import Reader, quoted
 from .._files import head_of
 from ._image_paths import with_image_files
 from ._list_lines import is_image_list
@@ -34,6 +34,11 @@ def is_parquet(path: Path, head: bytes) -> bool:
 
 def parquet_parts(folder: Path) -> Iterator[Path]:
     """The Parquet files in a folder and in its `key=value` folders, less writers' own, such as `_SUCCESS`."""
+    if (folder / "_delta_log").exists():
+        raise ValueError(
+            f"{quoted(folder)} is a Delta table, whose files may hold deleted rows. "
+            "Export it as plain Parquet."
+        )
     with os.scandir(folder) as entries:
         for entry in entries:
             if entry.name.startswith(("_", ".")):

@@ -67,11 +67,6 @@ def _bytes(groups: RowGroups, path: ColumnPath, column: TableColumn) -> int:
 
 
 def _part_paths(folder: Path) -> list[Path]:
-    if (folder / "_delta_log").exists():
-        raise ValueError(
-            f"{quoted(folder)} is a Delta table, whose files may hold deleted rows. "
-            "Export it as plain Parquet."
-        )
     paths = sorted(parquet_parts(folder), key=lambda path: natural(str(path)))
     check_one_split(folder, paths)
     return paths
