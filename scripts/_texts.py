@@ -101,7 +101,12 @@ class Texts:
                     yield part
 
     def _choose(self, names: list[str], before: str | None = None) -> str:
-        if (name := self._column or before or (names[0] if len(names) == 1 else "text")) not in names:
+        name = self._column or (names[0] if len(names) == 1 else "text")
+        if before not in (None, name):
+            raise ValueError(
+                f"the keys are {names[:30]}, but the text was in {before!r}. Give each line its text."
+            )
+        if name not in names:
             raise ValueError(f"there is no {name!r}, only {names[:30]}. Name the text with --samples.")
         return name
 
@@ -115,7 +120,7 @@ def _checked(text: Any, name: str) -> str:
         raise ValueError(
             f"{name!r} has {text[error.start]!r}, which is half a character. Remove it."
         ) from None
-    return text
+    return str(text)
 
 
 def _named(path: Path, texts: Iterator[str]) -> Iterator[str]:

@@ -39,7 +39,7 @@ def measure(source: Source, rounds: int, seconds: float) -> list[str]:
         small = outcome(number(_MOST_BYTES / 1e6), peak < _MOST_BYTES)
         rows.append([name, number(wall), quick, number(cpu), number(peak / 1e6), small])
     title = (
-        f"A trillion tokens in {_FILES} sparse files, in shuffled rows of {_LENGTH:,} and batches of {_BATCH} "
+        f"A trillion tokens in {_FILES} sparse files, in rows of {_LENGTH:,} and batches of {_BATCH} "
         f"(the worst of {len(turns)} rounds; memory is the rise in the resident set)"
     )
     return [title, markdown(rows)]

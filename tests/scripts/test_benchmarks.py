@@ -40,6 +40,17 @@ def test_contenders_that_need_no_peer_do_the_same_work(name, source):
         check_same_work(other.name, facts, expected, workload.tolerances)
 
 
+def test_the_loops_over_tokens_do_the_same_work(tmp_path):
+    workload, source = load("tokens"), Source("", 64, scratch=str(tmp_path))
+    workload.set_up(source)
+    ours, *others = [
+        each.prepare(source, **each.settings[0])(lambda size: None, inspect=True)
+        for each in workload.contenders[:3]
+    ]
+    assert ours["samples"] == 64 and ours["sum of samples"] != ours["sum of labels"]
+    assert others == [ours, ours]
+
+
 @pytest.mark.long
 def test_both_readers_of_a_csv_file_find_what_was_written(tmp_path):
     (comparison,) = _csv.measure(Source("", 2000, scratch=str(tmp_path)), 1, 0)

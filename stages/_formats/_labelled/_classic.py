@@ -14,7 +14,7 @@ from ....pipeline._internal import allocate
 from ..._data._columns import Array, Indices
 from ..._data._variable import Variable
 from .._files import Layout
-from .._mapped import MappedVariable
+from .._mapped import MappedVariable, fill
 from .._versions import FileVersion
 
 _CODES = ("i1", "S1", "i2", "i4", "f4", "f8", "u1", "u2", "u4", "i8", "u8")
@@ -64,7 +64,12 @@ class _Records(MappedVariable):
         data = allocate((len(indices) * size,), np.dtype(np.uint8))
         if len(indices):
             with self._file:
-                self._fill(data, start + indices.astype(np.int64) * self._step, np.full(len(indices), size))
+                fill(
+                    self._file,
+                    data,
+                    start + indices.astype(np.int64) * self._step,
+                    np.full(len(indices), size),
+                )
         return np.ndarray((len(indices), *layout.shape[1:]), self.dtype, data)
 
     def _strides(self) -> list[int]:

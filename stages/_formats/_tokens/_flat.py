@@ -14,7 +14,7 @@ from .._versions import FileVersion
 from ._runs import Run, Stored
 
 #: The first two numbers in llm.c's header. The third counts the tokens.
-_LLM_C = {struct.pack("<ii", 20240520, 1): np.dtype("<u2"), struct.pack("<ii", 20240801, 7): np.dtype("<u4")}
+_LLM_C = {struct.pack("<ii", 20240520, 1): "<u2", struct.pack("<ii", 20240801, 7): "<u4"}
 _LLM_C_BYTES = 1024
 #: Tokens may begin with any bytes, so only a name can tell that a file holds something else.
 _TEXT = re.compile(r"\.(txt|md|jsonl?|ndjson|csv|tsv)(\.\w+)?$", re.I)
@@ -32,7 +32,7 @@ def open_flat(path: Path, head: bytes, dtype: np.dtype[Any] | None) -> Run:
                 "Save np.ascontiguousarray of it."
             )
     elif stated := _LLM_C.get(head[:8]):
-        layout = Layout((int.from_bytes(head[8:12], "little"),), stated)
+        layout = Layout((int.from_bytes(head[8:12], "little"),), np.dtype(stated))
         if file.size != _LLM_C_BYTES + layout.nbytes:
             raise layout.mismatch(file.source, f"it holds {max(0, file.size - _LLM_C_BYTES):,}")
     else:

@@ -132,5 +132,6 @@ def _search(values: Stored, targets: Indices, most: int) -> Indices:
             np.where(under < width, window[:, 0], above),
         )
         found[left], more = low, low < high
-        left, targets, low, high, below, above = (x[more] for x in (left, targets, low, high, below, above))
+        left, targets, low, high = left[more], targets[more], low[more], high[more]
+        below, above = below[more], above[more]
     return found

@@ -32,7 +32,7 @@ class _Narrow(Reader):
 
     def read_stored(self, indices: Indices) -> Columns:
         if not len(indices):
-            return {name: np.empty((0, *x.shape), x.dtype) for name, x in self.fields.items()}  # type: ignore[arg-type]
+            return {name: column[:0] for name, column in self.read_stored(np.zeros(1, np.int64)).items()}
         starts, sizes = indices * self._length, np.full(len(indices), self._length)
         columns: Columns = {"tokens": self._run.read(starts, sizes + 1).reshape(len(indices), -1)}
         if "positions" in self.fields:
