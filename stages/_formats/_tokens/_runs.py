@@ -95,7 +95,8 @@ def spans(lows: Indices, highs: Indices) -> tuple[Indices, Indices]:
 
 def placed(tokens: Indices, pieces: Indices, starts: Indices, sizes: Indices) -> Indices:
     """Where these tokens of a run, each from one of the pieces, stand when those are end to end."""
-    return tokens + (_before(sizes) - starts).take(pieces)
+    places: Indices = tokens + (_before(sizes) - starts)[pieces]
+    return places
 
 
 def _before(sizes: Indices) -> Indices:
