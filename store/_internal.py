@@ -20,9 +20,10 @@ from ._ranks._world import as_ranks, ignore_default_group
 from ._samples._amplification import Amplification
 from ._samples._cache import Cache, Ticket
 from ._samples._data_store import Lease, keep, let_go, registry, settings_of
+from ._samples._lasting import lasting
 from ._samples._overflow import size_text
 from ._samples._ownership import grouped
 from ._samples._preload import preload
-from ._samples._records import Bytes, Landing, Records, Span, copy_soon
+from ._samples._records import Bytes, Landing, Records, Source, Span, copy_soon
 from ._samples._stretches import ROW_OVERHEAD, STRETCHES, Key
 from ._waits import Kind, this_thread, waiting

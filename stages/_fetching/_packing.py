@@ -2,7 +2,7 @@
 
 A record is the number of its layout, then the bytes of each array field, then a pickle of any other fields.
 The bytes that a value offers as a `PickleBuffer` stand outside the pickle, and are lent rather than copied.
-Records pass only between the ranks of one job, and are never stored beyond it.
+Records pass between the ranks of one job. A cache folder keeps them only for this very version of the code.
 """
 
 import copyreg

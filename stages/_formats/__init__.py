@@ -20,6 +20,7 @@ _files         a file's first bytes, and the layout and loading of raw arrays
 _mapped        raw arrays that are read in place
 _class_numbers whole numbers that are written as text
 _versions      noticing that a source has changed
+_stamps        the same between launches, for a cache
 """
 
 from ._open import open_data

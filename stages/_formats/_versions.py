@@ -9,10 +9,11 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import NoReturn, Self
 
 from .._data._machine import SourceChanged
 from .._data._reader import quoted
+from ._stamps import Survey, file_stamp
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 #: File times move in steps of up to this many nanoseconds.
@@ -30,13 +31,16 @@ class FileVersion:
     size: int
     modified: int
     inode: int
+    #: Its ctime, which shows a write even if the other time was set back.
+    changed: int
     #: Its name in messages.
     source: str = field(compare=False)
 
     @classmethod
     def of(cls, path: Path, source: str | None = None) -> Self:
         status = path.stat()
-        return cls(path.absolute(), status.st_size, status.st_mtime_ns, status.st_ino, source or quoted(path))
+        facts = status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
+        return cls(path.absolute(), *facts, source or quoted(path))
 
     def check_unchanged(self, descriptor: int | None = None) -> None:
         """Check the file that is open as `descriptor`, or else the one that is now at the path."""
@@ -47,6 +51,10 @@ class FileVersion:
         # Not the inode: a reader may be unpickled on a host that has the file on another mount.
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
             raise SourceChanged.of(self.source)
+
+    def cache_facts(self) -> object:
+        survey = Survey(str(self.path), lambda: [file_stamp(os.path.realpath(self.path))])
+        return self.size, self.modified, self.changed, survey
 
     def __enter__(self) -> None:
         return
@@ -62,6 +70,10 @@ class Opening:
     def __init__(self) -> None:
         self._time = time.time_ns()
         self._lead: int | None = None
+
+    def cache_facts(self) -> NoReturn:
+        """Reached only if its holder does not list the files."""
+        raise TypeError("each of its samples may lie in another file")
 
     def check(self, path: str, status: os.stat_result, within: str = "") -> None:
         """Raise if the file was written since, or moved into place. `within` names what it is a part of."""

@@ -8,5 +8,6 @@ _shelves        finding a rank's records; _tiers has their memory and disk, and 
 _overflow       what to do when the samples do not fit in memory
 _passes         gathering the rows of coming steps, a chunk at a time; _stretches holds those rows
 _amplification  counting what is decoded in vain
+_lasting        a source that keeps its records for later launches: _logs are its files, in a _cache_folder
 _records        records in a packed buffer, and the source that they come from
 """

@@ -13,6 +13,7 @@ from ..._data._axes import to_front
 from ..._data._columns import Array, Indices
 from ..._data._lock import ProcessLock
 from ..._data._variable import Box, Variable, extent, meeting, whole
+from .._stamps import state_without
 from ._files import Descriptor, File, Held
 from ._filters import Filter, inflater, undo
 
@@ -50,6 +51,9 @@ class Chunked(Variable):
         inflater()  # If it is missing, say so now and not at the first batch.
         self._index: _Index | None = None
         self._fill: Array | None = None
+
+    def cache_facts(self) -> object:
+        return state_without(self, "_index", "_fill")
 
     def take(self, indices: Indices) -> Array:
         self.check_row_fits(self._what, MOST_SAMPLE_BYTES)

@@ -35,7 +35,7 @@ class Elsewhere:
                 )
             parts.append((_rows_of(source.vspace, axis, dataset.shape[axis]), paths))
         for span, paths in parts:
-            for path in set(paths) - {file.path}:
+            for path in sorted(set(paths) - {file.path}):
                 spans.append(span)
                 self._files.append(FileVersion.of(path))
         self._spans = np.array(spans, np.int64).reshape(-1, 2)

@@ -20,6 +20,7 @@ from ..._data._machine import raise_machine_fault
 from ..._data._named import Fields, NamedReader
 from ..._data._reader import quoted
 from ..._data._variable import ArrayVariable, Variable
+from .._stamps import Survey, file_stamps, state_without
 from .._versions import FileVersion, Opening
 from ._arrays import ARRAY_SUFFIXES, NIFTI_SUFFIXES, array_in, survey
 
@@ -129,6 +130,10 @@ class _Files(Variable):
         self._paths, self._absent, self._opening = listing.paths, listing.absent, Opening()
         # A lost mount, or an older folder that is moved into place, shows in no time stamp.
         self._witness = next(listing.paths.some_files(), None)
+
+    def cache_facts(self) -> object:
+        paths, rest = self._paths, state_without(self, "_opening", "_paths")
+        return rest, Survey(os.path.realpath(paths.root), partial(file_stamps, paths.text_of, len(paths)))
 
     def _read(self, indices: Indices) -> list[tuple[str, bytes]]:
         with self._witness or contextlib.nullcontext():

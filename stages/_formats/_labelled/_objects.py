@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -78,6 +78,9 @@ class _Lazy(Variable):
         path = Path(str(variable.encoding.get("source", "")))
         self._file = FileVersion.of(path) if path.is_file() else nullcontext()
         guard_forks()
+
+    def cache_facts(self) -> NoReturn:
+        raise TypeError("xarray does not say what its lazy arrays are made from, as open_data of a path does")
 
     def take(self, indices: Indices) -> Array:
         if not len(indices):

@@ -25,6 +25,7 @@ from ..._data._axes import stored_order, to_front
 from ..._data._columns import Array, Indices
 from ..._data._machine import MachineFault, is_machine_fault
 from ..._data._variable import Box, Variable
+from .._stamps import state_without
 from ._forks import Handle, can_run_inline, run_inline, tensorstore_is_barred
 from ._nodes import Node
 from ._remote import reason
@@ -60,6 +61,9 @@ class ZarrVariable(Variable):
         self._engine = _open_engine(node, strict) if self.dtype.kind in "biufc" else None
         self._gaps = _Gaps(node, self._array) if strict else None
         self._watch = watch(node, self._array, axis)
+
+    def cache_facts(self) -> object:
+        return state_without(self, "_array", "_engine", "_gaps")
 
     def take(self, indices: Indices) -> Array:
         if not len(indices):

@@ -3,13 +3,19 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import ssl
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
+from urllib.request import HTTPSHandler, build_opener
 
 from ..._data._machine import MachineFault, SourceChanged
 from ..._data._reader import listed
+from .._stamps import LOOKS_AT_ONCE, Stamp
+from ._dates import dated
 from ._forks import Handle, tensorstore_is_barred
 from ._storage import METADATA, Storage, Witness
 
@@ -21,6 +27,9 @@ _S3_VARIABLES = {
     "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"),
     "aws_region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
 }
+#: TensorStore's version of a value that has no strong ETag.
+_NO_TAG = b"\x10"
+_ASKED_AT_ONCE = 4096
 
 
 class Remote(Storage):
@@ -38,7 +47,8 @@ class Remote(Storage):
         self._driver = _DRIVERS[parts.scheme]
         self.check_readable()
         try:
-            self._store = Handle(tensorstore.KvStore.open({**self._spec(url), **options}).result())
+            self._opened_with = {**self._spec(url), **options}
+            self._store = Handle(tensorstore.KvStore.open(self._opened_with).result())
         except (ValueError, TypeError) as error:
             raise ValueError(
                 f"{self.name()} cannot be opened with the storage_options [{listed(options)}] "
@@ -75,9 +85,39 @@ class Remote(Storage):
         return _Tagged(self, key, source)
 
     def absent(self, keys: Iterable[str], source: str) -> list[str]:
+        return [key for key, tag in self._tags(keys).items() if tag is None]
+
+    def _tags(self, keys: Iterable[str]) -> dict[str, bytes | None]:
         with self._reaching(""):
             heads = {key: self._store.get().read(key, byte_range=slice(0, 0)) for key in keys}
-            return [key for key, head in heads.items() if head.result().state == "missing"]
+            found = {key: head.result() for key, head in heads.items()}
+        return {key: None if x.state == "missing" else x.stamp.generation for key, x in found.items()}
+
+    def cache_facts(self) -> object:
+        return self._opened_with
+
+    def stamps(self, keys: Sequence[str]) -> Iterator[Stamp]:
+        has_tags = self.versioned(keys[0])[1] != _NO_TAG
+        for first in range(0, len(keys), _ASKED_AT_ONCE):
+            some = keys[first : first + _ASKED_AT_ONCE]
+            tags = self._tags(some) if has_tags else dict.fromkeys(some, _NO_TAG)
+            yield from (Stamp(f"{key} {tag!r}") for key, tag in tags.items() if tag != _NO_TAG)
+            if untagged := [key for key, tag in tags.items() if tag == _NO_TAG]:
+                yield from self._dates(untagged)
+
+    def _dates(self, keys: list[str]) -> list[Stamp]:
+        stamps: list[Stamp | None] = [None]
+        if self._driver == "http":
+            opener = build_opener(HTTPSHandler(context=ssl.create_default_context()))
+            with self._reaching(""), ThreadPoolExecutor(LOOKS_AT_ONCE) as threads:
+                stamps = list(threads.map(partial(dated, opener, self._opened_with), keys))
+        if None in stamps:
+            raise ValueError(
+                f"cache= cannot tell whether {self.name(keys[stamps.index(None)])} has changed between "
+                "launches: its server sends neither a strong ETag nor Last-Modified. Leave cache out, or "
+                "copy the store to a disk."
+            )
+        return list(filter(None, stamps))
 
     def keys(self, prefix: str) -> list[str] | None:
         with suppress(LookupError, MachineFault):  # Leave to read is not leave to list.

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
@@ -11,6 +11,7 @@ from zipfile import ZIP_STORED, BadZipFile, ZipFile
 from ..._data._machine import raise_machine_fault
 from ..._data._reader import quoted
 from .._numpy import data_offset
+from .._stamps import Stamp, file_stamps
 from .._versions import FileVersion, Opening
 
 METADATA = ("zarr.json", ".zarray", ".zgroup")
@@ -57,6 +58,14 @@ class Storage(ABC):
     def keys(self, prefix: str) -> Iterable[str] | None:
         """All those under `prefix`, without it, if they can be listed."""
 
+    @abstractmethod
+    def cache_facts(self) -> object:
+        """What names it in any launch."""
+
+    def stamps(self, keys: Sequence[str]) -> Iterable[Stamp]:
+        """The versions of those keys, unless `cache_facts` tells them. The first is of the metadata."""
+        return ()
+
 
 class Folder(Storage):
     def __init__(self, path: Path) -> None:
@@ -88,6 +97,12 @@ class Folder(Storage):
         top = str(self.path / prefix)
         for folder, _, names in os.walk(top, followlinks=True):
             yield from (f"{folder}/{name}"[len(top) + 1 :] for name in names)
+
+    def cache_facts(self) -> object:
+        return self.path
+
+    def stamps(self, keys: Sequence[str]) -> Iterable[Stamp]:
+        return file_stamps(lambda at: f"{self.path}/{keys[at]}", len(keys))
 
     def kvstore(self, prefix: str) -> Any:
         import tensorstore
@@ -166,6 +181,9 @@ class Archive(Storage):
     def keys(self, prefix: str) -> Iterable[str]:
         top = "/".join((*self._root, prefix))
         return {name[len(top) :] for name in _opened(self._file).namelist() if name.startswith(top)}
+
+    def cache_facts(self) -> object:
+        return self._file
 
 
 @lru_cache(_MOST_OPEN_ARCHIVES)

@@ -6,7 +6,7 @@ A chunk that is not there reads as the fill value, so a store that is being remo
 import logging
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 from typing import Any
 
@@ -16,6 +16,7 @@ from ..._data._axes import to_front
 from ..._data._columns import Array, Indices
 from ..._data._machine import MachineFault, SourceChanged
 from ..._data._variable import Box
+from .._stamps import Stamp, Survey
 from ._nodes import Node
 from ._remote import Remote
 
@@ -33,9 +34,20 @@ class Watch:
         self._node, self._array, self._axis, self._name = node, array, axis, node.name
         self._extent = array.shards or array.chunks
         self._grid = [-(-size // max(1, step)) for size, step in zip(array.shape, self._extent, strict=True)]
-        key = node.prefix + ("zarr.json" if node.version == 3 else ".zarray")
-        self._metadata = node.storage.witness(key, node.name)
+        self._metadata_key = node.prefix + ("zarr.json" if node.version == 3 else ".zarray")
+        self._metadata = node.storage.witness(self._metadata_key, node.name)
         self._has_counted = False
+
+    def cache_facts(self) -> object:
+        node = self._node
+        return node.storage, node.metadata, self._axis, Survey(node.name, self._stamps)
+
+    def _stamps(self) -> Iterable[Stamp]:
+        storage, prefix = self._node.storage, self._node.prefix
+        _log.info("Looking at each chunk of %s, to learn whether the cache still holds it.", self._name)
+        if (listed := storage.keys(prefix)) is None:
+            return storage.stamps([self._metadata_key, *self._keys([tuple(map(range, self._grid))])])
+        return storage.stamps([self._metadata_key, *sorted(prefix + key for key in listed)])
 
     def read(self, take: Callable[[Indices, Box], Array], rows: Indices, box: Box) -> Array:
         """`take(rows, box)`. If the store has changed, that error replaces the result or any other."""
