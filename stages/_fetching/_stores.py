@@ -20,6 +20,7 @@ from .._data._rows import Rows
 from .._data._unreadable import fault_of, with_its_sample
 from .._views._view import leaves, plan_reads
 from ._fetcher import Attach, Fetches
+from ._identity import through_cache
 from ._packing import HEADER, layout_of, pack
 from ._persistence import Persistence
 from ._services import sweep
@@ -101,8 +102,8 @@ def _decoded(rows: Rows, indices: Indices) -> Rows:
 def describe_store(store: StoreSetting) -> str:
     """What all ranks must have alike. Their memory limits and spill folders may differ."""
     if isinstance(store, DataStore):
-        mode, _, spill, decoded = settings_of(store)
-        return f"{mode}{', spilling' if spill else ''}{', decoded' if decoded else ''}"
+        mode, _, spill, decoded, cache, _ = settings_of(store)
+        return mode + ", spilling" * bool(spill) + ", decoded" * bool(decoded) + ", cached" * bool(cache)
     if store is not None and store != "auto":
         raise TypeError(f'store must be "auto", None or a DataStore, not {store!r}')
     return str(store)
@@ -142,7 +143,8 @@ def lease_caches(
 
 def _given(leaf: Any, source: ReaderSource, store: DataStore, ranks: Ranks) -> Lease:
     caches = registry(ranks)
-    lease = caches.existing(leaf, settings_of(store)) or caches.add(leaf, source, store, record_size(leaf))
+    if (lease := caches.existing(leaf, settings_of(store))) is None:
+        lease = caches.add(leaf, through_cache(source, leaf, store, ranks), store, record_size(leaf))
     keep(store, lease)
     return lease
 

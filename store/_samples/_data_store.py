@@ -15,6 +15,7 @@ from ...pipeline._internal import byte_count
 from .._ranks._group import Group, Ranks, group_of
 from .._ranks._host import usable_memory
 from ._cache import Cache
+from ._lasting import checked_cache
 from ._overflow import Household, Tenant
 from ._ownership import Ownership
 from ._records import Source
@@ -32,6 +33,8 @@ class Settings(NamedTuple):
     memory: int | None
     spill: Spill
     decoded: bool
+    cache: Path | None = None
+    cache_size: int | None = None
 
 
 class DataStore:
@@ -48,6 +51,8 @@ class DataStore:
         spill: Where what exceeds `memory` goes. `"auto"`: into up to half the free space of the host's
             temporary folder, if that is on its own disk. Or a folder; or False, to read it again.
         decoded: Whether to keep images as pixels, and not as the bytes of their files.
+        cache: A folder that keeps what was read for later launches, for as long as the source is unchanged.
+        cache_size: The most bytes in that folder; by default half of what its disk has free without them.
     """
 
     def __init__(
@@ -57,6 +62,8 @@ class DataStore:
         memory: int | None = None,
         spill: str | os.PathLike[str] | Literal[False] | None = "auto",
         decoded: bool = False,
+        cache: str | os.PathLike[str] | None = None,
+        cache_size: int | None = None,
     ) -> None:
         if mode not in get_args(Mode):
             raise ValueError(f"mode must be one of {get_args(Mode)}, not {mode!r}")
@@ -64,7 +71,7 @@ class DataStore:
         if spill is not False and not isinstance(spill, str | os.PathLike | None):
             raise TypeError(f'spill must be "auto", a folder or False, not {spill!r}')
         place: Spill = "auto" if spill == "auto" else Path(spill).expanduser() if spill else False
-        self.__setstate__(Settings(mode, limit, place, decoded))
+        self.__setstate__(Settings(mode, limit, place, decoded, *checked_cache(cache, cache_size)))
 
     def __getstate__(self) -> Settings:
         return self._settings
@@ -76,8 +83,9 @@ class DataStore:
         self._leases: set[object] = set()
 
     def __repr__(self) -> str:
-        mode, memory, spill, decoded = self._settings
-        return f"DataStore({mode!r}, memory={memory}, spill={spill and str(spill)!r}, decoded={decoded})"
+        mode, memory, spill, decoded, cache, cache_size = self._settings
+        rest = f"decoded={decoded}" + f", cache={str(cache)!r}, cache_size={cache_size}" * bool(cache)
+        return f"DataStore({mode!r}, memory={memory}, spill={spill and str(spill)!r}, {rest})"
 
 
 def settings_of(store: DataStore) -> Settings:
