@@ -23,6 +23,7 @@ WORKLOADS = {
     "cold": Needs(fashion=True),
     "zarr": Needs(fashion=True),
     "hdf5": Needs(fashion=True),
+    "remote": Needs(),
     "csv": Needs(),
     "jpeg": Needs(photos=True),
     "stored": Needs(photos=True),

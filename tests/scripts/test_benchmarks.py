@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from headrace.scripts.benchmarks import _contest, _csv, _gpu, _measuring, _unchanged
+from headrace.scripts.benchmarks import _contest, _csv, _gpu, _measuring, _remote, _unchanged
 from headrace.scripts.benchmarks._contest import check_same_work
 from headrace.scripts.benchmarks._process import Process
 from headrace.scripts.benchmarks._results import Comparison, Result
@@ -45,6 +45,14 @@ def test_both_readers_of_a_csv_file_find_what_was_written(tmp_path):
     (comparison,) = _csv.measure(Source("", 2000, scratch=str(tmp_path)), 1, 0)
     assert [result.name for result in comparison.results] == ["Headrace", "pyarrow.csv"]
     assert "2,000 rows" in str(comparison)
+
+
+@pytest.mark.long
+def test_a_second_launch_fetches_nothing_from_the_slow_server(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    _, table = _remote.measure(Source("", 2000, scratch=str(tmp_path)), 1, 0)
+    assert "1, met" in table
+    assert "0, met" in table
 
 
 def test_a_contender_takes_turns_in_its_own_process(source):

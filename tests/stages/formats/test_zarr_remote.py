@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 from torch.utils.data import DataLoader
 
 from headrace.stages import Loader, open_data
+from headrace.store import DataStore
 
 VALUES = np.arange(1, 121, dtype=np.int32).reshape(40, 3)
 NAMES = [f"é{row}" for row in range(40)]
@@ -161,6 +162,20 @@ def s3(nothing_leaves_the_machine):
     )
     client.close()
     server.stop()
+
+
+def test_a_cache_notices_a_chunk_that_is_overwritten_on_s3(tmp_path, s3):
+    client, options = s3
+    array, kept = zarr.create_array(path := tmp_path / "a.zarr", data=VALUES, chunks=(20, 3)), []
+    for value in 7, 7, 8:
+        array[39] = value
+        for key in "zarr.json", "c/0/0", "c/1/0":
+            client.put_object(Bucket="data", Key=f"cached/{key}", Body=(path / key).read_bytes())
+        reader, store = open_data("s3://data/cached", storage_options=options), DataStore(cache=tmp_path)
+        with Loader(reader, 40, shuffle=False, store=store) as loader:
+            assert_array_equal(next(iter(loader))["samples"], array[:])
+        kept.append(len(list(tmp_path.glob("*/*.samples"))))
+    assert kept == [1, 1, 2]
 
 
 def test_s3(store, s3, caplog):
