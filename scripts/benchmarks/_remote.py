@@ -51,7 +51,7 @@ def _serve(folder: str, fetches: Any, parent: Connection) -> None:
 def _launch(url: str, cache: str, rows: int) -> float:
     """The seconds from opening the data to the end of an epoch."""
     started, seen = time.perf_counter(), np.zeros(rows, np.int64)
-    store = DataStore(memory=rows * _WIDTH * 4 // 10, spill=Path(cache).parent, cache=cache)
+    store = DataStore(memory=rows * _WIDTH * 4 // 10, cache=cache)
     with Loader(open_data(url), _BATCH, store=store) as loader:
         for batch in loader:
             if not np.array_equal(batch["samples"][:, 0], batch.indices):

@@ -23,8 +23,8 @@ from ._records import Indices, Records, Source
 
 #: The pickle's size and checksum.
 _HEAD = struct.Struct("=2Q")
-#: To read one sample is to read its run, so only chunks, which are read whole, have long ones.
-_RUN_BYTES, _RUN_BYTES_IN_CHUNKS = 2**13, 2**18
+#: To read one sample is to read its run, so only chunks that are read whole have long ones.
+_RUN_BYTES, _RUN_BYTES_IN_CHUNKS = 2**15, 2**18
 _LEAST_FILE_BYTES = 2**20
 
 
@@ -33,7 +33,8 @@ class Logs:
 
     def __init__(self, folder: CacheFolder, source: Source) -> None:
         self._folder, self._seed, self._lock = folder, crc32(folder.key.encode()), threading.Lock()
-        self._run_bytes = _RUN_BYTES if source.chunks is None else _RUN_BYTES_IN_CHUNKS
+        in_chunks = source.whole_chunks and source.chunks is not None
+        self._run_bytes = _RUN_BYTES_IN_CHUNKS if in_chunks else _RUN_BYTES
         self.layouts: dict[int, Any] = {}
         #: Six numbers for each run: first index, samples, bytes, checksum, offset and file. Run 0 is none.
         self._runs = array("q", [0] * 6)

@@ -342,11 +342,11 @@ def web(tmp_path, monkeypatch):
         thread.join()
 
 
-@pytest.mark.parametrize("tells", ["ETag", "Last-Modified"])
-def test_a_server_gives_each_chunk_once_until_one_changes(web, cache, tells):
+@pytest.mark.parametrize(("tells", "spill"), [("ETag", "auto"), ("ETag", False), ("Last-Modified", "auto")])
+def test_a_server_gives_each_chunk_once_until_one_changes(web, cache, tells, spill):
     def fetches():
         web.fetched.clear()
-        found = launch(open_data(web.url), cache, memory=VALUES.nbytes // 10, spill=cache)
+        found = launch(open_data(web.url), cache, memory=VALUES.nbytes // 10, spill=spill)
         assert found["samples"] == web.array[:].tolist()
         return list(Counter(web.fetched).values())
 
