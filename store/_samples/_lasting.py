@@ -42,11 +42,24 @@ def lasting(source: Source, folder: Path, limit: int | None, key: str) -> Source
 class _Lasting:
     def __init__(self, source: Source, folder: CacheFolder) -> None:
         self._source, self._folder, self._logs = source, folder, Logs(folder, source)
+        self._busy, self._freed = np.zeros(source.length, bool), trio.Event()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._source, name)
 
     async def read(self, indices: Indices) -> Records:
+        """Passes overlap, and the later must find what the earlier is fetching."""
+        while self._busy[indices].any() and not self._folder.is_full:
+            await self._freed.wait()
+        self._busy[indices] = True
+        try:
+            return await self._read(indices)
+        finally:
+            self._busy[indices] = False
+            self._freed.set()
+            self._freed = trio.Event()
+
+    async def _read(self, indices: Indices) -> Records:
         found = await trio.to_thread.run_sync(self._logs.find, indices)
         if not len(found.rows):
             return await self._fetch(indices)
