@@ -12,6 +12,7 @@ import trio
 from ...pipeline._internal import byte_count
 from ._cache_folder import CacheFolder
 from ._logs import Logs
+from ._ownership import grouped
 from ._records import Indices, Records, Source, copy_soon
 
 _log = logging.getLogger("headrace.store")
@@ -41,7 +42,11 @@ def lasting(source: Source, folder: Path, limit: int | None, key: str) -> Source
 
 class _Lasting:
     def __init__(self, source: Source, folder: CacheFolder) -> None:
-        self._source, self._folder, self._logs = source, folder, Logs(folder, source)
+        chunks = source.chunks if source.whole_chunks else None
+        self._source, self._folder = source, folder
+        self._logs = Logs(folder, source.length, in_chunks=chunks is not None)
+        #: Of the chunks that cost as much in part as whole.
+        self._bounds = None if chunks is None else np.append(chunks, source.length)
         self._busy, self._freed = np.zeros(source.length, bool), trio.Event()
 
     def __getattr__(self, name: str) -> Any:
@@ -49,15 +54,33 @@ class _Lasting:
 
     async def read(self, indices: Indices) -> Records:
         """Passes overlap, and the later must find what the earlier is fetching."""
-        while self._busy[indices].any() and not self._folder.is_full:
+        bounds = self._bounds
+        units = indices if bounds is None else bounds[bounds.searchsorted(indices, "right") - 1]
+        while self._busy[units].any() and not self._folder.is_full:
             await self._freed.wait()
-        self._busy[indices] = True
+        self._busy[units] = True
         try:
+            await self._fetch_whole(self._logs.missing(indices))
             return await self._read(indices)
         finally:
-            self._busy[indices] = False
+            self._busy[units] = False
             self._freed.set()
             self._freed = trio.Event()
+
+    async def _fetch_whole(self, indices: Indices) -> None:
+        """Keep the chunks of which only these samples are wanted now. A pass asks for the rest later."""
+        if (bounds := self._bounds) is None:
+            return
+        ends, counts = np.unique(bounds.searchsorted(np.unique(indices), "right"), return_counts=True)
+        ends = ends[counts < bounds[ends] - bounds[ends - 1]]
+        firsts, sizes = bounds[ends - 1], bounds[ends] - bounds[ends - 1]
+        try:
+            for _, some in grouped(sizes.cumsum() // max(1, self._source.read_together)):
+                if not self._folder.is_full:
+                    whole = [np.arange(firsts[at], firsts[at] + sizes[at]) for at in some.tolist()]
+                    await self._fetch(np.concatenate(whole))
+        except Exception:  # The sample at fault may be one that nobody wants.
+            self._bounds = None
 
     async def _read(self, indices: Indices) -> Records:
         found = await trio.to_thread.run_sync(self._logs.find, indices)

@@ -19,7 +19,7 @@ import numpy as np
 
 from ...pipeline._internal import allocate
 from ._cache_folder import CacheFolder
-from ._records import Indices, Records, Source
+from ._records import Indices, Records
 
 #: The pickle's size and checksum.
 _HEAD = struct.Struct("=2Q")
@@ -31,20 +31,22 @@ _LEAST_FILE_BYTES = 2**20
 class Logs:
     """Any thread may call `find` and `add`."""
 
-    def __init__(self, folder: CacheFolder, source: Source) -> None:
+    def __init__(self, folder: CacheFolder, length: int, *, in_chunks: bool) -> None:
         self._folder, self._seed, self._lock = folder, crc32(folder.key.encode()), threading.Lock()
-        in_chunks = source.whole_chunks and source.chunks is not None
         self._run_bytes = _RUN_BYTES_IN_CHUNKS if in_chunks else _RUN_BYTES
         self.layouts: dict[int, Any] = {}
         #: Six numbers for each run: first index, samples, bytes, checksum, offset and file. Run 0 is none.
         self._runs = array("q", [0] * 6)
-        self._run_of = np.zeros(source.length, np.uint32)
+        self._run_of = np.zeros(length, np.uint32)
         self._files: list[str] = []
         #: Where each file's next block will be.
         self._ends: dict[str, int] = {}
         #: This writer's file, its room, the layouts in it, and the bytes in all its files.
         self._own, self._room, self._described, self._written = "", 0, set[int](), 0
         self._catch_up()
+
+    def missing(self, indices: Indices) -> Indices:
+        return indices[np.flatnonzero(self._run_of[indices] == 0)]
 
     def find(self, indices: Indices) -> Records:
         """The records of those indices that are here, and whole."""

@@ -19,7 +19,7 @@ import pytest
 import xarray as xr
 import zarr
 
-from headrace.stages import Loader, open_data, patches
+from headrace.stages import Loader, open_data, patches, subset
 from headrace.store import DataStore
 from support import formats, ranks, sources
 
@@ -164,6 +164,17 @@ def test_a_reader_of_your_own_is_known_by_its_key(cache):
     assert read_by(Own("a"), cache) == [*range(200)]
     assert read_by(Own("b"), cache) == [*range(200)]
     assert read_by(Own("a"), cache, batch=7, seed=1) == []
+
+
+def test_a_bad_sample_that_nobody_wants_does_not_fail_its_chunk(cache):
+    class Flawed(Own):
+        chunks = range(0, 200, 50)
+
+        def text(self, index):
+            return str(1 // (index - 199))
+
+    reader = Flawed()
+    assert launch(subset(reader, indices=range(199)), cache)["text"] == ["-1"] * 199
 
 
 def test_what_cannot_be_recognised_is_refused(tmp_path, cache):
