@@ -1,19 +1,15 @@
 """Which arrays or columns make up the fields `samples` and either `labels` or `responses`."""
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
+from ._columns import NAMES_SHOWN, is_text, say_by_column, useless
+from ._reading import Names, Reader, Source
 
-from ._reading import Names, Reader, Source, readable
-from ._terminal import say
-
-_NAMES_SHOWN = 40
-_FEWEST_COUNTED, _ROWS_COUNTED = 10, 100
 _TARGETS = ("labels", "responses")
 
 
@@ -24,6 +20,10 @@ class Data:
     source: Source
     names: Names
     skip_bad: int = 0
+    #: The inputs that are text. Each is a field of its own, and `samples` holds the others.
+    text: tuple[str, ...] = ()
+    #: The columns that were found to be of no use as inputs.
+    left_out: tuple[str, ...] = ()
 
     @property
     def title(self) -> str:
@@ -33,9 +33,27 @@ class Data:
     def target(self) -> str:
         return "labels" if "labels" in self.names else "responses"
 
+    @property
+    def numbers(self) -> list[str]:
+        return [name for name in as_list(self.names["samples"]) if name not in self.text]
+
+    @property
+    def text_fields(self) -> dict[str, str]:
+        return {f"column {name}": name for name in self.text}
+
+    @property
+    def is_table(self) -> bool:
+        """Whether the inputs are columns, as opposed to one array."""
+        several = not isinstance(self.names["samples"], str)
+        return several or bool(self.text) or self.reader.fields["samples"].shape == ()
+
     @cached_property
     def reader(self) -> Reader:
-        reader = self.source.open(self.names)
+        fields = dict(self.names)
+        if self.text:
+            del fields["samples"]
+            fields |= ({"samples": self.numbers} if self.numbers else {}) | self.text_fields
+        reader = self.source.open(fields)
         if not len(reader):
             raise ValueError(f"{self.title} holds no samples. Check how it was written.")
         return reader
@@ -48,20 +66,35 @@ class Data:
         return f"{names if isinstance(names, str) else ','.join(names)!r} in {self.title}"
 
     def column(self, field: str, place: int) -> str:
-        """The array or column that gives the value at `place` in a flattened sample, for messages."""
+        """The array or column that gives the value at `place` in a flattened sample."""
         name = self.names[field]
         if not isinstance(name, str):
-            name = name[bisect_right(self.reader.slice_points(field), place) - 1]
-        return f"{name!r} in {self.title}"
+            packed = self.numbers if field == "samples" else name
+            name = packed[bisect_right(self.reader.slice_points(field), place) - 1]
+        return name
+
+
+def as_list(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
 def choose_data(
-    source: Source, samples: str | None, labels: str | None, responses: str | None, skip_bad: int = 0
+    source: Source,
+    samples: str | None,
+    labels: str | None,
+    responses: str | None,
+    skip_bad: int = 0,
+    *,
+    with_text: bool = False,
+    earlier: Sequence[str] = (),
 ) -> Data:
-    """The data, with the names that were not given filled in where there is only one choice."""
+    """The data, with the names that were not given filled in where there is only one choice.
+
+    Only `with_text` may inputs be text. `earlier` are the inputs of a run that is resumed.
+    """
     title = source.title
     target, wanted = ("responses", responses) if responses is not None else ("labels", labels)
-    survey = None
+    survey, left_out = None, {}
     if samples is None or wanted is None:
         try:
             # Kept until the data is open, so that the two share what is cached, such as a tar's index.
@@ -78,9 +111,13 @@ def choose_data(
         if wanted is None:
             target = wanted = _obvious_target(title, fields)
         outputs = _known(title, fields, wanted)
-        inputs = (
-            _obvious_inputs(title, survey, outputs) if samples is None else _known(title, fields, samples)
-        )
+        if samples is not None:
+            inputs = _known(title, fields, samples)
+        elif earlier and all(name in fields and name not in outputs for name in earlier):
+            inputs = list(earlier)
+        else:
+            inputs, left_out = _obvious_inputs(source, fields, outputs, with_text)
+            say_by_column({name: f"Left out, because {reason}" for name, reason in left_out.items()})
     if target == "labels" and len(outputs) > 1:
         raise ValueError(f"--labels names {len(outputs)} arrays, but a sample has one class. Name one.")
     if both := [name for name in inputs if name in outputs]:
@@ -90,7 +127,13 @@ def choose_data(
         )
     names = {"samples": inputs, target: outputs}
     chosen = {field: each if len(each) > 1 else each[0] for field, each in names.items()}
-    data = Data(source, chosen, skip_bad)
+    data = Data(source, chosen, skip_bad, left_out=tuple(left_out))
+    if with_text:
+        opened = data.reader if len(inputs) == 1 else source.open({f"column {x}": x for x in inputs})
+        if text := tuple(
+            x for x, field in zip(inputs, opened.fields.values(), strict=False) if is_text(field)
+        ):
+            data = replace(data, text=text)
     _ = data.reader
     return data
 
@@ -140,39 +183,36 @@ def _obvious_target(title: str, fields: Mapping[str, Any]) -> str:
     )
 
 
-def _obvious_inputs(title: str, survey: Reader, outputs: list[str]) -> list[str]:
-    fields = survey.fields
+def _obvious_inputs(
+    source: Source, fields: Mapping[str, Any], outputs: list[str], with_text: bool
+) -> tuple[list[str], dict[str, str]]:
+    """The inputs, and why each other column is left out."""
     others = [name for name in fields if name not in outputs]
     if "samples" in others:
-        return ["samples"]
+        return ["samples"], {}
     if len(others) == 1:
-        return others
-    numeric = [name for name in others if fields[name].dtype.kind in "biuf" and fields[name].classes is None]
-    if len(numeric) == 1 or (numeric and all(fields[name].shape == () for name in numeric)):
-        if text := [repr(name) for name in others if name not in numeric]:
-            more = f" and {len(text) - _NAMES_SHOWN:,} more" if len(text) > _NAMES_SHOWN else ""
-            say(f"Left out, because they do not hold numbers: {', '.join(text[:_NAMES_SHOWN])}{more}")
-        counters = _counters(survey, numeric)
-        if counters and counters != numeric:  # in a sorted table, they would give the answer away
-            say(f"Left out, because it numbers the rows: {', '.join(map(repr, counters))}")
-            return [name for name in numeric if name not in counters]
-        return numeric
-    raise ValueError(
-        f"{title} holds {_listing(fields)}, and it is not clear which are the inputs. "
-        "Name them with --samples, with commas between several."
-    )
-
-
-def _counters(survey: Reader, names: list[str]) -> list[str]:
-    """The columns whose first rows count up from 0 or 1."""
-    if len(names) > 1 and len(survey) >= _FEWEST_COUNTED:
-        for rows, columns in readable(survey, np.arange(min(len(survey), _ROWS_COUNTED)), lambda *_: None):
-            if len(rows) >= _FEWEST_COUNTED:
-                return [x for x in names if any(np.array_equal(columns[x], rows + first) for first in (0, 1))]
-    return []
+        return others, {}
+    usable = [name for name in others if fields[name].dtype.kind in "biuf" and fields[name].classes is None]
+    is_table = all(fields[name].shape == () for name in usable)
+    if with_text and is_table:
+        usable = [name for name in others if name in usable or is_text(fields[name])]
+    if not usable or (len(usable) > 1 and not is_table):
+        raise ValueError(
+            f"{source.title} holds {_listing(fields)}, and it is not clear which are the inputs. "
+            "Name them with --samples, with commas between several."
+        )
+    left_out = dict.fromkeys((name for name in others if name not in usable), "they do not hold numbers")
+    if len(usable) > 1:
+        left_out |= useless(source, usable)
+    if not (inputs := [name for name in usable if name not in left_out]):
+        reasons = "; ".join(f"{name!r}: {reason}" for name, reason in left_out.items())
+        raise ValueError(
+            f"no column of {source.title} looks like an input ({reasons:.500}). Name them with --samples."
+        )
+    return inputs, left_out
 
 
 def _listing(fields: Mapping[str, Any]) -> str:
     shown = [f"{name!r} ({field.dtype}, shape {field.shape})" for name, field in fields.items()]
-    hidden = len(shown) - _NAMES_SHOWN
-    return ", ".join(shown[:_NAMES_SHOWN]) + (f" and {hidden:,} more" if hidden > 0 else "")
+    hidden = len(shown) - NAMES_SHOWN
+    return ", ".join(shown[:NAMES_SHOWN]) + (f" and {hidden:,} more" if hidden > 0 else "")

@@ -19,7 +19,7 @@ from ._fields import Data
 from ._ranks import by_first_rank
 from ._reading import Array, Reader, Source, in_blocks, is_pixels, readable
 from ._terminal import printable, say
-from ._training import Pictures, find_recipe
+from ._training import Pictures, find_recipe, measure_pictures
 
 _MOST_LINES = 50
 _MOST_THREADS = 8
@@ -166,7 +166,8 @@ def _finite(column: Array | list[Array]) -> Array:
 def _save_picture(data: Data, options: argparse.Namespace) -> None:
     """One batch, augmented as `headrace train --model resnet18` does it."""
     everything, recipe = np.ones(len(data.reader), bool), find_recipe("resnet18")
-    pictures = Pictures(data, everything, recipe, options.image_size, augment=options.responses is None)
+    augment = options.responses is None
+    pictures = Pictures(measure_pictures(data, everything, recipe, options.image_size, augment=augment))
     steps = pictures.geometry(data, training=True)
     with Loader(data.reader, _IMAGES, transforms=steps, store=None, skip_bad=data.skip_bad) as loader:
         batch = next(iter(loader))

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Sequence
 
 from . import _monitor, _report
-from ._options import USER_MODULE, add_convert, add_inspect, add_train
+from ._options import USER_MODULE, add_convert, add_inspect, add_predict, add_train
 from ._ranks import among_ranks, fail_together, heard_once
 from ._terminal import printable
 
@@ -15,7 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command with the given arguments, or the process's own, and return its exit status."""
     parser = argparse.ArgumentParser(prog="headrace", description="Keeps PyTorch training fed.")
     subparsers = parser.add_subparsers(title="commands", dest="command", required=True)
-    for add in (add_train, _monitor.add_to, _report.add_to, add_inspect, add_convert):
+    for add in (add_train, add_predict, _monitor.add_to, _report.add_to, add_inspect, add_convert):
         add(subparsers.add_parser)
     with heard_once():
         options = parser.parse_args(arguments)
@@ -36,6 +36,8 @@ def _run(options: argparse.Namespace) -> None:
     # Imported here, so that --help and the viewers do not wait for torch.
     if options.command == "train":
         from ._training import train as run
+    elif options.command == "predict":
+        from ._predict import predict as run
     elif options.command == "inspect":
         from ._inspect import inspect as run
     elif options.command == "convert":

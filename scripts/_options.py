@@ -1,4 +1,4 @@
-"""The options of `train`, `inspect` and `convert`, and those that subcommands share."""
+"""The options of `train`, `predict`, `inspect` and `convert`, and those that subcommands share."""
 
 import argparse
 import json
@@ -22,7 +22,6 @@ def add_train(add_parser: AddParser) -> None:
         description="Train a classifier or a regression on a data file, or on the built-in digits.",
     )
     count = _number(int, lambda value: value >= 1, "a whole number of 1 or more")
-    limit = _number(int, lambda value: value >= 0, "a whole number of 0 or more")
     fraction = _number(float, lambda value: 0 <= value < 1, "a fraction of at least 0 and under 1")
     rate = _number(float, lambda value: 0 < value < math.inf, "a number above 0")
     seed = _number(int, lambda value: 0 <= value < 2**63, "a whole number from 0 to 2**63 - 1")
@@ -35,7 +34,7 @@ def add_train(add_parser: AddParser) -> None:
         labels="the array or column of classes to predict",
         responses="the array or column of numbers to predict, or several",
     )
-    add("--skip-bad", type=limit, default=0, metavar="N", help="leave out up to N unreadable samples")
+    add("--skip-bad", type=_limit, default=0, metavar="N", help="leave out up to N unreadable samples")
     add("--test", metavar="DATA", help="data with the same names, evaluated last")
     add(
         "--validation",
@@ -59,6 +58,23 @@ def add_train(add_parser: AddParser) -> None:
         metavar="DIR",
         help="for logs and checkpoints; a run found there is resumed (default: a new folder in runs/)",
     )
+
+
+def add_predict(add_parser: AddParser) -> None:
+    parser = add_parser(
+        "predict",
+        help="write a trained run's outputs for new data",
+        description="Apply a run of 'headrace train' to new data, and write a row for each of its samples.",
+    )
+    add = parser.add_argument
+    add("run_dir", type=path(), metavar="RUN_DIR", help="the run's folder")
+    add("data", metavar="DATA", help="data with the same inputs; it needs no labels")
+    add("out", type=path(".csv", ".parquet", ".zarr"), metavar="OUT", help="a new .csv, .parquet or .zarr")
+    add("--samples", metavar="NAME", help="the inputs' names, in the run's order, if DATA has other names")
+    _add_option(parser)
+    add("--model", metavar="FILE.py:FUNCTION", help="for a run that trained a network of your own")
+    add("--skip-bad", type=_limit, default=0, metavar="N", help="leave up to N unreadable samples blank")
+    add("--verbatim", action="store_true", help="in a CSV file, put no apostrophe before any text")
 
 
 def add_inspect(add_parser: AddParser) -> None:
@@ -120,6 +136,10 @@ def _add_reading(parser: argparse.ArgumentParser, *, samples: str, labels: str, 
     target = parser.add_mutually_exclusive_group()
     target.add_argument("--labels", metavar="NAME", help=labels)
     target.add_argument("--responses", metavar="NAME", help=responses)
+    _add_option(parser)
+
+
+def _add_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--option",
         type=_name_and_value,
@@ -144,7 +164,7 @@ def path(*endings: str) -> Callable[[str], Path]:
 
     def path(text: str) -> Path:
         if endings and not text.lower().endswith(endings):
-            raise argparse.ArgumentTypeError(f"{text!r} does not end in {endings[0]}")
+            raise argparse.ArgumentTypeError(f"{text!r} does not end in {' or '.join(endings)}")
         return Path(text).expanduser()
 
     return path
@@ -160,6 +180,7 @@ def _number(convert: Callable[[str], float], allowed: Callable[[float], bool], w
     return number
 
 
+_limit = _number(int, lambda value: value >= 0, "a whole number of 0 or more")
 _side = _number(
     int, lambda side: 1 <= side <= _LARGEST_IMAGE_SIZE, f"a whole number from 1 to {_LARGEST_IMAGE_SIZE}"
 )

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -31,13 +31,27 @@ class Source(NamedTuple):
     #: The format's options.
     options: Mapping[str, Any]
     arrays: Mapping[str, Array] | None = None
+    #: Further options, which are left out if the format lacks them.
+    hints: Mapping[str, Any] = {}
+
+    def with_text(self, names: Sequence[str]) -> "Source":
+        """The same, with these columns of a text file read as they are written, also if they are digits."""
+        options = dict(self.options)
+        given = options.pop("text", self.hints.get("text", []))
+        if not names or not isinstance(given, list):  # the format will refuse the latter
+            return self
+        return self._replace(options=options, hints={**self.hints, "text": [*given, *names]})
 
     def open(self, names: Names | None = None) -> Reader:
         """`open_data`, with its advice put in the command's terms."""
         try:
-            return open_data(self.arrays or self.title, fields=names, **self.options)
+            return open_data(self.arrays or self.title, fields=names, **{**self.hints, **self.options})
         except (TypeError, ValueError) as error:  # TypeError is for an unknown option, or text among numbers
             message = str(error)
+            lacking = re.match("open_data has no option (.*?) for ", message)
+            hints = {name: x for name, x in self.hints.items() if not lacking or repr(name) not in lacking[1]}
+            if len(hints) < len(self.hints):
+                return self._replace(hints=hints).open(names)
             if "field" in message and "no option" not in message:
                 message += " On the command line, name them with --samples and --labels or --responses."
             if re.search(r"\b(?!fields=|skip_bad=)[a-z_]+=", message):

@@ -11,7 +11,7 @@ from headrace.scripts import main
 from headrace.stages import open_data
 from headrace.stages import transforms as T
 from headrace.trainer import Model
-from support import format_1, ranks
+from support import command, format_1, ranks
 from support.format_1 import STORED
 from support.training import Rows, read_log
 
@@ -94,6 +94,17 @@ def test_the_weights_load_alone():
     final = EXPECTED["ranks"][0]["run"]["weights"]
     # The buffer, and the bias that was frozen before the save.
     assert [model.module.scale.item(), *model.module[1].bias.tolist()] == near([final[0], *final[13:16]])
+
+
+def test_a_run_of_the_command_predicts_and_resumes_on_its_own_inputs(copy, monkeypatch):
+    """Version 0.1 ran this with --epochs 1. It trained on the ids, and left out the text."""
+    monkeypatch.chdir(copy / "command")
+    found, truth = command.predict("customers.csv"), np.loadtxt("customers.csv", str, delimiter=",")[1:, -1]
+    chances = np.float64([found[f"probability_{label}"][row] for row, label in enumerate(truth)])
+    assert -np.log(chances[command.held_out(60)]).mean() == near(command.records()[-1]["loss"])
+    assert found["id"] == [str(row + 1) for row in range(60)]
+    last = command.train("customers.csv --labels churn --batch-size 16 --epochs 2")
+    assert last["validation"]["loss"] == near(0.235731)  # as in version 0.1's unbroken run
 
 
 def test_the_logs_make_a_report(copy, capsys):

@@ -60,9 +60,10 @@ LAYERS = {
     "scripts": [
         "_options _ranks _reading",
         "_terminal",
-        "_fields _new_store _viewing",
+        "_columns _new_store _viewing",
+        "_fields _new_table",
         "_training",
-        "_convert _inspect _monitor _report",
+        "_convert _inspect _monitor _predict _report",
         "_main",
         "__main__ benchmarks examples",
     ],

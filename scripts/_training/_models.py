@@ -111,7 +111,7 @@ def _convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Sequen
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
 
 
-_BUILT_IN = {
+BUILT_IN = {
     "mlp": Recipe("mlp", mlp, image_size=32, dense=True),
     "lenet": Recipe(
         "lenet", lenet, partial(torch.optim.SGD, momentum=0.9), 0.01, 5, wants_images=True, image_size=32
@@ -122,15 +122,20 @@ _BUILT_IN = {
 
 def find_recipe(model: str) -> Recipe:
     """The recipe for a value of `--model`."""
-    if model in _BUILT_IN:
-        return _BUILT_IN[model]
+    if model in BUILT_IN:
+        return BUILT_IN[model]
     file, _, name = model.rpartition(":")
     if not file.endswith(".py"):
-        raise ValueError(f"there is no model {model!r}. Use {', '.join(_BUILT_IN)} or FILE.py:FUNCTION.")
+        raise ValueError(f"there is no model {model!r}. Use {', '.join(BUILT_IN)} or FILE.py:FUNCTION.")
     function = getattr(_import_file(Path(file)), name, None)
     if not callable(function):
         raise ValueError(f"{file} has no function {name!r}. Define {name}(shape, outputs) there.")
     return Recipe(name, partial(_build_users_network, model, function))
+
+
+def layers_of(network: nn.Module) -> list[str]:
+    """Weights alone would fit a network with other activations too."""
+    return [type(layer).__name__ for layer in network.modules()]
 
 
 def _import_file(file: Path) -> object:

@@ -1,7 +1,7 @@
 """The parts of the data, and the passes over it that come before training."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,17 +48,23 @@ def numeric_shape(data: Data, field: str) -> tuple[int, ...]:
     return tuple(described.shape)
 
 
-def blocks(data: Data, field: str) -> Iterator[tuple[Array, Array]]:
-    """The row numbers and values of a field, in stored order, in bounded pieces. Floats must be finite."""
-    # A target is read without the cost of the samples.
-    reader = data.reader if field == "samples" else data.source.open({field: data.names[field]})
+def all_blocks(data: Data, reader: Reader) -> Iterator[tuple[Array, dict[str, Any]]]:
+    """The row numbers and columns of a reader of `data`, in stored order, in bounded pieces."""
     tolerate = _tolerance(data, len(reader))
     for block in in_blocks(reader):
-        for rows, columns in readable(reader, block, tolerate):
-            values = np.asarray(columns[field])
-            if values.dtype.kind == "f":
-                _refuse_gaps(data, field, rows, values.reshape(len(rows), -1))
-            yield rows, values
+        yield from readable(reader, block, tolerate)
+
+
+def blocks(data: Data, field: str, *, gaps: bool = False) -> Iterator[tuple[Array, Array]]:
+    """The row numbers and values of a field. Floats must be finite, unless there may be `gaps`."""
+    # A target is read without the cost of the samples.
+    reader = data.reader if field == "samples" else data.source.open({field: data.names[field]})
+    for rows, columns in all_blocks(data, reader):
+        values = np.asarray(columns[field])
+        if values.dtype.kind == "f" and not gaps:
+            flat = values.reshape(len(rows), -1)
+            refuse_gaps(data, field, rows, flat, ~np.isfinite(flat))
+        yield rows, values
 
 
 def check_finite(data: Data, field: str) -> None:
@@ -66,14 +72,14 @@ def check_finite(data: Data, field: str) -> None:
         pass
 
 
-def _refuse_gaps(data: Data, field: str, rows: Array, values: Array) -> None:
-    if not (finite := np.isfinite(values)).all():
-        row, place = np.argwhere(~finite)[0].tolist()
+def refuse_gaps(data: Data, field: str, rows: Array, values: Array, bad: Array) -> None:
+    if bad.any():
+        row, place = np.argwhere(bad)[0].tolist()
         fault = "has a missing value (NaN)" if np.isnan(values[row, place]) else "is infinite"
         raise ValueError(
-            f"sample {rows[row]} of {data.column(field, place)} "
+            f"sample {rows[row]} of {data.column(field, place)!r} in {data.title} "
             f"(row {rows[row] + 1:,} of the data, counted from 1) {fault}, which would make the "
-            f"loss NaN. Fill it in, remove the row, or choose other columns with --{field}."
+            f"results NaN. Fill it in, remove the row, or choose other columns with --{field}."
         )
 
 
@@ -121,30 +127,39 @@ class Scaling(NamedTuple):
 
     mean: Array
     deviation: Array
+    #: The places that did not vary, in a flattened sample.
+    constant: Sequence[int] = ()
+
+    @classmethod
+    def saved(cls, record: Mapping[str, Any]) -> "Scaling":
+        return cls(np.array(record["mean"], np.float64), np.array(record["deviation"], np.float64))
 
     def apply(self, values: Array) -> Array:
         # In double precision, so that a small spread around a large mean, as in timestamps, survives.
         scaled: Array = (values - self.mean) / self.deviation
-        return scaled.astype(np.float32)
+        with np.errstate(over="ignore"):  # infinity is refused where it reaches a result
+            return scaled.astype(np.float32)
 
     def describe(self) -> dict[str, object]:
         return {"mean": self.mean.tolist(), "deviation": self.deviation.tolist()}
 
 
-def measure(data: Data, field: str, training: Array, *, pooled: tuple[int, ...] = ()) -> Scaling:
+def measure(
+    data: Data, field: str, training: Array, *, pooled: tuple[int, ...] = (), gaps: bool = False
+) -> Scaling:
     """The scaling of the rows marked in `training`. Places along the `pooled` axes of a sample share one."""
     axes = (0, *(axis + 1 for axis in pooled))
-    count, mean, squares = 0, np.zeros(()), np.zeros(())
-    for rows, block in blocks(data, field):
+    count, mean, squares = np.zeros(()), np.zeros(()), np.zeros(())
+    for rows, block in blocks(data, field, gaps=gaps):
         values = block[training[rows]].astype(np.float64)
-        if not len(values):
-            continue
+        present = ~np.isnan(values)
+        added = present.sum(axes, keepdims=True)[0]
+        own_mean = values.sum(axes, keepdims=True, where=present)[0] / np.maximum(added, 1)
+        own_squares = np.square(values - own_mean).sum(axes, keepdims=True, where=present)[0]
         # Merging each block's own mean and spread avoids the cancellation in a plain sum of squares.
-        shift = values.mean(axes, keepdims=True)[0] - mean
-        share = len(values) / (count + len(values))
-        squares = squares + len(values) * values.var(axes, keepdims=True)[0] + count * share * shift**2
-        mean = mean + share * shift
-        count += len(values)
-    deviation = np.sqrt(squares / count)
+        shift, share = own_mean - mean, added / np.maximum(count + added, 1)
+        squares = squares + own_squares + count * share * shift**2
+        mean, count = mean + share * shift, count + added
+    deviation = np.sqrt(squares / np.maximum(count, 1))
     constant = deviation <= 1e-12 * np.abs(mean)
-    return Scaling(np.asarray(mean), np.where(constant, 1.0, deviation))
+    return Scaling(np.asarray(mean), np.where(constant, 1.0, deviation), np.flatnonzero(constant).tolist())

@@ -15,20 +15,23 @@ from headrace.stages import Loader, split, subset
 from headrace.store import Ranks, world
 from headrace.trainer import Callback, Context, Model, Tournament, Trainer
 
-from .._fields import Data, choose_data
+from .._fields import Data, as_list, choose_data
 from .._ranks import by_first_rank, leads
 from .._reading import Array, Reader, Source
 from .._terminal import say
-from ._inputs import Arrays, Pictures, choose_inputs
-from ._models import Recipe, find_recipe
-from ._passes import fingerprint, split_off, training_rows
-from ._run_dir import Experiment, new_run_dir
+from ._inputs import Inputs, measure_inputs, saved_inputs
+from ._models import Recipe, find_recipe, layers_of
+from ._passes import Scaling, fingerprint, split_off, training_rows
+from ._run_dir import Recording, check_same, new_run_dir, read_record
+from ._table import Table
 from ._targets import Classification, Regression
 
 #: Below this many weights times samples, a dense network's step takes about a millisecond.
 _SMALL_STEP = 2**23
 _TOURNAMENT_FRACTION = 0.1
 _ROUND_STEPS = 100
+#: The options that say what values mean, and so hold for new data too. Others are about one file, or secret.
+_LASTING_OPTIONS = ("missing", "decimal", "images", "dimension")
 
 
 def train(options: argparse.Namespace) -> None:
@@ -40,17 +43,13 @@ def train(options: argparse.Namespace) -> None:
     recipe = find_recipe(options.model)
     title, arrays = ("digits", _digits()) if options.data is None else (options.data, None)
     source = Source(title, dict(options.option), arrays)
-    data = choose_data(source, options.samples, options.labels, options.responses, options.skip_bad)
+    recorded = by_first_rank(lambda: options.run_dir and read_record(options.run_dir)) or {}
+    earlier = as_list(recorded["settings"]["fields"]["samples"]) if recorded else []
+    names = options.samples, options.labels, options.responses
+    data = choose_data(source, *names, options.skip_bad, with_text=True, earlier=earlier)
     training = training_rows(len(data.reader), options.validation)
-    inputs = choose_inputs(data, training, recipe, options.image_size)
+    measured = measure_inputs(data, training, recipe, options.image_size)
     task = Classification(data) if data.target == "labels" else Regression(data, training)
-    loaders = _loaders(options, data, inputs, task, ranks)
-
-    network = recipe.build(inputs.shape, task.outputs)
-    optimizer = recipe.optimizer(network.parameters(), lr=options.lr or recipe.lr)
-    model = Model(network, task.step, optimizer=optimizer)
-
-    run_dir = options.run_dir or by_first_rank(lambda: new_run_dir(data.title, recipe.name))
     settings = {
         "data": fingerprint(data),
         "fields": data.names,
@@ -61,12 +60,34 @@ def train(options: argparse.Namespace) -> None:
         "--seed": options.seed,
         "--lr": options.lr or recipe.lr,
     }
-    experiment = Experiment(run_dir, settings, {"samples": inputs.describe(), data.target: task.describe()})
-    earlier = data.reader.earlier_reading
-    by_first_rank(lambda: experiment.check_resumable(any_rate=options.lr is None, earlier_reading=earlier))
+    record = {"settings": settings, "samples": measured, data.target: task.describe()}
+    if recorded:
+        rereading, any_rate = data.reader.earlier_reading, options.lr is None
+        check_same(options.run_dir, recorded, record, any_rate=any_rate, earlier_reading=rereading)
+        # Version 0.1 did not record how images are moved.
+        measured = {"moves": measured.get("moves"), **recorded["samples"]}
+        if isinstance(task, Regression):
+            task.scale_by(Scaling.saved(recorded["responses"]))
+    inputs = saved_inputs(measured, data, recipe)
+    if isinstance(inputs, Table):
+        inputs.explain(data)
+    loaders = _loaders(options, data, inputs, task, ranks)
+
+    network = recipe.build(inputs.shape, task.outputs)
+    optimizer = recipe.optimizer(network.parameters(), lr=options.lr or recipe.lr)
+    model = Model(network, task.step, optimizer=optimizer)
+
+    run_dir = options.run_dir or by_first_rank(lambda: new_run_dir(data.title, recipe.name))
+    record |= {
+        "text": data.text,
+        "left_out": data.left_out,
+        "options": {name: value for name, value in source.options.items() if name in _LASTING_OPTIONS},
+        "layers": layers_of(network),
+    }
     say(f"Data: {data.name('samples')}, {len(data.reader):,} samples of shape {inputs.shape}, {task}")
     say(f"Run folder: {run_dir} (to resume, repeat the command with --run-dir {shlex.quote(str(run_dir))})")
-    _report(_fit(options, recipe, model, loaders, experiment, ranks), loaders["train"])
+    recording = Recording(run_dir, record)
+    _report(_fit(options, recipe, model, loaders, recording, ranks), loaders["train"])
 
 
 def _fit(
@@ -74,14 +95,14 @@ def _fit(
     recipe: Recipe,
     model: Model,
     loaders: dict[str, Loader],
-    experiment: Experiment,
+    recording: Recording,
     ranks: Ranks,
 ) -> dict[str, dict[str, float]]:
     """Train and evaluate. Returns the last metrics of each mode: in a tournament, the best trainer's."""
-    results, run_dir, tournament = _Results(), experiment.folder, None
+    results, run_dir, tournament = _Results(), recording.folder, None
     if options.trainers > 1:
         tournament = Tournament(steps=options.round_steps or _ROUND_STEPS, mutate=_vary_rate)
-    callbacks = [each for each in (tournament, results, experiment) if each is not None]
+    callbacks = [each for each in (tournament, results, recording) if each is not None]
     trainer = Trainer(loaders, run_dir=run_dir, seed=options.seed, callbacks=callbacks, trace=options.trace)
     with _threads_for(recipe, model.module, options.batch_size):
         try:
@@ -134,7 +155,7 @@ def _vary_rate(model: Model, rng: np.random.Generator) -> None:
 def _loaders(
     options: argparse.Namespace,
     data: Data,
-    inputs: Arrays | Pictures,
+    inputs: Inputs,
     task: Classification | Regression,
     ranks: Ranks,
 ) -> dict[str, Loader]:
@@ -144,7 +165,7 @@ def _loaders(
         for mode, part in _own_parts(split_off(data.reader, options.validation), ranks).items()
     }
     if options.test is not None:
-        test = replace(data, source=Source(options.test, data.source.options))
+        test = replace(data, source=Source(options.test, data.source.options).with_text(data.text))
         inputs.check(test)
         parts["test"] = test, test.reader, task.transform(test)
     return {

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from .._fields import Data
 from .._reading import Array, BatchFunction, thread_safe
-from ._passes import blocks, check_finite, measure, numeric_shape
+from ._passes import Scaling, blocks, check_finite, measure, numeric_shape
 
 
 class Classification:
@@ -50,7 +50,7 @@ class Classification:
 
     def step(self, module: nn.Module, batch: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         scores, labels = module(batch["samples"]), batch["labels"]
-        _check_output(scores, len(labels), self.outputs)
+        check_output(scores, len(labels), self.outputs)
         return {
             "loss": functional.cross_entropy(scores, labels, reduction="none"),
             "accuracy": scores.argmax(1) == labels,
@@ -65,10 +65,13 @@ class Regression:
 
     def __init__(self, data: Data, training: Array) -> None:
         self._shape = numeric_shape(data, "responses")
-        self._scaling = measure(data, "responses", training)
-        self._deviation = torch.tensor(self._scaling.deviation, dtype=torch.float32).flatten()
+        self.scale_by(measure(data, "responses", training))
         self._data = data
         self.outputs = math.prod(self._shape)
+
+    def scale_by(self, scaling: Scaling) -> None:
+        self._scaling = scaling
+        self._deviation = torch.tensor(scaling.deviation, dtype=torch.float32).flatten()
 
     def __str__(self) -> str:
         return f"{self.outputs:,} response{'s' * (self.outputs != 1)}"
@@ -88,7 +91,7 @@ class Regression:
         predicted, responses = module(batch["samples"]), batch["responses"]
         if isinstance(predicted, torch.Tensor) and predicted.shape[1:] == self._shape:
             predicted = predicted.reshape(-1, self.outputs)
-        _check_output(predicted, len(responses), self.outputs)
+        check_output(predicted, len(responses), self.outputs)
         error = predicted - responses
         self._deviation = self._deviation.to(error.device)  # kept there, since each copy waits for a GPU
         in_units = error.detach() * self._deviation
@@ -128,7 +131,7 @@ def _stored_labels(data: Data) -> tuple[Array, Array]:
     return stored, stored
 
 
-def _check_output(output: object, samples: int, outputs: int) -> None:
+def check_output(output: object, samples: int, outputs: int) -> None:
     # Torch would broadcast some wrong shapes, and train on nonsense.
     if isinstance(output, torch.Tensor) and output.shape == (samples, outputs):
         return

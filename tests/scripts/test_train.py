@@ -103,17 +103,6 @@ def test_a_resume_refuses_data_that_would_be_scaled_or_numbered_otherwise(change
 
 
 @pytest.mark.parametrize(
-    ("first", "options", "inputs"), [(1, "", "noise"), (1, "--samples id", "id"), (1900, "", ["id", "noise"])]
-)
-def test_a_column_that_numbers_the_rows_cannot_give_sorted_labels_away(first, options, inputs, capsys):
-    rows = [f"{first + row},{X[row, 0]},{row // 150}" for row in range(300)]
-    Path("data.csv").write_text("\n".join(["id,noise,labels", *rows]))
-    train(f"data.csv --epochs 1 {options}")
-    assert experiment()["settings"]["fields"]["samples"] == inputs
-    assert ("numbers the rows: 'id'" in capsys.readouterr().out) == (inputs == "noise")
-
-
-@pytest.mark.parametrize(
     ("options", "asked", "threads"), [("", False, 1), ("", True, 2), ("--batch-size 1024", False, 2)]
 )
 def test_small_steps_take_one_thread_unless_more_are_asked_for(options, asked, threads, monkeypatch, request):
@@ -129,7 +118,7 @@ def test_small_steps_take_one_thread_unless_more_are_asked_for(options, asked, t
 def test_no_command_lists_the_commands(capsys):
     with pytest.raises(SystemExit, match="2"):
         main([])
-    assert "train,monitor,report,inspect,convert" in capsys.readouterr().err
+    assert "train,predict,monitor,report,inspect,convert" in capsys.readouterr().err
 
 
 def test_a_name_that_the_output_cannot_encode_is_spelled_out(monkeypatch):

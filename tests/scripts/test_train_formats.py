@@ -52,21 +52,16 @@ def test_an_hdf5_file_is_learned():
     assert experiment()["labels"]["classes"] == ["down", "up"]
 
 
-def test_a_table_trains_on_its_numbers_once_it_has_no_gaps(shared, capsys):
-    lines = (shared / "formats/csv/penguins.csv").read_text().splitlines(keepends=True)
-    Path("all.csv").write_text("".join(lines))
-    message = refused("all.csv --labels species", capsys)
-    assert all(part in message for part in ("'bill_length_mm'", "row 4 ", "missing"))
-    assert not Path("runs").exists()
-    Path("whole.csv").write_text("".join(line for line in lines if ",NA,NA," not in line))
-    assert train("whole.csv --labels species --epochs 4")["validation"]["accuracy"] >= 0.9
-    assert "do not hold numbers: 'island', 'sex'" in capsys.readouterr().out
+def test_a_table_with_text_and_gaps_is_learned(shared, capsys):
+    shutil.copy(shared / "formats/csv/penguins.csv", ".")
+    assert train("penguins.csv --labels species --epochs 4")["validation"]["accuracy"] >= 0.9
+    assert "Categories ('Biscoe', 'Dream', 'Torgersen'): 'island'" in capsys.readouterr().out
 
 
-def test_a_missing_value_is_found_in_its_own_column_and_in_test_data(capsys):
+def test_an_unusable_value_is_found_in_its_own_column_and_in_test_data(capsys):
     rows = [f"{n},{n % 3},{n % 5},{n % 2}\n" for n in range(20)]
     Path("good.csv").write_text("".join(["a,b,c,y\n", *rows]))
-    for last, column in [("1,1,,1", "'c'"), ("1,1,1,", "'y'")]:
+    for last, column in [("1,1,inf,1", "'c'"), ("1,1,1,", "'y'")]:
         Path("gap.csv").write_text("".join(["a,b,c,y\n", *rows, last]))
         for command in ("gap.csv --responses y", "good.csv --responses y --test gap.csv"):
             place = f"sample 20 of {column} in gap.csv (row 21 of the data, counted from 1)"

@@ -1,0 +1,113 @@
+"""Which of a table's columns are of no use as inputs, and its text as categories."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+from unicodedata import normalize
+
+import numpy as np
+
+from ._reading import Array, Reader, Source, in_blocks, readable
+from ._terminal import say
+
+NAMES_SHOWN = 40
+_MOST_CATEGORIES, _MOST_DATES = 1000, 31
+_FEWEST_COUNTED = 10
+_THING = "row|record|sample|serial|case|subject|patient|customer|client|user|member|account|order|invoice"
+#: `number` and `index` need one of those before them: a Reynolds number is an input.
+_ID_NAME = re.compile(
+    rf"(.* )?(id|uuid|guid|key)|id .*|({_THING})? ?(id|no|nr|num|number|code|index|idx)?|unnamed 0"
+)
+#: These may well run from 1 to the number of rows.
+_MEASURE_NAME = re.compile(r"(.* )?(t|time|step|second|minute|hour|day|week|month|year|age|rank)s?( .*)?")
+_DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}\b")
+
+
+def is_text(field: Any) -> bool:
+    return field.shape == () and (field.dtype.kind == "U" or field.classes is not None)
+
+
+def named_as_id(name: str) -> bool:
+    return bool(_spaced(name) and _ID_NAME.fullmatch(_spaced(name)))
+
+
+def _spaced(name: str) -> str:
+    """`CustomerID` and `customer_id` as `customer id`."""
+    return " ".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name))).lower()
+
+
+def words(field: Any, column: Any) -> list[str]:
+    """A column as text that is the same in every format. A missing value is empty."""
+    values = column.tolist() if isinstance(column, np.ndarray) else column
+    return [_word(value if field.classes is None else field.classes[value]) for value in values]
+
+
+def _word(value: object) -> str:
+    if isinstance(value, str):
+        return normalize("NFC", value.strip())
+    if value is None or value != value:
+        return ""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def categories(counts: Counter[str]) -> list[str]:
+    """The values that come often enough to learn from, sorted."""
+    least = min(5, max(2, counts.total() // 50))
+    return sorted(word for word, count in counts.most_common(_MOST_CATEGORIES) if word and count >= least)
+
+
+def useless(source: Source, names: list[str]) -> dict[str, str]:
+    """Of columns of numbers or text, those to leave out and why. Rows from all over the table tell."""
+    reader = source.open({f"column {name}": name for name in names})
+    if not len(reader):
+        return {}
+    spread = np.linspace(0, len(reader) - 1, len(next(in_blocks(reader)))).round().astype(np.int64)
+    blocks = [columns for _, columns in readable(reader, spread, lambda *_: None)]
+    reasons = {}
+    for name, (key, field) in zip(names if blocks else [], reader.fields.items(), strict=False):
+        if is_text(field):
+            reason = _fault_of_text(Counter(x for block in blocks for x in words(field, block[key]) if x))
+        else:
+            reason = _fault_of_numbers(source, name, np.concatenate([x[key] for x in blocks]), len(reader))
+        if reason:
+            reasons[name] = reason
+    return reasons
+
+
+def _fault_of_text(counts: Counter[str]) -> str | None:
+    if len(counts) > _MOST_DATES and all(_DATE.match(word) for word, _ in counts.most_common(_MOST_DATES)):
+        return "it holds dates"
+    if 2 * sum(counts[word] for word in categories(counts)) <= counts.total():
+        return "its text hardly repeats"
+    return None
+
+
+def _fault_of_numbers(source: Source, name: str, values: Array, rows: int) -> str | None:
+    """Being distinct or sorted is not enough, since measurements are too."""
+    values = values[np.isfinite(values)]
+    distinct = np.unique(values)
+    if values.dtype.kind == "b" or (distinct % 1).any():
+        return None
+    may_count = len(distinct) == len(values) >= _FEWEST_COUNTED and 0 <= distinct[0] <= distinct[-1] <= rows
+    if may_count and not _MEASURE_NAME.fullmatch(_spaced(name)):
+        whole = np.sort(_whole_column(source.open({"values": name})))
+        if whole[0] in (0, 1) and np.array_equal(whole, np.arange(rows) + int(whole[0])):
+            return "it numbers the rows"
+    return "it identifies rows" if named_as_id(name) and 2 * len(distinct) > len(values) else None
+
+
+def _whole_column(reader: Reader) -> Array:
+    blocks = (block for rows in in_blocks(reader) for block in readable(reader, rows, lambda *_: None))
+    return np.concatenate([columns["values"] for _, columns in blocks])
+
+
+def say_by_column(notes: Mapping[str, str]) -> None:
+    """A line for each note, with the columns that have it."""
+    for note in dict.fromkeys(notes.values()):
+        say(f"{note}: {some(name for name in notes if notes[name] == note)}")
+
+
+def some(names: Iterable[str], most: int = NAMES_SHOWN) -> str:
+    shown = list(map(repr, names))
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
