@@ -14,6 +14,8 @@ from ._terminal import say
 NAMES_SHOWN = 40
 _MOST_CATEGORIES, _MOST_DATES = 1000, 31
 _FEWEST_COUNTED = 10
+#: An id with so few values, such as a shop's, may tell something about its rows.
+_MOST_GROUPS = 100
 _THING = "row|record|sample|serial|case|subject|patient|customer|client|user|member|account|order|invoice"
 #: `number` and `index` need one of those before them: a Reynolds number is an input.
 _ID_NAME = re.compile(
@@ -94,7 +96,8 @@ def _fault_of_numbers(source: Source, name: str, values: Array, rows: int) -> st
         whole = np.sort(_whole_column(source.open({"values": name})))
         if whole[0] in (0, 1) and np.array_equal(whole, np.arange(rows) + int(whole[0])):
             return "it numbers the rows"
-    return "it identifies rows" if named_as_id(name) and 2 * len(distinct) > len(values) else None
+    many = len(distinct) > min(len(values) / 2, _MOST_GROUPS)
+    return "it identifies rows" if many and named_as_id(name) else None
 
 
 def _whole_column(reader: Reader) -> Array:

@@ -94,7 +94,8 @@ def choose_data(
     """
     title = source.title
     target, wanted = ("responses", responses) if responses is not None else ("labels", labels)
-    survey, left_out = None, {}
+    survey = None
+    left_out: dict[str, str] = {}
     if samples is None or wanted is None:
         try:
             # Kept until the data is open, so that the two share what is cached, such as a tar's index.

@@ -110,11 +110,11 @@ def _open(options: argparse.Namespace, record: Mapping[str, Any]) -> Data:
             errors.append(error)
         else:
             return data
-    if not re.search("has no (array|column)", str(errors[0])):
+    fault = str(errors[0]).replace(", which an option names", "")
+    if not re.search("has no (array|column)|cannot be packed", fault):
         raise errors[0]
-    fault = re.split("; give fields| On the command line", str(errors[0]))[0].replace(
-        ", which an option names", ""
-    )
+    fault = re.sub("cannot be packed.*", "does not hold numbers, as it did in training", fault)
+    fault = re.split("; give fields| On the command line", fault)[0]
     raise ValueError(
         f"{fault.rstrip('.')}. The run's inputs are {some(theirs)}. If they have other names here, give "
         "those with --samples, in that order."

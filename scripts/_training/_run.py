@@ -60,7 +60,7 @@ def train(options: argparse.Namespace) -> None:
         "--seed": options.seed,
         "--lr": options.lr or recipe.lr,
     }
-    record = {"settings": settings, "samples": measured, data.target: task.describe()}
+    record: dict[str, object] = {"settings": settings, "samples": measured, data.target: task.describe()}
     if recorded:
         rereading, any_rate = data.reader.earlier_reading, options.lr is None
         check_same(options.run_dir, recorded, record, any_rate=any_rate, earlier_reading=rereading)

@@ -106,6 +106,9 @@ def test_columns_of_other_names_must_be_named(run, refusal):
     found = predict("new.csv")
     write_csv("other.csv", {name.replace("plan", "tier"): column for name, column in NEW.items()})
     assert "The run's inputs are 'plan', 'age', 'spend'" in refusal("run other.csv out.csv")
+    assert "'email' in 'new.csv' does not hold numbers" in refusal(
+        "run new.csv o.csv --samples plan,email,age"
+    )
     assert "one for each" in refusal("run other.csv out.csv --samples tier,age")
     assert predict("other.csv --samples tier,age,spend") == found
 
