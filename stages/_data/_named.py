@@ -39,7 +39,7 @@ class NamedReader(Reader):
         self.source, self.form = source, form
         self._length = _common_length(source, used)
         largest = _largest(used.values())
-        used = {name: remembered(x, largest and largest.chunk_rows) for name, x in used.items()}
+        used = {name: remembered(x, largest.chunk_rows if largest else None) for name, x in used.items()}
         self._variables: dict[str, Variable] = {}
         self.fields, self.packed = {}, {}
         for field, names in fields.items():

@@ -108,8 +108,7 @@ class Disk:
 
     def __init__(self, folder: Path, share: float, sharers: int, host: Collectives | None) -> None:
         self.folder, self.used = folder, 0
-        free = shutil.disk_usage(folder).free
-        free += sum(disk.used for disk in list(_disks_in_use) if disk.folder == folder)
+        free = shutil.disk_usage(folder).free + self._taken
         free = free if host is None else min(host.meet("sizing the spill", free))
         #: What it leaves free, whichever readers, ranks and jobs take the rest.
         self._floor = free - int(free * share)
@@ -135,9 +134,14 @@ class Disk:
         return File(self.folder)
 
     @property
+    def _taken(self) -> int:
+        """By all of this process's stores."""
+        return sum(disk.used for disk in list(_disks_in_use) if disk.folder == self.folder)
+
+    @property
     def room(self) -> int:
         try:
-            return max(0, min(self._size - self.used, shutil.disk_usage(self.folder).free - self._floor))
+            return max(0, min(self._size - self._taken, shutil.disk_usage(self.folder).free - self._floor))
         except OSError:
             return 0
 
@@ -162,7 +166,6 @@ class Disk:
         return await trio.to_thread.run_sync(self._file.read, wanted)
 
 
-#: What these hold counts as free space when another is made.
 _disks_in_use: weakref.WeakSet[Disk] = weakref.WeakSet()
 
 

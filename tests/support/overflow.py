@@ -12,7 +12,7 @@ from headrace.stages import Loader
 from headrace.store import DataStore, world
 from support.scenarios import meet
 
-ROWS, CHUNK, WIDTH = 4000, 40, 64
+ROWS, CHUNK, WIDTH, BATCH = 4000, 40, 64, 25
 MEMORY = ROWS * WIDTH * 4 // 10
 
 
@@ -43,7 +43,7 @@ def _loaders():
     memory = MEMORY // world().size
     stores = {"memory": {}, "spill": {"memory": memory}, "passes": {"memory": memory, "spill": False}}
     for name, options in stores.items():
-        yield name, Loader(Counted(), 12, store=DataStore(**options))
+        yield name, Loader(Counted(), BATCH, store=DataStore(**options))
 
 
 def _taken(batches):
@@ -52,7 +52,7 @@ def _taken(batches):
     for batch in batches:
         assert np.array_equal(batch["samples"], values(batch.indices))
         taken.append(batch.indices.tolist())
-        if batch.step % 2:
+        if batch.step % 4 == 0:
             meet()
     return taken
 
@@ -62,7 +62,7 @@ def killed():
     loops = []
     for name, loader in _loaders():
         loops.append(iter(loader))
-        shares = meet(_taken(itertools.islice(loops[-1], 300)))
+        shares = meet(_taken(itertools.islice(loops[-1], 150)))
         batches = [sorted(itertools.chain(*batch)) for batch in zip(*shares, strict=True)]
         if world().rank == 0:
             Path(f"{name}.json").write_text(json.dumps({"batches": batches, "state": loader.state_dict()}))
