@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...store._internal import ROW_OVERHEAD, size_text
+from ...store._internal import size_text
 from .._data._columns import Indices
 from .._data._reader import Reader, chunks_of
 from .._orders import ByChunk, bind_order
@@ -19,25 +19,17 @@ _log = logging.getLogger("headrace.loader")
 
 _MANY_PASSES = 3
 #: The stretches that are in use hold memory too.
-_SLACK = 1.1
+_SLACK = 1.2
 #: Mixing is the mean over so many batches, spread over an epoch.
 _BATCHES = 4
-_NONE = np.empty(0, np.int64)
 
 
 def warn_of_passes(reader: Any, schedule: Schedule, seed: int, first: list[Wanted], steps: int) -> None:
-    """`first` are the stretches that are announced at once, which cover `steps`."""
+    """`first` are the stretches that memory holds at once, which cover `steps`."""
     caches = {cache for wanted in first for cache in wanted}
-    sizes = [
-        sum(len(x) * (cache.gathered_bytes + ROW_OVERHEAD) for cache, x in each.items()) for each in first
-    ]
-    # A stretch has a whole step at least, so they may be more than memory holds.
-    room = min((cache.household.budget.unshelved for cache in caches), default=0)
-    held = max(1, int(np.cumsum(sizes).searchsorted(room, side="right")))
-    first, steps = first[:held], max(1, steps * held // len(first))
     decoded = total = 0.0
     for cache in caches:
-        units = [np.unique(cache.ownership.unit_of(wanted.get(cache, _NONE))) for wanted in first]
+        units = [np.unique(cache.ownership.unit_of(wanted[cache])) for wanted in first if cache in wanted]
         touched = int(cache.ownership.sizes_of(np.unique(np.concatenate(units))).sum())
         share = cache.source.whole_chunks * (1 - cache.household.disk_share(cache.tenant))
         decoded += touched * cache.gathered_bytes * share

@@ -44,8 +44,8 @@ class Lookahead:
     ) -> None:
         self._reader, self._schedule, self._caches, self._foresee = reader, schedule, caches, foresee
         self._keys = (Key(schedule.rank, run, n) for run in [next(_runs)] for n in itertools.count())
-        #: The step at which each ends, from that of the latest parcel on.
-        self._coming: deque[tuple[int, Ticket]] = deque()
+        #: The step at which each ends, and its size, from that of the latest parcel on.
+        self._coming: deque[tuple[int, int, Ticket]] = deque()
         self._tickets: weakref.WeakSet[Ticket] = weakref.WeakSet()
 
     async def parcels(self, start: Position, pace: Pace, *, gated: bool) -> AsyncIterator[Any]:
@@ -86,17 +86,22 @@ class Lookahead:
             await background.call(household.arrange)
 
     def _ticketed(self, parcel: Parcel) -> Parcel:
-        end, parcel.ticket = self._coming[0]
+        end, _, parcel.ticket = self._coming[0]
         if parcel.step + len(parcel.global_sizes) == end:
             self._coming.popleft()
         return parcel
 
     async def _announce_from(self, start: Position, thread: Threads) -> None:
         step, seen = self._coming[-1][0] if self._coming else start.step, []
-        while len(self._coming) < STRETCHES and step < self._schedule.steps_in(start.epoch):
-            step, wanted = await self._stretch_from(Position(start.epoch, step), thread)
+        room = max(1, min(cache.household.budget.unshelved for cache in self._caches.values()))
+        while sum(nbytes for _, nbytes, _ in self._coming) < room and step < self._schedule.steps_in(
+            start.epoch
+        ):
+            step, nbytes, wanted = await self._stretch_from(
+                Position(start.epoch, step), room // STRETCHES, thread
+            )
             self._tickets.add(ticket := Ticket(next(self._keys), list(wanted)))
-            self._coming.append((step, ticket))
+            self._coming.append((step, nbytes, ticket))
             for cache, indices in wanted.items():
                 await background.call(cache.announce, ticket.key, indices)
             seen += [wanted] if self._foresee else []
@@ -104,9 +109,8 @@ class Lookahead:
             foresee, self._foresee = self._foresee, None
             await thread.run(foresee, seen, step - start.step)
 
-    async def _stretch_from(self, start: Position, thread: Threads) -> tuple[int, Wanted]:
-        """Where the stretch ends, and its rows."""
-        room = min(cache.household.budget.unshelved for cache in self._caches.values()) // STRETCHES
+    async def _stretch_from(self, start: Position, room: int, thread: Threads) -> tuple[int, int, Wanted]:
+        """Where the stretch ends, its size, and its rows. It has one step at least."""
         parts: defaultdict[Cache, list[Indices]] = defaultdict(list)
         step, end, count, nbytes = start.step, self._schedule.end_of(start), 1, 0
         while count > 0:
@@ -117,7 +121,7 @@ class Lookahead:
             step += count
             fitting = (room - nbytes) * (step - start.step) // nbytes if nbytes else step - start.step
             count = min(fitting, -(-_SAMPLES_AT_ONCE // self._schedule.share), end - step)
-        return step, {cache: np.concatenate(indices) for cache, indices in parts.items()}
+        return step, nbytes, {cache: np.concatenate(indices) for cache, indices in parts.items()}
 
     def _reads(self, start: Position, count: int) -> list[tuple[Any, Indices]]:
         return plan_reads(self._reader, self._schedule.parcel(start, count).indices).reads

@@ -12,7 +12,7 @@ from ._ownership import Ownership, grouped, runs
 from ._records import Bytes, Indices, Records
 from ._tiers import Budget
 
-#: The stretches that a run announces ahead. Together they are to fill a rank's memory.
+#: A run announces as many rows as a rank's memory holds, in about this many stretches.
 STRETCHES = 32
 #: What a gathered row takes beside its record: its index, its place and its length.
 ROW_OVERHEAD = 24

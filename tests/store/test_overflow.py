@@ -125,11 +125,11 @@ def test_with_no_disk_an_epoch_takes_about_as_many_passes_as_the_data_is_larger(
         reader.read = lambda indices: held.append(loader.statistics().store.memory) or read(indices)
         batches = list(map(plain, loader))
         counted = loader.statistics().chunk_decodes
+    assert not logged(caplog, "amplification")
     assert batches == epochs(Counted(), 1, 8)
     assert 5 < decodes(reader.calls) <= 15
     assert counted == pytest.approx(decodes(reader.calls), rel=0.02)
-    assert MEMORY / 2 < max(held) <= MEMORY
-    assert not logged(caplog, "amplification")
+    assert MEMORY / 3 < max(held) <= MEMORY
 
 
 def test_the_passes_and_the_price_of_a_weaker_order_are_told_before_any_sample_is_read(tmp_path, caplog):
