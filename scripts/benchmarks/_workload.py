@@ -16,6 +16,7 @@ class Needs(NamedTuple):
     fashion: bool = False
     photos: bool = False
     two_ranks: bool = False
+    newer_python: bool = False
 
 
 WORKLOADS = {
@@ -25,6 +26,12 @@ WORKLOADS = {
     "hdf5": Needs(fashion=True),
     "remote": Needs(),
     "csv": Needs(),
+    "spill": Needs(),
+    "vectors": Needs(),
+    "passes": Needs(),
+    "bounds": Needs(),
+    "maps": Needs(newer_python=True),
+    "cells": Needs(newer_python=True),
     "jpeg": Needs(photos=True),
     "stored": Needs(photos=True),
     "gil": Needs(photos=True),
@@ -65,6 +72,10 @@ class Source:
     photos: str | None = None
     #: An empty folder that all contenders see, and that goes when the workload ends.
     scratch: str = ""
+    #: A Python 3.12 or later, with the peers that need one.
+    newer_python: str = ""
+    #: Whether workloads on large data keep their files out of the page cache.
+    uncached: bool = False
 
 
 class Epoch(Protocol):
