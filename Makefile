@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH_VENV ?= .venv-bench
+NEWER_VENV ?= .venv-bench-newer
 TRAINERS_VENV ?= .venv-trainers
 PHOTOS ?= $(wildcard ../shared/photos)
 BUILT_FROM := pyproject.toml stages/transforms/_kernel.c
@@ -57,13 +58,24 @@ types: $(VENV)/.developing
 
 # For example: make bench ARGS="loading --rounds 9"
 bench: $(BENCH_VENV)/.installed
-	$(BENCH_VENV)/bin/python -m headrace.scripts.benchmarks $(PHOTOS:%=--photos %) $(ARGS)
+	-$(MAKE) --silent $(NEWER_VENV)/.installed
+	$(BENCH_VENV)/bin/python -m headrace.scripts.benchmarks $(PHOTOS:%=--photos %) \
+		--newer-python $(abspath $(NEWER_VENV))/bin/python $(ARGS)
+
+# For the peers that need Python 3.12. Where none can be had, their workloads are skipped.
+$(NEWER_VENV)/.installed:
+	test -x $(NEWER_VENV)/bin/pip || \
+		{ $(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 12))" && $(PYTHON) -m venv $(NEWER_VENV); } || \
+		python3.12 -m venv $(NEWER_VENV) 2> /dev/null || \
+		micromamba create --quiet --yes --prefix $(abspath $(NEWER_VENV)) --channel conda-forge python=3.12 pip
+	$(NEWER_VENV)/bin/pip install --quiet insitubatch==0.2.0 'annbatch[zarrs]==0.3.1'
+	touch $@
 
 $(BENCH_VENV)/.installed: $(BUILT_FROM)
 	test -x $(BENCH_VENV)/bin/pip || $(PYTHON) -m venv $(BENCH_VENV)
 	$(BENCH_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 spdl==0.8.0 grain==0.2.19 litdata==0.2.78 \
 		nvidia-dali-cuda130 datasets tokenizers transformers matplotlib psutil \
-		hypothesis pytest pytest-timeout pytest-trio --editable ".[hdf5,images,mpich]"
+		xbatcher==0.4.0 hypothesis pytest pytest-timeout pytest-trio --editable ".[hdf5,images,mpich]"
 	touch $@
 
 $(TRAINERS_VENV)/.installed: $(BUILT_FROM)

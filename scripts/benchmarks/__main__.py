@@ -3,6 +3,7 @@ import platform
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -23,6 +24,8 @@ def _options() -> argparse.Namespace:
     add("names", nargs="*", metavar="NAME", help=f"{', '.join(WORKLOADS)} (default: all)")
     add("--data", default="/usr/share/datasets/fashion-mnist", metavar="DIR", help="default: %(default)s")
     add("--photos", metavar="DIR", help="a folder with JPEG files at any depth")
+    add("--newer-python", default="", metavar="FILE", help="one that has insitubatch and annbatch")
+    add("--uncached", action="store_true", help="for large data: keep files out of the page cache")
     add("--chart", type=Path, metavar="FILE.png", help="also draw the ratios")
     add("--cpu", action="store_true", help="for gpu: try its code on the CPU, at a tiny size")
     add("--rounds", type=int, default=20, metavar="N", help="turns for each contender (default: %(default)s)")
@@ -42,6 +45,8 @@ def _can_run(name: str, options: argparse.Namespace) -> bool:
         reason = reason or "it needs --photos DIR, a folder of JPEG files"
     if WORKLOADS[name].fashion and not any(Path(options.data).glob("train-*")):
         reason = f"{options.data} has no Fashion-MNIST. Pass --data DIR, or apt install dataset-fashion-mnist"
+    if WORKLOADS[name].newer_python and not Path(options.newer_python).is_file():
+        reason = "its peers need Python 3.12. With that or micromamba installed, `make bench` sets them up"
     if reason:
         print(f"{name} is skipped: {reason}.")
     return reason is None
@@ -58,6 +63,7 @@ def _environment() -> str:
 def _run(name: str, options: argparse.Namespace) -> Sequence[Comparison | str]:
     with tempfile.TemporaryDirectory(prefix="headrace-bench-") as scratch:
         source = Source(options.data, options.samples, photos=options.photos, scratch=scratch)
+        source = replace(source, newer_python=options.newer_python, uncached=options.uncached)
         if name == "gpu":
             source = _gpu.choose_source(options.photos, options.samples, on_cpu=options.cpu)
         if WORKLOADS[name].two_ranks:
