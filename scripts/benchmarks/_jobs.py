@@ -47,6 +47,8 @@ class Job(NamedTuple):
 class Outcome(NamedTuple):
     #: Of each epoch. The first has the opening of the data, and any conversion.
     seconds: list[float]
+    #: Of all its epochs, without those of worker processes.
+    cpu: float
     #: The bytes that each epoch asked of files that have a name, as the kernel counted them.
     read: list[int]
     #: The bytes that came from the disk, and not from the page cache.
@@ -58,20 +60,17 @@ class Outcome(NamedTuple):
 
 
 def run(job: Job, source: Source) -> Outcome:
-    os.sync()  # Or an earlier job's writes would slow this one.
+    _settle(job.path)
     with tempfile.TemporaryDirectory(dir=source.scratch) as folder:
         arguments = json.dumps([job.contender, job.data, str(job.path), folder, job.setting, job.epochs])
         # Under this name, the package needs nothing of Headrace to be installed.
         command = [job.python, "-m", f"benchmarks.{Path(__file__).stem}", arguments]
         quiet = {**os.environ, "TQDM_DISABLE": "1"}
-        if source.uncached:
-            _drop_pages(Path(source.scratch).rglob("*"))
         with subprocess.Popen(
             command, cwd=Path(__file__).parents[1], env=quiet, stdin=subprocess.DEVNULL, stdout=2
         ) as child:
             while source.uncached and child.poll() is None:
-                with suppress(OSError):  # A folder has gone, or the job.
-                    _drop_pages([*Path(source.scratch).rglob("*"), *_nameless_files(child.pid)])
+                _drop_pages(source.scratch, child.pid)
                 time.sleep(_DROP_EVERY)
         if child.returncode:
             raise ChildProcessError(f"{job.contender} failed with the error above")
@@ -110,14 +109,28 @@ def conditions(source: Source, rounds: int) -> str:
     return f"(rounds: {rounds}; files' pages {pages}; memory is the rise in the resident set)"
 
 
-def _nameless_files(pid: int) -> list[Path]:
-    return [file for file in Path(f"/proc/{pid}/fd").iterdir() if file.is_file() and not file.stat().st_nlink]
+def _files(path: Path) -> list[Path]:
+    """Unlike `rglob`, this passes over a folder that has just gone."""
+    return [path, *(Path(folder, name) for folder, _, names in os.walk(path) for name in names)]
 
 
-def _drop_pages(files: Iterable[Path]) -> None:
-    """A page that is not yet written sets out for the disk, and goes the next time."""
-    for file in filter(Path.is_file, files):
-        with suppress(FileNotFoundError), file.open("rb") as opened:
+def _settle(path: Path) -> None:
+    """Have the data both on the disk and in the page cache, whatever ran before."""
+    for file in filter(Path.is_file, _files(path)):
+        with file.open("rb") as opened:
+            os.fsync(opened)
+            while opened.read(2**20):
+                pass
+
+
+def _drop_pages(scratch: str, pid: int) -> None:
+    """Also those of the process's files that have no name. Pages not yet written go the next time."""
+    nameless = []
+    for file in _files(Path(f"/proc/{pid}/fd")):
+        with suppress(OSError):
+            nameless += [] if file.stat().st_nlink else [file]
+    for file in filter(os.path.isfile, _files(Path(scratch)) + nameless):
+        with suppress(OSError), file.open("rb") as opened:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
@@ -154,7 +167,7 @@ def _work(contender: str, fields: list[Any], path: str, folder: str, setting: Se
     data, named_reads = Data(*fields), _count_named_reads()
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts anew.
     resident, from_disk = _own("status", "VmRSS"), _own("io", "read_bytes")
-    times, reads = [time.perf_counter()], [named_reads()]
+    times, reads, cpu = [time.perf_counter()], [named_reads()], time.process_time()
     coming = start(data, path, folder, **setting)
     for number, epoch in enumerate(islice(coming, epochs)):
         with Path(folder, f"epoch-{number}").open("wb") as record:
@@ -167,6 +180,7 @@ def _work(contender: str, fields: list[Any], path: str, folder: str, setting: Se
         reads.append(named_reads())
     figures = {
         "seconds": np.diff(times).tolist(),
+        "cpu": time.process_time() - cpu,
         "read": np.diff(reads).tolist(),
         "from_disk": _own("io", "read_bytes") - from_disk,
         "memory": 1024 * (_own("status", "VmHWM") - resident),

@@ -56,15 +56,16 @@ def compare(
     results, rows = [], []
     for name, job, own in zip(contenders, jobs, take_turns(jobs, source, rounds), strict=True):
         setting, target = (job.setting, 1) if results else ({}, None)
-        # That of worker processes is not seen.
-        memory = None if setting.get("workers") else median(each.memory for each in own)
-        results.append(Result(name, setting, target, [sum(each.seconds) for each in own], memory=memory))
+        used = median(each.cpu for each in own), median(each.memory for each in own)
+        # What worker processes use is not seen.
+        cpu, memory = (None, None) if setting.get("workers") else used
+        results.append(Result(name, setting, target, [sum(each.seconds) for each in own], cpu, memory))
         rows.append(_row(name, data, own))
     title += f": {EPOCHS} epochs of {data} {conditions(source, rounds)}"
     head = ["Contender", "First epoch, s", "A later one, s", "Chunks", "Labels", "MB from the disk"]
     note = "Chunks and labels are the distinct ones in a batch, as shares of a full shuffle's. "
     note += f"The rows are sorted by their {CLASSES} labels."
     return [
-        Comparison(title, results, "Seconds", less_is_better=True),
+        Comparison(title, results, "Seconds", less_is_better=True, work="job"),
         f"{markdown([head, *rows])}\n\n{note}",
     ]

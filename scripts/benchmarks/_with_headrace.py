@@ -17,7 +17,7 @@ for _library in ("h5py", "pyarrow.compute", "pyarrow.parquet", "tensorstore", "z
 def shuffled(
     data: Data, path: str, folder: str, spill: bool = True, fields: Any = None, **options: Any
 ) -> Epochs:
-    store = DataStore(memory=data.memory, spill=folder if spill else False)
+    store = DataStore(memory=data.memory, spill="auto" if spill else False)
     with Loader(open_data(path, fields=fields), data.batch, store=store, **options) as loader:
         while True:
             yield ((batch.indices, batch["samples"], batch["labels"]) for batch in loader)
