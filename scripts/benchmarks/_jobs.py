@@ -99,7 +99,7 @@ def check_epoch(job: Job, given: NDArray[np.int32]) -> NDArray[np.int32]:
         raise ValueError(f"{job.contender} did not give every row once in an epoch")
     if np.any(values != indices % job.data.distinct) or np.any(labels != job.data.labels(indices)):
         raise ValueError(f"{job.contender} gave other rows than its indices name")
-    return indices.copy()
+    return np.array(indices)
 
 
 def conditions(source: Source, rounds: int) -> str:

@@ -39,7 +39,7 @@ def _fastest(name: str, jobs: Sequence[Job], source: Source) -> Job:
 
 def _row(name: str, data: Data, outcomes: Sequence[Outcome]) -> list[str]:
     figures = [(each.seconds[0], np.mean(each.seconds[1:]), each.from_disk / 1e6) for each in outcomes]
-    first, later, from_disk = np.median(figures, axis=0)
+    first, later, from_disk = np.median(np.array(figures, float), axis=0)
     shares = np.mean([mixing(data, each.order) for each in outcomes], axis=0)
     return [name, number(first), number(later), *(f"{share:.0%}" for share in shares), f"{from_disk:,.0f}"]
 
@@ -53,7 +53,8 @@ def compare(
         for name, own in contenders.items()
     ]
     data, rounds = jobs[0].data, min(rounds, MOST_ROUNDS)
-    results, rows = [], []
+    results: list[Result] = []
+    rows = []
     for name, job, own in zip(contenders, jobs, take_turns(jobs, source, rounds), strict=True):
         setting, target = (job.setting, 1) if results else ({}, None)
         used = median(each.cpu for each in own), median(each.memory for each in own)

@@ -12,7 +12,7 @@ import pandas as pd
 import zarr
 from annbatch import DatasetCollection, Loader
 
-from ._jobs import Epochs
+from ._jobs import Epoch, Epochs
 from ._large import Data, write_samples
 
 # The pre-shuffle would import these on the clock.
@@ -33,7 +33,7 @@ def write(data: Data, path: str, folder: str) -> Epochs:
     encoding = {"encoding-type": "array", "encoding-version": "0.2.0"}
     write_samples(data, Path(path, "X"), attributes=encoding)
     zarr.consolidate_metadata(path)
-    return (epoch for epoch in ())
+    return (epoch for epoch in list[Epoch]())
 
 
 def _opened(group: Any) -> Any:

@@ -33,5 +33,6 @@ def parquet(data: Data, path: str, folder: str, chunks: int) -> Epochs:
         for batch in file.iter_batches(chunks * data.chunk):
             yield np.arange(start, start := start + len(batch)), batch["samples"].values, batch["labels"]
 
-    with pq.ParquetFile(path) as file:
+    # With `pre_buffer`, it would hold the whole file.
+    with pq.ParquetFile(path, pre_buffer=False) as file:
         yield epoch(file)
