@@ -8,7 +8,7 @@ from headrace.stages import Loader
 from ._jobs import Job, conditions, run
 from ._large import MAPS, VECTORS, Data
 from ._results import markdown, number, outcome
-from ._spill import FORMATS, HEADRACE, written
+from ._spill import HDF5, HEADRACE, PARQUET, ZARR, Format, written
 from ._workload import Source
 
 _MIB, _GROWTH = 2**20, 10
@@ -20,10 +20,11 @@ def _bound(data: Data, memory: int) -> int:
     return loader + data.memory + 24 * data.rows
 
 
-def _rows(data: Data, memory: int, source: Source) -> Iterator[list[str]]:
+def _rows(data: Data, form: Format, memory: int, source: Source) -> Iterator[list[str]]:
     peaks = []
-    for sized in (data, data._replace(chunks=_GROWTH * data.chunks)):
-        job = run(Job(HEADRACE, sized, written(sized, FORMATS[0], source), {"memory": memory}), source)
+    # Only Zarr is quick to write at the larger size.
+    for sized in (data, data._replace(chunks=_GROWTH * data.chunks)) if form is ZARR else (data,):
+        job = run(Job(HEADRACE, sized, written(sized, form, source), {"memory": memory}), source)
         peaks.append(job.memory)
         bound = _bound(sized, memory)
         sizes = [
@@ -31,6 +32,7 @@ def _rows(data: Data, memory: int, source: Source) -> Iterator[list[str]]:
         ]
         growth = number(job.memory / peaks[0]) if sized is not data else ""
         yield [
+            form.name,
             f"{data.row_bytes:,}",
             *sizes,
             outcome(number(bound / 1e6), job.memory <= bound),
@@ -41,6 +43,7 @@ def _rows(data: Data, memory: int, source: Source) -> Iterator[list[str]]:
 
 def measure(source: Source, rounds: int, seconds: float) -> list[str]:
     head = [
+        "Format",
         "Bytes a row",
         "Data MB",
         "Store's memory",
@@ -52,6 +55,7 @@ def measure(source: Source, rounds: int, seconds: float) -> list[str]:
     ]
     maps, vectors = MAPS.scaled(source.samples), VECTORS.scaled(source.samples)
     default = inspect.signature(Loader).parameters["memory"].default
-    cases = [(maps, default), (maps, maps.memory), (vectors, vectors.memory)]
-    rows = [row for data, memory in cases for row in _rows(data, memory, source)]
-    return [f"A shuffled epoch of Zarr {conditions(source, 1)}\n\n{markdown([head, *rows])}"]
+    cases = [(maps, ZARR, default), (vectors, ZARR, vectors.memory)]
+    cases += [(maps, form, maps.memory) for form in (HDF5, PARQUET)]
+    rows = [row for case in cases for row in _rows(*case, source)]
+    return [f"A shuffled epoch {conditions(source, 1)}\n\n{markdown([head, *rows])}"]

@@ -14,15 +14,13 @@ def measure(source: Source, rounds: int, seconds: float) -> list[Comparison | st
     data, path = CELLS.scaled(source.samples), Path(source.scratch, "cells.zarr")
     run(Job("_with_annbatch.write", data, path, epochs=0, python=source.newer_python), source)
 
-    def annbatch(convert: bool, *sizes: int) -> list[Job]:
-        settings = ({"convert": convert, "chunk_size": size} for size in sizes)
-        return [
-            Job("_with_annbatch.shuffled", data, path, each, python=source.newer_python) for each in settings
-        ]
+    def annbatch(convert: bool) -> list[Job]:
+        setting = {"convert": convert, "chunk_size": data.chunk}
+        return [Job("_with_annbatch.shuffled", data, path, setting, python=source.newer_python)]
 
     contenders = {
         "Headrace": [Job(HEADRACE, data, path, {"fields": {"samples": "X", "labels": "obs/label"}})],
-        "annbatch, with its pre-shuffle": annbatch(True, 64, 512),
-        "annbatch, in place": annbatch(False, 512),
+        "annbatch, with its pre-shuffle": annbatch(True),
+        "annbatch, in place": annbatch(False),
     }
     return compare("AnnData with a dense X", contenders, source, rounds)

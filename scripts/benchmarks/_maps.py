@@ -4,13 +4,13 @@ from ._jobs import Job
 from ._large import MAPS, TIMES_MEMORY
 from ._mixing import compare
 from ._results import Comparison
-from ._spill import FORMATS, HEADRACE, written
+from ._spill import HEADRACE, ZARR, written
 from ._workload import CORES, Source
 
 
 def measure(source: Source, rounds: int, seconds: float) -> list[Comparison | str]:
     data = MAPS.scaled(source.samples)
-    path = written(data, FORMATS[0], source)
+    path = written(data, ZARR, source)
 
     def insitubatch(cache_dir: bool, block_chunks: int) -> list[Job]:
         setting = {"cache_dir": cache_dir, "block_chunks": block_chunks}

@@ -47,11 +47,8 @@ def _row(name: str, data: Data, outcomes: Sequence[Outcome]) -> list[str]:
 def compare(
     title: str, contenders: Mapping[str, Sequence[Job]], source: Source, rounds: int
 ) -> list[Comparison | str]:
-    """Headrace comes first. Of each contender's jobs, the fastest competes."""
-    jobs = [
-        _fastest(name, [job._replace(epochs=EPOCHS) for job in own], source)
-        for name, own in contenders.items()
-    ]
+    """Headrace comes first. Of each contender's jobs, the one with the fastest first epoch competes."""
+    jobs = [_fastest(name, own, source)._replace(epochs=EPOCHS) for name, own in contenders.items()]
     data, rounds = jobs[0].data, min(rounds, MOST_ROUNDS)
     results: list[Result] = []
     rows = []

@@ -3,7 +3,7 @@
 from ._jobs import Job, conditions, run
 from ._large import MAPS, TIMES_MEMORY, VECTORS, Data, stored_bytes
 from ._results import markdown, number, outcome
-from ._spill import FORMATS, HEADRACE, Format, written
+from ._spill import HDF5, HEADRACE, PARQUET, ZARR, Format, written
 from ._workload import Source
 
 _TARGET = 15
@@ -24,6 +24,7 @@ def _row(data: Data, form: Format, source: Source) -> list[str]:
 
 def measure(source: Source, rounds: int, seconds: float) -> list[str]:
     head = ["Format", "Rows", "Bytes a row", "Passes", "Target", "Seconds", "Peak MB"]
-    rows = [_row(data.scaled(source.samples), form, source) for data in (MAPS, VECTORS) for form in FORMATS]
+    cases = [(MAPS, ZARR), (MAPS, HDF5), (VECTORS, ZARR), (VECTORS, PARQUET)]
+    rows = [_row(data.scaled(source.samples), form, source) for data, form in cases]
     title = f"An epoch of {TIMES_MEMORY} times the store's memory, with `spill=False` {conditions(source, 1)}"
     return [f"{title}\n\n{markdown([head, *rows])}"]

@@ -24,7 +24,7 @@ class Format(NamedTuple):
     chunks: int = 1
 
 
-FORMATS = (
+FORMATS = ZARR, HDF5, PARQUET = (
     Format("Zarr", _large.write_zarr, "zarr-python", "_with_formats.zarr_python", 8),
     Format("HDF5", _large.write_hdf5, "h5py", "_with_formats.hdf5"),
     Format("Parquet", _large.write_parquet, "pyarrow", "_with_formats.parquet"),

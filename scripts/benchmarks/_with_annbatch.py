@@ -1,7 +1,6 @@
 """annbatch, which reads runs of rows from random places, and shuffles as many as it holds."""
 
 import importlib
-import math
 import warnings
 from pathlib import Path
 from typing import Any
@@ -42,7 +41,6 @@ def _opened(group: Any) -> Any:
 
 def shuffled(data: Data, path: str, folder: str, convert: bool, chunk_size: int) -> Epochs:
     held = data.memory // data.row_bytes // data.batch * data.batch
-    chunk_size = math.gcd(chunk_size, data.batch)
     loader = Loader(
         batch_size=data.batch, chunk_size=chunk_size, preload_nchunks=held // chunk_size, shuffle=True
     )

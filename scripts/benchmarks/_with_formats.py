@@ -4,11 +4,15 @@ from typing import Any
 
 import h5py
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import zarr
 
 from ._jobs import Epoch, Epochs
 from ._large import Data
+
+# The first array imports pandas, which must not be on the clock.
+pa.array(np.arange(1))
 
 
 def _slices(data: Data, group: Any, chunks: int) -> Epoch:

@@ -1,17 +1,15 @@
-"""Headrace on large data, in its default order."""
+"""Headrace on large data, in its default order. The formats' libraries are imported off the clock."""
 
-import importlib
 from typing import Any
+
+import tensorstore  # noqa: F401
 
 from headrace.stages import Loader, open_data
 from headrace.store import DataStore
 
+from . import _with_formats  # noqa: F401
 from ._jobs import Epochs
 from ._large import Data
-
-# `open_data` would import these on the clock.
-for _library in ("h5py", "pyarrow.compute", "pyarrow.parquet", "tensorstore", "zarr"):
-    importlib.import_module(_library)
 
 
 def shuffled(

@@ -28,7 +28,7 @@ def test_reading_in_order_gives_what_was_written_and_counts_as_one_pass(form, so
 
 def test_reads_from_the_spill_file_do_not_count_as_passes(source):
     data = MAPS.scaled(480)
-    path = _spill.written(data, _spill.FORMATS[0], source)
+    path = _spill.written(data, _spill.ZARR, source)
     outcome = run(Job(_spill.HEADRACE, data, path, epochs=2), replace(source, uncached=True))
     assert np.divide(outcome.read, stored_bytes(path)) == pytest.approx([1, 0], abs=0.1)
     assert mixing(data, outcome.order) == pytest.approx((1, 1), abs=0.05)
