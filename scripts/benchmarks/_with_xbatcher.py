@@ -27,7 +27,7 @@ def shuffled(data: Data, path: str, folder: str, workers: int) -> Epochs:
     forked: dict[str, Any] = (
         {"persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
     )
-    loader = DataLoader(_Numbered(*runs), None, shuffle=True, num_workers=workers, **forked)
+    loader: DataLoader[Any] = DataLoader(_Numbered(*runs), None, shuffle=True, num_workers=workers, **forked)
     while True:
         yield (
             (np.arange(data.batch) + number * data.batch, samples, labels)
