@@ -219,7 +219,11 @@ def _dtype(kind: Any) -> np.dtype[Any] | None:
 
 
 def _read(groups: RowGroups, group: int, path: ColumnPath, rows: Indices | None = None) -> Any:
-    return _plain(groups.read(group, path), rows)
+    # All its rows in order are a store's read, which comes only once.
+    whole = rows is not None and np.array_equal(
+        rows, np.arange(groups.starts[group + 1] - groups.starts[group])
+    )
+    return _plain(groups.read(group, path, keep=not whole), None if whole else rows)
 
 
 def _plain(array: Any, rows: Indices | None = None) -> Any:

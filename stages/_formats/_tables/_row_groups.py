@@ -1,6 +1,7 @@
 """The row groups of one or more Parquet files, read a column at a time."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -92,11 +93,12 @@ class RowGroups:
     def source(self, number: int) -> str:
         return self._groups[number][0].source
 
-    def read(self, number: int, path: tuple[str, ...], most: int | None = None) -> Any:
-        """A column, or a member of a struct column."""
+    def read(self, number: int, path: tuple[str, ...], most: int | None = None, *, keep: bool = True) -> Any:
+        """A column, or a member of a struct column. With `keep`, it may soon be wanted again."""
         part, group = self._groups[number]
         # Without a store, each shuffled batch needs most row groups again.
-        array = recent.get((part.file, group, path[0], most), lambda: part.read(group, path[0], most))
+        read = partial(part.read, group, path[0], most)
+        array = recent.get((part.file, group, path[0], most), read) if keep or len(path) > 1 else read()
         for member in path[1:]:
             array = array.flatten()[array.type.get_field_index(member)]
         return array
