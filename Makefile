@@ -6,8 +6,9 @@ TRAINERS_VENV ?= .venv-trainers
 PHOTOS ?= $(wildcard ../shared/photos)
 BUILT_FROM := pyproject.toml stages/transforms/_kernel.c
 FOLDERS := pipeline store stages trainer scripts
+NAMED := $(FOLDERS:%=build/typed/headrace/%)
 
-.PHONY: bench cluster demo test soak trainers vision lint types
+.PHONY: bench cluster demo docs test soak trainers vision lint types
 
 demo: $(VENV)/.installed
 	$(BIN)/headrace train
@@ -49,11 +50,16 @@ lint: $(VENV)/.developing
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# mypy needs the namespace package's name on disk.
-types: $(VENV)/.developing
-	mkdir -p build/typed/headrace
-	for folder in $(FOLDERS); do ln -sfn ../../../$$folder build/typed/headrace/$$folder; done
+types: $(VENV)/.developing | $(NAMED)
 	MYPYPATH=build/typed $(BIN)/mypy -p headrace
+
+docs: $(VENV)/.developing | $(NAMED)
+	$(BIN)/mkdocs build
+
+# mypy and the API reference need the namespace package's name on disk.
+$(NAMED):
+	mkdir -p $(@D)
+	ln -sfn ../../../$(@F) $@
 
 # For example: make bench ARGS="loading --rounds 9"
 bench: $(BENCH_VENV)/.installed
@@ -80,7 +86,7 @@ $(VENV)/.installed: $(BUILT_FROM)
 # Compiling all that is installed would take longer than installing it, and most is never imported.
 $(VENV)/.developing: $(BUILT_FROM)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable '.[all,mpich,test,lint]'
+	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable '.[all,mpich,test,lint,docs]'
 	touch $@ $(VENV)/.installed
 
 # What the tests import is compiled once here, and not by all the workers side by side.
