@@ -68,7 +68,7 @@ class RandomCrop(_Padding):
     Args:
         size: One side of a square, (height, width), or a volume's (depth, height, width).
         pad_if_needed: Pad an image that is still too small, on both sides, by what it lacks.
-        padding, fill, padding_mode: As for `Pad`. One number as `padding` pads a volume's depth too.
+        padding: As for `Pad`, like `fill` and `padding_mode`. One number pads a volume's depth too.
     """
 
     _fixes_size = True
@@ -177,7 +177,7 @@ class RandomResizedCrop(Windowed):
         size: One side of a square, or (height, width).
         scale: The range of the rectangle's area, as a fraction of the image's.
         ratio: The range of its width over its height, drawn evenly on a logarithmic scale.
-        interpolation, antialias, masks: As for `Resize`.
+        interpolation: As for `Resize`, like `antialias` and `masks`.
     """
 
     _draws = 2 + 2 * _TRIES
