@@ -5,10 +5,8 @@ site_dir: build/site
 strict: true
 # So that the pages also open as plain files.
 use_directory_urls: false
-hooks: [docs/outside.py]
-exclude_docs: |
-  /outside.py
-  __pycache__/
+hooks: [docs/_hooks/outside.py]
+exclude_docs: /_hooks/
 not_in_nav: /repository/
 validation:
   omitted_files: warn
@@ -37,12 +35,14 @@ plugins:
         python:
           paths: [build/typed]
           options:
-            extensions: [griffe_sphinx] # reads the `#:` comments of attributes
+            # The first reads the `#:` comments of attributes.
+            extensions: [griffe_sphinx, docs/_hooks/maps.py]
             filters: ["!^_"]
             members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_toc_entry: false
             show_source: false
             docstring_section_style: list
