@@ -21,7 +21,7 @@ from zarr.storage import LocalStore, StorePath
 from ._reading import Array, Reader
 from ._terminal import say
 
-#: Of the attribute `headrace`, which docs/convert.md describes.
+#: Of the attribute `headrace`, which docs/guides/command.md describes.
 _VERSION = 1
 _SHARD_BYTES = 2**26
 #: Each field fills one shard in memory, so with many fields the shards shrink.

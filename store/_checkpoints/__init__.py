@@ -1,4 +1,4 @@
-"""Zarr checkpoints, in the format of docs/checkpoint-format.md.
+"""Zarr checkpoints, in the format of docs/reference/checkpoints.md.
 
 _folder       `CheckpointFolder`: save, wait, and load the newest sound checkpoint
 _shared       saving and loading when all ranks see one folder

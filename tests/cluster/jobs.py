@@ -60,7 +60,7 @@ def unplugged(*hosts):
 
 def documented(heading):
     """The first shell script under that heading of the manual."""
-    section = (ROOT / "docs/slurm.md").read_text().split(f"\n## {heading}\n")[1]
+    section = (ROOT / "docs/guides/clusters.md").read_text().split(f"\n## {heading}\n")[1]
     return re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1]
 
 

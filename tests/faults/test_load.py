@@ -1,4 +1,4 @@
-"""Resident memory under large samples, slow consumers and long runs. docs/memory.md states the bound."""
+"""Resident memory under large samples, slow consumers and long runs, against docs/concepts/resources.md."""
 
 import pytest
 

@@ -56,8 +56,9 @@ def test_numbers_are_exact_and_a_killed_job_resumes(trainer, ranks, launcher, tm
 
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_the_page_runs(trainer, tmp_path):
-    page = (ROOT / "docs" / f"{trainer.replace('_', '-')}.md").read_text()
-    blocks = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    page = (ROOT / "docs/guides/other-trainers.md").read_text()
+    section = page.split(f"\n## {trainer.replace('_', ' ').title()}\n")[1].partition("\n## ")[0]
+    blocks = re.findall(r"^```python\n(.*?)^```", section, re.MULTILINE | re.DOTALL)
     assert blocks
     status, output = launch(tmp_path, "-c", "\n".join(blocks))
     assert status == 0, output

@@ -21,7 +21,7 @@ from . import census
 FULL_SIZE = 100_000_000
 #: In samples: what the loader may prefetch, and what a store may keep.
 MEMORY, STORED = 8, 3
-#: The bound in docs/memory.md, in batches, which here have one sample on each rank.
+#: The bound in docs/concepts/resources.md, in batches, which here have one sample on each rank.
 BOUND = 2 * MEMORY + 10 + 2**28 / FULL_SIZE
 _M_MMAP_THRESHOLD = -3
 

@@ -177,7 +177,7 @@ def test_what_needs_pickle_is_refused_with_its_place(tmp_path, make):
 
 
 def test_the_documented_lines_read_every_tensor(tmp_path):
-    page = (Path(__file__).parents[3] / "docs/checkpoint-format.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/checkpoints.md").read_text()
     [block] = [b for b in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "def read_tensor" in b]
     namespace = {}
     exec(block, namespace)
