@@ -19,8 +19,8 @@ _OVERSHOOT = 0.25
 class ColorJitter(RowWise):
     """Change brightness, contrast, saturation and hue by random amounts, in a random order for each sample.
 
-    The first three are factors: (least, most), or a number x for 1 - x to 1 + x. `hue` is a part of the
-    colour circle, up to 0.5 either way. Images are uint8, uint16, or floats from 0 to 1.
+    `brightness`, `contrast` and `saturation` are factors: (least, most), or a number x for 1 - x to 1 + x.
+    `hue` is a part of the colour circle, up to 0.5 either way. Images are uint8, uint16, or floats of 0 to 1.
     """
 
     _draws = 8
