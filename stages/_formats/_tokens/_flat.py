@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._data._columns import Array
 from .._files import Layout
 from .._numpy import is_npy, read_header
 from .._versions import FileVersion
@@ -16,7 +17,15 @@ from ._runs import Run, Stored
 #: The first two numbers in llm.c's header. The third counts the tokens.
 _LLM_C = {struct.pack("<ii", 20240520, 1): "<u2", struct.pack("<ii", 20240801, 7): "<u4"}
 _LLM_C_BYTES = 1024
-#: Tokens may begin with any bytes, so only a name can tell that a file holds something else.
+#: Twice the largest in use.
+_VOCABULARY = 2**21
+#: So many rows at the start of a source are looked at for padding, and so many tokens at their ends.
+FIRST_ROWS, _PADS = 256, 4
+_LONGEST_PADDED = 2**15
+#: Tokens may begin with any bytes, so a short signature tells nothing. These are zip's (as from
+#: `torch.save`), Zstandard's, LitGPT's and that of Megatron's index.
+_SIGNATURES = (b"PK\3\4", b"\x28\xb5\x2f\xfd", b"LITPKDS", b"MMIDIDX")
+_ASCII = re.compile(rb"[\t\n\r -~]{32,}")
 _TEXT = re.compile(r"\.(txt|md|jsonl?|ndjson|csv|tsv)(\.\w+)?$", re.I)
 _WRAPPED = re.compile(r"\.(gz|bz2|xz|zstd?|lz4|zip|tar|npz|pth?|pkl|h5|hdf5|safetensors|mds|parquet)$", re.I)
 
@@ -38,7 +47,11 @@ def open_flat(path: Path, head: bytes, dtype: np.dtype[Any] | None) -> Run:
     else:
         layout = _bare(file, head, dtype)
     check_type(file.source, layout.dtype, dtype)
-    return Stored(file, file.size - layout.nbytes, math.prod(layout.shape), layout.dtype)
+    run = Stored(file, file.size - layout.nbytes, math.prod(layout.shape), layout.dtype)
+    if len(layout.shape) > 1 and 0 < (width := layout.shape[-1]) <= _LONGEST_PADDED and run.size:
+        rows = run.read(np.array([0]), np.array([min(run.size, FIRST_ROWS * width)]))
+        check_unpadded(file.source, rows.reshape(-1, width))
+    return run
 
 
 def _bare(file: FileVersion, head: bytes, dtype: np.dtype[Any] | None) -> Layout:
@@ -47,10 +60,15 @@ def _bare(file: FileVersion, head: bytes, dtype: np.dtype[Any] | None) -> Layout
             f"{file.source} is named as text, not as tokens. Tokenize it once with "
             "`headrace convert DATA OUT --tokenizer NAME_OR_FILE`, and open OUT."
         )
-    if _WRAPPED.search(file.path.name):
+    if _WRAPPED.search(file.path.name) or head.startswith(_SIGNATURES):
         raise ValueError(
-            f"{file.source} is named as a compressed file or a container, whose bytes are not tokens. "
-            "Unpack it, or save its tokens with np.save."
+            f"{file.source} is named or begins as a compressed file or a container, whose bytes are not "
+            "tokens. Unpack it, or save its tokens with np.save."
+        )
+    if (dtype is None or dtype.itemsize > 1) and _ASCII.fullmatch(head):
+        raise ValueError(
+            f"{file.source} holds text, not tokens: it begins with {head[:40].decode()!r}. Leave it out, or "
+            "if it stands for a file in Git LFS, fetch that."
         )
     if dtype is None:
         raise ValueError(
@@ -62,15 +80,40 @@ def _bare(file: FileVersion, head: bytes, dtype: np.dtype[Any] | None) -> Layout
             f"{file.source} has {file.size:,} bytes, which is no whole number of {dtype.name} tokens. "
             "It is cut off, or has another dtype."
         )
-    if dtype.itemsize > 1 and len(head) >= 64 * dtype.itemsize:
-        first = np.frombuffer(head, dtype)
-        # The upper halves of tokens from a vocabulary of up to 2**18.
-        if 0 <= first[1::2].min() <= first[1::2].max() < 4 and len(np.unique(first[::2])) > 16:
-            raise ValueError(
-                f"read as {dtype.name}, {file.source} begins with {first[:6].tolist()}, and every second "
-                "token stays that small. It was written with a wider type: give that as dtype."
-            )
+    if fault := _misread(np.frombuffer(head, dtype)):
+        raise ValueError(
+            f"read as {dtype.name}, {file.source} begins with {np.frombuffer(head, dtype)[:6].tolist()}, "
+            f"{fault}: give that as dtype. If these are its tokens, save them with np.save."
+        )
     return Layout((file.size // dtype.itemsize,), dtype)
+
+
+def _misread(first: Array) -> str | None:
+    if not 0 <= (least := int(first.min())) <= (most := int(first.max())) < _VOCABULARY:
+        return f"and no vocabulary has {least if least < 0 else most:,}. It was written with another type"
+    # Read in halves, every second number is an upper half.
+    upper = int(first[1::2].max()) + 1 if len(first) >= 64 else _VOCABULARY
+    if upper <= _VOCABULARY >> 16 and len(np.unique(first[::2])) > 2 * upper:
+        return "and every second token stays that small. It was written with a wider type"
+    return None
+
+
+def check_unpadded(source: str, rows: Array) -> None:
+    """Of rows of one length, too many end or begin with a run of one token that is not all they have."""
+    if rows.shape[1] <= _PADS:
+        return
+    for edge in (rows[:, -_PADS:], rows[:, :_PADS]):
+        is_run = (edge == edge[:, :1]).all(1) & (rows != edge[:, :1]).any(1)
+        pads, counts = np.unique(edge[is_run, 0], return_counts=True)
+        if counts.max(initial=0) > max(2, len(rows) // 4):
+            raise padded(source, f"its rows are filled up with the token {pads[counts.argmax()]}")
+
+
+def padded(source: str, sign: str) -> ValueError:
+    return ValueError(
+        f"{source} is padded ({sign}), and the padding would be packed as if it were text. Tokenize it "
+        "without padding, or read its rows as they are with open_data."
+    )
 
 
 def check_type(source: str, stated: np.dtype[Any], given: np.dtype[Any] | None) -> None:

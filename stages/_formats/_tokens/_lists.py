@@ -15,11 +15,11 @@ from ..._data._reader import listed
 from .._mapped import copied
 from .._tables._row_groups import Part, RowGroups
 from .._versions import FileVersion
+from ._flat import FIRST_ROWS, check_unpadded, padded
 from ._runs import Run, cut, placed, spans
 
 _USUAL, _MASK = "input_ids", "attention_mask"
-#: So many rows at the start of a source are looked at for padding.
-_FIRST_ROWS = 256
+_ZEROS = f"its {_MASK!r} has zeros"
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
@@ -41,7 +41,7 @@ class _Group(Run):
     def _lists(self, ends: Indices) -> Any:
         # A row that begins in the group before needs only a few documents of this one.
         if (end := int(ends.max())) < self.size // 16:
-            first = self._groups.read(self._number, (self._name,), _FIRST_ROWS)
+            first = self._groups.read(self._number, (self._name,), FIRST_ROWS)
             if len(first.flatten()) >= end:
                 return first
         lists = self._groups.read(self._number, (self._name,))
@@ -75,9 +75,12 @@ class _Table(Run):
         files: Sequence[FileVersion],
         chosen: Indices | None = None,
     ) -> None:
-        lists = table[_choose(source, table.schema, column)]
-        if _MASK in table.schema.names:
-            _check_unpadded(source, table[_MASK].slice(0, _FIRST_ROWS))
+        lists = table[name := _choose(source, table.schema, column)]
+        # From all over it, since a table may be joined from several. `take` would copy every chunk.
+        rows = range(len(table)) if chosen is None else chosen
+        if spread := [table.slice(row, 1) for row in rows[:: len(rows) // FIRST_ROWS + 1]]:
+            some = pa.concat_tables(spread)
+            _check_rows(source, some[name], some[_MASK] if _MASK in table.schema.names else None)
         self._chunks = [values for chunk in lists.chunks if len(values := _values(source, chunk))]
         self._chunk_bounds = _bounds(np.array([len(values) for values in self._chunks], np.int64))
         self._addresses = np.array([values.ctypes.data for values in self._chunks], np.intp)
@@ -153,8 +156,12 @@ class ArrowFile(_Table):
 def open_parquet(path: Path, column: str | None) -> list[Run]:
     part = Part(path)
     name, groups = _choose(part.source, part.schema, column), RowGroups([part])
-    if _MASK in part.schema.names and len(groups):
-        _check_unpadded(part.source, part.read(0, _MASK, _FIRST_ROWS))
+    if len(groups):
+        masks = groups.read(0, (_MASK,), FIRST_ROWS) if _MASK in part.schema.names else None
+        _check_rows(part.source, groups.read(0, (name,), FIRST_ROWS), masks)
+    footers = (x.statistics for number in range(len(groups)) for x in groups.stored(number, (_MASK,)))
+    if any(x is not None and x.has_min_max and x.min == 0 for x in footers):
+        raise padded(part.source, _ZEROS)
     return [_Group(groups, number, name, part.schema.field(name).type) for number in range(len(groups))]
 
 
@@ -173,12 +180,12 @@ def _choose(source: str, schema: Any, column: str | None) -> str:
     return name
 
 
-def _check_unpadded(source: str, masks: Any) -> None:
-    if pc.min(pc.list_flatten(masks)).as_py() == 0:
-        raise ValueError(
-            f"{source} is padded (its {_MASK!r} has zeros), and the padding would be packed as if it were "
-            "text. Tokenize it without padding."
-        )
+def _check_rows(source: str, lists: Any, masks: Any) -> None:
+    if masks is not None:
+        if pc.min(pc.list_flatten(masks)).as_py() == 0:
+            raise padded(source, _ZEROS)
+    elif len(np.unique(_lengths(lists))) == 1:
+        check_unpadded(source, np.asarray(pc.list_flatten(lists)).reshape(len(lists), -1))
 
 
 def _dtype(kind: Any) -> np.dtype[Any]:

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from ....pipeline._internal import whole_number
 from ..._data._extras import require
-from ..._data._reader import Reader, quoted
+from ..._data._reader import Reader, listed, quoted
 from .._files import check_one_split, head_of, natural
 from .._open import expand
 from .._tables import is_parquet, parquet_parts
@@ -88,7 +89,14 @@ def _files(pattern: object) -> list[Path]:
     index = Path(f"{os.fsdecode(pattern)}.idx").expanduser()
     is_prefix = index.is_file() and not index.with_suffix("").exists()
     found = [file for match in ([index] if is_prefix else expand(pattern)) for file in _within(Path(match))]
-    return list(dict.fromkeys(x.with_suffix(".bin") if x.suffix == ".idx" else x for x in found))
+    files = list(dict.fromkeys(x.with_suffix(".bin") if x.suffix == ".idx" else x for x in found))
+    # Such as the orders that Megatron saves as .npy beside its tokens.
+    if len(kinds := {re.sub("[^a-z]", "", x.suffix.lower()): x.name for x in files[::-1]}) > 1:
+        raise ValueError(
+            f"{os.fsdecode(pattern)!r} gives files of several kinds, such as {listed(sorted(kinds.values()))}, "
+            "and all would be read as tokens. Choose one kind with a glob, or give a list of globs."
+        )
+    return files
 
 
 def _within(path: Path) -> Iterator[Path]:

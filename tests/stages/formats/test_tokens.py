@@ -159,10 +159,18 @@ def test_a_file_that_is_cut_off_is_refused_by_name(name, cut):
         ("a.bin", RUN, {"dtype": float}, "tokens are whole numbers"),
         ("a.bin", RUN.astype("u4"), {"dtype": "u2"}, "'a.bin' begins with .* a wider type"),
         ("a.bin", RUN.astype("i8"), {"dtype": "i4"}, "a wider type"),
+        ("a.bin", RUN.astype("u4") + 2**18, {"dtype": "u2"}, "a wider type"),
+        ("a.bin", RUN.astype("u4") % 4, {"dtype": "u2"}, "a wider type"),
+        ("a.bin", RUN % 65, {"dtype": "u1"}, "a wider type"),
+        ("a.bin", RUN[:1000], {"dtype": "u4"}, "no vocabulary has .* another type"),
+        ("a.bin", RUN[:1000] % 65, {"dtype": "i4"}, "no vocabulary has"),
+        ("a.bin", RUN, {"dtype": "i2"}, "no vocabulary has -"),
+        ("a.bin", np.frombuffer(b"version 1\noid sha256:" + b"f" * 65, "u1"), {"dtype": "u2"}, "holds text"),
+        ("a.bin", np.frombuffer(b"PK\3\4" + RUN.tobytes(), "u1"), {"dtype": "u2"}, "a container"),
         ("a.bin", RUN[:8], {"dtype": "u2"}, "holds 8 tokens, and one row with its labels takes 9"),
         ("a.bin", RUN[:0], {"dtype": "u2"}, "'a.bin' is empty"),
         ("a.jsonl.gz", RUN, {"dtype": "u2"}, "is named as text"),
-        ("a.bin.zst", RUN, {"dtype": "u2"}, "is named as a compressed file"),
+        ("a.bin.zst", RUN, {"dtype": "u2"}, "as a compressed file"),
         ("a.npy", RUN, {"dtype": "u4"}, "dtype is uint32, but 'a.npy' says that it holds uint16"),
         ("a.npy", RUN.astype("f4"), {}, "'a.npy' holds float32"),
         ("a.npy", RUN[:100].reshape(20, 5).T, {}, "column by column"),
@@ -172,6 +180,47 @@ def test_what_would_be_misread_is_refused(name, content, options, message):
     np.save(name, content) if name == "a.npy" else content.tofile(name)
     with pytest.raises(ValueError, match=message):
         tokens(name, 8, **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "vocabulary"), [("u1", 4), ("u2", 2), ("u2", 65), ("u4", 2**20), ("i8", 99)]
+)
+def test_any_vocabulary_is_read_in_its_own_type(dtype, vocabulary):
+    (run := np.random.default_rng(0).integers(vocabulary, size=2000)).astype(dtype).tofile("a.bin")
+    assert_packs(tokens("a.bin", 8, dtype=dtype), [run], 8, positions=False)
+
+
+@pytest.mark.parametrize("side", [1, -1])
+@pytest.mark.parametrize("name", ["a.npy", "a.parquet", "a.arrow"])
+def test_padding_is_told_without_a_mask(name, side):
+    def save(rows):
+        if name == "a.npy":
+            return np.save(name, rows)
+        pq.write_table(table(rows), name) if name == "a.parquet" else write_arrow(name, table(rows))
+
+    save([[*each, *[50256] * 32][:32][::side] for each in DOCUMENTS])
+    with pytest.raises(ValueError, match=f"'{name}' is padded .* the token 50256"):
+        tokens(name, 8)
+    for packed in (RUN[:3200] % 4, RUN[:3200] * 0):
+        save(rows := packed.reshape(-1, 32).tolist())
+        assert_packs(tokens(name, 8), rows, 8, positions=name != "a.npy")
+
+
+def test_padding_far_from_the_start_is_refused():
+    late = table([[4, 5, 0]] * 900, attention_mask=[[1, 1, 1]] * 800 + [[1, 1, 0]] * 100)
+    pq.write_table(late, "a.parquet", row_group_size=300)
+    write_arrow("a.arrow", late)
+    for name in ("a.parquet", "a.arrow"):
+        with pytest.raises(ValueError, match="is padded"):
+            tokens(name, 8)
+
+
+@pytest.mark.parametrize("source", [".", "m*"])
+def test_an_order_that_megatron_saved_is_not_read_as_tokens(source):
+    write_megatron("m", DOCUMENTS)
+    np.save("m_train_indexmap_shuffle_idx.npy", np.arange(99))
+    with pytest.raises(ValueError, match="several kinds"):
+        tokens(source, 8)
 
 
 def test_a_folder_does_not_mix_training_and_validation_tokens():
