@@ -62,6 +62,8 @@ class Reader(ABC):
     sample_bytes: int | None = None
     #: For each field that was packed from several variables, their boundaries.
     packed: Mapping[str, tuple[int, ...]] = {}
+    #: Whether neighbouring samples may be pieces of one document.
+    cuts_documents = False
     #: Where version 0.1 read this data otherwise, the options that restore that.
     earlier_reading: tuple[str, ...] = ()
 

@@ -12,15 +12,17 @@ from numpy.typing import ArrayLike
 from ...pipeline._internal import whole_number
 from .._data._columns import Indices
 from .._data._permutation import Permutation
-from .._data._random import Purpose, derive_key
+from .._data._random import Purpose, derive_key, random_words
 from .._data._reader import Reader, checked_indices, chunks_of
 from .._data._rows import Rows
 from .._data._series import Series
-from ._view import View, as_reader, fields_of, is_tiled, overlap_of, series_of
+from ._view import View, as_reader, cuts_documents, fields_of, is_tiled, overlap_of, series_of
 
 #: A random choice from up to this many samples is held as a sorted list, so that it reads in storage order.
 #: A larger one is computed as it is read, in constant memory.
 _LISTED_UP_TO = 2**24
+#: Rows of tokens are held out in this many stretches. Saved runs depend on it: it must never change.
+_STRETCHES = 16
 
 
 class Subset(View):
@@ -84,6 +86,26 @@ def _shuffled(reader: Any, key: int, start: int, count: int) -> Subset:
     return part
 
 
+def _in_stretches(reader: Any, key: int, sizes: list[int]) -> list[Subset]:
+    """Equal sections, each of which the first part fills, but for one random place where the others lie."""
+    counts = np.diff(np.outer(np.arange(_STRETCHES + 1), sizes) // _STRETCHES, axis=0)
+    before = (random_words(key, np.arange(_STRETCHES)) >> np.uint64(1)).astype(np.int64) % (counts[:, 0] + 1)
+    lengths = np.column_stack([before, counts[:, 1:], counts[:, 0] - before]).ravel()
+    starts, owners = lengths.cumsum() - lengths, np.tile([*range(len(sizes)), 0], _STRETCHES)
+    return [_of_stretches(reader, starts[owners == x], lengths[owners == x]) for x in range(len(sizes))]
+
+
+def _of_stretches(reader: Any, starts: Indices, lengths: Indices) -> Subset:
+    part = Subset(reader, int(lengths.sum()), partial(_along, lengths.cumsum(), starts + lengths))
+    part.random = True
+    return _with_chunks(part, lambda indices: np.clip(indices[:, None] - starts, 0, lengths).sum(1))
+
+
+def _along(own_ends: Indices, source_ends: Indices, indices: Indices) -> Indices:
+    found: Indices = indices + (source_ends - own_ends)[own_ends.searchsorted(indices, side="right")]
+    return found
+
+
 def _share(name: str, fraction: float, length: int) -> int:
     """floor(fraction · length), with the fraction as it was written: 0.29 of 100 is 29, not 28."""
     if isinstance(fraction, bool) or not isinstance(fraction, int | float | Fraction | np.floating):
@@ -144,12 +166,15 @@ def split(
 
     With `shuffle=False` the parts are consecutive, `train` first and the others as they are named, with `gap`
     samples left out between neighbours: by default none, or so many windows or tiles that no parts overlap.
+    Rows of `tokens` are held out in 16 stretches, so that few documents lie in two parts. With `gap=0` they
+    are chosen one by one.
     """
     reader = as_reader(reader)
     if "train" in fractions or not fractions:
         raise ValueError(
             "name the parts to hold out, as in split(reader, validation=0.1); train gets the rest"
         )
+    in_stretches = shuffle and gap is None and cuts_documents(reader)
     if gap is None and (gap := overlap_of(reader)) and shuffle:
         if is_tiled(reader):
             raise ValueError(
@@ -170,6 +195,8 @@ def split(
         gaps = f" and gaps of {gap:,}" if gap else ""
         raise ValueError(f"{held}{gaps} leave none of the {len(reader):,} samples to train on; hold out less")
     key = derive_key(Purpose.SPLIT, whole_number("seed", seed, 0))
+    if in_stretches:
+        return dict(zip(["train", *sizes], _in_stretches(reader, key, [rest, *sizes.values()]), strict=True))
     parts: dict[str, Reader] = {}
     start = 0
     for name, size in {"train": rest, **sizes}.items():

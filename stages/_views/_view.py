@@ -145,6 +145,11 @@ def overlap_of(reader: object) -> int:
     return reader.overlap + max(map(overlap_of, reader.parts)) if isinstance(reader, View) else 0
 
 
+def cuts_documents(reader: object) -> bool:
+    parts = reader.parts if isinstance(reader, View) else ()
+    return isinstance(reader, Reader) and (reader.cuts_documents or any(map(cuts_documents, parts)))
+
+
 def is_tiled(reader: object) -> bool:
     return isinstance(reader, View) and (reader.tiled or any(map(is_tiled, reader.parts)))
 

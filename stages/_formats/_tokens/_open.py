@@ -75,7 +75,9 @@ def tokens(
     if positions and not run.has_documents and any(each.has_documents for each in run.runs):
         bare = next(each for each in run.runs if not each.has_documents)
         _log.warning("%s tells of no documents, so no row has the field 'positions'.", bare.source)
-    return rows_of(run, length, bool(positions) and run.has_documents)
+    reader = rows_of(run, length, bool(positions) and run.has_documents)
+    reader.cuts_documents = True
+    return reader
 
 
 def _files(pattern: object) -> list[Path]:

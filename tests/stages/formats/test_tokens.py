@@ -277,6 +277,25 @@ def test_parts_of_a_split_share_no_label_and_join_again():
         assert sorted(labels.ravel().tolist()) == list(range(1, 1001))
 
 
+def test_a_split_holds_out_stretches_from_all_over_so_that_documents_stay_in_one_part():
+    pq.write_table(table(np.arange(50_000).reshape(-1, 50).tolist()), "a.parquet", row_group_size=70)
+    reader = concat(tokens("a.parquet", 10))
+
+    def rows(**options):
+        parts = split(reader, validation=0.1, test=0.001, **options).values()
+        return [pickle.loads(pickle.dumps(x)).read(range(len(x)))["samples"][:, 0] // 10 for x in parts]
+
+    train, validation, test = found = rows()
+    assert [*map(len, found)] == [4496, 499, 4] and sorted(np.concatenate(found)) == [*range(4999)]
+    assert len(np.intersect1d(train // 5, validation // 5)) <= 32
+    assert np.bincount(validation // 1250).tolist() == [124, 125, 125, 125]
+    assert test.tolist() == [1059, 2361, 3735, 4980] != rows(seed=1)[2].tolist()
+    chunks = split(reader, validation=0.1, test=0.001)["train"].chunks
+    assert chunks.tolist() == np.unique(train // 350, return_index=True)[1].tolist()
+    train, validation, _ = rows(gap=0)
+    assert len(np.intersect1d(train // 5, validation // 5)) > 300
+
+
 @pytest.mark.parametrize(
     ("name", "stored"), [("megatron.bin", False), ("a.arrow", False), ("a.parquet", True)]
 )
@@ -312,6 +331,7 @@ def test_a_trillion_tokens_take_no_memory_for_each_row():
         with Loader(split(concat(reader, reader), validation=0.1)["train"], 8) as loader:
             loader.seek(3, len(loader) - 2)
             assert next(iter(loader))["samples"].shape == (8, 1000)
+        assert len(split(tokens(".", 10**5, dtype="uint16"), validation=0.1)["train"]) == 9 * 10**6
         assert tracemalloc.get_traced_memory()[1] < 20e6
     finally:
         tracemalloc.stop()
