@@ -95,8 +95,8 @@ def _files(pattern: object) -> list[Path]:
     # Such as the orders that Megatron saves as .npy beside its tokens.
     if len(kinds := {re.sub("[^a-z]", "", x.suffix.lower()): x.name for x in files[::-1]}) > 1:
         raise ValueError(
-            f"{os.fsdecode(pattern)!r} gives files of several kinds, such as {listed(sorted(kinds.values()))}, "
-            "and all would be read as tokens. Choose one kind with a glob, or give a list of globs."
+            f"{os.fsdecode(pattern)!r} gives files of several kinds ({listed(sorted(kinds.values()))}), and "
+            "all would be read as tokens. Choose one kind with a glob, or give a list of globs."
         )
     return files
 

@@ -195,8 +195,11 @@ def test_any_vocabulary_is_read_in_its_own_type(dtype, vocabulary):
 def test_padding_is_told_without_a_mask(name, side):
     def save(rows):
         if name == "a.npy":
-            return np.save(name, rows)
-        pq.write_table(table(rows), name) if name == "a.parquet" else write_arrow(name, table(rows))
+            np.save(name, rows)
+        elif name == "a.arrow":
+            write_arrow(name, table(rows))
+        else:
+            pq.write_table(table(rows), name)
 
     save([[*each, *[50256] * 32][:32][::side] for each in DOCUMENTS])
     with pytest.raises(ValueError, match=f"'{name}' is padded .* the token 50256"):
