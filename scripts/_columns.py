@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 from unicodedata import normalize
 
@@ -14,6 +14,8 @@ from ._terminal import say
 NAMES_SHOWN = 40
 _MOST_CATEGORIES, _MOST_DATES = 1000, 31
 _FEWEST_COUNTED = 10
+#: A sweep of smaller whole numbers, such as wavelengths, looks just like serial numbers.
+_LEAST_SERIAL = 10_000
 #: An id with so few values, such as a shop's, may tell something about its rows.
 _MOST_GROUPS = 100
 _THING = "row|record|sample|serial|case|subject|patient|customer|client|user|member|account|order|invoice"
@@ -21,6 +23,8 @@ _THING = "row|record|sample|serial|case|subject|patient|customer|client|user|mem
 _ID_NAME = re.compile(
     rf"(.* )?(id|uuid|guid|key)|id .*|({_THING})? ?(id|no|nr|num|number|code|index|idx)?|unnamed 0"
 )
+#: Whole numbers under these names have no order.
+_CODE_NAME = re.compile(r"(.* )?(id|key|(?<!of )code|zip|zipcode|postcode|postal|plz|fips|sku|naics|mcc)")
 #: These may well run from 1 to the number of rows.
 _MEASURE_NAME = re.compile(r"(.* )?(t|time|step|second|minute|hour|day|week|month|year|age|rank)s?( .*)?")
 _DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}\b")
@@ -39,10 +43,11 @@ def _spaced(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name))).lower()
 
 
-def words(field: Any, column: Any) -> list[str]:
+def words(field: Any, column: Any, marks: Container[str] = ()) -> list[str]:
     """A column as text that is the same in every format. A missing value is empty."""
     values = column.tolist() if isinstance(column, np.ndarray) else column
-    return [_word(value if field.classes is None else field.classes[value]) for value in values]
+    found = (_word(value if field.classes is None else field.classes[value]) for value in values)
+    return ["" if word in marks else word for word in found]
 
 
 def _word(value: object) -> str:
@@ -59,22 +64,31 @@ def categories(counts: Counter[str]) -> list[str]:
     return sorted(word for word, count in counts.most_common(_MOST_CATEGORIES) if word and count >= least)
 
 
-def useless(source: Source, names: list[str]) -> dict[str, str]:
-    """Of columns of numbers or text, those to leave out and why. Rows from all over the table tell."""
+def judged(source: Source, names: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Of columns of numbers or text, those to leave out and why, and the numbers that are codes.
+
+    Rows from all over the table tell.
+    """
     reader = source.open({f"column {name}": name for name in names})
     if not len(reader):
-        return {}
+        return {}, []
     spread = np.linspace(0, len(reader) - 1, len(next(in_blocks(reader)))).round().astype(np.int64)
     blocks = [columns for _, columns in readable(reader, spread, lambda *_: None)]
-    reasons = {}
+    reasons, codes = {}, []
     for name, (key, field) in zip(names if blocks else [], reader.fields.items(), strict=False):
         if is_text(field):
             reason = _fault_of_text(Counter(x for block in blocks for x in words(field, block[key]) if x))
         else:
-            reason = _fault_of_numbers(source, name, np.concatenate([x[key] for x in blocks]), len(reader))
+            values = np.concatenate([x[key] for x in blocks])
+            if values.dtype.kind == "b" or ((values := values[np.isfinite(values)]) % 1).any():
+                continue
+            reason = _fault_of_whole_numbers(source, name, values, len(reader))
+            if not reason and _CODE_NAME.fullmatch(_spaced(name)):
+                codes.append(name)
+                reason = _fault_of_text(Counter(words(field, values))) and "its codes hardly repeat"
         if reason:
             reasons[name] = reason
-    return reasons
+    return reasons, codes
 
 
 def _fault_of_text(counts: Counter[str]) -> str | None:
@@ -85,17 +99,21 @@ def _fault_of_text(counts: Counter[str]) -> str | None:
     return None
 
 
-def _fault_of_numbers(source: Source, name: str, values: Array, rows: int) -> str | None:
+def _fault_of_whole_numbers(source: Source, name: str, values: Array, rows: int) -> str | None:
     """Being distinct or sorted is not enough, since measurements are too."""
-    values = values[np.isfinite(values)]
     distinct = np.unique(values)
-    if values.dtype.kind == "b" or (distinct % 1).any():
-        return None
-    may_count = len(distinct) == len(values) >= _FEWEST_COUNTED and 0 <= distinct[0] <= distinct[-1] <= rows
-    if may_count and not _MEASURE_NAME.fullmatch(_spaced(name)):
+    # Measurements in so narrow a range would have ten coincidences.
+    crowded = len(distinct) > 1 and distinct[0] >= 0 and np.ptp(distinct) <= max(rows, rows**2 // 20)
+    if (
+        crowded
+        and len(distinct) == len(values) >= _FEWEST_COUNTED
+        and not _MEASURE_NAME.fullmatch(_spaced(name))
+    ):
         whole = np.sort(_whole_column(source.open({"values": name})))
         if whole[0] in (0, 1) and np.array_equal(whole, np.arange(rows) + int(whole[0])):
             return "it numbers the rows"
+        if whole[0] >= _LEAST_SERIAL and np.diff(whole).min() == 1:
+            return "it identifies rows"
     many = len(distinct) > min(len(values) / 2, _MOST_GROUPS)
     return "it identifies rows" if many and named_as_id(name) else None
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ._columns import NAMES_SHOWN, is_text, say_by_column, useless
+from ._columns import NAMES_SHOWN, is_text, judged, say_by_column
 from ._reading import Names, Reader, Source
 
 _TARGETS = ("labels", "responses")
@@ -20,8 +20,10 @@ class Data:
     source: Source
     names: Names
     skip_bad: int = 0
-    #: The inputs that are text. Each is a field of its own, and `samples` holds the others.
+    #: The inputs that are text or codes. Each is a field of its own, and `samples` holds the others.
     text: tuple[str, ...] = ()
+    #: Those of them that are read as numbers, so that 7, 07 and 7.0 are one.
+    codes: tuple[str, ...] = ()
     #: The columns that were found to be of no use as inputs.
     left_out: tuple[str, ...] = ()
 
@@ -58,6 +60,22 @@ class Data:
             raise ValueError(f"{self.title} holds no samples. Check how it was written.")
         return reader
 
+    @cached_property
+    def marks(self) -> list[str]:
+        """The run's marks for missing values, if this format has no option for them and so leaves them in."""
+        marks = self.source.hints.get("missing")
+        if not marks or "missing" in self.source.options:
+            return []
+        with suppress(ValueError):
+            source = self.source._replace(options={**self.source.options, "missing": marks})
+            source.open({"values": as_list(self.names["samples"])[0]})
+            return []
+        return list(marks)
+
+    def with_text_kept(self) -> "Data":
+        """For other data than the training data, whose text may happen to be all digits."""
+        return replace(self, source=self.source.with_text([x for x in self.text if x not in self.codes]))
+
     def name(self, field: str) -> str:
         """A field as the user knows it, for messages."""
         names = self.names[field]
@@ -87,10 +105,11 @@ def choose_data(
     *,
     with_text: bool = False,
     earlier: Sequence[str] = (),
+    codes: Sequence[str] = (),
 ) -> Data:
     """The data, with the names that were not given filled in where there is only one choice.
 
-    Only `with_text` may inputs be text. `earlier` are the inputs of a run that is resumed.
+    Only `with_text` may inputs be text. A run that is resumed has its `earlier` inputs and `codes`.
     """
     title = source.title
     target, wanted = ("responses", responses) if responses is not None else ("labels", labels)
@@ -117,7 +136,7 @@ def choose_data(
         elif earlier and all(name in fields and name not in outputs for name in earlier):
             inputs = list(earlier)
         else:
-            inputs, left_out = _obvious_inputs(source, fields, outputs, with_text)
+            inputs, left_out, codes = _obvious_inputs(source, fields, outputs, with_text)
             say_by_column({name: f"Left out, because {reason}" for name, reason in left_out.items()})
     if target == "labels" and len(outputs) > 1:
         raise ValueError(f"--labels names {len(outputs)} arrays, but a sample has one class. Name one.")
@@ -132,9 +151,11 @@ def choose_data(
     if with_text:
         opened = data.reader if len(inputs) == 1 else source.open({f"column {x}": x for x in inputs})
         if text := tuple(
-            x for x, field in zip(inputs, opened.fields.values(), strict=False) if is_text(field)
+            x
+            for x, field in zip(inputs, opened.fields.values(), strict=False)
+            if is_text(field) or x in codes
         ):
-            data = replace(data, text=text)
+            data = replace(data, text=text, codes=tuple(x for x in text if x in codes))
     _ = data.reader
     return data
 
@@ -186,13 +207,13 @@ def _obvious_target(title: str, fields: Mapping[str, Any]) -> str:
 
 def _obvious_inputs(
     source: Source, fields: Mapping[str, Any], outputs: list[str], with_text: bool
-) -> tuple[list[str], dict[str, str]]:
-    """The inputs, and why each other column is left out."""
+) -> tuple[list[str], dict[str, str], list[str]]:
+    """The inputs, why each other column is left out, and which are codes."""
     others = [name for name in fields if name not in outputs]
     if "samples" in others:
-        return ["samples"], {}
+        return ["samples"], {}, []
     if len(others) == 1:
-        return others, {}
+        return others, {}, []
     usable = [name for name in others if fields[name].dtype.kind in "biuf" and fields[name].classes is None]
     is_table = all(fields[name].shape == () for name in usable)
     if with_text and is_table:
@@ -203,14 +224,14 @@ def _obvious_inputs(
             "Name them with --samples, with commas between several."
         )
     left_out = dict.fromkeys((name for name in others if name not in usable), "they do not hold numbers")
-    if len(usable) > 1:
-        left_out |= useless(source, usable)
+    useless, codes = judged(source, usable) if len(usable) > 1 else ({}, [])
+    left_out |= useless
     if not (inputs := [name for name in usable if name not in left_out]):
         reasons = "; ".join(f"{name!r}: {reason}" for name, reason in left_out.items())
         raise ValueError(
             f"no column of {source.title} looks like an input ({reasons:.500}). Name them with --samples."
         )
-    return inputs, left_out
+    return inputs, left_out, codes
 
 
 def _listing(fields: Mapping[str, Any]) -> str:

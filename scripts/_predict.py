@@ -91,19 +91,21 @@ def _open(options: argparse.Namespace, record: Mapping[str, Any]) -> Data:
             f"{targets[0]}. Say where the inputs are, from 0: with that column, --samples {','.join(theirs)}."
         )
     names = theirs if options.samples is None else options.samples.split(",")
-    text = tuple(name for name, was in zip(names, theirs, strict=False) if was in record.get("text", []))
+    text, codes = (
+        tuple(name for name, was in zip(names, theirs, strict=False) if was in record.get(kind, []))
+        for kind in ("text", "codes")
+    )
     if record.get("text") and len(names) != len(theirs):
         raise ValueError(f"--samples names {len(names):,} columns. Name one for each of {some(theirs)}.")
     source = Source(options.data, dict(options.option), hints=record.get("options", {}))
     if kept := [f"{name}={json.dumps(x)}" for name, x in source.hints.items() if name not in source.options]:
-        say(f"Options as in training, where the format has them: {', '.join(kept)}")
+        say(f"Options as in training: {', '.join(kept)}")
     # A folder of images or a .npy file has no names of its own.
     choices = [names, ["samples"]] if options.samples is None and len(names) == 1 else [names]
     errors = []
     for each in choices:
-        data = Data(
-            source.with_text(text), {"samples": each if each[1:] else each[0]}, options.skip_bad, text
-        )
+        fields = {"samples": each if each[1:] else each[0]}
+        data = Data(source, fields, options.skip_bad, text, codes).with_text_kept()
         try:
             _ = data.reader
         except ValueError as error:

@@ -46,7 +46,9 @@ def train(options: argparse.Namespace) -> None:
     recorded = by_first_rank(lambda: options.run_dir and read_record(options.run_dir)) or {}
     earlier = as_list(recorded["settings"]["fields"]["samples"]) if recorded else []
     names = options.samples, options.labels, options.responses
-    data = choose_data(source, *names, options.skip_bad, with_text=True, earlier=earlier)
+    data = choose_data(
+        source, *names, options.skip_bad, with_text=True, earlier=earlier, codes=recorded.get("codes", ())
+    )
     training = training_rows(len(data.reader), options.validation)
     measured = measure_inputs(data, training, recipe, options.image_size)
     task = Classification(data) if data.target == "labels" else Regression(data, training)
@@ -80,6 +82,7 @@ def train(options: argparse.Namespace) -> None:
     run_dir = options.run_dir or by_first_rank(lambda: new_run_dir(data.title, recipe.name))
     record |= {
         "text": data.text,
+        "codes": data.codes,
         "left_out": data.left_out,
         "options": {name: value for name, value in source.options.items() if name in _LASTING_OPTIONS},
         "layers": layers_of(network),
@@ -165,7 +168,7 @@ def _loaders(
         for mode, part in _own_parts(split_off(data.reader, options.validation), ranks).items()
     }
     if options.test is not None:
-        test = replace(data, source=Source(options.test, data.source.options).with_text(data.text))
+        test = replace(data, source=Source(options.test, data.source.options)).with_text_kept()
         inputs.check(test)
         parts["test"] = test, test.reader, task.transform(test)
     return {

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import compress
 from typing import Any
 
@@ -71,14 +72,15 @@ class Table:
 
     def geometry(self, data: Data, *, training: bool) -> list[Any]:
         fields = {key: data.reader.fields[key] for key in data.text_fields}
+        marks = data.marks
         places = [{word: place for place, word in enumerate(shares)} for shares in self._shares]
         means = [np.array([*shares.values()], np.float32) for shares in self._shares]
 
         @thread_safe
         def encode(batch: dict[str, Any]) -> dict[str, Any]:
-            parts = self._numbers(batch["samples"]) if "samples" in batch else []
+            parts = self._numbers(_unmarked(batch["samples"], marks)) if "samples" in batch else []
             for (key, field), known, mean in zip(fields.items(), places, means, strict=True):
-                codes = np.array([known.get(word, -1) for word in words(field, batch[key])])[:, None]
+                codes = np.array([known.get(word, -1) for word in words(field, batch[key], marks)])[:, None]
                 parts.append(((codes == np.arange(len(mean))) - mean) * (codes >= 0))
             rest = {key: column for key, column in batch.items() if key not in fields}
             return {**rest, "samples": np.concatenate(parts, axis=1, dtype=np.float32)}
@@ -117,15 +119,22 @@ class Table:
         return fills
 
 
+def _unmarked(values: Array, marks: list[str]) -> Array:
+    for mark in marks:
+        with suppress(ValueError), np.errstate(over="ignore"):
+            values = np.where(values == float(mark), np.nan, values)
+    return values
+
+
 def _tally(data: Data, chosen: Array) -> tuple[Array, list[Counter[str]]]:
     """In the chosen rows: the gaps at each place among the numbers, and each text column's values."""
     gaps = np.zeros(int(np.prod(numeric_shape(data, "samples"))) if data.numbers else 0, np.int64)
     counts: list[Counter[str]] = [Counter() for _ in data.text]
     for rows, columns in all_blocks(data, data.reader):
         if data.numbers:
-            values = columns["samples"].reshape(len(rows), -1)
+            values = _unmarked(columns["samples"], data.marks).reshape(len(rows), -1)
             refuse_gaps(data, "samples", rows, values, np.isinf(values))
             gaps += np.isnan(values[chosen[rows]]).sum(0)
         for key, count in zip(data.text_fields, counts, strict=True):
-            count.update(compress(words(data.reader.fields[key], columns[key]), chosen[rows]))
+            count.update(compress(words(data.reader.fields[key], columns[key], data.marks), chosen[rows]))
     return gaps, counts

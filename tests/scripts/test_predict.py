@@ -93,6 +93,18 @@ def test_unseen_and_missing_values_are_filled_and_reported(run, capsys):
     assert "1 missing, taken as the average category; 1 unseen or rare in training ('gold')" in said
 
 
+def test_marks_for_missing_values_hold_in_every_format(run, capsys):
+    table = {"plan": ["-999", "pro", "pro"], "age": [30, -999, 30], "spend": [9.5, 9.5, -999]}
+    write_csv("new.csv", table)
+    parquet.write_table(pa.table(table), "new.parquet")
+    np.savez("new.npz", **table)
+    found = predict("new.csv")
+    for name in ("new.parquet", "new.npz"):
+        capsys.readouterr()
+        assert predict(name) == found
+        assert capsys.readouterr().out.count("1 missing") == 3
+
+
 def test_text_stays_text_in_a_spreadsheet(run, capsys):
     risky = ["=1+1", "+cmd|' /C x'!A0", "-2+3", "@SUM(A1)", "007", "12345678901234567", "1E5", "3-4"]
     safe = ["7", "-1.5", "a=b", 'x,"y"\nz', "é"]

@@ -41,6 +41,8 @@ def test_only_ids_are_left_out():
         "slot": ROWS % 150,
         "paid": 7 * ROWS,
         "store_id": ROWS % 4,
+        "salary": RNG.integers(20_000, 21_000, 200),
+        "hertz": 10_000 + 5 * ROWS,
         "region": np.sort(RNG.choice(["north", "NA"], 200)),
     }
     others = {
@@ -48,6 +50,9 @@ def test_only_ids_are_left_out():
         "shuffled": 1 + RNG.permutation(200),
         "id": 1900 + ROWS,
         "Account No.": 3 * RNG.permutation(200),
+        "kundennr": 50_001 + ROWS,
+        "policy": 700_000 + RNG.permutation(900)[:200],
+        "zip": RNG.integers(1000, 99_999, 200),
         "ticket": [f"T-{row}" for row in ROWS],
         "joined": np.datetime64("2020-01-01") + ROWS % 40,
     }
@@ -56,6 +61,19 @@ def test_only_ids_are_left_out():
     assert experiment()["settings"]["fields"]["samples"] == list(inputs)
     train("data.csv --epochs 1 --samples id,region", "named")
     assert json.loads(Path("named/experiment.json").read_text())["samples"]["shape"] == [3]
+
+
+def test_codes_are_categories_however_they_are_written(capsys):
+    zips = 2100 + ROWS % 20
+    table = {"ZIPCode": [f"0{x}" for x in zips], "lines_of_code": ROWS % 3, "labels": zips % 2}
+    write_csv("data.csv", table)
+    train("data.csv --epochs 1 --lr 0.01")
+    assert "Numbers, standardised: 'lines_of_code'\nCategories ('2100'," in capsys.readouterr().out
+    assert train("data.csv --epochs 4 --test data.csv")["test"]["accuracy"] == 1
+    write_csv("new.csv", table | {"ZIPCode": zips * 1.0})
+    assert predict("new.csv") == predict("data.csv")
+    train("data.csv --epochs 1 --samples ZIPCode,lines_of_code", "named")
+    assert json.loads(Path("named/experiment.json").read_text())["samples"]["shape"] == [2]
 
 
 @pytest.mark.parametrize("values", [[0, 0, 1, 2], ["a", "b"]])
