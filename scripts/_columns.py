@@ -24,7 +24,9 @@ _ID_NAME = re.compile(
     rf"(.* )?(id|uuid|guid|key)|id .*|({_THING})? ?(id|no|nr|num|number|code|index|idx)?|unnamed 0"
 )
 #: Whole numbers under these names have no order.
-_CODE_NAME = re.compile(r"(.* )?(id|key|(?<!of )code|zip|zipcode|postcode|postal|plz|fips|sku|naics|mcc)")
+_CODE_NAME = re.compile(
+    r"(.* )?(id|key|(?<!of )code|zip|zipcode|postcode|postal|plz|fips|sku|naics|mcc|ssn|phone( number)?)"
+)
 #: These may well run from 1 to the number of rows.
 _MEASURE_NAME = re.compile(r"(.* )?(t|time|step|second|minute|hour|day|week|month|year|age|rank)s?( .*)?")
 _DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}\b")

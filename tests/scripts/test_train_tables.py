@@ -53,6 +53,7 @@ def test_only_ids_are_left_out():
         "kundennr": 50_001 + ROWS,
         "policy": 700_000 + RNG.permutation(900)[:200],
         "zip": RNG.integers(1000, 99_999, 200),
+        "PhoneNumber": RNG.integers(10**9, 10**10, 200),
         "ticket": [f"T-{row}" for row in ROWS],
         "joined": np.datetime64("2020-01-01") + ROWS % 40,
     }
