@@ -21,7 +21,7 @@ class IndexedCursor(Cursor):
         super().__init__(identity, skip_bad, speaks=schedule.rank == 0)
         self.schedule = schedule
         if self._speaks and schedule.order.note:
-            _log.info("%s", schedule.order.note)
+            _log.warning("%s", schedule.order.note)  # the level that shows by default
 
     def resize(self, schedule: Schedule, identity: Mapping[str, Any]) -> None:
         self.schedule, self._identity = replace(schedule, fills_ranks=self.schedule.fills_ranks), identity

@@ -175,7 +175,7 @@ def test_a_changed_past_is_refused(lengths, weights, options, message):
 
 
 def test_the_log_gives_shares_and_repeats(caplog):
-    with caplog.at_level(logging.INFO, "headrace"):
+    with caplog.at_level(logging.WARNING, "headrace"):
         mixed([900, 100], {0: [7, 3], 50: [1, 0]})
     assert "part 1: 30%, or 3 passes an epoch over its 100 rows" in caplog.text
     assert "from step 50" in caplog.text
