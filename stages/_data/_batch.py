@@ -1,7 +1,7 @@
 """What a loop over a loader gets."""
 
 from collections import OrderedDict, UserDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from types import new_class
@@ -131,6 +131,8 @@ class Delivery(Cargo):
     #: The device that all its tensors were sent to, if any, and for a GPU the transfer's `Arrival`.
     device: torch.device | None = None
     arrival: Any = None
+    #: The transfer stage's work, if that is left until the batch is handed over.
+    finish: Callable[[list["Delivery"], None], object] | None = None
 
     @classmethod
     def of(cls, parcel: Parcel, batch: Any) -> "Delivery":

@@ -77,9 +77,9 @@ class Feed(ABC):
             return None
         delivery = arrived.popleft()
         delivery.last = self.position.step == 0
+        self.route.hand_over(delivery)
         self.run.compute.count(delivery.size, delivery.nbytes)
         self._pace.consumed += 1
-        self.route.hand_over(delivery)
         return delivery
 
 

@@ -16,6 +16,7 @@ from typing import Any
 from ...pipeline import Stage
 from ...pipeline._internal import OpenedStage, Tuning, current_meter, measure, size_of
 from .._data._batch import Delivery
+from .._data._narrow import CACHED_BYTES, wide_bytes
 from .._data._parcel import Parcel
 from .._data._rows import gives_plain_rows
 from .._fetching._fetcher import one_at_a_time, read_here
@@ -23,7 +24,7 @@ from .._fetching._pace import Pace
 from .._fetching._reading import Gathering, reading
 from .._processes import Pool
 from .._transfer import Route, finishing, transferring
-from .._views._view import leaves, plan_reads
+from .._views._view import leaves, narrowed, plan_reads
 from ..transforms._functions import adopt
 from ._indexed import IndexedSource
 from ._options import Options
@@ -40,7 +41,7 @@ def build_stages(
     source: IndexedSource | StreamSource, options: Options, pace: Pace, pool: Pool | None
 ) -> list[Stage]:
     """All that follows the source. With a `pool`, the user's code runs there, and otherwise on threads."""
-    work = _Work(options, pace)
+    work, narrow = _Work(options, pace), None
     remote = pool if not options.batching.only_cuts else None
     epoch = sys.maxsize if isinstance(source, StreamSource) else source.schedule.samples
     transform: Opener = (
@@ -50,7 +51,7 @@ def build_stages(
         own = [*[_exchange(source.counted)] * source.exchanges, _transform(transform, options, remote)]
     elif options.skip_bad:
         # Which sample is at fault shows only by reading again, so the read includes the store's exchange.
-        skipping = Skipping(source, options, partial(work.read, source, False), transform)
+        skipping = Skipping(source, options, partial(work.read, source, source.reader, False), transform)
         own = [
             _read(skipping.reading, source, options, pace, spare=source.exchanges * _ASKED_AHEAD),
             _transform(skipping.transforming, options, remote),
@@ -65,13 +66,16 @@ def build_stages(
         ]
     else:
         if options.batching.only_cuts and all(map(gives_plain_rows, leaves(source.reader))):
-            transform = partial(work.transform, True)
+            narrow = None if options.stages else narrowed(source.reader)
+            transform = partial(work.transform, True) if narrow is None else work.cut_narrow
+        reader = source.reader if narrow is None else narrow
         own = [
-            _read(partial(work.read, source, source.exchanges), source, options, pace),
+            _read(partial(work.read, source, reader, source.exchanges), source, options, pace),
             *[_exchange(Gathering.complete)] * source.exchanges,
             _transform(transform, options, remote),
         ]
-    transfer = partial(transferring, ranks=options.ranks.size, collated=options.collate_fn is not None)
+    collated = options.collate_fn is not None
+    transfer = partial(transferring, ranks=options.ranks.size, collated=collated, narrow=narrow is not None)
     return [*own, *options.stages, OpenedStage(transfer, "transfer", 1, capacity=1)]
 
 
@@ -130,11 +134,13 @@ class _Work:
         self._seconds = self._transform_seconds = 0.0
 
     @asynccontextmanager
-    async def read(self, source: IndexedSource, unfinished: bool, route: Route | None) -> AsyncIterator[Any]:
+    async def read(
+        self, source: IndexedSource, reader: Any, unfinished: bool, route: Route | None
+    ) -> AsyncIterator[Any]:
         options, pool = self._options, source.reading_pool
         if pool is None:
             opened = reading(
-                source.reader,
+                reader,
                 source.leases,
                 options.workers,
                 self._pace,
@@ -164,6 +170,24 @@ class _Work:
             return on_thread(parcel)
 
         yield on_loop if only_cuts else on_thread
+
+    @asynccontextmanager
+    async def cut_narrow(self, route: Route) -> AsyncIterator[Any]:
+        """For tokens that are widened batch by batch, by the transfer stage or by the loop."""
+        finish = finishing(self._options.ranks.size, collated=False, narrow=True)
+
+        async def cut(parcel: Parcel) -> list[Delivery]:
+            started = time.perf_counter()
+            deliveries = self._options.batching(parcel, defer=False)
+            late = route.device is None and wide_bytes(deliveries[0].batch) <= CACHED_BYTES
+            for delivery in deliveries:
+                if late:
+                    delivery.finish = finish
+                else:  # so that parcels are sized by what they will take
+                    delivery.nbytes = wide_bytes(delivery.batch)
+            return self._paced(deliveries, time.perf_counter() - started, "transform")
+
+        yield cut
 
     @asynccontextmanager
     async def transform_on(self, pool: Pool, epoch: int, route: Route | None) -> AsyncIterator[Any]:

@@ -8,6 +8,7 @@ import torch
 
 from ...pipeline._internal import Threads
 from .._data._batch import Delivery
+from .._data._narrow import wide_bytes, widened
 from . import _cuda
 from ._cuda import Event
 from ._sender import CudaSender, Sender
@@ -52,6 +53,9 @@ class Route:
 
     def hand_over(self, delivery: Delivery) -> None:
         """Make a batch ready for the calling thread, on its current stream."""
+        if (finish := delivery.finish) is not None:
+            delivery.finish = None
+            finish([delivery], None)
         if (arrival := delivery.arrival) is not None:
             # Whatever the loop does with the batch before this one is on its stream by now.
             self._backlog.add(arrival.cuda.mark(), self._latest_bytes)
@@ -61,7 +65,7 @@ class Route:
             delivery.move_to(self.device)
 
 
-def finishing(ranks: int, *, collated: bool) -> Callable[..., list[Delivery]]:
+def finishing(ranks: int, *, collated: bool, narrow: bool = False) -> Callable[..., list[Delivery]]:
     """What makes the batches that a loop gets, on a `device`."""
     # Each run has its own, so a call that outlives a cancelled run shares no buffer with the next run.
     senders: dict[torch.device | None, Sender] = {}
@@ -71,6 +75,8 @@ def finishing(ranks: int, *, collated: bool) -> Callable[..., list[Delivery]]:
             cuda = None if device is None else _cuda.cuda_of(device)
             senders[device] = CudaSender(device, cuda) if device and cuda else Sender(device)
         for delivery in deliveries:
+            if narrow:
+                delivery.nbytes, delivery.batch = wide_bytes(delivery.batch), widened(delivery.batch)
             if not collated:
                 delivery.make_tensors()
             senders[device].send(delivery)
@@ -82,14 +88,16 @@ def finishing(ranks: int, *, collated: bool) -> Callable[..., list[Delivery]]:
 
 @asynccontextmanager
 async def transferring(
-    route: Route, *, ranks: int, collated: bool
+    route: Route, *, ranks: int, collated: bool, narrow: bool
 ) -> AsyncIterator[Callable[[list[Delivery]], Awaitable[list[Delivery]]]]:
     """The transfer stage's work, for one run."""
-    finish = finishing(ranks, collated=collated)
+    finish = finishing(ranks, collated=collated, narrow=narrow)
 
     async def work(deliveries: list[Delivery]) -> list[Delivery]:
+        if deliveries[0].finish is not None:
+            return deliveries
         # Wrapping arrays takes less time than a hop to a thread.
-        if route.device is None and not any(delivery.owed for delivery in deliveries):
+        if route.device is None and not (narrow or any(delivery.owed for delivery in deliveries)):
             return finish(deliveries, None)
         return await threads.run(finish, deliveries, route.device)
 

@@ -14,7 +14,7 @@ from .._data._parcel import Form, Mould
 from .._data._reader import Field, Reader, chunks_of
 from .._data._rows import Rows, has_read, interleave
 from .._data._series import Series, check_same_times, in_turn
-from ._view import View, as_reader, axes_of, fields_of, series_of
+from ._view import View, as_reader, axes_of, fields_of, narrowed, series_of
 
 _PIXELS = {"uint8", "uint16"}
 
@@ -53,6 +53,10 @@ class Concat(View):
 
     def axes(self) -> Axes:
         return next(filter(None, map(axes_of, self.parts)), {})
+
+    def narrowed(self) -> Reader | None:
+        parts = list(map(narrowed, self.parts))
+        return None if None in parts else Concat(parts)
 
     def places(self, indices: Indices) -> Indices:
         return self._starts.searchsorted(indices, side="right") - 1

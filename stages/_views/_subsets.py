@@ -16,7 +16,7 @@ from .._data._random import Purpose, derive_key
 from .._data._reader import Reader, checked_indices, chunks_of
 from .._data._rows import Rows
 from .._data._series import Series
-from ._view import View, as_reader, fields_of, is_tiled, overlap_of, series_of
+from ._view import View, as_reader, fields_of, is_tiled, narrowed, overlap_of, series_of
 
 #: A random choice from up to this many samples is held as a sorted list, so that it reads in storage order.
 #: A larger one is computed as it is read, in constant memory.
@@ -45,6 +45,10 @@ class Subset(View):
         if whole.times is None and not len(whole.breaks):
             return whole
         return whole.at(self._source_indices(np.arange(len(self))))
+
+    def narrowed(self) -> Reader | None:
+        part = narrowed(self.parts[0])
+        return None if part is None else Subset(part, self._length, self._source_indices)
 
     def route(self, indices: Indices) -> list[tuple[Any, Indices]]:
         return [(self.parts[0], self._source_indices(indices))]

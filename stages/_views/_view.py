@@ -40,6 +40,10 @@ class View(Reader):
     def join(self, indices: Indices, answers: list[Rows]) -> Rows:
         """These samples, from what each routed part gave."""
 
+    def narrowed(self) -> Reader | None:
+        """If its rows are all tokens, a reader with the same leaves that gives them yet to be `widened`."""
+        return None
+
     def axes(self) -> Axes:
         return {name: axes for part in self.parts[::-1] for name, axes in axes_of(part).items()}
 
@@ -83,6 +87,10 @@ def leaves(reader: Any) -> list[Any]:
     if not isinstance(reader, View):
         return [reader]
     return list({id(leaf): leaf for part in reader.parts for leaf in leaves(part)}.values())
+
+
+def narrowed(reader: object) -> Reader | None:
+    return reader.narrowed() if isinstance(reader, View) else None
 
 
 def follow_tensors(reader: Any) -> None:

@@ -20,7 +20,7 @@ from .._tables import is_parquet, parquet_parts
 from .._versions import FileVersion
 from ._flat import open_flat
 from ._megatron import Megatron
-from ._rows import rows_of
+from ._rows import TokenRows
 from ._runs import Joined, Run
 
 _log = logging.getLogger("headrace.stages")
@@ -74,7 +74,7 @@ def tokens(
     if positions and not run.has_documents and any(each.has_documents for each in run.runs):
         bare = next(each for each in run.runs if not each.has_documents)
         _log.warning("%s tells of no documents, so no row has the field 'positions'.", bare.source)
-    return rows_of(run, length, bool(positions) and run.has_documents)
+    return TokenRows(run, length, bool(positions) and run.has_documents)
 
 
 def _files(pattern: object) -> list[Path]:

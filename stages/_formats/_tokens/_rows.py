@@ -2,15 +2,12 @@
 
 import numpy as np
 
-from ....pipeline._internal import allocate
 from ..._data._columns import Array, Columns, Indices
+from ..._data._narrow import WIDE, widened
 from ..._data._reader import Field, Reader
 from ..._data._rows import Rows
 from ..._views._view import View
-from .._many import Wrapper
 from ._runs import Joined
-
-_WIDE = np.dtype(np.int64)
 
 
 class _Narrow(Reader):
@@ -31,8 +28,6 @@ class _Narrow(Reader):
         return (self._run.size - 1) // self._length
 
     def read_stored(self, indices: Indices) -> Columns:
-        if not len(indices):
-            return {name: column[:0] for name, column in self.read_stored(np.zeros(1, np.int64)).items()}
         starts, sizes = indices * self._length, np.full(len(indices), self._length)
         columns: Columns = {"tokens": self._run.read(starts, sizes + 1).reshape(len(indices), -1)}
         if "positions" in self.fields:
@@ -52,38 +47,20 @@ class _Narrow(Reader):
         return f"from token {first - self._run.bounds[owner]:,} of {self._run.runs[owner].source}"
 
 
-class _Wide(Wrapper):
-    """The reading threads widen the rows, while those are in the processor's cache."""
-
-    def read_stored(self, indices: Indices) -> Columns:
-        return _widened(super().read_stored(indices))
-
-
-class _WideAfterStore(View):
-    def __init__(self, narrow: _Narrow) -> None:
+class TokenRows(View):
+    def __init__(self, run: Joined, length: int, positions: bool) -> None:
+        self._narrow = narrow = _Narrow(run, length, positions)
         self.parts, self.source, self.chunks = [narrow], narrow.source, narrow.chunks
+        self.fields = dict.fromkeys(["samples", "labels", *["positions"] * positions], Field((length,), WIDE))
 
     def __len__(self) -> int:
-        return len(self.parts[0])
+        return len(self._narrow)
 
     def route(self, indices: Indices) -> list[tuple[_Narrow, Indices]]:
-        return [(self.parts[0], indices)]
+        return [(self._narrow, indices)]
 
     def join(self, indices: Indices, answers: list[Rows]) -> Rows:
-        return Rows(_widened(answers[0].columns), self.form)
+        return Rows(widened(answers[0].columns), self.form)
 
-
-def _widened(narrow: Columns) -> Columns:
-    arrays = {name: np.asarray(column) for name, column in narrow.items()}
-    tokens = arrays.pop("tokens")
-    columns: Columns = {}
-    for name, values in {"samples": tokens[:, :-1], "labels": tokens[:, 1:], **arrays}.items():
-        columns[name] = wide = allocate(values.shape, _WIDE)
-        wide[...] = values
-    return columns
-
-
-def rows_of(run: Joined, length: int, positions: bool) -> Reader:
-    reader = (_WideAfterStore if run.compressed else _Wide)(_Narrow(run, length, positions))
-    reader.fields = dict.fromkeys(["samples", "labels", *["positions"] * positions], Field((length,), _WIDE))
-    return reader
+    def narrowed(self) -> Reader:
+        return self._narrow

@@ -53,7 +53,8 @@ class Joined(Run):
         self.bounds = np.cumsum([0, *(run.size for run in self.runs)], dtype=np.int64)
         self.size = int(self.bounds[-1])
         common = np.result_type(np.uint8, *{run.dtype for run in self.runs})
-        self.dtype = common if common.kind in "iu" else np.dtype(np.int64)
+        # Never uint64, which NumPy would join with a signed type as floats.
+        self.dtype = common if np.can_cast(common, np.int64) else np.dtype(np.int64)
         self.has_documents = all(run.has_documents for run in self.runs)
         self.compressed = any(run.compressed for run in self.runs)
 
