@@ -63,8 +63,12 @@ class Joined(Run):
             return self.runs[0].read(starts, sizes).astype(self.dtype, copy=False)
         owners, starts, sizes = cut(self.bounds, starts, sizes)
         tokens, places, lengths = allocate((int(sizes.sum()),), self.dtype), _before(sizes), sizes.tolist()
+        alike = sizes.min() == sizes.max()  # as rows are, unless one spans two runs
         for owner, own in grouped(owners):
             found, at = self.runs[owner].read(starts[own], sizes[own]), 0
+            if alike:
+                tokens.reshape(len(sizes), -1)[own] = found.reshape(len(own), -1)
+                continue
             for piece, place in zip(own.tolist(), places[own].tolist(), strict=True):
                 tokens[place : place + lengths[piece]] = found[at : at + lengths[piece]]
                 at += lengths[piece]
