@@ -28,12 +28,15 @@ class Pace:
         self._most_bytes = min(_MOST_BYTES, memory // 32)
         self._wanted = {"read": 1, "transform": 1}
         self._seconds_per_batch = {stage: deque[float](maxlen=4) for stage in self._wanted}
+        self._bytes_per_batch = {stage: deque[float](maxlen=4) for stage in self._wanted}
 
     def observe(self, stage: str, batches: int, seconds: float, nbytes: int) -> None:
         # The scheduler may hold up all the calls under way, so the quickest of the last few counts.
         (recent := self._seconds_per_batch[stage]).append(seconds / batches)
         in_time = _MOST_SECONDS / max(min(recent.copy()), 1e-6)
-        self._wanted[stage] = int(min(in_time, batches * self._most_bytes / max(nbytes, 1)))
+        # An epoch's last batch may be far smaller than the next, so of sizes the largest counts.
+        (sizes := self._bytes_per_batch[stage]).append(max(nbytes, 1) / batches)
+        self._wanted[stage] = int(min(in_time, self._most_bytes / max(sizes.copy())))
 
     def batches_per_parcel(self) -> int:
         # Growing with what has been consumed keeps a short loop from reading far ahead. It goes in large

@@ -12,6 +12,7 @@ import trio
 from headrace.pipeline import Stage
 from headrace.stages import Loader
 from headrace.stages import transforms as T
+from headrace.stages._fetching._pace import Pace
 from headrace.stages._internal import core_of
 from headrace.store import DataStore
 from support.loading import plain
@@ -221,3 +222,12 @@ def test_a_reader_that_is_not_thread_safe_is_never_called_twice_at_once():
         for _ in tuned:
             next(iter(by_hand))  # a loop that is left while its calls are under way
     assert reader.peak == 1
+
+
+def test_a_short_last_batch_does_not_make_full_ones_travel_in_larger_groups():
+    pace = Pace(grouping=True, memory=2**31)
+    pace.consumed = 10_000
+    for nbytes in (2**22, 100):
+        pace.observe("read", 1, 1e-4, nbytes)
+        pace.observe("transform", 1, 1e-4, nbytes)
+        assert pace.batches_per_parcel() == 2
