@@ -172,14 +172,14 @@ class _Work:
         yield on_loop if only_cuts else on_thread
 
     @asynccontextmanager
-    async def cut_narrow(self, route: Route) -> AsyncIterator[Any]:
+    async def cut_narrow(self, route: Route | None) -> AsyncIterator[Any]:
         """For tokens that are widened batch by batch, by the transfer stage or by the loop."""
         finish = finishing(self._options.ranks.size, collated=False, narrow=True)
 
         async def cut(parcel: Parcel) -> list[Delivery]:
             started = time.perf_counter()
             deliveries = self._options.batching(parcel, defer=False)
-            late = route.device is None and wide_bytes(deliveries[0].batch) <= CACHED_BYTES
+            late = not (route and route.device) and wide_bytes(deliveries[0].batch) <= CACHED_BYTES
             for delivery in deliveries:
                 if late:
                     delivery.finish = finish

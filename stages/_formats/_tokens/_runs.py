@@ -105,4 +105,5 @@ def placed(tokens: Indices, pieces: Indices, starts: Indices, sizes: Indices) ->
 
 
 def _before(sizes: Indices) -> Indices:
-    return sizes.cumsum() - sizes
+    before: Indices = sizes.cumsum() - sizes
+    return before

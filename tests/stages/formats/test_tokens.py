@@ -9,8 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
+from headrace.pipeline import Stage
 from headrace.stages import ByChunk, Loader, concat, split, subset, tokens
+from headrace.store import DataStore
 from support.ranks import reports
 from support.tokens import assert_packs, documents, write_megatron
 
@@ -238,6 +241,47 @@ def test_only_compressed_tokens_go_into_the_store(name, stored):
             for field, expected in reader.read(batch.indices).items():
                 assert batch[field].is_contiguous() and batch[field].tolist() == expected.tolist()
         assert (loader.statistics().store is not None) == stored
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"workers": 0},
+        {"skip_bad": 1},
+        {"stages": [Stage(dict)]},
+        {"store": DataStore},
+        {"device": "meta"},
+    ],
+)
+@pytest.mark.parametrize("length", [16, 2**15])
+def test_a_loader_gives_wide_tensors_of_their_own_from_parts_of_any_type(length, options):
+    size = 20 * length + 1
+    runs = [np.arange(size).astype(kind) for kind in ("u1", "u8", ">i4", "u2")]
+    runs[1] += 2**62
+    for number, run in enumerate(runs):
+        np.save(f"{number}.npy", run)
+    parts = [tokens(f"{number}.npy", length) for number in range(4)]
+    reader = concat(parts[0], subset(concat(*parts[1:]), first=59))
+    rows = np.concatenate([sliding_window_view(x.astype(np.int64), length + 1)[::length] for x in runs])
+    with Loader(reader, 6, **({"store": DataStore()} if "store" in options else options)) as loader:
+        for batch in [loader.peek(), *loader]:
+            assert list(batch) == ["samples", "labels"]
+            for x in batch.values():
+                assert (
+                    x.dtype == torch.int64 and x.is_contiguous() and x.shape == (len(batch.indices), length)
+                )
+            if "device" not in options:
+                assert np.array_equal(batch["samples"], rows[batch.indices, :-1])
+                batch["samples"].fill_(-100)
+                assert np.array_equal(batch["labels"], rows[batch.indices, 1:])
+
+
+def test_tokens_join_with_rows_that_are_wide_already():
+    np.save("a.npy", np.arange(41, dtype="u2"))
+    rows = np.arange(40, 80).reshape(4, 10)
+    reader = concat(tokens("a.npy", 10), {"samples": rows, "labels": rows + 1})
+    assert next(iter(Loader(reader, 8, shuffle=False)))["labels"].ravel().tolist() == list(range(1, 81))
 
 
 def test_ranks_read_each_row_once(tmp_path):
