@@ -28,6 +28,8 @@ class _Narrow(Reader):
         return (self._run.size - 1) // self._length
 
     def read_stored(self, indices: Indices) -> Columns:
+        if not len(indices):
+            return {name: column[:0] for name, column in self.read_stored(np.zeros(1, np.int64)).items()}
         starts, sizes = indices * self._length, np.full(len(indices), self._length)
         columns: Columns = {"tokens": self._run.read(starts, sizes + 1).reshape(len(indices), -1)}
         if "positions" in self.fields:
