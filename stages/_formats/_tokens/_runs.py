@@ -53,7 +53,8 @@ class Joined(Run):
         self.bounds = np.cumsum([0, *(run.size for run in self.runs)], dtype=np.int64)
         self.size = int(self.bounds[-1])
         common = np.result_type(np.uint8, *{run.dtype for run in self.runs})
-        self.dtype = common if common.kind in "iu" else np.dtype(np.int64)
+        # Never uint64, which NumPy would join with a signed type as floats.
+        self.dtype = common if np.can_cast(common, np.int64) else np.dtype(np.int64)
         self.has_documents = all(run.has_documents for run in self.runs)
         self.compressed = any(run.compressed for run in self.runs)
 
@@ -62,8 +63,12 @@ class Joined(Run):
             return self.runs[0].read(starts, sizes).astype(self.dtype, copy=False)
         owners, starts, sizes = cut(self.bounds, starts, sizes)
         tokens, places, lengths = allocate((int(sizes.sum()),), self.dtype), _before(sizes), sizes.tolist()
+        alike = sizes.min() == sizes.max()  # as rows are, unless one spans two runs
         for owner, own in grouped(owners):
             found, at = self.runs[owner].read(starts[own], sizes[own]), 0
+            if alike:
+                tokens.reshape(len(sizes), -1)[own] = found.reshape(len(own), -1)
+                continue
             for piece, place in zip(own.tolist(), places[own].tolist(), strict=True):
                 tokens[place : place + lengths[piece]] = found[at : at + lengths[piece]]
                 at += lengths[piece]
