@@ -17,7 +17,7 @@ _tokens        `tokens`: token files and columns of token lists, cut into rows
 _synthetic     seeded data that needs no storage
 
 What they share:
-_files         a file's first bytes, and the layout and loading of raw arrays
+_files         a file's first bytes, the layout and loading of raw arrays, and the error for damage
 _mapped        raw arrays that are read in place
 _class_numbers whole numbers that are written as text
 _versions      noticing that a source has changed

@@ -1,9 +1,12 @@
-"""What formats need of a file: its first bytes, and the raw arrays in it."""
+"""What formats need of a file: its first bytes, the raw arrays in it, and the error for damage."""
 
 import math
 import re
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from gzip import BadGzipFile
 from io import BufferedIOBase
 from pathlib import Path
 from typing import Any, Literal
@@ -15,12 +18,15 @@ import numpy.ma
 
 from ...store._internal import usable_memory
 from .._data._columns import Array
+from .._data._machine import raise_machine_fault
 from .._data._reader import listed, quoted
 
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 _HEAD_BYTES = 1024
 #: Where a format has no chunks, rows that take about this much count as one.
 RUN_BYTES = 2**20
+#: What reading a damaged gzip stream raises.
+GZIP_FAULTS = (EOFError, zlib.error, BadGzipFile)
 
 
 def head_of(path: Path) -> bytes:
@@ -44,6 +50,20 @@ def check_one_split(folder: Path, paths: Iterable[Path]) -> None:
         )
 
 
+def damaged(source: str, fault: str) -> ValueError:
+    return ValueError(f"{source} is cut off or damaged: {fault}. Copy or write it again.")
+
+
+@contextmanager
+def as_damage(source: str, *kinds: type[Exception]) -> Iterator[None]:
+    """A library's errors of these kinds name the file, unless the machine is at fault."""
+    try:
+        yield
+    except kinds as error:
+        raise_machine_fault(error, source)
+        raise damaged(source, repr(str(error)[:300])) from error
+
+
 @dataclass(frozen=True)
 class Layout:
     """What a header says about the bytes after it."""
@@ -60,10 +80,8 @@ class Layout:
         return np.ndarray(self.shape, self.dtype, buffer, offset, order=self.order)
 
     def mismatch(self, source: str, found: str) -> ValueError:
-        return ValueError(
-            f"{source} is cut off or damaged: its header describes {self.nbytes:,} bytes of data "
-            f"({self.dtype.name} of shape {self.shape}), but {found}. Copy or write it again."
-        )
+        data = f"{self.nbytes:,} bytes of data ({self.dtype.name} of shape {self.shape})"
+        return damaged(source, f"its header describes {data}, but {found}")
 
 
 def load(source: str, stream: BufferedIOBase, layout: Layout) -> Array:

@@ -4,7 +4,6 @@ import gzip
 import logging
 import re
 import struct
-import zlib
 from collections.abc import Callable
 from functools import partial
 from io import BufferedIOBase
@@ -15,7 +14,7 @@ import numpy as np
 from .._data._named import Fields, NamedReader
 from .._data._reader import Reader, listed, quoted
 from .._data._variable import ArrayVariable, Variable
-from ._files import Layout, load
+from ._files import GZIP_FAULTS, Layout, as_damage, damaged, load
 from ._mapped import MappedVariable
 from ._versions import FileVersion
 
@@ -37,7 +36,7 @@ def is_idx(path: Path, head: bytes) -> bool:
         try:
             with gzip.open(path) as stream:
                 head = stream.read(4)
-        except (EOFError, zlib.error, gzip.BadGzipFile):
+        except GZIP_FAULTS:
             return bool(_NAME.fullmatch(path.name))  # Opening it says what is wrong.
     return _is_magic(head)
 
@@ -90,14 +89,11 @@ def _open_file(path: Path) -> Variable:
             if layout.nbytes != size - file.tell():
                 raise layout.mismatch(source, f"it holds {size - file.tell():,}")
             return MappedVariable(version, file.tell(), layout)
-        try:
-            with gzip.GzipFile(fileobj=file) as stream:
-                layout = _read_header(source, stream)
-                if layout.nbytes > size * _BEST_RATIO:
-                    raise layout.mismatch(source, f"{size:,} bytes of gzip cannot hold that")
-                return ArrayVariable(load(source, stream, layout))
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise ValueError(f"{source} is cut off or damaged ({error}). Copy or write it again.") from error
+        with as_damage(source, *GZIP_FAULTS), gzip.GzipFile(fileobj=file) as stream:
+            layout = _read_header(source, stream)
+            if layout.nbytes > size * _BEST_RATIO:
+                raise layout.mismatch(source, f"{size:,} bytes of gzip cannot hold that")
+            return ArrayVariable(load(source, stream, layout))
 
 
 def _open_labels(path: Path) -> Variable:
@@ -110,9 +106,7 @@ def _open_labels(path: Path) -> Variable:
 def _read_header(source: str, stream: BufferedIOBase) -> Layout:
     magic = stream.read(4)
     if not _is_magic(magic) or len(lengths := stream.read(4 * magic[3])) < 4 * magic[3]:
-        raise ValueError(
-            f"{source} is cut off or damaged: it has no whole IDX header. Copy or write it again."
-        )
+        raise damaged(source, "it has no whole IDX header")
     shape = struct.unpack(f">{magic[3]}I", lengths)
     if len(shape) == 3:  # Images get a channel axis.
         shape = (shape[0], 1, *shape[1:])

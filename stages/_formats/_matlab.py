@@ -17,12 +17,11 @@ from ...store._internal import usable_memory
 from .._data._axes import Dimension, Turned, axis_of
 from .._data._columns import Array, Indices, native
 from .._data._extras import require
-from .._data._machine import raise_machine_fault
 from .._data._memory import ListVariable
 from .._data._named import Fields, NamedReader, check_present, wanted_names
 from .._data._reader import Reader, listed, quoted
 from .._data._variable import ArrayVariable, Derived, Variable
-from ._files import head_of
+from ._files import as_damage, head_of
 from ._hdf5 import File, catalog, is_hdf5, open_hdf5, stored_rows
 
 Shape: TypeAlias = tuple[int, ...]
@@ -233,16 +232,10 @@ def _loaded(path: Path, fields: Fields | None, group: str) -> Iterator[tuple[str
     scipy_io = require("scipy.io", extra="matlab")
     names = [] if fields is None else [f"{group}/{name}" for name in wanted_names(fields)]
     wanted = {re.split("[/.]", name.lstrip("/"))[0] for name in names}
-    try:
+    with as_damage(quoted(path), Exception):  # scipy gives damaged files many types of error.
         variables = _load(scipy_io, path, list(wanted) or None)
         if not wanted <= set(variables):  # The error lists them all.
             variables = _load(scipy_io, path, None)
-    except Exception as error:  # scipy gives damaged files many types of error.
-        raise_machine_fault(error, quoted(path))
-        raise ValueError(
-            f"{quoted(path)} cannot be read, and may be cut off or damaged "
-            f"(scipy says {str(error)[:300]!r}). Copy or write it again."
-        ) from error
     for name, value in variables.items():
         if isinstance(value, scipy_io.matlab.MatlabOpaque):  # scipy calls it "None".
             yield from _members(value.flat[0][0].decode(errors="replace"), value)

@@ -14,11 +14,10 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from .._data._axes import Dimension, axis_of
-from .._data._machine import raise_machine_fault
 from .._data._named import Fields, NamedReader, wanted_names
 from .._data._reader import Reader, quoted
 from .._data._variable import ArrayVariable, Variable, Variables, lone, members
-from ._files import Layout, load
+from ._files import Layout, as_damage, load
 from ._mapped import MappedVariable
 from ._versions import FileVersion
 
@@ -26,6 +25,8 @@ from ._versions import FileVersion
 _MOST_HEADER_BYTES = 2**20
 #: What `_parse_header` raises for a damaged header.
 _HEADER_FAULTS = (ValueError, SyntaxError, TypeError, TokenError)
+#: zipfile raises RuntimeError for unknown versions and flags, and OSError for offsets outside the file.
+_ZIP_FAULTS = (BadZipFile, EOFError, OSError, RuntimeError, zlib.error)
 #: Loading verifies the checksum, so it is preferred while it is cheap.
 _MOST_BYTES_LOADED = 2**24
 #: A zip member's local header, of which only the lengths of the name and the extra data matter here.
@@ -99,15 +100,8 @@ def is_npz(path: Path, head: bytes) -> bool:
 
 
 def open_npz(path: Path, fields: Fields | None, *, dimension: Dimension = None) -> Reader:
-    try:
-        with ZipFile(path) as archive:
-            return NamedReader(quoted(path), _variables(path, archive, fields, dimension), fields)
-    # zipfile raises RuntimeError for unknown versions and flags, and OSError for offsets outside the file.
-    except (BadZipFile, EOFError, OSError, RuntimeError, zlib.error) as error:
-        raise_machine_fault(error, quoted(path))
-        raise ValueError(
-            f"{quoted(path)} cannot be read, and may be cut off or damaged ({error}). Copy or write it again."
-        ) from error
+    with as_damage(quoted(path), *_ZIP_FAULTS), ZipFile(path) as archive:
+        return NamedReader(quoted(path), _variables(path, archive, fields, dimension), fields)
 
 
 def _variables(path: Path, archive: ZipFile, fields: Fields | None, dimension: Dimension) -> Variables:

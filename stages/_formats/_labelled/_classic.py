@@ -13,7 +13,7 @@ import numpy as np
 from ....pipeline._internal import allocate
 from ..._data._columns import Array, Indices
 from ..._data._variable import Variable
-from .._files import Layout
+from .._files import Layout, damaged
 from .._mapped import MappedVariable, fill
 from .._versions import FileVersion
 
@@ -35,9 +35,7 @@ class Classic:
             with file.path.open("rb") as stream:
                 self._places = dict(_Header(stream).places())
         except (EOFError, LookupError):
-            raise ValueError(
-                f"{file.source} is cut off or damaged: its header is incomplete. Copy or write it again."
-            ) from None
+            raise damaged(file.source, "its header is incomplete") from None
         # Records interleave their variables, each padded unless it is the only one.
         sizes = [place.record_bytes for place in self._places.values() if place.record_bytes]
         self._step = sum(map(_padded, sizes)) if len(sizes) > 1 else sum(sizes)

@@ -11,9 +11,11 @@ import pyarrow.parquet as pq
 
 from ..._data._machine import raise_machine_fault
 from ..._data._recent import recent
+from .._files import as_damage
 from .._versions import FileVersion
 
 _PAGE_BYTES = 2**16
+_FAULTS = (pa.ArrowException, OSError)
 
 
 class Part:
@@ -22,14 +24,8 @@ class Part:
     def __init__(self, path: Path) -> None:
         self.file = FileVersion.of(path)
         self.source = self.file.source
-        try:
-            with self.file, pq.ParquetFile(self.file.path) as file:
-                self.metadata, self.schema = file.metadata, file.schema_arrow
-        except (pa.ArrowException, OSError) as error:
-            raise_machine_fault(error, self.source)
-            raise ValueError(
-                f"{self.source} is cut off, damaged or not Parquet: {str(error)!r}. Copy or write it again."
-            ) from None
+        with as_damage(self.source, *_FAULTS), self.file, pq.ParquetFile(self.file.path) as file:
+            self.metadata, self.schema = file.metadata, file.schema_arrow
         #: For each column or struct member, by its dotted name, the stored columns that make it up.
         self.places: dict[str, list[int]] = {}
         for place in range(self.metadata.num_columns):
@@ -53,7 +49,7 @@ class Part:
                 if most:
                     return next(file.iter_batches(most, [group], [name], use_threads=False)).column(name)
                 column = file.read_row_group(group, [name], use_threads=False).column(name)
-        except (pa.ArrowException, OSError) as error:
+        except _FAULTS as error:
             raise_machine_fault(error, self.source)
             raise ValueError(
                 f"column {name!r} in row group {group} of {self.source} is damaged: {str(error)!r}. "

@@ -29,6 +29,7 @@ from ....store._internal import usable_memory
 from ..._data._columns import Array
 from ..._data._machine import SourceChanged
 from ..._data._reader import quoted
+from .._files import GZIP_FAULTS, as_damage
 
 #: How many rows the layout is judged from. All rows are then held to it.
 SAMPLE_ROWS = 200
@@ -147,11 +148,9 @@ def _unzipped(path: Path) -> memoryview:
                 raise SourceChanged.of(quoted(path), "was cut short")
             return view
         stream, data = gzip.GzipFile(fileobj=file), io.BytesIO()
-        try:
+        with as_damage(quoted(path), *GZIP_FAULTS):
             while size <= limit and data.write(stream.read(_BLOCK_BYTES)):
                 size = data.tell()
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise ValueError(f"{quoted(path)} is cut off or damaged: {error}. Copy it again.") from None
     if size > limit:
         raise ValueError(
             f"{quoted(path)} holds over {limit:,} bytes of text, 1/{_MEMORY_SHARE} of this machine's memory, "
