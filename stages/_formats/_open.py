@@ -80,7 +80,6 @@ FORMATS = [
 
 #: Options for any format. One whose `open` takes such an option gets it; `open_data` applies it for the rest.
 _COMMON = ("classes", "max_files")
-_OF_XARRAY = ("dimension", "coordinates", "classes")
 _URL = Format("remote Zarr", lambda path, head: False, open_zarr_url)
 
 
@@ -103,19 +102,11 @@ def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, *
     if classes is not None:
         options["classes"] = classes
     if is_xarray(path):
-        if unknown := [name for name in options if name not in _OF_XARRAY]:
-            raise TypeError(
-                f"open_data has no option {listed(unknown)} for xarray's objects. "
-                f"It takes {listed(['fields', *_OF_XARRAY])}."
-            )
+        _check_options(options, ["dimension", "coordinates", "classes"], "xarray's objects")
         options.pop("classes", None)
         return with_classes(open_xarray(path, fields, **options), classes)
     if (reader := arrays_reader(path, fields, options.get("dimension"))) is not None:
-        if unknown := [name for name in options if name not in ("classes", "dimension")]:
-            raise TypeError(
-                f"open_data has no option {listed(unknown)} for data in memory. "
-                "It takes 'fields', 'classes', 'dimension'."
-            )
+        _check_options(options, ["classes", "dimension"], "data in memory")
         return with_classes(reader, classes)
     images = checked_choice(options.pop("images", "auto"))
     patterns = path if isinstance(path, (list, tuple)) else [path]
@@ -154,6 +145,14 @@ def _as_channels(fields: Fields | None) -> Fields:
     return {**fields, **lists}
 
 
+def _check_options(options: Mapping[str, Any], known: Sequence[str], what: str) -> None:
+    if unknown := [name for name in options if name not in known]:
+        raise TypeError(
+            f"open_data has no option {listed(unknown)} for {what}. "
+            f"It takes {listed(dict.fromkeys(['fields', *known]))}."
+        )
+
+
 def _checked_most(most: Any) -> int | None:
     if most is not None and (isinstance(most, bool) or not isinstance(most, Integral) or int(most) < 1):
         raise ValueError(f"max_files is {most!r}, but must be a whole number of 1 or more, or None for all")
@@ -184,12 +183,8 @@ def _open_path(
             f"max_files counts the paths in a glob or a list, but {quoted(path)} is one {name} data set, so "
             "all of it would be read. Take a part of it with subset()."
         )
-    if unknown := [option for option in options if option not in (*known, *_COMMON)]:
-        example = f" such as {quoted(path)}" if isinstance(path, Path) else ""  # A URL may hold a password.
-        raise TypeError(
-            f"open_data has no option {listed(unknown)} for {name} data{example}. "
-            f"It takes {listed(dict.fromkeys(['fields', *known, *_COMMON]))}."
-        )
+    example = f" such as {quoted(path)}" if isinstance(path, Path) else ""  # A URL may hold a password.
+    _check_options(options, [*known, *_COMMON], f"{name} data{example}")
     with FileVersion.of(path) if isinstance(path, Path) and path.is_file() else nullcontext():
         return open_(path, fields, **{option: options[option] for option in options if option in known})
 
