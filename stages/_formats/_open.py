@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import islice
-from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...pipeline._internal import whole_number
 from ...store._internal import is_on_local_disk
 from .._data._memory import arrays_reader, is_xarray
 from .._data._named import Channels, Fields
@@ -98,8 +98,9 @@ def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, *
     """
     if stack:
         fields = _as_channels(fields)
-    most, classes = _checked_most(options.get("max_files")), _checked_classes(options.get("classes"))
-    if classes is not None:
+    if (most := options.get("max_files")) is not None:
+        most = whole_number("max_files", most, 1)
+    if (classes := _checked_classes(options.get("classes"))) is not None:
         options["classes"] = classes
     if is_xarray(path):
         _check_options(options, ["dimension", "coordinates", "classes"], "xarray's objects")
@@ -151,12 +152,6 @@ def _check_options(options: Mapping[str, Any], known: Sequence[str], what: str) 
             f"open_data has no option {listed(unknown)} for {what}. "
             f"It takes {listed(dict.fromkeys(['fields', *known]))}."
         )
-
-
-def _checked_most(most: Any) -> int | None:
-    if most is not None and (isinstance(most, bool) or not isinstance(most, Integral) or int(most) < 1):
-        raise ValueError(f"max_files is {most!r}, but must be a whole number of 1 or more, or None for all")
-    return None if most is None else int(most)
 
 
 def _checked_classes(classes: Any) -> tuple[str, ...] | None:

@@ -5,10 +5,10 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from numbers import Integral
 from pathlib import Path
 from typing import NamedTuple
 
+from ....pipeline._internal import whole_number
 from ....store._internal import usable_memory
 from ..._data._reader import quoted
 from .._files import head_of
@@ -194,10 +194,8 @@ def first_trainers_list(path: Path) -> Path | None:
 def list_for(path: Path, trainer: int | None) -> Path:
     if trainer is None:
         return path
-    if isinstance(trainer, bool) or not isinstance(trainer, Integral) or trainer < 0:
-        raise ValueError(f"trainer is {trainer!r}, but must be a trainer's index: 0, 1 and so on")
     common = path.parent / re.sub("^t[0-9]+_", "", path.name)
-    own = _numbered(common, trainer)
+    own = _numbered(common, whole_number("trainer", trainer, 0))
     if own.exists():
         return own
     if path == common and not _numbered(common, 0).exists():

@@ -96,7 +96,7 @@ def test_globs_skip_strays_and_max_files_leaves_the_rest_unopened(tmp_path):
     assert values(open_data(tmp_path / "*")) == values(open_data(tmp_path / "**/*.npy")) == [1, 2, 10]
     (tmp_path / "11.npy").touch()
     assert values(open_data(tmp_path / "*", max_files=2)) == [1, 2]
-    with pytest.raises(ValueError, match="max_files is 0"):
+    with pytest.raises(ValueError, match="max_files must be at least 1, not 0"):
         open_data(tmp_path / "*", max_files=0)
 
 
