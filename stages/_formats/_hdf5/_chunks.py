@@ -116,7 +116,7 @@ class Chunked(Variable):
         return self._fill
 
     def _through_h5py(self, corner: Sequence[int], sides: Sequence[int]) -> Array:
-        rows, *box = _box(corner, sides, self._shape)
+        rows, *box = (slice(start, start + side) for start, side in zip(corner, sides, strict=True))
         box.insert(self._axis, rows)
         with self._file.blamed(f"the chunk at {tuple(edge.start for edge in box)} of {self._what}"):
             return self._turned(self._file.open(self._name)[*box])
@@ -174,10 +174,3 @@ def _span(rows: Indices) -> Indices | slice:
     """Consecutive rows as a slice, which saves a copy."""
     consecutive = len(rows) == 1 or (np.diff(rows) == 1).all()
     return slice(rows[0], rows[-1] + 1) if consecutive else rows
-
-
-def _box(corner: Sequence[int], sides: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
-    return tuple(
-        slice(start, min(start + length, end))
-        for start, length, end in zip(corner, sides, shape, strict=True)
-    )
