@@ -37,11 +37,8 @@ class GroupReader(NamedReader):
                 f"{groups.place(0)} holds no arrays, so there is nothing to read"
                 + (f". Name its attributes {listed(known)} in fields=." if known else "")
             )
-        super().__init__(
-            f"the groups of {file.source}",
-            variables,
-            {name: name for name in data} if fields is None else fields,
-        )
+        fields = {name: name for name in data} if fields is None else fields
+        super().__init__(f"the groups of {file.source}", variables, fields)
 
     def locate(self, index: int) -> str:
         return self._groups.place(index)
@@ -142,13 +139,8 @@ class _OnePerGroup(Variable):
                     return value.astype(np.dtypes.StringDType())
                 return _as_field(value, (), {}, what)
         elif find(group, self._name) == entry and (dataset := group[entry.path]).shape is not None:
-            conventions = conventions_of(dataset)
-            return _as_field(
-                self._whole(dataset, f"{self._groups.path(index)}/{entry.path}", what),
-                entry.members,
-                conventions,
-                what,
-            )
+            value = self._whole(dataset, f"{self._groups.path(index)}/{entry.path}", what)
+            return _as_field(value, entry.members, conventions_of(dataset), what)
         raise ValueError(
             f"{self._groups.place(index)} has no {self._name!r}, as the first sample, "
             f"{self._groups.path(0)!r}, has. Add it, or remove the group."

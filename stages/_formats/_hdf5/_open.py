@@ -1,7 +1,7 @@
 """Telling the format, and whether samples are rows or groups."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -130,16 +130,18 @@ def _row_reader(file: File, parent: Any, fields: Fields | None, dimension: Dimen
             axis = axis_of(what, dimension, len(dataset.shape or ()), labels)
             stored[entry.path] = stored_rows(file, f"{parent.name.rstrip('/')}/{entry.path}", dataset, axis)
         rows = stored[entry.path]
-        if not rows.shape:
-            return rows
-        return meant(rows, entry.members, conventions_of(dataset), what)
+        return meant(rows, entry.members, conventions_of(dataset), what) if rows.shape else rows
 
     variables = {name: partial(variable, name, entry) for name, entry in entries.items()}
     try:
         reader = NamedReader(file.source, variables, fields)
     except ValueError as error:
-        if len({rows.shape[0] for rows in stored.values() if rows.shape}) > 1:
-            raise ValueError(" ".join([str(error), *_length_advice(file, parent)])) from None
+        lengths = {rows.shape[0] for rows in stored.values() if rows.shape}
+        if len(lengths) > 1 and (groups := subgroups(parent)):
+            raise ValueError(
+                f"{error} To read one group, pass group={groups[0]!r}; if each is a sample, pass "
+                "samples='groups'."
+            ) from None
         raise
     if len(reader) and any(None in field.shape for field in reader.fields.values()):
         reader.sample_bytes = _mean_bytes(reader)
@@ -165,8 +167,3 @@ def _entries(file: File, parent: Any, fields: Fields | None) -> tuple[dict[str, 
         columns = {"/".join(entries[name].members): entries[name] for name in data}
         entries, data = entries | columns, list(columns)
     return entries, {name: name for name in data} if fields is None else fields
-
-
-def _length_advice(file: File, parent: Any) -> Iterator[str]:
-    if groups := subgroups(parent):
-        yield f"To read one group, pass group={groups[0]!r}; if each is a sample, pass samples='groups'."
