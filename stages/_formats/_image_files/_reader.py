@@ -238,23 +238,19 @@ class Sources:
     """The folders and files that a listing was made from, each noted before it was read."""
 
     def __init__(self) -> None:
-        self._stamps: dict[str, tuple[int, ...]] = {}
+        self._versions: dict[Path, FileVersion] = {}
         self._settled = True
 
     def note(self, path: str | Path) -> None:
-        status = Path(path).stat()
-        self._stamps.setdefault(os.fspath(path), _stamp(status))
-        self._settled &= status.st_mtime < time.time() - _SETTLED_SECONDS
+        version = FileVersion.of(Path(path))
+        self._versions.setdefault(version.path, version)
+        self._settled &= version.modified / 10**9 < time.time() - _SETTLED_SECONDS
 
     def unchanged(self) -> bool:
         try:
-            return self._settled and all(_stamp(Path(x).stat()) == was for x, was in self._stamps.items())
+            return self._settled and all(FileVersion.of(x) == was for x, was in self._versions.items())
         except OSError:
             return False
-
-
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 _listings: weakref.WeakValueDictionary[Hashable, Listing] = weakref.WeakValueDictionary()

@@ -126,9 +126,9 @@ def is_array_file(entry: Entry) -> bool:
     return entry.name.lower().endswith(ARRAY_SUFFIXES) and (entry.is_symlink() or entry.is_file())
 
 
-def has_samples(folder: str | Path, sources: Sources | None = None, *, arrays: bool = True) -> bool:
+def has_samples(folder: str | Path, *, arrays: bool = True) -> bool:
     return any(
         arrays if is_array_file(entry) else is_image_file(entry)
-        for count, entry in enumerate(files_under(folder, ordered=False, sources=sources))
+        for count, entry in enumerate(files_under(folder, ordered=False))
         if count < _MOST_OPENED or entry.name.lower().endswith(SUFFIXES + ARRAY_SUFFIXES)
     )

@@ -13,7 +13,7 @@ from unicodedata import normalize
 import numpy as np
 
 from ..._data._columns import Column, Indices
-from ..._data._images import SUFFIXES, require_decoders
+from ..._data._images import SUFFIXES
 from ..._data._reader import quoted
 from .._image_files._reader import ImageFiles, Listing, Paths, starts_as_image
 from ._reader import TableColumn, TableReader
@@ -78,7 +78,6 @@ class _Files(TableColumn):
 
 class _ImageTable(TableReader):
     def __init__(self, table: TableReader, images: Mapping[str, _Files], text: Collection[str]) -> None:
-        require_decoders()
         columns = {**table.columns, **images}
         openers = {name: partial(columns.__getitem__, name) for name in columns}
         super().__init__(table.source, openers, table.given, table.lines)
