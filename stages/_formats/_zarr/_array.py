@@ -47,8 +47,7 @@ class ZarrVariable(Variable):
         self._axis = axis
         self._name, self._storage, self._strict = node.name, node.storage, strict
         self._array = _open_array(node)
-        stored, self.dtype = self._array.shape, self._array.dtype
-        self.shape = (*stored[axis : axis + 1], *stored[:axis], *stored[axis + 1 :])
+        self.shape, self.dtype = to_front(self._array.shape, axis), self._array.dtype
         self.fill_value = self._array.fill_value
         # In a sharded array these are the inner chunks, which can be read one by one.
         self.chunk_rows = self._array.chunks[axis] if self.shape else None
@@ -67,7 +66,7 @@ class ZarrVariable(Variable):
 
     def take(self, indices: Indices) -> Array:
         if not len(indices):
-            return np.empty((0, *(size or 0 for size in self.shape[1:])), self.dtype)
+            return np.empty((0, *self.row_shape), self.dtype)
         self.check_row_fits(self._name, _MOST_CHUNK_BYTES)
         return self.take_box(indices, ())
 

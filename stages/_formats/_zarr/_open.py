@@ -67,7 +67,7 @@ def _open(
 
     def labelled(node: Node) -> Labelled:
         def attributes_at(path: str) -> Mapping[str, Any] | None:
-            found = node if path == node.path else None if root.is_array else _array_at(root, path)
+            found = node if path == node.path else _array_at(root, path)
             return found.attributes if found else None
 
         attributes = with_units(node.path, dimensions_of(node), attributes_at)
@@ -78,16 +78,10 @@ def _open(
         return Labelled(dimensions, attributes, open_, has_dates, single)
 
     def find(name: str) -> Labelled | None:
-        node = None if root.is_array else _array_at(root, name)
+        node = _array_at(root, name)
         return labelled(node) if node and node.fault is None else None
 
-    nodes = (
-        [root]
-        if root.is_array
-        else _all(root)
-        if fields is None
-        else _named_arrays(root, wanted_names(fields))
-    )
+    nodes = _nodes(root, fields)
     arrays: dict[str, Labelled] = {}
     for node in filter(lambda node: node.is_array, nodes):
         arrays |= _columns(node, labelled(node))
@@ -118,27 +112,24 @@ def _columns(node: Node, array: Labelled) -> dict[str, Labelled]:
     return {node.path or "samples": array}
 
 
-def _all(root: Node) -> list[Node]:
+def _nodes(root: Node, fields: Fields | None) -> list[Node]:
+    """Just the named arrays, as a listing may be slow or impossible. If one is absent, all, for the error."""
+    if root.is_array:
+        return [root]
+    names = [] if fields is None else wanted_names(fields)
+    found = {name: node for name in names if (node := _array_at(root, name))}
+    if names and len(found) == len(names):
+        return list(found.values())
     try:
         return [root, *descendants(root)]
     except LookupError as error:
-        raise ValueError(str(error)) from None
-
-
-def _named_arrays(root: Node, names: list[str]) -> list[Node]:
-    """Just those arrays, as a listing may be slow or impossible. If one is absent, all, for the message."""
-    found = {name: node for name in names if (node := _array_at(root, name))}
-    if len(found) == len(names):
-        return list(found.values())
-    try:
-        return [node for node in descendants(root) if node.is_array]
-    except LookupError:
         absent = listed(name for name in names if name not in found)
-        raise ValueError(f"{root.name} has no array named {absent}. Check the names in fields=.") from None
+        message = f"{root.name} has no array named {absent}. Check the names in fields=."
+        raise ValueError(message if names else str(error)) from None
 
 
 def _array_at(root: Node, name: str) -> Node | None:
-    if {"", ".", ".."} & set(name.split("/")):
+    if root.is_array or {"", ".", ".."} & set(name.split("/")):
         return None
     node = node_at(root.storage, f"{name}/")
     return node if node and node.is_array else None

@@ -126,8 +126,12 @@ class Archive(Storage):
         # Zipping a store's folder puts that folder's name before each key.
         depth = min(map(len, self._nodes), default=0)
         tops = [node for node in self._nodes if len(node) == depth]
-        self._root = tops[0] if len(tops) == 1 else ()
-        self._tops = sorted("/".join(top) for top in tops)
+        if len(names := sorted(map("/".join, tops))) > 1:
+            raise ValueError(
+                f"{self.name()} holds {len(names)} Zarr stores side by side, such as {names[0]!r} and "
+                f"{names[1]!r}. Unzip it and name one, or join them with a glob."
+            )
+        self._root = tops[0] if tops else ()
 
     @classmethod
     def holds_zarr(cls, path: Path) -> bool:
@@ -141,11 +145,6 @@ class Archive(Storage):
         return quoted(self._given / prefix)
 
     def get(self, key: str, part: slice = slice(None)) -> bytes | None:
-        if len(self._tops) > 1:
-            raise ValueError(
-                f"{self.name()} holds {len(self._tops)} Zarr stores side by side, such as {self._tops[0]!r} "
-                f"and {self._tops[1]!r}. Unzip it and name one, or join them with a glob."
-            )
         self._file.check_unchanged()
         archive = _opened(self._file)
         try:

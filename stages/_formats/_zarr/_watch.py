@@ -89,8 +89,9 @@ class Watch:
         return self._node.prefix + str(self._array.metadata.encode_chunk_key(place))
 
     def _log_unwritten(self) -> None:
-        total = math.prod(self._grid)
-        keys = self._node.storage.keys(self._node.prefix) if self._may_count() else None
+        total, storage = math.prod(self._grid), self._node.storage
+        is_slow = isinstance(storage, Remote) and total > _MOST_COUNTED_AT_URL
+        keys = None if is_slow else storage.keys(self._node.prefix)
         stored = sum(bool(_CHUNK_KEY.fullmatch(key)) for key in keys or ())
         _log.warning(
             "%s of the %s %s of %s were never written, and read as its fill value, %s. Writers leave out "
@@ -101,9 +102,6 @@ class Watch:
             self._name,
             self._array.fill_value,
         )
-
-    def _may_count(self) -> bool:
-        return True
 
 
 class RemoteWatch(Watch):
@@ -142,9 +140,6 @@ class RemoteWatch(Watch):
             firsts = np.arange(-(box[axis - 1].start % step) if box else 0, found.shape[axis], step)
             blank = np.logical_and.reduceat(blank, firsts.clip(0), axis)
         return np.asarray(blank.any(axis=tuple(range(1, found.ndim))))
-
-    def _may_count(self) -> bool:
-        return math.prod(self._grid) <= _MOST_COUNTED_AT_URL
 
 
 def watch(node: Node, array: Any, axis: int) -> Watch:
