@@ -84,10 +84,8 @@ def open_matlab(
 
 def _within(values: Mapping[str, Callable[[], _Value]], group: str) -> Mapping[str, Callable[[], _Value]]:
     prefix = f"{group.strip('/')}/".lstrip("/")
-    if (
-        not (inside := {name[len(prefix) :]: x for name, x in values.items() if name.startswith(prefix)})
-        and prefix
-    ):
+    inside = {name[len(prefix) :]: x for name, x in values.items() if name.startswith(prefix)}
+    if prefix and not inside:
         raise ValueError(f"group={group!r} names no struct in this file, which holds {listed(values)}.")
     return inside
 
@@ -99,11 +97,8 @@ def _reader(
     dimension: Dimension,
     is_hdf: bool = False,
 ) -> Reader:
-    paths = (
-        {name: name.strip("/").replace(".", "/") for name in wanted_names(fields)}
-        if fields is not None
-        else {}
-    )
+    wanted = [] if fields is None else wanted_names(fields)
+    paths = {name: name.strip("/").replace(".", "/") for name in wanted}
     check_present(source, [name for name, path in paths.items() if path not in values], values)
     used: dict[str, Array | _OnDisk] = {}
     for name in paths or values:

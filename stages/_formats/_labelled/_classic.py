@@ -61,13 +61,9 @@ class _Records(MappedVariable):
         start, layout, size = self._place
         data = allocate((len(indices) * size,), np.dtype(np.uint8))
         if len(indices):
+            starts = start + indices.astype(np.int64) * self._step
             with self._file:
-                fill(
-                    self._file,
-                    data,
-                    start + indices.astype(np.int64) * self._step,
-                    np.full(len(indices), size),
-                )
+                fill(self._file, data, starts, np.full(len(indices), size))
         return np.ndarray((len(indices), *layout.shape[1:]), self.dtype, data)
 
     def _strides(self) -> list[int]:

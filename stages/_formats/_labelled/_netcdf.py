@@ -125,7 +125,7 @@ class _Rows(Variable):
     """Read by the library. The file is open only during a read, so this pickles, and works after a fork."""
 
     def __init__(self, file: FileVersion, header: _Header, axis: int) -> None:
-        self.shape = self._shape = to_front(header.shape, axis)
+        self.shape = to_front(header.shape, axis)
         self.dtype = np.dtypes.StringDType() if header.dtype.kind == "U" else header.dtype
         self.chunk_rows = max(1, RUN_BYTES // max(1, self.row_size * self.dtype.itemsize))
         self._file, self._path, self._axis = file, header.path, axis
@@ -133,7 +133,7 @@ class _Rows(Variable):
 
     def take(self, indices: Indices) -> Array:
         if not len(indices) or not self.row_size:
-            return np.empty((len(indices), *self._shape[1:]), self.dtype)
+            return np.empty((len(indices), *self.row_shape), self.dtype)
         return self.take_box(indices, ())
 
     def chunk_shape(self) -> tuple[int, ...]:
@@ -144,14 +144,11 @@ class _Rows(Variable):
         # A call costs as much as some 64 KiB, so rows that are nearer than that are read in one.
         near = 1 + 2**16 // (self.row_size * self.dtype.itemsize)
         runs = np.split(rows, np.flatnonzero(np.diff(rows) > near) + 1)
+        parts = []
         with opened(self._file) as root:
-            variable, axis = root[self._path], self._axis
-            parts = [
-                np.moveaxis(variable[stored_order(slice(run[0], run[-1] + 1), box, axis)], axis, 0)[
-                    run - run[0]
-                ]
-                for run in runs
-            ]
+            for run in runs:
+                stored = root[self._path][stored_order(slice(run[0], run[-1] + 1), box, self._axis)]
+                parts.append(np.moveaxis(stored, self._axis, 0)[run - run[0]])
         return np.ascontiguousarray(np.concatenate(parts)[places], self.dtype)
 
 

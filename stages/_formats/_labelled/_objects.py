@@ -61,16 +61,16 @@ class _Lazy(Variable):
     """An array that xarray reads from a file, or that dask computes."""
 
     def __init__(self, variable: Any, axis: int) -> None:
-        self.shape = self._shape = to_front(variable.shape, axis)
+        self.shape = to_front(variable.shape, axis)
         self.dtype, self._variable, self._axis = variable.dtype, variable, axis
-        stored = variable.encoding.get("preferred_chunks", {}).get(variable.dims[axis])
+        preferred = variable.encoding.get("preferred_chunks", {})
+        stored = preferred.get(variable.dims[axis])
         self.whole_chunks = bool(variable.chunks or stored)
         rows = max(1, RUN_BYTES // max(1, self.row_size * self.dtype.itemsize))
         self.chunk_rows = stored if isinstance(stored, int) else rows
         if variable.chunks:
             starts = np.unique(np.cumsum([0, *variable.chunks[axis]]))
             self.chunk_starts = starts[:-1]
-        preferred = variable.encoding.get("preferred_chunks", {})
         sides = [
             np.max(x, initial=0) for x in variable.chunks or [preferred.get(x, 0) for x in variable.dims]
         ]
@@ -84,7 +84,7 @@ class _Lazy(Variable):
 
     def take(self, indices: Indices) -> Array:
         if not len(indices):
-            return np.empty((0, *self._shape[1:]), self.dtype)
+            return np.empty((0, *self.row_shape), self.dtype)
         return self.take_box(indices, ())
 
     def chunk_shape(self) -> tuple[int, ...]:

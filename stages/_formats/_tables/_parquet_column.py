@@ -33,12 +33,8 @@ def open_column(
         if shape is not None or depth == 1:
             return _Numbers(groups, path, dtype, (None,) if shape is None else shape)
     is_bytes = leaf in (pa.binary(), pa.large_binary(), pa.binary_view())
-    if (
-        not as_stored
-        and depth < 2
-        and (is_bytes or is_file_struct(leaf))
-        and _starts_with_image(groups, path)
-    ):
+    may_be_images = not as_stored and depth < 2 and (is_bytes or is_file_struct(leaf))
+    if may_be_images and _starts_with_image(groups, path):
         require_decoders()
         if depth:
             return _ImageLists(groups, path, np.dtype(np.uint8), (None, 3, None, None))
@@ -68,9 +64,8 @@ class _ParquetColumn(TableColumn):
 
     def take(self, indices: Indices) -> Column:
         if not len(indices):
-            shape = [size for size in self.shape[1:] if size is not None]
             is_array = self.dtype.kind not in "OU" and None not in self.shape
-            return np.empty((0, *shape), self.dtype) if is_array else []
+            return np.empty((0, *self.row_shape), self.dtype) if is_array else []
         starts = self._groups.starts
         owners = starts.searchsorted(indices, side="right") - 1
         order = np.argsort(owners, kind="stable")

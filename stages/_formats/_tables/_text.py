@@ -141,10 +141,8 @@ def _unzipped(path: Path) -> memoryview:
             # Arrow's pool then has these pages ready for the columns, which is faster than fresh ones.
             view = memoryview(pa.allocate_buffer(size)).cast("B")
             starts = range(0, size, _BLOCK_BYTES)
-            if (
-                sum(side_by_side(lambda at: os.preadv(file.fileno(), [view[at:][:_BLOCK_BYTES]], at), starts))
-                < size
-            ):
+            counts = side_by_side(lambda at: os.preadv(file.fileno(), [view[at:][:_BLOCK_BYTES]], at), starts)
+            if sum(counts) < size:
                 raise SourceChanged.of(quoted(path), "was cut short")
             return view
         stream, data = gzip.GzipFile(fileobj=file), io.BytesIO()
