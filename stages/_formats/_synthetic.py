@@ -1,7 +1,6 @@
 """Seeded data that needs no storage."""
 
 import math
-import numbers
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ...pipeline._internal import whole_number
 from .._data._columns import Array, Columns, Indices
 from .._data._random import Purpose, derive_key, random_words, unit_floats
 from .._data._reader import Field, Reader
@@ -35,22 +35,16 @@ def synthetic(
     lengths = tuple(shape) if isinstance(shape, Sequence) else (shape,)
     if np.dtype(dtype).kind not in "iuf":
         raise TypeError(f"dtype must be an integer or float type, not {np.dtype(dtype)}")
+    if (count := whole_number("count", count, 1)) > sys.maxsize:
+        raise ValueError(f"count must fit in 63 bits, and {count} does not")
     return _Synthetic(
-        _whole("count", count),
-        tuple(_whole("each length in shape", length) for length in lengths),
-        0 if classes is None else _whole("classes", classes),
-        0 if responses is None else _whole("responses", responses),
+        count,
+        tuple(whole_number("each length in shape", length, 1) for length in lengths),
+        0 if classes is None else whole_number("classes", classes, 1),
+        0 if responses is None else whole_number("responses", responses, 1),
         np.dtype(dtype).newbyteorder("="),
         seed,
     )
-
-
-def _whole(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if not 1 <= int(value) <= sys.maxsize:
-        raise ValueError(f"{name} must be at least 1 and fit in 63 bits, not {value}")
-    return int(value)
 
 
 def _uniform(key: int, rows: Indices, width: int) -> Array:

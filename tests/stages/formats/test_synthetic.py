@@ -38,11 +38,11 @@ def test_a_linear_model_learns_the_targets(dtype):
 @pytest.mark.parametrize(
     ("changed", "error", "message"),
     [
-        ({"count": 1e6}, TypeError, "count must be an integer"),
+        ({"count": 1e6}, TypeError, "count must be a whole number"),
         ({"count": -1}, ValueError, "count must be at least 1"),
         ({"shape": (3, 0)}, ValueError, "shape must be at least 1"),
         ({"classes": 0}, ValueError, "classes must be at least 1"),
-        ({"responses": True}, TypeError, "responses must be an integer"),
+        ({"responses": True}, TypeError, "responses must be a whole number"),
         ({"dtype": str}, TypeError, "integer or float type"),
     ],
 )
