@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,14 +14,17 @@ from ._consumer import Consumer, consumer
 from ._mailbox import Slot
 from ._measuring._compute import ComputeMeter
 from ._measuring._meters import Stopwatch
-from ._measuring._readings import COMPUTE
+from ._measuring._readings import COMPUTE, Reading, StageStatistics
 from ._stage import Stage
-from ._statistics import Ledger, Statistics
+from ._statistics import Statistics
 from ._threads import PATIENCE, Executor, inline_executor
 from ._turn import StandingAside
 from ._verdict._advisor import Advisor
+from ._verdict._diagnosis import Evidence
 
 DEFAULT_MEMORY = 2 * 2**30
+#: So many samples are taken in quick succession, so that a short run gets a verdict too.
+_FIRST_PROBES = 60
 
 
 class Run:
@@ -162,7 +166,7 @@ def _call_now(call: Callable[[], object]) -> None:
 
 
 class Wiring:
-    """The stages of a pipeline, from which runs are made, and the statistics of all those runs."""
+    """The stages of a pipeline, from which runs are made, and their statistics. Any thread may use it."""
 
     def __init__(
         self,
@@ -180,12 +184,29 @@ class Wiring:
         self.lockstep, self.on_demand = lockstep, lockstep or on_demand
         calls = {stage.name: stage._tuning.calls if stage._tuning else stage.workers for stage in stages}
         workers = {source_name: 1, **calls, COMPUTE: 1}
-        self._ledger = Ledger(workers, advisor, lockstep)
+        self._advisor = advisor
+        self._lock = threading.RLock()
+        self._runs: list[ComputeMeter] = []
+        # Of the runs that have ended, and been let go of.
+        self._total = self._warm_up = Reading({name: StageStatistics(name, n) for name, n in workers.items()})
 
     def new_run(self, source: Source, clock: Callable[[], float], argument: Any = None) -> Run:
         run = Run(self, source, clock, argument)
-        self._ledger.add(run.compute)
+        with self._lock:
+            ended = [old for old in self._runs if old.finished]
+            self._total, self._warm_up = self._totals_with(ended)
+            run.compute.hurry = _FIRST_PROBES - self._total.usage.probes
+            self._runs = [*(old for old in self._runs if old not in ended), run.compute]
         return run
 
     def statistics(self) -> Statistics:
-        return self._ledger.statistics()
+        with self._lock:
+            total, warm_up = self._totals_with(self._runs)
+        return Statistics(Evidence(total, warm_up, replace(self._advisor(), lockstep=self.lockstep)))
+
+    def _totals_with(self, runs: list[ComputeMeter]) -> tuple[Reading, Reading]:
+        total, warm_up = self._total, self._warm_up
+        for run in runs:
+            first, reading = run.warm_up, run.read_all()
+            total, warm_up = reading.plus(total), (first or reading).plus(warm_up)
+        return total, warm_up

@@ -1,21 +1,15 @@
-"""The totals over all of a pipeline's runs, and immutable snapshots of them."""
+"""Immutable snapshots of the totals over all of a pipeline's runs."""
 
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
 from ._interval import StageFigures, StoreFigures
-from ._measuring._compute import ComputeMeter
-from ._measuring._readings import COMPUTE, Reading, StageStatistics, StoreStatistics, plus
-from ._verdict._advisor import Advisor
+from ._measuring._readings import COMPUTE, StageStatistics, StoreStatistics, plus
 from ._verdict._diagnosis import Evidence, Scope, Verdict, Waits, diagnose
 from ._verdict._load import Load
-
-#: So many samples are taken in quick succession, so that a short run gets a verdict too.
-_FIRST_PROBES = 60
 
 
 class _Step(StageStatistics):
@@ -171,34 +165,3 @@ def least_seconds(statistics: Statistics) -> float:
 
 def slowest_hook(statistics: Statistics) -> str:
     return statistics._evidence.waits.slowest_hook
-
-
-class Ledger:
-    """Adds up a pipeline's runs, and lets go of those that have ended. Any thread may use it."""
-
-    def __init__(self, workers: Mapping[str, int], advisor: Callable[[], Advisor], lockstep: bool) -> None:
-        self._advisor = advisor
-        self._lockstep = lockstep
-        self._lock = threading.RLock()
-        self._runs: list[ComputeMeter] = []
-        # Of the runs that have ended.
-        self._total = self._warm_up = Reading({name: StageStatistics(name, n) for name, n in workers.items()})
-
-    def add(self, run: ComputeMeter) -> None:
-        with self._lock:
-            ended = [old for old in self._runs if old.finished]
-            self._total, self._warm_up = self._with(ended)
-            run.hurry = _FIRST_PROBES - self._total.usage.probes
-            self._runs = [*(old for old in self._runs if old not in ended), run]
-
-    def statistics(self) -> Statistics:
-        with self._lock:
-            total, warm_up = self._with(self._runs)
-        return Statistics(Evidence(total, warm_up, replace(self._advisor(), lockstep=self._lockstep)))
-
-    def _with(self, runs: list[ComputeMeter]) -> tuple[Reading, Reading]:
-        total, warm_up = self._total, self._warm_up
-        for run in runs:
-            first, reading = run.warm_up, run.read_all()
-            total, warm_up = reading.plus(total), (first or reading).plus(warm_up)
-        return total, warm_up
