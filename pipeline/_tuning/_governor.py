@@ -26,16 +26,13 @@ class Tuning:
     ) -> None:
         self.knobs, self.automatic = knobs, automatic
         self.own = knobs[0] if width is None else None
-        self._width = width
+        self.width = width or (lambda: knobs[0].value)
         #: The results that may wait, beyond the stage's `capacity`.
         self.prefetch = 0
 
     @property
     def calls(self) -> int:
         return max(knob.value for knob in self.knobs)
-
-    def width(self) -> int:
-        return self.knobs[0].value if self._width is None else self._width()
 
 
 class Governor:

@@ -70,16 +70,9 @@ class Knob:
     """
 
     def __init__(
-        self,
-        name: str,
-        value: int,
-        bounds: Bounds | None = None,
-        ceiling: str | None = None,
-        *,
-        rule: Callable[[State, Window, Bounds], State] = decide,
+        self, name: str, value: int, bounds: Bounds | None = None, ceiling: str | None = None
     ) -> None:
         self.name, self.value, self.bounds = name, value, bounds
-        self._rule = rule
         self._state = State(value, ceiling)
         #: Where the results of these calls go, in the runs that are alive.
         self.outlets: list[Mailbox] = []
@@ -144,7 +137,7 @@ class Knob:
                 return
             window = Window(now - self._opened, self._samples, self._busy, self._cpu, self._awaited())
             self._frozen = max(_FROZEN, _FROZEN_LATENCIES * self._busy / max(1, self._calls))
-            self._state, self.fills_loop = self._rule(self._state, window, bounds), fills_loop(window, bounds)
+            self._state, self.fills_loop = decide(self._state, window, bounds), fills_loop(window, bounds)
             if self._state.workers == self.value:
                 self._open_window(now)
                 return

@@ -8,7 +8,7 @@ from headrace.pipeline._internal import Bounds, Knob
 
 
 @pytest.fixture
-def latencies():
+def latencies(monkeypatch):
     """Gives the mean latency in each window of a knob whose calls, one at a time, take these seconds."""
     windows = []
 
@@ -17,11 +17,12 @@ def latencies():
         return state
 
     def measure(seconds):
-        knob, now = Knob("read", 1, Bounds(8, 2), rule=keep), 0.0
+        knob, now = Knob("read", 1, Bounds(8, 2)), 0.0
         for each in seconds:
             knob.record(now, now := now + each, 1)
         return [round(window.busy / window.samples, 3) for window in windows]
 
+    monkeypatch.setattr("headrace.pipeline._tuning._knobs.decide", keep)
     gc.disable()  # a full collection would spoil a window
     yield measure
     gc.enable()
