@@ -86,10 +86,10 @@ class DistributedCheckpoints:
 
     def _check_never_finished(self, copies: list[_Copy], team: Team) -> None:
         """With no save that all hold, raise unless there was none, or a kill cut the first one short."""
-        team.each(self._check_undamaged, copies)
+        team.own(self._check_undamaged, copies)
         newest = [copy for copy in team.gather(copies[-1] if copies else None) if copy is not None]
         if newest:
-            team.each(self._check_holds, newest[0], copies, team)
+            team.own(self._check_holds, newest[0], copies, team)
 
     def _check_undamaged(self, copies: list[_Copy]) -> None:
         unreadable = [copy.entry.path.name for copy in copies if copy.save_id is None]

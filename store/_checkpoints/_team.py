@@ -33,19 +33,15 @@ class Team:
         self._collectives = collectives
         self._doing = doing
 
-    def each(self, function: Callable[..., T], *args: Any) -> list[T]:
-        """Call `function` on every rank, and give all their results, which must be small."""
+    def own(self, function: Callable[..., T], *args: Any) -> T:
+        """Call `function` on every rank, and give this rank's result once all have theirs."""
         try:
             result = function(*args)
         except Exception as error:
-            return self.gather(None, error)  # type: ignore[arg-type]
-        return self.gather(result)
-
-    def own(self, function: Callable[..., T], *args: Any) -> T:
-        """Call `function` on every rank, and give this rank's result once all have theirs."""
-        results: list[T] = []
-        self.each(lambda: results.append(function(*args)))
-        return results[0]
+            self.gather(None, error)
+            raise
+        self.gather(None)
+        return result
 
     def first(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function` on rank 0, and give its result, of any size, to all."""
