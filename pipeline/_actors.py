@@ -256,9 +256,8 @@ class StageActor(Actor):
         stage = self._stage
         try:
             result = await self._function(stage._argument(item))
-            if inspect.iscoroutine(
-                result
-            ):  # a lambda around a coroutine function looks plain until it returns
+            # A lambda around a coroutine function looks plain until it returns.
+            if inspect.iscoroutine(result):
                 result = await within(stage.timeout, lambda coroutine: coroutine, result)
         except Overdue:
             late = f"the stage {stage.name!r} did not finish within its timeout of {stage.timeout} s"

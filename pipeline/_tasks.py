@@ -48,10 +48,8 @@ async def plain_nursery() -> AsyncIterator[trio.Nursery]:
     try:
         raise first
     finally:
-        del (
-            errors,
-            first,
-        )  # or the traceback would hold itself, and every frame in it, until a full collection
+        # Or the traceback would hold itself, and every frame in it, until a full collection.
+        del errors, first
 
 
 @asynccontextmanager

@@ -224,10 +224,8 @@ class Screen:
         cells = [[self._text(cell) if isinstance(cell, str) else cell for cell in row] for row in named]
         lines = [Text(style="" if row else "underline") for row in range(len(rows))]
         for place, column in enumerate(zip(*cells, strict=True)):
-            width, gap = (
-                max(cell_len(cell.plain) for cell in column),
-                ("  " if room >= 60 else " ") * bool(place),
-            )
+            width = max(cell_len(cell.plain) for cell in column)
+            gap = ("  " if room >= 60 else " ") * bool(place)
             if place and len(gap) + width > room - lines[0].cell_len:
                 break
             for line, cell in zip(lines, column, strict=True):
@@ -241,12 +239,8 @@ class Screen:
     def _text(self, text: str, style: str = "") -> Text:
         """What the terminal cannot encode is spelled out before it is measured."""
         if self._console.options.ascii_only:
-            encoding = self._console.encoding
-            text = (
-                text.replace("\N{MULTIPLICATION SIGN}", "x")
-                .encode(encoding, "backslashreplace")
-                .decode(encoding)
-            )
+            encoding, text = self._console.encoding, text.replace("\N{MULTIPLICATION SIGN}", "x")
+            text = text.encode(encoding, "backslashreplace").decode(encoding)
         return Text(text, style)
 
 

@@ -36,13 +36,10 @@ def claim(launcher: str) -> bool:
 def torchrun_place() -> Place | None:
     if _TORCHRUN not in os.environ:
         return None
-    rank, size, local_rank, local_size = map(
-        _number, ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    )
+    rank, size = _number("RANK"), _number("WORLD_SIZE")
+    on_host = _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE")
     unserved = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    return Place(
-        rank, size, local_rank, local_size, os.environ["MASTER_ADDR"], _number("MASTER_PORT"), unserved
-    )
+    return Place(rank, size, *on_host, os.environ["MASTER_ADDR"], _number("MASTER_PORT"), unserved)
 
 
 def srun_place() -> Place | None:

@@ -134,15 +134,11 @@ def serve_store(address: str | None) -> Any:
 def _new_store(address: str | None, port: int) -> Any:
     torchs: Any = distributed
     if address is None:
-        store = torchs.TCPStore(LOOPBACK, port, None, True, wait_for_workers=False, multi_tenant=True)
-    else:
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        listener = socket.create_server((address, port), family=family)
-        port, descriptor = listener.getsockname()[1], listener.detach()
-        store = torchs.TCPStore(
-            address, port, None, True, wait_for_workers=False, master_listen_fd=descriptor
-        )
-    return store
+        return torchs.TCPStore(LOOPBACK, port, None, True, wait_for_workers=False, multi_tenant=True)
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, port), family=family)
+    port, descriptor = listener.getsockname()[1], listener.detach()
+    return torchs.TCPStore(address, port, None, True, wait_for_workers=False, master_listen_fd=descriptor)
 
 
 def connect_to_store(host: str, port: int) -> Any:
@@ -153,9 +149,8 @@ def _machine() -> str:
     """Alike for processes that share a loopback interface."""
     name = socket.gethostname()
     with suppress(OSError):
-        name += Path("/proc/sys/kernel/random/boot_id").read_text() + str(
-            Path("/proc/self/ns/net").readlink()
-        )
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        name += f"{boot}{Path('/proc/self/ns/net').readlink()}"
     return name
 
 
