@@ -60,7 +60,8 @@ def as_ranks(given: Any) -> Ranks:
         everyone.meetings.meet("taking a process group", given.rank() == everyone.rank)
     ):
         return everyone.ranks
-    everyone.adopt(tuple(distributed.get_process_group_ranks(given)), group := _group_from(given, everyone))
+    group = _group_from(given, everyone)
+    everyone.adopt(("members", *distributed.get_process_group_ranks(given)), group)
     return group.ranks
 
 

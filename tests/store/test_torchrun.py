@@ -185,6 +185,16 @@ def test_the_data_parallel_ranks_of_a_mesh_share_the_batches(tmp_path, engine):
     assert sorted(shares[0] + shares[2]) == sorted(x for share in of_all for x in share) == list(range(19))
 
 
+def test_a_process_group_in_another_order_is_not_taken_for_a_split(tmp_path):
+    program = """
+    distributed.init_process_group("gloo")
+    Loader(np.arange(8), 4, ranks=distributed.new_group([1, 0], sort_ranks=False))
+    report(world().split(1).rank)
+    distributed.destroy_process_group()
+    """
+    assert found_by(2, program, tmp_path) == [0, 1]
+
+
 FORKED = """
 import json, sys
 import numpy as np, pytest, torch
