@@ -56,6 +56,8 @@ class CheckpointFolder:
         self.keep = keep
         self.distributed = distributed
         group = None if ranks is None or ranks.size == 1 else group_of(ranks)
+        if group:  # now, so that the exit hook that ends these ranks runs after the one for their writes
+            group.join()
         self._meetings, self._writing = (group.meetings, group.writing) if group else (_ALONE, _ALONE)
         self._checkpoints = (DistributedCheckpoints if distributed else SharedCheckpoints)(self.path)
         self._kind = "distributed" if distributed else "shared"
