@@ -56,6 +56,8 @@ class Reader(ABC):
     on_local_disk = False
     #: Whether reading one sample costs as much as reading its whole chunk.
     whole_chunks = False
+    #: Whether that is so only once, since it keeps an unpacked copy on this host's disk.
+    keeps_copy = False
     #: Whether `read_stored` may give `Encoded` values.
     encodes = False
     #: The mean size of a sample as `read_stored` gives it, where the fields' shapes do not tell.
@@ -148,6 +150,12 @@ def chunks_of(reader: Any) -> Indices | None:
     if (np.diff(starts) <= 0).any() or starts[-1] >= len(reader):
         raise ValueError(f"{name_of(reader)}.chunks must rise, and stay below its length of {len(reader):,}")
     return starts
+
+
+def is_decoded_whole(reader: Any) -> bool:
+    """Whether it has chunks, and each read of a sample may cost as much as its whole chunk."""
+    whole = not isinstance(reader, Reader) or (reader.whole_chunks and not reader.keeps_copy)
+    return whole and chunks_of(reader) is not None
 
 
 def checked_indices(indices: ArrayLike, length: int) -> Indices:

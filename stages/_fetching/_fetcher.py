@@ -14,7 +14,7 @@ import trio
 from ...pipeline._internal import Contexts, Host, Knob, clue, give_up_on, hosted
 from ...store._internal import Amplification
 from .._data._columns import Indices
-from .._data._reader import Reader, chunks_of, name_of
+from .._data._reader import Reader, chunks_of, is_decoded_whole, name_of
 from .._data._rows import (
     Rows,
     checked_rows,
@@ -104,9 +104,8 @@ class Fetcher(Host):
 
     @cached_property
     def _chunk_bounds(self) -> Indices | None:
-        reader = self.owner
-        chunks = chunks_of(reader) if not isinstance(reader, Reader) or reader.whole_chunks else None
-        return None if chunks is None else np.append(chunks, len(reader))
+        chunks = chunks_of(self.owner) if is_decoded_whole(self.owner) else None
+        return None if chunks is None else np.append(chunks, len(self.owner))
 
     def _explain(self, error: BaseException) -> None:
         error.add_note(f"while opening or closing the reader {type(self.owner).__name__}{loop_remedy(error)}")

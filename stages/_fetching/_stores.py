@@ -15,7 +15,7 @@ from ...store._internal import Lease, Records, copy_soon, keep, preload, registr
 from .._data._columns import Indices
 from .._data._encoded import Undecodable
 from .._data._images import as_raw_images
-from .._data._reader import Reader, chunks_of, name_of
+from .._data._reader import Reader, chunks_of, is_decoded_whole, name_of
 from .._data._rows import Rows
 from .._data._unreadable import fault_of, with_its_sample
 from .._views._view import leaves, plan_reads
@@ -29,6 +29,8 @@ from ._workers import Workers
 StoreSetting: TypeAlias = DataStore | Literal["auto"] | None
 
 _INDICES_AT_ONCE = 2**16
+#: Finding the chunks of a larger view would hold up the start.
+_SURVEYED_UP_TO = 2**20
 #: A call costs a third as much as decoding a chunk of 1 MB, so small chunks share one.
 _BYTES_READ_TOGETHER = 4 * 2**20
 
@@ -46,12 +48,13 @@ class ReaderSource:
         attach: Attach,
     ) -> None:
         self.name, self.length, self.chunks = name_of(reader), len(reader), chunks_of(reader)
-        self.whole_chunks = not isinstance(reader, Reader) or reader.whole_chunks
+        self.whole_chunks = is_decoded_whole(reader)
         self.read_together = _read_together(reader, decoded)
         self._knob = workers.knob(reader)
         self.layouts: dict[int, Any] = {}
         self._reader, self._persistence, self._attach = reader, persistence, attach
         self._decodes = decoded and isinstance(reader, Reader) and reader.encodes
+        self.has_copy = isinstance(reader, Reader) and reader.keeps_copy and not self._decodes
         self._decoders = trio.CapacityLimiter(workers.transform)
         self._serves_others = ranks.size > 1
         self._holder: background.Job[None] | None = None
@@ -87,8 +90,13 @@ def _read_together(reader: Any, decoded: bool) -> int:
     """Only samples whose size is known beforehand share a call."""
     if not isinstance(reader, Reader) or not reader.whole_chunks or (decoded and reader.encodes):
         return 0
-    fixed = all(None not in x.shape and x.dtype.kind not in "OUT" for x in reader.fields.values())
-    return _BYTES_READ_TOGETHER // record_size(reader) if fixed or reader.sample_bytes else 0
+    return _BYTES_READ_TOGETHER // record_size(reader) if has_one_size(reader) or reader.sample_bytes else 0
+
+
+def has_one_size(leaf: Any) -> bool:
+    """Whether `record_size` is more than an estimate."""
+    plain = isinstance(leaf, Reader) and not leaf.encodes
+    return plain and all(None not in x.shape and x.dtype.kind not in "OUT" for x in leaf.fields.values())
 
 
 def _decoded(rows: Rows, indices: Indices) -> Rows:
@@ -125,20 +133,34 @@ def lease_caches(
     if store is None:
         return leases
     registry(ranks).sweep()
+    reached = _chunks_reached(reader)
     for leaf in leaves(reader):
         lease, decoded = None, isinstance(store, DataStore) and settings_of(store).decoded
         source = partial(ReaderSource, leaf, decoded, ranks, workers, persistence, attach)
         if isinstance(store, DataStore):
             lease = _given(leaf, source(), store, ranks)
-            if settings_of(store).mode != "lazy":
-                preload(
-                    lease.cache, _wanted(reader, leaf), lambda error: tolerant and fault_of(error) is not None
-                )
         elif isinstance(leaf, Reader) and leaf.on_storage and not workers.inline:
             lease = _automatic(leaf, source(), ranks)
-        if lease is not None:
-            leases[id(leaf)] = lease
+        if lease is None:
+            continue
+        leases[id(leaf)] = lease
+        lease.cache.tenant.expect(reached.get(id(leaf)))
+        if isinstance(store, DataStore) and settings_of(store).mode != "lazy":
+            wanted = (indices for part, indices in _all_reads(reader) if part is leaf)
+            preload(lease.cache, wanted, lambda error: tolerant and fault_of(error) is not None)
     return leases
+
+
+def _chunks_reached(reader: Any) -> dict[int, Indices]:
+    """For a small part of large data: the chunks that it touches of each leaf that has some, by its `id`."""
+    if len(reader) > min(_SURVEYED_UP_TO, sum(map(len, leaves(reader))) // 2):
+        return {}
+    starts = {id(leaf): chunks for leaf in leaves(reader) if (chunks := chunks_of(leaf)) is not None}
+    touched = {leaf: np.zeros(len(chunks), bool) for leaf, chunks in starts.items()}
+    for leaf, indices in _all_reads(reader) if starts else ():
+        if id(leaf) in starts:
+            touched[id(leaf)][starts[id(leaf)].searchsorted(indices, "right") - 1] = True
+    return {leaf: np.flatnonzero(mask) for leaf, mask in touched.items()}
 
 
 def _given(leaf: Any, source: ReaderSource, store: DataStore, ranks: Ranks) -> Lease:
@@ -166,8 +188,8 @@ def record_size(leaf: Any) -> int:
     return HEADER + sum(math.prod(n or 1 for n in field.shape) * field.dtype.itemsize for field in fields)
 
 
-def _wanted(reader: Any, leaf: Any) -> Iterator[Indices]:
-    """The indices of `leaf` that make up `reader`'s samples, a block at a time."""
+def _all_reads(reader: Any) -> Iterator[tuple[Any, Indices]]:
+    """The leaves' indices that make up `reader`'s samples, a block at a time."""
     for start in range(0, len(reader), _INDICES_AT_ONCE):
         block = np.arange(start, min(start + _INDICES_AT_ONCE, len(reader)))
-        yield from (indices for part, indices in plan_reads(reader, block).reads if part is leaf)
+        yield from plan_reads(reader, block).reads

@@ -78,6 +78,7 @@ class Wrapper(Reader):
         self.fields, self.chunks, self.packed = reader.fields, reader.chunks, reader.packed
         self.on_storage, self.whole_chunks = reader.on_storage, reader.whole_chunks
         self.encodes, self.sample_bytes = reader.encodes, reader.sample_bytes
+        self.keeps_copy = reader.keeps_copy
         self.earlier_reading = earlier_readings(reader)
 
     def __len__(self) -> int:
@@ -139,6 +140,7 @@ class _Files(Wrapper):
         self.on_storage = any(reader.on_storage for reader in readers)
         self.encodes = any(reader.encodes for reader in readers)
         self.whole_chunks = any(reader.whole_chunks for reader in readers)
+        self.keeps_copy = all(reader.keeps_copy for reader in readers)
 
     def locate(self, index: int) -> str | None:
         ((reader, (row,)),) = self._reader.route(np.array([index]))

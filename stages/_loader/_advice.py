@@ -7,7 +7,7 @@ from functools import partial
 from ...pipeline import StageStatistics
 from ...pipeline._internal import Advisor, Load, Remedy, StoreStatistics, clues_of, enough, plus
 from ...store._internal import group_of
-from .._data._reader import Reader
+from .._data._reader import Reader, is_decoded_whole
 from .._data._rows import reads_async
 from .._views._view import leaves
 from ._indexed import IndexedSource
@@ -45,7 +45,7 @@ def advisor_for(source: IndexedSource | StreamSource, options: Options) -> Calla
         and not options.workers.inline
         and any(isinstance(x, Reader) and x.on_storage and id(x) not in source.leases for x in sources),
         in_memory=all(isinstance(leaf, Reader) and not leaf.on_storage for leaf in sources),
-        part=min(1.0, len(source.reader) / max(1, sum(map(len, sources)))),
+        part=source.schedule.order.size / max(1, sum(len(x) for x in sources if is_decoded_whole(x))),
     )
 
     def snapshot() -> Advisor:
@@ -72,12 +72,12 @@ class LoaderAdvisor(Advisor):
     #: Whether `store="auto"` found nothing to gain from keeping data that does not fit in memory.
     too_large: bool = False
     in_memory: bool = False
-    #: The part of the readers' samples that an epoch has.
+    #: An epoch's samples, for each one in the chunks whose decoding is counted.
     part: float = 1.0
 
     def chunk_decodes(self, stages: Mapping[str, StageStatistics]) -> float | None:
         read = stages["read"]
-        decoded = clues_of(read).decoded
+        decoded = sum(clues_of(stage).decoded for stage in stages.values())  # `order` may read a first chunk
         return self.part * decoded / read.samples if decoded and read.samples else None
 
     def blamed(self, load: Load, name: str) -> str:

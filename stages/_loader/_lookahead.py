@@ -17,8 +17,8 @@ from ...pipeline._internal import GATE, Threads, background
 from ...store._internal import ROW_OVERHEAD, STRETCHES, Cache, Key, Ticket
 from .._data._columns import Indices
 from .._data._parcel import Parcel
-from .._data._reader import Reader
 from .._fetching._pace import Pace
+from .._fetching._stores import has_one_size
 from .._views._view import leaves, plan_reads
 from ._schedule import Position, Schedule
 
@@ -74,9 +74,9 @@ class Lookahead:
         return any(cache.gathered_bytes for cache in self._caches.values())
 
     async def _prepare(self, start: Position, thread: Threads) -> None:
-        """Let the store decide now whether to gather. Only a read shows the size of a user's samples."""
-        own = {id(x) for x in leaves(self._reader) if not isinstance(x, Reader)} & self._caches.keys()
-        if unknown := {leaf for leaf in own if not self._caches[leaf].tenant.samples_measured}:
+        """Let the store decide now whether to gather. Only a read shows the size of some samples."""
+        vague = {id(x) for x in leaves(self._reader) if not has_one_size(x)} & self._caches.keys()
+        if unknown := {leaf for leaf in vague if not self._caches[leaf].tenant.samples_measured}:
             for leaf, indices in await thread.run(self._reads, start, 1):
                 if id(leaf) in unknown:
                     with suppress(Exception):  # the read stage meets it again

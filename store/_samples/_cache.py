@@ -40,7 +40,7 @@ class Cache:
         self.source, self.ownership, self.shelves = tenant.source, tenant.ownership, tenant.shelves
         #: Whether batches need other ranks' samples.
         self.exchanges = group.size > 1 and not self.shelves.per_host
-        self.filling = Filling(self.source, self.ownership, self.shelves)
+        self.filling = Filling(tenant)
         self._passes = Passes(tenant, household.agenda, self._get_plainly)
         self._arranged_for: tuple[bool, ...] = ()
         self._bar: background.Job[None] | None = None
@@ -79,7 +79,7 @@ class Cache:
     @property
     def gathered_bytes(self) -> int:
         """The size of a record, if runs should `announce` what they will fetch, and otherwise 0."""
-        return self.tenant.record_bytes if self.tenant.gathers else self._others_gathered_bytes
+        return max(self.tenant.record_bytes * self.tenant.gathers, self._others_gathered_bytes)
 
     async def announce(self, key: Key, indices: Indices) -> None:
         """Tell the owners which rows will be fetched under `key`. A `Ticket` must withdraw it."""
@@ -142,6 +142,7 @@ class Cache:
         await self.filling.fill(indices)
         if not self.shelves.full:
             await self._read_rest(self.filling.missing(indices), keeping=True)
+        await self.arrange()
         self.household.tell(self.tenant, self.group.rank)
 
     async def serve(self, request: _Fetch | _Notice) -> tuple[Any, list[Bytes]]:
@@ -201,7 +202,6 @@ class Cache:
         self._hits, self._misses = self._hits + len(indices) - misses, self._misses + misses
         found += [records.at(rows) for records in await self._read_rest(indices[rows], keeping=keeping)]
         if misses:
-            self.tenant.measure(len(indices), sum(records.nbytes for records in found))
             await self.arrange()
             self.household.tell(self.tenant, self.group.rank)
         return found
@@ -217,7 +217,7 @@ class Cache:
         """Samples that did not fit, or whose chunk cannot be read whole."""
         if not len(indices):
             return []
-        records = await self.source.read(indices)
+        records = await self.tenant.read(indices)
         if keeping and not self.shelves.full:
             await self.shelves.keep(indices, records)
         return [records]

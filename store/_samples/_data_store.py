@@ -164,7 +164,10 @@ class Registry:
         number = post.new_number() if post else next(self._numbers)
         settings, household = store._settings, store._household or self._default
         per_host = settings.mode == "node" and group.size > 1
-        shelves = Shelves(ownership, household.budget, settings.spill, group, per_host)
+        spill: Spill = (
+            False if settings.spill == "auto" and source.has_copy and not per_host else settings.spill
+        )
+        shelves = Shelves(ownership, household.budget, spill, group, per_host)
         cache = Cache(number, group, Tenant(source, ownership, shelves, record_bytes), household)
         entry = self._entries[number] = _Entry(reader, settings, cache)
         if post is not None:

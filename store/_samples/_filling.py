@@ -8,9 +8,8 @@ import numpy as np
 import trio
 
 from ...pipeline._internal import Meter, background, current_meter
-from ._ownership import Ownership
-from ._records import Indices, Source
-from ._shelves import Shelves
+from ._overflow import Tenant
+from ._records import Indices
 from ._tiers import untouched
 
 _log = logging.getLogger("headrace.store")
@@ -33,10 +32,9 @@ class _Fill:
 
 
 class Filling:
-    def __init__(self, source: Source, ownership: Ownership, shelves: Shelves) -> None:
-        self._source = source
-        self._ownership = ownership
-        self._shelves = shelves
+    def __init__(self, tenant: Tenant) -> None:
+        self._tenant, source, ownership = tenant, tenant.source, tenant.ownership
+        self._source, self._ownership, self._shelves = source, ownership, tenant.shelves
         #: For each own unit: the number of the fill that is reading it, or one of the two states.
         self._state = untouched(8 * ownership.units, huge=False).view(np.int64)
         self._fills: dict[int, _Fill] = {}
@@ -122,7 +120,7 @@ class Filling:
         indices = self.missing(whole := self._ownership.indices_of(units))
         if not len(indices):
             return
-        records = await self._source.read(indices)
+        records = await self._tenant.read(indices)
         self.units_read += len(units)
         chunks = units if self._source.chunks is not None and len(indices) == len(whole) else None
         try:

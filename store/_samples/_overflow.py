@@ -6,12 +6,13 @@ import weakref
 from collections.abc import Callable
 from itertools import accumulate
 
+import numpy as np
 import trio
 
 from ...pipeline._internal import Bar
 from ._files import GAP
 from ._ownership import Ownership
-from ._records import Source
+from ._records import Indices, Records, Source
 from ._shelves import Shelves
 from ._stretches import Agenda
 from ._tiers import Budget
@@ -28,23 +29,38 @@ class Tenant:
 
     def __init__(self, source: Source, ownership: Ownership, shelves: Shelves, record_bytes: int) -> None:
         self.source, self.ownership, self.shelves = source, ownership, shelves
-        #: The mean size of a record: as measured, or until then the least that it can be.
+        #: The mean size of a record: as measured, or until then an estimate, which may be far too low.
         self.record_bytes = record_bytes
         self.samples_measured = self._bytes_measured = 0
         self.gathers = self.told = False
         #: Whether a rank has announced rows, so that it must gather whatever its own needs are.
         self.asked = False
+        #: The chunks that its loaders can ask for, where that is known, and a rank's most samples in them.
+        self._reached: Indices | None = np.empty(0, np.int64)
+        self._most_samples = 0
 
-    def measure(self, samples: int, nbytes: int) -> None:
-        self.samples_measured += samples
-        self._bytes_measured += nbytes
-        if self.samples_measured:
-            self.record_bytes = -(-self._bytes_measured // self.samples_measured)
+    def expect(self, chunks: Indices | None) -> None:
+        """A loader can ask for samples of these chunks, or with None of any."""
+        ownership = self.ownership
+        if chunks is None or self._reached is None:
+            self._reached, self._most_samples = None, ownership.most_samples
+        else:
+            self._reached = chunks = np.union1d(self._reached, chunks)
+            shares = np.bincount(chunks % ownership.size, ownership.sizes_of(chunks))
+            self._most_samples = int(shares.max(initial=0))
+
+    async def read(self, indices: Indices) -> Records:
+        """Their records from the source, which are measured."""
+        records = await self.source.read(indices)
+        self.samples_measured += len(indices)
+        self._bytes_measured += records.nbytes
+        self.record_bytes = -(-self._bytes_measured // self.samples_measured)
+        return records
 
     @property
     def expected(self) -> int:
-        """The bytes of all its records, on the rank with the most."""
-        return self.ownership.most_samples * self.record_bytes
+        """The bytes of the records that can be asked for, on the rank with the most."""
+        return self._most_samples * self.record_bytes
 
     @property
     def can_gather(self) -> bool:

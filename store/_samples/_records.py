@@ -107,6 +107,8 @@ class Source(Protocol):
     chunks: Indices | None
     #: Whether reading one sample may cost as much as reading its whole chunk.
     whole_chunks: bool
+    #: Whether it keeps its samples on this host's disk itself, so that a spill would only take their room.
+    has_copy: bool
     #: How many samples of several chunks to read in one call, if they are wanted at the same time.
     read_together: int
     #: What it takes to understand the records, by a number that is the same on every rank.

@@ -28,7 +28,7 @@ class _TarReader(NamedReader):
         # A compressed archive is unpacked whole for any one sample, so one rank should own all of it.
         rows = len(self) if shard.index.unpacked_bytes else max(1, RUN_BYTES // self.sample_bytes)
         self.chunks = np.arange(0, len(self), rows, dtype=np.int64)
-        self.whole_chunks = bool(shard.index.unpacked_bytes)
+        self.whole_chunks = self.keeps_copy = bool(shard.index.unpacked_bytes)
         if shard.index.has_dotted_keys:
             self.earlier_reading = ("first_dot=True ends each key at its first dot, as version 0.1 did",)
 
