@@ -39,7 +39,7 @@ class Passes:
         read: Callable[[Indices], Awaitable[list[Records]]],
     ) -> None:
         self._source, self._ownership, self._shelves = tenant.source, tenant.ownership, tenant.shelves
-        self._agenda, self._read = agenda, read
+        self._tenant, self._agenda, self._read = tenant, agenda, read
         self._stretches: dict[Key, Stretch] = {}
         #: Keys that were withdrawn before they arrived.
         self._overtaken: set[Key] = set()
@@ -109,6 +109,8 @@ class Passes:
         each stretch may lack the part of a pass that is left, were that spread over the time since it got
         its memory and to end one stretch early.
         """
+        for stretch in self._stretches.values():
+            self._agenda.revise(stretch, self._tenant.record_bytes)
         self._agenda.allot()
         open_ = [(x, x.bin) for x in self._stretches.values() if x.bin and x.bin.chunks_left]
         late = any(

@@ -144,6 +144,11 @@ class Agenda:
         if stretch.distance > 0:
             stretch.progress.now, self._changed = stretch.number, True
 
+    def revise(self, stretch: Stretch, record_bytes: int) -> None:
+        """If its records are proving larger than was thought, memory holds fewer stretches."""
+        if record_bytes > stretch.record_bytes * 33 // 32:
+            stretch.record_bytes, self._changed = record_bytes, True
+
     def allot(self) -> None:
         """A stretch that has been reached keeps its memory, whatever that takes."""
         if not self._changed:
