@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
-from operator import countOf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,28 +50,9 @@ class Rows(NamedTuple):
         """Whole samples as `read` would have given them: an array per field, where the rows allow that."""
         if self.form is not Form.WHOLE:
             return self
-        if (columns := _stacked_tuples(self.columns["samples"])) is not None:
-            return Rows(columns, _TUPLES)
         columns, form = self.by_field()
         assert isinstance(form, Mould)
         return Rows({name: x if name in form.views else stack_rows(x) for name, x in columns.items()}, form)
-
-
-_TUPLES = Mould(Form.TUPLE, {})
-_FLAT = {torch.Tensor, np.ndarray, int, float}
-
-
-def _stacked_tuples(samples: Column) -> Columns | None:
-    """A short cut for the commonest samples, which are tuples of tensors and numbers."""
-    if type(first := samples[0]) is not tuple or not _FLAT.issuperset(map(type, first)):
-        return None
-    if countOf(map(type, samples), tuple) != len(samples):
-        return None
-    try:
-        places = list(map(list, zip(*samples, strict=True)))
-    except ValueError:
-        return None
-    return dict(zip(tuple_fields(len(places)), map(stack, places), strict=True))
 
 
 def stack_rows(column: Column) -> Column:
