@@ -23,7 +23,17 @@ _SERIAL_VALUES = 2**15
 
 def native(array: Array) -> Array:
     """`array` in this machine's byte order, which torch needs."""
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def snapshot(value: Any) -> Any:
+    """A copy of an array or tensor, which may view another field, or a buffer that will be filled again."""
+    if isinstance(value, torch.Tensor):
+        try:
+            value = value.detach().numpy()
+        except (TypeError, RuntimeError):  # bfloat16, sparse, or on a device
+            return value.detach().clone()
+    return native(np.array(value, order="C")) if isinstance(value, np.ndarray) else value
 
 
 def take(column: Column, rows: Indices) -> Column:

@@ -142,7 +142,7 @@ def _plain(column: Column) -> Column:
             np.strings.decode(column, "utf-8") if column.dtype.kind == "S" else column
         ).tolist()
         return text
-    return column if column.dtype.isnative else native(column)
+    return native(column)
 
 
 def _class_numbers(variable: Variable, length: int) -> Variable:

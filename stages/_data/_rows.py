@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import Dataset, StackDataset, Subset
 
 from ...pipeline._internal import is_async
-from ._columns import Column, Columns, Indices, join, native, stack, take
+from ._columns import Array, Column, Columns, Indices, join, snapshot, stack, take
 from ._images import pictures_to_arrays
 from ._parcel import Form, Mould, tuple_fields
 from ._reader import Reader
@@ -222,10 +222,8 @@ def _as_column(values: Any) -> Column | None:
         return list(values)
     if not getattr(values, "ndim", 0):
         return None
-    if isinstance(values, torch.Tensor):
-        try:
-            values = values.detach().numpy()
-        except TypeError:  # bfloat16, or on a device
-            return list(values.detach().clone())
-    array = np.array(values, order="C")
-    return array.tolist() if array.dtype.kind in "OSUT" else native(array)
+    column = snapshot(values if isinstance(values, torch.Tensor) else np.asarray(values))
+    if isinstance(column, torch.Tensor):
+        return list(column)
+    array: Array = column
+    return array.tolist() if array.dtype.kind in "OSUT" else array

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ...pipeline._internal import stop_if_unwanted
-from .._data._columns import Array, stack
+from .._data._columns import Array, snapshot, stack
 from .._data._encoded import Encoded
 from .._data._extras import require
 from .._data._global_random import Seeder
@@ -15,7 +15,7 @@ from .._data._images import pictures_to_arrays
 from .._data._parcel import Parcel
 from .._data._random import Draws, Words
 from .._data._structures import role_of
-from ._functions import has_rows, snapshot
+from ._functions import has_rows
 from ._geometry import is_channels_last
 from ._transform import Transform, check_row_count
 

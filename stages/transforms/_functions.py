@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ...pipeline._internal import stop_if_unwanted
-from .._data._columns import stack
+from .._data._columns import snapshot, stack
 from .._data._global_random import Seeder
 from .._data._images import pictures_to_arrays
 from .._data._parcel import Parcel
@@ -103,18 +103,6 @@ def adopt(value: Any, given: Any) -> Any:
     if value is given and isinstance(value, np.ndarray):
         return value
     return stack(value) if isinstance(value, list) else snapshot(value)
-
-
-def snapshot(value: Any) -> Any:
-    """A copy of an array or tensor, which may view another field, or a buffer that will be filled again."""
-    if isinstance(value, torch.Tensor):
-        try:
-            value = value.detach().numpy()
-        except (TypeError, RuntimeError):  # bfloat16, sparse, or on a device
-            return value.detach().clone()
-    if isinstance(value, np.ndarray):
-        return np.array(value, value.dtype.newbyteorder("="), order="C")
-    return value
 
 
 def _returned_fields(result: object, unit: str) -> Mapping[str, Any]:

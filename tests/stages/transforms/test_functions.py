@@ -42,6 +42,11 @@ def test_a_function_may_fill_and_return_the_same_buffer_each_time():
     assert transformed([T.PerSample(reuse)], samples=np.arange(3))["samples"].tolist() == [[0], [1], [2]]
 
 
+def test_a_function_may_return_numpys_strings_of_any_length():
+    batch = transformed([lambda batch: {"names": batch["samples"].astype("T")}], samples=np.array([7, 42]))
+    assert batch["names"].tolist() == ["7", "42"]
+
+
 def test_values_of_the_whole_batch_pass_by():
     transforms = [lambda batch: {**batch, "weight": 0.3}, T.PerSample(lambda sample, rng: {"n": len(sample)})]
     batch = transformed(transforms, samples=np.arange(2))
