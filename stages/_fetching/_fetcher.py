@@ -52,19 +52,21 @@ def read_here(reader: Any, indices: Indices, *, alone: bool) -> Rows:
         with turn(reader) if alone else nullcontext():
             return read_batch(reader, indices)
     except Exception as error:
-        for index in indices.tolist():
-            if len(indices) == 1 or _fails_alike(reader, index, error):
-                _name_sample(reader, error, index)
-                break
+        name_culprit(reader, indices, error, partial(_in_turn, reader, partial(read_batch, reader)))
         raise
 
 
-def _fails_alike(reader: Any, index: int, error: Exception) -> bool:
-    try:
-        _in_turn(reader, partial(read_batch, reader), np.array([index], np.int64))
-    except Exception as own:
-        return isinstance(own, type(error))
-    return False
+def name_culprit(reader: Any, indices: Indices, error: Exception, read: Callable[[Indices], object]) -> None:
+    """Note on `error` the first of `indices` that fails in the same way alone, found by halving."""
+    if len(indices) == 1:
+        _name_sample(reader, error, int(indices[0]))
+    for half in np.array_split(indices, 2) if len(indices) > 1 else ():
+        try:
+            read(half)
+        except Exception as own:
+            if isinstance(own, type(error)):
+                name_culprit(reader, half, error, read)
+                return
 
 
 def _name_sample(reader: Any, error: BaseException, index: int) -> None:

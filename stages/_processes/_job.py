@@ -13,10 +13,10 @@ from .._data._columns import Indices
 from .._data._global_random import READER, STORE, WINDOW_ROWS, keys_of
 from .._data._parcel import Parcel
 from .._data._random import Words, random_words
-from .._data._reader import Reader
 from .._data._rows import Rows, is_read_by_batch, read_batch, read_sample, reads_batches, whole_samples
 from .._data._torch_views import part_beneath
 from .._data._unreadable import blame
+from .._fetching._fetcher import name_culprit
 from .._fetching._persistence import ONCE, Persistence
 from .._views._joins import Concat, Merge
 from .._views._view import View, leaves, plan_reads
@@ -169,9 +169,9 @@ class Job:
                 partial(self._seeded, keys, read_batch, leaf, indices), leaf, indices
             )
         except Exception as error:
-            if (index := self._first_to_fail(leaf, indices, type(error))) is not None:
-                place = leaf.locate(index) if isinstance(leaf, Reader) else None
-                blame(error, index, place or type(leaf).__name__)
+            # Each halving would take a whole time-out.
+            if len(indices) == 1 or not (self._persistence.timeout and isinstance(error, TimeoutError)):
+                name_culprit(leaf, indices, error, partial(self._once, leaf))
             raise
 
     def _seeded(self, keys: Words, read: Callable[[Any, Any], T], leaf: Any, argument: Any) -> T:
@@ -179,16 +179,5 @@ class Job:
         self.generators.seed(keys)
         return read(leaf, argument)
 
-    def _first_to_fail(self, leaf: Any, indices: Indices, kind: type[Exception]) -> int | None:
-        """The first of `indices` that fails in the same way alone, found by halving."""
-        if len(indices) == 1:
-            return int(indices[0])
-        if self._persistence.timeout and issubclass(kind, TimeoutError):
-            return None  # each halving would take a whole time-out
-        for half in np.array_split(indices, 2):
-            try:
-                self._attempts.once(partial(read_batch, leaf, half), leaf, half)
-            except Exception as error:
-                if isinstance(error, kind):
-                    return self._first_to_fail(leaf, half, kind)
-        return None
+    def _once(self, leaf: Any, indices: Indices) -> Rows:
+        return self._attempts.once(partial(read_batch, leaf, indices), leaf, indices)
