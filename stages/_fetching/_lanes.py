@@ -24,7 +24,7 @@ from ...pipeline._internal import (
     loop_clock,
     seconds_at_work,
 )
-from ._asyncio import Loop, Task
+from ._asyncio import Loop, Task, from_afar
 
 #: A thread reports its CPU time to the knob this often. Each of many threads does so less often.
 _REPORT, _LONGEST_REPORT = 0.01, 0.2
@@ -45,6 +45,7 @@ class Request:
         self.failure: tuple[Any, BaseException] | None = None
         self.todo = deque(enumerate(arguments))
         self.done = trio.Event()
+        self.set_done_from_afar = from_afar(self.done.set)
         self.meter, self._executor = current_meter.get(), inline_executor.get()
         self._ended = itertools.count(1)
 
@@ -172,7 +173,6 @@ class ThreadLanes(Lanes):
         super().__init__(knob, nursery, time.perf_counter)
         self._call = call
         self._threads = threads
-        self._token = trio.lowlevel.current_trio_token()
         #: One entry for each thread that lingers, and what wakes one: True for a request, False to stop.
         self._lingering: list[None] = []
         self._nudges: SimpleQueue[bool] = SimpleQueue()
@@ -212,8 +212,7 @@ class ThreadLanes(Lanes):
             if request.failure is None:
                 knob.record(started, now, _samples_in(argument))
             if request.end_call():
-                with suppress(trio.RunFinishedError):
-                    self._token.run_sync_soon(request.done.set)
+                request.set_done_from_afar()
         knob.add_cpu(time.thread_time() - cpu)
 
     def _linger(self, meter: Meter | None) -> tuple[Request, int, Any] | None:
@@ -254,7 +253,7 @@ class AsyncioLanes:
         self, call: Callable[[Any], Awaitable[Any]], knob: Knob, nursery: trio.Nursery, loop: Loop
     ) -> None:
         self._call, self._knob, self._loop = call, knob, loop
-        self._token, self._haste = trio.lowlevel.current_trio_token(), Haste()
+        self._haste = Haste()
         # All that follows is for the asyncio loop's thread.
         self._requests: deque[Request] = deque()
         self._lanes: set[asyncio.Task[None]] = set()
@@ -317,8 +316,7 @@ class AsyncioLanes:
                     self._report(now)
                 knob.record(started, now, _samples_in(argument))
             if request.end_call() and not self._ending:
-                with suppress(trio.RunFinishedError):
-                    self._token.run_sync_soon(request.done.set)
+                request.set_done_from_afar()
             if knob.value != self._limit:
                 self._add(sum(len(request.todo) for request in requests))
         lanes.discard(asyncio.current_task())
