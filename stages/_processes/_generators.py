@@ -4,6 +4,7 @@ import random
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -19,7 +20,6 @@ _WATCHED_CALLS = 32
 
 class _Generator(NamedTuple):
     seed: Callable[[int], object]
-    #: Gives something that compares with ==.
     save: Callable[[], Any]
     restore: Callable[[Any], object]
 
@@ -90,10 +90,10 @@ class Generators:
         return result
 
     def _states_of_unused(self) -> dict[int, Any]:
-        return {place: each.save() for place, each in enumerate(self._all) if place not in self._used}
+        return {place: _comparable(x.save()) for place, x in enumerate(self._all) if place not in self._used}
 
     def _note_draws(self, before: dict[int, Any]) -> bool:
-        drawn = {place for place, state in before.items() if self._all[place].save() != state}
+        drawn = {place for place, state in before.items() if _comparable(self._all[place].save()) != state}
         self._used |= drawn
         return bool(drawn)
 
@@ -123,37 +123,24 @@ class Generators:
 
 def _adapt(generator: Any) -> _Generator:
     if isinstance(generator, torch.Generator):
-        return _Generator(
-            generator.manual_seed,
-            lambda: generator.get_state().numpy().tobytes(),
-            lambda state: generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
-        )
+        return _Generator(generator.manual_seed, generator.get_state, generator.set_state)
     if hasattr(generator, "getstate"):
         return _Generator(generator.seed, generator.getstate, generator.setstate)
     if hasattr(generator, "get_state"):
-        return _Generator(
-            generator.seed,
-            lambda: _frozen(generator.get_state(legacy=False)),
-            lambda state: generator.set_state(_thawed(state)),
-        )
+        return _Generator(generator.seed, partial(generator.get_state, legacy=False), generator.set_state)
     return _Generator(
         lambda seed: setattr(generator, "state", type(generator)(seed).state),
-        lambda: _frozen(generator.state),
-        lambda state: setattr(generator, "state", _thawed(state)),
+        lambda: generator.state,
+        partial(setattr, generator, "state"),
     )
 
 
-def _frozen(state: Any) -> Any:
-    """NumPy's states are dicts that hold arrays."""
+def _comparable(state: Any) -> Any:
+    """NumPy's states are dicts that hold arrays, and torch's are tensors."""
     if isinstance(state, dict):
-        return {name: _frozen(value) for name, value in state.items()}
-    return (state.tobytes(), state.dtype) if isinstance(state, np.ndarray) else state
-
-
-def _thawed(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {name: _thawed(value) for name, value in state.items()}
-    return np.frombuffer(*state).copy() if isinstance(state, tuple) else state
+        return {name: _comparable(value) for name, value in state.items()}
+    array = state.numpy() if isinstance(state, torch.Tensor) else state
+    return array.tobytes() if isinstance(array, np.ndarray) else state
 
 
 # `torch.manual_seed` also visits every kind of accelerator, which takes far longer than many a sample.
