@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from enum import IntEnum
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -93,24 +93,14 @@ def _write(file: int, piece: memoryview, offset: int) -> None:
         done += os.pwrite(file, piece[done:], offset + done)
 
 
-class _Pages:
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {
-            "data": (address, False),
-            "shape": (size,),
-            "typestr": "|u1",
-            "version": 3,
-        }
-
-
 def _mapped(file: int, size: int) -> Any:
     """Python's own map would hold a descriptor for as long as a batch is kept."""
     address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, file, 0)
     if address == ctypes.c_void_p(-1).value:
         raise MemoryError(f"{size:,} bytes of a batch could not be mapped")
-    owner = _Pages(address, size)
+    owner = (ctypes.c_uint8 * size).from_address(address)
     weakref.finalize(owner, _libc.munmap, address, size).atexit = False
-    return np.asarray(owner)
+    return np.frombuffer(memoryview(owner), np.uint8)
 
 
 def _offsets(sizes: Sequence[int]) -> Iterator[int]:
@@ -141,10 +131,7 @@ class Status:
         self._memory = mmap.mmap(-1, 5 * _WORD)
         self.words = memoryview(self._memory).cast("q")
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         self.words.release()
         self._memory.close()
 

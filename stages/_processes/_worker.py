@@ -6,7 +6,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -40,7 +40,7 @@ class Worker:
         #: What the requests under way are about, the oldest first.
         self.busy: dict[Line, str] = {}
         with ExitStack() as resources, ExitStack() as its_ends:
-            self._status = resources.enter_context(Status())
+            self._status = resources.enter_context(closing(Status()))
             shelves = {}
             for _ in range(LINES):
                 ours, theirs = socket.socketpair()
