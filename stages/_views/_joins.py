@@ -87,16 +87,11 @@ class Concat(View):
 
     def _cast(self, answer: Rows) -> Rows:
         """A field has one type, and a batch one class, whichever parts it comes from."""
-        for name, x in answer.columns.items():
-            if isinstance(x, np.ndarray) and name in self._dtypes:
-                check_digits(
-                    x, self._dtypes[name], f"the field {name!r}", "Give it one type in all the parts."
-                )
-        columns = {
-            name: x.astype(self._dtypes.get(name, x.dtype), copy=False) if isinstance(x, np.ndarray) else x
-            for name, x in answer.columns.items()
-        }
-        form = answer.form
+        columns, form = dict(answer.columns), answer.form
+        for name, dtype in self._dtypes.items():
+            if isinstance(column := columns.get(name), np.ndarray):
+                check_digits(column, dtype, f"the field {name!r}", "Give it one type in all the parts.")
+                columns[name] = column.astype(dtype, copy=False)
         return Rows(columns, form._replace(example=None) if isinstance(form, Mould) else form)
 
 
