@@ -25,25 +25,25 @@ class Attempts:
     def __init__(self, persistence: Persistence, status: Status) -> None:
         self._persistence, self._status = persistence, status
 
-    def repeat(self, call: Callable[[], T], reader: object, argument: Any) -> T:
+    def repeat(self, read: Callable[[Any, Any], T], reader: object, argument: Any) -> T:
         for pause in pauses(self._persistence.retries):
             try:
-                return self.once(call, reader, argument)
+                return self.once(read, reader, argument)
             except Exception as error:
                 log_retry(type(reader).__name__, error, name_samples(argument), pause)
             time.sleep(pause)
-        return self.once(call, reader, argument)
+        return self.once(read, reader, argument)
 
-    def once(self, call: Callable[[], T], reader: object, argument: Any) -> T:
+    def once(self, read: Callable[[Any, Any], T], reader: object, argument: Any) -> T:
         if (
             not (timeout := self._persistence.timeout)
             or threading.current_thread() is not threading.main_thread()
         ):
-            return call()
+            return read(reader, argument)
         self._status.words[Status.DEADLINE] = int(1000 * (time.monotonic() + timeout + _SECONDS_TO_YIELD))
         try:
             with _alarm(timeout):
-                return call()
+                return read(reader, argument)
         except _Late as late:
             raise self._persistence.timed_out(type(reader).__name__, argument) from late
         finally:

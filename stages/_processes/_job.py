@@ -143,9 +143,7 @@ class Job:
                     self.generators.seed(keys[row:], self._generators_for(leaf, index))
                 if once:
                     return read_sample(leaf, index)
-                return self._attempts.repeat(
-                    partial(self._seeded, keys[row:], read_sample, leaf, index), leaf, index
-                )
+                return self._attempts.repeat(partial(self._seeded, keys[row:], read_sample), leaf, index)
             except Exception as error:
                 blame(error, index, type(leaf).__name__)
                 raise
@@ -165,19 +163,14 @@ class Job:
     def _batch(self, leaf: Any, indices: Indices, keys: Words) -> Rows:
         self._status.begin(Status.NO_SAMPLE)
         try:
-            return self._attempts.repeat(
-                partial(self._seeded, keys, read_batch, leaf, indices), leaf, indices
-            )
+            return self._attempts.repeat(partial(self._seeded, keys, read_batch), leaf, indices)
         except Exception as error:
             # Each halving would take a whole time-out.
             if len(indices) == 1 or not (self._persistence.timeout and isinstance(error, TimeoutError)):
-                name_culprit(leaf, indices, error, partial(self._once, leaf))
+                name_culprit(leaf, indices, error, partial(self._attempts.once, read_batch, leaf))
             raise
 
     def _seeded(self, keys: Words, read: Callable[[Any, Any], T], leaf: Any, argument: Any) -> T:
         """Each attempt draws the same random numbers."""
         self.generators.seed(keys)
         return read(leaf, argument)
-
-    def _once(self, leaf: Any, indices: Indices) -> Rows:
-        return self._attempts.once(partial(read_batch, leaf, indices), leaf, indices)
