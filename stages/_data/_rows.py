@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
-from operator import countOf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 from torch.utils.data import Dataset, StackDataset, Subset
 
 from ...pipeline._internal import is_async
-from ._columns import Column, Columns, Indices, join, native, stack, take
+from ._columns import Array, Column, Columns, Indices, join, snapshot, stack, take
 from ._images import pictures_to_arrays
 from ._parcel import Form, Mould, tuple_fields
 from ._reader import Reader
@@ -51,28 +50,9 @@ class Rows(NamedTuple):
         """Whole samples as `read` would have given them: an array per field, where the rows allow that."""
         if self.form is not Form.WHOLE:
             return self
-        if (columns := _stacked_tuples(self.columns["samples"])) is not None:
-            return Rows(columns, _TUPLES)
         columns, form = self.by_field()
         assert isinstance(form, Mould)
         return Rows({name: x if name in form.views else stack_rows(x) for name, x in columns.items()}, form)
-
-
-_TUPLES = Mould(Form.TUPLE, {})
-_FLAT = {torch.Tensor, np.ndarray, int, float}
-
-
-def _stacked_tuples(samples: Column) -> Columns | None:
-    """A short cut for the commonest samples, which are tuples of tensors and numbers."""
-    if type(first := samples[0]) is not tuple or not _FLAT.issuperset(map(type, first)):
-        return None
-    if countOf(map(type, samples), tuple) != len(samples):
-        return None
-    try:
-        places = list(map(list, zip(*samples, strict=True)))
-    except ValueError:
-        return None
-    return dict(zip(tuple_fields(len(places)), map(stack, places), strict=True))
 
 
 def stack_rows(column: Column) -> Column:
@@ -242,10 +222,8 @@ def _as_column(values: Any) -> Column | None:
         return list(values)
     if not getattr(values, "ndim", 0):
         return None
-    if isinstance(values, torch.Tensor):
-        try:
-            values = values.detach().numpy()
-        except TypeError:  # bfloat16, or on a device
-            return list(values.detach().clone())
-    array = np.array(values, order="C")
-    return array.tolist() if array.dtype.kind in "OSUT" else native(array)
+    column = snapshot(values if isinstance(values, torch.Tensor) else np.asarray(values))
+    if isinstance(column, torch.Tensor):
+        return list(column)
+    array: Array = column
+    return array.tolist() if array.dtype.kind in "OSUT" else array
