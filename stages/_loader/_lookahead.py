@@ -25,7 +25,7 @@ from ._schedule import Position, Schedule
 #: The rows that a stretch takes from each reader's cache.
 Wanted = dict[Cache, Indices]
 
-_SAMPLES_AT_ONCE = 2**16
+_SAMPLES_AT_ONCE = 2**14
 _runs = itertools.count()
 
 
@@ -47,6 +47,7 @@ class Lookahead:
         #: The step at which each ends, and its size, from that of the latest parcel on.
         self._coming: deque[tuple[int, int, Ticket]] = deque()
         self._tickets: weakref.WeakSet[Ticket] = weakref.WeakSet()
+        self._step_bytes = 0
 
     async def parcels(self, start: Position, pace: Pace, *, gated: bool) -> AsyncIterator[Any]:
         """The schedule's parcels, cut so that each lies in one stretch."""
@@ -94,12 +95,10 @@ class Lookahead:
     async def _announce_from(self, start: Position, thread: Threads) -> None:
         step, seen = self._coming[-1][0] if self._coming else start.step, []
         room = max(1, min(cache.household.budget.unshelved for cache in self._caches.values()))
-        while sum(nbytes for _, nbytes, _ in self._coming) < room and step < self._schedule.steps_in(
-            start.epoch
-        ):
-            step, nbytes, wanted = await self._stretch_from(
-                Position(start.epoch, step), room // STRETCHES, thread
-            )
+        steps = self._schedule.steps_in(start.epoch)
+        while step < steps and sum(nbytes for _, nbytes, _ in self._coming) < room:
+            first = Position(start.epoch, step)
+            step, nbytes, wanted = await self._stretch_from(first, room // STRETCHES, thread)
             self._tickets.add(ticket := Ticket(next(self._keys), list(wanted)))
             self._coming.append((step, nbytes, ticket))
             for cache, indices in wanted.items():
@@ -112,15 +111,16 @@ class Lookahead:
     async def _stretch_from(self, start: Position, room: int, thread: Threads) -> tuple[int, int, Wanted]:
         """Where the stretch ends, its size, and its rows. It has one step at least."""
         parts: defaultdict[Cache, list[Indices]] = defaultdict(list)
-        step, end, count, nbytes = start.step, self._schedule.end_of(start), 1, 0
-        while count > 0:
+        step, end, nbytes = start.step, self._schedule.end_of(start), 0
+        fitting = max(1, room // self._step_bytes) if self._step_bytes else 1
+        while (count := min(fitting, -(-_SAMPLES_AT_ONCE // self._schedule.share), end - step)) > 0:
             for leaf, indices in await thread.run(self._reads, Position(start.epoch, step), count):
                 if (cache := self._caches.get(id(leaf))) and cache.gathered_bytes:
                     parts[cache].append(indices)
                     nbytes += len(indices) * (cache.gathered_bytes + ROW_OVERHEAD)
             step += count
-            fitting = (room - nbytes) * (step - start.step) // nbytes if nbytes else step - start.step
-            count = min(fitting, -(-_SAMPLES_AT_ONCE // self._schedule.share), end - step)
+            self._step_bytes = nbytes // (step - start.step)
+            fitting = (room - nbytes) // self._step_bytes if self._step_bytes else step - start.step
         return step, nbytes, {cache: np.concatenate(indices) for cache, indices in parts.items()}
 
     def _reads(self, start: Position, count: int) -> list[tuple[Any, Indices]]:

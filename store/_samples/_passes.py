@@ -106,18 +106,21 @@ class Passes:
         """The stretch to read for, if it is time to read.
 
         Reading late lets more stretches share a chunk, and reading evenly keeps the loop from waiting. So
-        each stretch may lack the part of a pass that is left, were that spread over the time since it got
-        its memory and to end one stretch early.
+        each stretch may lack one step more than would be left, were a pass spread from when it got its
+        memory to one stretch before it is needed.
         """
         for stretch in self._stretches.values():
             self._agenda.revise(stretch, self._tenant.record_bytes)
         self._agenda.allot()
         open_ = [(x, x.bin) for x in self._stretches.values() if x.bin and x.bin.chunks_left]
-        late = any(
-            bin.chunks_left * max(bin.first_distance - 1, 1) > self._ownership.units * (x.distance - 1)
-            for x, bin in open_
+        if not open_ or not self.users:
+            return None
+        nearest = min(open_, key=lambda pair: pair[0].distance)[0]
+        step, units = self._chunks_at_once(nearest), self._ownership.units
+        late = nearest.distance <= 1 or any(
+            (bin.chunks_left - step) * (bin.first_distance - 1) > units * (x.distance - 1) for x, bin in open_
         )
-        return min(open_, key=lambda pair: pair[0].distance)[0] if late and self.users else None
+        return nearest if late else None
 
     async def _work(self) -> None:
         current_debt.set(self._debt)
@@ -161,13 +164,16 @@ class Passes:
         if self._failures >= _MOST_FAILURES or not self.users:
             return True
         try:
-            found = await self._read(np.concatenate([claim.indices for claim in claims]))
+            self._share_out(await self._read(np.concatenate([claim.indices for claim in claims])), claims)
         except trio.Cancelled:
             raise
         except BaseException:
             self._failures += 1
             return False
         self._failures = 0
+        return True
+
+    def _share_out(self, found: list[Records], claims: list[_Claim]) -> None:
         firsts = np.cumsum([0, *(len(claim.rows) for claim in claims)])
         self._debt.waiting += int(firsts[-1])
         for records in found:
@@ -176,4 +182,3 @@ class Passes:
                 if start < end:
                     some = records.pick(slice(start, end))
                     claim.bin.put(claim.rows[some.rows - first], some)
-        return True
