@@ -74,7 +74,7 @@ class KeepBest(Follower):
         run = run_of(context)
         self._run_dir = run.folder.path  # several trainers may have been given this callback
         folder, team = self._folder(context.model), run.settings.team
-        deserving = team.ask_leader("ranking a validation", lambda: self._deserves_place(folder, value))
+        deserving = team.by_leader("ranking a validation", lambda: self._deserves_place(folder, value))
         if deserving and run.may_save(course_of(context).context):
             self._save(run, folder, value)
         team.by_leader("removing the worse checkpoints", lambda: self._remove_worse(folder))

@@ -24,7 +24,7 @@ def export(layout: Layout, path: Path, example: Any, *, is_ahead: bool) -> None:
     if lazy := [name for name, tensor in layout.outline().items() if is_lazy(tensor)]:
         raise ValueError(f"{lazy[0]!r} is lazy and has no values to export yet. Call the module once first.")
     if is_ahead:
-        kept = layout.team.ask_leader("looking for an earlier export", path.exists)
+        kept = layout.team.by_leader("looking for an earlier export", path.exists)
         outcome = "is kept as it is; remove it to export" if kept else "is written with"
         message = "%s %s weights that may be from after the call of train that was skipped."
         layout.team.log(logging.WARNING, message, path, outcome)

@@ -70,27 +70,19 @@ class Team:
         self.settle()
         self.group.meetings.agree(doing, facts)
 
-    def ask_leader(self, doing: str, question: Callable[[], T]) -> T:
-        """What `question` returns on rank 0. If it refuses, or the disk does, all ranks raise its error."""
+    def by_leader(self, doing: str, action: Callable[[], T]) -> T:
+        """What `action` returns on rank 0. If it refuses, or the disk does, all ranks raise its error."""
         answer: Any = None
         failure = None
         try:
             if self.leads:
-                answer = question()
+                answer = action()
         except (OSError, RuntimeError, TypeError, ValueError) as error:
             failure = error
         leaders: tuple[T, Exception | None] = self.meet(doing, (answer, failure))[0]
         if leaders[1] is not None:
             raise failure or leaders[1]
         return leaders[0]
-
-    def by_leader(self, doing: str, action: Callable[[], object]) -> None:
-        """As `ask_leader`, for an action whose result stays on rank 0."""
-
-        def act() -> None:
-            action()
-
-        self.ask_leader(doing, act)
 
     def copy_from_leader(self, tensor: torch.Tensor, doing: str) -> None:
         """Overwrite a tensor, whose shape and type all ranks agree on, with rank 0's."""

@@ -30,7 +30,7 @@ class Journal:
         self._adoptions = CheckpointFolder(folder / "adoptions", keep=_ADOPTIONS_KEPT, ranks=team.ranks)
 
     def read(self) -> list[Entry]:
-        return self._team.ask_leader("reading the tournament's log", lambda: [x for x, _ in self._lines()])
+        return self._team.by_leader("reading the tournament's log", lambda: [x for x, _ in self._lines()])
 
     def forget_after(self, last_round: int) -> None:
         def forget() -> None:
