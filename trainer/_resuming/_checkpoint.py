@@ -1,9 +1,10 @@
 """When to save."""
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...pipeline._internal import whole_number
 from .._checks import optional_count, optional_seconds
@@ -41,13 +42,11 @@ class Checkpoint(Callback):
                 f"distributed={distributed!r} is not a folder. Pass a path on each host's own disk."
             )
         has_interval = (steps, epochs, seconds) != (None, None, None)
-        self._interval = _Interval(
-            optional_count("steps", steps, 1),
-            optional_count("epochs", epochs, 1) if has_interval else 1,
-            optional_seconds(seconds) if has_interval else _SECONDS,
-            whole_number("keep", keep, 1),
-            None if distributed is None else Path(distributed).expanduser().resolve(),
-        )
+        self._steps = optional_count("steps", steps, 1)
+        self._epochs = optional_count("epochs", epochs, 1) if has_interval else 1
+        self._seconds = optional_seconds(seconds) if has_interval else _SECONDS
+        self._keep = whole_number("keep", keep, 1)
+        self._distributed = None if distributed is None else Path(distributed).expanduser().resolve()
 
     def _join_trainer(self, run_dir: Path | None, callbacks: Sequence[Callback]) -> None:
         if run_dir is None:
@@ -56,28 +55,16 @@ class Checkpoint(Callback):
             )
 
 
-class _Interval(NamedTuple):
-    """The inside of a `Checkpoint`."""
-
-    steps: int | None
-    epochs: int | None
-    seconds: float | None
-    keep: int
-    distributed: Path | None
-
-    def ends_at(self, step: int, seconds_since_save: float) -> bool:
-        by_steps = self.steps is not None and step % self.steps == 0
-        return by_steps or (self.seconds is not None and seconds_since_save >= self.seconds)
-
-
 class Schedule:
     """All of a trainer's `Checkpoint`s as one."""
 
     def __init__(self, callbacks: Sequence[Callback]) -> None:
         checkpoints = [each for each in callbacks if isinstance(each, Checkpoint)] or [Checkpoint()]
-        self._intervals = [each._interval for each in checkpoints]
-        self.keep = max(each.keep for each in self._intervals)
-        self.distributed, *others = dict.fromkeys(each.distributed for each in self._intervals)
+        self._steps = sorted({each._steps for each in checkpoints if each._steps})
+        self._epochs = sorted({each._epochs for each in checkpoints if each._epochs})
+        self._seconds = min(math.inf if each._seconds is None else each._seconds for each in checkpoints)
+        self.keep = max(each._keep for each in checkpoints)
+        self.distributed, *others = dict.fromkeys(each._distributed for each in checkpoints)
         if others:
             raise ValueError(
                 f"One Checkpoint has distributed={self.distributed} and another {others[0]}, but a run keeps "
@@ -87,12 +74,12 @@ class Schedule:
     def describe(self) -> dict[str, Any]:
         """What the ranks must have in common."""
         return {
-            "Checkpoint's (steps, epochs, keep)": [(x.steps, x.epochs, x.keep) for x in self._intervals],
+            "Checkpoint's (steps, epochs, keep)": (self._steps, self._epochs, self.keep),
             "whether checkpoints are distributed": self.distributed is not None,
         }
 
     def due_after_step(self, step: int, seconds_since_save: float) -> bool:
-        return any(each.ends_at(step, seconds_since_save) for each in self._intervals)
+        return seconds_since_save >= self._seconds or any(step % every == 0 for every in self._steps)
 
     def due_after_epoch(self, epoch: int) -> bool:
-        return any(each.epochs is not None and epoch % each.epochs == 0 for each in self._intervals)
+        return any(epoch % every == 0 for every in self._epochs)
