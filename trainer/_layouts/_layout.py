@@ -14,6 +14,7 @@ from ._gradients import GradientSums, Parameters, Sums
 from ._optimizers import load_in_place
 from ._parts import Parts
 from ._replicas import Buffers, copy_optimizer_state
+from ._shards import total_norm
 
 T = TypeVar("T")
 
@@ -97,11 +98,11 @@ class Layout:
         """The norm of their summed gradients, taken as one vector. The same on all ranks."""
         gradients = [each.grad for each in parameters if each.grad is not None]
         dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-        return torch.nn.utils.get_total_norm(dense, order)
+        return total_norm(dense, order)
 
     def squared_norm(self, parameters: Iterable[torch.Tensor]) -> torch.Tensor:
         """The sum of their squares. The same on all ranks."""
-        return torch.nn.utils.get_total_norm([each.detach() for each in parameters]).square()
+        return total_norm(list(parameters), 2.0).square()
 
     def outline(self) -> dict[str, Any]:
         """`module_state` with the right names, shapes and types but any values. One rank may ask alone."""

@@ -1,6 +1,6 @@
 """A shard of each weight on each rank, through torch's FSDP2."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,7 +12,7 @@ from .._team._team import Team
 from ._gradients import CoupledSums, Parameters, Sums
 from ._layout import Layout
 from ._parts import Parts
-from ._shards import gathered, is_shard, local, map_shards, scattered, spread, total_norm
+from ._shards import gathered, is_shard, local, map_shards, scattered, spread
 
 if TYPE_CHECKING:
     from ._sharded_passes import Passes
@@ -85,14 +85,6 @@ class Sharded(Layout):
 
     def replicas(self, parameter: torch.Tensor) -> Team | None:
         return Team(self.team.ranks.alone) if is_shard(parameter) else self.team
-
-    def gradient_norm(self, parameters: Iterable[torch.Tensor], order: float) -> torch.Tensor:
-        if self._passes is None:
-            return super().gradient_norm(parameters, order)
-        return total_norm([each.grad for each in parameters if each.grad is not None], order)
-
-    def squared_norm(self, parameters: Iterable[torch.Tensor]) -> torch.Tensor:
-        return total_norm(list(parameters), 2.0).square()
 
     def outline(self) -> dict[str, Any]:
         return dict(
