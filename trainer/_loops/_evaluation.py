@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ...stages._internal import Delivery
 from .._layouts._layout import Layout
@@ -169,13 +170,5 @@ class Evaluator:
 
 
 def copy_to_host(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=True)
-    if type(value) in (list, tuple):
-        return type(value)(map(copy_to_host, value))
-    if isinstance(value, dict):
-        copied = copy.copy(value)
-        for key, item in value.items():
-            copied[key] = copy_to_host(item)
-        return copied
-    return copy.deepcopy(value)
+    tensors = (each for each in tree_leaves(value) if isinstance(each, torch.Tensor))
+    return copy.deepcopy(value, {id(each): each.detach().to("cpu", copy=True) for each in tensors})
