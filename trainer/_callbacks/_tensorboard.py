@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...pipeline._internal import whole_number
-from ...stages._internal import doubles_on_host, require
-from .._metrics._values import Term
+from ...stages._internal import require
+from .._metrics._means import Metrics, Totals
 from .._resuming._run_state import run_of
 from .._state._callback import Callback
 from .._state._context import Context, record_of
@@ -40,12 +40,12 @@ class TensorBoard(Callback):
         self._too_large: set[str] = set()
         #: The optimizer step under way, if it is to be written, with its batches' losses and its rates.
         self._due: int | None = None
-        self._losses: list[tuple[str, Term]] = []
+        self._losses = Metrics()
         self._rates: list[float] = []
 
     def on_train_begin(self, context: Context) -> None:
         course = course_of(context)
-        self._losses = []
+        self._losses = Metrics()
 
         def is_ahead(tag: str, step: int) -> bool:
             return course.is_behind({"mode": tag.partition("/")[0], "step": step})
@@ -62,7 +62,8 @@ class TensorBoard(Callback):
 
     def on_batch_end(self, context: Context) -> None:
         if context.mode == "train" and self._due:
-            self._losses += [(name, loss.detached()) for name, loss in record_of(context).losses]
+            for name, loss in record_of(context).losses:
+                self._losses.add({name: loss}, 0)
             if context.step == self._due:
                 self._write_step(context)
 
@@ -87,18 +88,15 @@ class TensorBoard(Callback):
 
     def _write_step(self, context: Context) -> None:
         team = run_of(context).settings.team
-        own = [(name, *_sums(loss)) for name, loss in self._losses]
-        self._losses = []
-        sums: dict[str, tuple[float, float]] = {}
-        for rank in team.meet("summing a step's loss", own):
-            for name, total, weight in rank:
+        own, self._losses = self._losses, Metrics()
+        own.complete()
+        sums: Totals = {}
+        for rank in team.meet("summing a step's loss", own.sums):
+            for name, (total, weight) in rank.items():
                 so_far = sums.get(name, (0.0, 0.0))
                 sums[name] = so_far[0] + total, so_far[1] + weight
         if team.leads:
-            scalars = {
-                f"step/{name}": total / weight if weight else math.nan
-                for name, (total, weight) in sums.items()
-            }
+            scalars = {f"step/{name}": mean for name, mean in own.means_of(sums).items()}
             for group, rate in enumerate(self._rates):
                 scalars[f"step/learning_rate/{group}" if group else "step/learning_rate"] = rate
             self._file(context).add(context.step, scalars)
@@ -128,11 +126,6 @@ class TensorBoard(Callback):
         if folder not in self._files:
             self._files[folder] = EventFile(folder)
         return self._files[folder]
-
-
-def _sums(loss: Term) -> tuple[float, float]:
-    weight = float(loss.weight)
-    return float(doubles_on_host(loss.values).sum()) * loss.repeats if weight else 0.0, weight
 
 
 def _numbers(tag: str, value: Any) -> Iterator[tuple[str, float]]:
