@@ -106,7 +106,7 @@ class Evaluator:
         with intake.resting_after(), closing(reporter.watch(intake.loader, context)) as watch:
             with (
                 reporter.following(context, watch, total, epoch=context.epoch) as report,
-                intake.open(reporter, signals) as batches,
+                intake.open(reporter.log.sheet, signals) as batches,
             ):
                 # A rank that gives up a stream cannot know for how many batches the others go on.
                 batches.may_give_up = signals.listening and not (team.several and intake.core.steps is None)
@@ -136,7 +136,7 @@ class Evaluator:
 
     def finish(self, context: Context, *, logged: bool) -> None:
         self._reporter.finished(context, logged=logged)
-        self._reporter.collect_stages()
+        self._reporter.log.collect()
         self._hooks.call("on_evaluate_end", context)
 
     def _measure(

@@ -11,7 +11,7 @@ import torch
 from ...pipeline._internal import hurry
 from ...stages import Loader
 from ...stages._internal import Delivery, Form, core_of, first_missing
-from .._reporting import Reporter
+from .._reporting import Timesheet
 from .._resuming._finite import missing_values
 from .._state._context import Context, record_of
 from .._team._signals import Signals
@@ -41,15 +41,12 @@ class Intake:
             self.core.rest()
 
     @contextmanager
-    def open(self, reporter: Reporter, signals: Signals, voters: Team | None = None) -> Iterator["Batches"]:
+    def open(self, sheet: Timesheet, signals: Signals, voters: Team | None = None) -> Iterator["Batches"]:
         """One epoch, or the rest of one."""
         self.in_use = True
         try:
-            with (
-                closing(self.core.deliveries(self._device)) as deliveries,
-                reporter.timed(deliveries, self.core.untimed) as timed,
-            ):
-                yield Batches(timed, signals, voters)
+            with closing(self.core.deliveries(self._device)) as deliveries, sheet.pausing(self.core.untimed):
+                yield Batches(sheet.timed(deliveries), signals, voters)
         finally:
             self.in_use = False
 

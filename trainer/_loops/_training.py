@@ -110,7 +110,7 @@ class Training:
         delivery = None
         with (
             reporter.following(context, watch, intake.core.steps_now, epoch=context.epoch + 1) as report,
-            intake.open(reporter, self._signals, voters=self._team) as batches,
+            intake.open(reporter.log.sheet, self._signals, voters=self._team) as batches,
         ):
             for delivery in batches:
                 context.batch = delivery.batch
@@ -181,7 +181,7 @@ class Training:
         own = _Vote(
             *self._reasons_to_leave(),
             save=self._run.folder.due_after_step(self._context.step),
-            report=self._reporter.wants_stages,
+            report=self._reporter.log.wants_collecting,
             layout_is_stale=self._descent.layout_is_stale(),
             batch_is_late=not (self._intake.core.next_is_ready or ends_epoch),
         )
@@ -191,7 +191,7 @@ class Training:
         if vote.layout_is_stale or ends_epoch:  # the epoch's hooks come next
             self._descent.doubt_layout()
         if vote.report:
-            self._reporter.collect_stages()
+            self._reporter.log.collect()
         self._pause(save=vote.save)
 
     def _pause(self, *, save: bool) -> None:
@@ -261,7 +261,7 @@ class Training:
         return True
 
     def _end(self) -> None:
-        self._reporter.collect_stages()
+        self._reporter.log.collect()
         self._course.buffers.take_leaders(self._team)
         if self._finished():
             self._hooks.call("on_train_end", self._context)

@@ -15,6 +15,7 @@ _json_lines   a log that stays readable when its writer is killed
 """
 
 from ._reporter import Reporter
+from ._timesheet import Timesheet
 from ._watch import StageWatch
 
-__all__ = ["Reporter", "StageWatch"]
+__all__ = ["Reporter", "StageWatch", "Timesheet"]

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
@@ -23,8 +22,6 @@ from ._watch import Place, StageWatch
 from ._whole_call import TRAINING, activity_of
 
 logger = logging.getLogger("headrace.trainer")
-
-T = TypeVar("T")
 
 _CPU, _CLOCKS = torch.device("cpu"), Clocks()
 
@@ -49,7 +46,7 @@ class Reporter:
         self._team = team
         self._now = clocks.now
         self._metrics = MetricsLog(folder / "metrics.jsonl") if folder and team.leads else None
-        self._log = RunLog(folder, team, device, clocks, trace=trace)
+        self.log = RunLog(folder, team, device, clocks, trace=trace)
         self.shows_progress = progress and team.leads and team.ranks.group == 0
         self._terminal = Terminal(clocks, aloud=self.shows_progress, among_trainers=team.ranks.groups > 1)
         #: The models of which this call has begun a training epoch, and not finished it.
@@ -87,48 +84,31 @@ class Reporter:
         `saved` waits for its last checkpoint. Only training has a `plan`, which goes into the status.
         """
         facts = {"model": model.name, "mode": mode, **plan}
-        if outermost := not self._log.in_call:
+        if outermost := not self.log.in_call:
             self._mid_epoch.clear()
         with (
-            self._log.call(facts, lambda: signals.received is not None) if outermost else nullcontext(),
-            self._log.sheet.during("activity", TRAINING) if plan else nullcontext(),
+            self.log.call(facts, lambda: signals.received is not None) if outermost else nullcontext(),
+            self.log.sheet.during("activity", TRAINING) if plan else nullcontext(),
         ):
             yield
             if outermost:
                 saved()
-        if outermost and self._log.whole is not None:
-            self._terminal.conclude(self._log.whole, trained=bool(plan))
+        if outermost and self.log.whole is not None:
+            self._terminal.conclude(self.log.whole, trained=bool(plan))
 
     def evaluating(self, context: Context) -> AbstractContextManager[None]:
         """Goes around an evaluation, whose time is then no part of what it interrupts."""
-        return self._log.sheet.during("activity", activity_of(context.mode))
+        return self.log.sheet.during("activity", activity_of(context.mode))
 
     def watch(self, loader: Loader, context: Context) -> StageWatch:
-        return self._log.watch(loader.statistics, lambda: _place_of(context))
-
-    @contextmanager
-    def timed(
-        self, batches: Iterator[T], untimed: Callable[[], AbstractContextManager[None]]
-    ) -> Iterator[Iterator[T]]:
-        """The batches of the loader that was watched last. `untimed` stops that loader's own clock."""
-        with self._log.sheet.pausing(untimed):
-            yield self._log.sheet.timed(batches)
-
-    @property
-    def wants_stages(self) -> bool:
-        """Whether it is time for `collect_stages`, by rank 0's clock."""
-        return self._log.wants_collecting
-
-    def collect_stages(self) -> None:
-        """Write every rank's line about its stages. All ranks call this together."""
-        self._log.collect()
+        return self.log.watch(loader.statistics, lambda: _place_of(context))
 
     @contextmanager
     def following(
         self, context: Context, watch: StageWatch, batches: int | None, *, epoch: int
     ) -> Iterator[Callable[[int], None]]:
         """Time and show one pass over a loader. Call what this yields with the number of batches done."""
-        metrics, sheet, place = record_of(context).metrics, self._log.sheet, _place_of(context)
+        metrics, sheet, place = record_of(context).metrics, self.log.sheet, _place_of(context)
         if trains := watch.activity == TRAINING:
             self._mid_epoch.add(place.model)
         mid_epoch = not trains and place.model in self._mid_epoch
@@ -142,7 +122,7 @@ class Reporter:
             context.seconds = now - origin
             watch.has_news = watch.has_batches = True
             if now >= watch.due:
-                self._log.end_interval(watch)
+                self.log.end_interval(watch)
             if progress is not None:
                 progress.update(done, now)
 
@@ -167,7 +147,7 @@ class Reporter:
     def finished(self, context: Context, *, logged: bool = True) -> None:
         """Record an epoch or an evaluation."""
         place = _place_of(context)
-        if dict(self._log.sheet.path).get("activity") == TRAINING:
+        if dict(self.log.sheet.path).get("activity") == TRAINING:
             self._mid_epoch.discard(place.model)
         if self._metrics is not None and logged:
             self._metrics.write(place, context.metrics)
