@@ -3,20 +3,13 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple
 
 import torch
+from torch.cuda import Event
 
 #: An interval is this share of the time that the call has run for, between the shortest and the longest.
 _SHARE_OF_AGE = 0.05
-
-
-class Event(Protocol):
-    def record(self) -> None: ...
-
-    def query(self) -> bool: ...
-
-    def elapsed_time(self, later: Self, /) -> float: ...
 
 
 class DeviceClock:
@@ -42,7 +35,7 @@ class DeviceClock:
         """Add up the stretches that the GPU has finished."""
         marks = self._marks
         # A callback may have changed the stream, and then events need not happen in order.
-        while len(marks) > 1 and marks[1][0].query() and marks[0][0].query():
+        while len(marks) > 1 and marks[1][0].query() and marks[0][0].query():  # type: ignore[no-untyped-call]
             event, kind = marks.popleft()
             self.seconds[kind] += max(0.0, event.elapsed_time(marks[0][0])) / 1000
             self._spare.append(event)
@@ -51,7 +44,7 @@ class DeviceClock:
 def device_clock(device: torch.device) -> DeviceClock | None:
     if device.type != "cuda":
         return None
-    return DeviceClock(lambda: torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
+    return DeviceClock(lambda: Event(enable_timing=True))  # type: ignore[no-untyped-call]
 
 
 class Clocks(NamedTuple):
