@@ -10,7 +10,7 @@ import torch
 
 from ...stages import Loader
 from ...stages._internal import map_tensors
-from ._batches import Batches
+from ._batches import Batches, Foreign
 from ._gathering import gathered
 
 _STATES_FILE = "headrace_loaders.pt"
@@ -101,7 +101,7 @@ class _Positions:
             batches.trains = True
 
 
-class AdaptedAccelerator:
+class AdaptedAccelerator(Foreign):  # type: ignore[misc]
     """Mixed into an `Accelerator`."""
 
     #: The loader that was prepared last.
@@ -109,14 +109,13 @@ class AdaptedAccelerator:
     _positions: _Positions | None = None
     _has_scheduler = False
 
-    def prepare(self: Any, *objects: Any, device_placement: list[bool] | None = None) -> Any:
-        parent: Any = super()
-        results = parent.prepare(*objects, device_placement=device_placement)
+    def prepare(self, *objects: Any, device_placement: list[bool] | None = None) -> Any:
+        results = super().prepare(*objects, device_placement=device_placement)
         results = list(results) if len(objects) > 1 else [results]
         for place, result in enumerate(results):
             if isinstance(result, Loader):
                 results[place] = self.prepare_data_loader(
-                    result, device_placement and device_placement[place]
+                    result, device_placement[place] if device_placement else None
                 )
             self._has_scheduler |= getattr(result, "step_with_optimizer", False)
         if self._prepared and self._has_scheduler and self.num_processes > 1 and not self.split_batches:
@@ -128,11 +127,10 @@ class AdaptedAccelerator:
         return tuple(results) if len(objects) > 1 else results[0]
 
     def prepare_data_loader(
-        self: Any, data_loader: Any, device_placement: bool | None = None, *more: Any, **named: Any
+        self, data_loader: Any, device_placement: bool | None = None, *more: Any, **named: Any
     ) -> Any:
         if not isinstance(data_loader, Loader):
-            parent: Any = super()
-            return parent.prepare_data_loader(data_loader, device_placement, *more, **named)
+            return super().prepare_data_loader(data_loader, device_placement, *more, **named)
         parallelism = getattr(self, "parallelism_config", None)
         replicas = parallelism.data_parallel_size if parallelism else self.num_processes
         placed = self.device_placement if device_placement is None else device_placement
@@ -141,25 +139,22 @@ class AdaptedAccelerator:
         self._positions.add(batches)
         return batches
 
-    def backward(self: Any, loss: Any, **options: Any) -> None:
+    def backward(self, loss: Any, **options: Any) -> None:
         if isinstance(batches := self.gradient_state.active_dataloader, Prepared) and batches.receipts:
             batches.trains, weight = True, batches.receipts[-1].weight
             loss = loss if weight == 1 else loss * weight
-        parent: Any = super()
-        parent.backward(loss, **options)
+        super().backward(loss, **options)
 
-    def gather_for_metrics(self: Any, input_data: Any, use_gather_object: bool = False) -> Any:
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         batches = self.gradient_state.active_dataloader
         if isinstance(batches, Prepared):
             return batches.gather(input_data)
         if batches is None and self._prepared:  # after a loop, with results of any lengths
             return map_tensors(lambda x: x.to(self.device), gathered(self._prepared, None, input_data))
-        parent: Any = super()
-        return parent.gather_for_metrics(input_data, use_gather_object)
+        return super().gather_for_metrics(input_data, use_gather_object)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         if not isinstance(dataloader, Prepared):
-            parent: Any = super()
-            return parent.skip_first_batches(dataloader, num_batches)
+            return super().skip_first_batches(dataloader, num_batches)
         dataloader.skips = num_batches
         return dataloader

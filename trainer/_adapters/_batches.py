@@ -11,6 +11,9 @@ from ...stages import Loader
 from ...stages._internal import Indices, core_of
 from ...store import world
 
+#: For type checkers, the class that a mixin is put before, which is not known until there is a trainer.
+Foreign: Any = object
+
 
 class Receipt(NamedTuple):
     """What is known of a batch that was handed out. Trainers rebuild batches, which loses that."""

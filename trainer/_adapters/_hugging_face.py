@@ -11,6 +11,7 @@ from torch.utils.data import RandomSampler, SequentialSampler
 
 from ...stages import Loader
 from ._accelerate import Prepared
+from ._batches import Foreign
 from ._gathering import everyones
 
 _STATE_FILE = "headrace_loader.pt"
@@ -50,7 +51,7 @@ class _Training(Prepared):
         self.loader.set_epoch(epoch)
 
 
-class AdaptedTrainer:
+class AdaptedTrainer(Foreign):  # type: ignore[misc]
     """Mixed into a `transformers.Trainer`."""
 
     loader_options: dict[str, Any]
@@ -67,7 +68,7 @@ class AdaptedTrainer:
     _divides: bool | None = None
 
     def _get_dataloader(
-        self: Any,
+        self,
         dataset: Any,
         description: str,
         batch_size: int,
@@ -88,11 +89,11 @@ class AdaptedTrainer:
         settings = {"collate_fn": collate, "seed": seed, "drop_last": args.dataloader_drop_last}
         return Loader(dataset, batch_size * self._replicas(), **settings | options)
 
-    def _replicas(self: Any) -> int:
+    def _replicas(self) -> int:
         own = self._train_batch_size * self.args.gradient_accumulation_steps
         return int(self.get_total_train_batch_size(self.args) // own)
 
-    def _prepared(self: Any, kind: type[Prepared], loader: Any, per_device: int) -> Any:
+    def _prepared(self, kind: type[Prepared], loader: Any, per_device: int) -> Any:
         """A subclass may have made a `Loader` itself, or something else."""
         if not isinstance(loader, Loader):
             return loader
@@ -106,43 +107,36 @@ class AdaptedTrainer:
             raise ValueError("the Loader would give predictions in a random order. Pass it shuffle=False.")
         return batches
 
-    def get_train_dataloader(self: Any) -> Any:
-        parent: Any = super()
-        batches = self._prepared(_Training, parent.get_train_dataloader(), self._train_batch_size)
+    def get_train_dataloader(self) -> Any:
+        batches = self._prepared(_Training, super().get_train_dataloader(), self._train_batch_size)
         self._training = batches if isinstance(batches, _Training) else None
         return batches
 
-    def get_eval_dataloader(self: Any, eval_dataset: Any = None) -> Any:
-        parent: Any = super()
-        return self._prepared(Prepared, parent.get_eval_dataloader(eval_dataset), self.args.eval_batch_size)
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        return self._prepared(Prepared, super().get_eval_dataloader(eval_dataset), self.args.eval_batch_size)
 
-    def get_test_dataloader(self: Any, test_dataset: Any) -> Any:
-        parent: Any = super()
-        return self._prepared(Prepared, parent.get_test_dataloader(test_dataset), self.args.eval_batch_size)
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return self._prepared(Prepared, super().get_test_dataloader(test_dataset), self.args.eval_batch_size)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if not isinstance(dataloader, _Training):
-            parent: Any = super()
-            return parent.get_resumed_dataloader(dataloader, num_batches)
+            return super().get_resumed_dataloader(dataloader, num_batches)
         dataloader.skips = None if dataloader.is_stream and dataloader.resumed else num_batches
         return dataloader
 
-    def _save_rng_state(self: Any, output_dir: str) -> None:
-        parent: Any = super()
-        parent._save_rng_state(output_dir)
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
         if isinstance(batches := self.callback_handler.train_dataloader, _Training) and self.args.should_save:
             torch.save(batches.state_dict(), Path(output_dir, _STATE_FILE))
 
-    def _inner_training_loop(self: Any, *arguments: Any, **named: Any) -> Any:
+    def _inner_training_loop(self, *arguments: Any, **named: Any) -> Any:
         self._checkpoint = None if self.args.ignore_data_skip else named.get("resume_from_checkpoint")
-        parent: Any = super()
-        return parent._inner_training_loop(*arguments, **named)
+        return super()._inner_training_loop(*arguments, **named)
 
     # The trainer works out its place and its end from its count of steps, as if each epoch had as many.
 
-    def set_initial_training_values(self: Any, args: Any, dataloader: Any) -> tuple[Any, ...]:
-        parent: Any = super()
-        epochs, per_epoch, *others, steps = parent.set_initial_training_values(args, dataloader)
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
+        epochs, per_epoch, *others, steps = super().set_initial_training_values(args, dataloader)
         if self._training and self._checkpoint and (file := Path(self._checkpoint, _STATE_FILE)).exists():
             self._training.resume(torch.load(file))
             if (batches := self._training).resized:
@@ -155,58 +149,54 @@ class AdaptedTrainer:
                     steps += ahead
         return epochs, per_epoch, *others, steps
 
-    def _init_training_state(self: Any, *arguments: Any, **named: Any) -> Any:
-        parent: Any = super()
-        counted, batches = parent._init_training_state(*arguments, **named), self._training
+    def _init_training_state(self, *arguments: Any, **named: Any) -> Any:
+        counted, batches = super()._init_training_state(*arguments, **named), self._training
         if not (batches and batches.resumed and batches.resized):
             return counted
         # A place within an optimizer step is refused by `set_epoch`.
         return batches.epoch, batches.step - batches.step % self.args.gradient_accumulation_steps
 
-    def _run_epoch(self: Any, **named: Any) -> Any:
+    def _run_epoch(self, **named: Any) -> Any:
         if (batches := self._training) and batches.resized and batches.epoch == named["epoch"]:
             named["steps_in_epoch"] = steps = batches.core.steps_now
             named["num_update_steps_per_epoch"] = math.ceil(steps / self.args.gradient_accumulation_steps)
-        parent: Any = super()
-        return parent._run_epoch(**named)
+        return super()._run_epoch(**named)
 
-    def training_step(self: Any, *arguments: Any, **named: Any) -> Any:
+    def training_step(self, *arguments: Any, **named: Any) -> Any:
         if isinstance(batches := self.callback_handler.train_dataloader, _Training):
             self._in_use, self._weight = batches, batches.receipts.popleft().weight
         try:
-            parent: Any = super()
-            return parent.training_step(*arguments, **named)
+            return super().training_step(*arguments, **named)
         finally:
             self._in_use, self._weight = None, 1.0
 
-    def compute_loss(self: Any, model: Any, inputs: Any, *arguments: Any, **named: Any) -> Any:
-        parent: Any = super()
+    def compute_loss(self, model: Any, inputs: Any, *arguments: Any, **named: Any) -> Any:
         batches = self._in_use
         shared = batches is not None and batches.core.ranks.size > 1
         self._weighed = shared and self.args.average_tokens_across_devices and named.get(_ITEMS) is not None
-        if self._weighed and self._divides is None:
-            self._divides = all(everyones(batches, _divides_by_items(parent.compute_loss, model, inputs)))
+        if batches and self._weighed and self._divides is None:
+            self._divides = all(everyones(batches, _divides_by_items(super().compute_loss, model, inputs)))
         if self._weighed and not self._divides:  # the trainer would multiply its mean by the ranks
             self._weighed, named[_ITEMS] = False, None
-        result = parent.compute_loss(model, inputs, *arguments, **named)
+        result = super().compute_loss(model, inputs, *arguments, **named)
         if self._weighed or self._weight == 1:
             return result
         return (result[0] * self._weight, *result[1:]) if isinstance(result, tuple) else result * self._weight
 
-    def evaluation_loop(self: Any, dataloader: Any, *arguments: Any, **named: Any) -> Any:
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **named: Any) -> Any:
         if isinstance(dataloader, Prepared):
             self._in_use, self.gather_function = dataloader, dataloader.gather
         try:
-            parent: Any = super()
-            return parent.evaluation_loop(dataloader, *arguments, **named)
+            return super().evaluation_loop(dataloader, *arguments, **named)
         finally:
             self._in_use = None
 
-    def prediction_step(self: Any, *arguments: Any, **named: Any) -> Any:
+    def prediction_step(self, *arguments: Any, **named: Any) -> Any:
         self._weighed = False
-        parent: Any = super()
-        loss, *rest = parent.prediction_step(*arguments, **named)
-        return torch.stack(everyones(self._in_use, loss)).mean() if self._weighed else loss, *rest
+        loss, *rest = super().prediction_step(*arguments, **named)
+        if self._in_use and self._weighed:
+            loss = torch.stack(everyones(self._in_use, loss)).mean()
+        return loss, *rest
 
 
 def _divides_by_items(compute_loss: Callable[..., Any], model: torch.nn.Module, inputs: Any) -> bool:
