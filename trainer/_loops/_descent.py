@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Protocol
 
 import torch
@@ -74,7 +73,7 @@ class Descent:
         return last
 
     def layout_is_stale(self) -> bool:
-        return bool(self._sums) and any(sums.layout_is_stale() for sums in self._sums)
+        return any(sums.layout_is_stale() for sums in self._sums)
 
     def doubt_layout(self) -> None:
         """Some rank may have frozen or unfrozen a parameter."""
@@ -159,7 +158,7 @@ class Descent:
     def _new_window(self, name: str | None) -> Window:
         optimizer, layout = self._parts.optimizer_named(name), self._layout
         others = list(self._parts.module.parameters()) if name is None else []
-        sums = layout.new_sums(partial(_with_optimized, others, optimizer))
+        sums = layout.new_sums(lambda: [*others, *parameters_of(optimizer)])
         scaler = self._course.scaler(name, self._settings.precision)
         if scaler is not None and layout.coupled:
             raise ValueError(
@@ -169,10 +168,6 @@ class Descent:
         if sums is not None:
             self._sums.append(sums)
         return Window(optimizer, sums, scaler, self._team if layout.coupled else None)
-
-
-def _with_optimized(others: list[torch.nn.Parameter], optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [*others, *parameters_of(optimizer)]
 
 
 @contextmanager

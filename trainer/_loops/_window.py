@@ -54,11 +54,8 @@ class Window:
     @property
     def is_frozen(self) -> bool:
         """Asked in each step, so it stops at the first parameter that is not."""
-        for group in self.optimizer.param_groups:
-            for parameter in group["params"]:
-                if parameter.requires_grad:
-                    return False
-        return True
+        groups = self.optimizer.param_groups
+        return not any(each.requires_grad for group in groups for each in group["params"])
 
     def add(self, terms: Mapping[str, Term] | None, *, last: bool) -> None:
         """Add a batch's gradient. `terms` is None for a batch with no samples on this rank."""

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import os
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from ...stages._internal import require
+from ...store._internal import sync_folder
 from .._layouts._layout import Layout
 from ._onnx import write_onnx
 
@@ -67,8 +67,7 @@ def _write_whole(path: Path, write: Callable[[Path], None]) -> None:
         write(draft)
         # A large ONNX model has its weights in a second file, which must be there before the first.
         for file in sorted(draft.parent.iterdir(), key=lambda file: file == draft):
-            with file.open("r+b") as written:
-                os.fsync(written.fileno())
+            sync_folder(file)
             file.replace(path.with_name(file.name))
 
 

@@ -76,7 +76,7 @@ class RunLog:
                 yield
             self.collect()
             self._judge_call()
-            [signalled] = self._team.vote([stopped()], "ending the logs")
+            signalled = self._team.anyone(stopped(), "ending the logs")
             self._gather_trace(only_if_full=False)
             self._write_status(state="stopped" if signalled else "finished")
         except BaseException as error:

@@ -39,7 +39,7 @@ class TeamTrace:
         if self._complete:
             return False
         team, spans = self._team, list(self.recording.spans)
-        [self._complete] = team.vote([self._traced and self.recording.full], _DOING)
+        self._complete = team.anyone(self._traced and self.recording.full, _DOING)
         if only_if_full and not self._complete:
             return False
         if self._complete:
