@@ -32,7 +32,13 @@ class TrainerCalls(Protocol):
     def evaluate(self, model: Model, mode: str = ..., *, batches: int | None = ...) -> dict[str, Any]: ...
 
     def predict(
-        self, model: Model, path: str | os.PathLike[str], *, step: Step | None = ..., mode: str = ...
+        self,
+        model: Model,
+        path: str | os.PathLike[str],
+        *,
+        step: Step | None = ...,
+        mode: str = ...,
+        stitch: bool = ...,
     ) -> None: ...
 
 
