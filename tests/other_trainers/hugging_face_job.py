@@ -58,6 +58,7 @@ class Noting(transformers.Trainer):
         if self.at_batch:
             self.at_batch(len(self.seen))
         self.seen.append((inputs["input_ids"][:, 0] - 1).tolist())
+        self.scales.add(getattr(inputs, "loss_scale", None))
         return super().training_step(model, inputs, num_items_in_batch)
 
 
@@ -67,7 +68,7 @@ def trainer_for(kind, size, folder, *, train=None, cls=Noting, **arguments):
     quiet = {"use_cpu": True, "disable_tqdm": True, "logging_strategy": "no", "save_strategy": "no"}
     args = transformers.TrainingArguments(folder, num_train_epochs=2, **sizes | plain | quiet | arguments)
     trainer = cls(model_for(kind), args, collate, train or Texts(kind), Texts(kind))
-    trainer.seen = []
+    trainer.seen, trainer.scales = [], set()
     return trainer
 
 
@@ -111,6 +112,7 @@ def exact_numbers():
             trainer.train()
             check_batches(trainer.seen, flat(plan))
             assert common.reads(log) == list(range(SAMPLES))
+            assert trainer.scales == {1}  # so a script that applies it does not weigh a share twice
             check_weights(trainer, kind, plan, accumulate)
             check_evaluation(trainer, kind, size)
 
