@@ -102,3 +102,18 @@ def test_evaluating_on_a_loader_in_use_is_refused():
     trainer = make_trainer(None, at("on_batch_end", lambda context: trainer.evaluate(context.model, "train")))
     with pytest.raises(RuntimeError, match="middle of a pass"):
         trainer.train(make_model(), epochs=1)
+
+
+def test_an_assigned_module_takes_the_place_of_a_compiled_one():
+    def step(module, batch):
+        given.append(module)
+        return torch.zeros(())
+
+    given, trainer = [], Trainer({"test": Loader(Rows(samples=np.arange(2)), 2)})
+    first, last = (torch.compile(torch.nn.Linear(1, 1), backend="eager") for _ in range(2))
+    model, plain = Model(first, step), torch.nn.Linear(1, 1)
+    for module in (model.module, plain, last):
+        model.module = module
+        trainer.evaluate(model)
+        assert list(model.weights) == ["weight", "bias"]
+    assert given == [first, plain, last]

@@ -20,11 +20,21 @@ class Parts:
     """`Model` shows these as its attributes. A script may replace them, so they are looked up here."""
 
     name: str
-    module: torch.nn.Module
+    #: What steps are given: the module, in `torch.compile`'s wrapper if it came in one.
+    given_module: torch.nn.Module
     optimizer: Optimizer | None
     scheduler: LRScheduler | None
     given_schedule_by: str | None
     distribution: str
+
+    @property
+    def module(self) -> torch.nn.Module:
+        return uncompiled(self.given_module)
+
+    @module.setter
+    def module(self, module: torch.nn.Module) -> None:
+        if module is not self.module:  # `model.module = model.module.double()` stays compiled
+            self.given_module = module
 
     @property
     def schedule_by(self) -> str | None:
@@ -112,6 +122,10 @@ class Parts:
                     if _is_numbers(value):
                         facts[f"{key} of optimizer group {number}"] = repr(value)
         return facts
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    return getattr(module, "_orig_mod", module)
 
 
 def plain_setting(setting: Any) -> Any:

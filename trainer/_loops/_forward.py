@@ -70,10 +70,8 @@ class Forward:
         self._record.metrics.add(terms, share.size)
 
     def _call(self, share: Share, step: Step) -> Any:
-        compiled = self._core.compiled
-        module = self._core.parts.module if compiled is None else compiled
         with LocalMeans(share.size):
-            return self._precision.call(step, module, share.batch)
+            return self._precision.call(step, self._core.parts.given_module, share.batch)
 
     def _terms(self, share: Share, step: Step) -> Terms | None:
         if not share.size:

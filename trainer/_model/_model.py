@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from .._checks import check_name
 from .._layouts._layout import Layout
 from .._layouts._optimizers import GivenOptimizers, join_optimizers, members, parameters_of
-from .._layouts._parts import Parts
+from .._layouts._parts import Parts, uncompiled
 from .._layouts._placement import Placement
 from .._layouts._schedulers import GivenSchedulers, check_schedule, join_schedulers, scheduler_kind
 from .._metrics._means import Metrics, SharedMetrics
@@ -100,11 +100,10 @@ class Model:
         check_name(name, "model")
         if distribution not in ("replicated", "sharded"):
             raise ValueError(f"distribution={distribution!r} is unknown. Pass 'replicated' or 'sharded'.")
-        bare = getattr(module, "_orig_mod", module)
-        joined = join_optimizers(optimizer, bare)
-        parts = Parts(name, bare, joined, join_schedulers(scheduler, joined), schedule_by, distribution)
+        joined = join_optimizers(optimizer, uncompiled(module))
+        parts = Parts(name, module, joined, join_schedulers(scheduler, joined), schedule_by, distribution)
         check_schedule(parts.scheduler, parts.schedule_by)
-        self._core = ModelCore(parts, None if bare is module else module, Objective(objective, l2), metrics)
+        self._core = ModelCore(parts, Objective(objective, l2), metrics)
         self.step = step
         self.weights = Weights(self._core.weights, initializers)
 
@@ -142,16 +141,8 @@ def model_core(model: Model) -> "ModelCore":
 class ModelCore:
     """The inside of a `Model`."""
 
-    def __init__(
-        self,
-        parts: Parts,
-        compiled: torch.nn.Module | None,
-        objective: Objective,
-        metrics: Mapping[str, Any] | None,
-    ) -> None:
+    def __init__(self, parts: Parts, objective: Objective, metrics: Mapping[str, Any] | None) -> None:
         self.parts = parts
-        #: The module in `torch.compile`'s wrapper, if it was given so. Steps are given this one.
-        self.compiled = compiled
         self.objective = objective
         self.metric_objects = dict(metrics or {})
         check_metric_objects(self.metric_objects, taken={"loss", PENALTY, *objective.scales})
