@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from ...stages._internal import Delivery
 from .._layouts._layout import Layout
@@ -105,7 +106,7 @@ class Evaluator:
         with intake.resting_after(), closing(reporter.watch(intake.loader, context)) as watch:
             with (
                 reporter.following(context, watch, total, epoch=context.epoch) as report,
-                intake.open(reporter, signals) as batches,
+                intake.open(reporter.log.sheet, signals) as batches,
             ):
                 # A rank that gives up a stream cannot know for how many batches the others go on.
                 batches.may_give_up = signals.listening and not (team.several and intake.core.steps is None)
@@ -135,7 +136,7 @@ class Evaluator:
 
     def finish(self, context: Context, *, logged: bool) -> None:
         self._reporter.finished(context, logged=logged)
-        self._reporter.collect_stages()
+        self._reporter.log.collect()
         self._hooks.call("on_evaluate_end", context)
 
     def _measure(
@@ -169,13 +170,5 @@ class Evaluator:
 
 
 def copy_to_host(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=True)
-    if type(value) in (list, tuple):
-        return type(value)(map(copy_to_host, value))
-    if isinstance(value, dict):
-        copied = copy.copy(value)
-        for key, item in value.items():
-            copied[key] = copy_to_host(item)
-        return copied
-    return copy.deepcopy(value)
+    tensors = (each for each in tree_leaves(value) if isinstance(each, torch.Tensor))
+    return copy.deepcopy(value, {id(each): each.detach().to("cpu", copy=True) for each in tensors})

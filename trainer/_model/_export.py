@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import os
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +12,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from ...stages._internal import require
+from ...store._internal import sync_folder
 from .._layouts._layout import Layout
 from ._onnx import write_onnx
 
@@ -24,7 +24,7 @@ def export(layout: Layout, path: Path, example: Any, *, is_ahead: bool) -> None:
     if lazy := [name for name, tensor in layout.outline().items() if is_lazy(tensor)]:
         raise ValueError(f"{lazy[0]!r} is lazy and has no values to export yet. Call the module once first.")
     if is_ahead:
-        kept = layout.team.ask_leader("looking for an earlier export", path.exists)
+        kept = layout.team.by_leader("looking for an earlier export", path.exists)
         outcome = "is kept as it is; remove it to export" if kept else "is written with"
         message = "%s %s weights that may be from after the call of train that was skipped."
         layout.team.log(logging.WARNING, message, path, outcome)
@@ -67,8 +67,7 @@ def _write_whole(path: Path, write: Callable[[Path], None]) -> None:
         write(draft)
         # A large ONNX model has its weights in a second file, which must be there before the first.
         for file in sorted(draft.parent.iterdir(), key=lambda file: file == draft):
-            with file.open("r+b") as written:
-                os.fsync(written.fileno())
+            sync_folder(file)
             file.replace(path.with_name(file.name))
 
 
