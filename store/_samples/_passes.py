@@ -62,7 +62,6 @@ class Passes:
         else:
             self._stretches[key] = stretch
             self._agenda.add(key, stretch)
-            self._wake()
 
     def withdraw(self, key: Key) -> None:
         if (stretch := self._stretches.pop(key, None)) is None:
@@ -71,7 +70,6 @@ class Passes:
         self._agenda.remove(stretch)
         if stretch.bin is not None:
             stretch.bin.complete.set()
-        self._wake()
 
     async def clear(self) -> None:
         for key in list(self._stretches):
