@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from decimal import Decimal
 from typing import Any
 from unicodedata import normalize
 
@@ -30,6 +31,10 @@ _CODE_NAME = re.compile(
 #: These may well run from 1 to the number of rows.
 _MEASURE_NAME = re.compile(r"(.* )?(t|time|step|second|minute|hour|day|week|month|year|age|rank)s?( .*)?")
 _DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}\b")
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d{1,3})?")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,\s'\u2019]\d{3})+")
+#: What a text file's column of numbers may have for a gap.
+_GAP = re.compile(r"(?i)#?n/?a|<na>|nan|null|none|\\n|\?")
 
 
 def is_text(field: Any) -> bool:
@@ -45,11 +50,12 @@ def _spaced(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name))).lower()
 
 
-def words(field: Any, column: Any, marks: Container[str] = ()) -> list[str]:
-    """A column as text that is the same in every format. A missing value is empty."""
+def words(field: Any, column: Any) -> list[str]:
+    """A column as text. A missing value is empty."""
+    if field.dtype.kind == "M":
+        column = np.where(np.isnat(column), "", np.datetime_as_string(column, "auto"))
     values = column.tolist() if isinstance(column, np.ndarray) else column
-    found = (_word(value if field.classes is None else field.classes[value]) for value in values)
-    return ["" if word in marks else word for word in found]
+    return [_word(value if field.classes is None else field.classes[value]) for value in values]
 
 
 def _word(value: object) -> str:
@@ -58,6 +64,33 @@ def _word(value: object) -> str:
     if value is None or value != value:
         return ""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def spelling_among(known: Collection[str], marks: Container[str]) -> Callable[[str], str]:
+    """Gives a word as `known` spells it, since a file may hold as a number what another holds as text.
+
+    A word that is known stays, and so does one whose number several share, such as `07` and `007`.
+    """
+    by_number: dict[Decimal, list[str]] = {}
+    for each in known:
+        for number in _as_numbers(each):
+            by_number.setdefault(number, []).append(each)
+
+    def spell(word: str) -> str:
+        if word in known:
+            return word
+        if word in marks or _GAP.fullmatch(word):
+            return ""
+        alike = [each for number in _as_numbers(word) for each in by_number.get(number, [])]
+        return alike[0] if len(set(alike)) == 1 else word
+
+    return spell
+
+
+def _as_numbers(word: str) -> list[Decimal]:
+    word = {"true": "1", "false": "0"}.get(word.lower(), word.lower())
+    plain = [Decimal(word.replace(",", "."))] if _NUMBER.fullmatch(word) else []
+    return plain + ([Decimal(re.sub(r"\D", "", word))] if _THOUSANDS.fullmatch(word) else [])
 
 
 def categories(counts: Counter[str]) -> list[str]:

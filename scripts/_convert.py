@@ -11,7 +11,7 @@ from tqdm import tqdm
 from headrace.stages import Loader, transforms
 from headrace.store import world
 
-from ._fields import choose_data, named_targets
+from ._fields import as_list, choose_data, named_targets
 from ._new_store import check_free, write_store
 from ._reading import Array, Reader, Source, channels_last, in_blocks, readable, to_channels_first
 from ._terminal import say
@@ -50,7 +50,18 @@ def _open(options: argparse.Namespace) -> Reader:
         # Like `train`, keep a target that is named as one. Unlike it, do without.
         if not named_targets(source):
             return source.open({"samples": samples.split(",") if "," in samples else samples})
-    return choose_data(source, samples, options.labels, options.responses).reader
+    data = choose_data(source, samples, options.labels, options.responses)
+    inputs = as_list(data.names["samples"])
+    if not data.codes and not (data.text and inputs[1:]):
+        return source.open(data.names) if data.text else data.reader
+    # Categories cannot be packed among numbers, and `train` tells codes by their names.
+    if taken := [name for name in inputs if name in ("samples", "labels", "responses")]:
+        raise ValueError(
+            f"a table with categories keeps its columns' names, so the store's input {taken[0]!r} would be "
+            "taken for the field of that name. Rename it, or convert without --samples, --labels and "
+            "--responses."
+        )
+    return source.open({name: name for name in inputs} | {data.target: data.names[data.target]})
 
 
 def _blocks(reader: Reader, size: int | None) -> Iterator[dict[str, Array]]:

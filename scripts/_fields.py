@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from ._columns import NAMES_SHOWN, is_text, judged, say_by_column
-from ._reading import Names, Reader, Source
+from ._reading import Names, Reader, Source, type_name
 
 _TARGETS = ("labels", "responses")
 
@@ -45,9 +45,11 @@ class Data:
 
     @property
     def is_table(self) -> bool:
-        """Whether the inputs are columns, as opposed to one array."""
-        several = not isinstance(self.names["samples"], str)
-        return several or bool(self.text) or self.reader.fields["samples"].shape == ()
+        """Whether the inputs are columns, as opposed to one array. `convert` may have packed them."""
+        if self.text or not isinstance(self.names["samples"], str):
+            return True
+        shape = self.reader.fields["samples"].shape
+        return not shape or (None not in shape and len(self.reader.slice_points("samples")) > 2)
 
     @cached_property
     def reader(self) -> Reader:
@@ -74,7 +76,7 @@ class Data:
 
     def with_text_kept(self) -> "Data":
         """For other data than the training data, whose text may happen to be all digits."""
-        return replace(self, source=self.source.with_text([x for x in self.text if x not in self.codes]))
+        return replace(self, source=self.source.with_text(self.text))
 
     def name(self, field: str) -> str:
         """A field as the user knows it, for messages."""
@@ -103,13 +105,12 @@ def choose_data(
     responses: str | None,
     skip_bad: int = 0,
     *,
-    with_text: bool = False,
     earlier: Sequence[str] = (),
     codes: Sequence[str] = (),
 ) -> Data:
     """The data, with the names that were not given filled in where there is only one choice.
 
-    Only `with_text` may inputs be text. A run that is resumed has its `earlier` inputs and `codes`.
+    A run that is resumed has its `earlier` inputs and `codes`.
     """
     title = source.title
     target, wanted = ("responses", responses) if responses is not None else ("labels", labels)
@@ -136,7 +137,7 @@ def choose_data(
         elif earlier and all(name in fields and name not in outputs for name in earlier):
             inputs = list(earlier)
         else:
-            inputs, left_out, codes = _obvious_inputs(source, fields, outputs, with_text)
+            inputs, left_out, codes = _obvious_inputs(source, fields, outputs)
             say_by_column({name: f"Left out, because {reason}" for name, reason in left_out.items()})
     if target == "labels" and len(outputs) > 1:
         raise ValueError(f"--labels names {len(outputs)} arrays, but a sample has one class. Name one.")
@@ -148,14 +149,10 @@ def choose_data(
     names = {"samples": inputs, target: outputs}
     chosen = {field: each if len(each) > 1 else each[0] for field, each in names.items()}
     data = Data(source, chosen, skip_bad, left_out=tuple(left_out))
-    if with_text:
-        opened = data.reader if len(inputs) == 1 else source.open({f"column {x}": x for x in inputs})
-        if text := tuple(
-            x
-            for x, field in zip(inputs, opened.fields.values(), strict=False)
-            if is_text(field) or x in codes
-        ):
-            data = replace(data, text=text, codes=tuple(x for x in text if x in codes))
+    opened = data.reader if len(inputs) == 1 else source.open({f"column {x}": x for x in inputs})
+    described = zip(inputs, opened.fields.values(), strict=False)
+    if text := tuple(x for x, field in described if is_text(field) or x in codes):
+        data = replace(data, text=text, codes=tuple(x for x in text if x in codes))
     _ = data.reader
     return data
 
@@ -206,17 +203,19 @@ def _obvious_target(title: str, fields: Mapping[str, Any]) -> str:
 
 
 def _obvious_inputs(
-    source: Source, fields: Mapping[str, Any], outputs: list[str], with_text: bool
+    source: Source, fields: Mapping[str, Any], outputs: list[str]
 ) -> tuple[list[str], dict[str, str], list[str]]:
     """The inputs, why each other column is left out, and which are codes."""
     others = [name for name in fields if name not in outputs]
     if "samples" in others:
         return ["samples"], {}, []
     if len(others) == 1:
-        return others, {}, []
+        is_number = fields[others[0]].shape == () and fields[others[0]].dtype.kind in "iuf"
+        useless, codes = judged(source, others) if is_number else ({}, [])
+        return others, {}, [] if useless else codes
     usable = [name for name in others if fields[name].dtype.kind in "biuf" and fields[name].classes is None]
     is_table = all(fields[name].shape == () for name in usable)
-    if with_text and is_table:
+    if is_table:
         usable = [name for name in others if name in usable or is_text(fields[name])]
     if not usable or (len(usable) > 1 and not is_table):
         raise ValueError(
@@ -235,6 +234,6 @@ def _obvious_inputs(
 
 
 def _listing(fields: Mapping[str, Any]) -> str:
-    shown = [f"{name!r} ({field.dtype}, shape {field.shape})" for name, field in fields.items()]
+    shown = [f"{name!r} ({type_name(field)}, shape {field.shape})" for name, field in fields.items()]
     hidden = len(shown) - NAMES_SHOWN
     return ", ".join(shown[:NAMES_SHOWN]) + (f" and {hidden:,} more" if hidden > 0 else "")

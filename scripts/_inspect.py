@@ -17,7 +17,7 @@ from headrace.stages import Loader
 
 from ._fields import Data
 from ._ranks import by_first_rank
-from ._reading import Array, Reader, Source, in_blocks, is_pixels, readable
+from ._reading import Array, Reader, Source, in_blocks, is_pixels, readable, type_name
 from ._terminal import printable, say
 from ._training import Pictures, find_recipe, measure_pictures
 
@@ -97,7 +97,7 @@ def _shape(shape: tuple[int | None, ...]) -> str:
 
 
 def _type(field: Any) -> str:
-    name = "text" if field.dtype.kind in "SUT" else str(field.dtype)
+    name = type_name(field)
     return name if field.classes is None else f"{name}, {len(field.classes):,} classes"
 
 

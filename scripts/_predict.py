@@ -91,10 +91,7 @@ def _open(options: argparse.Namespace, record: Mapping[str, Any]) -> Data:
             f"{targets[0]}. Say where the inputs are, from 0: with that column, --samples {','.join(theirs)}."
         )
     names = theirs if options.samples is None else options.samples.split(",")
-    text, codes = (
-        tuple(name for name, was in zip(names, theirs, strict=False) if was in record.get(kind, []))
-        for kind in ("text", "codes")
-    )
+    text = tuple(name for name, was in zip(names, theirs, strict=False) if was in record.get("text", []))
     if record.get("text") and len(names) != len(theirs):
         raise ValueError(f"--samples names {len(names):,} columns. Name one for each of {some(theirs)}.")
     source = Source(options.data, dict(options.option), hints=record.get("options", {}))
@@ -105,7 +102,7 @@ def _open(options: argparse.Namespace, record: Mapping[str, Any]) -> Data:
     errors = []
     for each in choices:
         fields = {"samples": each if each[1:] else each[0]}
-        data = Data(source, fields, options.skip_bad, text, codes).with_text_kept()
+        data = Data(source, fields, options.skip_bad, text).with_text_kept()
         try:
             _ = data.reader
         except ValueError as error:

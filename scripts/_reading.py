@@ -87,6 +87,10 @@ def readable(
         yield from readable(reader, half, failed)
 
 
+def type_name(field: Any) -> str:
+    return "text" if field.dtype.kind in "SUT" else str(field.dtype)
+
+
 def is_pixels(field: Any) -> bool:
     return bool(field.dtype == np.uint8) and len(field.shape) in (2, 3)
 

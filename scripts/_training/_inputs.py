@@ -11,7 +11,16 @@ import numpy as np
 from headrace.stages import transforms
 
 from .._fields import Data
-from .._reading import Array, channels_first, channels_last, is_pixels, planar, thread_safe, to_channels_first
+from .._reading import (
+    Array,
+    channels_first,
+    channels_last,
+    is_pixels,
+    planar,
+    thread_safe,
+    to_channels_first,
+    type_name,
+)
 from ._models import Recipe
 from ._passes import Scaling, check_finite, measure, numeric_shape, some_samples
 from ._table import Table, measure_table
@@ -35,7 +44,7 @@ def measure_inputs(data: Data, training: Array, recipe: Recipe, size: int | None
         # A response, such as a position or an area, might not survive a crop or a flip.
         return measure_pictures(data, training, recipe, size, augment=data.target == "labels")
     if size:
-        held = f"{field.dtype} of shape {field.shape}" if field else "none"
+        held = f"{type_name(field)} of shape {field.shape}" if field else "none"
         raise ValueError(
             f"--image-size resizes image files and uint8 images, but {data.name('samples')} holds {held}. "
             "Leave it out."
@@ -144,7 +153,7 @@ class Pictures:
         field = data.reader.fields["samples"]
         if not is_pixels(field) or planar(field.shape)[0] != self.shape[0]:
             raise ValueError(
-                f"{data.name('samples')} holds {field.dtype} of shape {field.shape}, but the model is "
+                f"{data.name('samples')} holds {type_name(field)} of shape {field.shape}, but the model is "
                 f"trained on uint8 images with {self.shape[0]} channels. Give such images."
             )
 

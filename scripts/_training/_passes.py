@@ -9,7 +9,7 @@ import numpy as np
 from headrace.stages import open_data, split
 
 from .._fields import Data
-from .._reading import Array, Reader, in_blocks, readable
+from .._reading import Array, Reader, in_blocks, readable, type_name
 
 
 def split_off(reader: Reader, validation: float) -> dict[str, Reader]:
@@ -41,8 +41,8 @@ def numeric_shape(data: Data, field: str) -> tuple[int, ...]:
             "any as 8-bit pictures."
         )
         raise ValueError(
-            f"{data.name(field)} holds {described.dtype} of shape {described.shape}, but the model needs "
-            f"real numbers of one shape. Name others with --{field}, or write a training script."
+            f"{data.name(field)} holds {type_name(described)} of shape {described.shape}, but the model "
+            f"needs real numbers of one shape. Name others with --{field}, or write a training script."
             + (for_images if described.shape[-2:] == (None, None) else "")
         )
     return tuple(described.shape)

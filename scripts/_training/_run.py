@@ -46,9 +46,7 @@ def train(options: argparse.Namespace) -> None:
     recorded = by_first_rank(lambda: options.run_dir and read_record(options.run_dir)) or {}
     earlier = as_list(recorded["settings"]["fields"]["samples"]) if recorded else []
     names = options.samples, options.labels, options.responses
-    data = choose_data(
-        source, *names, options.skip_bad, with_text=True, earlier=earlier, codes=recorded.get("codes", ())
-    )
+    data = choose_data(source, *names, options.skip_bad, earlier=earlier, codes=recorded.get("codes", ()))
     training = training_rows(len(data.reader), options.validation)
     measured = measure_inputs(data, training, recipe, options.image_size)
     task = Classification(data) if data.target == "labels" else Regression(data, training)

@@ -1,14 +1,14 @@
 """A table's columns as the network's inputs: numbers, flags for their gaps, and categories."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from .._columns import categories, say_by_column, some, words
+from .._columns import categories, say_by_column, some, spelling_among, words
 from .._fields import Data
 from .._reading import Array, thread_safe
 from ._passes import Scaling, all_blocks, measure, numeric_shape, refuse_gaps
@@ -72,15 +72,15 @@ class Table:
 
     def geometry(self, data: Data, *, training: bool) -> list[Any]:
         fields = {key: data.reader.fields[key] for key in data.text_fields}
-        marks = data.marks
+        marks, spellings = data.marks, self._spellings(data)
         places = [{word: place for place, word in enumerate(shares)} for shares in self._shares]
         means = [np.array([*shares.values()], np.float32) for shares in self._shares]
 
         @thread_safe
         def encode(batch: dict[str, Any]) -> dict[str, Any]:
             parts = self._numbers(_unmarked(batch["samples"], marks)) if "samples" in batch else []
-            for (key, field), known, mean in zip(fields.items(), places, means, strict=True):
-                codes = np.array([known.get(word, -1) for word in words(field, batch[key], marks)])[:, None]
+            for key, spell, known, mean in zip(fields, spellings, places, means, strict=True):
+                codes = np.array([known.get(spell(x), -1) for x in words(fields[key], batch[key])])[:, None]
                 parts.append(((codes == np.arange(len(mean))) - mean) * (codes >= 0))
             rest = {key: column for key, column in batch.items() if key not in fields}
             return {**rest, "samples": np.concatenate(parts, axis=1, dtype=np.float32)}
@@ -89,6 +89,10 @@ class Table:
 
     def arithmetic(self) -> list[Any]:
         return []
+
+    def _spellings(self, data: Data) -> list[Callable[[str], str]]:
+        marks = {**data.source.hints, **data.source.options}.get("missing") or ()
+        return [spelling_among(shares, marks) for shares in self._shares]
 
     def _numbers(self, stored: Array) -> list[Array]:
         values = self._scaling.apply(stored.reshape(len(stored), -1))
@@ -107,7 +111,11 @@ class Table:
         for (name, flagged), number in missing.items():
             flag = " and flagged" if flagged else " (no training row lacks it, so there is no flag)"
             fills.setdefault(name, []).append(f"{number:,} missing, filled with the training mean{flag}")
-        for name, count, shares in zip(data.text, counts, self._shares, strict=True):
+        spellings = self._spellings(data)
+        for name, found, spell, shares in zip(data.text, counts, spellings, self._shares, strict=True):
+            count: Counter[str] = Counter()
+            for word, number in found.items():
+                count[spell(word)] += number
             if count[""]:
                 outcome = "flagged" if "" in shares else "taken as the average category"
                 fills.setdefault(name, []).append(f"{count['']:,} missing, {outcome}")
@@ -136,5 +144,5 @@ def _tally(data: Data, chosen: Array) -> tuple[Array, list[Counter[str]]]:
             refuse_gaps(data, "samples", rows, values, np.isinf(values))
             gaps += np.isnan(values[chosen[rows]]).sum(0)
         for key, count in zip(data.text_fields, counts, strict=True):
-            count.update(compress(words(data.reader.fields[key], columns[key], data.marks), chosen[rows]))
+            count.update(compress(words(data.reader.fields[key], columns[key]), chosen[rows]))
     return gaps, counts

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from .._fields import Data
-from .._reading import Array, BatchFunction, thread_safe
+from .._reading import Array, BatchFunction, thread_safe, type_name
 from ._passes import Scaling, blocks, check_finite, measure, numeric_shape
 
 
@@ -114,7 +114,7 @@ def _stored_labels(data: Data) -> tuple[Array, Array]:
     field = data.reader.fields["labels"]
     if any(length != 1 for length in field.shape) or field.dtype.kind == "c":
         raise ValueError(
-            f"{data.name('labels')} holds {field.dtype} of shape {field.shape} for each sample, but a "
+            f"{data.name('labels')} holds {type_name(field)} of shape {field.shape} for each sample, but a "
             "label is one class. Store one-hot labels as their argmax, or predict numbers with --responses. "
             "For masks, write a training script."
         )

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from headrace.scripts import main
 from support.command import customers, experiment, held_out, predict, refused, train, write_csv
 
 RNG = np.random.default_rng(0)
@@ -114,3 +115,59 @@ def test_a_table_without_inputs_is_refused(capsys):
     write_csv("data.csv", {name: customers()[name] for name in ("CustomerID", "email", "churn")})
     assert "looks like an input" in refused("data.csv --labels churn", capsys)
     assert "hardly repeats" in refused("data.csv --labels churn --samples email", capsys)
+
+
+@pytest.mark.parametrize("third", ["10001", "SW9"])
+def test_a_row_is_predicted_alike_whatever_its_file_holds_and_however_it_is_typed(third, capsys):
+    zips = ["01234", "90210", "", third] * 50
+    write_csv("data.csv", {"zip": zips, "x": ROWS % 3, "labels": ROWS % 4})
+    train("data.csv --epochs 1" + ' --option text=["zip"]' * (third == "SW9"))
+
+    def chances(name, values):
+        table = {"zip": values, "x": [1] * len(values)}
+        write_csv(name, table) if name.endswith("csv") else np.savez(name, **table)
+        return np.float64(predict(name)["probability_0"])
+
+    *expected, unseen = chances("new.csv", [*zips[:3], "5"])
+    assert np.diff(np.sort([*expected, unseen])).min() > 1e-5
+    for name, values in [
+        ("new.csv", ["01234", "90210", "NA", "SW1", "SW2", "SW3"]),
+        ("new.csv", ["1234.0", "90,210", "", "SW1"]),
+        ("new.npz", ["01234", "90210", "", "SW1"]),
+        ("new.npz", [1234, 90210, np.nan, 5]),
+    ]:
+        capsys.readouterr()
+        assert chances(name, values)[:4] == pytest.approx([*expected, unseen], abs=1e-6)
+        assert f"1 missing, flagged; {len(values) - 3} unseen" in capsys.readouterr().out
+
+
+def test_categories_that_are_one_number_stay_apart_and_truths_and_dates_match(capsys):
+    table = {
+        "a": ["07", "007", "x", "y"],
+        "b": ["TRUE", "p", "q", "r"],
+        "c": ["2020-01-01", "2020-01-02"] * 2,
+    }
+    write_csv("data.csv", {name: 50 * column for name, column in table.items()} | {"labels": ROWS % 4})
+    train("data.csv --epochs 1")
+    np.savez("new.npz", a=["07", "007", "7"], b=[True] * 3, c=np.array(["2020-01-01"] * 3, "M8[ns]"))
+    capsys.readouterr()
+    assert len(set(predict("new.npz")["probability_0"])) == 3
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if "unseen" in line)
+    assert "1 unseen or rare in training ('7')" in line and line.endswith(": 'a'")
+
+
+@pytest.mark.parametrize("names", ["email plan age spend", "age spend", "zip age", "CustomerID zip", "plan"])
+def test_a_converted_table_trains_as_its_source(names):
+    table = customers() | {"zip": 2100 + np.arange(300) % 7}
+    write_csv("data.csv", {name: table[name] for name in [*names.split(), "churn"]})
+    assert main(["convert", "data.csv", "data.zarr", "--labels", "churn"]) == 0
+    source = train("data.csv --labels churn --epochs 1", "source")
+    assert train("data.zarr --epochs 1")["validation"]["loss"] == source["validation"]["loss"]
+
+
+def test_refusals_about_text_call_it_text(capsys):
+    write_csv("data.csv", customers() | {"labels": ROWS[:150].repeat(2) % 3})
+    assert "'plan' (text, shape ())" in refused("data.csv --labels left", capsys)
+    assert "holds text of shape ()" in refused("data.csv --responses plan", capsys)
+    assert "type text" in refused("data.csv out.zarr --samples age --responses plan,spend", capsys, "convert")
+    assert "input 'labels'" in refused("data.csv out.zarr --labels churn", capsys, "convert")
