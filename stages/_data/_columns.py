@@ -121,3 +121,7 @@ def _numeric(row: Any) -> Array | None:
     except (TypeError, ValueError, RuntimeError):  # nested lists of unequal lengths, or of other objects
         return None
     return array if array.dtype.kind in "biufc" else None
+
+
+def type_name(dtype: np.dtype[Any]) -> str:
+    return "text" if dtype.kind in "SUT" else str(dtype)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ._columns import Array, Indices
+from ._columns import Array, Indices, type_name
 from ._variable import Box, Variable, extent
 
 _NUMBERS = "biufc"
@@ -32,7 +32,8 @@ class Packed(Variable):
             if part.dtype.kind not in _NUMBERS or None in part.shape:
                 raise TypeError(
                     f"{name!r} in {source} cannot be packed: it does not hold the same count of numbers "
-                    f"for each sample (type {part.dtype}, shape {part.shape}). Give it a field of its own."
+                    f"for each sample (type {type_name(part.dtype)}, shape {part.shape}). "
+                    "Give it a field of its own."
                 )
         self._source, self._parts = source, parts
         self.shape = (parts[0][1].shape[0], sum(part.row_size for _, part in parts))

@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -43,8 +44,8 @@ _SIGNATURES = [
     (rb"RD[XA][23]\n|X\n\0\0\0[\x02\x03]", "a file of R's", "Save its table with arrow::write_parquet."),
 ]
 
-_SPARSE = f"Name dense arrays with fields=, or read it with anndata.read_h5ad, call toarray(), {_ARRAYS}"
-#: By an attribute of an HDF5 group, and its value.
+_SPARSE = f"Name dense arrays with fields=, or read it with anndata, call toarray(), {_ARRAYS}"
+#: By an attribute of an HDF5 or Zarr group, and its value.
 _ATTRIBUTES = [
     ("pandas_type", ".*table", "in pandas' table format", f"Read it with pandas.read_hdf, {_PARQUET}"),
     ("pandas_type", ".*", "in pandas' fixed format", f"Read it with pandas.read_hdf, {_PARQUET}"),
@@ -62,13 +63,13 @@ def refuse_by_signature(path: Path, head: bytes) -> None:
             raise ValueError(f"{quoted(path)} is {kind}, and Headrace does not read those. {remedy}")
 
 
-def refuse_by_attributes(group: Any) -> None:
-    """For an HDF5 group whose arrays are only the parts of something else."""
-    for attribute, pattern, kind, remedy in _ATTRIBUTES if len(attributes := group.attrs) else ():
+def refuse_by_attributes(attributes: Mapping[str, Any], name: Callable[[], str]) -> None:
+    """For a group whose arrays are only the parts of something else."""
+    for attribute, pattern, kind, remedy in _ATTRIBUTES if len(attributes) else ():
         value = attributes.get(attribute)
         value = value.decode(errors="replace") if isinstance(value, bytes) else value
         if isinstance(value, str) and re.fullmatch(pattern, value):
             raise ValueError(
-                f"{group.name!r} in {quoted(group.file.filename)} is {kind}, whose stored arrays are not its "
-                f"rows and columns, so Headrace does not read it. {remedy}"
+                f"{name()} is {kind}, whose stored arrays are not its rows and columns, "
+                f"so Headrace does not read it. {remedy}"
             )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...store._internal import as_ranks, group_of
-from .._data._columns import Array
+from .._data._columns import Array, type_name
 from .._fetching._stores import StoreSetting
 from .._views._view import as_reader, fields_of
 from ._loader import Loader
@@ -96,7 +96,7 @@ def _batch_size(reader: Any, field: str) -> int:
 def _sums(field: str, rows: Array, axis: int | None) -> _Sums:
     axes = rows.ndim - 1
     if rows.dtype.kind not in "biuf":
-        raise TypeError(f"the field {field!r} holds {rows.dtype}, which has no mean")
+        raise TypeError(f"the field {field!r} holds {type_name(rows.dtype)}, which has no mean")
     if axis is None or not axes:
         values = rows.reshape(1, -1)
     elif -axes <= axis < axes:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._data._columns import Indices
+from .._data._columns import Indices, type_name
 from .._data._grids import Axes, check_alike, check_beside
 from .._data._packing import check_digits
 from .._data._parcel import Form, Mould
@@ -137,8 +137,8 @@ def _common_fields(first: Mapping[str, Field], second: Mapping[str, Field]) -> M
             (one.dtype.kind in kinds) != (other.dtype.kind in kinds) for kinds in ("biufc", "M")
         ):
             raise ValueError(
-                f"the field {name!r} is {one.dtype} in one reader and {other.dtype} in another, and no one "
-                "type would keep the meaning of both; convert one of them"
+                f"the field {name!r} is {type_name(one.dtype)} in one reader and {type_name(other.dtype)} "
+                "in another, and no one type would keep the meaning of both; convert one of them"
             )
         common[name] = replace(one, dtype=np.result_type(one.dtype, other.dtype))
     return common

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._data._machine import is_machine_fault
+from ..._data._reader import quoted
 from .._labelled import described_by
 from .._unread import refuse_by_attributes
 from ._files import check_named_file, h5py, is_about_locks
@@ -44,7 +45,7 @@ def find(group: Any, name: str) -> Entry | None:
     steps = name.strip("/").split("/")
     node = group
     for count, step in enumerate(steps, 1):
-        refuse_by_attributes(node)
+        _refuse_unread(node)
         node = _child(node, step) if step else None
         if isinstance(node, h5py().Dataset):
             members = tuple(steps[count:])
@@ -76,9 +77,13 @@ def _names(group: Any) -> list[str]:
     return [name for name in group if isinstance(name, str) and name not in _INTERNAL]
 
 
+def _refuse_unread(group: Any) -> None:
+    refuse_by_attributes(group.attrs, lambda: f"{group.name!r} in {quoted(group.file.filename)}")
+
+
 def _datasets(group: Any, prefix: str, above: set[Any], source: str) -> Iterator[tuple[str, Any]]:
     """Unlike h5py's `visit`, this follows soft and external links."""
-    refuse_by_attributes(group)
+    _refuse_unread(group)
     for name in _names(group):
         node = _child(group, name)
         if node is None:

@@ -14,6 +14,7 @@ from ..._data._reader import Reader, listed
 from ..._data._series import Series
 from ..._data._variable import Variable
 from .._labelled import Labelled, columns_of, data_arrays, decoded, labelled_reader, with_units
+from .._unread import refuse_by_attributes
 from ._nodes import Node, descendants, node_at
 from ._remote import Remote
 from ._storage import METADATA, Archive, Folder, Storage
@@ -121,11 +122,15 @@ def _nodes(root: Node, fields: Fields | None) -> list[Node]:
     if names and len(found) == len(names):
         return list(found.values())
     try:
-        return [root, *descendants(root)]
+        nodes = [root, *descendants(root)]
     except LookupError as error:
         absent = listed(name for name in names if name not in found)
         message = f"{root.name} has no array named {absent}. Check the names in fields=."
         raise ValueError(message if names else str(error)) from None
+    for node in nodes:
+        if not node.is_array and (not names or node.path in ("", *names)):
+            refuse_by_attributes(node.attributes, partial(node.storage.name, node.prefix))
+    return nodes
 
 
 def _array_at(root: Node, name: str) -> Node | None:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pytest
 import torch
+import zarr
 
 from headrace.stages import open_data
 
@@ -75,4 +76,15 @@ def test_layouts_within_hdf5_are_refused_by_name_but_not_their_neighbours(
             file[name].attrs.update(attributes)
     with pytest.raises(ValueError, match=f"'/X1' in .*{message}"):
         open_data(path, **options)
+    assert len(open_data(path, fields={"samples": "dense"})) == 3
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_sparse_matrix_in_zarr_is_refused_by_name_but_not_its_neighbours(tmp_path, version):
+    root = zarr.create_group(path := tmp_path / "cells.zarr", zarr_format=version)
+    root["dense"] = np.ones((3, 2))
+    root.create_group("X", attributes={"encoding-type": "csr_matrix"})["data"] = np.ones(3)
+    for source, fields in [(path, None), (path, {"samples": "X"}), (path / "X", None)]:
+        with pytest.raises(ValueError, match=r"X.* is a sparse matrix of AnnData's.*toarray"):
+            open_data(source, fields=fields)
     assert len(open_data(path, fields={"samples": "dense"})) == 3
