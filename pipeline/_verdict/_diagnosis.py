@@ -192,6 +192,10 @@ def _of_compute(load: Load, advisor: Advisor, scope: Scope) -> Verdict:
         gain = max(load.stretch, load.cores / max(load.cores - greedy.cores, 0.25 * load.cores))
     elif load.gil_holder == COMPUTE and compute.starved >= _NEGLIGIBLE:
         seen += ", and its own Python code keeps the stages from running"
+    elif compute.starved >= NOTABLE:
+        seen += ", though the stages have time to spare"
+        change = "free the CPU of other work, or take larger batches"
+        gain = min(gain, 1 / max(1 - compute.starved, 1 / MOST_GAIN))
     limit = f"compute limits {scope.subject}: {seen}"
     if change is not None:
         gain = scope.gain(gain, compute.seconds)

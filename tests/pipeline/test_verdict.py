@@ -174,6 +174,12 @@ def test_no_gain_is_promised_for_a_faster_loop(busy, room):
     assert "up to" not in advice
 
 
+def test_a_long_wait_that_no_stage_explains_is_not_put_down_to_the_loop():
+    advice = measured(fetch={"busy": 0.05}, compute={"busy": 0.51}).advice
+    assert "49% of the time, though the stages have time to spare" in advice
+    assert advice.endswith("larger batches for up to 2.0\N{MULTIPLICATION SIGN}.")
+
+
 def test_processes_are_not_advised_where_no_core_is_left_for_them():
     parse = {"busy": 1, "workers": 2, "cores": 1.9, "gil": 0.7}
     assert "The CPU is full" in measured(rank_cores=2, parse=parse, compute={"busy": 0.1}).advice

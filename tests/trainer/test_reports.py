@@ -113,3 +113,9 @@ def test_progress_is_a_bar_on_a_terminal(monkeypatch):
         while b"(11 samples)" not in shown:
             shown += output.read(4096)
     assert b"| 1/3 [" in shown
+
+
+def test_loading_is_not_cleared_while_compute_waits_for_it(capsys):
+    whole = Judgement("compute", 2, "ADVICE", 0, activity="training", fed=False)
+    Terminal(Clocks(), aloud=True).conclude(whole, trained=True)
+    assert capsys.readouterr().err == "ADVICE\n"

@@ -49,6 +49,7 @@ def test_further_slow_ranks_are_counted():
         pytest.param([statistics()], id="alone"),
         pytest.param([statistics(data=0.8, read=1.0)] * 3, id="all wait for data"),
         pytest.param([statistics(ranks=0.5)] * 3, id="a slow network"),
+        pytest.param([statistics(ranks=0.66, read=0.6), statistics(ranks=0.68)], id="the slowest waits too"),
         pytest.param(
             [statistics(ranks=0.9, read=0.95), statistics(data=0.9, read=1.0)], id="reads nearly as slow"
         ),

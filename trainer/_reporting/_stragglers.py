@@ -68,7 +68,8 @@ def find_straggler(paces: Sequence[Pace], scope: Scope = _ALL_THE_RUN) -> Stragg
     # A rank with a larger share of the batch may take longer by as much.
     scales = [max(1.0, slow.samples / pace.samples) for pace in others]
     typical = median_low(pace.needed * scale for pace, scale in zip(others, scales, strict=True))
-    waited = median_low(pace.waiting_for_ranks for pace in others)
+    # As long a wait as the slowest rank has too is for the exchange, or for ranks that are late in turn.
+    waited = median_low(pace.waiting_for_ranks for pace in others) - slow.waiting_for_ranks
     lost = min(slow.needed - typical, waited)
     if slow.needed < SLOWER * typical or lost < max(_LEAST_SECONDS, _LEAST_SHARE * slow.seconds):
         return None

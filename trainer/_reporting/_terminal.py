@@ -59,7 +59,7 @@ class Terminal:
             return
         advice, all_is_well = whole.advice, whole.lost < _WORTH_SAYING
         if (whole.bottleneck, whole.activity) == ("compute", TRAINING):
-            advice = f"data loading is not the limit; {advice}"
+            advice = f"data loading is not the limit; {advice}" if whole.fed else advice
         elif all_is_well:
             limit = whole.activity if whole.bottleneck == "compute" else whole.bottleneck
             advice = f"waiting for {limit} limits this run, but has cost only {whole.lost:.2f} s."

@@ -44,6 +44,8 @@ class Judgement(NamedTuple):
     straggler: int | None = None
     #: The activity whose stages are the limit.
     activity: str | None = None
+    #: Whether that activity's wait for data is too short to be worth naming.
+    fed: bool = True
 
 
 def activity_of(mode: str) -> str:
@@ -123,8 +125,8 @@ class WholeCall:
         # The gain is small where a second stage is as slow, and the waits are small where the GIL is lost.
         waited = statistics.waits["data"] * paces[0].seconds + min(x.waiting_for_ranks for x in paces)
         lost = 0.0 if limit == "compute" else min(cost, max(self._wall * (1 - 1 / gain), waited))
-        rank = None if straggler is None else straggler.rank
-        return Judgement(limit, gain, advice, cost if beside else lost, rank, activity)
+        rank, fed = None if straggler is None else straggler.rank, statistics.waits["data"] < NOTABLE
+        return Judgement(limit, gain, advice, cost if beside else lost, rank, activity, fed)
 
     def _less_of(self, activity: str) -> str:
         if by := self._costliest(activity).by:
