@@ -44,8 +44,11 @@ class Source(NamedTuple):
 
     def open(self, names: Names | None = None) -> Reader:
         """`open_data`, with its advice put in the command's terms."""
+        options = {**self.hints, **self.options}
+        if names and all(field == "values" or field.startswith("column ") for field in names):
+            options.pop("classes", None)  # a look at some columns, without the labels
         try:
-            return open_data(self.arrays or self.title, fields=names, **{**self.hints, **self.options})
+            return open_data(self.arrays or self.title, fields=names, **options)
         except (TypeError, ValueError) as error:  # TypeError is for an unknown option, or text among numbers
             message = str(error)
             lacking = re.match("open_data has no option (.*?) for ", message)

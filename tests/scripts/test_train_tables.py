@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from headrace.scripts import main
+from headrace.stages import open_data
 from support.command import customers, experiment, held_out, predict, refused, train, write_csv
 
 RNG = np.random.default_rng(0)
@@ -171,3 +172,21 @@ def test_refusals_about_text_call_it_text(capsys):
     assert "holds text of shape ()" in refused("data.csv --responses plan", capsys)
     assert "type text" in refused("data.csv out.zarr --samples age --responses plan,spend", capsys, "convert")
     assert "input 'labels'" in refused("data.csv out.zarr --labels churn", capsys, "convert")
+
+
+def test_the_option_for_classes_holds_for_a_table_of_several_columns():
+    write_csv("data.csv", customers())
+    assert (
+        main(
+            [
+                "convert",
+                "data.csv",
+                "a.zarr",
+                "--samples=age,plan",
+                "--labels=churn",
+                '--option=classes=["yes","no"]',
+            ]
+        )
+        == 0
+    )
+    assert open_data("a.zarr").fields["labels"].classes == ("yes", "no")
