@@ -4,6 +4,7 @@ import mmap
 import os
 import tempfile
 import weakref
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,8 +13,8 @@ import numpy as np
 from .._ranks._collectives import Collectives
 from ._records import Bytes, Indices, Records
 
-#: A record of this size is worth a system call. Each call must win the GIL back, so others share one.
-_READ_SINGLY = 2**15
+#: Records of this size go from the mapping straight into the batch. Smaller ones would map many neighbours.
+_LEFT_MAPPED = 2**15
 #: A disk reads past a gap of this size sooner than it serves another request.
 GAP = 2**14
 #: Mapped pages count as resident memory, and may come as huge pages, so few of those are mapped at once.
@@ -47,30 +48,24 @@ class File:
             ) from None
 
     def read(self, wanted: Records) -> Records:
-        """`wanted`, whose starts are offsets here, one after another. The disk is asked for many at once."""
-        records = Records.blank(wanted.rows, wanted.lengths)
+        """`wanted`, whose starts are offsets here, with its data. The disk is asked for many at once."""
         order = np.argsort(wanted.starts, kind="stable")
-        sources, targets = wanted.pick(order), records.pick(order)
-        base = int(sources.starts[0]) // mmap.ALLOCATIONGRANULARITY * mmap.ALLOCATIONGRANULARITY
-        size = int(sources.starts[-1] + sources.lengths[-1]) - base
+        base = int(wanted.starts[order[0]]) // mmap.ALLOCATIONGRANULARITY * mmap.ALLOCATIONGRANULARITY
+        size = int((wanted.starts + wanted.lengths).max()) - base
         pages = mmap.mmap(self.descriptor, size, access=mmap.ACCESS_READ, offset=base)
-        sources = sources._replace(data=np.frombuffer(pages, np.uint8), starts=sources.starts - base)
-        _ask_disk_for(pages, sources)
-        if records.nbytes >= _READ_SINGLY * len(order):
-            for offset, record in zip((sources.starts + base).tolist(), targets.each(), strict=True):
-                self._read_into(record, offset)
-            return records
+        mapped = wanted._replace(data=np.frombuffer(pages, np.uint8), starts=wanted.starts - base)
+        _ask_disk_for(pages, sources := mapped.pick(order))
+        if wanted.nbytes >= _LEFT_MAPPED * len(order):
+            with suppress(AttributeError, OSError):
+                pages.madvise(mmap.MADV_NOHUGEPAGE)
+            return mapped
+        records = Records.blank(wanted.rows, wanted.lengths)
+        targets = records.pick(order)
         firsts = np.flatnonzero(np.diff(sources.starts >> _HUGE_PAGE_BITS, prepend=-1))[::_PAGES_MAPPED]
         for first, end in pairwise([*firsts.tolist(), len(order)]):
             _copy(sources.pick(slice(first, end)), targets.pick(slice(first, end)))
             pages.madvise(mmap.MADV_DONTNEED)
         return records
-
-    def _read_into(self, record: Bytes, offset: int) -> None:
-        while len(record):
-            if not (count := os.preadv(self.descriptor, [record.data], offset)):
-                raise OSError(f"the store's file in {self.folder} has lost data")
-            offset, record = offset + count, record[count:]
 
 
 def _ask_disk_for(pages: mmap.mmap, records: Records) -> None:

@@ -121,7 +121,7 @@ class Shelves:
         return True
 
     async def get(self, indices: Indices) -> list[Records]:
-        """Those of their records that are held. What comes from the disk lies one after another."""
+        """Those of their records that are held."""
         found, memory, disk = [], self._memory, self.disk
         if self._has_singles:
             slots = self._slot_of(indices)
