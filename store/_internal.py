@@ -20,6 +20,7 @@ from ._ranks._world import as_ranks, ignore_default_group
 from ._samples._amplification import Amplification
 from ._samples._cache import Cache, Ticket
 from ._samples._data_store import Lease, keep, let_go, registry, settings_of
+from ._samples._files import READ_SINGLY
 from ._samples._lasting import lasting
 from ._samples._overflow import size_text
 from ._samples._ownership import grouped

@@ -76,13 +76,13 @@ def pack(rows: Rows, layout: Layout, count: int) -> Records:
     return records
 
 
-def landing_for(layouts: dict[int, Layout], count: int) -> Landing | None:
+def landing_for(layouts: dict[int, Layout], count: int, least: int = _SENT_SINGLY) -> Landing | None:
     """Room for the largest field of `count` rows, if it is large and all records so far have been alike."""
     if len(known := list(layouts.items())) != 1 or known[0][1].has_objects:
         return None
     number, layout = known[0]
     sizes = [kind[0].itemsize * math.prod(kind[1]) for _, kind in layout.fields if kind is not None]
-    if (size := max(sizes)) < _SENT_SINGLY:
+    if (size := max(sizes)) < least:
         return None
     span = Span(number, HEADER + sum(sizes[: sizes.index(size)]), size)
     return Landing(span, allocate((count, size), np.dtype(np.uint8)))

@@ -11,7 +11,7 @@ from typing import Any
 import trio
 
 from ...pipeline._internal import PATIENCE, Cargo, Haste, Knob, background, gather, give_up_on, size_of
-from ...store._internal import Cache, Key, Lease, Records, copy_soon
+from ...store._internal import READ_SINGLY, Cache, Key, Landing, Lease, Records, copy_soon
 from .._data._columns import Indices
 from .._data._parcel import Parcel
 from .._data._reader import Reader
@@ -32,10 +32,11 @@ class _Partial:
     indices: Indices
     parts: list[Records]
     key: Key | None
+    landing: Landing | None
 
     async def complete(self) -> Rows:
         cache, parts = self.cache, self.parts
-        landing = landing_for(cache.source.layouts, len(self.indices)) if cache.exchanges else None
+        landing = landing_for(cache.source.layouts, len(self.indices)) if cache.exchanges else self.landing
         if cache.exchanges:
             parts = parts + await background.call(cache.fetch_others, self.indices, landing, self.key)
         layouts = dict(cache.source.layouts)
@@ -145,8 +146,13 @@ async def _from_reader(
 
 
 async def _from_cache(cache: Cache, calls: list[Indices], key: Key | None) -> list[_Partial]:
-    found = await gather([partial(background.call, cache.fetch_own, indices, key) for indices in calls])
-    return [_Partial(cache, indices, parts, key) for indices, parts in zip(calls, found, strict=True)]
+    async def fetch(indices: Indices) -> _Partial:
+        from_disk = cache.shelves.used[1] and not cache.exchanges
+        landing = landing_for(cache.source.layouts, len(indices), READ_SINGLY) if from_disk else None
+        parts = await background.call(cache.fetch_own, indices, key, landing)
+        return _Partial(cache, indices, parts, key, landing)
+
+    return await gather([partial(fetch, indices) for indices in calls])
 
 
 @asynccontextmanager

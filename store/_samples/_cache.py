@@ -118,11 +118,13 @@ class Cache:
             await self.household.arrange()
         await self._passes.announce(notice.key, notice.indices, self.tenant.record_bytes)
 
-    async def fetch_own(self, indices: Indices, key: Key | None = None) -> list[Records]:
-        """The records of those `indices` that need no other rank."""
+    async def fetch_own(
+        self, indices: Indices, key: Key | None = None, landing: Landing | None = None
+    ) -> list[Records]:
+        """The records of those `indices` that need no other rank. Some may be cut for `landing`."""
         self._passes.meter = current_meter.get() or self._passes.meter
         if not self.exchanges:
-            return await self._get(indices, key, keeping=not self.shelves.per_host)
+            return await self._get(indices, key, landing, keeping=not self.shelves.per_host)
         rows = np.flatnonzero(self.ownership.owner_of(indices) == self.group.rank)
         return [records.at(rows) for records in await self._get(indices[rows], key)]
 
@@ -177,11 +179,13 @@ class Cache:
             self._exchanged += sum(place.nbytes for place in places)
         return [records.at(rows) for records in parts]
 
-    async def _get(self, indices: Indices, key: Key | None, *, keeping: bool = True) -> list[Records]:
+    async def _get(
+        self, indices: Indices, key: Key | None, landing: Landing | None = None, *, keeping: bool = True
+    ) -> list[Records]:
         if self._bar is None and self.tenant.can_gather and self.group.rank == 0 and self.overflows:
             self._bar = background.submit(show_first_pass, self.ownership.units, self._chunks_read)
         if key is None:
-            return await self._get_plainly(indices, keeping=keeping)
+            return await self._get_plainly(indices, landing, keeping=keeping)
         found = await self._passes.get(key, indices)
         if len(rows := _absent(len(indices), found)):
             found += [records.at(rows) for records in await self._get_plainly(indices[rows])]
@@ -194,9 +198,12 @@ class Cache:
     def _chunks_read(self) -> int:
         return max(self.filling.units_read, self._passes.chunks_read)
 
-    async def _get_plainly(self, indices: Indices, *, keeping: bool = True) -> list[Records]:
+    async def _get_plainly(
+        self, indices: Indices, landing: Landing | None = None, *, keeping: bool = True
+    ) -> list[Records]:
         missing = await self.filling.fill(indices) if keeping else 0
-        found = await self.shelves.get(indices)
+        alike = landing is not None and list(self.source.layouts) == [landing.span.layout]
+        found = await self.shelves.get(indices, landing if alike else None)
         rows = _absent(len(indices), found)
         misses = max(missing, len(rows))
         self._hits, self._misses = self._hits + len(indices) - misses, self._misses + misses

@@ -4,17 +4,16 @@ import mmap
 import os
 import tempfile
 import weakref
-from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from .._ranks._collectives import Collectives
-from ._records import Bytes, Indices, Records
+from ._records import Bytes, Indices, Landing, Records
 
-#: Records of this size go from the mapping straight into the batch. Smaller ones would map many neighbours.
-_LEFT_MAPPED = 2**15
+#: A record of this size is worth a system call. Each call must win the GIL back, so others share one.
+READ_SINGLY = 2**15
 #: A disk reads past a gap of this size sooner than it serves another request.
 GAP = 2**14
 #: Mapped pages count as resident memory, and may come as huge pages, so few of those are mapped at once.
@@ -47,25 +46,40 @@ class File:
                 "give the DataStore less memory",
             ) from None
 
-    def read(self, wanted: Records) -> Records:
-        """`wanted`, whose starts are offsets here, with its data. The disk is asked for many at once."""
+    def read(self, wanted: Records, landing: Landing | None = None) -> Records:
+        """`wanted`, whose starts are offsets here, one after another. The disk is asked for many at once.
+
+        With `landing`, they are cut: its span goes straight to its place.
+        """
+        cut = 0 if landing is None else landing.span.size
+        records = Records.blank(wanted.rows, wanted.lengths - cut)._replace(cut=cut > 0)
         order = np.argsort(wanted.starts, kind="stable")
-        base = int(wanted.starts[order[0]]) // mmap.ALLOCATIONGRANULARITY * mmap.ALLOCATIONGRANULARITY
-        size = int((wanted.starts + wanted.lengths).max()) - base
+        sources, targets = wanted.pick(order), records.pick(order)
+        base = int(sources.starts[0]) // mmap.ALLOCATIONGRANULARITY * mmap.ALLOCATIONGRANULARITY
+        size = int(sources.starts[-1] + sources.lengths[-1]) - base
         pages = mmap.mmap(self.descriptor, size, access=mmap.ACCESS_READ, offset=base)
-        mapped = wanted._replace(data=np.frombuffer(pages, np.uint8), starts=wanted.starts - base)
-        _ask_disk_for(pages, sources := mapped.pick(order))
-        if wanted.nbytes >= _LEFT_MAPPED * len(order):
-            with suppress(AttributeError, OSError):
-                pages.madvise(mmap.MADV_NOHUGEPAGE)
-            return mapped
-        records = Records.blank(wanted.rows, wanted.lengths)
-        targets = records.pick(order)
+        sources = sources._replace(data=np.frombuffer(pages, np.uint8), starts=sources.starts - base)
+        _ask_disk_for(pages, sources)
+        if landing is not None or records.nbytes >= READ_SINGLY * len(order):
+            for offset, row, record in zip(wanted.starts.tolist(), wanted.rows, records.each(), strict=True):
+                at = 0 if landing is None else landing.span.offset
+                self._read_into(
+                    [record[:at], landing.target[row], record[at:]] if landing else [record], offset
+                )
+            return records
         firsts = np.flatnonzero(np.diff(sources.starts >> _HUGE_PAGE_BITS, prepend=-1))[::_PAGES_MAPPED]
         for first, end in pairwise([*firsts.tolist(), len(order)]):
             _copy(sources.pick(slice(first, end)), targets.pick(slice(first, end)))
             pages.madvise(mmap.MADV_DONTNEED)
         return records
+
+    def _read_into(self, parts: list[Bytes], offset: int) -> None:
+        while parts := [part for part in parts if len(part)]:
+            if not (count := os.preadv(self.descriptor, [part.data for part in parts], offset)):
+                raise OSError(f"the store's file in {self.folder} has lost data")
+            offset += count
+            for place, part in enumerate(parts):
+                parts[place], count = part[count:], max(0, count - len(part))
 
 
 def _ask_disk_for(pages: mmap.mmap, records: Records) -> None:

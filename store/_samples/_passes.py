@@ -30,7 +30,7 @@ class _Claim(NamedTuple):
 
 
 class Passes:
-    """`read` gives records whose rows rise."""
+    """`read` gives records that lie one after another, with their rows rising."""
 
     def __init__(
         self,

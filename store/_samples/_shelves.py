@@ -11,7 +11,7 @@ from .._ranks._collectives import Collectives
 from .._ranks._group import Group
 from ._files import File
 from ._ownership import Ownership
-from ._records import Indices, Records
+from ._records import Indices, Landing, Records
 from ._tiers import SHARED_MEMORY, Budget, Disk, Memory, Spill, untouched
 
 #: Added to the address of what lies on the disk.
@@ -120,8 +120,8 @@ class Shelves:
         self._chunks[:, chunks // self._ownership.size] = np.add(offsets, start), lengths
         return True
 
-    async def get(self, indices: Indices) -> list[Records]:
-        """Those of their records that are held."""
+    async def get(self, indices: Indices, landing: Landing | None = None) -> list[Records]:
+        """Those of their records that are held. What comes from the disk lies one after another."""
         found, memory, disk = [], self._memory, self.disk
         if self._has_singles:
             slots = self._slot_of(indices)
@@ -140,7 +140,8 @@ class Shelves:
             offsets, lengths[rows] = await self._in_chunks(indices[rows], self._chunks, disk)
             addresses[rows] = _ON_DISK + offsets
         if len(rows := np.flatnonzero((addresses >= _ON_DISK) & (lengths > 0))):
-            found.append(await disk.read(Records(rows, _NOTHING, addresses[rows] - _ON_DISK, lengths[rows])))
+            wanted = Records(rows, _NOTHING, addresses[rows] - _ON_DISK, lengths[rows])
+            found.append(await disk.read(wanted, landing))
         return found
 
     async def _in_chunks(self, indices: Indices, chunks: Indices, disk: Disk) -> tuple[Indices, Indices]:

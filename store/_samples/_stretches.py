@@ -88,8 +88,7 @@ class Bin:
         return runs(self._bounds[places], self._bounds[places + 1] - self._bounds[places])
 
     def put(self, rows: Indices, records: Records) -> None:
-        if (np.diff(records.starts) != records.lengths[:-1]).any():
-            records = records.packed()
+        """`records` lie one after another."""
         first, nbytes = int(records.starts[0]), records.nbytes
         if not self._buffers or self._offset + nbytes > len(self._buffers[-1]):
             size = max(nbytes, self._rows_left * self._record_bytes)

@@ -20,7 +20,7 @@ from .._mounts import local_scratch
 from .._ranks._collectives import Collectives
 from .._ranks._host import usable_memory
 from ._files import File
-from ._records import Bytes, Records, copy_soon
+from ._records import Bytes, Landing, Records, copy_soon
 
 _log = logging.getLogger("headrace.store")
 
@@ -162,8 +162,8 @@ class Disk:
             return None
         return offset
 
-    async def read(self, wanted: Records) -> Records:
-        return await trio.to_thread.run_sync(self._file.read, wanted)
+    async def read(self, wanted: Records, landing: Landing | None = None) -> Records:
+        return await trio.to_thread.run_sync(self._file.read, wanted, landing)
 
 
 _disks_in_use: weakref.WeakSet[Disk] = weakref.WeakSet()

@@ -118,6 +118,15 @@ def test_records_of_any_size_come_back_from_the_disk(width, uneven):
     assert decodes(reader.calls, 400) == 1
 
 
+def test_a_large_field_between_small_ones_comes_back_from_the_disk():
+    class Rows(Counted):
+        def read(self, indices):
+            wide = indices[:, None].repeat(10_000, axis=1)
+            return {"before": indices.astype("u1"), "samples": wide, "after": -indices}
+
+    assert epochs(Rows(80), 3, 8, store=DataStore(memory=10**6)) == epochs(Rows(80), 3, 8)
+
+
 def test_with_no_disk_an_epoch_takes_about_as_many_passes_as_the_data_is_larger(caplog):
     reader, held = Counted(), []
     read = reader.read
