@@ -26,6 +26,8 @@ from ._schedule import Position, Schedule
 Wanted = dict[Cache, Indices]
 
 _SAMPLES_AT_ONCE = 2**14
+#: Smaller stretches cost more in hops than they save in passes over a disk.
+_WORTH_A_STRETCH = 8 * 2**20
 _runs = itertools.count()
 
 
@@ -96,9 +98,12 @@ class Lookahead:
         step, seen = self._coming[-1][0] if self._coming else start.step, []
         room = max(1, min(cache.household.budget.unshelved for cache in self._caches.values()))
         steps = self._schedule.steps_in(start.epoch)
+        size = room // STRETCHES
+        if not any(cache.shelves.full for cache in self._caches.values()):
+            size = max(size, min(3 * size, _WORTH_A_STRETCH))
         while step < steps and sum(nbytes for _, nbytes, _ in self._coming) < room:
             first = Position(start.epoch, step)
-            step, nbytes, wanted = await self._stretch_from(first, room // STRETCHES, thread)
+            step, nbytes, wanted = await self._stretch_from(first, size, thread)
             self._tickets.add(ticket := Ticket(next(self._keys), list(wanted)))
             self._coming.append((step, nbytes, ticket))
             for cache, indices in wanted.items():
