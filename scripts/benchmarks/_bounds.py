@@ -15,9 +15,9 @@ _MIB, _GROWTH = 2**20, 10
 
 
 def _bound(data: Data, memory: int) -> int:
-    """That of docs/concepts/resources.md, less the chunks of the calls under way, whose number is tuned."""
+    """That of docs/concepts/resources.md, less what it allows for the calls under way, whose number is tuned."""
     loader = 2 * memory + 10 * max(data.batch * data.row_bytes, 8 * _MIB) + 256 * _MIB
-    return loader + data.memory + 24 * data.rows
+    return loader + data.memory
 
 
 def _rows(data: Data, form: Format, memory: int, source: Source) -> Iterator[list[str]]:
