@@ -132,11 +132,11 @@ class Household:
             return
         for each in list(self.tenants):
             each.told = True
-        level, limit = logging.INFO if rank else logging.WARNING, self.budget.limit
+        limit = self.budget.limit
         if disk is not None and on_disk:
             amount = min(self.expected - (0 if tenant.gathers else limit), on_disk + disk.room)
             _log.log(
-                level,
+                logging.INFO if rank or disk.named else logging.WARNING,
                 "%s does not fit in the store's %s of memory, so about %s %sgo to a nameless file in %s, "
                 "until the job ends. DataStore(spill=...) chooses another folder, or none.",
                 tenant.source.name,

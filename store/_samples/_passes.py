@@ -4,6 +4,7 @@ A batch wants a few rows of very many chunks. This turns that round: one read se
 ever saves work, since whoever asks reads in the plain way what is not there, and meets any error then.
 """
 
+import weakref
 from collections.abc import Awaitable, Callable
 from itertools import pairwise
 from typing import NamedTuple
@@ -39,7 +40,8 @@ class Passes:
         read: Callable[[Indices], Awaitable[list[Records]]],
     ) -> None:
         self._source, self._ownership, self._shelves = tenant.source, tenant.ownership, tenant.shelves
-        self._tenant, self._agenda, self._read = tenant, agenda, read
+        self._tenant, self._agenda = tenant, agenda
+        self._read = weakref.WeakMethod(read)  # of the cache, which holds this
         self._stretches: dict[Key, Stretch] = {}
         #: Keys that were withdrawn before they arrived.
         self._overtaken: set[Key] = set()
@@ -159,10 +161,10 @@ class Passes:
 
     async def _serve(self, claims: list[_Claim]) -> bool:
         await trio.lowlevel.checkpoint()
-        if self._failures >= _MOST_FAILURES or not self.users:
+        if self._failures >= _MOST_FAILURES or not self.users or (read := self._read()) is None:
             return True
         try:
-            self._share_out(await self._read(np.concatenate([claim.indices for claim in claims])), claims)
+            self._share_out(await read(np.concatenate([claim.indices for claim in claims])), claims)
         except trio.Cancelled:
             raise
         except BaseException:

@@ -106,8 +106,10 @@ class Memory:
 class Disk:
     """This rank's share of a folder's free space. A write that fails closes it, and is no error."""
 
-    def __init__(self, folder: Path, share: float, sharers: int, host: Collectives | None) -> None:
-        self.folder, self.used = folder, 0
+    def __init__(self, folder: Path, named: bool, sharers: int, host: Collectives | None) -> None:
+        #: Whether the user has chosen the folder.
+        self.named = named
+        self.folder, self.used, share = folder, 0, 0.9 if named else 0.5
         free = shutil.disk_usage(folder).free + self._taken
         free = free if host is None else min(host.meet("sizing the spill", free))
         #: What it leaves free, whichever readers, ranks and jobs take the rest.
@@ -124,7 +126,7 @@ class Disk:
             return None
         # A folder that the user has named is tried at once.
         file = None if spill == "auto" and host is None else File(folder, host)
-        disk = cls(folder, 0.5 if spill == "auto" else 0.9, sharers, host)
+        disk = cls(folder, spill != "auto", sharers, host)
         if file is not None:
             disk._file = file
         return disk
