@@ -15,7 +15,7 @@ _MIB, _GROWTH = 2**20, 10
 
 
 def _bound(data: Data, memory: int) -> int:
-    """That of docs/concepts/resources.md, less what it allows for the calls under way, whose number is tuned."""
+    """That of docs/concepts/resources.md, less what it allows for the calls under way."""
     loader = 2 * memory + 10 * max(data.batch * data.row_bytes, 8 * _MIB) + 256 * _MIB
     return loader + data.memory
 
