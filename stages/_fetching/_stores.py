@@ -111,7 +111,8 @@ def describe_store(store: StoreSetting) -> str:
     """What all ranks must have alike. Their memory limits and spill folders may differ."""
     if isinstance(store, DataStore):
         mode, _, spill, decoded, cache, _ = settings_of(store)
-        return mode + ", spilling" * bool(spill) + ", decoded" * bool(decoded) + ", cached" * bool(cache)
+        shares_disk = mode == "node" and bool(spill)
+        return mode + ", spilling" * shares_disk + ", decoded" * bool(decoded) + ", cached" * bool(cache)
     if store is not None and store != "auto":
         raise TypeError(f'store must be "auto", None or a DataStore, not {store!r}')
     return str(store)
