@@ -345,7 +345,9 @@ next(iter(Loader(Slow(), 64, store=DataStore(memory=MEMORY, spill=False))))
     assert re.search(rb"passes over it.*first pass: .*\d+/100 ", text, re.DOTALL)
 
 
-@pytest.mark.parametrize(("ranks", "joined_by"), [(1, "mpi"), (3, "torch")])
+@pytest.mark.parametrize(
+    ("ranks", "joined_by"), [(1, "mpi"), pytest.param(3, "torch", marks=pytest.mark.long)]
+)
 def test_ranks_pool_their_memory_and_a_killed_run_goes_on_with_the_same_batches(
     tmp_path, scratch, ranks, joined_by
 ):
