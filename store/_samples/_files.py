@@ -18,6 +18,8 @@ READ_SINGLY = 2**15
 GAP = 2**14
 #: Mapped pages count as resident memory, and may come as huge pages, so few of those are mapped at once.
 _HUGE_PAGE_BITS, _PAGES_MAPPED = 21, 16
+#: Fewer records than this in a huge page cost less to read one by one than it does to map.
+_WORTH_A_PAGE = 16
 #: For one piece of advice, Linux reads no more than a device takes in one request.
 _ADVISED_AT_ONCE = 2**20
 
@@ -67,8 +69,13 @@ class File:
                     [record[:at], landing.target[row], record[at:]] if landing else [record], offset
                 )
             return records
-        firsts = np.flatnonzero(np.diff(sources.starts >> _HUGE_PAGE_BITS, prepend=-1))[::_PAGES_MAPPED]
-        for first, end in pairwise([*firsts.tolist(), len(order)]):
+        firsts = np.flatnonzero(np.diff((sources.starts + base) >> _HUGE_PAGE_BITS, prepend=-1))
+        if len(order) < _WORTH_A_PAGE * len(firsts):
+            spans = zip(wanted.lengths.tolist(), wanted.starts.tolist(), strict=True)
+            data = b"".join([os.pread(self.descriptor, size, start) for size, start in spans])
+            records.data[:] = np.frombuffer(data, np.uint8)
+            return records
+        for first, end in pairwise([*firsts[::_PAGES_MAPPED].tolist(), len(order)]):
             _copy(sources.pick(slice(first, end)), targets.pick(slice(first, end)))
             pages.madvise(mmap.MADV_DONTNEED)
         return records

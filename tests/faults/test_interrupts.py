@@ -67,7 +67,8 @@ def interrupt(folder, ranks, use, kind, number, targets, message):
     lines = [line for line in errors.splitlines() if not line.startswith("epoch ")]
     if message == TRACEBACK:
         assert job.returncode == -SIGINT, errors
-        assert [line for line in lines if line[:1] != " "] == [lines[0], "KeyboardInterrupt"], errors
+        # Python prints an empty line of carets for a signal at a function's first instruction.
+        assert [line for line in lines if line[:1].strip()] == [lines[0], "KeyboardInterrupt"], errors
     else:
         assert job.returncode == (130 if number == SIGINT else 75), errors
         lines = [line for line in lines if use != "command" or "limit" not in line]
