@@ -366,3 +366,7 @@ def test_ranks_pool_their_memory_and_a_killed_run_goes_on_with_the_same_batches(
     assert counts["memory"] == pytest.approx(1) == counts["spill"]
     # A little more than an epoch, with the same memory in all.
     assert counts["passes"] <= 18
+
+
+def test_small_rows_that_lie_far_apart_come_back_from_the_disk():
+    assert epochs(Counted(400), 2, 2, store=DataStore(memory=0), workers=0) == epochs(Counted(400), 2, 2)
