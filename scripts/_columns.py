@@ -17,6 +17,7 @@ _MOST_CATEGORIES, _MOST_DATES = 1000, 31
 _FEWEST_COUNTED = 10
 #: A sweep of smaller whole numbers, such as wavelengths, looks just like serial numbers.
 _LEAST_SERIAL = 10_000
+DOUBTFUL = "it may be an id or a measurement"
 #: An id with so few values, such as a shop's, may tell something about its rows.
 _MOST_GROUPS = 100
 _THING = "row|record|sample|serial|case|subject|patient|customer|client|user|member|account|order|invoice"
@@ -147,8 +148,9 @@ def _fault_of_whole_numbers(source: Source, name: str, values: Array, rows: int)
         whole = np.sort(_whole_column(source.open({"values": name})))
         if whole[0] in (0, 1) and np.array_equal(whole, np.arange(rows) + int(whole[0])):
             return "it numbers the rows"
-        if whole[0] >= _LEAST_SERIAL and np.diff(whole).min() == 1:
-            return "it identifies rows"
+        if np.diff(whole).min() == 1:
+            is_id = whole[0] >= _LEAST_SERIAL or named_as_id(name) or _CODE_NAME.fullmatch(_spaced(name))
+            return "it identifies rows" if is_id else DOUBTFUL
     many = len(distinct) > min(len(values) / 2, _MOST_GROUPS)
     return "it identifies rows" if many and named_as_id(name) else None
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ._columns import NAMES_SHOWN, is_text, judged, say_by_column
+from ._columns import DOUBTFUL, NAMES_SHOWN, is_text, judged, say_by_column, some
 from ._reading import Names, Reader, Source, type_name
 
 _TARGETS = ("labels", "responses")
@@ -224,6 +224,12 @@ def _obvious_inputs(
         )
     left_out = dict.fromkeys((name for name in others if name not in usable), "they do not hold numbers")
     useless, codes = judged(source, usable) if len(usable) > 1 else ({}, [])
+    if doubtful := [name for name, reason in useless.items() if reason == DOUBTFUL]:
+        raise ValueError(
+            f"{doubtful[0]!r} in {source.title} has a different whole number in each row, close together, so "
+            f"{DOUBTFUL}, and an id can give the answer away. Name the inputs with --samples, or call an id "
+            f"'id'. The other inputs are {some(x for x in usable if x not in useless) or 'none'}."
+        )
     left_out |= useless
     if not (inputs := [name for name in usable if name not in left_out]):
         reasons = "; ".join(f"{name!r}: {reason}" for name, reason in left_out.items())

@@ -37,7 +37,7 @@ def test_only_ids_are_left_out():
         "depth": np.sort(RNG.normal(size=200)),
         "price": RNG.permutation(10**6)[:200],
         "reynolds_number": 1000 + 50 * ROWS,
-        "kelvin": 273 + ROWS,
+        "kelvin": 273 + ROWS // 2,
         "year": 1800 + ROWS,
         "day": 1 + ROWS,
         "slot": ROWS % 150,
@@ -52,6 +52,7 @@ def test_only_ids_are_left_out():
         "shuffled": 1 + RNG.permutation(200),
         "id": 1900 + ROWS,
         "Account No.": 3 * RNG.permutation(200),
+        "sku": 300 + ROWS,
         "kundennr": 50_001 + ROWS,
         "policy": 700_000 + RNG.permutation(900)[:200],
         "zip": RNG.integers(1000, 99_999, 200),
@@ -64,6 +65,15 @@ def test_only_ids_are_left_out():
     assert experiment()["settings"]["fields"]["samples"] == list(inputs)
     train("data.csv --epochs 1 --samples id,region", "named")
     assert json.loads(Path("named/experiment.json").read_text())["samples"]["shape"] == [3]
+
+
+@pytest.mark.parametrize("values", [273 + ROWS, 5 + RNG.permutation(900)[:200]], ids=["counted", "with gaps"])
+def test_what_may_be_an_id_or_a_sweep_is_refused_until_it_is_named(values, capsys):
+    write_csv("data.csv", {"probe": values, "x": ROWS % 7, "labels": ROWS // 100})
+    message = refused("data.csv", capsys)
+    assert "'probe' in" in message and "an id or a measurement" in message and message.endswith("are 'x'.")
+    train("data.csv --epochs 1 --samples probe,x")
+    assert experiment()["samples"]["shape"] == [2]
 
 
 def test_codes_are_categories_however_they_are_written(capsys):
