@@ -20,6 +20,7 @@ from ._image_files import ImageReader, class_folders
 from ._many import Wrapper, with_classes
 from ._splits import is_held_out, training_folder, training_name, training_paths
 from ._tables import is_csv, is_image_list, lists_images, open_annotations
+from ._tar import is_tar
 
 _log = logging.getLogger("headrace.stages")
 
@@ -147,7 +148,7 @@ def _has_numerals(path: Path, reader: Reader) -> bool:
     """Whether its labels are numbers only by their looks."""
     if not (_is_numbers(reader.fields.get("labels")) and path.is_file()):
         return False
-    return is_csv(path, head := head_of(path)) or is_image_list(path, head)
+    return is_csv(path, head := head_of(path)) or is_image_list(path, head) or is_tar(path, head)
 
 
 def _is_numbers(labels: Field | None) -> bool:

@@ -126,7 +126,7 @@ def _common_fields(first: Mapping[str, Field], second: Mapping[str, Field]) -> M
         if one.classes != other.classes:
             raise ValueError(
                 f"the field {name!r} has the classes {one.classes} in one reader and {other.classes} in "
-                "another, so the same number would mean different things"
+                "another, so the same number would mean different things. Open both with one classes=."
             )
         # Pixels have their range by their type, so promoting them would change what ToFloat makes of them.
         pixels = (

@@ -140,13 +140,15 @@ class _Arrays(Member):
 class _Classes(Member):
     """Whole numbers, or names if most are not numbers. They come from the index."""
 
+    may_be_numbers = True
+
     def _describe(self) -> None:
         texts = self._members[0].texts
         assert texts is not None
         self._texts = self._values = texts
         self._valid, self.dtype = texts != "", np.dtype(str)
         # Fractions and lists of numbers count as numeric, so that they are refused and not taken for names.
-        if 2 * sum(map(is_numeric, texts.tolist())) >= self._valid.sum():
+        if self.may_be_numbers and 2 * sum(map(is_numeric, texts.tolist())) >= self._valid.sum():
             numbers = list(map(class_number, texts.tolist()))
             self._valid = np.array([number is not None for number in numbers])
             self._values, self.dtype = np.array([x or 0 for x in numbers], np.int64), np.dtype(np.int64)
@@ -157,10 +159,14 @@ class _Classes(Member):
             raise ValueError(
                 f"{self._place(indices[~valid][0], self._extensions[0])} holds "
                 f"{self._texts[rows[~valid][0]][:40]!r}, which is not a class: one whole number, or a name "
-                "among names. Repair or remove it."
+                "among names. Repair or remove it, or list the names in classes=."
             )
         values: Array = self._values[rows]
         return values
+
+
+class _Names(_Classes):
+    may_be_numbers = False
 
 
 _KINDS: dict[str, type[Member]] = {
@@ -172,8 +178,10 @@ _KINDS: dict[str, type[Member]] = {
 }
 
 
-def member(source: str, shard: Shard, extensions: Sequence[str]) -> Member:
-    return _KINDS.get(kind_of(extensions[0]), Member)(source, shard, extensions)
+def member(source: str, shard: Shard, extensions: Sequence[str], named: bool) -> Member:
+    """With `named`, classes are names even if they look like numbers."""
+    kind = _KINDS.get(kind_of(extensions[0]), Member)
+    return (_Names if named and kind is _Classes else kind)(source, shard, extensions)
 
 
 def _gunzip(data: bytes) -> bytes:

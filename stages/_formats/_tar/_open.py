@@ -1,6 +1,7 @@
 """Which members of an archive become which fields."""
 
 import logging
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,11 @@ _MOST_MEMBERS = 100
 
 
 class _TarReader(NamedReader):
-    def __init__(self, source: str, shard: Shard, names: dict[str, list[str]], fields: Fields) -> None:
+    def __init__(
+        self, source: str, shard: Shard, names: dict[str, list[str]], fields: Fields, named: object
+    ) -> None:
         self._shard = shard
-        members = {name: cache(partial(member, source, shard, each)) for name, each in names.items()}
+        members = {x: cache(partial(member, source, shard, each, x == named)) for x, each in names.items()}
         super().__init__(source, members, fields)
         self.sample_bytes = max(1, sum(members[name]().mean_bytes for name in wanted_names(fields)))
         # A compressed archive is unpacked whole for any one sample, so one rank should own all of it.
@@ -41,7 +44,9 @@ class _TarReader(NamedReader):
         return f"{self._shard.key(index)!r} in {self.source}"
 
 
-def open_tar(path: Path, fields: Fields | None, *, first_dot: bool = False) -> Reader:
+def open_tar(
+    path: Path, fields: Fields | None, *, first_dot: bool = False, classes: Sequence[str] | None = None
+) -> Reader:
     """With `first_dot`, a key ends at its first dot, even where the archive shows that keys hold dots."""
     source, shard = quoted(path), open_shard(path, bool(first_dot))
     index = shard.index
@@ -54,7 +59,7 @@ def open_tar(path: Path, fields: Fields | None, *, first_dot: bool = False) -> R
     names = roles | {extension: [extension] for extension in index.members if extension not in roles}
     if fields is None:
         fields = {name: name for name in _default_names(source, index, roles)}
-    return _TarReader(source, shard, names, fields)
+    return _TarReader(source, shard, names, fields, fields.get("labels") if classes else None)
 
 
 def _roles(index: Index) -> dict[str, list[str]]:

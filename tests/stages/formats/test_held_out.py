@@ -45,8 +45,8 @@ def write(name, labels):
         case ".tar":
             with tarfile.open(path, "w") as file:
                 for row, label in enumerate(labels):
-                    (member := tarfile.TarInfo(f"{row}.cls")).size = len(label)
-                    file.addfile(member, io.BytesIO(label.encode()))
+                    (member := tarfile.TarInfo(f"{row}.cls")).size = len(str(label))
+                    file.addfile(member, io.BytesIO(str(label).encode()))
         case _:
             for label in labels:
                 (path / label).mkdir(parents=True)
@@ -134,7 +134,7 @@ def test_unrelated_names_keep_their_own_numbering(name):
     assert labels_of(name) == [1, 0]
 
 
-@pytest.mark.parametrize("suffix", [".txt", ".csv"])
+@pytest.mark.parametrize("suffix", [".txt", ".csv", ".tar"])
 def test_numbers_are_names_where_the_training_data_has_them_as_names(suffix):
     write(training := f"train{suffix}", ["10", "2", "cat", "emu", "owl"])
     write(val := f"val{suffix}", [2, 10, 2])
@@ -149,14 +149,25 @@ def test_numbers_are_names_where_the_training_data_has_them_as_names(suffix):
         open_data(val)
 
 
-def test_numbers_beside_folders_that_number_them_otherwise_are_refused():
+@pytest.mark.parametrize("val", ["val.txt", "val.tar"])
+def test_numbers_beside_folders_that_number_them_otherwise_are_refused(val):
     write("train", ["0", "1", "2"])
-    write("val.txt", [2, 0, 5])
-    assert labels_of("val.txt") == [2, 0, 5]
+    write(val, [2, 0, 5])
+    assert labels_of(val) == [2, 0, 5]
     write("train", ["10", "5"])
     with pytest.raises(ValueError, match=r"may be names .* or their numbers"):
-        open_data("val.txt")
-    assert labels_of("val.txt", classes=open_data("train").fields["labels"].classes) == [3, 0, 4]
+        open_data(val)
+    assert labels_of(val, classes=open_data("train").fields["labels"].classes) == [3, 0, 4]
+
+
+def test_shards_keep_their_numbers_and_are_not_mixed_with_shards_of_names():
+    write("train-0.tar", [3, 7])
+    write("val.tar", [7])
+    assert (labels_of("train-0.tar"), labels_of("val.tar")) == ([3, 7], [7])
+    write("train-1.tar", ["b", "a"])
+    with pytest.raises(ValueError, match="classes"):
+        open_data("train-*.tar")
+    assert labels_of("train-*.tar", classes=["3", "7", "a", "b"]) == [0, 1, 3, 2]
 
 
 def test_numbers_beside_numbers_stay_and_a_name_among_them_is_refused():
