@@ -121,7 +121,7 @@ def open_data(path: Any, *, fields: Fields | None = None, stack: bool = False, *
     parts = [_open_path(match, fields, options, alone=alone) for match in paths]
     if classes is None:
         parts = [with_real_labels(match, part, fields) for match, part in zip(paths, parts, strict=True)]
-    ordered, lined = lined_up(paths, parts)
+    ordered, lined = lined_up(paths, parts, partial(_open_path, fields=None, options=options))
     reader = join_files(ordered, [with_classes(part, classes) for part in lined])
     if classes is None:
         reader = with_training_classes(reader, patterns, paths, parts[0], fields, partial(_open_all, options))

@@ -116,12 +116,43 @@ def test_scalar_coordinates_hold_through_views_and_convert(tmp_path, monkeypatch
 def test_files_that_overlap_are_refused_unless_they_are_of_different_things(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, hours in {"a": [0, 1, 2], "b": [2, 3], "c": [0, 1]}.items():
-        dated(hours).to_netcdf(f"{name}.nc")
+        (dated(hours) + ord(name)).to_netcdf(f"{name}.nc")
         dated(hours, member=name).to_netcdf(f"{name}.cdf")
     with pytest.raises(ValueError, match=r"'a.nc' and 'b.nc' have 1 of their times in common"):
         open_data("*.nc")
     assert len(open_data("*.cdf")) == len(open_data("*.nc", coordinates=False)) == 7
     assert len(open_data("[ac].nc")) == len(concat(open_data("a.nc"), open_data("b.nc"))) == 5
+
+
+@pytest.mark.parametrize("hours", [[0, 1, 2], [0, 1], [0]])
+def test_a_copy_is_refused_and_a_simulation_with_the_same_start_and_inputs_is_not(tmp_path, hours):
+    first = dated([0, 1, 2]).assign(heat=("time", [np.nan, 5, 0]))
+    first.to_netcdf(tmp_path / "a.nc")
+    first.assign(heat=("time", [np.nan, 6, 0])).to_netcdf(tmp_path / "b.nc")
+    for fields in (None, {"samples": "samples"}):
+        assert len(open_data(tmp_path / "[ab].nc", fields=fields)) == 6
+    first.isel(time=hours).assign_attrs(history="again").to_netcdf(tmp_path / "c.nc", format="NETCDF3_64BIT")
+    with pytest.raises(ValueError, match=r"a.nc' and .*c.nc' have the same values at the same times"):
+        open_data(tmp_path / "*.nc")
+    assert len(open_data(tmp_path / "*.nc", coordinates=False)) == 6 + len(hours)
+
+
+@pytest.mark.parametrize("kind", ["NETCDF4", "NETCDF3_64BIT", "zarr", "xarray"])
+@pytest.mark.parametrize(
+    ("name", "values"), [("variant_label", ["r1i1", "r1i1", "r2i1"]), ("Ensemble_Member", [1, 1.0, 2])]
+)
+def test_no_window_spans_members_that_a_global_attribute_names(tmp_path, kind, name, values):
+    parts = [
+        dated([2 * n, 2 * n + 1]).assign_attrs({name: value, "history": str(n), "experiment_id": str(n)})
+        for n, value in enumerate(values)
+    ]
+    for n, part in enumerate(parts):
+        if kind == "zarr":
+            part.to_zarr(tmp_path / str(n), consolidated=False, zarr_format=2)
+        elif kind != "xarray":
+            part.to_netcdf(tmp_path / str(n), format=kind)
+    data = concat(*map(open_data, parts)) if kind == "xarray" else open_data(tmp_path / "*")
+    assert found(data) == [[0, 1], [1, 2], [2, 3], [4, 5]]
 
 
 def test_merge_refuses_other_times():

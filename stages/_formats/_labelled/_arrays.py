@@ -1,6 +1,7 @@
 """A labelled array, and which of them are coordinates, and which dimension is time."""
 
 import posixpath
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
@@ -11,6 +12,11 @@ from ..._data._columns import Array
 from ..._data._variable import Variable, Variables, members
 
 _REFERENCES = ("coordinates", "bounds", "climatology", "grid_mapping")
+#: As in CMIP, CORDEX and forecasts. Not the experiment, since a scenario continues the historical run.
+_MEMBER = re.compile(
+    r"(driving_(model_)?)?(variant_label|(ens(emble)?_?)?(member|reali[sz]ation)(_?(id|index|number))?)"
+    r"|ensemble(_?(id|index|number))?|perturbation_?number|(driving_)?(source|model)_id"
+)
 
 
 class Labelled(NamedTuple):
@@ -94,10 +100,17 @@ def single_coordinates(path: str, array: Labelled, find: Find) -> Iterator[str]:
     """Such as `member=3`, alike in whatever type it is stored. A date's number needs its units."""
     for name in described_by(path, array.attributes, ("coordinates",)):
         if (found := find(name)) and found.single and set(found.dimensions).isdisjoint(array.dimensions):
-            value = np.asarray(found.single())
-            text = f"{value:.7g}" if value.dtype.kind == "f" else "".join(map(str, value.flat))
             units = found.attributes.get("units", "") if holds_dates(found) else ""
-            yield f"{posixpath.basename(name)}={text}{units}"
+            yield f"{posixpath.basename(name)}={_text(found.single())}{units}"
+
+
+def member_marks(attributes: Mapping[str, Any]) -> list[str]:
+    """The global attributes that say which run a file is of. Others, such as `history`, differ within one."""
+    return [f"{x}={_text(value)}" for x, value in attributes.items() if _MEMBER.fullmatch(str(x).lower())]
+
+
+def _text(value: Any) -> str:
+    return "".join(f"{x:.7g}" if isinstance(x, np.floating) else str(x) for x in np.asarray(value).flat)
 
 
 def holds_dates(array: Labelled) -> bool:

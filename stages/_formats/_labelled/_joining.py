@@ -1,6 +1,7 @@
 """Several files in the order of their times, and on one grid."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from ..._data._grids import are_opposed, are_same, places_of, shown
 from ..._data._reader import Reader
 from ..._data._variable import Derived, Variable
 from ._arrays import values_of
+from ._masks import glimpse
 from ._reader import LabelledReader
 
 T = TypeVar("T")
@@ -19,7 +21,9 @@ T = TypeVar("T")
 _AS_THEY_ARE = "To join the files as they are, pass coordinates=False."
 
 
-def lined_up(paths: Sequence[T], readers: Sequence[Reader]) -> tuple[Sequence[T], Sequence[Reader]]:
+def lined_up(
+    paths: Sequence[T], readers: Sequence[Reader], open_whole: Callable[[T], Reader]
+) -> tuple[Sequence[T], Sequence[Reader]]:
     """Both in the order of the readers' times, and each reader on the grid of the first."""
     labelled = [
         reader for reader in readers if isinstance(reader, LabelledReader) and reader.grid is not None
@@ -28,6 +32,7 @@ def lined_up(paths: Sequence[T], readers: Sequence[Reader]) -> tuple[Sequence[T]
         return paths, readers
     order = _order(labelled)
     _check_no_overlap(labelled)
+    _check_no_copies(dict(zip(labelled, paths, strict=True)), open_whole)
     first, *others = (labelled[place] for place in order)
     if order != sorted(order):
         first = first.with_arrays(first.arrays)
@@ -63,6 +68,37 @@ def _check_no_overlap(readers: Sequence[LabelledReader]) -> None:
                 "twice. Leave one out, or cut it with xarray's sel. If their rows are different samples, as "
                 f"two forecasts' are, open each alone and concat them. {_AS_THEY_ARE}"
             )
+
+
+def _check_no_copies(paths: Mapping[LabelledReader, T], open_whole: Callable[[T], Reader]) -> None:
+    """Simulations may share their first row and their inputs, so the later rows of all arrays decide."""
+    for suspects in _alike([x for x in paths if x.start], rows=2):
+        with suppress(ValueError):  # If the other arrays do not open together, the chosen ones must tell.
+            wholes = [open_whole(paths[x]) for x in suspects]
+            suspects = [x for x in wholes if isinstance(x, LabelledReader) and x.start] or suspects
+        for first, *others in _alike(suspects, rows=np.inf):
+            raise ValueError(
+                f"{first.source} and {min(others, key=len).source} have the same values at the same times, "
+                f"which would count twice, and leak across a split. Leave one out. {_AS_THEY_ARE}"
+            )
+
+
+def _alike(readers: list[LabelledReader], rows: float, row: int = -1) -> Iterator[list[LabelledReader]]:
+    """Groups that begin together and agree for so many `rows`, or until one ends, in growing steps."""
+    groups: dict[object, list[LabelledReader]] = {}
+    for x in readers:
+        values = [_digest(x.arrays[name], row) for name in sorted(x.arrays) if row >= 0]
+        groups.setdefault((x.series().scale, x.start, *values), []).append(x)
+    row += 1 + max(row, 0) // 16
+    for group in (each for each in groups.values() if len(each) > 1):
+        yield from _alike(group, rows, row) if row < min(rows, *map(len, group)) else [group]
+
+
+def _digest(array: Variable, row: int) -> int:
+    values = glimpse(array, np.array([row]))
+    if values.dtype.kind in "iuf":  # A copy may have other types.
+        values = values.astype(np.float64)
+    return hash(str(values.tolist()) if values.dtype.kind in "OT" else values.tobytes())
 
 
 def _labels(coordinate: Variable) -> Array:

@@ -52,7 +52,7 @@ def _check_range(bounded: Variable, free: Variable, attributes: Mapping[str, Any
         np.asarray(attributes.get(f"valid_{end}", 0)).dtype.kind == "f" for end in ("range", "min", "max")
     ):
         first = np.arange(min(1, free.shape[0] or 0))
-        kept, known = ((~np.isnan(_glimpse(each, first))).sum() for each in (bounded, free))
+        kept, known = ((~np.isnan(glimpse(each, first))).sum() for each in (bounded, free))
         if 2 * kept < known:
             raise ValueError(
                 f"the valid range of {what} seems to be that of its unpacked values, as it would turn most "
@@ -78,7 +78,7 @@ def _bounds(stored: np.dtype[Any], meant: np.dtype[Any], attributes: Mapping[str
     return None if least == np.iinfo(meant).min else least, None if most == np.iinfo(meant).max else most
 
 
-def _glimpse(variable: Variable, rows: Indices) -> Array:
+def glimpse(variable: Variable, rows: Indices) -> Array:
     """The rows, or a corner of those that are too large to be samples."""
     if variable.row_size <= _MOST_GLIMPSED or not len(rows):
         return np.asarray(variable.take(rows))
@@ -91,7 +91,7 @@ def _shows(stored: Variable, fill: Any) -> bool:
     length = stored.shape[0] or 0
     count = min(length, max(1, RUN_BYTES // max(1, stored.row_size * stored.dtype.itemsize)))
     rows = np.union1d(np.arange(count), np.arange(length - count, length))
-    return bool((_glimpse(stored, rows) == fill).any())
+    return bool((glimpse(stored, rows) == fill).any())
 
 
 class _Unfilled(Pointwise):

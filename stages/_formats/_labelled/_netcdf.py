@@ -103,7 +103,14 @@ def netcdf_reader(
         if name.strip("/") in arrays:
             arrays[name] = arrays[name.strip("/")]
     return labelled_reader(
-        file.source, arrays, data, fields, dimension=dimension, coordinates=coordinates, find=find
+        file.source,
+        arrays,
+        data,
+        fields,
+        attributes["/"],
+        dimension=dimension,
+        coordinates=coordinates,
+        find=find,
     )
 
 

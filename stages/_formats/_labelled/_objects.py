@@ -38,7 +38,9 @@ def open_xarray(
         for name, variable in data.variables.items()
     }
     names = [name for name in data_arrays(arrays, {}) if name not in data.coords] or list(arrays)
-    return labelled_reader(source, arrays, names, fields, dimension=dimension, coordinates=coordinates)
+    return labelled_reader(
+        source, arrays, names, fields, data.attrs, dimension=dimension, coordinates=coordinates
+    )
 
 
 def _has_dates(variable: Any) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from ._arrays import (
     coordinates_of,
     described_by,
     holds_dates,
+    member_marks,
     single_coordinates,
     time_dimensions,
     values_of,
@@ -78,12 +80,13 @@ def labelled_reader(
     arrays: Mapping[str, Labelled],
     data: Sequence[str],
     fields: Fields | None,
+    attributes: Mapping[str, Any],
     *,
     dimension: Dimension,
     coordinates: bool,
     find: Find | None = None,
 ) -> NamedReader:
-    """`data` names the default fields. `find` looks up coordinates, if `arrays` may lack them."""
+    """`data` names the default fields, and `attributes` are global. `find` finds what `arrays` may lack."""
     if any(any(arrays[name].dimensions) for name in data):  # Single values then describe the others.
         data = [name for name in data if arrays[name].dimensions]
     names = data if fields is None else wanted_names(fields)
@@ -115,7 +118,9 @@ def labelled_reader(
     series = _series(along.pop(), times, labels) if len(along) == 1 else Series()
     if series.times is not None:
         singles = {x for name, array in used.items() for x in single_coordinates(name, array, find)}
-        series = series._replace(scale="\n".join([series.scale, *sorted(singles)]))
+        series = series._replace(
+            scale="\n".join([series.scale, *sorted(singles.union(member_marks(attributes)))])
+        )
     moved = by_default and any(array.dimensions[:1] not in ((dimension,), ()) for array in used.values())
     dated = any(variables[name].dtype.kind in "mMO" and not x.has_dates for name, x in used.items())
     notes = [NO_COORDINATES] * bool((moved and dimension is not None) or dated)

@@ -88,7 +88,14 @@ def _open(
         arrays |= _columns(node, labelled(node))
     data = data_arrays(arrays, {node.prefix: node.attributes for node in nodes if not node.is_array})
     return labelled_reader(
-        root.name, arrays, data, fields, dimension=dimension, coordinates=coordinates, find=find
+        root.name,
+        arrays,
+        data,
+        fields,
+        root.attributes,
+        dimension=dimension,
+        coordinates=coordinates,
+        find=find,
     )
 
 
