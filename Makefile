@@ -5,7 +5,7 @@ BENCH_VENV ?= .venv-bench
 NEWER_VENV ?= .venv-bench-newer
 TRAINERS_VENV ?= .venv-trainers
 PHOTOS ?= $(wildcard ../shared/photos)
-BUILT_FROM := pyproject.toml stages/transforms/_kernel.c
+BUILT_FROM := pyproject.toml stages/transforms/_kernel.c store/_samples/_scattered.c
 FOLDERS := pipeline store stages trainer scripts
 NAMED := $(FOLDERS:%=build/typed/headrace/%)
 

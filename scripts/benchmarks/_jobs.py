@@ -11,9 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -139,26 +137,20 @@ def _own(file: str, key: str) -> int:
 
 
 def _count_named_reads() -> Callable[[], int]:
-    """The kernel's count for the process, less what came from spill files, which have no name.
+    """The kernel's count for the process, less what Headrace read from its spill files.
 
-    If those were read in another way than these two, the count would be too high, and never too low.
+    Mapped pages are in neither. Any other way to read those files would only make the count too high.
     """
-    spilled: Counter[int] = Counter()
+    spilled: list[int] = []
+    if module := sys.modules.get("headrace.store._samples._scattered"):
+        read = module.read
 
-    def counted(read: Callable[..., Any]) -> Callable[..., Any]:
-        def call(descriptor: int, *arguments: Any) -> Any:
-            result = read(descriptor, *arguments)
-            if not os.fstat(descriptor).st_nlink:
-                spilled[threading.get_ident()] += result if isinstance(result, int) else len(result)
-            return result
+        def counted(descriptor: int, reads: NDArray[np.int64], *arguments: Any) -> None:
+            read(descriptor, reads, *arguments)
+            spilled.append(int(reads[:, -1].sum()))
 
-        return call
-
-    def count() -> int:
-        return _own("io", "rchar") - spilled.total()
-
-    os.pread, os.preadv = counted(os.pread), counted(os.preadv)
-    return count
+        vars(module)["read"] = counted
+    return lambda: _own("io", "rchar") - sum(spilled)
 
 
 def _work(contender: str, fields: list[Any], path: str, folder: str, setting: Setting, epochs: int) -> None:

@@ -12,14 +12,19 @@ import numpy as np
 from .._ranks._collectives import Collectives
 from ._records import Bytes, Indices, Landing, Records
 
-#: A record of this size is worth a system call. Each call must win the GIL back, so others share one.
-READ_SINGLY = 2**15
+try:
+    from . import _scattered
+except ImportError:  # It is built only on Linux, and with a compiler.
+    _scattered = None  # type: ignore[assignment]
+
+#: A field of this size is worth a system call that puts it straight in its place.
+READ_SINGLY = 2**12
 #: A disk reads past a gap of this size sooner than it serves another request.
 GAP = 2**14
 #: Mapped pages count as resident memory, and may come as huge pages, so few of those are mapped at once.
 _HUGE_PAGE_BITS, _PAGES_MAPPED = 21, 16
 #: Fewer records than this in a huge page cost less to read one by one than it does to map.
-_WORTH_A_PAGE = 16
+_WORTH_A_PAGE = 64
 #: For one piece of advice, Linux reads no more than a device takes in one request.
 _ADVISED_AT_ONCE = 2**20
 
@@ -51,10 +56,23 @@ class File:
     def read(self, wanted: Records, landing: Landing | None = None) -> Records:
         """`wanted`, whose starts are offsets here, one after another. The disk is asked for many at once.
 
-        With `landing`, they are cut: its span goes straight to its place.
+        With `landing`, they may be cut: its span then goes straight to its place.
         """
-        cut = 0 if landing is None else landing.span.size
+        pages = np.count_nonzero(np.diff(np.sort(wanted.starts) >> _HUGE_PAGE_BITS, prepend=-1))
+        if _scattered is None or (landing is None and len(wanted.rows) >= _WORTH_A_PAGE * pages):
+            return self._read_mapped(wanted)
+        at, cut, spans = (*landing.span[1:], landing.target) if landing else (0, 0, np.empty(0, np.uint8))
         records = Records.blank(wanted.rows, wanted.lengths - cut)._replace(cut=cut > 0)
+        reads = np.zeros((len(wanted.rows), 5), np.int64)
+        reads.T[:4] = wanted.starts, records.starts, records.lengths, wanted.rows
+        try:
+            _scattered.read(self.descriptor, reads, records.data, spans, at, cut)
+        except OSError as error:
+            raise OSError(error.errno, f"the store could not read its file in {self.folder}") from error
+        return records
+
+    def _read_mapped(self, wanted: Records) -> Records:
+        records = Records.blank(wanted.rows, wanted.lengths)
         order = np.argsort(wanted.starts, kind="stable")
         sources, targets = wanted.pick(order), records.pick(order)
         base = int(sources.starts[0]) // mmap.ALLOCATIONGRANULARITY * mmap.ALLOCATIONGRANULARITY
@@ -62,31 +80,11 @@ class File:
         pages = mmap.mmap(self.descriptor, size, access=mmap.ACCESS_READ, offset=base)
         sources = sources._replace(data=np.frombuffer(pages, np.uint8), starts=sources.starts - base)
         _ask_disk_for(pages, sources)
-        if landing is not None or records.nbytes >= READ_SINGLY * len(order):
-            for offset, row, record in zip(wanted.starts.tolist(), wanted.rows, records.each(), strict=True):
-                at = 0 if landing is None else landing.span.offset
-                self._read_into(
-                    [record[:at], landing.target[row], record[at:]] if landing else [record], offset
-                )
-            return records
         firsts = np.flatnonzero(np.diff((sources.starts + base) >> _HUGE_PAGE_BITS, prepend=-1))
-        if len(order) < _WORTH_A_PAGE * len(firsts):
-            spans = zip(wanted.lengths.tolist(), wanted.starts.tolist(), strict=True)
-            data = b"".join([os.pread(self.descriptor, size, start) for size, start in spans])
-            records.data[:] = np.frombuffer(data, np.uint8)
-            return records
         for first, end in pairwise([*firsts[::_PAGES_MAPPED].tolist(), len(order)]):
             _copy(sources.pick(slice(first, end)), targets.pick(slice(first, end)))
             pages.madvise(mmap.MADV_DONTNEED)
         return records
-
-    def _read_into(self, parts: list[Bytes], offset: int) -> None:
-        while parts := [part for part in parts if len(part)]:
-            if not (count := os.preadv(self.descriptor, [part.data for part in parts], offset)):
-                raise OSError(f"the store's file in {self.folder} has lost data")
-            offset += count
-            for place, part in enumerate(parts):
-                parts[place], count = part[count:], max(0, count - len(part))
 
 
 def _ask_disk_for(pages: mmap.mmap, records: Records) -> None:

@@ -68,6 +68,7 @@ def test_an_install_trains_on_the_digits(package, compiler, tmp_path):
         CC="/no/compiler",
     )
     assert any(packages.glob("headrace/stages/transforms/_kernel.*.so")) == compiler
+    assert any(packages.glob("headrace/store/_samples/_scattered.*.so")) == compiler
     shutil.rmtree(source)
 
     locate = f"import importlib.util as u\nfor f in {FOLDERS}: print(u.find_spec('headrace.' + f).origin)"

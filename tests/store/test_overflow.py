@@ -100,9 +100,16 @@ def test_each_chunk_is_decoded_once_and_the_batches_are_those_from_memory(tmp_pa
     assert not spill_files(scratch)
 
 
+@pytest.fixture(params=["compiled", "plain"])
+def either_way(request, monkeypatch):
+    """An install with no compiler maps the spill file for every read."""
+    if request.param == "plain":
+        monkeypatch.setattr("headrace.store._samples._files._scattered", None)
+
+
 @pytest.mark.parametrize("width", [WIDTH, 1000, 10_000])
 @pytest.mark.parametrize("uneven", [False, True])
-def test_records_of_any_size_come_back_from_the_disk(width, uneven):
+def test_records_of_any_size_come_back_from_the_disk(width, uneven, either_way):
     class Rows(Counted):
         def read(self, indices):
             self.calls.append(indices)
@@ -118,7 +125,7 @@ def test_records_of_any_size_come_back_from_the_disk(width, uneven):
     assert decodes(reader.calls, 400) == 1
 
 
-def test_a_large_field_between_small_ones_comes_back_from_the_disk():
+def test_a_large_field_between_small_ones_comes_back_from_the_disk(either_way):
     class Rows(Counted):
         def read(self, indices):
             wide = indices[:, None].repeat(10_000, axis=1)
@@ -368,5 +375,5 @@ def test_ranks_pool_their_memory_and_a_killed_run_goes_on_with_the_same_batches(
     assert counts["passes"] <= 18
 
 
-def test_small_rows_that_lie_far_apart_come_back_from_the_disk():
+def test_small_rows_that_lie_far_apart_come_back_from_the_disk(either_way):
     assert epochs(Counted(400), 2, 2, store=DataStore(memory=0), workers=0) == epochs(Counted(400), 2, 2)
