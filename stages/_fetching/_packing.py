@@ -25,7 +25,7 @@ from .._data._rows import Rows, interleave
 
 HEADER = 8
 #: From this size, a row is copied on its own, straight to its place.
-_COPIED_SINGLY = 2**14
+_COPIED_SINGLY = 2**12
 #: Smaller rows go by way of a buffer of this size, which stays in the cache and needs no fresh pages.
 _GATHERED_AT_ONCE = 2**18
 #: From this size, a row is worth a message of its own, which lands in its place.

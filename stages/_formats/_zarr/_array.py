@@ -99,12 +99,12 @@ class ZarrVariable(Variable):
 
     def _are_few_runs(self, indices: Indices, breaks: Indices) -> bool:
         """Whether the rows are a few runs, of which no two share a chunk."""
-        if not 0 < len(breaks) < _MOST_RUNS or self._axis or not self.chunk_rows:
+        if len(breaks) >= _MOST_RUNS or self._axis or not self.chunk_rows:
             return False
         return bool((indices[breaks] // self.chunk_rows > indices[breaks - 1] // self.chunk_rows).all())
 
     def _read_runs(self, engine: tensorstore.TensorStore, runs: list[Indices]) -> Array:
-        """Side by side. TensorStore takes twice as long for the same rows as a list of indices."""
+        """Side by side, into memory that is used again. As a list of indices, they take twice as long."""
         result = allocate((sum(map(len, runs)), *engine.shape[1:]), self.dtype.newbyteorder("="))
         targets = np.split(result, np.cumsum([len(run) for run in runs[:-1]]))
         copies = [
