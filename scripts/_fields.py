@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ._columns import DOUBTFUL, NAMES_SHOWN, is_text, judged, say_by_column, some
+from ._columns import DOUBTFUL, NAMES_SHOWN, is_text, judged, say_by_column
 from ._reading import Names, Reader, Source, type_name
 
 _TARGETS = ("labels", "responses")
@@ -227,8 +227,8 @@ def _obvious_inputs(
     if doubtful := [name for name, reason in useless.items() if reason == DOUBTFUL]:
         raise ValueError(
             f"{doubtful[0]!r} in {source.title} has a different whole number in each row, close together, so "
-            f"{DOUBTFUL}, and an id can give the answer away. Name the inputs with --samples, or call an id "
-            f"'id'. The other inputs are {some(x for x in usable if x not in useless) or 'none'}."
+            f"{DOUBTFUL}, and an id can give the answer away. End its name with _id or _step to tell which, "
+            "or name the inputs with --samples, which takes all numbers for measurements."
         )
     left_out |= useless
     if not (inputs := [name for name in usable if name not in left_out]):

@@ -121,7 +121,9 @@ def _as_names(
     changed = any(number != place for number, place in places.items())
     if not (places and (training or changed)):
         return reader
-    keeping = f"classes=[str(n) for n in range({max(ours) + 1})]"
+    width = max((len(name) for name in numerals.values() if name.startswith("0")), default=1)
+    padding = f".zfill({width})" * (width > 1 and is_tar(paths[0], head_of(paths[0])))
+    keeping = f"classes=[str(n){padding} for n in range({max(ours) + 1})]"
     if len(places) < len(ours) or not training:  # The folders in `train` may be anything.
         raise ValueError(
             f"the labels of {name_of(reader)} ({listed(map(str, sorted(ours)))}) may be names of the "

@@ -71,9 +71,13 @@ def test_only_ids_are_left_out():
 def test_what_may_be_an_id_or_a_sweep_is_refused_until_it_is_named(values, capsys):
     write_csv("data.csv", {"probe": values, "x": ROWS % 7, "labels": ROWS // 100})
     message = refused("data.csv", capsys)
-    assert "'probe' in" in message and "an id or a measurement" in message and message.endswith("are 'x'.")
+    assert "'probe' in" in message and "an id or a measurement" in message
     train("data.csv --epochs 1 --samples probe,x")
     assert experiment()["samples"]["shape"] == [2]
+    for name, inputs in {"probe_step": 2, "probe_id": 1}.items():
+        write_csv(f"{name}.csv", {name: values, "x": ROWS % 7, "labels": ROWS // 100})
+        assert main(["train", f"{name}.csv", "--epochs", "1", "--run-dir", name]) == 0
+        assert json.loads(Path(name, "experiment.json").read_text())["samples"]["shape"] == [inputs]
 
 
 def test_codes_are_categories_however_they_are_written(capsys):

@@ -137,6 +137,25 @@ def test_a_copy_is_refused_and_a_simulation_with_the_same_start_and_inputs_is_no
     assert len(open_data(tmp_path / "*.nc", coordinates=False)) == 6 + len(hours)
 
 
+def test_a_run_that_parts_from_its_control_at_the_end_is_no_copy(tmp_path):
+    for name in "ab":
+        dated(range(60)).assign(heat=("time", [0] * 59 + [ord(name)])).to_netcdf(tmp_path / f"{name}.nc")
+    assert len(open_data(tmp_path / "*.nc")) == 120
+
+
+@pytest.mark.parametrize(("hours", "fault"), [([0, 1, 2], "the same values"), ([2, 3], "times in common")])
+def test_a_file_that_has_lost_its_attributes_is_not_another_member(tmp_path, hours, fault):
+    dated([0, 1, 2]).assign_attrs(variant_label="r1i1").to_netcdf(tmp_path / "a.nc")
+    dated(hours).to_netcdf(tmp_path / "b.nc")
+    with pytest.raises(ValueError, match=fault):
+        open_data(tmp_path / "*.nc")
+
+
+def test_a_member_may_be_named_by_any_json(tmp_path):
+    dated([0, 1]).assign_attrs(ensemble=[[1], [1, 2]]).to_zarr(tmp_path, consolidated=False, zarr_format=2)
+    assert len(open_data(tmp_path)) == 2
+
+
 @pytest.mark.parametrize("kind", ["NETCDF4", "NETCDF3_64BIT", "zarr", "xarray"])
 @pytest.mark.parametrize(
     ("name", "values"), [("variant_label", ["r1i1", "r1i1", "r2i1"]), ("Ensemble_Member", [1, 1.0, 2])]

@@ -110,6 +110,8 @@ def member_marks(attributes: Mapping[str, Any]) -> list[str]:
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, list):  # JSON's may be ragged
+        return "".join(map(_text, value))
     return "".join(f"{x:.7g}" if isinstance(x, np.floating) else str(x) for x in np.asarray(value).flat)
 
 

@@ -31,8 +31,9 @@ def lined_up(
     if len(readers) < 2 or len(labelled) < len(readers):
         return paths, readers
     order = _order(labelled)
-    _check_no_overlap(labelled)
-    _check_no_copies(dict(zip(labelled, paths, strict=True)), open_whole)
+    for run in _runs(labelled):
+        _check_no_overlap(run)
+        _check_no_copies(run, lambda reader: open_whole(paths[readers.index(reader)]))
     first, *others = (labelled[place] for place in order)
     if order != sorted(order):
         first = first.with_arrays(first.arrays)
@@ -56,13 +57,25 @@ def _order(readers: Sequence[LabelledReader]) -> list[int]:
     return sorted(places, key=lambda place: (place not in starts, starts.get(place)))
 
 
+def _runs(readers: Sequence[LabelledReader]) -> list[list[LabelledReader]]:
+    """Those with times, by their marks. Tools drop attributes, so one that a file lacks tells nothing."""
+    marks = {
+        x: dict(line.partition("=")[::2] for line in x.series().scale.split("\n")) for x in readers if x.start
+    }
+    names = sorted(name for name in next(iter(marks.values()), ()) if all(name in x for x in marks.values()))
+    runs: dict[tuple[str, ...], list[LabelledReader]] = {}
+    for reader, own in marks.items():
+        runs.setdefault(tuple(own[name] for name in names), []).append(reader)
+    return list(runs.values())
+
+
 def _check_no_overlap(readers: Sequence[LabelledReader]) -> None:
     """Files that begin together may be members or simulations, and the longest stands for them."""
-    timed = {(x.series().scale, x.start): x for x in sorted(readers, key=len) if x.start}
+    timed = {x.start: x for x in sorted(readers, key=len) if x.start}
     for one, other in pairwise(timed[key] for key in sorted(timed)):
-        (_, ours, scale), (_, theirs, its_scale) = one.series(), other.series()
+        ours, theirs = one.series().times, other.series().times
         assert ours is not None and theirs is not None
-        if scale == its_scale and (count := len(np.intersect1d(ours, theirs))):
+        if count := len(np.intersect1d(ours, theirs)):
             raise ValueError(
                 f"{one.source} and {other.source} have {count:,} of their times in common, which would count "
                 "twice. Leave one out, or cut it with xarray's sel. If their rows are different samples, as "
@@ -70,16 +83,17 @@ def _check_no_overlap(readers: Sequence[LabelledReader]) -> None:
             )
 
 
-def _check_no_copies(paths: Mapping[LabelledReader, T], open_whole: Callable[[T], Reader]) -> None:
+def _check_no_copies(readers: list[LabelledReader], open_whole: Callable[[LabelledReader], Reader]) -> None:
     """Simulations may share their first row and their inputs, so the later rows of all arrays decide."""
-    for suspects in _alike([x for x in paths if x.start], rows=2):
+    for suspects in _alike(readers, rows=2):
         with suppress(ValueError):  # If the other arrays do not open together, the chosen ones must tell.
-            wholes = [open_whole(paths[x]) for x in suspects]
+            wholes = [open_whole(x) for x in suspects]
             suspects = [x for x in wholes if isinstance(x, LabelledReader) and x.start] or suspects
         for first, *others in _alike(suspects, rows=np.inf):
             raise ValueError(
                 f"{first.source} and {min(others, key=len).source} have the same values at the same times, "
-                f"which would count twice, and leak across a split. Leave one out. {_AS_THEY_ARE}"
+                "wherever they were compared. A copy would count twice and leak across a split: leave one "
+                "out. If they do differ, open each alone and concat them."
             )
 
 
@@ -88,10 +102,10 @@ def _alike(readers: list[LabelledReader], rows: float, row: int = -1) -> Iterato
     groups: dict[object, list[LabelledReader]] = {}
     for x in readers:
         values = [_digest(x.arrays[name], row) for name in sorted(x.arrays) if row >= 0]
-        groups.setdefault((x.series().scale, x.start, *values), []).append(x)
-    row += 1 + max(row, 0) // 16
+        groups.setdefault((x.start, *values), []).append(x)
     for group in (each for each in groups.values() if len(each) > 1):
-        yield from _alike(group, rows, row) if row < min(rows, *map(len, group)) else [group]
+        last = int(min(rows, *map(len, group))) - 1
+        yield from _alike(group, rows, min(row + 1 + max(row, 0) // 16, last)) if row < last else [group]
 
 
 def _digest(array: Variable, row: int) -> int:

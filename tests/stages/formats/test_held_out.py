@@ -160,6 +160,14 @@ def test_numbers_beside_folders_that_number_them_otherwise_are_refused(val):
     assert labels_of(val, classes=open_data("train").fields["labels"].classes) == [3, 0, 4]
 
 
+def test_the_classes_that_keep_a_shard_s_numbers_are_spelt_as_it_spells_them():
+    write("train.tar", ["01", "02", "cat", "dog", "owl"])
+    write("val.tar", ["01", "03"])
+    with pytest.raises(ValueError, match=r"classes=\[str\(n\).zfill\(2\) for n in range\(4\)\]"):
+        open_data("val.tar")
+    assert labels_of("val.tar", classes=[str(n).zfill(2) for n in range(4)]) == [1, 3]
+
+
 def test_shards_keep_their_numbers_and_are_not_mixed_with_shards_of_names():
     write("train-0.tar", [3, 7])
     write("val.tar", [7])
