@@ -141,16 +141,27 @@ def _count_named_reads() -> Callable[[], int]:
 
     Mapped pages are in neither. Any other way to read those files would only make the count too high.
     """
-    spilled: list[int] = []
+    spilled: dict[object, Any] = {}
     if module := sys.modules.get("headrace.store._samples._scattered"):
         read = module.read
 
         def counted(descriptor: int, reads: NDArray[np.int64], *arguments: Any) -> None:
+            spilled[call := object()] = reads[:, -1]  # It counts up while the call lasts.
             read(descriptor, reads, *arguments)
-            spilled.append(int(reads[:, -1].sum()))
+            spilled[call] = spilled[call].sum()
 
         vars(module)["read"] = counted
-    return lambda: _own("io", "rchar") - sum(spilled)
+
+    def from_spill() -> int:
+        return sum(int(counts.sum()) for counts in list(spilled.values()))
+
+    def count() -> int:
+        while True:  # until no read for a coming epoch has ended meanwhile
+            before, total = from_spill(), _own("io", "rchar")
+            if from_spill() == before:
+                return total - before
+
+    return count
 
 
 def _work(contender: str, fields: list[Any], path: str, folder: str, setting: Setting, epochs: int) -> None:
