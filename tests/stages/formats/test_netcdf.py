@@ -286,7 +286,8 @@ def test_longitudes_from_either_meridian_are_aligned(time):
 def test_concat_and_merge_take_other_places_but_not_another_order():
     data, fields = atmosphere(0, [0, 1]), {"samples": ["surface", "land"]}
     data.to_netcdf("a.nc")
-    first = subset(open_data(["a.nc", "a.nc"], fields=fields, stack=True), first=1)
+    data.assign(surface=data.surface + 1).to_netcdf("b.nc")
+    first = subset(open_data(["a.nc", "b.nc"], fields=fields, stack=True), first=1)
 
     def joined(other, **options):
         return concat(first, open_data(other, fields=fields, stack=True, **options))
