@@ -47,7 +47,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "long: runs only with --long")
+    config.addinivalue_line(
+        "markers", "long(**parameters): runs only with --long, or its cases with those do"
+    )
 
 
 @pytest.fixture(scope="session")
@@ -73,10 +75,15 @@ def pytest_collection():
         gc.enable()
 
 
+def _applies(mark, item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return all(parameters.get(name) == value for name, value in mark.kwargs.items())
+
+
 def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: not item.nodeid.startswith(STARTED_FIRST))
     for item in items:
-        if item.get_closest_marker("long") and not config.getoption("--long"):
+        if any(_applies(mark, item) for mark in item.iter_markers("long")) and not config.getoption("--long"):
             item.add_marker(pytest.mark.skip(reason="only with --long"))
 
 

@@ -147,6 +147,7 @@ def test_on_one_rank(tmp_path, scenario):
     scenario(tmp_path)
 
 
+@pytest.mark.long(engine="mpi")
 def test_on_two_ranks(tmp_path, engine):
     rescue = a_trainer_that_has_diverged_saves_nothing_until_a_round_rescues_it
     check_scenarios(2, tmp_path, *SCENARIOS, rescue, engine=engine)

@@ -22,6 +22,8 @@ from support.loading import plain, worker_threads
 from support.ranks import reports
 from support.streams import AsyncCounter, Counter, Hub, Restarting, numbers
 
+pytestmark = pytest.mark.long(engine="torch")
+
 
 class Dataset(torch.utils.data.IterableDataset):
     def __len__(self):

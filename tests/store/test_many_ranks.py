@@ -12,7 +12,8 @@ from support.pictures import file_of, scene
 from support.ranks import reports
 from support.store_job import SAMPLE_COUNTS, STORES, Pictures, augmented, described, stores_and_readers
 
-pytestmark = pytest.mark.timeout(800)  # the first test waits for all four jobs
+# The first test waits for all four jobs.
+pytestmark = [pytest.mark.timeout(800), pytest.mark.long(engine="torch")]
 
 #: Ranks and simulated hosts, in the order in which the jobs run and hand on a loader's state.
 JOBS = {2: 1, 3: 1, 1: 1, 4: 2}

@@ -20,7 +20,8 @@ from support.trainer_jobs import SCENARIOS
 from support.training import read_log
 
 # The first test that needs a launch waits for it, and for those that it goes on from.
-pytestmark = pytest.mark.timeout(900)
+# The runs that begin under MPI go on under torchrun, so a short run has both.
+pytestmark = [pytest.mark.timeout(900), pytest.mark.long(engine="torch")]
 
 
 def launch(job, ranks, folder):

@@ -32,6 +32,7 @@ def test_on_one_rank(scenario, tmp_path, monkeypatch):
     scenario()
 
 
+@pytest.mark.long(engine="mpi")
 def test_on_two_ranks_and_resumed_on_one(tmp_path, engine):
     assert reports(2, JOB, tmp_path, engine=engine) == [[each.__name__ for each in ON_TWO]] * 2
     model = evaluation.model_of(evaluation.collecting, metrics={"seen": evaluation.Collect()})

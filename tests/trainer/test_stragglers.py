@@ -130,6 +130,7 @@ report(results)
 """
 
 
+@pytest.mark.long(engine="mpi")
 def test_a_slow_rank_among_real_ranks_is_named_and_traced(tmp_path, engine):
     leaders, others = reports(2, JOB, tmp_path, engine=engine)
     on_threads, on_processes = leaders["weights"]

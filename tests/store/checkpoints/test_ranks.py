@@ -6,6 +6,8 @@ import zarr
 from headrace.store._internal import CheckpointFolder
 from support import ranks
 
+pytestmark = pytest.mark.long(engine="torch")
+
 JOB = """
 import errno, logging, os, shutil, threading, torch
 from headrace.store._internal import CheckpointFolder, read_stored
