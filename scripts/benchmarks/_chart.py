@@ -1,5 +1,6 @@
 """All comparisons in one picture: a bar per peer, from an even result to Headrace's ratio."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,7 +20,7 @@ def draw(comparisons: Sequence[Comparison], path: Path) -> None:
     headings = []
     for comparison in comparisons:
         headings.append(len(labels))
-        labels.append(comparison.title.partition(":")[0])
+        labels.append(re.sub(r":.*| \(.*;.*", "", comparison.title))
         names = [result.name for result in comparison.results]
         for peer in comparison.results[1:]:
             line = len(labels)

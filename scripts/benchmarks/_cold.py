@@ -41,5 +41,6 @@ def measure(source: Source, rounds: int, seconds: float) -> list[Comparison]:
                 Result("Headrace", {"workers": workers}, None, ours),
                 Result("Bare loop", {}, target, theirs),
             ]
-            comparisons.append(Comparison(f"A cold epoch of {len(bare.order)} batches from {name}", results))
+            title = f"A cold epoch of {len(bare.order)} batches from {name}, workers={workers}"
+            comparisons.append(Comparison(title, results))
     return comparisons

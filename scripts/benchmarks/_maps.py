@@ -33,4 +33,4 @@ def measure(source: Source, rounds: int, seconds: float) -> list[Comparison | st
         "insitubatch, mapped cache, one block": insitubatch(True, data.chunks),
         "xbatcher": [Job("_with_xbatcher.shuffled", data, path, {"workers": count}) for count in (0, CORES)],
     }
-    return compare("Zarr", contenders, source, rounds)
+    return compare("Zarr larger than memory", contenders, source, rounds)

@@ -57,7 +57,7 @@ def first_epochs(data: Data, source: Source, rounds: int) -> Iterator[Comparison
         ]
         size = stored_bytes(path)
         yield Comparison(
-            f"{form.name} of {size / 1e6:,.0f} MB: "
+            f"Spilling {data.name} from {form.name} of {size / 1e6:,.0f} MB: "
             f"the first shuffled epoch of {data} {conditions(source, rounds)}",
             results,
         )

@@ -5,6 +5,7 @@ _cache          fetching and serving one reader's records
 _preload        reading everything before the first batch
 _ownership      which samples are a rank's own; _filling reads each of them once
 _shelves        finding a rank's records; _tiers has their memory and disk, and _files the nameless files
+_scattered      many reads of such a file in one compiled call
 _overflow       what to do when the samples do not fit in memory
 _passes         gathering the rows of coming steps, a chunk at a time; _stretches holds those rows
 _amplification  counting what is decoded in vain
