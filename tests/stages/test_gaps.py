@@ -19,6 +19,15 @@ def series(hours):
     return open_data(xr.DataArray(np.array(hours), {"time": times}, "time"))
 
 
+def joined_as(kind, parts, folder):
+    for n, part in enumerate(parts):
+        if kind == "zarr":
+            part.to_zarr(folder / str(n), consolidated=False, zarr_format=2)
+        elif kind != "xarray":
+            part.to_netcdf(folder / str(n), format=kind)
+    return concat(*map(open_data, parts)) if kind == "xarray" else open_data(folder / "*")
+
+
 def found(reader, **options):
     reader = windows(reader, PAIR, **options)
     return reader.read(np.arange(len(reader)))["samples"].tolist()
@@ -94,13 +103,7 @@ def dated(hours, **singles):
 )
 def test_no_window_spans_files_that_differ_in_a_scalar_coordinate(tmp_path, kind, values):
     parts = [dated([2 * n, 2 * n + 1], which=value) for n, value in enumerate(values)]
-    for n, part in enumerate(parts):
-        if kind == "zarr":
-            part.to_zarr(tmp_path / str(n), consolidated=False, zarr_format=2)
-        elif kind != "xarray":
-            part.to_netcdf(tmp_path / str(n), format=kind)
-    data = concat(*map(open_data, parts)) if kind == "xarray" else open_data(tmp_path / "*")
-    assert found(data) == [[0, 1], [1, 2], [2, 3], [4, 5]]
+    assert found(joined_as(kind, parts, tmp_path)) == [[0, 1], [1, 2], [2, 3], [4, 5]]
 
 
 def test_scalar_coordinates_hold_through_views_and_convert(tmp_path, monkeypatch):
@@ -165,13 +168,7 @@ def test_no_window_spans_members_that_a_global_attribute_names(tmp_path, kind, n
         dated([2 * n, 2 * n + 1]).assign_attrs({name: value, "history": str(n), "experiment_id": str(n)})
         for n, value in enumerate(values)
     ]
-    for n, part in enumerate(parts):
-        if kind == "zarr":
-            part.to_zarr(tmp_path / str(n), consolidated=False, zarr_format=2)
-        elif kind != "xarray":
-            part.to_netcdf(tmp_path / str(n), format=kind)
-    data = concat(*map(open_data, parts)) if kind == "xarray" else open_data(tmp_path / "*")
-    assert found(data) == [[0, 1], [1, 2], [2, 3], [4, 5]]
+    assert found(joined_as(kind, parts, tmp_path)) == [[0, 1], [1, 2], [2, 3], [4, 5]]
 
 
 def test_merge_refuses_other_times():
